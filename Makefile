@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: lab demo test test-newest-jax bench stress
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tpunb needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.lab: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[lab,train]'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[lab,train,tpu,test,dev]'
+	touch $@ $(VENV)/.lab
+
+lab: $(VENV)/.lab
+	$(BIN)/jupyter lab $(LAB_FLAGS) --ServerApp.root_dir=. notebooks/01-quickstart.ipynb
+
+demo: $(VENV)/.lab
+	TPUNB_WIDGETS=0 $(BIN)/jupyter nbconvert --execute --to html --output-dir build notebooks/01-quickstart.ipynb
+
+test: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+# The newest JAX needs Python 3.12, and the guard rests on JAX's private names.
+NEWER_PYTHON ?= python3.12
+test-newest-jax:
+	test -x .venv-newest/bin/python || $(NEWER_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade -e '.[train,tpu,test]' jax
+	.venv-newest/bin/pytest tests/test_guard.py tests/test_interrupts.py
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks
+
+stress: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.stress_interrupts

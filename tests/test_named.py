@@ -1,0 +1,30 @@
+"""Connections that outlive their kernel."""
+
+import psutil
+
+from tests.support import PRELUDE, Kernel, survivors, wait_until
+from tpunb.cluster.local import LocalCluster
+
+
+def test_a_named_simulation_survives_its_kernel_and_is_released_when_idle():
+    with Kernel() as first, Kernel() as second, Kernel() as third:
+        first.run("%tpu_connect --simulate v4-16 --name test-named --idle 6s")
+        first.run(f"%%tpu\n{PRELUDE}")
+        (cluster,) = [cluster for cluster in LocalCluster.running() if cluster.name == "test-named"]
+        processes = psutil.Process(cluster.node_pids[0]).parent().children(recursive=True)
+        assert (
+            "in use by another notebook" in second.run("%tpu_connect --name test-named", fails=True).traceback
+        )
+
+        first.process.kill()
+        assert "Reattached" in second.run("%tpu_connect --name test-named").text
+        assert second.run("%tpu int(x.sum())").lines == ["[hosts 0-1] 2016"]
+
+        third.run("%tpu_connect --name test-named --takeover")
+        assert "has taken this connection over" in second.run("%tpu x = None", fails=True).traceback
+        second.run("%tpu_disconnect --release")
+        assert third.run("%tpu int(x.sum())").lines == ["[hosts 0-1] 2016"]
+
+        assert "stays up" in third.run("%tpu_disconnect").text
+        assert survivors(processes)
+        wait_until(lambda: not survivors(processes) and not cluster.directory.exists(), 30)

@@ -1,0 +1,1 @@
+"""Pure functions and state machines: no sockets, no Ray and no framework."""

@@ -1,0 +1,51 @@
+"""The cells that a restart replays."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SetupCell:
+    code: str
+    cell_id: str | None = None  # from the front end, where it gives one
+    ranks: tuple[int, ...] | None = None
+    guard: bool = True
+
+
+def remember(cells: list[SetupCell], new: SetupCell) -> list[SetupCell]:
+    """`cells` with `new` in place of its old version, or else at the end."""
+    for position, old in enumerate(cells):
+        if _is_edit(old, new):
+            return [*cells[:position], new, *cells[position + 1 :]]
+    return [*cells, new]
+
+
+def _is_edit(old: SetupCell, new: SetupCell) -> bool:
+    if old.cell_id and new.cell_id:
+        return old.cell_id == new.cell_id
+    # Without ids, an edit is a cell that defines all the same names and doesn't build on their values.
+    defined, (redefined, needed) = _names(old.code)[0], _names(new.code)
+    same_names = bool(defined) and defined <= redefined and not defined & needed
+    return old.ranks == new.ranks and (old.code == new.code or same_names)
+
+
+def _names(code: str) -> tuple[set[str], set[str]]:
+    """The names that a cell binds, imports aside, and those that it reads first."""
+    try:
+        statements = ast.parse(re.sub(r"(?m)^\s*[%!].*$", "", code)).body
+    except SyntaxError:
+        return set(), set()
+    bound: set[str] = set()
+    needed: set[str] = set()
+    for statement in statements:
+        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            bound.add(statement.name)
+            continue
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        updates = isinstance(statement, ast.AugAssign)
+        needed |= {name.id for name in names if updates or isinstance(name.ctx, ast.Load)} - bound
+        bound |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return bound, needed

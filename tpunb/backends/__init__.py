@@ -1,0 +1,29 @@
+"""The only importers of a framework, each behind `protocol.Backend`."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+from tpunb.records.errors import ConnectError
+
+if TYPE_CHECKING:
+    from tpunb.backends.protocol import Backend
+
+BACKENDS = {"jax": "tpunb.backends.jax.backend"}
+
+
+def check_backend(name: str) -> None:
+    if name not in BACKENDS:
+        raise ConnectError(f"There is no backend {name!r}. This release has: {', '.join(BACKENDS)}.")
+
+
+def load_backend(name: str) -> Backend:
+    try:
+        return importlib.import_module(BACKENDS[name]).create()
+    except ModuleNotFoundError as error:
+        raise ConnectError(
+            f"{sys.executable} has no module {error.name!r}. Install tpunb[tpu] there, or choose another "
+            "interpreter with --python."
+        ) from None

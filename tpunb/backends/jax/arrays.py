@@ -1,0 +1,112 @@
+"""JAX's arrays, meshes and shardings, read without launching anything."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, SingleDeviceSharding
+
+from tpunb.backends.jax import private
+from tpunb.records.arrays import Index, Layout, MeshInfo, Spec
+
+_OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarray)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def _is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+class JaxArray:
+    def __init__(self, array: Any) -> None:
+        self._array = private.key_data(array) if _is_key(array) else array
+        self.shape: tuple[int, ...] = self._array.shape
+        self.dtype: np.dtype = self._array.dtype
+
+    @property
+    def is_deleted(self) -> bool:
+        return bool(self._array.is_deleted())
+
+    @property
+    def is_whole(self) -> bool:
+        sharding = self._array.sharding
+        return bool(
+            sharding.is_fully_addressable or (sharding.is_fully_replicated and sharding.addressable_devices)
+        )
+
+    def is_ready(self) -> bool:
+        return not self._array.sharding.addressable_devices or bool(self._array.is_ready())
+
+    def pieces(self) -> Iterator[tuple[Index, np.ndarray]]:
+        shards = list(self.shards())
+        if self._array.sharding.is_fully_replicated:
+            shards = [(device, index, True, read) for device, index, _, read in shards[:1]]
+        return ((index, read()) for _, index, first, read in shards if first)
+
+    def shards(self) -> Iterator[tuple[int, Index, bool, Callable[[], np.ndarray]]]:
+        for shard in self._array.addressable_shards:
+            yield shard.device.id, shard.index, shard.replica_id == 0, functools.partial(_read, shard.data)
+
+    def buffers(self) -> Iterator[tuple[int, int, int]]:
+        for shard in self._array.addressable_shards:
+            yield shard.device.id, id(shard.data), shard.data.on_device_size_in_bytes()
+
+
+def _read(data: Any) -> np.ndarray:
+    # Through a second array object, as JAX would cache the copy on `data` for as long as it lives.
+    return np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data]))
+
+
+def leaves(value: Any, depth: int = 3) -> list[tuple[str, Any]]:
+    try:
+        flat = jax.tree_util.tree_flatten_with_path(value)[0]
+    except Exception:  # a cycle, or keys that can't be sorted
+        if not isinstance(value, dict) or not depth:
+            return []
+        return [(f"[{key!r}]{path}", leaf) for key in value for path, leaf in leaves(value[key], depth - 1)]
+    found = []
+    for path, leaf in flat:
+        if is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
+            found.append((jax.tree_util.keystr(path), leaf))
+        elif depth and not isinstance(leaf, _OPAQUE) and type(leaf).__dictoffset__:
+            prefix = jax.tree_util.keystr(path)
+            for name, child in list(vars(leaf).items()):
+                found += [(f"{prefix}.{name}{below}", array) for below, array in leaves(child, depth - 1)]
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def mesh_info(mesh: Mesh | AbstractMesh) -> MeshInfo:
+    names = tuple(map(str, mesh.axis_names))
+    ids = tuple(device.id for device in mesh.devices.flat) if isinstance(mesh, Mesh) else ()
+    explicit = tuple(name for name, kind in zip(names, mesh.axis_types) if kind == AxisType.Explicit)
+    return MeshInfo(names, tuple(mesh.axis_sizes), ids, explicit)
+
+
+def spec_of(sharding: NamedSharding, rank: int = 0) -> Spec:
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in sharding.spec]
+    spec = [tuple(str(axis) for axis in entry if axis in sharding.mesh.axis_names) for entry in entries]
+    return (*spec, *[()] * (rank - len(spec)))
+
+
+def layout(leaf: Any) -> Layout:
+    shape, abstract = tuple(leaf.shape), not is_array(leaf)
+    bits = leaf.dtype.itemsize * 8 if _is_key(leaf) else jax.dtypes.itemsize_bits(leaf.dtype)
+    describe = functools.partial(
+        Layout, shape, str(leaf.dtype), bits, abstract=abstract, deleted=not abstract and leaf.is_deleted()
+    )
+    sharding = leaf.sharding
+    if sharding is None:
+        return describe("unplaced")
+    if isinstance(sharding, NamedSharding):
+        return describe("named", mesh_info(sharding.mesh), spec_of(sharding, len(shape))[: len(shape)])
+    placed = tuple((device.id, index) for device, index in sharding.devices_indices_map(shape).items())
+    return describe("single" if isinstance(sharding, SingleDeviceSharding) else "compiler", placed=placed)

@@ -1,0 +1,100 @@
+"""JAX behind the backend protocol."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Hashable, Mapping
+from types import FrameType
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
+
+from tpunb.backends.jax import arrays, private, selftest
+from tpunb.backends.protocol import Backend, DeviceArray, Joined, Program
+from tpunb.records.arrays import MeshInfo, ShardingInfo
+from tpunb.records.hosts import Device
+from tpunb.records.requests import Address
+
+_DIRECTORY = os.path.dirname(jax.__file__) + os.sep
+
+
+class JaxBackend:
+    leaves = staticmethod(arrays.leaves)
+    layout = staticmethod(arrays.layout)
+    is_launching = staticmethod(private.is_launching)
+
+    def join(self, ip: str, coordinator: Address, count: int, process_id: int) -> Joined:
+        # Naming the TPU makes its failure an error, not a silent run on CPU. Colocated Python needs the CPU.
+        if not jax.config.jax_platforms:
+            jax.config.update("jax_platforms", "tpu,cpu")
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+        if count > 1:
+            with contextlib.suppress(ImportError, AttributeError):
+                private.bind_cpu_collectives(ip)
+            host, port = coordinator
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            jax.distributed.initialize(
+                address,
+                count,
+                process_id,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=address,
+                initialization_timeout=3600,  # the controller keeps the deadline
+            )
+        rank = jax.process_index()
+        devices = tuple(
+            Device(
+                d.id,
+                rank,
+                rank,
+                d.device_kind,
+                tuple(getattr(d, "coords", ())),
+                getattr(d, "core_on_chip", 0),
+            )
+            for d in jax.local_devices()
+        )
+        return Joined(rank, f"JAX {jax.__version__}", devices)
+
+    def guard_launches(self, before_launch: Callable[[Program], None]) -> str | None:
+        return selftest.install(before_launch)
+
+    def is_framework(self, frame: FrameType) -> bool:
+        return frame.f_code.co_filename.startswith(_DIRECTORY)
+
+    def holds_donated(self, value: Any) -> bool:
+        return any(arrays.is_array(leaf) and leaf.is_deleted() for _, leaf in arrays.leaves(value))
+
+    def signature(self, value: Any) -> Hashable:
+        return tuple((path, leaf.shape, str(leaf.dtype)) for path, leaf in arrays.leaves(value))
+
+    def as_array(self, value: Any) -> DeviceArray | None:
+        return arrays.JaxArray(value) if arrays.is_array(value) else None
+
+    def as_record(self, value: Any, devices: Mapping[int, Device]) -> Any:
+        if isinstance(value, jax.Device):
+            if value.platform == jax.default_backend():
+                return devices[value.id]
+            return Device(value.id, value.process_index, value.process_index, value.device_kind)
+        if isinstance(value, Mesh | AbstractMesh):
+            return arrays.mesh_info(value)
+        if isinstance(value, NamedSharding):
+            return ShardingInfo(str(value.spec), arrays.mesh_info(value.mesh), arrays.spec_of(value))
+        if isinstance(value, jax.ShapeDtypeStruct):
+            return arrays.layout(value)
+        return ShardingInfo(repr(value)) if isinstance(value, Sharding) else None
+
+    def mesh(self, value: Any) -> MeshInfo | None:
+        for candidate in (value, *(leaf.sharding for _, leaf in arrays.leaves(value))):
+            mesh = candidate.mesh if isinstance(candidate, NamedSharding) else candidate
+            if isinstance(mesh, Mesh):
+                return arrays.mesh_info(mesh)
+        return None
+
+    def usage(self) -> dict[str, Any]:
+        return {}
+
+
+def create() -> Backend:
+    return JaxBackend()

@@ -1,0 +1,185 @@
+"""Every use of a private JAX name. The guard's hooks are tried at connect, and fall back if they fail."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpunb.backends.protocol import Program
+
+BeforeLaunch = Callable[[Program], None]
+# From this version, hosts whose executables differ only in their source locations hang in a collective.
+_FINGERPRINTS_MUST_MATCH = jax.__version_info__ >= (0, 11)
+
+
+def bind_cpu_collectives(ip: str) -> None:
+    """Has Gloo listen on the node's address. Left alone, it picks whatever the hostname resolves to."""
+    from jax._src.lib import _jax
+
+    create = _jax.make_gloo_tcp_collectives
+    _jax.make_gloo_tcp_collectives = lambda **options: create(**{"hostname": ip} | options)
+
+
+def key_data(key: Any) -> Any:
+    """`jax.random.key_data` without a trace."""
+    return key._base_array
+
+
+def is_launching(frame: FrameType) -> bool:
+    name = frame.f_code.co_name
+    return name == "cc_shard_arg" or (
+        frame.f_code.co_filename == __file__ and name not in ("_compile", "patched")
+    )
+
+
+class _VotingLayout:
+    """Takes the place of one input's layout in JAX's C++ dispatch.
+
+    That code asks it for the layout on every call, once it has checked the arguments and before it
+    launches. So the vote costs nothing per array, and a refusal leaves every buffer as it was.
+    """
+
+    def __init__(self, layout: Any, vote: Callable[[], None]) -> None:
+        self._layout, self._vote = layout, vote
+
+    def _to_xla_layout(self, dtype: Any) -> Any:
+        self._vote()
+        return self._layout
+
+
+class LaunchHooks:
+    def __init__(self, before_launch: BeforeLaunch) -> None:
+        from jax._src import pjit
+        from jax._src.interpreters import pxla
+
+        self.before_launch = before_launch
+        self.keep_fast_path = True
+        self.treat_local_as_spanning = False  # lets the self-test run on this host alone
+        self._programs: weakref.WeakKeyDictionary[Any, Program | None] = weakref.WeakKeyDictionary()
+        self._digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+        self._undo: list[tuple[Any, str, Any]] = []
+        self._rank, self._world_size = jax.process_index(), jax.process_count()
+        try:
+            self._patch(pxla.MeshComputation, "compile", self._compile)
+            self._patch(pxla.ExecuteReplicated, "__call__", self._execute)
+            self._patch(pxla.MeshExecutable, "create_cpp_call", self._create_cpp_call)
+            self._patch(pjit, "_get_fastpath_data", self._fastpath_data)
+        except AttributeError:
+            self.remove()
+            raise
+        if _FINGERPRINTS_MUST_MATCH:
+            jax.config.update("jax_traceback_in_locations_limit", 0)
+
+    def _patch(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        self._undo.append((owner, name, original))
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs)
+
+        setattr(owner, name, patched)
+
+    def remove(self) -> None:
+        while self._undo:
+            setattr(*self._undo.pop())
+
+    def _spans_hosts(self, devices: Any) -> bool:
+        return self.treat_local_as_spanning or any(device.process_index != self._rank for device in devices)
+
+    def _compile(self, original: Any, computation: Any, *args: Any, **kwargs: Any) -> Any:
+        devices = computation._device_list
+        if computation._executable is not None or (devices is not None and not self._spans_hosts(devices)):
+            return original(computation, *args, **kwargs)
+        # Not the executable's fingerprint, which misses device order and includes source locations.
+        digest = hashlib.blake2b(computation.stablehlo().operation.get_asm(enable_debug_info=False).encode())
+        digest.update(
+            repr((computation._compiler_options_kvs, args, kwargs.get("compiler_options"))).encode()
+        )
+        for constant in computation.const_args:
+            if getattr(constant, "is_fully_addressable", True):
+                is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
+                digest.update(np.asarray(key_data(constant) if is_key else constant).tobytes())
+        executable = original(computation, *args, **kwargs)
+        build, identity = executable.build_unsafe_call, digest.digest()
+
+        def build_and_remember() -> Any:
+            call = build()
+            self._digests[call] = identity
+            return call
+
+        executable.build_unsafe_call = build_and_remember
+        return executable
+
+    def _program(self, call: Any) -> Program | None:
+        """None for a program that this rank needn't agree on: a local one, or other ranks'."""
+        if call not in self._programs:
+            self._programs[call] = self._identify(call)
+        return self._programs[call]
+
+    def _identify(self, call: Any) -> Program | None:
+        shardings = [*call.out_handler.out_shardings, *call.in_handler.in_shardings]
+        devices = max((s._device_assignment for s in shardings), key=len, default=())
+        ranks = tuple(sorted({device.process_index for device in devices}))
+        if self._rank not in ranks or not self._spans_hosts(devices):
+            return None
+        digest = hashlib.blake2b(repr([device.id for device in devices]).encode(), digest_size=16)
+        digest.update(self._digests.get(call, b""))
+        if _FINGERPRINTS_MUST_MATCH or call not in self._digests:  # one that was deserialised has no digest
+            digest.update(call.xla_executable.fingerprint or b"")
+        name = call.name[4:-1] if call.name.startswith("jit(") else call.name
+        return Program(None if len(ranks) == self._world_size else ranks, digest.digest(), name.lstrip("_"))
+
+    def _execute(self, original: Any, call: Any, *args: Any) -> Any:
+        program = self._program(call)
+        if program is None:
+            return original(call, *args)
+        # An argument that fails on one host must do so before its peers are told to launch.
+        for position, arg in enumerate(args):
+            if position in call.kept_var_idx and isinstance(arg, jax.Array) and arg.is_deleted():
+                raise RuntimeError(f"Array has been deleted with shape={_type_name(arg)}.")
+        self.before_launch(_with_arguments(program, args))
+        return original(call, *args)
+
+    def _create_cpp_call(self, original: Any, executable: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if self._program(executable.unsafe_call) else original(executable, *args, **kwargs)
+
+    def _fastpath_data(self, original: Any, executable: Any, out_tree: Any, args: Any, *rest: Any) -> Any:
+        data = original(executable, out_tree, args, *rest)
+        if data is None or (program := self._program(executable.unsafe_call)) is None:
+            return data
+        if not self.keep_fast_path:
+            return None
+        try:
+            return self._with_vote(data, args, _with_arguments(program, args))
+        except (AttributeError, TypeError):
+            return None  # the Python path, which is slower and guarded
+
+    def _with_vote(self, data: Any, args: Any, program: Program) -> Any:
+        everything = (*data.const_args, *args)
+        kept = [arg for arg, is_kept in zip(everything, data.kept_var_bitvec) if is_kept]
+        layouts = list(data.in_device_local_layouts)
+        # The last input that will do, so that the others have been transferred before the vote.
+        for position in range(len(kept) - 1, -1, -1):
+            arg = kept[position]
+            if type(arg).__name__ != "ArrayImpl" or layouts[position] is not None:
+                continue
+            if arg.committed and self._spans_hosts(arg.sharding.device_set):
+                layout = data.xla_executable.get_parameter_layouts()[position]._xla_layout()
+                layouts[position] = _VotingLayout(layout, lambda: self.before_launch(program))
+                return data._replace(in_device_local_layouts=layouts)
+        return None
+
+
+def _type_name(arg: Any) -> str:
+    return f"{getattr(arg, 'dtype', type(arg).__name__)}[{','.join(map(str, getattr(arg, 'shape', ())))}]"
+
+
+def _with_arguments(program: Program, args: Any) -> Program:
+    shown = [_type_name(arg) for arg in args[:3]] + ([f"… {len(args) - 3} more"] if len(args) > 3 else [])
+    return Program(program.ranks, program.identity, f"{program.what}({', '.join(shown)})")

@@ -1,0 +1,89 @@
+"""What tpunb needs from a framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+import numpy as np
+
+from tpunb.records.arrays import Index, Layout, MeshInfo
+from tpunb.records.hosts import Device
+from tpunb.records.requests import Address
+
+
+@dataclass(frozen=True)
+class Joined:
+    rank: int
+    framework: str
+    devices: tuple[Device, ...]  # this rank's own
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled program that spans hosts."""
+
+    ranks: tuple[int, ...] | None  # that own its devices; None is all
+    identity: bytes
+    what: str
+
+
+class DeviceArray(Protocol):
+    """A framework's array. Nothing here launches a program across hosts."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype  # of the data that `pieces` and `shards` give
+
+    @property
+    def is_deleted(self) -> bool: ...
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this rank holds all of it."""
+
+    def is_ready(self) -> bool: ...
+
+    def pieces(self) -> Iterator[tuple[Index, np.ndarray]]:
+        """All of it if this rank holds that, and otherwise the shards whose first replica is here."""
+
+    def shards(self) -> Iterator[tuple[int, Index, bool, Callable[[], np.ndarray]]]:
+        """Each local shard's device id, index, whether it is the first replica, and a way to read it."""
+
+    def buffers(self) -> Iterator[tuple[int, int, int]]:
+        """Each local shard's device id, an id of its buffer, and its size in bytes."""
+
+
+class Backend(Protocol):
+    def join(self, ip: str, coordinator: Address, count: int, process_id: int) -> Joined:
+        """Starts the runtime. All ranks call this at once."""
+
+    def guard_launches(self, before_launch: Callable[[Program], None]) -> str | None:
+        """Has `before_launch` called once arguments are checked. Returns a warning if it falls short."""
+
+    def is_launching(self, frame: FrameType) -> bool:
+        """Whether this frame may be between an agreement and its launch."""
+
+    def is_framework(self, frame: FrameType) -> bool: ...
+
+    def leaves(self, value: Any) -> list[tuple[str, Any]]:
+        """The arrays in `value`, abstract ones too, each with its path."""
+
+    def holds_donated(self, value: Any) -> bool: ...
+
+    def signature(self, value: Any) -> Hashable:
+        """Equal for two values that have the same arrays by path, shape and dtype."""
+
+    def as_array(self, value: Any) -> DeviceArray | None: ...
+
+    def as_record(self, value: Any, devices: Mapping[int, Device]) -> Any:
+        """A record for a device, mesh or sharding, and None for anything else."""
+
+    def layout(self, leaf: Any) -> Layout: ...
+
+    def mesh(self, value: Any) -> MeshInfo | None:
+        """The mesh that `value` is, or lies on."""
+
+    def usage(self) -> dict[str, Any]:
+        """Memory and load of the local devices. Any thread may call this."""

@@ -1,0 +1,58 @@
+"""Where output goes: a notebook, whose displays can be redrawn, or a terminal."""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from typing import Any
+
+Bundle = dict[str, Any]
+BLANK: Bundle = {"text/plain": ""}
+
+
+def shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def can_redraw() -> bool:
+    """False also under %%capture, which keeps every frame."""
+    return hasattr(getattr(shell(), "display_pub", None), "session")
+
+
+def write(stream: str, text: str) -> None:
+    file = getattr(sys, stream)
+    file.write(text)
+    file.flush()
+
+
+def show(data: Bundle, metadata: Bundle | None = None) -> None:
+    if ipython := shell():
+        ipython.display_pub.publish(data, metadata or {})
+    else:
+        write("stdout", data.get("text/plain", "<display>") + "\n")
+
+
+def clear() -> None:
+    if can_redraw():
+        shell().display_pub.clear_output(wait=True)
+
+
+def cell_id() -> str | None:
+    """The front end's id for the cell that is running."""
+    parent = getattr(shell(), "parent_header", None) or {}
+    return parent.get("metadata", {}).get("cellId")
+
+
+class Slot:
+    """A display that is redrawn in place, and only when it changes. It needs `can_redraw()`."""
+
+    def __init__(self) -> None:
+        self._id = uuid.uuid4().hex
+        self._shown: tuple[Bundle, Bundle] | None = None
+
+    def draw(self, data: Bundle, metadata: Bundle | None = None) -> None:
+        if (frame := (data, metadata or {})) != self._shown:
+            shell().display_pub.publish(
+                *frame, transient={"display_id": self._id}, update=self._shown is not None
+            )
+            self._shown = frame

@@ -1,0 +1,153 @@
+"""Calls to the controller, and the gateway process that found it."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from typing import Any
+
+from tpunb.cluster.local import module_command
+from tpunb.records.errors import ConnectError
+from tpunb.records.requests import Address
+from tpunb.wire.link import Link
+
+RECONNECT_SECONDS = 40.0
+
+
+class Gateway:
+    def __init__(self, env: dict[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                module_command("tpunb.cluster.gateway", str(theirs.fileno())),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=env,
+                pass_fds=(theirs.fileno(),),
+                start_new_session=True,  # out of reach of the kernel's Ctrl-C
+            )
+        self._link = Link(ours)
+        self._joined = False
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def join(self, address: str, name: str | None, only_with_tpus: bool, seconds: float) -> Any:
+        try:
+            self._link.send((address, name, only_with_tpus))
+            if not select.select([self._link.sock], [], [], seconds)[0]:
+                raise ConnectError(
+                    f"Something answers at {address}, but Ray did not attach to it within {seconds:g} s. Check that "
+                    "it is Ray's port (6379, or 10001 with ray://), or allow longer with --timeout SECONDS."
+                )
+            answer = self._link.receive()
+        except ConnectionError:
+            raise ConnectError(
+                f"Ray crashed while attaching to {address}. Check that `ray.init({address!r})` works in this "
+                "environment."
+            ) from None
+        if isinstance(answer, ConnectError):
+            raise answer
+        self._joined = True
+        return answer
+
+    def close(self) -> None:
+        self._link.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(4 if self._joined else 0.2)
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5)
+        self._process.kill()
+        self._process.wait()
+
+
+class Remote:
+    """Any thread may call. Every method of the controller can be repeated, so a lost answer is asked for again."""
+
+    def __init__(
+        self, gateway: Gateway, address: Address, secret: bytes, tunnel: str | None, takeover: bool
+    ) -> None:
+        self.gateway = gateway
+        self._address, self._secret, self._tunnel = address, secret, tunnel
+        self._session = uuid.uuid4().hex
+        self._idle: list[Link] = []
+        self._closed = False
+        self._anchor = self._attach(takeover)  # holds the lease
+
+    def dial(self, address: Address) -> Link:
+        return Link.dial(address, self._secret, self._tunnel)
+
+    def _attach(self, takeover: bool = False) -> Link:
+        link = self.dial(self._address)
+        holder = f"process {os.getpid()} of {getpass.getuser()} on {socket.gethostname()}"
+        try:
+            _exchange(link, "attach", (self._session, holder, takeover), RECONNECT_SECONDS)
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    def call(self, method: str, *args: Any, patience: float = RECONNECT_SECONDS) -> Any:
+        failed_at: float | None = None
+        while not self._closed:
+            try:
+                if failed_at is not None:
+                    self._drop_links()
+                    self._anchor = self._attach()
+                return self._call_once(method, args, min(patience, 15))
+            except OSError as error:
+                failed_at = failed_at or time.monotonic()
+                gone = isinstance(error, ConnectionRefusedError) or (
+                    self._tunnel and not self.gateway.is_alive
+                )
+                if gone or time.monotonic() - failed_at >= patience:
+                    raise ConnectError(
+                        f"The connection to the slice is lost ({error}): its cluster has ended, released it or can't "
+                        "be reached. Run %tpu_connect again."
+                    ) from None
+                if isinstance(error, TimeoutError):
+                    print(f"Waiting up to {patience:g} s for the cluster to answer.", file=sys.stderr)
+                time.sleep(0.3)
+        raise ConnectError("This connection is closed. Run %tpu_connect, or tpunb.connect(), for a new one.")
+
+    def _call_once(self, method: str, args: tuple, seconds: float) -> Any:
+        try:
+            link = self._idle.pop()
+        except IndexError:
+            link = self._attach()
+        try:
+            result = _exchange(link, method, args, seconds)
+        except BaseException:
+            link.close()  # it may be in the middle of a message
+            raise
+        self._idle.append(link)
+        return result
+
+    def _drop_links(self) -> None:
+        links, self._idle = self._idle, []
+        for link in (*links, self._anchor):
+            link.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_links()
+        self.gateway.close()
+
+
+def _exchange(link: Link, method: str, args: tuple, seconds: float) -> Any:
+    link.sock.settimeout(seconds)
+    link.send((0, method, args))
+    _, kind, value = link.receive()
+    if kind == "raise":
+        raise value
+    return value

@@ -1,0 +1,133 @@
+"""The Python interface to a connected slice."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tpunb.analysis.setup_cells import SetupCell
+from tpunb.client import frontend, transfer
+from tpunb.client.logs import read_logs
+from tpunb.client.progress import Progress
+from tpunb.client.seeing import Seeing
+from tpunb.client.session import Hosts, Session
+from tpunb.records.errors import TpunbError
+from tpunb.records.hosts import SliceInfo
+from tpunb.views.logs import LogsView
+from tpunb.views.stacks import StacksView
+from tpunb.views.status import ConnectionView, StatusView
+
+
+class Slice(Seeing):
+    """A connected slice, from `tpunb.connect()`. Leaving a `with` block disconnects it.
+
+    `hosts` is a selection such as "0,2-3", a number or a list of numbers; None is all.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @property
+    def info(self) -> SliceInfo:
+        """Its `.name`, `.type`, `.hosts` and `.devices`, and whether it is `.simulated`."""
+        return self._session.info
+
+    @property
+    def closed(self) -> bool:
+        return self._session.closed
+
+    def __enter__(self) -> Slice:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.disconnect()
+
+    def __repr__(self) -> str:
+        return f"<tpunb.Slice {self.info.name}: {self.info.title}{', closed' if self.closed else ''}>"
+
+    def run(self, code: str, hosts: Hosts = None, *, setup: bool = False, guard: bool = True) -> None:
+        """Runs a cell on the hosts and shows its output. A `setup` cell is replayed by `restart`."""
+        if not isinstance(code, str):
+            raise TpunbError(
+                f"run takes code as text, not a {type(code).__name__}. For a function, use call."
+            )
+        ranks = self._session.ranks(hosts)
+        self._session.request("cell", ranks, guard, code=code)
+        if setup:
+            self._session.remote.call("remember", SetupCell(code, frontend.cell_id(), ranks, guard))
+
+    def eval(
+        self, expr: str, hosts: Hosts = None, *, guard: bool = True, max_bytes: str | int = transfer.MAX_BYTES
+    ) -> list[Any]:
+        """Each rank's value of an expression, with device arrays as NumPy arrays."""
+        return transfer.evaluate(self._session, expr, self._session.ranks(hosts), guard, max_bytes)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Each rank's result of `function(*args, **kwargs)`."""
+        return transfer.call(self._session, function, args, kwargs)
+
+    def push(self, values: Mapping[str, Any], hosts: Hosts = None) -> None:
+        """Copies values to the hosts, as variables."""
+        transfer.push(self._session, values, self._session.ranks(hosts))
+
+    def pull(self, expr: str, host: int = 0, *, max_bytes: str | int = transfer.MAX_BYTES) -> Any:
+        """One host's value of an expression. Arrays that span hosts come back whole, as NumPy arrays."""
+        return transfer.pull(self._session, expr, self._rank_of(host), max_bytes)
+
+    def _rank_of(self, host: int) -> int:
+        ranks = self._session.ranks([host])
+        assert ranks
+        return ranks[0]
+
+    def status(self, watch: bool = False) -> StatusView | None:
+        """The hosts' state and load, also while work is running. `watch` redraws it until interrupted."""
+        if not watch:
+            return StatusView(self.info, *self._session.remote.call("status"))
+        draw = frontend.Slot().draw if frontend.can_redraw() else frontend.show
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                draw(StatusView(self.info, *self._session.remote.call("status")).bundle())
+                time.sleep(1)
+        return None
+
+    def stacks(self) -> StacksView:
+        """Where each host is, even one that holds the GIL."""
+        return StacksView(self.info, self._session.remote.call("stacks"))
+
+    def logs(self, hosts: Hosts = None, *, tail: int | None = None, grep: str | None = None) -> LogsView:
+        """Maps each host to all that it has printed; or to the last `tail` lines that contain `grep`."""
+        ranks = self._session.ranks(hosts) or range(len(self.info.hosts))
+        return LogsView(self.info, {rank: read_logs(self._session, rank, tail, grep) for rank in ranks})
+
+    def debug(self, host: int | None = None) -> None:
+        """Opens pdb on a host's last exception; by default, on the first host that raised."""
+        rank = self._rank_of(self._session.last_raised if host is None else host)
+        command = None
+        while True:
+            text, finished = self._session.request("debug", (rank,), command=command)[rank]
+            frontend.write("stdout", text)
+            if finished:
+                return
+            try:
+                command = input(f"(pdb, host {self.info.hosts[rank].host}) ")
+            except (EOFError, KeyboardInterrupt, NotImplementedError):  # the last: a front end without input
+                command = "quit"
+
+    def restart(self, replay: bool = False) -> None:
+        """Starts fresh processes, whatever state the old ones are in. `replay` reruns the setup cells."""
+        progress = Progress(f"Restarting {self.info.title}")
+        self._session.start(None, progress)
+        progress.finish(
+            ConnectionView(self.info, f"Restarted in {time.monotonic() - progress.started:.1f} s")
+        )
+        for cell in self._session.remote.call("info")[1] if replay else ():
+            self._session.request("cell", cell.ranks, cell.guard, code=cell.code)
+
+    def disconnect(self, release: bool = False) -> None:
+        """Lets go of the slice. A named connection stays up, with its variables, unless released."""
+        self._session.close(release or self.info.connection is None)
+
+    def _complete(self, code: str, cursor: int) -> tuple[int, list[str]]:
+        return self._session.remote.call("ask", 0, 1, "ask", "complete", code, cursor, patience=2)

@@ -1,0 +1,76 @@
+"""Starts tpunb's classes as Ray actors on nodes that needn't have tpunb installed."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import ray
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+@functools.cache
+def archive() -> tuple[str, bytes]:
+    """This package's source as a zip, and a digest of it."""
+    digest, data = hashlib.sha256(), io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bundle:
+        for path in sorted(_PACKAGE.rglob("*.py")):
+            name, source = str(path.relative_to(_PACKAGE.parent)), path.read_bytes()
+            digest.update(name.encode() + source)
+            bundle.writestr(name, source)
+    return digest.hexdigest()[:16], data.getvalue()
+
+
+@functools.cache
+def _actor_class() -> Any:
+    # Defined in a function and using no global, so that Ray pickles it whole.
+    class Tpunb:
+        def __init__(self) -> None:
+            self.served: Any = None
+
+        def start(self, digest: str, data: bytes, module: str, name: str, *args: Any) -> None:
+            import importlib
+            import io
+            import os
+            import shutil
+            import sys
+            import tempfile
+            import zipfile
+
+            import ray
+
+            # Inside Ray's own temporary directory, so that it goes when that does.
+            temporary = ray.get_runtime_context().worker.node.get_temp_dir_path()
+            root = os.path.join(temporary, f"tpunb-{os.getuid()}-{digest}")
+            if not os.path.isdir(root):
+                staging = tempfile.mkdtemp(dir=temporary)
+                zipfile.ZipFile(io.BytesIO(data)).extractall(staging)
+                try:
+                    os.rename(staging, root)
+                except OSError:
+                    shutil.rmtree(staging)  # another actor got there first
+            if os.stat(root).st_uid != os.getuid():
+                raise PermissionError(f"{root} belongs to another user. Remove it, and connect again.")
+            sys.path.insert(0, root)
+            self.served = getattr(importlib.import_module(module), name)(
+                ray.util.get_node_ip_address(), *args
+            )
+
+        def call(self, method: str, *args: Any) -> Any:
+            return getattr(self.served, method)(*args)
+
+    return ray.remote(Tpunb)
+
+
+def create_actor(**options: Any) -> Any:
+    return _actor_class().options(num_cpus=0, **options).remote()
+
+
+def start(actor: Any, module: str, name: str, *args: Any) -> Any:
+    """Builds `module.name(node_ip, *args)` in the actor, whose methods `actor.call` then reaches."""
+    return actor.start.remote(*archive(), module, name, *args)

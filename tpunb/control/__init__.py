@@ -1,0 +1,1 @@
+"""The controller, which owns a connection: its hosts, its requests and the lease."""

@@ -1,0 +1,212 @@
+"""The actor that owns a connection. A notebook only sends it requests and reads their journals."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+import time
+from collections import OrderedDict
+from concurrent.futures import Future
+from typing import Any
+
+from tpunb.analysis.setup_cells import SetupCell, remember
+from tpunb.control import watchdog
+from tpunb.control.fleet import Fleet
+from tpunb.control.hosts import Health, HostListener
+from tpunb.control.journal import Journal
+from tpunb.control.lease import Lease
+from tpunb.control.scheduler import Scheduler
+from tpunb.control.task import Task
+from tpunb.control.tunnel import Tunnels
+from tpunb.records.errors import ConnectError, TpunbError
+from tpunb.records.hosts import SliceInfo
+from tpunb.records.output import Stage
+from tpunb.records.requests import Address, Outcome, Request, Stack, Wanted
+from tpunb.wire.peer import Peer, portable, spawn
+
+TICK_SECONDS = 0.1
+_KEPT_JOURNALS = 32  # a notebook whose network dropped asks again for an outcome that it missed
+
+
+class Controller:
+    def __init__(self, ip: str) -> None:
+        self._secret = os.urandom(32)
+        self._lease = Lease()
+        self._journals: OrderedDict[str, Journal] = OrderedDict()
+        self._starting: tuple[str, asyncio.Task[None]] | None = None
+        self._setup_cells: list[SetupCell] = []
+        self._tunnels = Tunnels()
+        self._ending = False
+        listening: Future[Address] = Future()
+        threading.Thread(target=asyncio.run, args=(self._serve(ip, listening),), daemon=True).start()
+        self._address = listening.result(30)
+
+    # Called through Ray, by a notebook's gateway.
+
+    def contact(self) -> tuple[Address, bytes, int] | None:
+        return None if self._ending else (self._address, self._secret, os.getpid())
+
+    def tunnel(self, action: str, *args: Any) -> Any:
+        return getattr(self._tunnels, action)(*args)
+
+    async def _serve(self, ip: str, listening: Future[Address]) -> None:
+        loop = asyncio.get_running_loop()
+        server = await loop.create_server(lambda: Peer(self, self._secret), ip, 0, backlog=4096)
+        address = ip, server.sockets[0].getsockname()[1]
+        self._fleet = Fleet(address, self._secret)
+        self._scheduler = Scheduler(self._fleet)
+        self._health = Health(self._fleet, self._scheduler)
+        listening.set_result(address)
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(TICK_SECONDS)
+            now = time.monotonic()
+            self._scheduler.tick(now)
+            self._health.tick(now, now - before)
+            idle = now - max(self._lease.held_at, self._scheduler.worked_at)
+            # One that never started has nothing worth keeping.
+            limit = self._fleet.wanted.idle if self._fleet.reservation and not self._starting else 60
+            if idle > limit and not self._lease.is_held and not self._ending:
+                await self._end()
+
+    async def _end(self) -> None:
+        self._ending = True
+        await self._cancel_start()
+        self._scheduler.abandon(ConnectError("The connection was released."))
+        await self._fleet.release()
+        asyncio.get_running_loop().call_later(0.2, os._exit, 0)
+
+    # From hosts, once each: their further messages go to a listener.
+
+    def on_agent(self, peer: Peer, ticket: str, ip: str) -> None:
+        for member in self._fleet.members:
+            if member.ticket == ticket:
+                member.agent, member.ip, member.heard_at = peer, ip, time.monotonic()
+                peer.handler = HostListener(member, self._health, self._scheduler)
+                peer.on_close = lambda: self._health.lose_node(member, "its node or its agent has gone")  # noqa: B023
+                return
+        peer.close()
+
+    def on_voter(self, peer: Peer, rank: int) -> None:
+        member = self._fleet.members[rank]
+        member.voter, peer.handler = peer, member.agent.handler
+
+    # From the notebook.
+
+    def on_attach(self, peer: Peer, session: str, holder: str, takeover: bool) -> None:
+        self._lease.take(peer, session, holder, takeover)
+
+    def on_check(self, peer: Peer) -> None:
+        self._lease.check(peer)
+
+    async def on_check_hosts(self, _: Peer) -> None:
+        if self._health.broken:
+            raise await self._health.error()
+        if self._fleet.info is None:
+            raise ConnectError(
+                "The slice has no workers, as its last restart didn't finish. Run %tpu_restart."
+            )
+
+    def on_info(self, _: Peer) -> tuple[SliceInfo | None, list[SetupCell]]:
+        return self._fleet.info, self._setup_cells
+
+    def on_remember(self, _: Peer, cell: SetupCell) -> None:
+        self._setup_cells = remember(self._setup_cells, cell)
+
+    async def on_leave(self, peer: Peer, release: bool) -> None:
+        self._lease.check(peer)
+        self._lease.let_go()
+        if release:
+            await self._end()
+
+    def _keep(self, request_id: str, journal: Journal) -> None:
+        self._journals[request_id] = journal
+        if len(self._journals) > _KEPT_JOURNALS:
+            del self._journals[next((k for k, j in self._journals.items() if j.outcome), request_id)]
+
+    async def on_start(self, peer: Peer, request_id: str, wanted: Wanted | None, wait: float) -> Any:
+        """Starts the slice, or restarts it if `wanted` is None."""
+        self._lease.check(peer)
+        if request_id not in self._journals:
+            self._keep(request_id, journal := Journal())
+            await self._cancel_start()
+            self._fleet.wanted = wanted or self._fleet.wanted
+            self._health.reset()
+            self._scheduler.abandon(TpunbError("The slice was restarted while this was running."))
+            self._starting = request_id, spawn(self._start(journal))
+        return await self.on_read(peer, request_id, 0, wait)
+
+    async def _start(self, journal: Journal) -> None:
+        try:
+            info = await self._fleet.start(lambda *stage: journal.add(None, [Stage(*stage)]))
+            journal.finish(Outcome(value=info))
+        except Exception as error:
+            journal.finish(Outcome(error=portable(error)))
+        finally:
+            journal.finish(Outcome())
+            self._starting = None
+
+    async def _cancel_start(self) -> None:
+        if self._starting:
+            self._starting[1].cancel()
+            await asyncio.wait([self._starting[1]])
+            self._starting = None
+
+    async def on_submit(self, peer: Peer, request: Request, wait: float) -> Any:
+        """Sending a request twice runs it once."""
+        session = self._lease.check(peer)
+        if request.id not in self._journals:
+            await self.on_check_hosts(peer)
+            self._keep(request.id, self._scheduler.submit(request, session).journal)
+        return await self.on_read(peer, request.id, 0, wait)
+
+    async def on_read(self, _: Peer, request_id: str, cursor: int, wait: float) -> Any:
+        return await self._journals[request_id].read(cursor, wait)
+
+    def _task(self, request_id: str) -> Task | None:
+        tasks = (*self._scheduler.running, *self._scheduler.queued)
+        return next((task for task in tasks if task.request.id == request_id), None)
+
+    async def on_interrupt(self, peer: Peer, request_id: str, force: bool) -> str:
+        """When forced, returns where the hosts are that have still not stopped."""
+        session = self._lease.check(peer)
+        if self._starting and self._starting[0] == request_id:
+            await self._cancel_start()
+        if (task := self._task(request_id)) is None:
+            return ""
+        if task.started_at is None:  # what it waits for may be a cell whose kernel has died
+            for other in self._scheduler.running:
+                if other.session != session and not other.request.background:
+                    self._scheduler.interrupt(other, force=False)
+        self._scheduler.interrupt(task, force)
+        if force:
+            await asyncio.sleep(0.3)
+        return (
+            await watchdog.whereabouts(task, self._fleet.members)
+            if force and not task.journal.outcome
+            else ""
+        )
+
+    async def on_stacks(self, _: Peer) -> list[Stack]:
+        return await asyncio.gather(*(member.stack() for member in self._fleet.members))
+
+    async def on_ask(self, _: Peer, rank: int, seconds: float, method: str, *args: Any) -> Any:
+        """Puts a question to an agent. It doesn't wait for running work."""
+        try:
+            return await asyncio.wait_for(self._fleet.members[rank].agent.call(method, *args), seconds)
+        except (TimeoutError, ConnectionError, IndexError):
+            raise TpunbError(f"Host {rank} doesn't answer. %tpu_status shows its state.") from None
+
+    async def on_status(self, peer: Peer) -> tuple[list[dict[str, Any]], list[tuple[str, float]]]:
+        members, now = self._fleet.members, time.monotonic()
+        answers = await asyncio.gather(
+            *(self.on_ask(peer, rank, 2, "usage") for rank in range(len(members))), return_exceptions=True
+        )
+        running = self._scheduler.running
+        usages = []
+        for member, answer in zip(members, answers):
+            busy = any(member.rank in task.agreement.ranks - task.replies.keys() for task in running)
+            state = f"lost: {member.loss[0]}" if member.loss else "busy" if busy else "idle"
+            usages.append((answer if isinstance(answer, dict) else {}) | {"state": state})
+        return usages, [(task.title, now - (task.started_at or now)) for task in running]

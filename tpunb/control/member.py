@@ -1,0 +1,33 @@
+"""The controller's hold on one host."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpunb.records.requests import Stack
+from tpunb.wire.peer import Peer
+
+
+@dataclass(eq=False)
+class Member:
+    position: int  # among the slice's nodes
+    worker_id: int
+    ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
+    rank: int = -1
+    ip: str = ""
+    agent: Any = None  # a Peer, once it has called in
+    voter: Peer | None = None
+    heard_at: float = field(default_factory=time.monotonic)
+    gone: bool = False  # its agent is, so only a new reservation brings it back
+    loss: tuple[str, str] | None = None  # the cause, and the last output
+    last_lines: tuple[str, ...] = ()
+
+    async def stack(self) -> Stack:
+        try:
+            return await asyncio.wait_for(self.agent.call("stack"), 3)
+        except (TimeoutError, ConnectionError):
+            return Stack(state="its node doesn't answer")

@@ -1,0 +1,146 @@
+"""Runs requests in one order on all hosts, and carries their output, offers and interrupts."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any
+
+from tpunb.analysis.agreement import Agreement, Answers
+from tpunb.control import watchdog
+from tpunb.control.fleet import Fleet
+from tpunb.control.member import Member
+from tpunb.control.task import Task
+from tpunb.records.errors import TpunbError
+from tpunb.records.output import Text
+from tpunb.records.requests import Offer, Outcome, Reply, Request
+from tpunb.wire.link import encode
+from tpunb.wire.peer import spawn
+
+# After a refusal, hosts that are still busy get this long to arrive before they are interrupted.
+STRAGGLER_SECONDS = 0.7
+
+
+class Scheduler:
+    def __init__(self, fleet: Fleet) -> None:
+        self.running: list[Task] = []  # the last runs between two steps of the one before
+        self.queued: deque[Task] = deque()
+        self.worked_at = time.monotonic()
+        self._fleet = fleet
+        self._cells = 0
+
+    def submit(self, request: Request, session: str) -> Task:
+        world_size = len(self._fleet.members)
+        self._cells += request.op in ("cell", "train")
+        request.number = self._cells
+        task = Task(request, session, Agreement(request.ranks or range(world_size), world_size))
+        self.queued.append(task)
+        if not self.running:
+            self._start_next()
+        return task
+
+    def _start_next(self) -> Task:
+        task = self.queued.popleft()
+        self.running.append(task)
+        task.started_at = task.moved_at = time.monotonic()
+        task.journal.notice("")
+        self._tell(task, "request", task.request)
+        return task
+
+    def _tell(self, task: Task, method: str, *args: Any) -> None:
+        message = encode((None, method, args))
+        for rank in task.unfinished:
+            self._fleet.members[rank].agent.write(message)
+
+    def find(self, request_id: str) -> Task | None:
+        for task in self.running:
+            if task.request.id == request_id:
+                return task
+        return None
+
+    def output(self, member: Member, request_id: str, records: list[Any], wake: bool = True) -> None:
+        if records and (task := self.find(request_id)):
+            task.journal.add(member.rank, records, wake)
+            task.moved_at = time.monotonic()
+            lines = [line for record in records if isinstance(record, Text) for line in record.lines[-5:]]
+            member.last_lines = (*member.last_lines, *lines)[-5:]
+
+    def done(self, member: Member, request_id: str, records: list[Any], reply: Reply) -> None:
+        if (task := self.find(request_id)) is None:
+            return
+        self.output(member, request_id, records, wake=False)  # the other hosts are usually right behind
+        task.replies[member.rank] = reply
+        self._answer(task.agreement.leave(member.rank, reply.failure is None, time.monotonic()))
+        if len(task.replies) == len(task.agreement.ranks):
+            self.running.remove(task)
+            self.worked_at = time.monotonic()
+            task.journal.finish(Outcome(task.replies, task.agreement.divergence))
+            if self.queued and not self.running:
+                self._start_next()
+
+    def offer(self, member: Member, request_id: str, offer: Offer) -> None:
+        if task := self.find(request_id):
+            self._answer(task.agreement.offer(member.rank, offer, time.monotonic()))
+        elif member.voter:  # the request was abandoned when a host was lost
+            member.voter.write(encode(("stop",)))
+
+    def _answer(self, answers: Answers) -> None:
+        members = self._fleet.members
+        for ranks, answer in answers:
+            message = encode(tuple(answer))
+            for rank in ranks:
+                if voter := members[rank].voter:
+                    voter.write(message)
+
+    def interrupt(self, task: Task, force: bool) -> None:
+        if task in self.queued:
+            self.queued.remove(task)
+            task.journal.finish(Outcome())
+        elif task in self.running and (force or task.interrupted_at is None):
+            task.interrupted_at = task.interrupted_at or time.monotonic()
+            task.agreement.interrupting = True
+            self._tell(task, "tell", "interrupt", task.request.id, "now" if force else "safe")
+            if force:
+                self._answer(task.agreement.stop())
+
+    def halt(self) -> None:
+        """Stops all work, as it must not go on with a subset of the hosts."""
+        for task in self.running:
+            self.interrupt(task, force=True)
+
+    def abandon(self, error: TpunbError) -> None:
+        for task in (*self.running, *self.queued):
+            task.journal.finish(Outcome(error=error))
+        self.running, self.queued = [], deque()
+
+    def tick(self, now: float) -> None:
+        if not self.running:
+            return
+        self.worked_at = now
+        task = self.running[-1]
+        if len(task.agreement.rounds) > 1:
+            self._answer(task.agreement.break_cycles())
+        if task.agreement.divergence and not task.hurried:
+            task.diverged_at = task.diverged_at or now
+            if now - task.diverged_at > STRAGGLER_SECONDS:
+                task.hurried = True
+                self._tell(task, "tell", "interrupt", task.request.id, "soon")
+        due = watchdog.is_due(task, now)
+        if not due:
+            task.journal.notice("")
+        blocked = [waiting for waiting in self.queued if now - waiting.moved_at > 2]
+        if (due or blocked) and now - task.explained_at > 2:
+            task.explained_at = now
+            spawn(self._explain(task, due, blocked))
+
+    async def _explain(self, task: Task, due: bool, blocked: list[Task]) -> None:
+        members = self._fleet.members
+        if due:
+            task.journal.notice(await watchdog.explain(task, members))
+        if blocked:
+            places = await watchdog.whereabouts(task, members)
+            for waiting in blocked:
+                if waiting.started_at is None:
+                    waiting.journal.notice(
+                        f"Waiting for {task.title} to end. If it never will, interrupt, then %tpu_restart.\n{places}"
+                    )

@@ -1,0 +1,36 @@
+"""A request, as the controller sees it through."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+
+from tpunb.analysis.agreement import Agreement
+from tpunb.control.journal import Journal
+from tpunb.records.requests import Reply, Request
+
+
+@dataclass(eq=False)
+class Task:
+    request: Request
+    session: str
+    agreement: Agreement
+    journal: Journal = field(default_factory=Journal)
+    replies: dict[int, Reply] = field(default_factory=dict)
+    started_at: float | None = None
+    # When it last printed or agreed anything, and the count of agreements then.
+    moved_at: float = field(default_factory=time.monotonic)
+    progress: int = 0
+    uneven_since: float | None = None  # some ranks wait, or have finished, while others run
+    diverged_at: float | None = None
+    hurried: bool = False
+    interrupted_at: float | None = None
+    explained_at: float = 0.0
+
+    @property
+    def unfinished(self) -> list[int]:
+        return sorted(self.agreement.ranks - self.replies.keys())
+
+    @property
+    def title(self) -> str:
+        return f"cell {self.request.number}" if self.request.op == "cell" else f"a {self.request.op} request"

@@ -1,0 +1,21 @@
+"""A request's state on one worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tpunb.records.requests import Request
+
+
+@dataclass
+class Activation:
+    request: Request
+    interruptible: bool = False  # the request's own code is running, not the worker's bookkeeping
+    statement: int = 0  # how many top-level statements have begun
+    names: tuple[str, ...] = ()  # that the current top-level statement uses
+    asked_at: float | None = None  # when an interrupt was asked for, until it is carried out
+    was_asked: bool = False
+    forced: bool = False
+    refused: bool = False
+    step_loops: int = 0  # `steps()` loops that are running
+    step_seconds: float = 0.0

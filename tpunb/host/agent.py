@@ -1,0 +1,132 @@
+"""The actor that holds a host's chips and looks after its worker. It runs no user code."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import glob
+import os
+import socket
+import threading
+import time
+from typing import Any
+
+import psutil
+
+from tpunb.host.capture import Capture
+from tpunb.host.logbook import Logbook
+from tpunb.host.process import WorkerProcess, node_environment
+from tpunb.records.errors import ConnectError
+from tpunb.records.requests import Address, Request, Stack
+from tpunb.wire.link import Link
+from tpunb.wire.peer import Peer
+
+BEAT_SECONDS = 1.0
+CHIPS_FREE_SECONDS = 30.0
+_LAST_OUTPUT_BYTES = 6000
+
+
+def busy_chips(paths: list[str]) -> list[str]:
+    busy = []
+    for path in paths:
+        try:
+            os.close(os.open(path, os.O_RDWR))
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                busy.append(path)
+    return busy
+
+
+class Agent:
+    def __init__(self, ip: str, controller: Address, secret: bytes, ticket: str) -> None:
+        self._ip = ip
+        self._log = Logbook()
+        self._worker: WorkerProcess | None = None
+        link = Link.dial(controller, secret)
+        threading.Thread(target=asyncio.run, args=(self._serve(link, ticket),), daemon=True).start()
+
+    async def _serve(self, link: Link, ticket: str) -> None:
+        loop = asyncio.get_running_loop()
+        _, self._controller = await loop.create_connection(lambda: Peer(self), sock=link.sock)
+        self._controller.notify("agent", ticket, self._ip)
+        while not self._controller.closed:
+            self._controller.notify("beat")
+            await asyncio.sleep(BEAT_SECONDS)
+        await self.on_kill(self._controller)
+        os._exit(0)
+
+    async def on_spawn(self, _: Peer, python: str | None, env: dict[str, str], settings: dict) -> Any:
+        """Starts a fresh worker, and returns its greeting once it has imported the framework."""
+        await self.on_kill(self._controller)
+        await self._wait_for_chips()
+        capture = Capture(self._log, settings["head_lines"], self._controller.notify)
+        started_at = self._log.end
+        try:
+            worker = WorkerProcess(capture, python, node_environment() | env, settings | {"ip": self._ip})
+        except OSError as error:
+            capture.close()
+            raise ConnectError(
+                f"Can't start a worker on {socket.gethostname()}: {error}. Check --python."
+            ) from None
+
+        def on_exit(cause: str) -> None:
+            start = max(started_at, self._log.end - _LAST_OUTPUT_BYTES)
+            output = self._log.read(start, _LAST_OUTPUT_BYTES)[1].decode(errors="replace")
+            self._controller.notify("exited", cause, output)
+
+        self._worker = worker
+        await worker.watch(on_exit)
+        return await self.on_ask(self._controller, "greet")
+
+    async def _wait_for_chips(self) -> None:
+        # The kernel frees them a few seconds after their owner exits, and libtpu doesn't retry.
+        deadline = time.monotonic() + CHIPS_FREE_SECONDS
+        while busy := busy_chips(glob.glob("/dev/vfio/[0-9]*")):
+            if time.monotonic() > deadline:
+                raise ConnectError(
+                    f"On {socket.gethostname()}, another process still holds {', '.join(busy)} after "
+                    f"{CHIPS_FREE_SECONDS:.0f} s. Find it with `sudo lsof {busy[0]}`, end it, and try again."
+                )
+            await asyncio.sleep(0.2)
+
+    async def on_kill(self, _: Peer) -> None:
+        if self._worker:
+            await self._worker.kill()
+
+    async def on_ask(self, _: Peer, method: str, *args: Any) -> Any:
+        assert self._worker
+        try:
+            return await self._worker.peer.call(method, *args)
+        except ConnectionError:
+            await asyncio.sleep(2)  # let the report of its exit, which has the cause, arrive first
+            raise ConnectError("The worker has ended. Run %tpu_restart.") from None
+
+    def on_request(self, _: Peer, request: Request) -> None:
+        assert self._worker
+        self._worker.peer.notify("request", request)
+
+    def on_tell(self, _: Peer, method: str, *args: Any) -> None:
+        assert self._worker
+        self._worker.peer.notify(method, *args)
+
+    async def on_stack(self, _: Peer) -> Stack:
+        return await self._worker.stack() if self._worker else Stack(state="it has no worker yet")
+
+    def on_log(self, _: Peer, start: int, size: int) -> tuple[int, bytes]:
+        """A negative `start` counts from the end."""
+        return self._log.read(start if start >= 0 else self._log.end + start, size)
+
+    async def on_usage(self, _: Peer) -> dict[str, Any]:
+        memory = psutil.virtual_memory()
+        usage: dict[str, Any] = {"ram_total": memory.total}
+        if worker := self._worker:
+            with contextlib.suppress(psutil.Error, TimeoutError, ConnectionError):
+                worker.watched.cpu_percent()
+                await asyncio.sleep(0.1)
+                usage |= {
+                    "cpu_percent": worker.watched.cpu_percent(),
+                    "ram": worker.watched.memory_info().rss,
+                }
+                usage |= await asyncio.wait_for(worker.peer.call("usage"), 1)
+        return usage

@@ -1,0 +1,59 @@
+"""What a request can ask of a worker. Each operation takes the worker, the request and its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tpunb.host import seeing
+from tpunb.host.debugger import PostMortem
+from tpunb.host.export import export
+from tpunb.host.values import evaluate, receive, send
+from tpunb.records.requests import Request
+from tpunb.wire.parcels import Claim, Parcel
+
+if TYPE_CHECKING:
+    from tpunb.host.worker import Worker
+
+
+def _cell(worker: Worker, request: Request, code: str) -> None:
+    worker.shell.run(code, request.filename)
+
+
+def _pull(worker: Worker, request: Request, expr: str, owner: int | None, limit: int) -> Parcel | Claim:
+    value = evaluate(worker, request, expr)
+    owns = owner in (None, worker.rank)
+    share = export(worker.backend, worker.devices, worker.rank, value, f"`{expr}`", owns, limit)
+    return send(worker, share.to_parcel())
+
+
+def _call(worker: Worker, request: Request, call: Parcel | Claim, name: str, limit: int) -> Parcel | Claim:
+    function, args, kwargs = receive(worker, call, name)
+    value = function(*args, **kwargs)
+    share = export(worker.backend, worker.devices, worker.rank, value, f"the result of {name}", True, limit)
+    return send(worker, share.to_parcel())
+
+
+def _push(worker: Worker, request: Request, values: Parcel | Claim, name: str) -> None:
+    worker.shell.user_ns.update(receive(worker, values, name))
+
+
+def _debug(worker: Worker, request: Request, command: str | None) -> tuple[str, bool]:
+    if command is None or worker.debugger is None:
+        worker.debugger = PostMortem(worker.failures.last, worker.info.hosts[worker.rank].host)
+    text, finished = worker.debugger.obey(command or "")
+    if finished:
+        worker.debugger = None
+    return text, finished
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "cell": _cell,
+    "pull": _pull,
+    "call": _call,
+    "push": _push,
+    "debug": _debug,
+    **seeing.OPERATIONS,
+}
+# These also show what threads printed since the last of them.
+SHOW_OUTPUT = {"cell"}

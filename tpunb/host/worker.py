@@ -1,0 +1,166 @@
+"""The process that runs user code. Its main thread serves an ordered inbox of requests."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+from tpunb.backends import load_backend
+from tpunb.backends.protocol import Backend, Joined
+from tpunb.host import context, frames
+from tpunb.host.activation import Activation
+from tpunb.host.failures import Failures
+from tpunb.host.guard import Guard
+from tpunb.host.operations import OPERATIONS, SHOW_OUTPUT
+from tpunb.host.pipe import PipeWriter
+from tpunb.host.shell import create_shell
+from tpunb.records.hosts import Device, SliceInfo
+from tpunb.records.requests import Address, Reply, Request, Stack
+from tpunb.wire.depot import Depot
+from tpunb.wire.link import Link
+from tpunb.wire.peer import portable
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    backend: Backend
+    guard: Guard
+    depot: Depot
+    failures: Failures
+    info: SliceInfo
+    devices: dict[int, Device]
+    rank: int
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.pipe = PipeWriter(bytes.fromhex(settings["mark"]))
+        self.pipe.capture_streams()
+        self.shell = create_shell(self.pipe.send)
+        self.debugger: Any = None
+        self._settings = settings
+        self._agent = Link(socket.socket(fileno=settings["link"]))
+        self._agent.sock.set_inheritable(False)
+        self._sending = threading.Lock()
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._activations: dict[str, Activation] = {}
+
+    @property
+    def is_between_steps(self) -> bool:
+        return len(self._activations) > 1
+
+    def run(self) -> None:
+        threading.Thread(target=self._listen, name="tpunb-inbox", daemon=True).start()
+        for _ in ("greet", "join", "adopt"):  # the framework starts on the main thread
+            self._answer(*self._inbox.get())
+        self.pipe.send("ready")
+        while True:
+            self.serve()
+
+    def serve(self) -> None:
+        """Runs the inbox's next request. `steps()` also calls this, between two steps."""
+        activation: Activation = self._inbox.get()
+        request, interrupts = activation.request, self.guard.interrupts
+        outer = interrupts.activation
+        self.pipe.send("begin", request.id, request.op in SHOW_OUTPUT)
+        interrupts.switch(activation)
+        try:
+            try:
+                activation.interruptible = True
+                reply = Reply(OPERATIONS[request.op](self, request, **request.args))
+            finally:
+                activation.interruptible = False
+        except BaseException as error:
+            reply = Reply(failure=self.failures.describe(error, activation))
+        del self._activations[request.id]
+        if os.getpid() != self._pid:
+            os._exit(0)  # a child that user code forked has come to the end of the cell
+        self.pipe.send("done", reply)
+        interrupts.switch(outer)
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                token, method, args = self._agent.receive()
+                if token is None:
+                    getattr(self, "on_" + method)(*args)
+                elif method in ("greet", "join", "adopt"):
+                    self._inbox.put((token, method, args))
+                else:
+                    threading.Thread(
+                        target=self._answer, args=(token, method, args), name="tpunb-side"
+                    ).start()
+        except ConnectionError:
+            os.killpg(0, signal.SIGKILL)  # the agent is gone, so nobody else would end this group
+
+    def _answer(self, token: int, method: str, args: tuple) -> None:
+        try:
+            message = token, "return", getattr(self, "on_" + method)(*args)
+        except Exception as error:
+            message = token, "raise", portable(error)
+        with self._sending:
+            self._agent.send(message)
+
+    def on_greet(self) -> dict[str, Any]:
+        self._pid = os.getpid()
+        self.backend = load_backend(self._settings["backend"])
+        ip = self._settings["ip"]
+        with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
+            probe.bind((ip, 0))
+            port = probe.getsockname()[1]
+        process_id = os.environ.get("TPUNB_PROCESS_ID")
+        return {"pid": self._pid, "hostname": socket.gethostname(), "port": port, "process_id": process_id}
+
+    def on_join(self, coordinator: Address, count: int, process_id: int, secret: bytes) -> tuple[Joined, int]:
+        self.depot = Depot(self._settings["ip"], secret)
+        joined = self.backend.join(self._settings["ip"], coordinator, count, process_id)
+        self.rank = joined.rank
+        return joined, self.depot.port
+
+    def on_adopt(self, info: SliceInfo, controller: Address, secret: bytes) -> str | None:
+        """Takes up its place in the slice. Returns a warning if the guard is weaker than it should be."""
+        self.info = info
+        self.devices = {device.id: device for device in info.devices}
+        link = Link.dial(controller, secret)
+        link.send((None, "voter", (self.rank,)))
+        self.guard = Guard(self.backend, link, len(info.hosts))
+        self.failures = Failures(self.backend, self.shell.user_ns)
+        self.shell.before_statement = self.guard.interrupts.before_statement
+        self.shell.user_ns["tpunb"] = sys.modules["tpunb"]
+        context.worker = self
+        return self.backend.guard_launches(self.guard.before_launch) if len(info.hosts) > 1 else None
+
+    def on_request(self, request: Request) -> None:
+        self._activations[request.id] = activation = Activation(request)
+        self._inbox.put(activation)
+
+    def on_interrupt(self, request_id: str, mode: str) -> None:
+        if activation := self._activations.get(request_id):
+            self.guard.interrupts.ask(activation, mode)
+
+    def on_stack(self) -> Stack:
+        return frames.current_stack() if self._activations or not context.worker else Stack()
+
+    def on_complete(self, code: str, cursor: int) -> tuple[int, list[str]]:
+        return self.shell.complete_code(code, cursor)
+
+    def on_usage(self) -> dict[str, Any]:
+        return self.backend.usage()
+
+
+def main(settings_json: str) -> None:
+    settings = json.loads(settings_json)
+    sys.argv = [""]
+    if sys.platform == "linux":  # works even while native code holds the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    faulthandler.enable(2, all_threads=False)
+    faulthandler.register(signal.SIGUSR2, settings["dumps"])
+    signal.signal(signal.SIGINT, lambda *_: None)  # interrupts come as requests, to all hosts at once
+    Worker(settings).run()

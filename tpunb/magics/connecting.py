@@ -1,0 +1,55 @@
+"""Magics that manage the connection."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import Any
+
+import tpunb
+from tpunb.magics.parsing import argument, flags, magic, switch
+
+
+@magic(
+    argument("address", "of the Ray cluster: HOST:6379, or ray://HOST:10001", nargs="?", metavar="ADDRESS"),
+    argument("--simulate", "simulate a slice of this type on CPU, such as v6e-16", metavar="TYPE"),
+    argument("--accelerator", "take only a slice of this type or generation", metavar="TYPE"),
+    argument("--topology", "take only a slice of this shape, such as 4x4", metavar="SHAPE"),
+    argument("--slice", "take only the slice of this name", metavar="NAME"),
+    argument("--backend", "the framework to start (jax)", metavar="NAME"),
+    argument("--name", "make the connection outlive the kernel, or come back to it", metavar="NAME"),
+    argument("--idle", "release a named connection after this long unused (1h)", metavar="DURATION"),
+    switch("--takeover", "take a named connection from the notebook that holds it"),
+    argument("--env", "set a variable in the workers; can be repeated", action="append", metavar="K=V"),
+    argument("--python", "the interpreter that the workers run", metavar="PATH"),
+    argument("--timeout", "how long each stage of connecting may take", metavar="SECONDS"),
+)
+def tpu_connect(shell: Any, args: Namespace) -> None:
+    """Reserve a whole slice and start the framework on it."""
+    tpunb.connect(**flags(args))
+
+
+@magic(switch("--watch", "keep it up to date until interrupted"))
+def tpu_status(shell: Any, args: Namespace) -> Any:
+    """Show the hosts, their load and memory, and what is running."""
+    return tpunb.current().status(watch=args.watch)
+
+
+@magic(switch("--replay", "rerun the --setup cells, in order"))
+def tpu_restart(shell: Any, args: Namespace) -> None:
+    """Start fresh processes on the same slice. Variables are lost."""
+    tpunb.current().restart(args.replay)
+
+
+@magic(switch("--release", "end a named connection too"))
+def tpu_disconnect(shell: Any, args: Namespace) -> None:
+    """Let go of the slice. A named connection stays up unless it is released."""
+    shell.meta["tpunb"].auto = False
+    try:
+        tpu = tpunb.current()
+    except tpunb.ConnectError:
+        print("Not connected.")
+        return
+    tpu.disconnect(args.release)
+    stays = tpu.info.connection and not args.release
+    after = f"It stays up as --name {tpu.info.connection}." if stays else "It is released."
+    print(f"Disconnected from {tpu.info.name} ({tpu.info.title}). {after}")

@@ -1,0 +1,142 @@
+"""A magic's line: flags first, then code that is passed on untouched."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import functools
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+from IPython.core.magic import no_var_expand
+
+_WORD = re.compile(r"""\s*((?:[^\s'"]|'[^']*'|"[^"]*")+)""")
+Argument = tuple[str, dict[str, Any]]
+
+
+def argument(name: str, help: str, **options: Any) -> Argument:
+    return name, {"help": help, **options}
+
+
+def switch(name: str, help: str) -> Argument:
+    return argument(name, help, action="store_true")
+
+
+class _HelpShown(Exception):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog}: {message}. See {self.prog} --help.")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise _HelpShown
+
+
+@dataclass(frozen=True)
+class Magic:
+    """`rest` names the code that ends the line, such as "EXPR"; in brackets if it is optional."""
+
+    name: str
+    kind: str  # "line", "cell" or "line_cell"
+    function: Callable[..., Any]
+    arguments: tuple[Argument, ...]
+    rest: str | None
+
+    @functools.cached_property
+    def parser(self) -> _Parser:
+        prog = ("%%" if self.kind == "cell" else "%") + self.name
+        parser = _Parser(
+            prog, description=(self.function.__doc__ or "").replace("%(", "%%("), allow_abbrev=False
+        )
+        for name, options in self.arguments:
+            parser.add_argument(name, **options)
+        if self.rest:
+            usage = " ".join(parser.format_usage().split()[1:])
+            parser.usage = f"{usage} {self.rest}".replace("%", "%%")
+        return parser
+
+    def parse(self, line: str, expand: Callable[[str], str] = str) -> argparse.Namespace:
+        words, rest = self._split(line)
+        args = self.parser.parse_args([expand(word) for word in words])
+        if self.rest:
+            args.rest = rest
+            if not rest and not self.rest.startswith("["):
+                self.parser.error(f"{self.rest} is missing")
+        return args
+
+    def _split(self, line: str) -> tuple[list[str], str]:
+        flags = {
+            name: options.get("action") != "store_true" for name, options in self.arguments if name[0] == "-"
+        }
+        flags |= {"--help": False, "-h": False}
+        positionals = sum(name[0] != "-" for name, _ in self.arguments)
+        words: list[str] = []
+        position, needs_value = 0, False
+        while (match := _WORD.match(line, position)) and not match[1].startswith("#"):
+            flag, equals, _ = match[1].partition("=")
+            if needs_value:
+                needs_value = False
+            elif flag in flags:
+                needs_value = flags[flag] and not equals
+            elif re.match(r"--[A-Za-z]", flag):
+                close = difflib.get_close_matches(flag, flags, n=1)
+                self.parser.error(
+                    f"there is no flag {flag}" + (f"; did you mean {close[0]}" if close else "")
+                )
+            elif self.rest and not positionals:
+                break
+            else:
+                positionals -= 1
+            try:
+                words.append("".join(shlex.split(match[1])))
+            except ValueError as error:
+                self.parser.error(f"can't read {match[1]}: {str(error).lower()}")
+            position = match.end()
+        rest = line[position:].strip()
+        if rest.startswith("#"):
+            return words, ""
+        if rest and not self.rest:
+            self.parser.error(f"the quote in {rest} is never closed")
+        return words, rest
+
+    def bind(self, shell: Any) -> Callable[..., Any]:
+        @no_var_expand  # IPython would also expand braces and dollar signs in the code
+        def run(line: str, cell: str | None = None) -> Any:
+            try:
+                args = self.parse(line, functools.partial(_expand, shell))
+            except _HelpShown:
+                return None
+            return self.function(shell, args) if self.kind == "line" else self.function(shell, args, cell)
+
+        run.__doc__ = self.parser.format_help()
+        run.__name__ = self.name
+        return run
+
+
+def _expand(shell: Any, word: str) -> str:
+    return shell.var_expand(word) if "$" in word or "{" in word else word
+
+
+MAGICS: list[Magic] = []
+
+
+def magic(*arguments: Argument, kind: str = "line", rest: str | None = None) -> Callable[[Any], Any]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        MAGICS.append(Magic(function.__name__, kind, function, arguments, rest))
+        return function
+
+    return register
+
+
+def flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, as keywords."""
+    return {name: value for name, value in vars(args).items() if value is not None and name != "rest"}
+
+
+HOSTS = argument("--hosts", "only these hosts, such as 0,2-3", metavar="HOSTS")

@@ -1,0 +1,99 @@
+"""Magics that run code on the hosts and move values."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from IPython.core.error import UsageError
+
+import tpunb
+from tpunb.magics.parsing import HOSTS, argument, flags, magic, switch
+
+
+@magic(
+    HOSTS,
+    switch("--setup", "remember the cell for %%tpu_restart --replay"),
+    switch("--no-guard", "launch programs without the hosts agreeing first"),
+    kind="line_cell",
+    rest="[CODE]",
+)
+def tpu(shell: Any, args: Namespace, cell: str | None) -> None:
+    """Run a cell, or a line of code, on the hosts. Variables persist there."""
+    if cell is not None and args.rest:
+        raise UsageError(f"%%tpu takes only flags on its first line, not {args.rest!r}. See %tpu --help.")
+    if cell is None and not args.rest:
+        raise UsageError("%tpu needs code after it. For a whole cell, write %%tpu.")
+    tpunb.current().run(
+        args.rest if cell is None else cell, args.hosts, setup=args.setup, guard=not args.no_guard
+    )
+
+
+@magic(argument("mode", "on or off", choices=("on", "off")))
+def tpu_auto(shell: Any, args: Namespace) -> None:
+    """Send plain cells to the hosts. Cells that use %%local or a tpunb magic stay here."""
+    if args.mode == "on":
+        tpunb.current()
+    shell.meta["tpunb"].auto = args.mode == "on"
+    print("Cells run on the hosts; %%local runs one here." if args.mode == "on" else "Cells run here.")
+
+
+@magic(kind="cell")
+def local(shell: Any, args: Namespace, cell: str) -> None:
+    """Run this cell in the notebook's own kernel, also under %tpu_auto on."""
+    exec(shell.transform_cell(f"%%local\n{cell}"), shell.user_ns)  # only reached by a direct call
+
+
+@magic(HOSTS, argument("names", "variables of this notebook", nargs="+", metavar="NAME"))
+def tpu_push(shell: Any, args: Namespace) -> None:
+    """Copy variables to the hosts."""
+    names = [name for word in args.names for name in word.split(",") if name]
+    if missing := [name for name in names if name not in shell.user_ns]:
+        raise UsageError(f"This notebook has no variable {missing[0]!r}. Assign it in a local cell first.")
+    tpunb.current().push({name: shell.user_ns[name] for name in names}, args.hosts)
+
+
+@magic(
+    argument("--host", "whose value to take (0)", type=int, metavar="N"),
+    argument("--max-bytes", "refuse a larger value (2GiB)", metavar="SIZE"),
+    rest="EXPR",
+)
+def tpu_pull(shell: Any, args: Namespace) -> Any:
+    """Return the value of an expression on the hosts. Arrays come back whole, as NumPy arrays."""
+    return tpunb.current().pull(args.rest, **flags(args))
+
+
+@magic()
+def tpu_stacks(shell: Any, args: Namespace) -> Any:
+    """Show where each host is."""
+    return tpunb.current().stacks()
+
+
+@magic(
+    HOSTS,
+    argument("--tail", "only the last N lines of each host (200, unless saving)", type=int, metavar="N"),
+    argument("--grep", "only lines that contain this text", metavar="TEXT"),
+    argument("--save", "write them to DIR/host-N.log instead", metavar="DIR"),
+)
+def tpu_logs(shell: Any, args: Namespace) -> Any:
+    """Show what the hosts have printed, including what a cell left out."""
+    tail = 200 if args.tail is None and args.save is None else args.tail
+    logs = tpunb.current().logs(args.hosts, tail=tail, grep=args.grep)
+    if args.save is None:
+        return logs
+    directory = Path(args.save).expanduser()
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for host, text in logs.items():
+            (directory / f"host-{host}.log").write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Can't write to {directory}: {error.strerror}. Choose another directory.") from None
+    print(f"Wrote {len(logs)} logs to {directory}.")
+    return None
+
+
+@magic(argument("--host", "whose exception to open (the first that raised)", type=int, metavar="N"))
+def tpu_debug(shell: Any, args: Namespace) -> None:
+    """Open pdb on a host's last exception."""
+    tpunb.current().debug(args.host)

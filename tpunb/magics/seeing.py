@@ -1,0 +1,1 @@
+"""Magics that look at what is on the slice."""

@@ -1,0 +1,1 @@
+"""What crosses the wire, and the table of TPU generations. Imports nothing else of tpunb."""

@@ -1,0 +1,1 @@
+"""Records drawn as text, HTML, pictures and widgets."""

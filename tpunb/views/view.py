@@ -1,0 +1,189 @@
+"""What every view has in common: plain text, and static HTML that survives saving and sanitising.
+
+Styles are inline and colours come from the notebook's theme, with fallbacks for other front ends.
+"""
+
+from __future__ import annotations
+
+import base64
+import html
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tpunb.records.hosts import SliceInfo
+
+# Light enough for dark text, and distinct on both a white and a black page.
+_HOST_COLOURS = ("#7db8e8", "#f5b35c", "#7fcf9f", "#e99ac0", "#b8a5e8", "#e3d56b", "#7fd3d6", "#d9a88a")
+INK = "#16191d"
+RULE = "1px solid rgba(128,128,128,.35)"
+MONO = "font-family:var(--jp-code-font-family,monospace)"
+
+
+def host_colour(host: int) -> str:
+    # The shift keeps neighbours apart on slices that are a multiple of eight hosts wide.
+    return _HOST_COLOURS[(host + 3 * (host // 8)) % len(_HOST_COLOURS)]
+
+
+class Markup(str):
+    """HTML that is already safe. Any other text is escaped where it is used."""
+
+    plain = ""  # how it reads in a table of text
+
+
+def markup(source: str, plain: str = "") -> Markup:
+    result = Markup(source)
+    result.plain = plain
+    return result
+
+
+def escape(text: object) -> str:
+    if isinstance(text, Markup):
+        return text
+    # Front ends also read dollar signs as TeX, unless they are in separate elements.
+    return html.escape(str(text)).replace("$", "<span>$</span>")
+
+
+def plain(text: object) -> str:
+    return text.plain if isinstance(text, Markup) else str(text)
+
+
+def element(tag: str, style: str, *children: object) -> Markup:
+    opening = f'<{tag} style="{style}">' if style else f"<{tag}>"
+    return markup(f"{opening}{''.join(map(escape, children))}</{tag}>", "".join(map(plain, children)))
+
+
+def code(text: object) -> Markup:
+    return element("span", MONO, text)
+
+
+def muted(*children: object) -> Markup:
+    return element("span", "opacity:.72", *children)
+
+
+def line(*children: object) -> Markup:
+    return element("div", "margin:3px 0", *children)
+
+
+def badge(text: object, colour: str) -> Markup:
+    style = f"background-color:{colour};color:{INK};padding:1px 7px;border-radius:9px;white-space:nowrap"
+    return element("span", style, text)
+
+
+def host_badge(host: int) -> Markup:
+    return badge(f"host {host}", host_colour(host))
+
+
+def callout(*children: object, colour: str = "#e69f00") -> Markup:
+    style = (
+        f"border-left:4px solid {colour};background-color:rgba(128,128,128,.12);padding:5px 10px;margin:6px 0"
+    )
+    return element("div", style, *children)
+
+
+def meter(fraction: float, colour: str, width: int = 120) -> Markup:
+    size = "display:inline-block;height:9px;vertical-align:middle"
+    filled = element(
+        "span", f"display:block;height:9px;width:{min(1, fraction) * width:.0f}px;background-color:{colour}"
+    )
+    return element("span", f"{size};width:{width}px;background-color:rgba(128,128,128,.25)", filled)
+
+
+def fold(summary: object, *children: object, is_open: bool = False) -> Markup:
+    head = element("summary", "cursor:pointer;margin:3px 0", summary)
+    return markup(f"<details{' open' if is_open else ''}>{head}{''.join(map(escape, children))}</details>")
+
+
+def picture(png: bytes, description: str) -> Markup:
+    width = int.from_bytes(png[16:20]) // 2  # drawn at twice the size, for sharp screens
+    source = base64.b64encode(png).decode()
+    alt = html.escape(description)
+    return markup(
+        f'<img src="data:image/png;base64,{source}" alt="{alt}" width="{width}" style="max-width:100%">'
+    )
+
+
+def html_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()
+) -> Markup:
+    right = set(numeric)
+
+    def row(tag: str, cells: Sequence[object]) -> Markup:
+        style = f"padding:3px 14px 3px 0;border-bottom:{RULE};max-width:none;text-align:"
+        cells = [
+            element(tag, style + ("right" if i in right else "left"), cell) for i, cell in enumerate(cells)
+        ]
+        return element("tr", "background-color:transparent", *cells)
+
+    style = "border-collapse:collapse;margin:4px 0;font-size:13px;table-layout:auto;color:inherit"
+    return element(
+        "table", style, *([row("th", header)] if header else []), *(row("td", cells) for cells in rows)
+    )
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> str:
+    table = [[plain(cell) for cell in cells] for cells in ([header] if header else []) + list(rows)]
+    widths = [max(map(len, column)) for column in zip(*table)]
+    right = set(numeric)
+    return "\n".join(
+        "  ".join(
+            c.rjust(w) if i in right else c.ljust(w) for i, (c, w) in enumerate(zip(cells, widths)) if w
+        ).rstrip()
+        for cells in table
+    )
+
+
+class Table:
+    """Rows that a view shows both ways."""
+
+    def __init__(
+        self, header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()
+    ) -> None:
+        self.header, self.rows, self.numeric = header, list(rows), tuple(numeric)
+
+    def _first(self, limit: int) -> list[Sequence[object]]:
+        more = [f"… {len(self.rows) - limit:,} more"] + [""] * (len(self.header) - 1)
+        return self.rows if len(self.rows) <= limit else [*self.rows[:limit], more]
+
+    def text(self, limit: int = 64) -> str:
+        return text_table(self.header, self._first(limit), self.numeric)
+
+    def html(self, limit: int = 256) -> Markup:
+        return html_table(self.header, self._first(limit), self.numeric)
+
+
+class View:
+    """Subclasses give a title, and their body as text and as HTML."""
+
+    info: SliceInfo | None = None
+
+    def title(self) -> str:
+        raise NotImplementedError
+
+    def body_text(self) -> str:
+        raise NotImplementedError
+
+    def body_html(self) -> Sequence[object]:
+        raise NotImplementedError
+
+    def text(self) -> str:
+        where = f"  [{self.info.title}]" if self.info else ""
+        return f"{self.title()}{where}\n{self.body_text()}".rstrip()
+
+    def html(self) -> str:
+        where = self.info and (
+            badge(self.info.title, "#f5d76e") if self.info.simulated else muted(self.info.title)
+        )
+        heading = element(
+            "div", "margin:2px 0 5px", element("b", "margin-right:10px", self.title()), where or ""
+        )
+        style = "font-family:var(--jp-ui-font-family,sans-serif);font-size:13px;line-height:1.45"
+        return str.__str__(element("div", style, heading, *self.body_html()))
+
+    def bundle(self) -> dict[str, Any]:
+        return {"text/plain": self.text(), "text/html": self.html()}
+
+    def _repr_html_(self) -> str:
+        return self.html()
+
+    def __repr__(self) -> str:
+        return self.text()

@@ -1,0 +1,1 @@
+"""Authenticated sockets between the notebook, the controller and the hosts."""
