@@ -21,9 +21,7 @@ def main(kind="v6e-16", count="200"):
                 sys.exit(f"Seed {seed}, {shape}: {error}")
             seconds[shape].append(time.monotonic() - start)
     for shape, times in seconds.items():
-        print(
-            f"{shape:18} {len(times):3} interrupts, no weights lost; {statistics.median(times):.1f} s a trial"
-        )
+        print(f"{shape:18} {len(times):3} interrupts, no weights lost; {statistics.median(times):.1f} s a trial")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import tpunb
 from tests.support import PRELUDE, Kernel
 
 # This process uses JAX only for expected values, and must not look for a TPU.
-os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="12", TPU_SKIP_MDS_QUERY="1")
 for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
     os.environ.pop(name, None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -21,13 +21,9 @@ settings.load_profile("seeded")
 def cluster(tmp_path_factory):
     """The address of a v6e-16 from `tpunb simulate`, which modules take turns to reserve."""
     command = [sys.executable, "-m", "tpunb", "simulate", "v6e-16"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, cwd=tmp_path_factory.mktemp("cwd")
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path_factory.mktemp("cwd")) as process:
         try:
-            yield next(
-                match[1] for line in process.stdout if (match := re.search(r"%tpu_connect (\S+)", line))
-            )
+            yield next(match[1] for line in process.stdout if (match := re.search(r"%tpu_connect (\S+)", line)))
         finally:
             process.terminate()
 

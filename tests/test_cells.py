@@ -21,15 +21,11 @@ def test_shared_text_appears_once_and_the_rest_in_host_order(kernel):
 
 
 def test_a_collective_prints_its_value_and_no_chatter(kernel):
-    assert kernel.run("%tpu print(float(x.sum()), float(x.sum(0).max()))").lines == [
-        "[hosts 0-3] 2016.0 280.0"
-    ]
+    assert kernel.run("%tpu print(float(x.sum()), float(x.sum(0).max()))").lines == ["[hosts 0-3] 2016.0 280.0"]
 
 
 def test_hosts_selects_by_process_index_not_worker_id(kernel):
-    cell = kernel.run(
-        "%%tpu --hosts 0,2-3\nprint(jax.process_index(), os.environ['TPU_WORKER_ID'] == str(host))"
-    )
+    cell = kernel.run("%%tpu --hosts 0,2-3\nprint(jax.process_index(), os.environ['TPU_WORKER_ID'] == str(host))")
     assert cell.lines == ["[host 0] 0 False", "[host 2] 2 False", "[host 3] 3 False"]
 
 
@@ -53,9 +49,7 @@ def test_output_arrives_while_the_cell_runs(kernel, tmp_path):
     def release_once_seen(cell):
         return "early" in cell.text and not (tmp_path / "seen").touch()
 
-    code = (
-        f"if host == 1: print('early', end='')\nwhile not os.path.exists('{tmp_path}/seen'): time.sleep(0.01)"
-    )
+    code = f"if host == 1: print('early', end='')\nwhile not os.path.exists('{tmp_path}/seen'): time.sleep(0.01)"
     assert kernel.run(f"%%tpu\n{code}", watch=release_once_seen).lines == ["[host 1] early"]
 
 
@@ -89,9 +83,7 @@ def test_equal_figures_appear_once(kernel):
 
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
 def test_tqdm_is_one_bar(kernel, module):
-    cell = kernel.run(
-        f"%%tpu\nfrom {module} import tqdm\nfor _ in tqdm(range(20)): time.sleep(0.01 * (host + 1))"
-    )
+    cell = kernel.run(f"%%tpu\nfrom {module} import tqdm\nfor _ in tqdm(range(20)): time.sleep(0.01 * (host + 1))")
     (bar,) = cell.lines
     assert re.match(r"\[hosts 0-3\] 100%\|█+\| 20/20", bar)
     frames = [content["data"]["text/plain"] for kind, content in cell.messages if "display" in kind]
@@ -103,9 +95,7 @@ def test_ipython_syntax(kernel):
     assert "Evenly spaced".lower() in kernel.run("%%tpu\nnp.arange?").text.lower()
     assert kernel.run("%%tpu\nimport asyncio\nawait asyncio.sleep(0, 5)").lines == ["[hosts 0-3] 5"]
     assert kernel.run("%tpu {'a': f'{1}$x'}").lines == ["[hosts 0-3] {'a': '1$x'}"]
-    assert kernel.run("%tpu sys.modules['__main__'].host == host, __name__").lines == [
-        "[hosts 0-3] (True, '__main__')"
-    ]
+    assert kernel.run("%tpu sys.modules['__main__'].host == host, __name__").lines == ["[hosts 0-3] (True, '__main__')"]
 
 
 def test_completion_of_remote_names(kernel):
@@ -172,17 +162,15 @@ def test_auto_mode(kernel):
 
 
 def test_code_travels_both_ways(kernel):
-    kernel.run(
-        "class Here:\n    def twice(self, n): return 2 * n\ndef plus_host(n): return n + host\nhere = Here()"
-    )
+    kernel.run("class Here:\n    def twice(self, n): return 2 * n\ndef plus_host(n): return n + host\nhere = Here()")
     kernel.run("%tpu_push Here plus_host here")
     assert kernel.run("%tpu isinstance(here, Here), here.twice(plus_host(1)) - 2 * host").lines == [
         "[hosts 0-3] (True, 2)"
     ]
     kernel.run("%%tpu\nclass There:\n    def total(self): return self.w.sum()\nthere = There(); there.w = x")
-    assert kernel.run(
-        "there, back = %tpu_pull there, here\nfloat(there.total()), type(back) is Here"
-    ).lines == ["(2016.0, True)"]
+    assert kernel.run("there, back = %tpu_pull there, here\nfloat(there.total()), type(back) is Here").lines == [
+        "(2016.0, True)"
+    ]
     kernel.run("def broken():\n    return 1 / 0\n%tpu_push broken")
     assert "return 1 / 0" in kernel.run("%tpu broken()", fails=True).traceback
 
@@ -246,6 +234,4 @@ def test_replay_runs_an_edited_setup_cell_in_place_of_its_old_version(kernel):
     kernel.run("%%tpu --setup\norder = ['edited']", cell_id="first")
     kernel.run("%tpu not_setup = 1")
     kernel.run("%tpu_restart --replay")
-    assert kernel.run("%tpu order, 'not_setup' in globals()").lines == [
-        "[hosts 0-3] (['edited', 'second'], False)"
-    ]
+    assert kernel.run("%tpu order, 'not_setup' in globals()").lines == ["[hosts 0-3] (['edited', 'second'], False)"]

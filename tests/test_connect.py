@@ -62,14 +62,15 @@ def test_a_dead_address_is_never_replaced_by_a_simulation(monkeypatch):
         tpunb.connect()
 
 
-def test_a_port_that_is_not_ray():
+def test_a_port_that_is_not_ray(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "any")
     with socket.create_server(("127.0.0.1", 0)) as silent, refused("did not attach to it within 3 s"):
         tpunb.connect(f"127.0.0.1:{silent.getsockname()[1]}", timeout=3)
 
 
 def test_a_wrong_token(cluster, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
-    with refused("refused this notebook's token"):
+    with refused("needs a token that this notebook lacks"):
         tpunb.connect(cluster)
 
 
@@ -89,10 +90,7 @@ def test_failed_attempts_leave_the_slice_free(cluster, tmp_path):
         Kernel() as other,
     ):
         assert tpu.eval("__import__('os').environ['GIVEN']") == ["a b"] * 4
-        assert (
-            "sim-v6e-16 (v6e-16) is busy"
-            in other.run(f"%tpu_connect --timeout 6 {cluster}", fails=True).traceback
-        )
+        assert "sim-v6e-16 (v6e-16) is busy" in other.run(f"%tpu_connect --timeout 6 {cluster}", fails=True).traceback
 
 
 @pytest.mark.parametrize("stage", ["Starting Ray", "Starting workers"])
@@ -120,18 +118,10 @@ def test_a_default_simulation_is_private_and_ends_with_its_kernel(cluster, tmp_p
             f"[hosts 0-3] {tmp_path} {home}"
         ]
         processes = kernel.process.children(recursive=True)
-        ends = [
-            end
-            for p in survivors(processes)
-            for c in p.net_connections()
-            for end in (c.laddr, c.raddr)
-            if end
-        ]
+        ends = [end for p in survivors(processes) for c in p.net_connections() for end in (c.laddr, c.raddr) if end]
         assert len(ends) > 50
         assert all(ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback for end in ends)
-        assert kernel.run("dict(os.environ) == before, {'ray', 'jax'} & set(sys.modules)").lines == [
-            "(True, set())"
-        ]
+        assert kernel.run("dict(os.environ) == before, {'ray', 'jax'} & set(sys.modules)").lines == ["(True, set())"]
         assert not list(home.glob("*ray*"))
 
         kernel.run("%tpu_disconnect")
@@ -151,7 +141,7 @@ def test_a_single_host_needs_no_agreement_and_still_stops_safely(capsys):
     with tpunb.connect(simulate="v5e-8") as tpu:
         tpu.run(SETUP + "print(jax.device_count(), jax.process_count())")
         assert capsys.readouterr().out == "8 1\n"
-        assert tpu.eval("jax._src.pjit._get_fastpath_data.__module__") == ["jax._src.pjit"]
+        assert tpu.eval("hasattr(jax._src.pjit._get_fastpath_data, '__wrapped__')") == [False]
         for seed, shape in enumerate(["late assignment", "inside a function", "eager nnx"]):
             trial(tpu, shape, seed)
 
@@ -198,10 +188,7 @@ def test_chips_are_counted_as_ray_counts_them(tmp_path):
 def test_one_host_of_a_larger_slice_never_simulates(monkeypatch, tmp_path):
     class Metadata(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            assert (
-                self.path.endswith("/attributes/accelerator-type")
-                and self.headers["Metadata-Flavor"] == "Google"
-            )
+            assert self.path.endswith("/attributes/accelerator-type") and self.headers["Metadata-Flavor"] == "Google"
             self.send_response(200)
             self.end_headers()
             self.wfile.write(b"v5litepod-32")

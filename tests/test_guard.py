@@ -66,9 +66,7 @@ def test_the_thousandth_call(tpu):
 @pytest.mark.parametrize("stray", ["s = x.sum()", "print(x.sum())", "s = via(x)"])
 def test_a_stray_sum_never_pairs_with_the_next(tpu, stray):
     tpu.run("s = t = None\ndef via(a): return a.sum()")
-    report = refused(
-        tpu, f"if jax.process_index() == 0: {stray}\nt = {'via(y)' if 'via' in stray else 'y.sum()'}"
-    )
+    report = refused(tpu, f"if jax.process_index() == 0: {stray}\nt = {'via(y)' if 'via' in stray else 'y.sum()'}")
     assert "different lines" in report and "line 1: if jax" in report and "line 2: t =" in report
     assert tpu.eval("s, t") == [(None, None)] * 4
 
@@ -104,6 +102,13 @@ def test_an_error_is_the_headline_and_the_waiting_a_footnote(tpu):
 def test_an_argument_deleted_on_one_host_fails_before_the_others_launch(tpu, launch):
     with pytest.raises(tpunb.RemoteError, match="deleted"):
         tpu.run(f"z = x + 0\nfor i in range(3):\n    if i == 2 and host == 1: z.delete()\n    {launch}(z)")
+
+
+@pytest.mark.parametrize("use", ["bump(old, x)", "bump(new, old)"])
+def test_reusing_a_donated_array_is_an_error_and_not_a_crash(tpu, use):
+    tpu.run("bump = jax.jit(lambda a, b: a + b.sum(), donate_argnums=0); new = x + 0")
+    with pytest.raises(tpunb.RemoteError, match="(?s)deleted.*`old` holds a buffer that was donated"):
+        tpu.run(f"for _ in range(3): old, new = new, bump(new, x)\n{use}")
 
 
 def test_a_refused_donation_leaves_the_weights(tpu):
@@ -179,7 +184,8 @@ from concurrent.futures import ThreadPoolExecutor
 @jax.jit
 def noisy(a):
     jax.debug.print("total {}", a.sum())
-    return jax.pure_callback(lambda v: v + 1, jax.ShapeDtypeStruct((), a.dtype), a.sum())
+    double = lambda part: jax.pure_callback(lambda v: 2 * v, jax.ShapeDtypeStruct(part.shape, part.dtype), part)
+    return jax.shard_map(double, mesh=mesh, in_specs=x.sharding.spec, out_specs=x.sharding.spec, check_vma=False)(a).sum()
 results = [float(noisy(x)) for _ in range(3)]
 jax.effects_barrier()
 rows = NamedSharding(mesh, P("data"))
@@ -191,7 +197,7 @@ for pair in [(0, 1), (1, 2), (2, 3)]:
 results.append(part)
 for _ in range(host): jnp.ones(3).sum(), total(put(np.ones(4), "data", mesh=submesh(host)))
 """)
-    assert tpu.eval("results") == [[2017.0, 2017.0, 2017.0, 36.0, 8.0]] * 4
+    assert tpu.eval("results") == [[4032.0, 4032.0, 4032.0, 36.0, 8.0]] * 4
     assert "total 2016" in capsys.readouterr().out
 
 
@@ -211,8 +217,8 @@ fresh()(x)
 @pytest.mark.parametrize(
     ("sabotage", "warning"),
     [
-        ("private._VotingLayout._to_xla_layout = lambda self, dtype: self._layout", "slower hook"),
-        ("del pxla.MeshExecutable.create_cpp_call", "unguarded"),
+        ("private.LaunchHooks._with_vote = lambda self, data, *rest: data", "slower hook"),
+        ("del pjit._get_fastpath_data", "unguarded"),
     ],
 )
 def test_a_jax_that_breaks_a_hook_is_noticed(sabotage, warning):
@@ -220,7 +226,7 @@ def test_a_jax_that_breaks_a_hook_is_noticed(sabotage, warning):
     import sys
 
     code = f"""
-from jax._src.interpreters import pxla
+from jax._src import pjit
 from tpunb.backends.jax import private, selftest
 {sabotage}
 print(selftest.install(print))

@@ -66,9 +66,7 @@ def test_a_host_that_launches_nothing_is_stopped(tpu, interrupt, wait):
 
 
 def test_a_handler_can_still_launch(tpu, interrupt):
-    interrupt(
-        "try:\n    while True:\n        x.sum(); ready()\nexcept KeyboardInterrupt:\n    saved = float(y.sum())"
-    )
+    interrupt("try:\n    while True:\n        x.sum(); ready()\nexcept KeyboardInterrupt:\n    saved = float(y.sum())")
     assert tpu.eval("saved") == [201600.0] * 4
 
 
@@ -84,7 +82,8 @@ def test_a_second_interrupt_does_not_wait(tpu, interrupt, tmp_path_factory):
     os.mkfifo(fifo := tmp_path_factory.mktemp("fifo") / "fifo")
     code = f"import ctypes\nready(), host == 1 and ctypes.PyDLL(None).system(b'cat {fifo}')"
     message = interrupt(code, 0.3, 0.5)
-    assert "host 1: running" in message and "holds the GIL" in message and "%tpu_restart" in message
-    ((place, hosts),) = [(place, hosts) for place, hosts in tpu.stacks().groups.items() if place != "idle"]
-    assert hosts == [1] and "line 2" in place and "PyDLL" in place
+    groups = tpu.stacks().groups
     fifo.write_text("")
+    assert "host 1: running" in message and "holds the GIL" in message and "%tpu_restart" in message
+    ((place, hosts),) = [(place, hosts) for place, hosts in groups.items() if place != "idle"]
+    assert hosts == [1] and "line 2" in place and "PyDLL" in place

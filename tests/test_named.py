@@ -12,9 +12,7 @@ def test_a_named_simulation_survives_its_kernel_and_is_released_when_idle():
         first.run(f"%%tpu\n{PRELUDE}")
         (cluster,) = [cluster for cluster in LocalCluster.running() if cluster.name == "test-named"]
         processes = psutil.Process(cluster.node_pids[0]).parent().children(recursive=True)
-        assert (
-            "in use by another notebook" in second.run("%tpu_connect --name test-named", fails=True).traceback
-        )
+        assert "in use by another notebook" in second.run("%tpu_connect --name test-named", fails=True).traceback
 
         first.process.kill()
         assert "Reattached" in second.run("%tpu_connect --name test-named").text

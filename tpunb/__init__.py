@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that loading the extension is quick and a host loads no client.
 _HOMES = {
     "tpunb.client.connect": ("connect", "current"),
+    "tpunb.client.colocated": ("colocated",),
     "tpunb.client.slice": ("Slice",),
     "tpunb.host.api": ("forget", "host_count", "host_index", "kept", "rank", "world_size"),
 }

@@ -38,14 +38,10 @@ def main() -> None:
     parser = argparse.ArgumentParser("tpunb", description="Notebooks on TPU slices.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    command = commands.add_parser(
-        "simulate", help="run a simulated slice in the foreground", allow_abbrev=False
-    )
+    command = commands.add_parser("simulate", help="run a simulated slice in the foreground", allow_abbrev=False)
     command.add_argument("type", metavar="TYPE", help="such as v6e-16 or v5p-32")
     command.add_argument("--topology", help="such as 4x4")
-    command.add_argument(
-        "--timeout", type=float, default=180, metavar="SECONDS", help="how long it may take to start"
-    )
+    command.add_argument("--timeout", type=float, default=180, metavar="SECONDS", help="how long it may take to start")
     command.set_defaults(run=_simulate)
     args = parser.parse_args()
     try:

@@ -95,8 +95,7 @@ class Transcript:
             self._records = [
                 record
                 for record in self._records
-                if not (isinstance(record, Display) and record.update)
-                or record.display_id != display.display_id
+                if not (isinstance(record, Display) and record.update) or record.display_id != display.display_id
             ]
             self._records.append(display)
             return

@@ -30,6 +30,14 @@ class Program:
     what: str
 
 
+@dataclass(frozen=True)
+class LocalShard:
+    device: int
+    index: Index
+    is_first_replica: bool
+    read: Callable[..., np.ndarray]  # copies it to the host; or, given a NumPy index, only that part
+
+
 class DeviceArray(Protocol):
     """A framework's array. Nothing here launches a program across hosts."""
 
@@ -48,11 +56,10 @@ class DeviceArray(Protocol):
     def pieces(self) -> Iterator[tuple[Index, np.ndarray]]:
         """All of it if this rank holds that, and otherwise the shards whose first replica is here."""
 
-    def shards(self) -> Iterator[tuple[int, Index, bool, Callable[[], np.ndarray]]]:
-        """Each local shard's device id, index, whether it is the first replica, and a way to read it."""
+    def shards(self) -> list[LocalShard]: ...
 
-    def buffers(self) -> Iterator[tuple[int, int, int]]:
-        """Each local shard's device id, an id of its buffer, and its size in bytes."""
+    def buffers(self) -> dict[tuple[int, int], int]:
+        """Maps each local shard's device id and buffer address to its size in bytes."""
 
 
 class Backend(Protocol):
@@ -70,6 +77,9 @@ class Backend(Protocol):
     def leaves(self, value: Any) -> list[tuple[str, Any]]:
         """The arrays in `value`, abstract ones too, each with its path."""
 
+    def map_leaves(self, function: Callable[[str, Any], Any], value: Any) -> Any:
+        """`value` with each of its leaves, array or not, replaced by `function(path, leaf)`."""
+
     def holds_donated(self, value: Any) -> bool: ...
 
     def signature(self, value: Any) -> Hashable:
@@ -84,6 +94,19 @@ class Backend(Protocol):
 
     def mesh(self, value: Any) -> MeshInfo | None:
         """The mesh that `value` is, or lies on."""
+
+    def abstract(self, leaf: Any) -> Any:
+        """The framework's description of an array without its data."""
+
+    def from_shards(
+        self, like: Any, shape: tuple[int, ...], dtype: Any, dims: list[int | None], shards: dict[int, Any]
+    ) -> Any:
+        """An array made of NumPy shards by device id. Its dimension n is split as `like`'s `dims[n]`."""
+
+    def live_arrays(self) -> list[DeviceArray]: ...
+
+    def memory(self) -> dict[int, tuple[int, int]]:
+        """Each local device's bytes in use and capacity; empty where the runtime doesn't measure them."""
 
     def usage(self) -> dict[str, Any]:
         """Memory and load of the local devices. Any thread may call this."""

@@ -62,9 +62,7 @@ def connect(
             "--simulate starts a cluster of its own, so it can't go with an address, --accelerator or --slice."
         )
     if name is not None and not re.fullmatch(r"[\w.-]{1,64}", name):
-        raise ConnectError(
-            f"{name!r} can't name a connection. Use up to 64 letters, digits, dots and dashes."
-        )
+        raise ConnectError(f"{name!r} can't name a connection. Use up to 64 letters, digits, dots and dashes.")
     if idle is not None and name is None:
         raise ConnectError("--idle is for a connection that outlives its kernel. Add --name NAME.")
     wanted = dataclasses.replace(
@@ -77,11 +75,7 @@ def connect(
         python=python,
         timeout=None if timeout is None else parse_duration(timeout),
     )
-    if (
-        _current
-        and not _current[0].closed
-        and (kept := _keep(*_current, address, wanted, simulate is not None))
-    ):
+    if _current and not _current[0].closed and (kept := _keep(*_current, address, wanted, simulate is not None)):
         return kept
     progress = Progress("Connecting")
     with contextlib.ExitStack() as undo:
@@ -139,9 +133,7 @@ def _check_same_slice(session: Session, wanted: Wanted) -> None:
         )
 
 
-def _keep(
-    tpu: Slice, at: str | None, had: Wanted, address: str | None, wanted: Wanted, sim: bool
-) -> Slice | None:
+def _keep(tpu: Slice, at: str | None, had: Wanted, address: str | None, wanted: Wanted, sim: bool) -> Slice | None:
     """The present connection if it is what is wanted, and None if it is dead."""
     session = tpu._session
     try:
@@ -150,9 +142,7 @@ def _keep(
         tpu.disconnect()
         return None
     same_start = (not wanted.env or wanted.env == had.env) and wanted.python in (None, had.python)
-    same_place = (
-        address in (None, at) and wanted.name in (None, had.name) and (not sim or session.info.simulated)
-    )
+    same_place = address in (None, at) and wanted.name in (None, had.name) and (not sim or session.info.simulated)
     if not (same_start and same_place and _fits(session, wanted)):
         raise ConnectError(
             f"Already connected to {session.info.name} ({session.info.title}), with other settings. To change "
@@ -165,9 +155,7 @@ def _keep(
 class _Attempt:
     """Everything that it starts is registered with `undo`."""
 
-    def __init__(
-        self, wanted: Wanted, takeover: bool, progress: Progress, undo: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, wanted: Wanted, takeover: bool, progress: Progress, undo: contextlib.ExitStack) -> None:
         self._wanted, self._takeover, self._progress, self._undo = wanted, takeover, progress, undo
 
     def attach(self, address: str | None, simulated: SliceType | None) -> tuple[Session, str, bool]:
@@ -178,9 +166,7 @@ class _Attempt:
                     return self._to_local(cluster, started_here=False)
         if simulated:
             return self._to_local(self._simulate(simulated))
-        if (address := address or os.getenv("RAY_ADDRESS")) == "auto" and not (
-            address := detect.running_ray()
-        ):
+        if (address := address or os.getenv("RAY_ADDRESS")) == "auto" and not (address := detect.running_ray()):
             raise ConnectError("The address is 'auto', but no Ray cluster is running here. Give HOST:PORT.")
         if address:
             attached = self._to_address(address, only_with_tpus=False)
@@ -192,9 +178,7 @@ class _Attempt:
             nodes = detect.own_nodes(detect.own_slice(), chips)
             return self._to_local(LocalCluster.start(nodes, {}, wanted.name))
         if wanted.generation or wanted.slice or wanted.topology:
-            asked = wanted.slice or (
-                wanted.type.name if wanted.type else wanted.generation or wanted.topology
-            )
+            asked = wanted.slice or (wanted.type.name if wanted.type else wanted.generation or wanted.topology)
             raise ConnectError(
                 f"Found no {asked}: this machine has no TPU, and no Ray cluster with TPUs is running on it. "
                 "Give the cluster's address, or simulate a slice with --simulate TYPE."
@@ -240,9 +224,7 @@ class _Attempt:
         self, gateway: Gateway, address: str, cluster: LocalCluster | None, only_with_tpus: bool
     ) -> tuple[Session, str, bool] | None:
         self._progress.stage("Attaching to Ray", address)
-        answer = gateway.join(
-            address, self._wanted.name, only_with_tpus, self._wanted.timeout or ATTACH_SECONDS
-        )
+        answer = gateway.join(address, self._wanted.name, only_with_tpus, self._wanted.timeout or ATTACH_SECONDS)
         if answer is None:
             gateway.close()
             return None

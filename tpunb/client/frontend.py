@@ -52,7 +52,5 @@ class Slot:
 
     def draw(self, data: Bundle, metadata: Bundle | None = None) -> None:
         if (frame := (data, metadata or {})) != self._shown:
-            shell().display_pub.publish(
-                *frame, transient={"display_id": self._id}, update=self._shown is not None
-            )
+            shell().display_pub.publish(*frame, transient={"display_id": self._id}, update=self._shown is not None)
             self._shown = frame

@@ -40,9 +40,7 @@ class LiveOutput:
     @property
     def wait(self) -> float:
         """How long until `draw` has something to do, at most 0.1 s."""
-        return (
-            0.1 if self._due is None or not self._changed else min(0.1, max(0, self._due - time.monotonic()))
-        )
+        return 0.1 if self._due is None or not self._changed else min(0.1, max(0, self._due - time.monotonic()))
 
     def add(self, rank: int | None, record: Any) -> None:
         self._changed = True
@@ -83,9 +81,7 @@ class LiveOutput:
             self._slots, self._streamed = [], False
         if not self._slots and not (self._cleared and can_redraw):
             self._write(self._take_shared(can_redraw))
-            if not (
-                any(self._items.values()) or any(self._unfinished.values()) or self._notice or self._updated
-            ):
+            if not (any(self._items.values()) or any(self._unfinished.values()) or self._notice or self._updated):
                 self._due, self._changed = None, False
                 return
         if self._due is None:

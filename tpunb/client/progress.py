@@ -30,10 +30,7 @@ class Progress:
 
     def draw(self, final: bool = False) -> None:
         starts = [start for start, _ in self._stages.values()] + [time.monotonic()]
-        rows = [
-            (name, detail, end - start)
-            for (name, (start, detail)), end in zip(self._stages.items(), starts[1:])
-        ]
+        rows = [(name, detail, end - start) for (name, (start, detail)), end in zip(self._stages.items(), starts[1:])]
         if self._slot:
             self._slot.draw(ProgressView(self.title, rows).bundle())
             return

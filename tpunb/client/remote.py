@@ -74,9 +74,7 @@ class Gateway:
 class Remote:
     """Any thread may call. Every method of the controller can be repeated, so a lost answer is asked for again."""
 
-    def __init__(
-        self, gateway: Gateway, address: Address, secret: bytes, tunnel: str | None, takeover: bool
-    ) -> None:
+    def __init__(self, gateway: Gateway, address: Address, secret: bytes, tunnel: str | None, takeover: bool) -> None:
         self.gateway = gateway
         self._address, self._secret, self._tunnel = address, secret, tunnel
         self._session = uuid.uuid4().hex
@@ -107,9 +105,7 @@ class Remote:
                 return self._call_once(method, args, min(patience, 15))
             except OSError as error:
                 failed_at = failed_at or time.monotonic()
-                gone = isinstance(error, ConnectionRefusedError) or (
-                    self._tunnel and not self.gateway.is_alive
-                )
+                gone = isinstance(error, ConnectionRefusedError) or (self._tunnel and not self.gateway.is_alive)
                 if gone or time.monotonic() - failed_at >= patience:
                     raise ConnectError(
                         f"The connection to the slice is lost ({error}): its cluster has ended, released it or can't "

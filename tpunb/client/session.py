@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import OrderedDict
+import queue
+import threading
+import time
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from tpunb.client import frontend
 from tpunb.client.follow import Sink, follow
 from tpunb.client.live import LiveOutput
 from tpunb.client.progress import Progress
@@ -20,11 +25,23 @@ from tpunb.views.reports import error_for
 from tpunb.wire import depot
 from tpunb.wire.parcels import INLINE_BYTES, Claim, Parcel
 
+MAX_POSTED = 256
 Hosts = str | int | Iterable[int] | None
 
 
 def new_id() -> str:
     return os.urandom(8).hex()
+
+
+@dataclass(eq=False)
+class Posted:
+    """A request that nobody has waited for yet."""
+
+    request: Request
+    inputs: list[Posted]  # that made its arguments
+    is_settled: bool = False
+    error: BaseException | None = None
+    has_handles: bool = True  # through which its error will surface
 
 
 class Session:
@@ -34,11 +51,18 @@ class Session:
         self.remote, self.cluster, self.controller_pid = remote, cluster, controller_pid
         self.closed = False
         self.last_raised = 0  # the first host of the last error
+        self.generation = 0  # handles don't survive a restart
+        self._posted: deque[Posted] = deque()
+        self._dropped: deque[str] = deque()
+        self._drop_signal: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        threading.Thread(target=self._free_when_idle, name="tpunb-handles", daemon=True).start()
         self._display_owners: OrderedDict[str, LiveOutput] = OrderedDict()
 
     def start(self, wanted: Wanted | None, progress: Progress) -> None:
         """Starts the slice, or restarts it if `wanted` is None."""
         request_id = new_id()
+        self.generation += 1
+        self._posted.clear()
         outcome, interrupted = follow(self.remote, request_id, ("start", request_id, wanted), progress)
         if outcome.value is not None:
             self.info = outcome.value
@@ -64,6 +88,7 @@ class Session:
         if self.closed:
             return
         self.closed = True
+        self._drop_signal.put(False)
         try:
             self.remote.call("leave", release, patience=12)
         except TpunbError:  # it is already gone, or now another notebook's
@@ -85,7 +110,52 @@ class Session:
         return LiveOutput(ranks or range(count), count > 1, self._display_owners)
 
     def submit(self, request: Request, sink: Sink | None = None) -> tuple[Outcome, bool]:
+        self.settle()
+        self._send_drops()
         return follow(self.remote, request.id, ("submit", request), sink or self.output(request.ranks))
+
+    def post(self, request: Request, inputs: list[Posted]) -> Posted:
+        """Queues a request and returns at once. Its output shows, and its error is kept, when it is settled."""
+        if len(self._posted) >= MAX_POSTED:
+            self.settle(self._posted[MAX_POSTED // 2])
+        self._send_drops()
+        self.remote.call("post", request, True)
+        self._posted.append(posted := Posted(request, inputs))
+        return posted
+
+    def settle(self, last: Posted | None = None) -> None:
+        """Waits for posted requests, in order, up to `last`."""
+        while self._posted and not (last and last.is_settled):
+            posted = self._posted.popleft()
+            request, posted.is_settled = posted.request, True
+            outcome, interrupted = follow(self.remote, request.id, ("read", request.id, 0), self.output(request.ranks))
+            error = error_for(outcome, interrupted, len(self.info.hosts))
+            posted.error = error and next((source.error for source in posted.inputs if source.error), error)
+            posted.inputs = []
+            if interrupted:
+                raise error or Interrupted()
+            if error and not posted.has_handles:
+                frontend.write("stderr", f"An earlier call of {request.args['name']} failed: {error}\n")
+
+    def drop(self, key: str) -> None:
+        """Frees a handle's value. It takes no lock, as the garbage collector calls it."""
+        self._dropped.append(key)
+        self._drop_signal.put(True)
+
+    def _send_drops(self) -> None:
+        keys = []
+        with contextlib.suppress(IndexError):
+            while True:
+                keys.append(self._dropped.popleft())
+        if keys:
+            self.remote.call("post", Request(new_id(), "drop", {"keys": keys}), False)
+
+    def _free_when_idle(self) -> None:
+        while self._drop_signal.get():
+            if self._dropped:
+                time.sleep(0.5)  # usually another request comes first, and takes them along
+                with contextlib.suppress(TpunbError):
+                    self._send_drops()
 
     def values(self, outcome: Outcome, interrupted: bool) -> dict[int, Any]:
         """Each rank's value. Raises if the request failed anywhere."""
@@ -98,9 +168,7 @@ class Session:
             raise error
         return {rank: outcome.replies[rank].value for rank in sorted(outcome.replies)}
 
-    def request(
-        self, op: str, ranks: tuple[int, ...] | None = None, guard: bool = True, **args: Any
-    ) -> dict[int, Any]:
+    def request(self, op: str, ranks: tuple[int, ...] | None = None, guard: bool = True, **args: Any) -> dict[int, Any]:
         return self.values(*self.submit(Request(new_id(), op, args, ranks, guard)))
 
     def _depot(self, rank: int) -> Address:

@@ -50,11 +50,9 @@ class Slice(Seeing):
     def run(self, code: str, hosts: Hosts = None, *, setup: bool = False, guard: bool = True) -> None:
         """Runs a cell on the hosts and shows its output. A `setup` cell is replayed by `restart`."""
         if not isinstance(code, str):
-            raise TpunbError(
-                f"run takes code as text, not a {type(code).__name__}. For a function, use call."
-            )
+            raise TpunbError(f"run takes code as text, not a {type(code).__name__}. For a function, use call.")
         ranks = self._session.ranks(hosts)
-        self._session.request("cell", ranks, guard, code=code)
+        self._show_arrays(self._session.request("cell", ranks, guard, code=code))
         if setup:
             self._session.remote.call("remember", SetupCell(code, frontend.cell_id(), ranks, guard))
 
@@ -119,9 +117,7 @@ class Slice(Seeing):
         """Starts fresh processes, whatever state the old ones are in. `replay` reruns the setup cells."""
         progress = Progress(f"Restarting {self.info.title}")
         self._session.start(None, progress)
-        progress.finish(
-            ConnectionView(self.info, f"Restarted in {time.monotonic() - progress.started:.1f} s")
-        )
+        progress.finish(ConnectionView(self.info, f"Restarted in {time.monotonic() - progress.started:.1f} s"))
         for cell in self._session.remote.call("info")[1] if replay else ():
             self._session.request("cell", cell.ranks, cell.guard, code=cell.code)
 

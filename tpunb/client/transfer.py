@@ -12,7 +12,7 @@ from tpunb.records.errors import TpunbError
 from tpunb.records.requests import Request
 from tpunb.records.units import parse_bytes
 from tpunb.wire.exports import Assembly, Export
-from tpunb.wire.parcels import Claim, Parcel, pack
+from tpunb.wire.parcels import Claim, Parcel, pack, unpack
 
 MAX_BYTES = "2GiB"
 Ranks = tuple[int, ...] | None
@@ -61,9 +61,7 @@ def evaluate(session: Session, expr: str, ranks: Ranks, guard: bool, max_bytes: 
 
 def call(session: Session, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     if not callable(function):
-        raise TpunbError(
-            f"call takes a function, not a {type(function).__name__}. For code, use run or eval."
-        )
+        raise TpunbError(f"call takes a function, not a {type(function).__name__}. For code, use run or eval.")
     name = getattr(function, "__name__", type(function).__name__)
     parcel = session.upload(pack((function, args, kwargs), f"({name}, args, kwargs)"), None)
     shares = session.request("call", call=parcel, name=name, limit=parse_bytes(MAX_BYTES))
@@ -82,3 +80,15 @@ def assemble(session: Session, shares: dict[int, Parcel | Claim], owners: list[i
     for rank in sorted(shares, key=lambda rank: rank not in chosen):
         assembly.add(rank, Export.from_parcel(session.download(rank, shares[rank])))
     return [assembly.value(rank) for rank in owners]
+
+
+def receive_all(session: Session, replies: dict[int, Parcel | Claim]) -> dict[int, Any]:
+    """Unpacks each rank's record. Ranks that sent the same bytes share one object."""
+    seen: dict[bytes, Any] = {}
+    records = {}
+    for rank, reply in replies.items():
+        parcel = session.download(rank, reply)
+        if parcel.buffers or parcel.body not in seen:
+            seen[parcel.body] = unpack(parcel, "the answer")
+        records[rank] = seen[parcel.body]
+    return records

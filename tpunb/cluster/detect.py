@@ -63,9 +63,7 @@ def count_chips(root: str = "/") -> int:
         return len(accelerators)
     groups = [os.path.basename(path) for path in glob.glob(f"{root}/dev/vfio/[0-9]*")]
     vendors = (glob.glob(f"{root}/sys/kernel/iommu_groups/{group}/devices/*/vendor") for group in groups)
-    return sum(
-        any(Path(path).read_text().strip() == _GOOGLE_PCI_VENDOR for path in paths) for paths in vendors
-    )
+    return sum(any(Path(path).read_text().strip() == _GOOGLE_PCI_VENDOR for path in paths) for paths in vendors)
 
 
 def own_slice() -> SliceType:
@@ -107,9 +105,7 @@ def _ask_metadata(attribute: str) -> str:
     url = f"http://{host}/computeMetadata/v1/instance/attributes/{attribute}"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with opener.open(
-            urllib.request.Request(url, headers={"Metadata-Flavor": "Google"}), timeout=3
-        ) as reply:
+        with opener.open(urllib.request.Request(url, headers={"Metadata-Flavor": "Google"}), timeout=3) as reply:
             return reply.read().decode().strip()
     except OSError as error:
         raise ConnectError(

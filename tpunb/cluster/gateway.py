@@ -32,7 +32,7 @@ def _join(address: str) -> None:
         text = f"{type(error).__name__}: {error}"
         if "authenticat" in text.lower() or "token" in text.lower():
             raise ConnectError(
-                f"The Ray cluster at {address} refused this notebook's token. Put the cluster's token in "
+                f"The Ray cluster at {address} needs a token that this notebook lacks. Put the right one in "
                 "RAY_AUTH_TOKEN, in the file that RAY_AUTH_TOKEN_PATH names or in ~/.ray/auth_token (Ray looks "
                 "in that order), and set RAY_AUTH_MODE as the cluster has it."
             ) from None

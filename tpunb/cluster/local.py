@@ -27,8 +27,9 @@ LOOPBACK_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",
-    "no_grpc_proxy": "127.0.0.1,localhost",
 }
+if any(name.lower() in ("http_proxy", "https_proxy", "grpc_proxy") for name in os.environ):
+    LOOPBACK_SETTINGS["no_grpc_proxy"] = "127.0.0.1,localhost"
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 
 
@@ -105,9 +106,7 @@ class LocalCluster:
 
     def _supervisor(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error, KeyError):
-            process = psutil.Process(
-                self._process.pid if self._process else self._read("ready.json")["supervisor"]
-            )
+            process = psutil.Process(self._process.pid if self._process else self._read("ready.json")["supervisor"])
             if self._process or str(self.directory) in process.cmdline():
                 return process
         return None

@@ -57,9 +57,7 @@ def _actor_class() -> Any:
             if os.stat(root).st_uid != os.getuid():
                 raise PermissionError(f"{root} belongs to another user. Remove it, and connect again.")
             sys.path.insert(0, root)
-            self.served = getattr(importlib.import_module(module), name)(
-                ray.util.get_node_ip_address(), *args
-            )
+            self.served = getattr(importlib.import_module(module), name)(ray.util.get_node_ip_address(), *args)
 
         def call(self, method: str, *args: Any) -> Any:
             return getattr(self.served, method)(*args)

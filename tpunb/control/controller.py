@@ -26,7 +26,8 @@ from tpunb.records.requests import Address, Outcome, Request, Stack, Wanted
 from tpunb.wire.peer import Peer, portable, spawn
 
 TICK_SECONDS = 0.1
-_KEPT_JOURNALS = 32  # a notebook whose network dropped asks again for an outcome that it missed
+_UNREAD_JOURNALS = 1024
+_KEPT_JOURNALS = 16  # a notebook whose network dropped asks again for an outcome that it missed
 
 
 class Controller:
@@ -104,9 +105,7 @@ class Controller:
         if self._health.broken:
             raise await self._health.error()
         if self._fleet.info is None:
-            raise ConnectError(
-                "The slice has no workers, as its last restart didn't finish. Run %tpu_restart."
-            )
+            raise ConnectError("The slice has no workers, as its last restart didn't finish. Run %tpu_restart.")
 
     def on_info(self, _: Peer) -> tuple[SliceInfo | None, list[SetupCell]]:
         return self._fleet.info, self._setup_cells
@@ -122,8 +121,9 @@ class Controller:
 
     def _keep(self, request_id: str, journal: Journal) -> None:
         self._journals[request_id] = journal
-        if len(self._journals) > _KEPT_JOURNALS:
-            del self._journals[next((k for k, j in self._journals.items() if j.outcome), request_id)]
+        read = [key for key, old in self._journals.items() if old.is_read]
+        if len(read) > _KEPT_JOURNALS or len(self._journals) > _UNREAD_JOURNALS:
+            del self._journals[read[0] if read else next(iter(self._journals))]
 
     async def on_start(self, peer: Peer, request_id: str, wanted: Wanted | None, wait: float) -> Any:
         """Starts the slice, or restarts it if `wanted` is None."""
@@ -155,11 +155,17 @@ class Controller:
 
     async def on_submit(self, peer: Peer, request: Request, wait: float) -> Any:
         """Sending a request twice runs it once."""
+        await self.on_post(peer, request, keep_journal=True)
+        return await self.on_read(peer, request.id, 0, wait)
+
+    async def on_post(self, peer: Peer, request: Request, keep_journal: bool) -> None:
+        """Queues a request without waiting for it."""
         session = self._lease.check(peer)
         if request.id not in self._journals:
             await self.on_check_hosts(peer)
-            self._keep(request.id, self._scheduler.submit(request, session).journal)
-        return await self.on_read(peer, request.id, 0, wait)
+            journal = self._scheduler.submit(request, session).journal
+            if keep_journal:
+                self._keep(request.id, journal)
 
     async def on_read(self, _: Peer, request_id: str, cursor: int, wait: float) -> Any:
         return await self._journals[request_id].read(cursor, wait)
@@ -182,11 +188,7 @@ class Controller:
         self._scheduler.interrupt(task, force)
         if force:
             await asyncio.sleep(0.3)
-        return (
-            await watchdog.whereabouts(task, self._fleet.members)
-            if force and not task.journal.outcome
-            else ""
-        )
+        return await watchdog.whereabouts(task, self._fleet.members) if force and not task.journal.outcome else ""
 
     async def on_stacks(self, _: Peer) -> list[Stack]:
         return await asyncio.gather(*(member.stack() for member in self._fleet.members))

@@ -139,21 +139,15 @@ class Fleet:
             await asyncio.sleep(0.01)
         return warning
 
-    def _describe(
-        self, found: FoundSlice, greetings: dict[Member, Any], joined: dict[Member, Any]
-    ) -> SliceInfo:
+    def _describe(self, found: FoundSlice, greetings: dict[Member, Any], joined: dict[Member, Any]) -> SliceInfo:
         hosts, devices = [], []
         for member in self.members:
             greeting, (answer, bulk_port), rank = greetings[member], joined[member], member.rank
             hosts.append(
-                Host(
-                    rank, rank, member.worker_id, greeting["hostname"], member.ip, greeting["pid"], bulk_port
-                )
+                Host(rank, rank, member.worker_id, greeting["hostname"], member.ip, greeting["pid"], bulk_port)
             )
             for position, device in enumerate(answer.devices):
-                coords, core = (
-                    (device.coords, device.core) if device.coords else found.type.locate(rank, position)
-                )
+                coords, core = (device.coords, device.core) if device.coords else found.type.locate(rank, position)
                 devices.append(dataclasses.replace(device, coords=coords, core=core))
         return SliceInfo(
             found.name,
@@ -170,7 +164,9 @@ class Fleet:
     ) -> dict[Member, Any]:
         """Acts on every host at once, since a runtime starts only when all of them do."""
         assert self.trouble
-        tasks = {asyncio.ensure_future(act(member)): member for member in self.members}
+        tasks: dict[asyncio.Future[Any], Member] = {
+            asyncio.ensure_future(act(member)): member for member in self.members
+        }
         pending: set[asyncio.Future[Any]] = set(tasks)
         try:
             while pending:
@@ -187,9 +183,7 @@ class Fleet:
                     raise ConnectError(await self._explain_lateness(stage, [tasks[task] for task in pending]))
                 for task in done:
                     if error := task.exception():
-                        detail = (
-                            error if isinstance(error, TpunbError) else f"{type(error).__name__}: {error}"
-                        )
+                        detail = error if isinstance(error, TpunbError) else f"{type(error).__name__}: {error}"
                         raise ConnectError(f"{stage} failed on worker {tasks[task].worker_id}. {detail}")
                 pending -= done
         finally:

@@ -81,7 +81,7 @@ class Health:
         await asyncio.sleep(_COLLECT_SECONDS)
         members, reservation = self._fleet.members, self._fleet.reservation
         for member in [member for member in members if member.gone][:2]:
-            cause = reservation and await asyncio.to_thread(reservation.cause_of_death, member.position)
+            cause = await asyncio.to_thread(reservation.cause_of_death, member.position) if reservation else None
             if cause and member.loss:
                 member.loss = cause, member.loss[1]
         error = report_loss(members, between_cells)

@@ -14,6 +14,7 @@ UNREAD_EVENTS = 20_000
 class Journal:
     def __init__(self) -> None:
         self.outcome: Outcome | None = None
+        self.is_read = False  # its outcome has been sent
         self._events: list[tuple[int | None, Any]] = []
         self._first = 0
         self._notice = ""
@@ -47,9 +48,7 @@ class Journal:
             del self._events[: cursor - self._first]
             self._first = cursor
 
-    async def read(
-        self, cursor: int, wait: float
-    ) -> tuple[int, list[tuple[int | None, Any]], Outcome | None]:
+    async def read(self, cursor: int, wait: float) -> tuple[int, list[tuple[int | None, Any]], Outcome | None]:
         """What follows `cursor`, waiting for news. Reading again from the same cursor gives it again."""
         self._drop_before(cursor)
         if not self._events and self.outcome is None:
@@ -59,4 +58,5 @@ class Journal:
             await reader
             timer.cancel()
             self._readers.remove(reader)
+        self.is_read = self.outcome is not None
         return self._first + len(self._events), list(self._events), self.outcome

@@ -16,12 +16,8 @@ _FOLLOWED_A_PEER = "JAX distributed service detected fatal errors"
 
 def last_output(text: str) -> str:
     # Of a crash's dump, the frames of tpunb and IPython would only push the user's out of sight.
-    text = re.sub(
-        r'(?m)^(  File ".*/(tpunb|IPython)/.*|  File "<string>".*|Extension modules: .*)$', "", text
-    )
-    lines = [
-        line.rpartition("\r")[2][:300] for line in ChatterFilter().strip(text).split("\n") if line.strip()
-    ]
+    text = re.sub(r'(?m)^(  File ".*/(tpunb|IPython)/.*|  File "<string>".*)$', "", text)
+    lines = [line.rpartition("\r")[2][:300] for line in ChatterFilter().strip(text).split("\n") if line.strip()]
     return "".join(f"\n    {line}" for line in lines[-_LAST_LINES:])
 
 

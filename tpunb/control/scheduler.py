@@ -31,7 +31,7 @@ class Scheduler:
 
     def submit(self, request: Request, session: str) -> Task:
         world_size = len(self._fleet.members)
-        self._cells += request.op in ("cell", "train")
+        self._cells += request.is_cell
         request.number = self._cells
         task = Task(request, session, Agreement(request.ranks or range(world_size), world_size))
         self.queued.append(task)

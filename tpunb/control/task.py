@@ -33,4 +33,4 @@ class Task:
 
     @property
     def title(self) -> str:
-        return f"cell {self.request.number}" if self.request.op == "cell" else f"a {self.request.op} request"
+        return f"cell {self.request.number}" if self.request.is_cell else f"a {self.request.op} request"

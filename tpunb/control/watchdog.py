@@ -66,7 +66,5 @@ async def explain(task: Task, members: list[Member]) -> str:
     elif task.uneven_since:
         headline = f"Waiting for {busy} ({now - task.uneven_since:.0f} s)."
     else:
-        headline = (
-            f"No output or launch for {now - task.moved_at:.0f} s. If it hangs, interrupt, then %tpu_restart."
-        )
+        headline = f"No output or launch for {now - task.moved_at:.0f} s. If it hangs, interrupt, then %tpu_restart."
     return f"{headline}\n{await whereabouts(task, members)}"

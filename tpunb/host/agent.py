@@ -20,6 +20,7 @@ from tpunb.host.process import WorkerProcess, node_environment
 from tpunb.records.errors import ConnectError
 from tpunb.records.requests import Address, Request, Stack
 from tpunb.wire.link import Link
+from tpunb.wire.parcels import remember_source
 from tpunb.wire.peer import Peer
 
 BEAT_SECONDS = 1.0
@@ -66,9 +67,7 @@ class Agent:
             worker = WorkerProcess(capture, python, node_environment() | env, settings | {"ip": self._ip})
         except OSError as error:
             capture.close()
-            raise ConnectError(
-                f"Can't start a worker on {socket.gethostname()}: {error}. Check --python."
-            ) from None
+            raise ConnectError(f"Can't start a worker on {socket.gethostname()}: {error}. Check --python.") from None
 
         def on_exit(cause: str) -> None:
             start = max(started_at, self._log.end - _LAST_OUTPUT_BYTES)
@@ -105,6 +104,8 @@ class Agent:
     def on_request(self, _: Peer, request: Request) -> None:
         assert self._worker
         self._worker.peer.notify("request", request)
+        if request.is_cell:  # to show its lines even when the worker can't
+            remember_source(request.filename, request.args["code"].lstrip("\n").splitlines(keepends=True))
 
     def on_tell(self, _: Peer, method: str, *args: Any) -> None:
         assert self._worker

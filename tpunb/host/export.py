@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from tpunb.backends.protocol import Backend, DeviceArray
+from tpunb.host.shards import deleted_message, wait_until_ready
 from tpunb.records.errors import TpunbError
 from tpunb.records.hosts import Device
 from tpunb.records.units import format_bytes
@@ -61,15 +62,9 @@ def export(
             key = paths.get(id(part), unnamed), array.shape, array.dtype.name
         result.arrays.append((key, array.shape, array.dtype))
         if owner or not array.is_whole:
+            wait_until_ready([array], name, math.inf)  # unlike a native wait, this one can be interrupted
             result.pieces += [(key, index, piece) for index, piece in array.pieces()]
     return result
-
-
-def deleted_message(name: str) -> str:
-    return (
-        f"{name} has been deleted, probably by being donated to a jitted call. "
-        "Use that call's result, or drop the donation."
-    )
 
 
 def _paths(value: Any, wanted: set[int]) -> dict[int, str]:

@@ -108,7 +108,7 @@ def _is_plumbing(frame: FrameType) -> bool:
 
 
 def _without_plumbing(entry: TracebackType | None) -> TracebackType | None:
-    shown = []
+    shown: list[TracebackType] = []
     while entry:
         frame = entry.tb_frame
         before_user = not shown and "/asyncio/" in frame.f_code.co_filename

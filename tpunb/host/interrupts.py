@@ -173,9 +173,7 @@ class Interrupts:
         elif not any(map(frames.loop_depth, frames.user_frames(frame))):
             needed = BLOCKED_OUTSIDE_LOOPS
         else:
-            needed = (
-                OUTERMOST_LOOP_OR_BLOCKED if time.monotonic() - self._loop_seen_at > 1 else CLEAN_ANYWHERE
-            )
+            needed = OUTERMOST_LOOP_OR_BLOCKED if time.monotonic() - self._loop_seen_at > 1 else CLEAN_ANYWHERE
         return Safety.ANYWHERE if waited >= needed and self._is_clean(frame) else None
 
     def _is_clean(self, frame: FrameType) -> bool:

@@ -5,19 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tpunb.host import seeing
+from tpunb.host import refs, seeing
 from tpunb.host.debugger import PostMortem
 from tpunb.host.export import export
+from tpunb.host.per_shard import run_per_shard
 from tpunb.host.values import evaluate, receive, send
 from tpunb.records.requests import Request
-from tpunb.wire.parcels import Claim, Parcel
+from tpunb.wire.parcels import Claim, Parcel, pack
 
 if TYPE_CHECKING:
     from tpunb.host.worker import Worker
 
 
-def _cell(worker: Worker, request: Request, code: str) -> None:
-    worker.shell.run(code, request.filename)
+def _cell(worker: Worker, request: Request, code: str) -> Parcel | Claim | None:
+    """Returns this rank's part of each array that the notebook must put together to show."""
+    glimpses = []
+
+    def show_whole(value: Any) -> bool:
+        if glimpse := seeing.glimpse(worker, value):
+            glimpses.append(glimpse)
+        return glimpse is not None
+
+    worker.shell.run(code, request.filename, show_whole)
+    return send(worker, pack(glimpses, "the last expression")) if glimpses else None
 
 
 def _pull(worker: Worker, request: Request, expr: str, owner: int | None, limit: int) -> Parcel | Claim:
@@ -53,7 +63,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": _call,
     "push": _push,
     "debug": _debug,
+    "per_shard": run_per_shard,
     **seeing.OPERATIONS,
+    **refs.OPERATIONS,
 }
 # These also show what threads printed since the last of them.
 SHOW_OUTPUT = {"cell"}

@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import gc
+import traceback
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tpunb.host.export import deleted_message
+from tpunb.analysis import values
+from tpunb.backends.protocol import LocalShard
+from tpunb.host.shards import (
+    READY_SECONDS,
+    array_leaves,
+    concrete,
+    data_layout,
+    deleted_message,
+    select,
+    wait_until_ready,
+)
 from tpunb.host.values import evaluate, send
+from tpunb.records.arrays import Layout
 from tpunb.records.errors import TpunbError
 from tpunb.records.requests import Request
+from tpunb.records.values import Glimpse, HostMemory, ShardValues, Stats
+from tpunb.wire.handles import held as held_by_handles
 from tpunb.wire.parcels import Claim, Parcel, pack
 
 if TYPE_CHECKING:
     from tpunb.host.worker import Worker
 
 
-def array_leaves(worker: Worker, value: Any, expr: str) -> list[tuple[str, Any]]:
-    if leaves := worker.backend.leaves(value):
-        return leaves
-    kind = type(value).__name__
-    remedy = (
-        "Put it on devices with jax.device_put."
-        if kind == "ndarray"
-        else "Name an array, or a pytree of them."
-    )
-    raise TpunbError(f"`{expr}` is of type {kind}, and holds no device array. {remedy}")
+_GLIMPSE_BYTES = 32 * 2**20  # a shard
 
 
 def _mesh(worker: Worker, request: Request, expr: str) -> Parcel | Claim:
@@ -45,4 +52,71 @@ def _layouts(worker: Worker, request: Request, expr: str) -> Parcel | Claim:
     return send(worker, pack(layouts, expr))
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {"mesh": _mesh, "layouts": _layouts}
+def _inspect(worker: Worker, request: Request, expr: str) -> Parcel | Claim:
+    leaves = array_leaves(worker, evaluate(worker, request, expr), expr)
+    resolution = 96 if len(leaves) <= 8 else 32 if len(leaves) <= 256 else 12
+    arrays = [concrete(worker, leaf, f"`{expr}`{path}") for path, leaf in leaves]
+    wait_until_ready(arrays, f"`{expr}`", READY_SECONDS)
+    layouts, shards = [], []
+    for (path, leaf), array in zip(leaves, arrays):
+        layouts.append((path, layout := data_layout(worker, leaf, array)))
+        shards.append([_shard_values(layout, shard, resolution) for shard in array.shards()])
+    return send(worker, pack((layouts, shards, resolution), expr))
+
+
+def _shard_values(layout: Layout, shard: LocalShard, resolution: int) -> ShardValues:
+    data = shard.read()
+    patch = values.patch(layout, shard.index, data, resolution) if shard.is_first_replica else None
+    return ShardValues(shard.device, shard.index, values.statistics(data), values.digest(data), patch)
+
+
+def glimpse(worker: Worker, value: Any) -> Glimpse | None:
+    """This rank's part of a summary, if `value` is an array whose own repr can't show its values."""
+    array = worker.backend.as_array(value)
+    if array is None or array.is_deleted or array.is_whole:
+        return None
+    layout = data_layout(worker, value, array)
+    try:
+        wait_until_ready([array], "", READY_SECONDS)
+    except TpunbError:
+        return Glimpse(layout, [], None)
+    corners = [(index, part.copy()) for index, part in select(array, values.corner_positions(layout.shape)[0])]
+    if layout.shard_bytes > _GLIMPSE_BYTES:
+        return Glimpse(layout, corners, None)
+    stats = (values.statistics(shard.read()) for shard in array.shards() if shard.is_first_replica)
+    return Glimpse(layout, corners, sum(stats, Stats()))
+
+
+def _memory(worker: Worker, request: Request) -> HostMemory:
+    gc.collect()
+    backend, namespace = worker.backend, worker.shell.user_ns
+    sizes = {buffer: size for array in backend.live_arrays() for buffer, size in array.buffers().items()}
+    names: dict[tuple[int, int], list[str]] = {buffer: [] for buffer in sizes}
+    error = worker.failures.last
+    frames = [
+        frame
+        for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)
+        if frame.f_locals is not namespace
+    ]
+    holders = {name: value for name, value in namespace.items() if name not in worker.shell.user_ns_hidden} | {
+        "(handles in the notebook)": list(held_by_handles.values()),
+        "(frames of a failed cell; tpunb.forget() frees them)": [
+            *(list(frame.f_locals.values()) for frame in frames),
+            *(list(scope.values()) for scope in worker.failures.kept.values()),
+        ],
+    }
+    for name, value in holders.items():
+        arrays = filter(None, (backend.as_array(leaf) for _, leaf in backend.leaves(value)))
+        for buffer in {buffer for array in arrays for buffer in array.buffers()} & names.keys():
+            if not (names[buffer] and name.startswith("(")):
+                names[buffer].append(name)
+    held: dict[str, Counter[int]] = {}
+    for buffer, size in sizes.items():
+        held.setdefault(", ".join(names[buffer]) or "(no variable: closures, caches)", Counter())[buffer[0]] += size
+    measured = backend.memory()
+    used = {device: used for device, (used, _) in measured.items()} or sum(held.values(), Counter())
+    capacity = {device: capacity for device, (_, capacity) in measured.items()}
+    return HostMemory(dict(used), capacity, {name: dict(by_device) for name, by_device in held.items()})
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {"mesh": _mesh, "layouts": _layouts, "inspect": _inspect, "memory": _memory}

@@ -12,11 +12,14 @@ import importlib.machinery
 import inspect
 import json
 import os
+import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Coroutine
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
+import psutil
 from IPython.core import page
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.completer import provisionalcompleter, rectify_completions
@@ -34,9 +37,7 @@ class _Publisher(DisplayPublisher):
         data = {kind: value for kind, value in data.items() if "jupyter.widget" not in kind}
         plain_data, plain_metadata = json.loads(json.dumps((data, metadata or {}), default=_to_json))
         display_id = (options.get("transient") or {}).get("display_id")
-        self.shell.send(
-            "display", Display(plain_data, plain_metadata, display_id, bool(options.get("update")))
-        )
+        self.shell.send("display", Display(plain_data, plain_metadata, display_id, bool(options.get("update"))))
 
     def clear_output(self, wait: bool = False) -> None:
         self.shell.send("clear", bool(wait))
@@ -52,7 +53,8 @@ class _LastExpression(DisplayHook):
     """Shows a value and keeps no history of it, which would hold arrays on the devices."""
 
     def __call__(self, value: Any = None) -> None:
-        if value is not None and not self.semicolon_at_end_of_expression(self.shell.cell_code):
+        code, intercept = self.shell.cell
+        if value is not None and not self.semicolon_at_end_of_expression(code) and not intercept(value):
             data, metadata = self.compute_format_data(value)
             if data:
                 self.shell.display_pub.publish(data, metadata)
@@ -69,16 +71,27 @@ class _Compiler(CachingCompiler):
 class HostShell(InteractiveShell):
     send: Callable[..., None]
     before_statement: Callable[[tuple[str, ...]], None]
-    cell_code = ""
-    system = InteractiveShell.system_raw  # the other one forks, which JAX's threads don't survive
+    cell: tuple[str, Callable[[Any], bool]] = "", lambda value: False
 
-    def run(self, code: str, filename: str) -> None:
-        """Runs a cell, and raises what it raised."""
-        outer, self.cell_code, self.compile.next_name = self.cell_code, code, filename
+    def system(self, command: str) -> None:
+        """IPython's own either forks, which JAX's threads don't survive, or swallows interrupts."""
+        process = subprocess.Popen(self.var_expand(command, depth=1), shell=True, executable=shutil.which("bash"))
+        try:
+            self.user_ns["_exit_code"] = process.wait()
+        except KeyboardInterrupt:
+            with contextlib.suppress(psutil.Error):
+                for started in (*psutil.Process(process.pid).children(recursive=True), process):
+                    started.kill()
+                process.wait()
+            raise
+
+    def run(self, code: str, filename: str, intercept: Callable[[Any], bool] = lambda value: False) -> None:
+        """Runs a cell, and raises what it raised. `intercept` may take over showing its last expression."""
+        outer, self.cell, self.compile.next_name = self.cell, (code, intercept), filename
         try:
             result = self.run_cell(code)
         finally:
-            self.cell_code, self.last_execution_result = outer, None
+            self.cell, self.last_execution_result = outer, None
         if (error := result.error_before_exec) is not None:
             raise error.with_traceback(None)
         if result.error_in_exec is not None:

@@ -94,9 +94,7 @@ class Worker:
                 elif method in ("greet", "join", "adopt"):
                     self._inbox.put((token, method, args))
                 else:
-                    threading.Thread(
-                        target=self._answer, args=(token, method, args), name="tpunb-side"
-                    ).start()
+                    threading.Thread(target=self._answer, args=(token, method, args), name="tpunb-side").start()
         except ConnectionError:
             os.killpg(0, signal.SIGKILL)  # the agent is gone, so nobody else would end this group
 

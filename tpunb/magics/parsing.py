@@ -51,9 +51,7 @@ class Magic:
     @functools.cached_property
     def parser(self) -> _Parser:
         prog = ("%%" if self.kind == "cell" else "%") + self.name
-        parser = _Parser(
-            prog, description=(self.function.__doc__ or "").replace("%(", "%%("), allow_abbrev=False
-        )
+        parser = _Parser(prog, description=(self.function.__doc__ or "").replace("%(", "%%("), allow_abbrev=False)
         for name, options in self.arguments:
             parser.add_argument(name, **options)
         if self.rest:
@@ -71,9 +69,7 @@ class Magic:
         return args
 
     def _split(self, line: str) -> tuple[list[str], str]:
-        flags = {
-            name: options.get("action") != "store_true" for name, options in self.arguments if name[0] == "-"
-        }
+        flags = {name: options.get("action") != "store_true" for name, options in self.arguments if name[0] == "-"}
         flags |= {"--help": False, "-h": False}
         positionals = sum(name[0] != "-" for name, _ in self.arguments)
         words: list[str] = []
@@ -86,9 +82,7 @@ class Magic:
                 needs_value = flags[flag] and not equals
             elif re.match(r"--[A-Za-z]", flag):
                 close = difflib.get_close_matches(flag, flags, n=1)
-                self.parser.error(
-                    f"there is no flag {flag}" + (f"; did you mean {close[0]}" if close else "")
-                )
+                self.parser.error(f"there is no flag {flag}" + (f"; did you mean {close[0]}" if close else ""))
             elif self.rest and not positionals:
                 break
             else:
@@ -137,6 +131,11 @@ def magic(*arguments: Argument, kind: str = "line", rest: str | None = None) -> 
 def flags(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords."""
     return {name: value for name, value in vars(args).items() if value is not None and name != "rest"}
+
+
+def split_names(words: list[str]) -> list[str]:
+    """Names may be separated by spaces or commas."""
+    return [name for word in words for name in word.split(",") if name]
 
 
 HOSTS = argument("--hosts", "only these hosts, such as 0,2-3", metavar="HOSTS")

@@ -9,7 +9,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 import tpunb
-from tpunb.magics.parsing import HOSTS, argument, flags, magic, switch
+from tpunb.magics.parsing import HOSTS, argument, flags, magic, split_names, switch
 
 
 @magic(
@@ -25,9 +25,7 @@ def tpu(shell: Any, args: Namespace, cell: str | None) -> None:
         raise UsageError(f"%%tpu takes only flags on its first line, not {args.rest!r}. See %tpu --help.")
     if cell is None and not args.rest:
         raise UsageError("%tpu needs code after it. For a whole cell, write %%tpu.")
-    tpunb.current().run(
-        args.rest if cell is None else cell, args.hosts, setup=args.setup, guard=not args.no_guard
-    )
+    tpunb.current().run(args.rest if cell is None else cell, args.hosts, setup=args.setup, guard=not args.no_guard)
 
 
 @magic(argument("mode", "on or off", choices=("on", "off")))
@@ -48,7 +46,7 @@ def local(shell: Any, args: Namespace, cell: str) -> None:
 @magic(HOSTS, argument("names", "variables of this notebook", nargs="+", metavar="NAME"))
 def tpu_push(shell: Any, args: Namespace) -> None:
     """Copy variables to the hosts."""
-    names = [name for word in args.names for name in word.split(",") if name]
+    names = split_names(args.names)
     if missing := [name for name in names if name not in shell.user_ns]:
         raise UsageError(f"This notebook has no variable {missing[0]!r}. Assign it in a local cell first.")
     tpunb.current().push({name: shell.user_ns[name] for name in names}, args.hosts)

@@ -121,14 +121,23 @@ class Layout:
             tile = 0
             for axis in self.spec[dim]:
                 tile = tile * sizes[axis] + at[axis]
-            return slice(
-                min(tile * steps[dim], self.shape[dim]), min((tile + 1) * steps[dim], self.shape[dim])
-            )
+            return slice(min(tile * steps[dim], self.shape[dim]), min((tile + 1) * steps[dim], self.shape[dim]))
 
         dimensions = range(len(self.shape))
-        return {
-            device: tuple(part(d, at) for d in dimensions) for device, at in self.mesh.positions().items()
-        }
+        return {device: tuple(part(d, at) for d in dimensions) for device, at in self.mesh.positions().items()}
+
+    def is_like(self, other: Layout) -> bool:
+        """Whether both have one shape and type, and the same part on every device."""
+        same_spec = self.mesh is not None and (self.mesh, self.spec) == (other.mesh, other.spec)
+        return (self.shape, self.dtype) == (other.shape, other.dtype) and (
+            same_spec or self.indices() == other.indices()
+        )
+
+    def describe_dimension(self, dim: int, arrow: str = "→") -> str:
+        if self.ways[dim] == 1:
+            return f"dim {dim}: {self.shape[dim]}, not split"
+        axes = " × ".join(self.spec[dim]) + ", " if self.mesh else ""
+        return f"dim {dim} {arrow} {axes}{self.ways[dim]} ways"
 
     @property
     def type_name(self) -> str:
@@ -137,9 +146,7 @@ class Layout:
     @property
     def spec_name(self) -> str:
         if self.mesh:
-            parts = [
-                f"({', '.join(axes)})" if len(axes) > 1 else "".join(axes) or "None" for axes in self.spec
-            ]
+            parts = [f"({', '.join(axes)})" if len(axes) > 1 else "".join(axes) or "None" for axes in self.spec]
             return f"P({', '.join(parts)})" if any(self.spec) else "replicated"
         if self.kind == "compiler":
             return f"split {'×'.join(map(str, self.ways))}" if math.prod(self.ways) > 1 else "replicated"

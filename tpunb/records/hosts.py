@@ -73,9 +73,7 @@ def parse_hosts(selection: str | int | Iterable[int], count: int) -> tuple[int, 
         for part in selection.split(","):
             match = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?\s*", part)
             if not match or int(match[1]) > int(match[2] or match[1]):
-                raise TpunbError(
-                    f"Can't read {selection!r} as hosts. Write numbers and rising ranges, such as 0,2-3."
-                )
+                raise TpunbError(f"Can't read {selection!r} as hosts. Write numbers and rising ranges, such as 0,2-3.")
             spans.append((int(match[1]), int(match[2] or match[1])))
     else:
         for number in selection if isinstance(selection, Iterable) else [selection]:

@@ -41,8 +41,12 @@ class Request:
     number: int = 0  # given by the controller; names the cell's file on every host
 
     @property
+    def is_cell(self) -> bool:
+        return "code" in self.args
+
+    @property
     def filename(self) -> str:
-        return f"<cell {self.number}>" if self.op in ("cell", "train") else "<expression>"
+        return f"<cell {self.number}>" if self.is_cell else "<expression>"
 
 
 class Safety(enum.IntEnum):

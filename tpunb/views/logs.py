@@ -26,9 +26,7 @@ class LogsView(dict[int, str]):
         }
         lines = [text for _, text in pieces(merge(items), len(self._info.hosts) > 1)]
         if any(text.count("\n") > limit for text in self.values()):
-            lines.insert(
-                0, f"… showing the last {limit:,} lines of each host; %tpu_logs --save DIR has all …"
-            )
+            lines.insert(0, f"… showing the last {limit:,} lines of each host; %tpu_logs --save DIR has all …")
         return "\n".join([f"Logs  [{self._info.title}]", *(lines or ["Nothing was printed."])])
 
     def _repr_pretty_(self, printer: object, cycle: bool) -> None:

@@ -81,9 +81,7 @@ def _tracebacks(raised: dict[int, Failure]) -> list[str]:
 
 
 def _footnote(divergence: Divergence | None, raised: dict[int, Failure]) -> list[str]:
-    waiting = (
-        {rank: offer for rank, offer in divergence.offers.items() if rank not in raised} if divergence else {}
-    )
+    waiting = {rank: offer for rank, offer in divergence.offers.items() if rank not in raised} if divergence else {}
     return [
         f"\n({name_hosts(ranks).capitalize()} stopped before {what}, which can't run without all its hosts. "
         "Nothing was launched.)"
@@ -97,10 +95,7 @@ def _at(offer: Offer) -> str:
 
 def _where(failure: Failure | None, offer: Offer | None = None) -> list[str]:
     if failure and failure.places:
-        return [
-            str(dataclasses.replace(place, file=place.file.rpartition("/")[2]))
-            for place in failure.places[-4:]
-        ]
+        return [str(dataclasses.replace(place, file=place.file.rpartition("/")[2])) for place in failure.places[-4:]]
     return [f"{file.strip('<>')}, line {line}" for file, line in offer.site[-4:]] if offer else []
 
 
@@ -112,7 +107,7 @@ def _divergence(outcome: Outcome, divergence: Divergence, world_size: int) -> st
     states = {}
     for rank in range(world_size):
         reply = outcome.replies.get(rank)
-        failure = reply and reply.failure
+        failure = reply.failure if reply else None
         if offered := divergence.offers.get(rank):
             alike = variants[offered.what]
             variant = f" (variant {alike.index(offered.identity) + 1})" if len(alike) > 1 else ""

@@ -37,9 +37,7 @@ class StacksView(View):
         return "Where the hosts are"
 
     def body_text(self) -> str:
-        blocks = (
-            f"{name_hosts(ranks)}:\n{text}".replace("\n", "\n  ") for text, ranks in self.groups.items()
-        )
+        blocks = (f"{name_hosts(ranks)}:\n{text}".replace("\n", "\n  ") for text, ranks in self.groups.items())
         return "\n".join(blocks)
 
     def body_html(self) -> Sequence[object]:

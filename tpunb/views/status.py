@@ -10,9 +10,7 @@ from tpunb.records.hosts import SliceInfo
 from tpunb.records.units import count_of, format_bytes, format_duration
 from tpunb.views.view import Table, View, callout, element, host_badge, line, muted
 
-SIMULATED = (
-    "No TPU is in use: these are CPU devices on one machine. Results are real, and timings are not a TPU's."
-)
+SIMULATED = "No TPU is in use: these are CPU devices on one machine. Results are real, and timings are not a TPU's."
 
 
 def _summary(info: SliceInfo) -> str:
@@ -93,9 +91,7 @@ class StatusView(View):
 
     info: SliceInfo
 
-    def __init__(
-        self, info: SliceInfo, usages: list[dict[str, Any]], running: list[tuple[str, float]]
-    ) -> None:
+    def __init__(self, info: SliceInfo, usages: list[dict[str, Any]], running: list[tuple[str, float]]) -> None:
         self.info, self.running = info, running
         self.hosts = [HostStatus(host.host, host.rank, **usage) for host, usage in zip(info.hosts, usages)]
 
@@ -123,9 +119,7 @@ class StatusView(View):
             "Duty cycle",
         )
         # On a large slice only the first rows are shown, and trouble must be among them.
-        order = sorted(
-            zip(self.info.hosts, self.hosts), key=lambda pair: not pair[1].state.startswith("lost")
-        )
+        order = sorted(zip(self.info.hosts, self.hosts), key=lambda pair: not pair[1].state.startswith("lost"))
         rows = (
             (
                 host_badge(host.host),

@@ -74,9 +74,7 @@ def host_badge(host: int) -> Markup:
 
 
 def callout(*children: object, colour: str = "#e69f00") -> Markup:
-    style = (
-        f"border-left:4px solid {colour};background-color:rgba(128,128,128,.12);padding:5px 10px;margin:6px 0"
-    )
+    style = f"border-left:4px solid {colour};background-color:rgba(128,128,128,.12);padding:5px 10px;margin:6px 0"
     return element("div", style, *children)
 
 
@@ -97,27 +95,19 @@ def picture(png: bytes, description: str) -> Markup:
     width = int.from_bytes(png[16:20]) // 2  # drawn at twice the size, for sharp screens
     source = base64.b64encode(png).decode()
     alt = html.escape(description)
-    return markup(
-        f'<img src="data:image/png;base64,{source}" alt="{alt}" width="{width}" style="max-width:100%">'
-    )
+    return markup(f'<img src="data:image/png;base64,{source}" alt="{alt}" width="{width}" style="max-width:100%">')
 
 
-def html_table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()
-) -> Markup:
+def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> Markup:
     right = set(numeric)
 
     def row(tag: str, cells: Sequence[object]) -> Markup:
         style = f"padding:3px 14px 3px 0;border-bottom:{RULE};max-width:none;text-align:"
-        cells = [
-            element(tag, style + ("right" if i in right else "left"), cell) for i, cell in enumerate(cells)
-        ]
+        cells = [element(tag, style + ("right" if i in right else "left"), cell) for i, cell in enumerate(cells)]
         return element("tr", "background-color:transparent", *cells)
 
     style = "border-collapse:collapse;margin:4px 0;font-size:13px;table-layout:auto;color:inherit"
-    return element(
-        "table", style, *([row("th", header)] if header else []), *(row("td", cells) for cells in rows)
-    )
+    return element("table", style, *([row("th", header)] if header else []), *(row("td", cells) for cells in rows))
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> str:
@@ -125,9 +115,7 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric:
     widths = [max(map(len, column)) for column in zip(*table)]
     right = set(numeric)
     return "\n".join(
-        "  ".join(
-            c.rjust(w) if i in right else c.ljust(w) for i, (c, w) in enumerate(zip(cells, widths)) if w
-        ).rstrip()
+        "  ".join(c.rjust(w) if i in right else c.ljust(w) for i, (c, w) in enumerate(zip(cells, widths)) if w).rstrip()
         for cells in table
     )
 
@@ -135,9 +123,7 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric:
 class Table:
     """Rows that a view shows both ways."""
 
-    def __init__(
-        self, header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()
-    ) -> None:
+    def __init__(self, header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> None:
         self.header, self.rows, self.numeric = header, list(rows), tuple(numeric)
 
     def _first(self, limit: int) -> list[Sequence[object]]:
@@ -170,12 +156,8 @@ class View:
         return f"{self.title()}{where}\n{self.body_text()}".rstrip()
 
     def html(self) -> str:
-        where = self.info and (
-            badge(self.info.title, "#f5d76e") if self.info.simulated else muted(self.info.title)
-        )
-        heading = element(
-            "div", "margin:2px 0 5px", element("b", "margin-right:10px", self.title()), where or ""
-        )
+        where = self.info and (badge(self.info.title, "#f5d76e") if self.info.simulated else muted(self.info.title))
+        heading = element("div", "margin:2px 0 5px", element("b", "margin-right:10px", self.title()), where or "")
         style = "font-family:var(--jp-ui-font-family,sans-serif);font-size:13px;line-height:1.45"
         return str.__str__(element("div", style, heading, *self.body_html()))
 

@@ -83,9 +83,7 @@ class Depot:
 
     def take(self, claim: Claim) -> Parcel:
         if claim not in self._parcels:
-            raise TpunbError(
-                f"The data waited over {UNCLAIMED_SECONDS:.0f} s and was dropped. Send it again."
-            )
+            raise TpunbError(f"The data waited over {UNCLAIMED_SECONDS:.0f} s and was dropped. Send it again.")
         return self._parcels.pop(claim)[1]
 
     def _listen(self) -> None:

@@ -45,9 +45,7 @@ class Export:
             (key, index, np.frombuffer(raw, np.uint8).view(dtype).reshape(shape))
             for (key, index, shape, dtype), raw in zip(layout, parcel.buffers)
         ]
-        return cls(
-            Parcel(body, parcel.buffers[len(layout) :], parcel.sources) if body else None, arrays, pieces
-        )
+        return cls(Parcel(body, parcel.buffers[len(layout) :], parcel.sources) if body else None, arrays, pieces)
 
 
 class Assembly:

@@ -16,6 +16,7 @@ import cloudpickle
 from tpunb.records.errors import TpunbError
 
 INLINE_BYTES = 256 * 1024
+_ANONYMOUS = "<dynamic-code>"
 
 
 @dataclass
@@ -46,6 +47,11 @@ class _MainGlobals(dict[str, Any]):
         return vars(sys.modules["__main__"])[name]
 
 
+def _named(code: types.CodeType, filename: str) -> types.CodeType:
+    """cloudpickle drops the file's name, which tracebacks and the guard need."""
+    return code.replace(co_filename=filename)
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, buffers: list[Any], reduce: Callable[[Any], Any] | None) -> None:
         super().__init__(file, protocol=5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
@@ -59,6 +65,8 @@ class _Pickler(cloudpickle.Pickler):
             entry: Any = linecache.cache.get(value.__code__.co_filename, ())
             if len(entry) == 4 and entry[1] is None:
                 self.sources[value.__code__.co_filename] = entry[2]
+        elif isinstance(value, types.CodeType) and value.co_filename != _ANONYMOUS:
+            return _named, (value.replace(co_filename=_ANONYMOUS), value.co_filename)
         elif self._reduce and (reduced := self._reduce(value)) is not None:
             return reduced
         return super().reducer_override(value)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from tpunb.backends.jax import private
+from tpunb.backends.protocol import LocalShard
 from tpunb.records.arrays import Index, Layout, MeshInfo, Spec
 
+_SLICE_ON_DEVICE_BYTES = 16 * 2**20  # below this, compiling a slice costs more than copying the shard
 _OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarray)
 
 
@@ -38,31 +40,58 @@ class JaxArray:
     @property
     def is_whole(self) -> bool:
         sharding = self._array.sharding
-        return bool(
-            sharding.is_fully_addressable or (sharding.is_fully_replicated and sharding.addressable_devices)
-        )
+        return bool(sharding.is_fully_addressable or (sharding.is_fully_replicated and sharding.addressable_devices))
 
     def is_ready(self) -> bool:
         return not self._array.sharding.addressable_devices or bool(self._array.is_ready())
 
     def pieces(self) -> Iterator[tuple[Index, np.ndarray]]:
-        shards = list(self.shards())
         if self._array.sharding.is_fully_replicated:
-            shards = [(device, index, True, read) for device, index, _, read in shards[:1]]
-        return ((index, read()) for _, index, first, read in shards if first)
+            return ((shard.index, shard.read()) for shard in self.shards()[:1])
+        return ((shard.index, shard.read()) for shard in self.shards() if shard.is_first_replica)
 
-    def shards(self) -> Iterator[tuple[int, Index, bool, Callable[[], np.ndarray]]]:
-        for shard in self._array.addressable_shards:
-            yield shard.device.id, shard.index, shard.replica_id == 0, functools.partial(_read, shard.data)
+    def shards(self) -> list[LocalShard]:
+        return [
+            LocalShard(shard.device.id, shard.index, shard.replica_id == 0, functools.partial(_read, shard.data))
+            for shard in self._array.addressable_shards
+        ]
 
-    def buffers(self) -> Iterator[tuple[int, int, int]]:
-        for shard in self._array.addressable_shards:
-            yield shard.device.id, id(shard.data), shard.data.on_device_size_in_bytes()
+    def buffers(self) -> dict[tuple[int, int], int]:
+        if self.is_deleted or not is_on_slice(self._array):
+            return {}
+        ready = self.is_ready()  # asking for the address of a buffer that isn't would wait for it
+        return {
+            (shard.device.id, shard.data.unsafe_buffer_pointer() if ready else id(shard.data)): size
+            for shard in self._array.addressable_shards
+            if (size := shard.data.on_device_size_in_bytes())
+        }
 
 
-def _read(data: Any) -> np.ndarray:
+def is_on_slice(array: Any) -> bool:
+    """Whether it is in the accelerators' memory, and not in the host's."""
+    devices = array.sharding.addressable_devices
+    if not devices or (device := next(iter(devices))).platform != jax.default_backend():
+        return False
+    return array.sharding.memory_kind in (None, device.default_memory().kind)
+
+
+def _read(data: Any, index: Any = None) -> np.ndarray:
+    if index is not None and data.nbytes > _SLICE_ON_DEVICE_BYTES:
+        with jax.set_mesh(None):
+            return np.asarray(data[index])
     # Through a second array object, as JAX would cache the copy on `data` for as long as it lives.
-    return np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data]))
+    whole = np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data]))
+    return whole if index is None else np.asarray(whole[index])
+
+
+def from_shards(like: Any, shape: tuple[int, ...], dtype: Any, dims: list[int | None], shards: dict[int, Any]) -> Any:
+    sharding = like.sharding
+    if isinstance(sharding, NamedSharding):
+        spec = (*sharding.spec, *[None] * like.ndim)
+        sharding = NamedSharding(sharding.mesh, PartitionSpec(*(None if dim is None else spec[dim] for dim in dims)))
+    devices = {device.id: device for device in sharding.addressable_devices}
+    placed = [jax.device_put(values, devices[device]) for device, values in shards.items()]
+    return jax.make_array_from_single_device_arrays(shape, sharding, placed, dtype=jax.dtypes.canonicalize_dtype(dtype))
 
 
 def leaves(value: Any, depth: int = 3) -> list[tuple[str, Any]]:
@@ -99,7 +128,8 @@ def spec_of(sharding: NamedSharding, rank: int = 0) -> Spec:
 
 def layout(leaf: Any) -> Layout:
     shape, abstract = tuple(leaf.shape), not is_array(leaf)
-    bits = leaf.dtype.itemsize * 8 if _is_key(leaf) else jax.dtypes.itemsize_bits(leaf.dtype)
+    packed = not _is_key(leaf) and jax.default_backend() != "cpu"  # a CPU device gives int4 a whole byte
+    bits = jax.dtypes.itemsize_bits(leaf.dtype) if packed else leaf.dtype.itemsize * 8
     describe = functools.partial(
         Layout, shape, str(leaf.dtype), bits, abstract=abstract, deleted=not abstract and leaf.is_deleted()
     )

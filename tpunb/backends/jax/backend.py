@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import statistics
 from collections.abc import Callable, Hashable, Mapping
 from types import FrameType
 from typing import Any
@@ -23,6 +24,7 @@ _DIRECTORY = os.path.dirname(jax.__file__) + os.sep
 class JaxBackend:
     leaves = staticmethod(arrays.leaves)
     layout = staticmethod(arrays.layout)
+    from_shards = staticmethod(arrays.from_shards)
     is_launching = staticmethod(private.is_launching)
 
     def join(self, ip: str, coordinator: Address, count: int, process_id: int) -> Joined:
@@ -92,8 +94,32 @@ class JaxBackend:
                 return arrays.mesh_info(mesh)
         return None
 
+    def map_leaves(self, function: Callable[[str, Any], Any], value: Any) -> Any:
+        return jax.tree_util.tree_map_with_path(lambda path, leaf: function(jax.tree_util.keystr(path), leaf), value)
+
+    def abstract(self, leaf: Any) -> Any:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+
+    def live_arrays(self) -> list[DeviceArray]:
+        return [arrays.JaxArray(array) for array in jax.live_arrays()]
+
+    def memory(self) -> dict[int, tuple[int, int]]:
+        stats = {device.id: device.memory_stats() or {} for device in jax.local_devices()}
+        return {i: (s["bytes_in_use"], s["bytes_limit"]) for i, s in stats.items() if s.get("bytes_limit")}
+
     def usage(self) -> dict[str, Any]:
-        return {}
+        if not (memory := self.memory()):
+            return {"device_bytes": private.live_bytes()}
+        used, capacity = map(sum, zip(*memory.values()))
+        return {"device_bytes": used, "device_capacity": capacity, "duty_cycle": _duty_cycle()}
+
+
+def _duty_cycle() -> float | None:
+    with contextlib.suppress(Exception):  # the module and its metrics vary with libtpu's version
+        from libtpu.sdk import tpumonitoring
+
+        return statistics.fmean(map(float, tpumonitoring.get_metric("duty_cycle_pct").data()))
+    return None
 
 
 def create() -> Backend:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
+import math
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -31,10 +34,27 @@ def key_data(key: Any) -> Any:
     return key._base_array
 
 
+def live_bytes() -> int | None:
+    """The size of this process's arrays. It touches no buffer, so it is safe while another thread donates one."""
+    with contextlib.suppress(AttributeError):
+        arrays = jax.live_arrays()
+        views = set()  # an array's shards are live arrays too
+        for array in arrays:
+            if len(array.sharding.device_set) > 1 and array.sharding.addressable_devices and not array.is_deleted():
+                parts = [*array._arrays, *([array._fully_replicated_shard()] if array.is_fully_replicated else [])]
+                views |= set(map(id, parts))
+        return sum(
+            math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize * len(a.sharding.addressable_devices)
+            for a in arrays
+            if id(a) not in views
+        )
+    return None
+
+
 def is_launching(frame: FrameType) -> bool:
     name = frame.f_code.co_name
     return name == "cc_shard_arg" or (
-        frame.f_code.co_filename == __file__ and name not in ("_compile", "patched")
+        frame.f_code.co_filename == __file__ and name not in ("_compile", "patched", "check_or_shard")
     )
 
 
@@ -53,6 +73,19 @@ class _VotingLayout:
         return self._layout
 
 
+class _CheckingLayout:
+    """Matches no input, so C++ dispatch hands that input to `shard_args`, where a hook checks it."""
+
+    def __init__(self, vote: Callable[[], None] | None = None) -> None:
+        from jax._src.lib import xla_client
+
+        self.vote = vote
+        self._impossible = xla_client.Layout([1, 1])
+
+    def _to_xla_layout(self, dtype: Any) -> Any:
+        return self._impossible
+
+
 class LaunchHooks:
     def __init__(self, before_launch: BeforeLaunch) -> None:
         from jax._src import pjit
@@ -63,6 +96,8 @@ class LaunchHooks:
         self.treat_local_as_spanning = False  # lets the self-test run on this host alone
         self._programs: weakref.WeakKeyDictionary[Any, Program | None] = weakref.WeakKeyDictionary()
         self._digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+        # There, C++ dispatch takes an array that was donated earlier, and crashes the process.
+        self._check_inputs = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
         self._undo: list[tuple[Any, str, Any]] = []
         self._rank, self._world_size = jax.process_index(), jax.process_count()
         try:
@@ -70,6 +105,9 @@ class LaunchHooks:
             self._patch(pxla.ExecuteReplicated, "__call__", self._execute)
             self._patch(pxla.MeshExecutable, "create_cpp_call", self._create_cpp_call)
             self._patch(pjit, "_get_fastpath_data", self._fastpath_data)
+            if self._check_inputs:
+                self._undo.append((pxla, "shard_args", pxla.shard_args))
+                pxla.shard_args = _checking(pxla.shard_args)
         except AttributeError:
             self.remove()
             raise
@@ -80,6 +118,7 @@ class LaunchHooks:
         original = getattr(owner, name)
         self._undo.append((owner, name, original))
 
+        @functools.wraps(original)  # so that jitted functions, which refer to some of these, still pickle
         def patched(*args: Any, **kwargs: Any) -> Any:
             return hook(original, *args, **kwargs)
 
@@ -98,9 +137,7 @@ class LaunchHooks:
             return original(computation, *args, **kwargs)
         # Not the executable's fingerprint, which misses device order and includes source locations.
         digest = hashlib.blake2b(computation.stablehlo().operation.get_asm(enable_debug_info=False).encode())
-        digest.update(
-            repr((computation._compiler_options_kvs, args, kwargs.get("compiler_options"))).encode()
-        )
+        digest.update(repr((computation._compiler_options_kvs, args, kwargs.get("compiler_options"))).encode())
         for constant in computation.const_args:
             if getattr(constant, "is_fully_addressable", True):
                 is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
@@ -142,7 +179,7 @@ class LaunchHooks:
         # An argument that fails on one host must do so before its peers are told to launch.
         for position, arg in enumerate(args):
             if position in call.kept_var_idx and isinstance(arg, jax.Array) and arg.is_deleted():
-                raise RuntimeError(f"Array has been deleted with shape={_type_name(arg)}.")
+                raise _deleted(arg)
         self.before_launch(_with_arguments(program, args))
         return original(call, *args)
 
@@ -164,16 +201,45 @@ class LaunchHooks:
         everything = (*data.const_args, *args)
         kept = [arg for arg, is_kept in zip(everything, data.kept_var_bitvec) if is_kept]
         layouts = list(data.in_device_local_layouts)
-        # The last input that will do, so that the others have been transferred before the vote.
-        for position in range(len(kept) - 1, -1, -1):
-            arg = kept[position]
-            if type(arg).__name__ != "ArrayImpl" or layouts[position] is not None:
-                continue
-            if arg.committed and self._spans_hosts(arg.sharding.device_set):
-                layout = data.xla_executable.get_parameter_layouts()[position]._xla_layout()
-                layouts[position] = _VotingLayout(layout, lambda: self.before_launch(program))
-                return data._replace(in_device_local_layouts=layouts)
-        return None
+        usable = [
+            position
+            for position, arg in enumerate(kept)
+            if type(arg).__name__ == "ArrayImpl" and layouts[position] is None
+            if arg.committed and self._spans_hosts(arg.sharding.device_set)
+        ]
+        if not usable:
+            return None
+
+        def vote() -> None:
+            self.before_launch(program)
+
+        last = usable[-1]  # so that the others are checked and transferred before the vote
+        if self._check_inputs:
+            checking = _CheckingLayout()
+            for position in usable:
+                layouts[position] = checking
+            layouts[last] = _CheckingLayout(vote)
+        else:
+            layouts[last] = _VotingLayout(data.xla_executable.get_parameter_layouts()[last]._xla_layout(), vote)
+        return data._replace(in_device_local_layouts=layouts)
+
+
+def _checking(shard_args: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(shard_args)
+    def check_or_shard(shardings: Any, layouts: Any, copies: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        if not layouts or type(layouts[0]) is not _CheckingLayout:
+            return shard_args(shardings, layouts, copies, args, *rest, **options)
+        if args[0].is_deleted():
+            raise _deleted(args[0])
+        if layouts[0].vote:
+            layouts[0].vote()
+        return args
+
+    return check_or_shard
+
+
+def _deleted(array: Any) -> RuntimeError:
+    return RuntimeError(f"Array has been deleted with shape={_type_name(array)}.")
 
 
 def _type_name(arg: Any) -> str:

@@ -1,0 +1,4 @@
+from benchmarks import cells, guard
+
+cells.main()
+guard.main()

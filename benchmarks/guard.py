@@ -1,0 +1,73 @@
+"""What the guard adds to a launch and to a 100 ms step, beside bare multi-process JAX."""
+
+import sys
+
+import tpunb
+from benchmarks.bare_jax import bare_jax
+from benchmarks.timing import interleaved, report
+
+SETUP = """
+import time, psutil, jax, jax.numpy as jnp
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P("all"))
+ones = jax.jit(lambda *shape: jnp.ones(shape), static_argnums=(0, 1), out_shardings=rows)
+states = {count: [ones(16, 2) for _ in range(count)] for count in (1, 300)}
+touch = jax.jit(lambda state: [state[0] + 1, *state[1:]], donate_argnums=0)
+w = ones(1024, 256)
+@jax.jit(donate_argnums=0)
+def step(w, rounds):
+    w = jax.lax.fori_loop(0, rounds, lambda _, w: jnp.tanh(w @ jnp.full((256, 256), 0.01)), w)
+    return w, w.mean()
+"""
+LAUNCHES = """
+start = time.perf_counter()
+for _ in range({times}): states[{count}] = touch(states[{count}])
+jax.block_until_ready(states[{count}])
+seconds = (time.perf_counter() - start) / {times}
+"""
+STEPS = """
+start = time.perf_counter()
+for _ in range(10): w, loss = step(w, {rounds})
+loss.block_until_ready()
+seconds = (time.perf_counter() - start) / 10
+"""
+
+
+def rounds_for_100_ms(bare):
+    rounds = 20
+    for _ in range(4):
+        rounds = max(1, round(rounds * 0.1 / bare(STEPS.format(rounds=rounds))))
+    return rounds
+
+
+def measure(kind):
+    with tpunb.connect(simulate=kind) as tpu, bare_jax(tpu) as bare:
+        tpu.run(SETUP)
+        bare(SETUP)
+        hosts = len(tpu.info.hosts)
+
+        def compare(title, code, rounds):
+            seconds = interleaved(
+                {"tpunb": lambda: tpu.run(code) or tpu.pull("seconds"), "bare JAX": lambda: bare(code)}, rounds
+            )
+            report(f"{title}, {hosts} hosts", seconds)
+            print(f"  added: {(seconds['tpunb'] - seconds['bare JAX']) * 1e3:.2f} ms")
+
+        compare("A launch with 1 array", LAUNCHES.format(count=1, times=500), 9)
+        compare("A launch with 300 arrays", LAUNCHES.format(count=300, times=40), 9)
+        compare("A 100 ms step", STEPS.format(rounds=rounds_for_100_ms(bare)), 11)
+        if hosts == 2:
+            memory = f"[psutil.Process(pid).memory_info().rss for pid in (None, {tpu._session.controller_pid})]"
+            tpu.run(LAUNCHES.format(count=1, times=5000))
+            before = tpu.pull(memory)
+            tpu.run(LAUNCHES.format(count=1, times=100_000))
+            worker, controller = ((after - start) / 2**20 for start, after in zip(before, tpu.pull(memory)))
+            print(f"\n100,000 launches: a worker grew by {worker:.1f} MiB, and the controller by {controller:.1f} MiB")
+
+
+def main(*kinds):
+    for kind in kinds or ("v4-16", "v6e-16"):
+        measure(kind)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.lab import CHROMIUM, cell, open_lab, run_all
+
+pytestmark = pytest.mark.skipif(not CHROMIUM and not os.getenv("CI"), reason="no chromium on PATH, or in $CHROMIUM")
+QUICKSTART = Path(__file__).parents[1] / "notebooks" / "01-quickstart.ipynb"
+
+
+def test_the_quickstart_in_jupyterlab(tmp_path):
+    expect.set_options(timeout=30_000)
+    with open_lab(QUICKSTART, tmp_path) as page:
+        run_all(page)
+        expect(cell(page, "%tpu_status")).to_contain_text("Nothing is running")
+        expect(cell(page, "%tpu_connect")).to_contain_text("SIMULATED")
+        expect(cell(page, "%tpu_pull")).to_contain_text("Test accuracy: ")
+        assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
+
+        sharding = cell(page, "%tpu_sharding w")
+        picture = sharding.locator("img")
+        assert picture.evaluate("image => image.naturalWidth") > 1000
+        before = picture.get_attribute("src")
+        sharding.get_by_label("Device").select_option(index=6)
+        expect(sharding).to_contain_text("on host 1, chip (3, 0, 0), holding [256:512, 1024:2048]")
+        assert picture.get_attribute("src") != before
+        sharding.get_by_label("Axis").select_option("data")
+        expect(sharding).to_contain_text("on hosts 0-3")
+
+        page.evaluate("""() => {
+            const notebook = jupyterapp.shell.currentWidget.content;
+            notebook.activeCellIndex = notebook.widgets.length - 1;
+            notebook.activeCell.model.sharedModel.setSource(
+                `%tpu_sharding {'<img src=x class=injected>$a$': w, 'other': x}`);
+            return jupyterapp.commands.execute('notebook:run-cell');
+        }""")
+        tree = cell(page, "injected").locator(".jp-OutputArea").first
+        expect(tree.locator("table")).to_contain_text("<img src=x class=injected>$a$")
+        assert page.locator(".injected, mjx-container").count() == 0
+        tree.get_by_label("Leaf").select_option("other")
+        expect(tree).to_contain_text("other: float32[1536, 64], P(data, None)")

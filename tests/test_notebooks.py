@@ -1,0 +1,41 @@
+"""Every notebook runs, and the saved result says what its prose claims."""
+
+import re
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+EXPECTED = {
+    "01-quickstart": ["SIMULATED", r"\[hosts 0-3\] 16 devices; w sums to 4194304", r"Test accuracy: (8[5-9]|9\d)\."],
+    "02-mistakes": [
+        "different lines",
+        "KeyError: 2",
+        "different programs",
+        r"min 9, max 9",
+        r"\] (\d+) steps; w is \1\.0",
+        "SIGSEGV",
+    ],
+    "03-seeing": [r"layers\[0-5\]\.experts", r"layers\[3\]\.attention has NaN on devices", "embedding is replicated"],
+}
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    notebook = nbformat.read(path, 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells), "commit notebooks without outputs"
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}, store_widget_state=False).execute()
+    text = ""
+    for cell in notebook.cells:
+        outputs = cell.get("outputs", [])
+        failed = any(output.output_type == "error" for output in outputs)
+        assert failed == ("raises-exception" in cell.metadata.get("tags", [])), cell.source
+        for output in outputs:
+            text += output.get("text") or output.get("evalue") or output.get("data", {}).get("text/plain", "")
+    for pattern in EXPECTED[path.stem]:
+        assert re.search(pattern, text), pattern
