@@ -91,7 +91,7 @@ class MeshView(ExplorableView):
 
         axes = [axis for axis in self.axes if axis.size > 1]
         # Side by side if chips stay large enough to read, and otherwise in rows.
-        grids = ((n, ChipGrid(self.info, PAGE_WIDTH / n - 10)) for n in range(min(3, 1 + len(axes)), 0, -1))
+        grids = ((n, ChipGrid(self.info, PAGE_WIDTH / n - 10)) for n in range(min(4, 1 + len(axes)), 0, -1))
         roomy = min(44, ChipGrid(self.info, PAGE_WIDTH).pitch * 0.48)
         per_row, grid = next(pair for pair in grids if pair[1].pitch >= roomy)
         origins = [(n % per_row * (grid.width + 10), n // per_row * (grid.height + 8)) for n in range(1 + len(axes))]

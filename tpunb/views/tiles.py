@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import textwrap
 from collections.abc import Collection, Mapping
 
 from tpunb.analysis.values import plane
@@ -17,7 +18,7 @@ _LEFT, _TOP = 62, 40
 
 def _fitting(width: float, height: float, *choices: str) -> tuple[str, float] | None:
     for text in choices:
-        size = min(11.5, (width - 4) / text_width(text, 1), (height - 2) / (1.3 * (text.count("\n") + 1)))
+        size = min(11.5, (width - 10) / text_width(text, 1), (height - 2) / (1.3 * (text.count("\n") + 1)))
         if size >= (7 if text is choices[-1] else 8.5):
             return text, size
     return None
@@ -83,7 +84,7 @@ def draw_tiles(
         draw_ticks(canvas, layout, (x0, y0), panel_width, panel_height, rows_too=number % per_row == 0)
         if others:
             steps = [(dim, tile, layout.shard_shape[dim]) for dim, tile in zip(others, panel)]
-            name = ", ".join(f"dim {dim} {tile * step}:{(tile + 1) * step}" for dim, tile, step in steps)
+            name = ", ".join(f"dim {dim} = {tile * step}:{(tile + 1) * step}" for dim, tile, step in steps)
             canvas.text(x0 + panel_width / 2, y0 - 21, name, min(10, panel_width / text_width(name, 1)), style="italic")
         for row, column in itertools.product(range(down), range(across)):
             at = dict(zip((*others, rows, columns), (*panel, row, column)))
@@ -116,7 +117,8 @@ def _draw_tile(
         ids, copies = format_ranges(devices), f"{len(devices)} devices"
         where = name_hosts(owners)
         named = f"device{'s' * (len(devices) > 1)} {ids}"
-        choices = [f"{named}\n{where}", f"{ids}\n{where}", f"{named}, {where}"]
+        wrapped = textwrap.fill(named.replace(",", ", "), max(8, int(w / 7.5)), break_on_hyphens=False)
+        choices = [f"{named}\n{where}", f"{wrapped}\n{where}", f"{ids}\n{where}", f"{named}, {where}"]
         choices += (
             [f"{copies}\n{where}", f"{copies}\n{len(owners)} hosts", f"×{len(devices)}"] if devices[1:] else [ids]
         )
