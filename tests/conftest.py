@@ -17,6 +17,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def run_store(tmp_path_factory):
+    os.environ["TPUNB_RUNS"] = str(tmp_path_factory.mktemp("runs"))
+
+
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """The address of a v6e-16 from `tpunb simulate`, which modules take turns to reserve."""

@@ -13,6 +13,14 @@ __version__ = "0.1.0"
 _HOMES = {
     "tpunb.client.connect": ("connect", "current"),
     "tpunb.client.colocated": ("colocated",),
+    "tpunb.client.jobs": ("submit",),
+    "tpunb.client.run": ("Run",),
+    "tpunb.client.runs": ("runs",),
+    "tpunb.host.training.batches": ("shard_batches",),
+    "tpunb.host.training.checkpoints": ("Checkpoints",),
+    "tpunb.host.training.collectives": ("all_gather", "barrier", "broadcast", "reduce"),
+    "tpunb.host.training.datasets": ("dataset",),
+    "tpunb.host.training.loop": ("report", "steps"),
     "tpunb.client.slice": ("Slice",),
     "tpunb.host.api": ("forget", "host_count", "host_index", "kept", "rank", "world_size"),
 }

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
-from tpunb.records.requests import Answer, Divergence, Offer
+from tpunb.records.requests import Answer, Boundary, Divergence, Offer
 
 Group = tuple[int, ...] | None
 Answers = list[tuple[Collection[int], Answer]]
@@ -18,6 +19,7 @@ class Agreement:
     def __init__(self, ranks: Iterable[int], world_size: int) -> None:
         self.ranks = frozenset(ranks)
         self.interrupting = False
+        self.at_boundary: Callable[[bool], Boundary] = Boundary  # is told whether a rank was preempted
         self.rounds: dict[Group, dict[int, Offer]] = {}
         self.paused: dict[int, Offer] = {}
         self.left: set[int] = set()
@@ -70,9 +72,23 @@ class Agreement:
         if len(offers) == len(members):
             del self.rounds[offer.group]
             self.progress += 1
-            payload = None if offer.kind == "launch" else [offers[member].payload for member in members]
-            answers.append((members, Answer("go", self.interrupting, payload)))
+            answers.append((members, self._conclude(offer.kind, members, offers)))
         return answers
+
+    def _conclude(self, kind: str, members: Collection[int], offers: dict[int, Offer]) -> Answer:
+        payload: Any = None
+        if kind == "step":
+            if self.interrupting:
+                self.interrupting = False
+                return Answer("stop")
+            payload = tuple(self.at_boundary(any(offer.payload for offer in offers.values())))
+        elif kind == "gather":
+            payload = [offers[member].payload for member in members]
+        elif kind == "tally":
+            payload = {}
+            for member in members:
+                payload.setdefault(offers[member].payload, member)
+        return Answer("go", self.interrupting, payload)
 
     def leave(self, rank: int, finished: bool, now: float) -> Answers:
         self.left.add(rank)

@@ -38,6 +38,29 @@ class LocalShard:
     read: Callable[..., np.ndarray]  # copies it to the host; or, given a NumPy index, only that part
 
 
+@dataclass(frozen=True)
+class StagedBatch:
+    """A host's rows, on its own devices."""
+
+    description: str  # must be the same on all hosts
+    finish: Callable[[], Any]  # makes it the global batch, which may launch programs across hosts
+
+
+class CheckpointStore(Protocol):
+    directory: Any  # like a pathlib.Path
+
+    def open(self, keep: int | None) -> None: ...
+
+    def steps(self) -> list[int]: ...
+
+    def save(self, step: int, state: Any) -> None:
+        """Returns once `state` may be changed, and goes on writing."""
+
+    def restore(self, step: int, like: Any) -> Any: ...
+
+    def wait(self) -> None: ...
+
+
 class DeviceArray(Protocol):
     """A framework's array. Nothing here launches a program across hosts."""
 
@@ -65,6 +88,12 @@ class DeviceArray(Protocol):
 class Backend(Protocol):
     def join(self, ip: str, coordinator: Address, count: int, process_id: int) -> Joined:
         """Starts the runtime. All ranks call this at once."""
+
+    def listen_only_on(self, ip: str) -> None:
+        """Keeps the runtime to this address, whoever starts it."""
+
+    def place(self) -> tuple[int, int]:
+        """This rank, and the number of ranks."""
 
     def guard_launches(self, before_launch: Callable[[Program], None]) -> str | None:
         """Has `before_launch` called once arguments are checked. Returns a warning if it falls short."""
@@ -110,3 +139,14 @@ class Backend(Protocol):
 
     def usage(self) -> dict[str, Any]:
         """Memory and load of the local devices. Any thread may call this."""
+
+    def read_later(self, scalar: Any) -> Any:
+        """A copy that no donation can delete, with `is_ready()`. Making it doesn't wait for the device."""
+
+    def compile_seconds(self) -> float:
+        """How long this process has spent tracing and compiling."""
+
+    def batch_stager(self, sharding: Any) -> Callable[[Any], StagedBatch]:
+        """The function that it returns launches nothing, so any thread may call it."""
+
+    def checkpoint_store(self, directory: str) -> CheckpointStore: ...

@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from tpunb.analysis.reports import still_running
 from tpunb.client.remote import Remote
 from tpunb.records.errors import Interrupted
 from tpunb.records.requests import Outcome
-from tpunb.views.reports import still_running
 
 
 class Sink(Protocol):

@@ -40,6 +40,10 @@ class Progress:
                 self._announced.add(line)
                 frontend.write("stderr", f"{line} …\n")
 
+    def clear(self) -> None:
+        if self._slot:
+            self._slot.draw(frontend.BLANK)
+
     def finish(self, view: View) -> None:
         if self._slot:
             self._slot.draw(view.bundle())

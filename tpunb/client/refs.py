@@ -36,6 +36,14 @@ class Held:
             raise TpunbError(f"The handle to `{self._name}` is from before a restart or a disconnect. Make a new one.")
 
 
+def fetch(value: Held, max_bytes: str | int = transfer.MAX_BYTES) -> Any:
+    owner, name = (value._ranks or (0,))[0], f"`{value._name}`"
+    args = {"key": value._key, "name": name, "owner": owner, "limit": parse_bytes(max_bytes)}
+    return transfer.assemble(
+        value._session, value._session.request("fetch", value._ranks, True, **args), [owner], name
+    )[0]
+
+
 class Ref(Held):
     """An array on the hosts, sliced as a NumPy array is; or a pytree, whose keys and attributes are handles.
 
@@ -105,11 +113,7 @@ class Ref(Held):
     def get(self, max_bytes: str | int = transfer.MAX_BYTES) -> Any:
         """The whole value, with NumPy arrays."""
         self.wait()
-        owner, name = (self._ranks or (0,))[0], f"`{self._name}`"
-        shares = self._session.request(
-            "fetch", self._ranks, key=self._key, name=name, owner=owner, limit=parse_bytes(max_bytes)
-        )
-        return transfer.assemble(self._session, shares, [owner], name)[0]
+        return fetch(self, max_bytes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if not self._is_array:

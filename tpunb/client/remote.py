@@ -95,14 +95,15 @@ class Remote:
             raise
         return link
 
-    def call(self, method: str, *args: Any, patience: float = RECONNECT_SECONDS) -> Any:
+    def call(self, method: str, *args: Any, patience: float = RECONNECT_SECONDS, at_once: bool = True) -> Any:
+        """`at_once` says that the method answers quickly, so that a long silence means a broken link."""
         failed_at: float | None = None
         while not self._closed:
             try:
                 if failed_at is not None:
                     self._drop_links()
                     self._anchor = self._attach()
-                return self._call_once(method, args, min(patience, 15))
+                return self._call_once(method, args, min(patience, 15) if at_once else patience)
             except OSError as error:
                 failed_at = failed_at or time.monotonic()
                 gone = isinstance(error, ConnectionRefusedError) or (self._tunnel and not self.gateway.is_alive)

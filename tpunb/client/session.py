@@ -8,10 +8,11 @@ import queue
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tpunb.analysis.reports import error_for
 from tpunb.client import frontend
 from tpunb.client.follow import Sink, follow
 from tpunb.client.live import LiveOutput
@@ -21,7 +22,6 @@ from tpunb.cluster.local import LocalCluster
 from tpunb.records.errors import Interrupted, RemoteError, TpunbError
 from tpunb.records.hosts import SliceInfo, parse_hosts
 from tpunb.records.requests import Address, Outcome, Request, Wanted
-from tpunb.views.reports import error_for
 from tpunb.wire import depot
 from tpunb.wire.parcels import INLINE_BYTES, Claim, Parcel
 
@@ -51,6 +51,7 @@ class Session:
         self.remote, self.cluster, self.controller_pid = remote, cluster, controller_pid
         self.closed = False
         self.last_raised = 0  # the first host of the last error
+        self.before_close: list[Callable[[bool], None]] = []  # each is told whether the slice is released
         self.generation = 0  # handles don't survive a restart
         self._posted: deque[Posted] = deque()
         self._dropped: deque[str] = deque()
@@ -81,6 +82,12 @@ class Session:
         else:
             self.info = info
 
+    def refresh(self) -> None:
+        """Learns of a restart that a run's retry made."""
+        if (info := self.remote.call("info")[0]) and info.hosts != self.info.hosts:
+            self.info = info
+            self.generation += 1
+
     def check_lease(self) -> None:
         self.remote.call("check", patience=5)
 
@@ -88,6 +95,8 @@ class Session:
         if self.closed:
             return
         self.closed = True
+        for callback in self.before_close:
+            callback(release)
         self._drop_signal.put(False)
         try:
             self.remote.call("leave", release, patience=12)
@@ -191,6 +200,7 @@ class Session:
 
     @contextlib.contextmanager
     def _transferring(self) -> Iterator[None]:
+        self.refresh()
         try:
             yield
         except OSError as error:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tpunb.analysis.setup_cells import SetupCell
-from tpunb.client import frontend, transfer
+from tpunb.client import frontend, training, transfer
 from tpunb.client.logs import read_logs
 from tpunb.client.progress import Progress
+from tpunb.client.run import Run
 from tpunb.client.seeing import Seeing
 from tpunb.client.session import Hosts, Session
 from tpunb.records.errors import TpunbError
@@ -74,6 +75,31 @@ class Slice(Seeing):
         """One host's value of an expression. Arrays that span hosts come back whole, as NumPy arrays."""
         return transfer.pull(self._session, expr, self._rank_of(host), max_bytes)
 
+    def train(
+        self,
+        fn: Callable[..., Any] | str,
+        config: Any = None,
+        datasets: Mapping[str, Any] | None = None,
+        *,
+        dataset_config: Any = None,
+        name: str | None = None,
+        background: bool = False,
+        retries: int = 0,
+        guard: bool = True,
+        tokens_per_step: float | None = None,
+        flops_per_step: float | None = None,
+    ) -> Run:
+        """Runs a training loop with a live dashboard: a function of no argument or of `config`, or a cell's code.
+
+        Each of `datasets` is a Ray dataset, a function that makes one on the cluster, or the name of a variable
+        on host 0. All are split across the hosts, unless `dataset_config` lists only some.
+        """
+        body = {"code": fn} if isinstance(fn, str) else {"function": training.pack_loop(fn, config)}
+        sources = training.dataset_sources(datasets, dataset_config)
+        return training.train(
+            self._session, body, sources, name, background, retries, guard, tokens_per_step, flops_per_step
+        )
+
     def _rank_of(self, host: int) -> int:
         ranks = self._session.ranks([host])
         assert ranks
@@ -81,6 +107,7 @@ class Slice(Seeing):
 
     def status(self, watch: bool = False) -> StatusView | None:
         """The hosts' state and load, also while work is running. `watch` redraws it until interrupted."""
+        self._session.refresh()
         if not watch:
             return StatusView(self.info, *self._session.remote.call("status"))
         draw = frontend.Slot().draw if frontend.can_redraw() else frontend.show

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib
 import io
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,37 +28,45 @@ def archive() -> tuple[str, bytes]:
     return digest.hexdigest()[:16], data.getvalue()
 
 
+def installer() -> Callable[[str, bytes], None]:
+    """A function that makes `archive()` importable. It is local and uses no global, so Ray pickles it whole."""
+
+    def install(digest: str, data: bytes) -> None:
+        import io
+        import os
+        import shutil
+        import sys
+        import tempfile
+        import zipfile
+
+        import ray
+
+        # Inside Ray's own temporary directory, so that it goes when that does.
+        temporary = ray.get_runtime_context().worker.node.get_temp_dir_path()
+        root = os.path.join(temporary, f"tpunb-{os.getuid()}-{digest}")
+        if not os.path.isdir(root):
+            staging = tempfile.mkdtemp(dir=temporary)
+            zipfile.ZipFile(io.BytesIO(data)).extractall(staging)
+            try:
+                os.rename(staging, root)
+            except OSError:
+                shutil.rmtree(staging)  # another actor got there first
+        if os.stat(root).st_uid != os.getuid():
+            raise PermissionError(f"{root} belongs to another user. Remove it, and connect again.")
+        sys.path.insert(0, root)
+
+    return install
+
+
 @functools.cache
 def _actor_class() -> Any:
-    # Defined in a function and using no global, so that Ray pickles it whole.
+    install = installer()
+
     class Tpunb:
-        def __init__(self) -> None:
-            self.served: Any = None
+        served: Any = None
 
         def start(self, digest: str, data: bytes, module: str, name: str, *args: Any) -> None:
-            import importlib
-            import io
-            import os
-            import shutil
-            import sys
-            import tempfile
-            import zipfile
-
-            import ray
-
-            # Inside Ray's own temporary directory, so that it goes when that does.
-            temporary = ray.get_runtime_context().worker.node.get_temp_dir_path()
-            root = os.path.join(temporary, f"tpunb-{os.getuid()}-{digest}")
-            if not os.path.isdir(root):
-                staging = tempfile.mkdtemp(dir=temporary)
-                zipfile.ZipFile(io.BytesIO(data)).extractall(staging)
-                try:
-                    os.rename(staging, root)
-                except OSError:
-                    shutil.rmtree(staging)  # another actor got there first
-            if os.stat(root).st_uid != os.getuid():
-                raise PermissionError(f"{root} belongs to another user. Remove it, and connect again.")
-            sys.path.insert(0, root)
+            install(digest, data)
             self.served = getattr(importlib.import_module(module), name)(ray.util.get_node_ip_address(), *args)
 
         def call(self, method: str, *args: Any) -> Any:

@@ -11,11 +11,14 @@ from concurrent.futures import Future
 from typing import Any
 
 from tpunb.analysis.setup_cells import SetupCell, remember
+from tpunb.analysis.slices import FoundSlice
 from tpunb.control import watchdog
 from tpunb.control.fleet import Fleet
 from tpunb.control.hosts import Health, HostListener
+from tpunb.control.jobs import JobRun, find_slice
 from tpunb.control.journal import Journal
 from tpunb.control.lease import Lease
+from tpunb.control.runs import RunLog, SliceRun
 from tpunb.control.scheduler import Scheduler
 from tpunb.control.task import Task
 from tpunb.control.tunnel import Tunnels
@@ -23,6 +26,7 @@ from tpunb.records.errors import ConnectError, TpunbError
 from tpunb.records.hosts import SliceInfo
 from tpunb.records.output import Stage
 from tpunb.records.requests import Address, Outcome, Request, Stack, Wanted
+from tpunb.records.runs import Job
 from tpunb.wire.peer import Peer, portable, spawn
 
 TICK_SECONDS = 0.1
@@ -37,6 +41,7 @@ class Controller:
         self._journals: OrderedDict[str, Journal] = OrderedDict()
         self._starting: tuple[str, asyncio.Task[None]] | None = None
         self._setup_cells: list[SetupCell] = []
+        self._runs: dict[str, RunLog] = {}
         self._tunnels = Tunnels()
         self._ending = False
         listening: Future[Address] = Future()
@@ -67,7 +72,7 @@ class Controller:
             self._health.tick(now, now - before)
             idle = now - max(self._lease.held_at, self._scheduler.worked_at)
             # One that never started has nothing worth keeping.
-            limit = self._fleet.wanted.idle if self._fleet.reservation and not self._starting else 60
+            limit = self._fleet.wanted.idle if self._fleet.reservation or self._runs else 60
             if idle > limit and not self._lease.is_held and not self._ending:
                 await self._end()
 
@@ -102,6 +107,8 @@ class Controller:
         self._lease.check(peer)
 
     async def on_check_hosts(self, _: Peer) -> None:
+        if (run := self._going()) and run.is_recovering:
+            raise TpunbError(f"The run {run.name} is restarting the slice after a lost host. Try again in a moment.")
         if self._health.broken:
             raise await self._health.error()
         if self._fleet.info is None:
@@ -130,12 +137,18 @@ class Controller:
         self._lease.check(peer)
         if request_id not in self._journals:
             self._keep(request_id, journal := Journal())
+            if run := self._going():
+                run.stop_wanted = run.is_recovering
             await self._cancel_start()
             self._fleet.wanted = wanted or self._fleet.wanted
-            self._health.reset()
-            self._scheduler.abandon(TpunbError("The slice was restarted while this was running."))
-            self._starting = request_id, spawn(self._start(journal))
+            self._begin_start(request_id, journal)
         return await self.on_read(peer, request_id, 0, wait)
+
+    def _begin_start(self, request_id: str, journal: Journal) -> asyncio.Task[None]:
+        self._health.reset()
+        self._scheduler.abandon(TpunbError("The slice was restarted while this was running."))
+        self._starting = request_id, spawn(self._start(journal))
+        return self._starting[1]
 
     async def _start(self, journal: Journal) -> None:
         try:
@@ -168,7 +181,8 @@ class Controller:
                 self._keep(request.id, journal)
 
     async def on_read(self, _: Peer, request_id: str, cursor: int, wait: float) -> Any:
-        return await self._journals[request_id].read(cursor, wait)
+        run = self._runs.get(request_id)
+        return await (run.journal if run else self._journals[request_id]).read(cursor, wait)
 
     def _task(self, request_id: str) -> Task | None:
         tasks = (*self._scheduler.running, *self._scheduler.queued)
@@ -179,7 +193,11 @@ class Controller:
         session = self._lease.check(peer)
         if self._starting and self._starting[0] == request_id:
             await self._cancel_start()
-        if (task := self._task(request_id)) is None:
+        if run := self._runs.get(request_id):
+            run.stop(force)
+            if force and isinstance(run, JobRun):
+                return "  all hosts: Ray Train's workers are being ended"
+        if (task := run.task if isinstance(run, SliceRun) else self._task(request_id)) is None:
             return ""
         if task.started_at is None:  # what it waits for may be a cell whose kernel has died
             for other in self._scheduler.running:
@@ -188,7 +206,7 @@ class Controller:
         self._scheduler.interrupt(task, force)
         if force:
             await asyncio.sleep(0.3)
-        return await watchdog.whereabouts(task, self._fleet.members) if force and not task.journal.outcome else ""
+        return await watchdog.whereabouts(task, self._fleet.members) if force and not task.is_finished else ""
 
     async def on_stacks(self, _: Peer) -> list[Stack]:
         return await asyncio.gather(*(member.stack() for member in self._fleet.members))
@@ -212,3 +230,50 @@ class Controller:
             state = f"lost: {member.loss[0]}" if member.loss else "busy" if busy else "idle"
             usages.append((answer if isinstance(answer, dict) else {}) | {"state": state})
         return usages, [(task.title, now - (task.started_at or now)) for task in running]
+
+    # Runs.
+
+    def _going(self) -> SliceRun | None:
+        latest = next(reversed(self._runs.values()), None)
+        return latest if isinstance(latest, SliceRun) and not latest.ended else None
+
+    async def on_train(self, peer: Peer, request: Request, header: dict[str, Any], retries: int) -> None:
+        session = self._lease.check(peer)
+        if request.id not in self._runs:
+            await self.on_check_hosts(peer)
+            if going := self._going():
+                raise TpunbError(
+                    f"The run {going.name} is still going. End it with %tpu_stop, or wait with %tpu_watch."
+                )
+            self._runs[request.id] = run = SliceRun(header, self._scheduler)
+            spawn(run.drive(request, session, retries, self._recover))
+            await asyncio.sleep(0)  # so that it is queued before any later request
+
+    async def _recover(self) -> list[Request]:
+        await asyncio.wait([self._begin_start("", journal := Journal())])
+        if journal.outcome is None or journal.outcome.value is None:
+            raise (journal.outcome and journal.outcome.error) or TpunbError("The restart was cancelled.")
+        return [Request(os.urandom(8).hex(), "cell", {"code": c.code}, c.ranks, c.guard) for c in self._setup_cells]
+
+    def on_stop_run(self, peer: Peer, run_id: str) -> None:
+        self._lease.check(peer)
+        self._runs[run_id].stop()
+
+    def on_run_log(self, _: Peer, run_id: str, offset: int) -> tuple[bytes, bool]:
+        return self._runs[run_id].read(offset)
+
+    def on_run_headers(self, _: Peer) -> list[dict[str, Any]]:
+        return [run.header for run in self._runs.values()]
+
+    async def on_job_slice(self, _: Peer, job: Job) -> FoundSlice:
+        return await find_slice(job)
+
+    def on_job(self, _: Peer, job: Job, found: FoundSlice, header: dict[str, Any]) -> None:
+        if header["id"] not in self._runs:
+            self._runs[header["id"]] = run = JobRun(header)
+            spawn(run.drive(job, found, self._address, self._secret))
+
+    def on_job_worker(self, peer: Peer, *place: Any) -> None:
+        (run,) = self._runs.values()  # each job has a controller of its own
+        assert isinstance(run, JobRun)
+        run.admit(peer, *place)

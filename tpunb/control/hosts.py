@@ -35,6 +35,9 @@ class HostListener:
         if not self._health.broken:
             self._scheduler.done(self._member, request_id, records, reply)
 
+    def on_record(self, _: Peer, request_id: str, entry: dict[str, Any]) -> None:
+        self._scheduler.record(self._member, request_id, entry)
+
     def on_offer(self, _: Peer, request_id: str, offer: tuple) -> None:
         self._scheduler.offer(self._member, request_id, Offer(*offer))
 

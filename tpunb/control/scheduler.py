@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import time
+import weakref
 from collections import deque
 from typing import Any
 
@@ -13,7 +15,7 @@ from tpunb.control.member import Member
 from tpunb.control.task import Task
 from tpunb.records.errors import TpunbError
 from tpunb.records.output import Text
-from tpunb.records.requests import Offer, Outcome, Reply, Request
+from tpunb.records.requests import Boundary, Offer, Outcome, Reply, Request
 from tpunb.wire.link import encode
 from tpunb.wire.peer import spawn
 
@@ -34,10 +36,17 @@ class Scheduler:
         self._cells += request.is_cell
         request.number = self._cells
         task = Task(request, session, Agreement(request.ranks or range(world_size), world_size))
+        task.agreement.at_boundary = functools.partial(self._at_boundary, weakref.proxy(task))
         self.queued.append(task)
         if not self.running:
             self._start_next()
         return task
+
+    def _at_boundary(self, task: Task, preempted: bool) -> Boundary:
+        task.has_steps = True
+        if task.request.background and self.queued:
+            return Boundary(preempted, serving=self._start_next().request.ranks or ())
+        return Boundary(preempted, end=task.stop_wanted)
 
     def _start_next(self) -> Task:
         task = self.queued.popleft()
@@ -61,9 +70,16 @@ class Scheduler:
     def output(self, member: Member, request_id: str, records: list[Any], wake: bool = True) -> None:
         if records and (task := self.find(request_id)):
             task.journal.add(member.rank, records, wake)
+            if task.on_record:
+                for record in records:
+                    task.on_record(member.rank, record)
             task.moved_at = time.monotonic()
             lines = [line for record in records if isinstance(record, Text) for line in record.lines[-5:]]
             member.last_lines = (*member.last_lines, *lines)[-5:]
+
+    def record(self, member: Member, request_id: str, entry: dict[str, Any]) -> None:
+        if (task := self.find(request_id)) and task.on_record:
+            task.on_record(member.rank, entry)
 
     def done(self, member: Member, request_id: str, records: list[Any], reply: Reply) -> None:
         if (task := self.find(request_id)) is None:
@@ -74,7 +90,7 @@ class Scheduler:
         if len(task.replies) == len(task.agreement.ranks):
             self.running.remove(task)
             self.worked_at = time.monotonic()
-            task.journal.finish(Outcome(task.replies, task.agreement.divergence))
+            task.finish(Outcome(task.replies, task.agreement.divergence))
             if self.queued and not self.running:
                 self._start_next()
 
@@ -95,7 +111,7 @@ class Scheduler:
     def interrupt(self, task: Task, force: bool) -> None:
         if task in self.queued:
             self.queued.remove(task)
-            task.journal.finish(Outcome())
+            task.finish(Outcome())
         elif task in self.running and (force or task.interrupted_at is None):
             task.interrupted_at = task.interrupted_at or time.monotonic()
             task.agreement.interrupting = True
@@ -110,7 +126,7 @@ class Scheduler:
 
     def abandon(self, error: TpunbError) -> None:
         for task in (*self.running, *self.queued):
-            task.journal.finish(Outcome(error=error))
+            task.finish(Outcome(error=error))
         self.running, self.queued = [], deque()
 
     def tick(self, now: float) -> None:
@@ -139,8 +155,10 @@ class Scheduler:
             task.journal.notice(await watchdog.explain(task, members))
         if blocked:
             places = await watchdog.whereabouts(task, members)
+            until = "reach its next step" if task.request.background else "end"
             for waiting in blocked:
                 if waiting.started_at is None:
                     waiting.journal.notice(
-                        f"Waiting for {task.title} to end. If it never will, interrupt, then %tpu_restart.\n{places}"
+                        f"Waiting for {task.title} to {until}. If it never will, interrupt, then %tpu_restart."
+                        f"\n{places}"
                     )

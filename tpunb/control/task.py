@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from tpunb.analysis.agreement import Agreement
 from tpunb.control.journal import Journal
-from tpunb.records.requests import Reply, Request
+from tpunb.records.requests import Outcome, Reply, Request
 
 
 @dataclass(eq=False)
@@ -26,6 +28,17 @@ class Task:
     hurried: bool = False
     interrupted_at: float | None = None
     explained_at: float = 0.0
+    has_steps: bool = False
+    stop_wanted: bool = False
+    # A run outlives each of its attempts, and takes their outcomes and records itself.
+    name: str | None = None
+    on_finish: Callable[[Outcome], None] | None = None
+    on_record: Callable[[int, Any], None] | None = None
+    is_finished: bool = False
+
+    def finish(self, outcome: Outcome) -> None:
+        self.is_finished = True
+        (self.on_finish or self.journal.finish)(outcome)
 
     @property
     def unfinished(self) -> list[int]:
@@ -33,4 +46,6 @@ class Task:
 
     @property
     def title(self) -> str:
+        if self.name:
+            return self.name
         return f"cell {self.request.number}" if self.request.is_cell else f"a {self.request.op} request"

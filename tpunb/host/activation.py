@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from tpunb.records.requests import Request
 
@@ -19,3 +20,10 @@ class Activation:
     refused: bool = False
     step_loops: int = 0  # `steps()` loops that are running
     step_seconds: float = 0.0
+    warned: bool = False  # that its reports go nowhere
+    checkpoints: list[Any] = field(default_factory=list)
+
+    def finish(self) -> None:
+        """A request ends only when its checkpoints are safe."""
+        for checkpoints in self.checkpoints if not self.forced else ():
+            checkpoints.wait()

@@ -7,12 +7,14 @@ import contextlib
 import errno
 import glob
 import os
+import signal
 import socket
 import threading
 import time
 from typing import Any
 
 import psutil
+import ray
 
 from tpunb.host.capture import Capture
 from tpunb.host.logbook import Logbook
@@ -44,6 +46,9 @@ class Agent:
         self._ip = ip
         self._log = Logbook()
         self._worker: WorkerProcess | None = None
+        self._ray_address = ray.get_runtime_context().gcs_address
+        # A node that is shutting down signals every process, and the worker must outlive that to save.
+        signal.signal(signal.SIGTERM, lambda *_: self._worker.notify_preemption() if self._worker else None)
         link = Link.dial(controller, secret)
         threading.Thread(target=asyncio.run, args=(self._serve(link, ticket),), daemon=True).start()
 
@@ -63,8 +68,9 @@ class Agent:
         await self._wait_for_chips()
         capture = Capture(self._log, settings["head_lines"], self._controller.notify)
         started_at = self._log.end
+        env = node_environment() | {"RAY_ADDRESS": self._ray_address} | env  # so that Ray Data finds this cluster
         try:
-            worker = WorkerProcess(capture, python, node_environment() | env, settings | {"ip": self._ip})
+            worker = WorkerProcess(capture, python, env, settings | {"ip": self._ip})
         except OSError as error:
             capture.close()
             raise ConnectError(f"Can't start a worker on {socket.gethostname()}: {error}. Check --python.") from None

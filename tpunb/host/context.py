@@ -1,18 +1,51 @@
-"""The worker that this process is, if it is one."""
+"""This process's place in a slice, if it has one."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tpunb.records.errors import TpunbError
 
 if TYPE_CHECKING:
-    from tpunb.host.worker import Worker
+    from tpunb.backends.protocol import Backend
+    from tpunb.host.activation import Activation
+    from tpunb.host.failures import Failures
+    from tpunb.host.guard import Guard
+    from tpunb.host.training.recorder import Recorder
 
-worker: Worker | None = None
+
+class Runtime:
+    """What the `tpunb.*` host calls need. A worker is one, and so is a process of a Ray Train job."""
+
+    backend: Backend
+    guard: Guard
+    failures: Failures
+    rank: int
+    hosts: tuple[int, ...]  # of each rank
+    recorder: Recorder | None = None  # while a run is going
+    datasets: dict[str, Any] = {}
+
+    def serve(self) -> None:
+        """Runs the next request that is waiting."""
+        raise NotImplementedError
+
+    def own_thread(self, call: str) -> Activation:
+        if (activation := self.guard.activation) is None:
+            raise TpunbError(f"tpunb.{call} waits for the other hosts, so call it on the cell's own thread.")
+        return activation
+
+    def note(self, text: str) -> None:
+        """Tells the user something that all hosts know."""
+        if self.recorder is None:
+            print(text)
+        elif self.rank == 0:
+            self.recorder.write({"type": "note", "text": text})
 
 
-def require_worker(call: str) -> Worker:
-    if worker is None:
-        raise TpunbError(f"tpunb.{call} works on the hosts. Use it in a %%tpu cell, or under tpu.call.")
-    return worker
+runtime: Runtime | None = None
+
+
+def require_runtime(call: str) -> Runtime:
+    if runtime is None:
+        raise TpunbError(f"tpunb.{call} works on the hosts. Use it in a %%tpu cell, or under tpu.call or tpu.train.")
+    return runtime

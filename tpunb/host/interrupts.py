@@ -47,6 +47,9 @@ class Interrupts:
         self._still_ticks = 0
         self._loop_seen_at = 0.0
         self._wake = threading.Event()
+
+    def listen(self) -> None:
+        """Call it on the main thread."""
         signal.signal(_TICK_SIGNAL, self._on_tick)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block signals, and pass that on
         threading.Thread(target=self._tick, name="tpunb-ticker", daemon=True).start()

@@ -9,6 +9,7 @@ from tpunb.host import refs, seeing
 from tpunb.host.debugger import PostMortem
 from tpunb.host.export import export
 from tpunb.host.per_shard import run_per_shard
+from tpunb.host.training.run import train
 from tpunb.host.values import evaluate, receive, send
 from tpunb.records.requests import Request
 from tpunb.wire.parcels import Claim, Parcel, pack
@@ -63,9 +64,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": _call,
     "push": _push,
     "debug": _debug,
+    "train": train,
     "per_shard": run_per_shard,
     **seeing.OPERATIONS,
     **refs.OPERATIONS,
 }
 # These also show what threads printed since the last of them.
-SHOW_OUTPUT = {"cell"}
+SHOW_OUTPUT = {"cell", "train"}

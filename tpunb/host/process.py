@@ -113,6 +113,9 @@ class WorkerProcess:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 
+    def notify_preemption(self) -> None:
+        self._process.terminate()
+
     async def kill(self) -> None:
         """Ends the worker and what it started. Only an exit reliably frees the chips."""
         self._on_exit = None

@@ -14,7 +14,7 @@ import threading
 from typing import Any
 
 from tpunb.backends import load_backend
-from tpunb.backends.protocol import Backend, Joined
+from tpunb.backends.protocol import Joined
 from tpunb.host import context, frames
 from tpunb.host.activation import Activation
 from tpunb.host.failures import Failures
@@ -31,14 +31,10 @@ from tpunb.wire.peer import portable
 _PR_SET_PDEATHSIG = 1
 
 
-class Worker:
-    backend: Backend
-    guard: Guard
+class Worker(context.Runtime):
     depot: Depot
-    failures: Failures
     info: SliceInfo
     devices: dict[int, Device]
-    rank: int
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.pipe = PipeWriter(bytes.fromhex(settings["mark"]))
@@ -54,7 +50,7 @@ class Worker:
 
     @property
     def is_between_steps(self) -> bool:
-        return len(self._activations) > 1
+        return self.recorder is not None
 
     def run(self) -> None:
         threading.Thread(target=self._listen, name="tpunb-inbox", daemon=True).start()
@@ -74,7 +70,10 @@ class Worker:
         try:
             try:
                 activation.interruptible = True
-                reply = Reply(OPERATIONS[request.op](self, request, **request.args))
+                try:
+                    reply = Reply(OPERATIONS[request.op](self, request, **request.args))
+                finally:
+                    activation.finish()
             finally:
                 activation.interruptible = False
         except BaseException as error:
@@ -132,7 +131,9 @@ class Worker:
         self.failures = Failures(self.backend, self.shell.user_ns)
         self.shell.before_statement = self.guard.interrupts.before_statement
         self.shell.user_ns["tpunb"] = sys.modules["tpunb"]
-        context.worker = self
+        self.hosts = tuple(host.host for host in info.hosts)
+        self.guard.interrupts.listen()
+        context.runtime = self
         return self.backend.guard_launches(self.guard.before_launch) if len(info.hosts) > 1 else None
 
     def on_request(self, request: Request) -> None:
@@ -144,7 +145,7 @@ class Worker:
             self.guard.interrupts.ask(activation, mode)
 
     def on_stack(self) -> Stack:
-        return frames.current_stack() if self._activations or not context.worker else Stack()
+        return frames.current_stack() if self._activations or not context.runtime else Stack()
 
     def on_complete(self, code: str, cursor: int) -> tuple[int, list[str]]:
         return self.shell.complete_code(code, cursor)

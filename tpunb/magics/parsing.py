@@ -139,3 +139,4 @@ def split_names(words: list[str]) -> list[str]:
 
 
 HOSTS = argument("--hosts", "only these hosts, such as 0,2-3", metavar="HOSTS")
+NO_GUARD = switch("--no-guard", "launch programs without the hosts agreeing first")

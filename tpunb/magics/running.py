@@ -9,13 +9,13 @@ from typing import Any
 from IPython.core.error import UsageError
 
 import tpunb
-from tpunb.magics.parsing import HOSTS, argument, flags, magic, split_names, switch
+from tpunb.magics.parsing import HOSTS, NO_GUARD, argument, flags, magic, split_names, switch
 
 
 @magic(
     HOSTS,
     switch("--setup", "remember the cell for %%tpu_restart --replay"),
-    switch("--no-guard", "launch programs without the hosts agreeing first"),
+    NO_GUARD,
     kind="line_cell",
     rest="[CODE]",
 )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 
 class TpunbError(Exception):
@@ -44,3 +45,15 @@ class Interrupted(KeyboardInterrupt):
 
 # Front ends and notebook runners know an interrupt by this name.
 Interrupted.__name__ = "KeyboardInterrupt"
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Turns a failed import into an error that names the extra to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise TpunbError(
+            f"{feature} needs tpunb's `{extra}` extra, as {error.name or error} is missing where it runs. "
+            f'Install it there: pip install ".[{extra}]" in a clone of tpunb.'
+        ) from None

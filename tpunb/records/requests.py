@@ -41,6 +41,10 @@ class Request:
     number: int = 0  # given by the controller; names the cell's file on every host
 
     @property
+    def is_run(self) -> bool:
+        return self.op == "train"
+
+    @property
     def is_cell(self) -> bool:
         return "code" in self.args
 
@@ -62,12 +66,20 @@ class Safety(enum.IntEnum):
 class Offer(NamedTuple):
     """What a rank is about to do, and waits to have agreed."""
 
-    kind: str  # "launch", "step", "gather", "broadcast", or "pause" at a place where it could stop
+    kind: str  # "launch", "step", "gather", "tally", or "pause" at a place where it could stop
     group: tuple[int, ...] | None  # the ranks that must agree; None is all
     identity: Any
     site: Site
     what: str
     payload: Any = None
+
+
+class Boundary(NamedTuple):
+    """What the ranks do between two steps."""
+
+    preempted: bool = False
+    end: bool = False
+    serving: tuple[int, ...] | None = None  # the ranks that first run another request; empty is all
 
 
 class Answer(NamedTuple):

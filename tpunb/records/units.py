@@ -54,3 +54,12 @@ def format_duration(seconds: float | None) -> str:
 
 def count_of(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def format_quantity(value: float, gap: str = "") -> str:
+    """With a metric prefix: `12.3k`."""
+    for prefix in ("", "k", "M", "G", "T", "P", "E"):
+        if abs(value) < 999.5 or prefix == "E":
+            break
+        value /= 1000
+    return f"{value:.3g}{gap}{prefix}"

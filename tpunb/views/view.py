@@ -151,13 +151,18 @@ class View:
     def body_html(self) -> Sequence[object]:
         raise NotImplementedError
 
+    def where(self) -> tuple[str, bool]:
+        """The slice that it is about, and whether that is simulated."""
+        return (self.info.title, self.info.simulated) if self.info else ("", False)
+
     def text(self) -> str:
-        where = f"  [{self.info.title}]" if self.info else ""
-        return f"{self.title()}{where}\n{self.body_text()}".rstrip()
+        name, _ = self.where()
+        return f"{self.title()}{f'  [{name}]' if name else ''}\n{self.body_text()}".rstrip()
 
     def html(self) -> str:
-        where = self.info and (badge(self.info.title, "#f5d76e") if self.info.simulated else muted(self.info.title))
-        heading = element("div", "margin:2px 0 5px", element("b", "margin-right:10px", self.title()), where or "")
+        name, simulated = self.where()
+        where = badge(name, "#f5d76e") if simulated else muted(name)
+        heading = element("div", "margin:2px 0 5px", element("b", "margin-right:10px", self.title()), where)
         style = "font-family:var(--jp-ui-font-family,sans-serif);font-size:13px;line-height:1.45"
         return str.__str__(element("div", style, heading, *self.body_html()))
 

@@ -23,13 +23,13 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
-def _is_key(value: Any) -> bool:
+def is_key(value: Any) -> bool:
     return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 class JaxArray:
     def __init__(self, array: Any) -> None:
-        self._array = private.key_data(array) if _is_key(array) else array
+        self._array = private.key_data(array) if is_key(array) else array
         self.shape: tuple[int, ...] = self._array.shape
         self.dtype: np.dtype = self._array.dtype
 
@@ -128,7 +128,7 @@ def spec_of(sharding: NamedSharding, rank: int = 0) -> Spec:
 
 def layout(leaf: Any) -> Layout:
     shape, abstract = tuple(leaf.shape), not is_array(leaf)
-    packed = not _is_key(leaf) and jax.default_backend() != "cpu"  # a CPU device gives int4 a whole byte
+    packed = not is_key(leaf) and jax.default_backend() != "cpu"  # a CPU device gives int4 a whole byte
     bits = jax.dtypes.itemsize_bits(leaf.dtype) if packed else leaf.dtype.itemsize * 8
     describe = functools.partial(
         Layout, shape, str(leaf.dtype), bits, abstract=abstract, deleted=not abstract and leaf.is_deleted()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import statistics
+import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from types import FrameType
 from typing import Any
@@ -12,9 +14,10 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from tpunb.backends.jax import arrays, private, selftest
-from tpunb.backends.protocol import Backend, DeviceArray, Joined, Program
+from tpunb.backends.jax import arrays, batches, checkpoints, private, selftest
+from tpunb.backends.protocol import Backend, CheckpointStore, DeviceArray, Joined, Program
 from tpunb.records.arrays import MeshInfo, ShardingInfo
+from tpunb.records.errors import TpunbError
 from tpunb.records.hosts import Device
 from tpunb.records.requests import Address
 
@@ -26,6 +29,15 @@ class JaxBackend:
     layout = staticmethod(arrays.layout)
     from_shards = staticmethod(arrays.from_shards)
     is_launching = staticmethod(private.is_launching)
+    batch_stager = staticmethod(batches.batch_stager)
+
+    def __init__(self) -> None:
+        self._compiled, self._thread = 0.0, threading.get_ident()
+        self._spans: deque[tuple[float, float]] = deque(maxlen=10_000)
+        jax.monitoring.register_event_time_span_listener(self._on_span)
+
+    def checkpoint_store(self, directory: str) -> CheckpointStore:
+        return checkpoints.OrbaxStore(directory)
 
     def join(self, ip: str, coordinator: Address, count: int, process_id: int) -> Joined:
         # Naming the TPU makes its failure an error, not a silent run on CPU. Colocated Python needs the CPU.
@@ -33,18 +45,12 @@ class JaxBackend:
             jax.config.update("jax_platforms", "tpu,cpu")
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         if count > 1:
-            with contextlib.suppress(ImportError, AttributeError):
-                private.bind_cpu_collectives(ip)
+            self.listen_only_on(ip)
             host, port = coordinator
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             jax.distributed.initialize(
-                address,
-                count,
-                process_id,
-                cluster_detection_method="deactivate",
-                coordinator_bind_address=address,
-                initialization_timeout=3600,  # the controller keeps the deadline
-            )
+                address, count, process_id, initialization_timeout=3600
+            )  # the controller's is shorter
         rank = jax.process_index()
         devices = tuple(
             Device(
@@ -58,6 +64,38 @@ class JaxBackend:
             for d in jax.local_devices()
         )
         return Joined(rank, f"JAX {jax.__version__}", devices)
+
+    def listen_only_on(self, ip: str) -> None:
+        with contextlib.suppress(ImportError, AttributeError):
+            private.bind_cpu_collectives(ip)
+        initialize = jax.distributed.initialize
+
+        def initialize_quietly(address: str, *args: Any, **options: Any) -> None:
+            jax.distributed.initialize = initialize
+            # JAX would listen on every interface, and ask metadata servers what it has just been told.
+            initialize(
+                address, *args, coordinator_bind_address=address, cluster_detection_method="deactivate", **options
+            )
+
+        jax.distributed.initialize = initialize_quietly
+
+    def place(self) -> tuple[int, int]:
+        return jax.process_index(), jax.process_count()
+
+    def read_later(self, scalar: Any) -> Any:
+        if not arrays.is_array(scalar):
+            raise TpunbError("report() was given a tracer. Return the value from the jitted function, and report that.")
+        return jax.device_put(scalar.addressable_data(0), may_alias=False)
+
+    def compile_seconds(self) -> float:
+        return self._compiled
+
+    def _on_span(self, event: str, start: float, end: float, **details: Any) -> None:
+        if event.startswith("/jax/core/compile/") and threading.get_ident() == self._thread:
+            while self._spans and self._spans[-1][0] >= start:  # traces nest, and end before their parents
+                self._compiled -= self._spans.pop()[1]
+            self._spans.append((start, end - start))
+            self._compiled += end - start
 
     def guard_launches(self, before_launch: Callable[[Program], None]) -> str | None:
         return selftest.install(before_launch)

@@ -1,0 +1,89 @@
+"""Checkpoints as Orbax's CheckpointManager writes them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpunb.backends.jax.arrays import is_array, is_key
+from tpunb.records.errors import TpunbError, needs_extra
+
+
+def _is_local(leaf: Any) -> bool:
+    """Orbax refuses an array that each host has for itself, such as a count that no step has touched yet."""
+    return is_array(leaf) and leaf.is_fully_addressable and jax.process_count() > 1
+
+
+def _to_stored(leaf: Any) -> Any:
+    leaf = jax.random.key_data(leaf) if is_array(leaf) and is_key(leaf) else leaf
+    return np.array(leaf) if _is_local(leaf) else leaf
+
+
+def _to_abstract(leaf: Any) -> Any:
+    if _is_local(leaf) or not (is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
+        return _to_stored(leaf)
+    stored = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
+    if leaf.sharding is None:
+        return np.empty(stored.shape, stored.dtype)
+    return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=leaf.sharding)
+
+
+def _from_stored(path: Any, like: Any, stored: Any) -> Any:
+    if not (is_array(like) or isinstance(like, jax.ShapeDtypeStruct)):
+        return stored
+    if is_key(like):
+        stored = jax.random.wrap_key_data(stored, impl=like.dtype._impl)
+    if stored.shape != like.shape:
+        raise ValueError(
+            f"state{jax.tree_util.keystr(path)} is {list(like.shape)}, and was saved as {list(stored.shape)}"
+        )
+    return stored if is_array(stored) else jax.numpy.asarray(stored, like.dtype)
+
+
+class OrbaxStore:
+    def __init__(self, directory: str) -> None:
+        with needs_extra("train", "tpunb.Checkpoints"):
+            import orbax.checkpoint
+            from etils import epath
+
+            self.directory = epath.Path(directory)
+            self.directory.exists()  # imports the file system's driver
+        self._ocp = orbax.checkpoint
+
+    def open(self, keep: int | None) -> None:
+        options = self._ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        with jax.set_mesh(None):
+            self._manager = self._ocp.CheckpointManager(self.directory, options=options)
+
+    def steps(self) -> list[int]:
+        return sorted(self._manager.all_steps())
+
+    def save(self, step: int, state: Any) -> None:
+        with jax.set_mesh(None):
+            self._manager.save(
+                step, args=self._ocp.args.StandardSave(_boxed(jax.tree.map(_to_stored, state))), force=True
+            )
+
+    def restore(self, step: int, like: Any) -> Any:
+        try:
+            with jax.set_mesh(None):
+                abstract = jax.tree.map(_to_abstract, like)
+                stored = self._manager.restore(step, args=self._ocp.args.StandardRestore(boxed := _boxed(abstract)))
+                return jax.tree_util.tree_map_with_path(
+                    _from_stored, like, stored if boxed is abstract else stored["value"]
+                )
+        except (ValueError, KeyError) as error:
+            raise TpunbError(
+                f"Step {step} in {self.directory} doesn't match the state that was given: {str(error)[:1500]}\n"
+                "Give a state of the structure and shapes that were saved, or choose another directory."
+            ) from None
+
+    def wait(self) -> None:
+        self._manager.wait_until_finished()
+
+
+def _boxed(state: Any) -> Any:
+    """Orbax saves trees, not bare arrays."""
+    return {"value": state} if jax.tree_util.all_leaves([state]) else state

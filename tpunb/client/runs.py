@@ -1,0 +1,58 @@
+"""Finds runs: those stored here, and those that a connection has."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+from tpunb.client import store
+from tpunb.client.run import Run
+from tpunb.client.session import Session
+from tpunb.records.errors import TpunbError
+from tpunb.views.dashboard import RunsView
+
+live: dict[str, Run] = {}  # by id: those that this process is keeping up to date
+
+
+def follow(run: Run, session: Session) -> None:
+    for key in [key for key, other in live.items() if other._session is None]:
+        del live[key]
+    live[run._id] = run
+    session.before_close.append(lambda released: run._abandon() if released else run._copy())
+
+
+def adopt(session: Session) -> None:
+    """Catches up on the runs of a connection that this kernel has come back to."""
+    on_disk = {header["id"]: (path, header) for path, header in store.stored()}
+    for header in session.remote.call("run_headers"):
+        path, stored = on_disk.get(header["id"]) or store.create(header)
+        run = Run(path, stored, session)
+        follow(run, session)
+        run._copy()
+        run._keep_copying()
+
+
+def runs() -> dict[str, Run]:
+    """Every run in this directory's store, by name, oldest first. It needs no connection."""
+    return {header["name"]: live.get(header["id"]) or Run(path, header) for path, header in store.stored()}
+
+
+def find(name: str | None, running: bool = False) -> Run:
+    """Without a name: the run that is going, or else the latest."""
+    known = runs()
+    if name is None:
+        going = [run for run in known.values() if run._session and run.state == "running"]
+        if choices := going or ([] if running else list(known.values())):
+            return choices[-1]
+        raise TpunbError("No run is going." if running else "There are no runs yet. Start one with %%tpu_train.")
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1)
+        remedy = f"Did you mean {close[0]!r}?" if close else "%tpu_runs lists them."
+        raise TpunbError(f"There is no run {name!r} in {store.directory()}. {remedy}")
+    return known[name]
+
+
+def compare(names: Iterable[str]) -> RunsView:
+    """The named runs, overlaid; with no names, a table of all."""
+    chosen = {name: find(name) for name in names}
+    return RunsView({name: (run._load(), run.state) for name, run in (chosen or runs()).items()}, bool(chosen))

@@ -1,0 +1,105 @@
+"""A run that Ray Train schedules. The controller only decides its votes and keeps its log."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Any
+
+from tpunb.analysis.agreement import Agreement, Answers
+from tpunb.analysis.reports import error_for
+from tpunb.analysis.slices import FoundSlice, choose_slice
+from tpunb.cluster import jobs
+from tpunb.cluster.reserve import visible_slices
+from tpunb.control.runs import RunLog
+from tpunb.records.errors import ConnectError, RemoteError
+from tpunb.records.requests import Address, Boundary, Offer, Outcome, Reply
+from tpunb.records.runs import Job
+from tpunb.wire.link import encode
+from tpunb.wire.peer import Peer, portable
+
+_FREE_SECONDS = 5.0  # a slice that was just released takes a moment to show as free
+
+
+async def find_slice(job: Job) -> FoundSlice:
+    """Ray Train would wait for ever for a slice that isn't free."""
+    deadline = time.monotonic() + (job.wanted.timeout or _FREE_SECONDS)
+    while True:
+        slices = await asyncio.to_thread(visible_slices)
+        try:
+            return choose_slice(slices, job.wanted)
+        except ConnectError:
+            if [found.name for found in slices] == [job.own_slice]:
+                raise ConnectError(
+                    f"This notebook holds {job.own_slice}, the cluster's only slice, so the job would wait for ever. "
+                    "Run %tpu_disconnect --release first, or train here with tpu.train."
+                ) from None
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.3)
+
+
+class _Attempt:
+    def __init__(self, count: int) -> None:
+        self.agreement = Agreement(range(count), count)
+        self.voters: dict[int, Peer] = {}
+        self.replies: dict[int, Reply] = {}
+
+    def answer(self, answers: Answers) -> None:
+        for ranks, answer in answers:
+            for rank in ranks:
+                self.voters[rank].write(encode(tuple(answer)))
+
+
+class _WorkerListener:
+    def __init__(self, run: JobRun, attempt: _Attempt, rank: int) -> None:
+        self._run, self._attempt, self._rank = run, attempt, rank
+
+    def on_record(self, _: Peer, entry: dict[str, Any]) -> None:
+        self._run.write(entry)
+
+    def on_offer(self, _: Peer, request_id: str, offer: tuple) -> None:
+        agreement, run = self._attempt.agreement, self._run
+        agreement.at_boundary = lambda preempted: Boundary(preempted, end=run.stop_wanted or run.interrupted)
+        self._attempt.answer(agreement.offer(self._rank, Offer(*offer), time.monotonic()))
+
+    def on_done(self, _: Peer, reply: Reply) -> None:
+        self._attempt.replies[self._rank] = reply
+        self._attempt.answer(self._attempt.agreement.leave(self._rank, reply.failure is None, time.monotonic()))
+
+
+class JobRun(RunLog):
+    def __init__(self, header: dict[str, Any]) -> None:
+        super().__init__(header)
+        self._attempts: dict[str, _Attempt] = {}
+
+    def admit(self, peer: Peer, key: str, rank: int, count: int, is_voter: bool) -> None:
+        if key not in self._attempts:
+            if self._attempts:
+                cause = "Ray Train restarted the workers after a failure."
+                self.write({"type": "attempt", "number": len(self._attempts), "time": time.time(), "cause": cause})
+            self._attempts[key] = _Attempt(count)
+        if is_voter:
+            self._attempts[key].voters[rank] = peer
+        peer.handler = _WorkerListener(self, self._attempts[key], rank)
+
+    async def drive(self, job: Job, found: FoundSlice, controller: Address, secret: bytes) -> None:
+        self.write({"type": "note", "text": f"Handed to Ray Train, for a {found.type.name}."})
+        fitting = asyncio.ensure_future(asyncio.to_thread(jobs.fit, job, found, controller, secret))
+        while not (await asyncio.wait([fitting], timeout=0.25))[0]:
+            for attempt in self._attempts.values():
+                attempt.answer(attempt.agreement.break_cycles())
+        try:
+            result, failure = fitting.result()
+            outcome = Outcome(error=self._explain(failure) if failure else None, value=result)
+        except Exception as error:
+            outcome = Outcome(error=portable(error))
+        self.end(outcome, found.type.hosts)
+
+    def _explain(self, failure: str) -> Any:
+        """The workers' own account, if they gave one; Ray's has its frames and tpunb's."""
+        if self._attempts:
+            last = list(self._attempts.values())[-1]
+            if error := error_for(Outcome(last.replies, last.agreement.divergence), False, len(last.agreement.ranks)):
+                return error
+        return RemoteError(f"Ray Train's job failed: {failure[-4000:]}")

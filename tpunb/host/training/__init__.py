@@ -1,0 +1,1 @@
+"""What a training loop calls on the hosts, under a connection or under Ray Train."""

@@ -1,0 +1,123 @@
+"""`Checkpoints`: when to save, and the checks round the backend's own format."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from typing import Any
+
+from tpunb.host.context import require_runtime
+from tpunb.host.training.collectives import broadcast, tally
+from tpunb.records.errors import TpunbError
+
+_VISIBLE_SECONDS = 3.0  # a network file system may show a new file late
+
+
+class Checkpoints:
+    """Sharded, asynchronous and atomic checkpoints in a directory that all hosts share. All hosts make each call.
+
+    `save` keeps every `every`-th step, and the last `keep` of those stay (all, with None).
+    """
+
+    def __init__(self, dir: str | os.PathLike[str], every: int = 1, keep: int | None = 3) -> None:
+        self._runtime = require_runtime("Checkpoints()")
+        for name, value in (("every", every), ("keep", 1 if keep is None else keep)):
+            if not isinstance(value, int) or value < 1:
+                raise TpunbError(f"Checkpoints' {name} must be a whole number from 1 up, not {value!r}.")
+        path = os.fspath(dir)
+        self.dir, self.every = path if "://" in path else os.path.abspath(os.path.expanduser(path)), every
+        self._store = self._runtime.backend.checkpoint_store(self.dir)
+        self._skipped: tuple[int, Any] | None = None
+        self._save_next = False
+        self._saved: int | None = None
+        self._check_shared()
+        self._store.open(keep)
+        self._enlist()
+
+    def _check_shared(self) -> None:
+        directory, is_first = self._store.directory, self._runtime.rank == 0
+        name = f".tpunb-probe-{uuid.uuid4().hex}"
+        if is_first:
+            try:
+                directory.mkdir(parents=True, exist_ok=True)
+                (directory / name).write_text("")
+            except OSError as error:
+                raise TpunbError(f"Can't write to {self.dir}: {error}. Choose another directory.") from None
+        try:
+            probe = directory / broadcast(name)
+            deadline = time.monotonic() + _VISIBLE_SECONDS
+            while not (seen := probe.exists()) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            answers = tally("Checkpoints()", seen)
+        finally:
+            if is_first:
+                (directory / name).unlink()
+        if False in answers:
+            raise TpunbError(
+                f"The hosts don't share their checkpoint directory: host {answers[False]} can't see a file that host "
+                "0 wrote there, so each would save only its own shards. Use a gs:// path or a shared file system."
+            )
+
+    def _enlist(self) -> None:
+        """Has the running cell tell it of step boundaries, and wait for its save before ending."""
+        enlisted = self._runtime.own_thread("Checkpoints").checkpoints
+        if self not in enlisted:
+            enlisted.append(self)
+
+    @property
+    def steps(self) -> list[int]:
+        """Those that are saved, or being saved."""
+        return self._store.steps()
+
+    def restore(self, state: Any) -> tuple[Any, int]:
+        """The latest checkpoint, sharded as `state` is, and the step to go on from; with none, `(state, 0)`."""
+        self._enlist()
+        self.wait()
+        latest = max(self.steps, default=None)
+        if len(answers := tally("Checkpoints.restore()", latest)) > 1:
+            raise TpunbError(
+                f"The hosts see different latest steps in {self.dir}: {list(answers)}. Run the cell again."
+            )
+        if latest is None:
+            return state, 0
+        restored = self._store.restore(latest, state)
+        self._runtime.note(f"Restored step {latest:,} from {self.dir}.")
+        return restored, latest + 1
+
+    def save(self, step: int, state: Any, force: bool = False) -> bool:
+        """Call it after every step, with the state that the step produced. Returns whether it began a save."""
+        self._enlist()
+        step, urgent = int(step), self._save_next
+        if step == self._saved:
+            return False
+        if not (force or urgent or (step + 1) % self.every == 0):
+            self._skipped = step, state
+            return False
+        if (latest := max(self.steps, default=-1)) >= step:
+            raise TpunbError(
+                f"Can't save step {step}: {self.dir} already has step {latest}. Go on from it, with "
+                "`state, start = checkpoints.restore(state)`, or choose another directory."
+            )
+        if recorder := self._runtime.recorder:  # a run that resumes from here must already have these reports
+            recorder.flush()
+            recorder.urgent = True
+        tally(f"Checkpoints.save({step})", None)
+        self._store.save(step, state)
+        self._saved, self._skipped, self._save_next = step, None, False
+        if urgent:
+            self.wait()
+            self._runtime.note(f"Saved step {step:,} after the preemption notice.")
+        return True
+
+    def wait(self) -> None:
+        """Returns once the save in progress is complete. A cell also waits for that before it ends."""
+        self._skipped = None
+        self._store.wait()
+
+    def at_boundary(self, preempted: bool) -> None:
+        skipped, self._skipped = self._skipped, None  # held no longer, or it would double the state's memory
+        if preempted:
+            self._save_next = True
+            if skipped and not self._runtime.backend.holds_donated(skipped[1]):
+                self.save(*skipped)

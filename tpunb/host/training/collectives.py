@@ -1,0 +1,85 @@
+"""Collectives on Python values. They go through the guard, so a host that skips one causes an error."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from tpunb.host.context import require_runtime
+from tpunb.host.frames import call_site
+from tpunb.records.errors import TpunbError
+from tpunb.records.requests import Offer
+from tpunb.wire.parcels import pack, unpack
+
+_REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "avg": np.mean, "min": np.min, "max": np.max}
+
+
+def _meet(kind: str, what: str, payload: Any) -> Any:
+    runtime = require_runtime(what)
+    activation = runtime.own_thread(what)
+    site = call_site() if activation.request.guard else ()
+    return runtime.guard.agree(activation, Offer(kind, None, what, site, f"tpunb.{what}", payload))
+
+
+def tally(what: str, value: Hashable) -> dict[Any, int]:
+    """The distinct values among the ranks, each with the first rank that gave it."""
+    return _meet("tally", what, value)
+
+
+def _gather(what: str, value: Any, gives: bool = True) -> list[Any]:
+    parcels = _meet("gather", what, pack(value, f"the argument of {what}").copy() if gives else None)
+    return [unpack(parcel, f"the result of {what}") for parcel in parcels if parcel]
+
+
+def barrier() -> None:
+    """Returns once every rank has called it."""
+    tally("barrier()", None)
+
+
+def broadcast(obj: Any = None, src: int = 0) -> Any:
+    """Rank `src`'s `obj`, on every rank."""
+    runtime = require_runtime("broadcast()")
+    if src not in range(len(runtime.hosts)):
+        raise TpunbError(f"There is no rank {src!r} to broadcast from. Choose one from 0 to {len(runtime.hosts) - 1}.")
+    return _gather(f"broadcast(src={src})", obj, gives=runtime.rank == src)[0]
+
+
+def all_gather(obj: Any) -> list[Any]:
+    """Every rank's `obj`, by rank, on every rank."""
+    return _gather("all_gather()", obj)
+
+
+def reduce(value: Any, op: str = "sum") -> Any:
+    """Combines numbers, arrays or pytrees of them across ranks. Arrays come back as NumPy arrays."""
+    if op not in _REDUCTIONS:
+        raise TpunbError(f"There is no reduction {op!r}. Use one of {', '.join(_REDUCTIONS)}.")
+    backend = require_runtime("reduce()").backend
+    leaves: dict[str, np.ndarray] = {}
+
+    def collect(path: str, leaf: Any) -> None:
+        if (array := backend.as_array(leaf)) and not array.is_whole:
+            raise TpunbError(
+                f"reduce(): value{path} spans hosts, so it is already global. Reduce it with the framework."
+            )
+        leaves[path] = np.asarray(leaf)
+        if leaves[path].dtype.kind in "OSUMm":
+            raise TpunbError(f"reduce(): value{path} is a {type(leaf).__name__}. Give numbers, or use all_gather().")
+
+    backend.map_leaves(collect, value)
+    everyone = _gather(f"reduce({op})", leaves)
+    shapes = [{path: leaf.shape for path, leaf in theirs.items()} for theirs in everyone]
+    if odd := [rank for rank, theirs in enumerate(shapes) if theirs != shapes[0]]:
+        raise TpunbError(
+            f"reduce() needs one structure, but rank 0 gave {shapes[0]} and rank {odd[0]} {shapes[odd[0]]}."
+        )
+
+    def combine(path: str, leaf: Any) -> Any:
+        stacked = np.stack([theirs[path] for theirs in everyone])
+        narrow = stacked.dtype.itemsize < 4 and "float" in stacked.dtype.name  # too coarse to add up in
+        result = _REDUCTIONS[op](stacked.astype(np.float32) if narrow else stacked, axis=0)
+        result = result.astype(stacked.dtype) if narrow else result
+        return result.item() if type(leaf) in (bool, int, float, complex) else result
+
+    return backend.map_leaves(combine, value)

@@ -1,0 +1,48 @@
+"""One attempt at a run, on one rank."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from tpunb.host.context import Runtime
+from tpunb.host.training import datasets
+from tpunb.host.training.recorder import Recorder
+from tpunb.records.requests import Request
+from tpunb.records.runs import DatasetSource
+from tpunb.wire.handles import held
+from tpunb.wire.parcels import Parcel, unpack
+
+if TYPE_CHECKING:
+    from tpunb.host.worker import Worker
+
+
+@contextlib.contextmanager
+def recording(runtime: Runtime, send: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    activation = runtime.own_thread("train")
+    runtime.recorder = Recorder(runtime.backend, runtime.rank, runtime.hosts[runtime.rank], send)
+    try:
+        yield
+    finally:
+        recorder, runtime.recorder, runtime.datasets = runtime.recorder, None, {}
+        recorder.close(wait=not activation.forced)
+
+
+def call_loop(function: Parcel) -> Any:
+    """Calls a function of no argument or one, as Ray Train does."""
+    loop, config = unpack(function, "the training function")
+    return loop({} if config is None else config) if inspect.signature(loop).parameters else loop()
+
+
+def train(
+    worker: Worker, request: Request, run: str, sources: dict[str, DatasetSource],
+    code: str | None = None, function: Parcel | None = None,
+) -> None:  # fmt: skip
+    with recording(worker, lambda entry: worker.pipe.send("forward", "record", request.id, entry)):
+        worker.datasets = datasets.attach(worker, sources, worker.shell.user_ns)
+        if function:
+            held[run] = call_loop(function)
+        else:
+            worker.shell.run(code or "", request.filename)

@@ -1,0 +1,245 @@
+"""A run's dashboard, and several runs overlaid."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tpunb.analysis.history import History, Series
+from tpunb.analysis.merge import line_item, merge
+from tpunb.analysis.progress import Figures, figures
+from tpunb.records.hosts import name_hosts
+from tpunb.records.units import format_bytes, format_duration, format_quantity
+from tpunb.views.pages import pieces
+from tpunb.views.view import (
+    MONO,
+    Table,
+    View,
+    badge,
+    callout,
+    element,
+    fold,
+    host_badge,
+    host_colour,
+    line,
+    meter,
+    muted,
+    picture,
+)
+
+_PANELS, _HOST_CURVES, _HOST_ROWS, _NOTES = 12, 16, 8, 6
+_RUN_COLOURS = ("#2f86d6", "#e0862e", "#2fa36b", "#c9579b", "#8a6fd1", "#a8962a", "#2aa3a8", "#a8704a")
+_STYLES = ("-", "--", "-.", ":")
+_ALARM = "#d62f5b"
+
+
+def _distinct(ranks: dict[int, Series]) -> dict[int, list[np.ndarray]]:
+    """Each rank's columns; or only the longest, if the ranks agree as far as each has got."""
+    columns = {rank: series.columns() for rank, series in sorted(ranks.items()) if len(series)}
+    longest = max(columns, key=lambda rank: len(columns[rank][0]), default=None)
+    if longest is None:
+        return {}
+    agree = all(
+        np.array_equal(ours, whole[: len(ours)], equal_nan=True)
+        for theirs in columns.values()
+        for ours, whole in zip(theirs, columns[longest])
+    )
+    return {longest: columns[longest]} if agree else columns
+
+
+def _latest(history: History) -> dict[str, str]:
+    latest = {}
+    for name, ranks in history.metrics.items():
+        if values := sorted(columns[1][-1] for columns in _distinct(ranks).values()):
+            low, high = f"{values[0]:.4g}", f"{values[-1]:.4g}"
+            latest[name] = low if low == high else f"{low} to {high}"
+    return latest
+
+
+def _progress(shown: Figures) -> str:
+    if shown.done is None:
+        return ""
+    return f"{shown.done:,} steps" if shown.stop is None else f"{shown.done:,} of {shown.stop:,} steps"
+
+
+def _where(header: dict[str, Any]) -> str:
+    return ("simulated " if header["simulated"] else "") + header["slice"]
+
+
+class CurveCache:
+    """Keeps the drawing of curves to a small share of the time, as it may share a machine with the run."""
+
+    SHARE = 0.02
+
+    def __init__(self) -> None:
+        self._png: bytes | None = None
+        self._version, self._due = -1, 0.0
+
+    def get(self, history: History, stop: int | None, live: bool) -> bytes | None:
+        if history.version != self._version and (not live or time.monotonic() >= self._due or not self._png):
+            from tpunb.views.curves import Curve, draw_curves
+
+            start = time.thread_time()
+            panels = {}
+            for name, ranks in list(history.metrics.items())[:_PANELS]:
+                distinct = list(_distinct(ranks).items())
+                panels[name] = [
+                    Curve(
+                        columns[0],
+                        columns[1],
+                        host_colour(rank) if distinct[1:] else _RUN_COLOURS[0],
+                        f"host {rank}",
+                        _STYLES[rank % 4 if distinct[1:] else 0],
+                    )
+                    for rank, columns in distinct[:_HOST_CURVES]
+                ]
+            if history.timings:
+                steps, seconds, _, compiling = history.timings[min(history.timings)].columns()
+                panels["step time (ms), without compiling"] = [
+                    Curve(steps[compiling == 0], 1e3 * seconds[compiling == 0], "#7d848d")
+                ]
+            self._png = draw_curves(panels, stop if live else None) if panels else None
+            self._version = history.version
+            self._due = time.monotonic() + min(10, max(1, (time.thread_time() - start) / self.SHARE))
+        return self._png
+
+
+class Dashboard(View):
+    def __init__(self, history: History, state: str, curves: CurveCache, with_output: bool = True) -> None:
+        self.figures = figures(history)
+        self._history, self._state, self._curves, self._with_output = history, state, curves, with_output
+
+    def title(self) -> str:
+        return f"{self._history.header['name']}: {self._state}"
+
+    def where(self) -> tuple[str, bool]:
+        return _where(self._history.header), self._history.header["simulated"]
+
+    def _timing(self) -> str:
+        shown, header = self.figures, self._history.header
+        parts = [_progress(shown) or ("starting" if self._state == "running" and not self._history.metrics else "")]
+        if self._state == "running" and shown.seconds_left is not None:
+            parts.append(f"about {format_duration(math.ceil(shown.seconds_left))} left")
+        elif shown.total_seconds:
+            parts[0] += f" in {format_duration(shown.total_seconds)}"
+        if seconds := shown.step_seconds:
+            parts.append(f"{format_duration(seconds)} a step")
+            if tokens := header.get("tokens_per_step"):
+                parts.append(f"{format_quantity(tokens / seconds)} tokens/s")
+            if flops := header.get("flops_per_step"):
+                parts.append(f"{format_quantity(flops / seconds, ' ')}FLOP/s")
+                if not header["simulated"]:
+                    parts.append(f"{flops / seconds / header['peak_flops']:.1%} of the published peak")
+        if shown.compile_seconds:
+            parts.append(f"{format_duration(shown.compile_seconds)} compiling")
+        return " · ".join(filter(None, parts))
+
+    def _alarms(self) -> list[str]:
+        alarms, shown = [], self.figures
+        if shown.first_nan:
+            alarms.append(f"{shown.first_nan[1]} at step {shown.first_nan[0]:,}.")
+        if shown.stragglers:
+            alarms.append(f"The other hosts wait for {name_hosts(shown.stragglers)}.")
+        end = self._history.end or {}
+        if self._with_output and end.get("state") == "failed":
+            alarms.append(f"{end['error']}: {end['message']}")
+        return alarms
+
+    def _hosts(self) -> Table:
+        waiting, memory = self.figures.waiting, self._history.memory
+        ranks = sorted(waiting.keys() | memory.keys())
+        if len(ranks) > _HOST_ROWS:  # those that wait least are the ones that hold the others up
+            ranks.sort(key=lambda rank: waiting.get(rank, 1))
+        rows = []
+        for rank in ranks:
+            used, capacity = memory.get(rank, (None, None))
+            share = (
+                (f"{waiting[rank]:.0%}", meter(waiting[rank], host_colour(rank)))
+                if rank in waiting
+                else ("unknown", "")
+            )
+            rows.append(
+                (host_badge(rank), *share, format_bytes(used) + (f" of {format_bytes(capacity)}" if capacity else ""))
+            )
+        return Table(("Host", "Waiting", "", "Device memory"), rows, numeric=(1, 3))
+
+    def _output(self) -> str:
+        output = self._history.output if self._with_output else {}
+        items = {rank: [line_item("stdout", text) for text in lines] for rank, lines in output.items()}
+        return "\n".join([text for _, text in pieces(merge(items), self._history.header["ranks"] > 1)][-20:])
+
+    def body_text(self) -> str:
+        latest = ", ".join(f"{name} {value}" for name, value in _latest(self._history).items())
+        hosts = self._hosts().text(_HOST_ROWS) if self._hosts().rows else ""
+        lines = [self._timing(), latest, *self._alarms(), *self._history.notes[-_NOTES:], hosts, self._output()]
+        return "\n".join(filter(None, lines))
+
+    def body_html(self) -> Sequence[object]:
+        shown, history = self.figures, self._history
+        bar = meter(shown.done / shown.stop, _RUN_COLOURS[0], 200) if shown.done is not None and shown.stop else ""
+        latest = [
+            element("span", "margin-right:16px", muted(f"{name} "), element("b", "", value))
+            for name, value in _latest(history).items()
+        ]
+        png = self._curves.get(history, shown.stop, live=self._state == "running")
+        more = len(history.metrics) - _PANELS
+        return [
+            line(bar and element("span", "margin-right:10px", bar), self._timing()),
+            line(*latest),
+            *(callout(element("div", "white-space:pre-wrap", alarm), colour=_ALARM) for alarm in self._alarms()),
+            picture(png, "A curve for each metric") if png else "",
+            line(muted(f"{more} more metrics are recorded and not drawn.")) if more > 0 else "",
+            self._hosts().html(_HOST_ROWS) if self._hosts().rows else "",
+            *(line(muted(note)) for note in history.notes[-_NOTES:]),
+            fold("Last output", element("div", f"{MONO};white-space:pre-wrap", text), is_open=True)
+            if (text := self._output())
+            else "",
+        ]
+
+
+class RunsView(View):
+    """A table of runs; with `overlay`, also their curves on shared axes."""
+
+    def __init__(self, runs: dict[str, tuple[History, str]], overlay: bool) -> None:
+        self._runs, self._overlay = runs, overlay
+
+    def title(self) -> str:
+        return "Runs"
+
+    def _table(self) -> Table:
+        latest = {name: _latest(history) for name, (history, _) in self._runs.items()}
+        metrics = list(dict.fromkeys(metric for values in latest.values() for metric in values))[:5]
+        rows = []
+        for name, (history, state) in self._runs.items():
+            shown, header = figures(history), history.header
+            where = badge(_where(header), "#f5d76e") if header["simulated"] else _where(header)
+            started = time.strftime("%Y-%m-%d %H:%M", time.localtime(header["time"]))
+            values = (latest[name].get(metric, "") for metric in metrics)
+            rows.append((name, state, started, where, _progress(shown), format_duration(shown.step_seconds), *values))
+        return Table(("Run", "State", "Started", "Slice", "Progress", "A step", *metrics), rows, numeric=range(4, 11))
+
+    def body_text(self) -> str:
+        return self._table().text() if self._runs else "There are none yet. Start one with %%tpu_train."
+
+    def body_html(self) -> Sequence[object]:
+        if not self._runs:
+            return [line(self.body_text())]
+        png = self.png() if self._overlay else None
+        return [self._table().html(), picture(png, "The runs' metrics, overlaid") if png else ""]
+
+    def png(self) -> bytes | None:
+        from tpunb.views.curves import Curve, draw_curves
+
+        panels: dict[str, list[Curve]] = {}
+        for position, (name, (history, _)) in enumerate(self._runs.items()):
+            for metric, ranks in history.metrics.items():
+                distinct = _distinct(ranks)
+                for rank, (steps, values) in list(distinct.items())[:1]:
+                    label = f"{name} (host {rank})" if len(distinct) > 1 else name
+                    colour, style = _RUN_COLOURS[position % len(_RUN_COLOURS)], _STYLES[position % len(_STYLES)]
+                    panels.setdefault(metric, []).append(Curve(steps, values, colour, label, style))
+        return draw_curves(dict(list(panels.items())[:_PANELS]), always_legend=True) if panels else None
