@@ -70,3 +70,16 @@ def run_all(page):
 
 def cell(page, source):
     return page.locator(".jp-CodeCell").filter(has=page.locator(".cm-content", has_text=source)).first
+
+
+def start_cell(page, source):
+    """Adds a cell at the end and starts it."""
+    page.evaluate(
+        """source => {
+            const notebook = jupyterapp.shell.currentWidget.content;
+            notebook.model.sharedModel.addCell({cell_type: "code", source, metadata: {trusted: true}});
+            notebook.activeCellIndex = notebook.widgets.length - 1;
+            jupyterapp.commands.execute("notebook:run-cell");
+        }""",
+        source,
+    )

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.lab import CHROMIUM, cell, open_lab, run_all
+from tests.lab import CHROMIUM, cell, open_lab, run_all, start_cell
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.getenv("CI"), reason="no chromium on PATH, or in $CHROMIUM")
 QUICKSTART = Path(__file__).parents[1] / "notebooks" / "01-quickstart.ipynb"
@@ -29,15 +29,19 @@ def test_the_quickstart_in_jupyterlab(tmp_path):
         sharding.get_by_label("Axis").select_option("data")
         expect(sharding).to_contain_text("on hosts 0-3")
 
-        page.evaluate("""() => {
-            const notebook = jupyterapp.shell.currentWidget.content;
-            notebook.activeCellIndex = notebook.widgets.length - 1;
-            notebook.activeCell.model.sharedModel.setSource(
-                `%tpu_sharding {'<img src=x class=injected>$a$': w, 'other': x}`);
-            return jupyterapp.commands.execute('notebook:run-cell');
-        }""")
+        start_cell(page, "%tpu_sharding {'<img src=x class=injected>$a$': w, 'other': x}")
         tree = cell(page, "injected").locator(".jp-OutputArea").first
         expect(tree.locator("table")).to_contain_text("<img src=x class=injected>$a$")
         assert page.locator(".injected, mjx-container").count() == 0
         tree.get_by_label("Leaf").select_option("other")
         expect(tree).to_contain_text("other: float32[1536, 64], P(data, None)")
+
+        start_cell(
+            page,
+            "%%tpu_train --name clicked\nfor i in tpunb.steps(None): tpunb.report(loss=1 / (i + 1)); time.sleep(0.01)",
+        )
+        training = cell(page, "--name clicked")
+        expect(training.locator("img[alt^='A curve']")).to_be_visible()
+        training.get_by_role("button", name="Stop").click()
+        expect(training).to_contain_text("clicked: stopped")
+        expect(training.get_by_role("button", name="Stop")).to_have_count(0)

@@ -36,7 +36,7 @@ assert state["w"].sharding == like["w"].sharding and state["key"] == jax.random.
     here = jax.sharding.SingleDeviceSharding(jax.devices()[0])  # plain Orbax, in one process
     like = {
         "w": jax.ShapeDtypeStruct((8, 8), np.float32, sharding=here),
-        "n": np.int32(0),
+        "n": np.zeros((), np.int32),
         "key": np.zeros(2, np.uint32),
         "rate": 0.0,
     }

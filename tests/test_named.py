@@ -2,6 +2,7 @@
 
 import psutil
 
+import tpunb
 from tests.support import PRELUDE, Kernel, survivors, wait_until
 from tpunb.cluster.local import LocalCluster
 
@@ -14,9 +15,16 @@ def test_a_named_simulation_survives_its_kernel_and_is_released_when_idle():
         processes = psutil.Process(cluster.node_pids[0]).parent().children(recursive=True)
         assert "in use by another notebook" in second.run("%tpu_connect --name test-named", fails=True).traceback
 
+        first.run(
+            "%%tpu_train --name survivor --background\nfor step in tpunb.steps(None): tpunb.report(n=step); time.sleep(0.01)"
+        )
         first.process.kill()
         assert "Reattached" in second.run("%tpu_connect --name test-named").text
         assert second.run("%tpu int(x.sum())").lines == ["[hosts 0-1] 2016"]
+        assert "survivor: stopped" in second.run("%tpu_stop").text
+        last = int(second.run("%tpu_pull step").text)
+        assert f"{last + 1} steps" in second.run("%tpu_watch survivor").text
+        assert [row["n"] for row in tpunb.runs()["survivor"].metrics if row["host"] == 1] == list(range(last + 1))
 
         third.run("%tpu_connect --name test-named --takeover")
         assert "has taken this connection over" in second.run("%tpu x = None", fails=True).traceback

@@ -19,6 +19,12 @@ EXPECTED = {
         r"\] (\d+) steps; w is \1\.0",
         "SIGSEGV",
     ],
+    "04-training": [
+        r"first: interrupted",
+        r"\[hosts 0-1\] lowered the rate before step 2",
+        r"300 of 300 steps[^\n]*\nloss [12]\.",
+        r"kept: \[299\]",
+    ],
     "03-seeing": [r"layers\[0-5\]\.experts", r"layers\[3\]\.attention has NaN on devices", "embedding is replicated"],
 }
 
@@ -27,6 +33,7 @@ EXPECTED = {
 def test_notebook(path, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    monkeypatch.delenv("TPUNB_RUNS")
     notebook = nbformat.read(path, 4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "commit notebooks without outputs"
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}, store_widget_state=False).execute()

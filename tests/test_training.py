@@ -1,6 +1,8 @@
 """Runs, host collectives and batches on a live slice."""
 
+from pathlib import Path
 
+import nbformat
 import numpy as np
 import pytest
 
@@ -220,3 +222,22 @@ whole = sorted(row["id"] for row in tpunb.dataset("test").iter_rows())
         assert np.shape(epoch) == (4, 2, 10) and len(np.unique(epoch)) == 80
     assert tpu.eval("whole") == [list(range(103))] * 4
     assert "23 of 103 rows are dropped" in repr(run.dashboard())
+
+
+def test_the_transformers_losses_match_one_process(tpu):
+    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks" / "04-training.ipynb", 4)
+    model = next(cell.source for cell in notebook.cells if "class Transformer" in cell.source).partition("\n")[2]
+    alone = {}
+    exec(model.replace("np.array(jax.devices()).reshape(-1, 2)", "np.array(jax.devices()[:1]).reshape(1, 1)"), alone)
+    expected = []
+    for step in range(5):
+        alone["state"], loss, _ = alone["train_step"](alone["state"], alone["rows_of"](step), alone["rate"])
+        expected.append(float(loss))
+    tpu.run(model.replace('Mesh(np.array(jax.devices()).reshape(-1, 2), ("data", "model"))', "blocks"))
+    run = tpu.train("""
+batches = batches_from(0)
+for step in tpunb.steps(5):
+    state, loss, _ = train_step(state, next(batches), rate)
+    tpunb.report(loss=loss)
+""")
+    np.testing.assert_allclose(column(run, "loss", 1), expected, rtol=1e-4)

@@ -18,7 +18,7 @@ def _is_local(leaf: Any) -> bool:
 
 def _to_stored(leaf: Any) -> Any:
     leaf = jax.random.key_data(leaf) if is_array(leaf) and is_key(leaf) else leaf
-    return np.array(leaf) if _is_local(leaf) else leaf
+    return np.array(leaf) if _is_local(leaf) or isinstance(leaf, np.generic) else leaf
 
 
 def _to_abstract(leaf: Any) -> Any:

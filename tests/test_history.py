@@ -1,0 +1,88 @@
+"""Stored runs, without a cluster."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tpunb
+from tpunb.analysis.history import downsample
+from tpunb.analysis.progress import figures
+from tpunb.client import runs, store
+
+# Version 1, as written. Every later release must read it.
+VERSION_1 = """\
+{"format":"tpunb-run","version":1,"id":"ab","name":"old","time":1.0,"slice":"v6e-16","simulated":false,"ranks":1,"peak_flops":1e15,"tokens_per_step":null,"flops_per_step":1e14}
+{"type":"loop","start":0,"stop":4,"host":0,"rank":0}
+{"type":"metrics","step":[0,1,2],"time":[1.0,2.0,3.0],"values":{"loss":[9.0,8.0,70.0]},"host":0,"rank":0}
+{"type":"attempt","number":1,"time":4.0,"cause":"Lost host 0."}
+{"type":"loop","start":2,"stop":4,"host":0,"rank":0}
+{"type":"metrics","step":[2,3],"time":[5.0,6.0],"values":{"loss":[7.0,NaN]},"host":0,"rank":0}
+{"type":"steps","step":[2,3],"seconds":[9.0,0.25],"waiting":[0,0],"compiling":[8.0,0],"host":0,"rank":0}
+{"type":"end","time":7.0,"state":"finished"}
+"""
+
+
+@pytest.fixture(autouse=True)
+def directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("TPUNB_RUNS", str(tmp_path))
+    return tmp_path
+
+
+def test_version_1_opens_whole(directory):
+    (directory / "old.jsonl").write_text(VERSION_1)
+    run = tpunb.runs()["old"]
+    assert run.state == "finished"
+    np.testing.assert_array_equal(run.to_pandas()[["step", "loss"]], [[0, 9], [1, 8], [2, 7], [3, np.nan]])
+    np.testing.assert_array_equal(run._load().metrics["loss"][0].columns()[1], [9, 8, 7, np.nan])
+    shown = figures(run._load())
+    assert (shown.done, shown.step_seconds, shown.compile_seconds, shown.first_nan) == (
+        4,
+        0.25,
+        8,
+        (3, "loss became NaN"),
+    )
+    assert "400 TFLOP/s · 40.0% of the published peak" in repr(run.dashboard())
+    assert "<img" in runs.compare(["old"]).html()
+
+
+def test_a_file_cut_anywhere_opens_with_every_whole_line(directory):
+    header, first_metrics = VERSION_1.index("\n") + 1, VERSION_1.index('{"type":"attempt')
+    for size in range(header, len(VERSION_1) - 1):
+        (directory / "old.jsonl").write_text(VERSION_1[:size])
+        run = tpunb.runs()["old"]
+        assert run.state == "unfinished" and "old" in repr(run.dashboard())
+        assert size < first_metrics or [row["loss"] for row in run.metrics[:2]] == [9, 8]
+
+
+def test_a_file_that_is_not_a_run_or_is_newer_hides_no_other(directory, capsys):
+    (directory / "old.jsonl").write_text(VERSION_1)
+    (directory / "junk.jsonl").write_bytes(b"\xff[1]")
+    (directory / "new.jsonl").write_text(VERSION_1.replace('"version":1', '"version":99'))
+    assert list(tpunb.runs()) == ["old"]
+    assert "format version 99" in (errors := capsys.readouterr().err) and "junk.jsonl is not a tpunb run" in errors
+    with pytest.raises(tpunb.TpunbError, match="Did you mean 'old'"):
+        runs.find("olf")
+
+
+@pytest.mark.parametrize("name", ["../escape", "a/b", "<b>$x$</b>", "é"])
+def test_any_name_stays_inside_the_store_and_stays_text(directory, name):
+    header = json.loads(VERSION_1.partition("\n")[0]) | {"name": name}
+    paths = [store.create(header)[0] for _ in range(2)]
+    assert {path.parent for path in paths} == {directory} and set(tpunb.runs()) == {name, f"{name}-2"}
+    with paths[0].open("a") as file:
+        file.write(VERSION_1.partition("\n")[2].replace("loss", "<b>$\\\\bad{$"))
+    assert "<b>$" not in tpunb.runs()[name].dashboard().html() + runs.compare([name]).html()
+
+
+@given(st.integers(1, 50_000), st.integers(0, 10**6))
+def test_downsampling_keeps_spikes(count, seed):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=count)
+    values[rng.integers(count, size=3)] = np.nan
+    values[spike := rng.integers(count)] = 1e6
+    steps, kept = downsample(np.arange(count), values, 100)
+    assert len(kept) <= 202 and spike in steps and np.nanmin(kept) == np.nanmin(values)
+    assert (np.diff(steps) > 0).all() and steps[-1] == count - 1
