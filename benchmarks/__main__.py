@@ -1,4 +1,5 @@
-from benchmarks import cells, guard
+from benchmarks import cells, guard, training
 
 cells.main()
 guard.main()
+training.main()

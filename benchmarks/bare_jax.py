@@ -22,12 +22,11 @@ for line in sys.stdin:
 
 
 @contextlib.contextmanager
-def bare_jax(tpu):
+def bare_jax(pull):
     """Gives a function that runs code in every process, and returns the first one's `seconds`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    env, niceness = tpu.pull("dict(__import__('os').environ), __import__('os').nice(0)")
-    hosts = len(tpu.info.hosts)
+    env, niceness, hosts = pull("dict((os := __import__('os')).environ), os.nice(0), tpunb.host_count()")
     with contextlib.ExitStack() as stack:
         options = {"env": env, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         commands = (

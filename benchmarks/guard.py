@@ -11,7 +11,8 @@ import time, psutil, jax, jax.numpy as jnp
 rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P("all"))
 ones = jax.jit(lambda *shape: jnp.ones(shape), static_argnums=(0, 1), out_shardings=rows)
 states = {count: [ones(16, 2) for _ in range(count)] for count in (1, 300)}
-touch = jax.jit(lambda state: [state[0] + 1, *state[1:]], donate_argnums=0)
+local = jax.jit(lambda state: [state[0] + 1, *state[1:]], donate_argnums=0)
+reducing = jax.jit(lambda state: [state[0] - state[0].mean(), *state[1:]], donate_argnums=0)
 w = ones(1024, 256)
 @jax.jit(donate_argnums=0)
 def step(w, rounds):
@@ -20,27 +21,27 @@ def step(w, rounds):
 """
 LAUNCHES = """
 start = time.perf_counter()
-for _ in range({times}): states[{count}] = touch(states[{count}])
+for _ in range({times}): states[{count}] = {program}(states[{count}])
 jax.block_until_ready(states[{count}])
 seconds = (time.perf_counter() - start) / {times}
 """
 STEPS = """
 start = time.perf_counter()
-for _ in range(10): w, loss = step(w, {rounds})
+for _ in range({times}): w, loss = step(w, {rounds})
 loss.block_until_ready()
-seconds = (time.perf_counter() - start) / 10
+seconds = (time.perf_counter() - start) / {times}
 """
 
 
 def rounds_for_100_ms(bare):
     rounds = 20
     for _ in range(4):
-        rounds = max(1, round(rounds * 0.1 / bare(STEPS.format(rounds=rounds))))
+        rounds = max(1, round(rounds * 0.1 / bare(STEPS.format(rounds=rounds, times=10))))
     return rounds
 
 
 def measure(kind):
-    with tpunb.connect(simulate=kind) as tpu, bare_jax(tpu) as bare:
+    with tpunb.connect(simulate=kind) as tpu, bare_jax(tpu.pull) as bare:
         tpu.run(SETUP)
         bare(SETUP)
         hosts = len(tpu.info.hosts)
@@ -52,14 +53,17 @@ def measure(kind):
             report(f"{title}, {hosts} hosts", seconds)
             print(f"  added: {(seconds['tpunb'] - seconds['bare JAX']) * 1e3:.2f} ms")
 
-        compare("A launch with 1 array", LAUNCHES.format(count=1, times=500), 9)
-        compare("A launch with 300 arrays", LAUNCHES.format(count=300, times=40), 9)
-        compare("A 100 ms step", STEPS.format(rounds=rounds_for_100_ms(bare)), 11)
+        for program, kind in (("reducing", "an all-reduce"), ("local", "no collective")):
+            for count, times in ((1, 200), (300, 40)):
+                code = LAUNCHES.format(program=program, count=count, times=times)
+                compare(f"A launch with {kind} and {count} arrays", code, 11)
+        rounds = rounds_for_100_ms(bare)
+        compare("A 100 ms step", STEPS.format(rounds=rounds, times=10), 15)
         if hosts == 2:
             memory = f"[psutil.Process(pid).memory_info().rss for pid in (None, {tpu._session.controller_pid})]"
-            tpu.run(LAUNCHES.format(count=1, times=5000))
+            tpu.run(LAUNCHES.format(program="local", count=1, times=5000))
             before = tpu.pull(memory)
-            tpu.run(LAUNCHES.format(count=1, times=100_000))
+            tpu.run(LAUNCHES.format(program="local", count=1, times=100_000))
             worker, controller = ((after - start) / 2**20 for start, after in zip(before, tpu.pull(memory)))
             print(f"\n100,000 launches: a worker grew by {worker:.1f} MiB, and the controller by {controller:.1f} MiB")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import math
 import weakref
 from collections.abc import Callable
@@ -80,10 +81,8 @@ class _CheckingLayout:
         from jax._src.lib import xla_client
 
         self.vote = vote
-        self._impossible = xla_client.Layout([1, 1])
-
-    def _to_xla_layout(self, dtype: Any) -> Any:
-        return self._impossible
+        # It is called for every input of every launch, so it has no Python frame.
+        self._to_xla_layout = functools.partial(next, itertools.repeat(xla_client.Layout([1, 1])))
 
 
 class LaunchHooks:
@@ -106,8 +105,8 @@ class LaunchHooks:
             self._patch(pxla.MeshExecutable, "create_cpp_call", self._create_cpp_call)
             self._patch(pjit, "_get_fastpath_data", self._fastpath_data)
             if self._check_inputs:
-                self._undo.append((pxla, "shard_args", pxla.shard_args))
-                pxla.shard_args = _checking(pxla.shard_args)
+                self._undo += [(pxla, name, getattr(pxla, name)) for name in ("cc_shard_arg", "shard_args")]
+                pxla.cc_shard_arg, pxla.shard_args = _checking(pxla.cc_shard_arg, pxla.shard_args)
         except AttributeError:
             self.remove()
             raise
@@ -224,18 +223,26 @@ class LaunchHooks:
         return data._replace(in_device_local_layouts=layouts)
 
 
-def _checking(shard_args: Callable[..., Any]) -> Callable[..., Any]:
+def _checking(shard_arg: Callable[..., Any], shard_args: Callable[..., Any]) -> tuple[Any, Any]:
+    """Both are hooked, since a function that was jitted earlier holds the first as it was."""
+
+    @functools.wraps(shard_arg)
+    def check(array: Any, sharding: Any, layout: Any) -> Any:
+        if type(layout) is not _CheckingLayout:
+            return shard_arg(array, sharding, layout)
+        if array.is_deleted():
+            raise _deleted(array)
+        if layout.vote:
+            layout.vote()
+        return array
+
     @functools.wraps(shard_args)
     def check_or_shard(shardings: Any, layouts: Any, copies: Any, args: Any, *rest: Any, **options: Any) -> Any:
-        if not layouts or type(layouts[0]) is not _CheckingLayout:
-            return shard_args(shardings, layouts, copies, args, *rest, **options)
-        if args[0].is_deleted():
-            raise _deleted(args[0])
-        if layouts[0].vote:
-            layouts[0].vote()
-        return args
+        if layouts and type(layouts[0]) is _CheckingLayout:
+            return [check(args[0], None, layouts[0])]
+        return shard_args(shardings, layouts, copies, args, *rest, **options)
 
-    return check_or_shard
+    return check, check_or_shard
 
 
 def _deleted(array: Any) -> RuntimeError:
