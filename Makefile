@@ -9,7 +9,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.lab: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[lab,train]'
+	$(BIN)/python -m pip install --quiet -e '.[lab,train,tpu]'
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
@@ -34,7 +34,7 @@ NEWER_PYTHON ?= python3.12
 test-newest-jax:
 	test -x .venv-newest/bin/python || $(NEWER_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade -e '.[train,tpu,test]' jax
-	.venv-newest/bin/pytest tests/test_guard.py tests/test_interrupts.py
+	.venv-newest/bin/pytest tests/test_guard.py tests/test_interrupts.py tests/test_hlo.py tests/test_collectives.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks

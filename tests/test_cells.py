@@ -24,6 +24,22 @@ def test_a_collective_prints_its_value_and_no_chatter(kernel):
     assert kernel.run("%tpu print(float(x.sum()), float(x.sum(0).max()))").lines == ["[hosts 0-3] 2016.0 280.0"]
 
 
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("%%capture\n1 / 0", "ZeroDivisionError"),
+        ("%%capture\n1 +", "SyntaxError"),
+        ("open(f'bad{host}.py', 'w').write('1 / 0')\n%run bad{host}.py\nprint('went on')", "ZeroDivisionError"),
+        ("import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass Cold(Exception): pass\nraise Cold", "Cold"),
+        ("import weakref\ndead = weakref.proxy(lambda: 0)\ndead()", "ReferenceError"),
+    ],
+)
+def test_awkward_errors_fail_the_cell_and_spare_the_host(kernel, code, error):
+    cell = kernel.run(f"%%tpu\n{code}", fails=True)
+    assert cell.error["ename"] == "RemoteError" and error in cell.traceback and "went on" not in cell.text
+    kernel.run("%tpu dead = None")
+
+
 def test_hosts_selects_by_process_index_not_worker_id(kernel):
     cell = kernel.run("%%tpu --hosts 0,2-3\nprint(jax.process_index(), os.environ['TPU_WORKER_ID'] == str(host))")
     assert cell.lines == ["[host 0] 0 False", "[host 2] 2 False", "[host 3] 3 False"]

@@ -64,6 +64,19 @@ array, _ = bare.restore(y)
     assert (tpu.pull("net.w[...]") == X).all() and (tpu.pull("array") == X).all()
 
 
+def test_a_second_manager_spares_a_save_in_flight_and_values_that_differ_are_refused(tpu, tmp_path):
+    tpu.run(f"""
+writer = tpunb.Checkpoints("{tmp_path}")
+writer.save(0, {{"w": x}})
+reader = tpunb.Checkpoints("{tmp_path}")
+writer.save(1, {{"w": y}})
+state, start = reader.restore({{"w": x}})
+""")
+    assert sorted(os.listdir(tmp_path)) == ["0", "1"] and (tpu.pull("state['w']") == 100 * X).all()
+    with pytest.raises(tpunb.RemoteError, match=r"state\['seen'\] differs between rank 0 and rank 2"):
+        tpu.run("writer.save(2, {'w': x, 'seen': np.array([host // 2])})")
+
+
 def test_a_directory_that_the_hosts_do_not_share_is_caught(tpu, tmp_path):
     with pytest.raises(tpunb.RemoteError, match="don't share their checkpoint directory: host 3"):
         tpu.run(f"tpunb.Checkpoints('{tmp_path}/' + str(host == 3))")

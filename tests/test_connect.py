@@ -138,13 +138,19 @@ def test_a_default_simulation_is_private_and_ends_with_its_kernel(cluster, tmp_p
         wait_until(lambda: not survivors(processes), 10)
 
 
-def test_a_single_host_needs_no_agreement_and_still_stops_safely(capsys):
+def test_a_single_host_needs_no_agreement_and_still_stops_safely(capsys, tmp_path):
     with tpunb.connect(simulate="v5e-8") as tpu:
         tpu.run(SETUP + "print(jax.device_count(), jax.process_count())")
         assert capsys.readouterr().out == "8 1\n"
         assert tpu.eval("hasattr(jax._src.pjit._get_fastpath_data, '__wrapped__')") == [False]
         for seed, shape in enumerate(["late assignment", "inside a function", "eager nnx"]):
             trial(tpu, shape, seed)
+        tpu.run(f"""
+(checkpoints := tpunb.Checkpoints("{tmp_path}")).save(0, saved := {{"n": jnp.int32(3), "w": state["w"]}})
+jax.jit(lambda s: s["n"] * s["w"])(checkpoints.restore(saved)[0])
+""")
+        with refused("with other settings"):
+            tpunb.connect(accelerator="v5e-8")
 
 
 def test_a_lost_node_is_reported_and_replaced_also_over_ray_client(monkeypatch):

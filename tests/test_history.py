@@ -86,3 +86,16 @@ def test_downsampling_keeps_spikes(count, seed):
     steps, kept = downsample(np.arange(count), values, 100)
     assert len(kept) <= 202 and spike in steps and np.nanmin(kept) == np.nanmin(values)
     assert (np.diff(steps) > 0).all() and steps[-1] == count - 1
+
+
+def test_a_warm_up_loop_in_a_retry_cancels_nothing(directory):
+    retry = '{"type":"loop","start":2'
+    (directory / "old.jsonl").write_text(
+        VERSION_1.replace(retry, '{"type":"loop","start":0,"stop":2,"rank":0}\n' + retry)
+    )
+    run = tpunb.runs()["old"]
+    assert (
+        [row["loss"] for row in run.metrics[:3]]
+        == run._load().metrics["loss"][0].columns()[1][:3].tolist()
+        == [9, 8, 7]
+    )

@@ -87,3 +87,16 @@ def test_a_second_interrupt_does_not_wait(tpu, interrupt, tmp_path_factory):
     assert "host 1: running" in message and "holds the GIL" in message and "%tpu_restart" in message
     ((place, hosts),) = [(place, hosts) for place, hosts in groups.items() if place != "idle"]
     assert hosts == [1] and "line 2" in place and "PyDLL" in place
+
+
+def test_hosts_that_a_blocked_one_waits_for_are_let_through(tpu, interrupt, tmp_path_factory):
+    os.mkfifo(fifo := tmp_path_factory.mktemp("fifo") / "fifo")
+    code = f"""
+import ctypes
+(ready(), time.sleep(0.15 * (host != 0)))
+ctypes.CDLL(None).system({{0: b'cat {fifo}', 1: b'echo > {fifo}'}}.get(host, b':'))
+after = True
+"""
+    tpu.run("after = False")
+    interrupt(code, 0.02)
+    assert tpu.eval("after") == [False] * 4

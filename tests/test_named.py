@@ -19,6 +19,7 @@ def test_a_named_simulation_survives_its_kernel_and_is_released_when_idle():
             "%%tpu_train --name survivor --background\nfor step in tpunb.steps(None): tpunb.report(n=step); time.sleep(0.01)"
         )
         first.process.kill()
+        assert "other settings" in second.run("%tpu_connect --name test-named --env A=1", fails=True).traceback
         assert "Reattached" in second.run("%tpu_connect --name test-named").text
         assert second.run("%tpu int(x.sum())").lines == ["[hosts 0-1] 2016"]
         assert "survivor: stopped" in second.run("%tpu_stop").text
@@ -28,7 +29,7 @@ def test_a_named_simulation_survives_its_kernel_and_is_released_when_idle():
 
         third.run("%tpu_connect --name test-named --takeover")
         assert "has taken this connection over" in second.run("%tpu x = None", fails=True).traceback
-        second.run("%tpu_disconnect --release")
+        assert "stays up" in second.run("%tpu_disconnect --release").text
         assert third.run("%tpu int(x.sum())").lines == ["[hosts 0-1] 2016"]
 
         assert "stays up" in third.run("%tpu_disconnect").text

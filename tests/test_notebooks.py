@@ -25,10 +25,17 @@ EXPECTED = {
         r"300 of 300 steps[^\n]*\nloss [12]\.",
         r"kept: \[299\]",
     ],
+    "05-planning": [
+        r"line 27: hidden = ",
+        "The smallest that fits is",
+        r"v5e-8 .* no",
+        r"Plan for v5p-128 \(4x4x4\): it fits",
+    ],
     "03-seeing": [r"layers\[0-5\]\.experts", r"layers\[3\]\.attention has NaN on devices", "embedding is replicated"],
 }
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))

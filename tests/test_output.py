@@ -106,3 +106,11 @@ def test_the_pipe_keeps_messages_and_native_bytes_in_order(writes, chunk):
         while data := file.read(chunk):
             got += b"".join(b"<" + part[0] + b">" if kind == pipe.MESSAGE else part for kind, part in reader.feed(data))
     assert got == b"".join(b"<" + data + b">" if is_message else data for is_message, data in writes) + b"<end>"
+
+
+def test_only_clocks_and_native_chatter_are_ignored():
+    assert merged(["ids [0, 1]"], ["ids [2, 3]"]) == [([0], "ids [0, 1]"), ([1], "ids [2, 3]")]
+    bars = [[tqdm.format_meter(5, 9, seconds, unit=" rows")] for seconds in (0.1, 4000)]
+    assert [ranks for ranks, _ in merged(*bars)] == [[0, 1]]
+    python, native = (f"I1225 08:00:00.1 77 train.{kind}:3] hello\n" for kind in ("py", "cc"))
+    assert ChatterFilter().strip(python + native) == python

@@ -108,3 +108,18 @@ def test_the_log_keeps_its_end(writes, start):
         log.write(data)
     offset, data = log.read(start, 1000)
     assert data == everything[offset:] and offset <= max(start, len(everything) - 50)
+
+
+def test_a_cell_with_several_setup_calls_keeps_them_all_and_no_import_is_lost():
+    cells = []
+    for call in [("a", "1", 0), ("b", "1", 1), ("c", "1", 2), ("z", "2", 0), ("A", "1", 0), ("B", "1", 1)]:
+        cells = remember(cells, SetupCell(*call[:2], part=call[2]))
+    assert [cell.code for cell in cells] == ["A", "B", "z"]
+    assert len(remember([SetupCell("import os\nn = 1")], SetupCell("n = 2"))) == 2
+
+
+def test_a_full_disk_does_not_break_the_log(monkeypatch):
+    with open("/dev/full", "wb", buffering=0) as full:
+        monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: full)
+        (log := Logbook()).write(b"lost")
+    assert log.end == 0

@@ -1,5 +1,6 @@
 """Runs, host collectives and batches on a live slice."""
 
+import gc
 from pathlib import Path
 
 import nbformat
@@ -140,6 +141,17 @@ def test_a_run_without_steps_can_be_stopped_and_a_background_error_is_kept(tpu):
     assert tpu.train("time.sleep(600)", background=True).stop().state == "stopped"
     with pytest.raises(tpunb.DivergenceError, match="hosts 0-2: finished"):
         tpu.train("for step in tpunb.steps(2 + (host == 3)): pass", background=True).wait()
+
+
+def test_stop_ends_a_loop_over_epochs(tpu):
+    run = tpu.train("while True:\n    for step in tpunb.steps(5): tpunb.report(n=1)", background=True)
+    wait_until(lambda: run.metrics)
+    assert run.stop(wait=False).wait(60).state == "stopped"
+
+
+def test_a_dropped_run_frees_its_result(tpu):
+    tpu.train(lambda: __import__("jax").numpy.ones(2**20))
+    wait_until(lambda: gc.collect() >= 0 and not any("handles" in name for name in tpu.memory().variables))
 
 
 def test_host_collectives(tpu):

@@ -97,3 +97,13 @@ def test_a_deleted_array_is_named(tpu):
 def test_bad_input(tpu, act, message):
     with pytest.raises(tpunb.TpunbError, match=message):
         act(tpu)
+
+
+def test_a_class_that_comes_home_keeps_its_methods(tpu):
+    class Local:
+        def method(self):
+            return 1
+
+    original = Local.method
+    tpu.push({"thing": Local()})
+    assert type(tpu.pull("thing")) is Local and Local.method is original

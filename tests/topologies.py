@@ -7,17 +7,7 @@ import sys
 
 from tpunb.records.generations import parse_type
 from tpunb.records.hosts import Device, Host, SliceInfo
-
-OFFLINE = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v4-8",
-    "TPU_WORKER_ID": "0",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
-    "TPU_LOG_DIR": "disabled",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-}
+from tpunb.wire.scratch import OFFLINE
 
 
 def slice_info(name):

@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that loading the extension is quick and a host loads no client.
 _HOMES = {
-    "tpunb.client.connect": ("connect", "current"),
+    "tpunb.client.connect": ("connect", "current", "plan"),
     "tpunb.client.colocated": ("colocated",),
     "tpunb.client.jobs": ("submit",),
     "tpunb.client.run": ("Run",),

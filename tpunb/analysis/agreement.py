@@ -108,6 +108,10 @@ class Agreement:
             needs = {group: needed - free for group, needed in needs.items() if group not in free}
         return self._refuse("cycle") if needs else []
 
+    def let_catch_up(self, statement: int) -> Answers:
+        """Resumes paused ranks that aren't past a rank that is blocked in `statement`, perhaps waiting for them."""
+        return self._resume([rank for rank, offer in self.paused.items() if offer.identity[0] <= statement])
+
     def stop(self) -> Answers:
         """Stops every rank at its next offer, wherever that is."""
         self._stopping = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -34,16 +35,40 @@ def check_header(header: dict[str, Any], where: str) -> None:
         raise TpunbError(f"{where} has format version {header['version']}, and this tpunb reads {VERSION}. Upgrade it.")
 
 
+class _Reruns:
+    """Finds the spans of steps that a retry runs again. A loop that reports nothing, as a warm-up, is none."""
+
+    def __init__(self) -> None:
+        self._loops: dict[tuple[int, float], bool] | None = None  # of this retry, and whether each has reported
+
+    def begun_by(self, entry: dict[str, Any]) -> list[tuple[int, float]]:
+        kind, loops = entry.get("type"), self._loops
+        if kind == "attempt":
+            self._loops = {}
+        elif kind == "loop" and loops is not None:
+            loops.setdefault(_span(entry), False)
+        elif kind == "metrics" and loops:
+            begun = [(a, b) for (a, b), seen in loops.items() if not seen and any(a <= n < b for n in entry["step"])]
+            loops.update(dict.fromkeys(begun, True))
+            return begun
+        return []
+
+
+def _span(loop: dict[str, Any]) -> tuple[int, float]:
+    return loop["start"], math.inf if loop["stop"] is None else loop["stop"]
+
+
 def rows(log: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """Every report. A retry replaces those of the steps that it runs again."""
     earlier: list[dict[str, Any]] = []
     current: list[dict[str, Any]] = []
+    reruns = _Reruns()
     for entry in log:
         kind = entry.get("type")
+        for start, stop in reruns.begun_by(entry):
+            earlier = [row for row in earlier if not start <= row["step"] < stop]
         if kind == "attempt":
             earlier, current = earlier + current, []
-        elif kind == "loop" and earlier:
-            earlier, current = [], [row for row in earlier if row["step"] < entry["start"]] + current
         elif kind == "metrics":
             names, who = list(entry["values"]), {"host": entry["host"], "rank": entry["rank"]}
             current += (
@@ -73,11 +98,12 @@ class Series:
     def begin_attempt(self) -> None:
         self._settled = len(self)
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, start: int, stop: float) -> None:
         if self._settled:
             columns = self.columns()
-            keep = (columns[0] < step) | (np.arange(len(self)) >= self._settled)
-            self._columns, self._settled = [array("d", column[keep].tobytes()) for column in columns], 0
+            drop = (start <= columns[0]) & (columns[0] < stop) & (np.arange(len(self)) < self._settled)
+            self._columns = [array("d", column[~drop].tobytes()) for column in columns]
+            self._settled -= int(drop.sum())
 
 
 class History:
@@ -91,12 +117,16 @@ class History:
         self.loop: tuple[int, int | None] | None = None
         self.end: dict[str, Any] | None = None
         self.version = 0  # counts the entries that change a curve
+        self._reruns = _Reruns()
 
-    def _all_series(self) -> list[Series]:
-        return [*self.timings.values(), *(series for ranks in self.metrics.values() for series in ranks.values())]
+    def _metric_series(self) -> list[Series]:
+        return [series for ranks in self.metrics.values() for series in ranks.values()]
 
     def add(self, entry: dict[str, Any]) -> None:
         kind, rank = entry.get("type"), entry.get("rank", 0)
+        for span in self._reruns.begun_by(entry):
+            for series in self._metric_series():
+                series.rewind(*span)
         if kind == "metrics":
             for name, values in entry["values"].items():
                 points = [(s, v) for s, v in zip(entry["step"], values) if isinstance(v, int | float)]
@@ -107,11 +137,11 @@ class History:
             self.timings.setdefault(rank, Series(4)).extend(*columns)
         elif kind == "loop":
             self.loop = entry["start"], entry["stop"]
-            for series in self._all_series():
-                series.rewind(entry["start"])
+            if rank in self.timings:
+                self.timings[rank].rewind(*_span(entry))
         elif kind == "attempt":
             self.notes.append(f"Retry {entry['number']}. {entry['cause']}")
-            for series in self._all_series():
+            for series in (*self.timings.values(), *self._metric_series()):
                 series.begin_attempt()
         elif kind == "memory":
             self.memory[rank] = entry["bytes"], entry["capacity"]

@@ -94,7 +94,7 @@ def advise(rows: Sequence[Row], device_count: int) -> list[Advice]:
     found = []
     for row in rows:
         layout = row.layout
-        if layout.deleted or row.count * layout.shard_bytes < LARGE_BYTES or layout.kind == "unplaced":
+        if layout.deleted or row.count * layout.shard_bytes < LARGE_BYTES or not layout.device_count:
             continue
         if layout.mesh and layout.replicated_over:
             better = _spread(layout)

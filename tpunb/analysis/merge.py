@@ -12,7 +12,7 @@ from tpunb.records.output import Display
 
 # One host's lines stay together up to this many, so that a growing log moves only its last block.
 BLOCK_LINES = 40
-_BAR_TIMES = re.compile(r" \[[\d:]+(?:<[\d:?]+)?, +[\d.?]+ ?[^,\]]*(?=[,\]])")
+_BAR_TIMES = re.compile(r" \[(?:\d+:)?\d\d:\d\d(?:<[\d:?]+)?, +[\d.?]+[^,\]/]*/[^,\]]+(?=[,\]])")
 _BAR_COUNT = re.compile(r"(?:\s*\d+%\|[^|]*\| )?([\d.]+)\S* \[")
 Value = TypeVar("Value", bound=Hashable)
 

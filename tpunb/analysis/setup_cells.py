@@ -13,18 +13,20 @@ class SetupCell:
     cell_id: str | None = None  # from the front end, where it gives one
     ranks: tuple[int, ...] | None = None
     guard: bool = True
+    part: int = 0  # one cell of a notebook may make several setup calls
 
 
 def remember(cells: list[SetupCell], new: SetupCell) -> list[SetupCell]:
     """`cells` with `new` in place of its old version, or else at the end."""
-    for position, old in enumerate(cells):
-        if _is_edit(old, new):
-            return [*cells[:position], new, *cells[position + 1 :]]
-    return [*cells, new]
+    old = [position for position, cell in enumerate(cells) if _is_edit(cell, new)]
+    if not old:
+        return [*cells, new]
+    last = old[-1] if new.cell_id else old[0]
+    return [*cells[: old[0]], *cells[old[0] : last + 1][: new.part], new, *cells[last + 1 :]]
 
 
 def _is_edit(old: SetupCell, new: SetupCell) -> bool:
-    if old.cell_id and new.cell_id:
+    if old.cell_id or new.cell_id:
         return old.cell_id == new.cell_id
     # Without ids, an edit is a cell that defines all the same names and doesn't build on their values.
     defined, (redefined, needed) = _names(old.code)[0], _names(new.code)
@@ -33,7 +35,7 @@ def _is_edit(old: SetupCell, new: SetupCell) -> bool:
 
 
 def _names(code: str) -> tuple[set[str], set[str]]:
-    """The names that a cell binds, imports aside, and those that it reads first."""
+    """The names that a cell binds, and those that it reads first."""
     try:
         statements = ast.parse(re.sub(r"(?m)^\s*[%!].*$", "", code)).body
     except SyntaxError:
@@ -44,6 +46,7 @@ def _names(code: str) -> tuple[set[str], set[str]]:
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             bound.add(statement.name)
             continue
+        bound |= {node.asname or node.name for node in ast.walk(statement) if isinstance(node, ast.alias)}
         names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
         updates = isinstance(statement, ast.AugAssign)
         needed |= {name.id for name in names if updates or isinstance(name.ctx, ast.Load)} - bound

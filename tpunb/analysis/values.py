@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpunb.records.arrays import Index, Layout, bounds
+from tpunb.records.programs import Block
 from tpunb.records.values import Patch, Stats
 
 _CHUNK = 2**20
@@ -88,6 +89,16 @@ def heat_map(layout: Layout, patches: Iterable[Patch], resolution: int) -> tuple
         totals[:, part.row : part.row + rows, part.column : part.column + columns] += part.totals
     with np.errstate(all="ignore"):
         return totals[0] / totals[1], totals[2] > 0
+
+
+def thumbnail(values: np.ndarray, side: int = 16) -> Block:
+    """Its last dimension is the columns."""
+    if values.size <= side * side:
+        return Block(values.shape, values.copy(), True)
+    grid = values.reshape(-1, values.shape[-1])
+    layout = Layout(grid.shape, "", 0, "single")
+    whole = patch(layout, (slice(None),) * 2, grid, side)
+    return Block(values.shape, heat_map(layout, filter(None, [whole]), side)[0], False)
 
 
 def corner_positions(shape: tuple[int, ...]) -> tuple[list[Positions], int]:

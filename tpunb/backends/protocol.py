@@ -11,6 +11,7 @@ import numpy as np
 
 from tpunb.records.arrays import Index, Layout, MeshInfo
 from tpunb.records.hosts import Device
+from tpunb.records.programs import Compiled
 from tpunb.records.requests import Address
 
 
@@ -52,6 +53,12 @@ class CheckpointStore(Protocol):
     def open(self, keep: int | None) -> None: ...
 
     def steps(self) -> list[int]: ...
+
+    def reload(self) -> None:
+        """Looks again for steps that others have saved."""
+
+    def saved_once(self, state: Any) -> dict[str, Any]:
+        """By path, the parts that each rank has for itself, and of which only one rank's are kept."""
 
     def save(self, step: int, state: Any) -> None:
         """Returns once `state` may be changed, and goes on writing."""
@@ -150,3 +157,16 @@ class Backend(Protocol):
         """The function that it returns launches nothing, so any thread may call it."""
 
     def checkpoint_store(self, directory: str) -> CheckpointStore: ...
+
+    def compile_call(self, function: Any, args: tuple, kwargs: dict[str, Any], wanted: bool) -> Compiled | None:
+        """Runs and donates nothing. All ranks call this, and one wants the result."""
+
+    def make_portable(
+        self, function: Any, args: tuple, kwargs: dict[str, Any], name: str
+    ) -> tuple[Any, MeshInfo | None]:
+        """The call without its data and its devices, for a plan; and the mesh that it lies on."""
+
+    def run_collective(self, op: str, array: Any, axes: tuple[str, ...], dim: int | None, shift: int) -> Any: ...
+
+    def collective_timer(self, op: str, value: Any, axes: tuple[str, ...], elements: int) -> Callable[[int], float]:
+        """A function that runs it so many times on `value`'s mesh, and returns the seconds that one took."""

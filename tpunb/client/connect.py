@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import re
 import time
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from tpunb.backends import check_backend
-from tpunb.client import runs
+from tpunb.client import planning, runs
 from tpunb.client.attach import Attempt, which_slice
 from tpunb.client.progress import Progress
 from tpunb.client.session import Session
@@ -17,6 +19,7 @@ from tpunb.client.slice import Slice
 from tpunb.records.errors import ConnectError, TpunbError
 from tpunb.records.requests import Wanted
 from tpunb.records.units import parse_duration
+from tpunb.views.plans import ComparisonView, PlanView
 from tpunb.views.status import ConnectionView
 
 _current: tuple[Slice, str | None, Wanted] | None = None
@@ -32,6 +35,14 @@ def current() -> Slice:
 def current_place() -> tuple[str | None, str] | None:
     """The address and the slice's name, if there is a connection."""
     return (_current[1], _current[0].info.name) if _current and not _current[0].closed else None
+
+
+def plan(
+    type: planning.Types, code: str, mesh: planning.MeshShape = None, variables: Mapping[str, Any] | None = None
+) -> PlanView | ComparisonView:
+    """Compiles the last line of `code`, a call, where `jax.devices()` are a `type`'s. It needs no connection."""
+    session = _current[0]._session if _current and not _current[0].closed else None
+    return planning.plan_cell(type, code, mesh, variables or {}, session)
 
 
 def connect(
@@ -74,23 +85,29 @@ def connect(
         timeout=None if timeout is None else parse_duration(timeout),
     )
     if _current and not _current[0].closed and (kept := _keep(*_current, address, wanted, simulate is not None)):
+        if idle is not None:
+            kept._session.remote.call("set_idle", wanted.idle)
         return kept
     progress = Progress("Connecting")
     with contextlib.ExitStack() as undo:
         session, address, is_new = Attempt(wanted, takeover, progress, undo).attach(
             address, wanted.type if simulate is not None else None
         )
-        if is_new:
+        had = None if is_new else session.remote.call("wanted")
+        if is_new := had is None:
+            undo.callback(session.close, release=True)
             session.start(wanted, progress)
         else:
             session.resume(progress)
-            _check_same_slice(session, wanted)
+            _check_same_slice(session, had, wanted)
+            if idle is not None:
+                session.remote.call("set_idle", wanted.idle)
             runs.adopt(session)
         if session.cluster and name and is_new:
             session.cluster.hand_to(session.controller_pid)
         undo.pop_all()
     tpu = Slice(session)
-    _current = tpu, address, wanted
+    _current = tpu, address, had or wanted
     how = "Connected" if is_new else "Reattached"
     progress.finish(ConnectionView(session.info, f"{how} in {time.monotonic() - progress.started:.1f} s"))
     return tpu
@@ -104,21 +121,23 @@ def _parse_env(env: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
     return dict(setting.split("=", 1) for setting in settings)
 
 
-def _fits(session: Session, wanted: Wanted) -> bool:
+def _fits(session: Session, had: Wanted, wanted: Wanted) -> bool:
     info = session.info
     return (
         wanted.generation in (None, info.type.generation.name)
         and (wanted.type is None or wanted.type.name == info.type.name)
         and wanted.topology in (None, info.type.topology_name)
         and wanted.slice in (None, info.name)
+        and wanted.env in ({}, had.env)
+        and wanted.python in (None, had.python)
     )
 
 
-def _check_same_slice(session: Session, wanted: Wanted) -> None:
-    if not _fits(session, wanted):
+def _check_same_slice(session: Session, had: Wanted, wanted: Wanted) -> None:
+    if not _fits(session, had, wanted):
         raise ConnectError(
-            f"The connection {wanted.name!r} already holds {session.info.name} ({session.info.title}). "
-            "Connect with --name alone and release it, or choose another name."
+            f"The connection {wanted.name!r} already holds {session.info.name} ({session.info.title}), with "
+            "other settings. Connect with --name alone and release it, or choose another name."
         )
 
 
@@ -130,12 +149,15 @@ def _keep(tpu: Slice, at: str | None, had: Wanted, address: str | None, wanted: 
     except TpunbError:
         tpu.disconnect()
         return None
-    same_start = (not wanted.env or wanted.env == had.env) and wanted.python in (None, had.python)
     same_place = address in (None, at) and wanted.name in (None, had.name) and (not sim or session.info.simulated)
-    if not (same_start and same_place and _fits(session, wanted)):
+    # A simulation that was started here never stands in for a slice that has been named.
+    named = wanted.generation or wanted.slice or (os.getenv("RAY_ADDRESS") and not wanted.name)
+    stands_in = named and not sim and session.info.simulated and session.cluster
+    if stands_in or not (same_place and _fits(session, had, wanted)):
         raise ConnectError(
             f"Already connected to {session.info.name} ({session.info.title}), with other settings. To change "
             "them, run %tpu_disconnect first; the variables on the hosts go with the connection."
         )
+    session.remote.call("check_hosts")
     Progress("").finish(ConnectionView(session.info, "Still connected, with all variables"))
     return tpu

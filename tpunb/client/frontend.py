@@ -37,10 +37,10 @@ def clear() -> None:
         shell().display_pub.clear_output(wait=True)
 
 
-def cell_id() -> str | None:
-    """The front end's id for the cell that is running."""
+def cell_run() -> tuple[str | None, str | None]:
+    """The front end's id for the cell that is running, and the id of this run of it."""
     parent = getattr(shell(), "parent_header", None) or {}
-    return parent.get("metadata", {}).get("cellId")
+    return parent.get("metadata", {}).get("cellId"), parent.get("header", {}).get("msg_id")
 
 
 class Slot:

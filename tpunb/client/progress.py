@@ -14,8 +14,10 @@ from tpunb.views.view import View
 class Progress:
     wait = 0.1
 
-    def __init__(self, title: str) -> None:
-        self.title = title
+    def __init__(self, title: str, in_turn: bool = True) -> None:
+        """Stages that are not `in_turn` run side by side, each until its detail is "done"."""
+        self.title, self._in_turn = title, in_turn
+        self._ends: dict[str, float] = {}
         self.started = time.monotonic()
         self._stages: dict[str, tuple[float, str]] = {}
         self._slot = frontend.Slot() if frontend.can_redraw() else None
@@ -26,16 +28,23 @@ class Progress:
         self.draw()
 
     def add(self, rank: int | None, record: Any) -> None:
-        self._stages[record.name] = self._stages.get(record.name, (time.monotonic(),))[0], record.detail
+        now = time.monotonic()
+        if self._in_turn and record.name not in self._stages:
+            self._ends = dict.fromkeys(self._stages, now) | self._ends
+        elif not self._in_turn and record.detail == "done":
+            self._ends[record.name] = now
+        self._stages[record.name] = self._stages.get(record.name, (now,))[0], record.detail
 
     def draw(self, final: bool = False) -> None:
-        starts = [start for start, _ in self._stages.values()] + [time.monotonic()]
-        rows = [(name, detail, end - start) for (name, (start, detail)), end in zip(self._stages.items(), starts[1:])]
+        rows = [
+            (name, detail, self._ends.get(name, time.monotonic()) - start, name in self._ends)
+            for name, (start, detail) in self._stages.items()
+        ]
         if self._slot:
             self._slot.draw(ProgressView(self.title, rows).bundle())
             return
-        for name, detail, seconds in rows:
-            line = f"{name}: {detail}" if detail and seconds > 5 and name == rows[-1][0] else name
+        for name, detail, seconds, is_done in rows:
+            line = f"{name}: {detail}" if detail and seconds > 5 and not is_done else name
             if line not in self._announced:
                 self._announced.add(line)
                 frontend.write("stderr", f"{line} …\n")

@@ -13,10 +13,10 @@ import time
 import uuid
 from typing import Any
 
-from tpunb.cluster.local import module_command
 from tpunb.records.errors import ConnectError
 from tpunb.records.requests import Address
 from tpunb.wire.link import Link
+from tpunb.wire.processes import module_command
 
 RECONNECT_SECONDS = 40.0
 

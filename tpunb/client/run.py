@@ -36,6 +36,7 @@ class Run:
         self._lock = threading.RLock()
         self._get_result: Callable[[], Any] | None = None
         self._on_end: Callable[[], None] | None = None
+        self._cut_off: str | None = None
 
     def _copy(self) -> None:
         with self._lock:
@@ -45,8 +46,8 @@ class Run:
                     data, is_last = session.remote.call("run_log", self._id, size)
                     with self.path.open("ab") as file:
                         file.write(data)
-                except (TpunbError, OSError):
-                    self._session = None
+                except (TpunbError, OSError) as error:
+                    self._session, self._cut_off = None, str(error)
                     return
                 if is_last:
                     self._session = None
@@ -123,6 +124,8 @@ class Run:
                 announced = True
             time.sleep(0.05)
         end = self._history.end or {}
+        if self._cut_off and not end:
+            raise TpunbError(f"Lost track of {self.name} before it ended. {self._cut_off}")
         if end.get("state") == "failed":
             kind = getattr(errors, end["error"], TpunbError)
             raise (kind if issubclass(kind, TpunbError) else TpunbError)(end["message"])

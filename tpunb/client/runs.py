@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import weakref
 from collections.abc import Iterable
 
 from tpunb.client import store
@@ -11,14 +12,18 @@ from tpunb.client.session import Session
 from tpunb.records.errors import TpunbError
 from tpunb.views.dashboard import RunsView
 
-live: dict[str, Run] = {}  # by id: those that this process is keeping up to date
+# By id: those that this process is keeping up to date. A run that has ended must not keep its result on the devices.
+live: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
 
 
 def follow(run: Run, session: Session) -> None:
-    for key in [key for key, other in live.items() if other._session is None]:
-        del live[key]
-    live[run._id] = run
-    session.before_close.append(lambda released: run._abandon() if released else run._copy())
+    live[key := run._id] = run
+
+    def before_close(released: bool) -> None:
+        if still := live.get(key):
+            still._abandon() if released else still._copy()
+
+    session.before_close.append(before_close)
 
 
 def adopt(session: Session) -> None:

@@ -49,7 +49,7 @@ class Session:
 
     def __init__(self, remote: Remote, cluster: LocalCluster | None, controller_pid: int) -> None:
         self.remote, self.cluster, self.controller_pid = remote, cluster, controller_pid
-        self.closed = False
+        self.closed = self.released = False
         self.last_raised = 0  # the first host of the last error
         self.before_close: list[Callable[[bool], None]] = []  # each is told whether the slice is released
         self.generation = 0  # handles don't survive a restart
@@ -89,7 +89,7 @@ class Session:
             self.generation += 1
 
     def check_lease(self) -> None:
-        self.remote.call("check", patience=5)
+        self.remote.call("check")
 
     def close(self, release: bool) -> None:
         if self.closed:
@@ -104,6 +104,7 @@ class Session:
             release = not (hasattr(self, "info") and self.info.connection)
         finally:
             self.remote.close()
+        self.released = release
         if release and self.cluster:
             self.cluster.stop()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tpunb.analysis.setup_cells import SetupCell
 from tpunb.client import frontend, training, transfer
+from tpunb.client.collectives import Communicating
 from tpunb.client.logs import read_logs
 from tpunb.client.progress import Progress
 from tpunb.client.run import Run
@@ -21,7 +22,7 @@ from tpunb.views.stacks import StacksView
 from tpunb.views.status import ConnectionView, StatusView
 
 
-class Slice(Seeing):
+class Slice(Seeing, Communicating):
     """A connected slice, from `tpunb.connect()`. Leaving a `with` block disconnects it.
 
     `hosts` is a selection such as "0,2-3", a number or a list of numbers; None is all.
@@ -29,6 +30,7 @@ class Slice(Seeing):
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._last_setup: tuple[str | None, int] = None, 0
 
     @property
     def info(self) -> SliceInfo:
@@ -55,7 +57,10 @@ class Slice(Seeing):
         ranks = self._session.ranks(hosts)
         self._show_arrays(self._session.request("cell", ranks, guard, code=code))
         if setup:
-            self._session.remote.call("remember", SetupCell(code, frontend.cell_id(), ranks, guard))
+            cell_id, run_id = frontend.cell_run()
+            part = self._last_setup[1] + 1 if cell_id and run_id == self._last_setup[0] else 0
+            self._last_setup = run_id, part
+            self._session.remote.call("remember", SetupCell(code, cell_id, ranks, guard, part))
 
     def eval(
         self, expr: str, hosts: Hosts = None, *, guard: bool = True, max_bytes: str | int = transfer.MAX_BYTES

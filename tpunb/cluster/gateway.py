@@ -55,8 +55,13 @@ def _controller(name: str | None) -> tuple[Any, Any, bool]:
         time.sleep(0.2)  # it is starting or ending
     options = {"name": f"connection {name}", "lifetime": "detached"} if name else {}
     # On the head node, whose loss would end the cluster anyway.
-    actor = shipping.create_actor(resources={"node:__internal_head__": 0.001}, max_concurrency=256, **options)
-    ray.get(shipping.start(actor, "tpunb.control.controller", "Controller"))
+    actor = shipping.create_actor(
+        "tpunb.control.controller",
+        "Controller",
+        resources={"node:__internal_head__": 0.001},
+        max_concurrency=256,
+        **options,
+    )
     return actor, ray.get(actor.call.remote("contact")), True
 
 

@@ -57,6 +57,8 @@ def fit(job: Job, found: FoundSlice, controller: Any, secret: bytes) -> tuple[by
         resources_per_worker={"TPU": int(found.nodes[0].resources["TPU"])},
     )
     run_config = unpack(job.run_config, "run_config") or RunConfig()
+    runtime_env = run_config.worker_runtime_env = dict(run_config.worker_runtime_env or {})
+    runtime_env["env_vars"] = {"PYTHONHASHSEED": "0"} | runtime_env.get("env_vars", {})  # as a connection's workers
     trainer = JaxTrainer(
         loop,
         jax_config=Config(use_tpu=True),

@@ -11,7 +11,6 @@ import shutil
 import site
 import stat
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from typing import IO, Any
 import psutil
 
 from tpunb.records.errors import ConnectError
+from tpunb.wire.processes import module_command
 
 # Without these Ray looks up its outward address, reports usage, and rewrites loopback addresses.
 LOOPBACK_SETTINGS = {
@@ -30,13 +30,6 @@ LOOPBACK_SETTINGS = {
 }
 if any(name.lower() in ("http_proxy", "https_proxy", "grpc_proxy") for name in os.environ):
     LOOPBACK_SETTINGS["no_grpc_proxy"] = "127.0.0.1,localhost"
-_PACKAGE_ROOT = str(Path(__file__).parents[2])
-
-
-def module_command(module: str, *args: str) -> list[str]:
-    """Runs a module of this very tpunb, wherever it was imported from, without the working directory."""
-    boot = "import sys; sys.path.insert(0, sys.argv.pop(1)); import tpunb; del sys.path[0]"
-    return [sys.executable, "-P", "-c", f"{boot}; from {module} import main; main()", _PACKAGE_ROOT, *args]
 
 
 def _root() -> Path:

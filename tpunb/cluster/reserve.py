@@ -45,11 +45,14 @@ class Reservation:
 
     def start_actor(self, node: int, module: str, name: str, *args: Any) -> Any:
         actor = shipping.create_actor(
+            module,
+            name,
+            *args,
             resources={"TPU": self.slice.nodes[node].resources["TPU"]},
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, node),
         )
         self._actors.append(actor)
-        return shipping.start(actor, module, name, *args)
+        return actor.__ray_ready__.remote()
 
     def cause_of_death(self, node: int) -> str | None:
         try:

@@ -63,9 +63,7 @@ def _actor_class() -> Any:
     install = installer()
 
     class Tpunb:
-        served: Any = None
-
-        def start(self, digest: str, data: bytes, module: str, name: str, *args: Any) -> None:
+        def __init__(self, digest: str, data: bytes, module: str, name: str, *args: Any) -> None:
             install(digest, data)
             self.served = getattr(importlib.import_module(module), name)(ray.util.get_node_ip_address(), *args)
 
@@ -75,10 +73,6 @@ def _actor_class() -> Any:
     return ray.remote(Tpunb)
 
 
-def create_actor(**options: Any) -> Any:
-    return _actor_class().options(num_cpus=0, **options).remote()
-
-
-def start(actor: Any, module: str, name: str, *args: Any) -> Any:
-    """Builds `module.name(node_ip, *args)` in the actor, whose methods `actor.call` then reaches."""
-    return actor.start.remote(*archive(), module, name, *args)
+def create_actor(module: str, name: str, *args: Any, **options: Any) -> Any:
+    """An actor round `module.name(node_ip, *args)`, whose methods `actor.call` reaches."""
+    return _actor_class().options(num_cpus=0, **options).remote(*archive(), module, name, *args)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import os
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from tpunb.analysis.setup_cells import SetupCell, remember
 from tpunb.analysis.slices import FoundSlice
 from tpunb.control import watchdog
-from tpunb.control.fleet import Fleet
+from tpunb.control.fleet import FIND_SECONDS, REPLACE_SECONDS, RETRY_SECONDS, Fleet
 from tpunb.control.hosts import Health, HostListener
 from tpunb.control.jobs import JobRun, find_slice
 from tpunb.control.journal import Journal
@@ -111,11 +113,20 @@ class Controller:
             raise TpunbError(f"The run {run.name} is restarting the slice after a lost host. Try again in a moment.")
         if self._health.broken:
             raise await self._health.error()
+        if self._starting:
+            raise ConnectError("The slice is still restarting. Try again in a moment, or run %tpu_restart.")
         if self._fleet.info is None:
             raise ConnectError("The slice has no workers, as its last restart didn't finish. Run %tpu_restart.")
 
     def on_info(self, _: Peer) -> tuple[SliceInfo | None, list[SetupCell]]:
         return self._fleet.info, self._setup_cells
+
+    def on_wanted(self, _: Peer) -> Wanted | None:
+        """None if it holds nothing, as when the notebook that made it died before it could start."""
+        return self._fleet.wanted if self._fleet.reservation or self._runs else None
+
+    def on_set_idle(self, _: Peer, seconds: float) -> None:
+        self._fleet.wanted = dataclasses.replace(self._fleet.wanted, idle=seconds)
 
     def on_remember(self, _: Peer, cell: SetupCell) -> None:
         self._setup_cells = remember(self._setup_cells, cell)
@@ -141,18 +152,18 @@ class Controller:
                 run.stop_wanted = run.is_recovering
             await self._cancel_start()
             self._fleet.wanted = wanted or self._fleet.wanted
-            self._begin_start(request_id, journal)
+            self._begin_start(request_id, journal, FIND_SECONDS if wanted else REPLACE_SECONDS)
         return await self.on_read(peer, request_id, 0, wait)
 
-    def _begin_start(self, request_id: str, journal: Journal) -> asyncio.Task[None]:
+    def _begin_start(self, request_id: str, journal: Journal, find_seconds: float) -> asyncio.Task[None]:
         self._health.reset()
         self._scheduler.abandon(TpunbError("The slice was restarted while this was running."))
-        self._starting = request_id, spawn(self._start(journal))
+        self._starting = request_id, spawn(self._start(journal, find_seconds))
         return self._starting[1]
 
-    async def _start(self, journal: Journal) -> None:
+    async def _start(self, journal: Journal, find_seconds: float) -> None:
         try:
-            info = await self._fleet.start(lambda *stage: journal.add(None, [Stage(*stage)]))
+            info = await self._fleet.start(lambda *stage: journal.add(None, [Stage(*stage)]), find_seconds)
             journal.finish(Outcome(value=info))
         except Exception as error:
             journal.finish(Outcome(error=portable(error)))
@@ -249,8 +260,12 @@ class Controller:
             spawn(run.drive(request, session, retries, self._recover))
             await asyncio.sleep(0)  # so that it is queued before any later request
 
-    async def _recover(self) -> list[Request]:
-        await asyncio.wait([self._begin_start("", journal := Journal())])
+    async def _recover(self, tell: Callable[[str], None]) -> list[Request]:
+        starting, cursor = self._begin_start("", journal := Journal(), RETRY_SECONDS), 0
+        while not starting.done():
+            cursor, events, _ = await journal.read(cursor, 1)
+            for _, stage in events:
+                tell(": ".join(filter(None, (stage.name, stage.detail))))
         if journal.outcome is None or journal.outcome.value is None:
             raise (journal.outcome and journal.outcome.error) or TpunbError("The restart was cancelled.")
         return [Request(os.urandom(8).hex(), "cell", {"code": c.code}, c.ranks, c.guard) for c in self._setup_cells]
@@ -259,7 +274,8 @@ class Controller:
         self._lease.check(peer)
         self._runs[run_id].stop()
 
-    def on_run_log(self, _: Peer, run_id: str, offset: int) -> tuple[bytes, bool]:
+    def on_run_log(self, peer: Peer, run_id: str, offset: int) -> tuple[bytes, bool]:
+        self._lease.check(peer)  # or two notebooks would append to one file
         return self._runs[run_id].read(offset)
 
     def on_run_headers(self, _: Peer) -> list[dict[str, Any]]:
@@ -273,7 +289,7 @@ class Controller:
             self._runs[header["id"]] = run = JobRun(header)
             spawn(run.drive(job, found, self._address, self._secret))
 
-    def on_job_worker(self, peer: Peer, *place: Any) -> None:
+    def on_job_worker(self, peer: Peer, *place: Any) -> int:
         (run,) = self._runs.values()  # each job has a controller of its own
         assert isinstance(run, JobRun)
-        run.admit(peer, *place)
+        return run.admit(peer, *place)

@@ -17,6 +17,7 @@ from tpunb.records.requests import Address, Wanted
 
 FIND_SECONDS = 10.0
 REPLACE_SECONDS = 60.0
+RETRY_SECONDS = 1800.0  # a preempted slice takes minutes to come back, and nobody may be watching
 START_SECONDS = 180.0
 OUTPUT_LINES = 4000  # shown from the start of a cell's output, over all hosts
 Progress = Callable[[str, str], None]
@@ -32,13 +33,13 @@ class Fleet:
         self._address, self._secret = address, secret
         self._deadline = 0.0
 
-    async def start(self, progress: Progress) -> SliceInfo:
+    async def start(self, progress: Progress, find_seconds: float) -> SliceInfo:
         """Starts fresh workers, on the reserved slice if it is still whole."""
-        previous, self.info = self.info, None
+        self.info = None
         timeout = self.wanted.timeout
         self._deadline = time.monotonic() + (timeout or START_SECONDS)
         if self.reservation is None or not await self._stop_workers():
-            await self._reserve(progress, timeout or (REPLACE_SECONDS if previous else FIND_SECONDS))
+            await self._reserve(progress, timeout or find_seconds)
         self.trouble = asyncio.get_running_loop().create_future()
         try:
             if any(member.agent is None for member in self.members):
@@ -56,7 +57,7 @@ class Fleet:
         alive = [member for member in self.members if member.agent and not member.gone]
         calls = (asyncio.wait_for(member.agent.call("kill"), 10) for member in alive)
         results = await asyncio.gather(*calls, return_exceptions=True)
-        return len(alive) == len(self.members) and not any(results)
+        return 0 < len(alive) == len(self.members) and not any(results)
 
     async def release(self) -> None:
         await self._stop_workers()

@@ -40,7 +40,8 @@ async def find_slice(job: Job) -> FoundSlice:
 
 
 class _Attempt:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, first_step: int) -> None:
+        self.first_step = first_step
         self.agreement = Agreement(range(count), count)
         self.voters: dict[int, Peer] = {}
         self.replies: dict[int, Reply] = {}
@@ -57,9 +58,12 @@ class _WorkerListener:
 
     def on_record(self, _: Peer, entry: dict[str, Any]) -> None:
         self._run.write(entry)
+        if entry["type"] == "metrics":
+            self._run.next_step = max(self._run.next_step, entry["step"][-1] + 1)
 
     def on_offer(self, _: Peer, request_id: str, offer: tuple) -> None:
         agreement, run = self._attempt.agreement, self._run
+        run.has_steps |= offer[0] == "step"
         agreement.at_boundary = lambda preempted: Boundary(preempted, end=run.stop_wanted or run.interrupted)
         self._attempt.answer(agreement.offer(self._rank, Offer(*offer), time.monotonic()))
 
@@ -72,16 +76,25 @@ class JobRun(RunLog):
     def __init__(self, header: dict[str, Any]) -> None:
         super().__init__(header)
         self._attempts: dict[str, _Attempt] = {}
+        self.has_steps = False
+        self.next_step = 0
 
-    def admit(self, peer: Peer, key: str, rank: int, count: int, is_voter: bool) -> None:
+    def stop(self, force: bool | None = None) -> None:
+        super().stop(force)
+        if not self.has_steps:  # there is no boundary to wait for; the job ends when the notebook lets go of it
+            self.end(Outcome(), self.header["ranks"])
+
+    def admit(self, peer: Peer, key: str, rank: int, count: int, is_voter: bool) -> int:
+        """Returns the number for the attempt's first report outside `steps()`."""
         if key not in self._attempts:
             if self._attempts:
                 cause = "Ray Train restarted the workers after a failure."
                 self.write({"type": "attempt", "number": len(self._attempts), "time": time.time(), "cause": cause})
-            self._attempts[key] = _Attempt(count)
+            self._attempts[key] = _Attempt(count, self.next_step)
         if is_voter:
             self._attempts[key].voters[rank] = peer
         peer.handler = _WorkerListener(self, self._attempts[key], rank)
+        return self._attempts[key].first_step
 
     async def drive(self, job: Job, found: FoundSlice, controller: Address, secret: bytes) -> None:
         self.write({"type": "note", "text": f"Handed to Ray Train, for a {found.type.name}."})

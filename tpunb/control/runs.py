@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import tempfile
@@ -21,6 +22,8 @@ from tpunb.records.runs import encode_entry
 from tpunb.wire.peer import portable
 
 _READ_BYTES = 4 * 2**20
+# Restarts the slice, tells of its stages, and returns the setup cells.
+Recover = Callable[[Callable[[str], None]], Awaitable[list[Request]]]
 
 
 class RunLog:
@@ -32,14 +35,19 @@ class RunLog:
         self.ended = False
         self.stop_wanted = self.interrupted = False
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._unwritten = bytearray()  # while the disk is full
 
     def write(self, entry: dict[str, Any]) -> None:
         if not self.ended:
-            self._file.write(encode_entry(entry))
+            self._unwritten += encode_entry(entry)
+            with contextlib.suppress(OSError):
+                del self._unwritten[: self._file.write(self._unwritten)]
 
     def read(self, offset: int) -> tuple[bytes, bool]:
         """What follows `offset`, and whether that is the last of it."""
         data = os.pread(self._file.fileno(), _READ_BYTES, offset)
+        if len(data) < _READ_BYTES:
+            data += self._unwritten[offset + len(data) - self._file.tell() :][:_READ_BYTES]
         return data, self.ended and len(data) < _READ_BYTES
 
     def stop(self, force: bool | None = None) -> None:
@@ -71,18 +79,18 @@ class SliceRun(RunLog):
         self.is_recovering = False
         self._scheduler, self._world_size = scheduler, header["ranks"]
         self.task: Task | None = None
+        self._restart: asyncio.Future[list[Request]] | None = None
 
     def stop(self, force: bool | None = None) -> None:
         super().stop(force)
+        if self._restart:
+            self._restart.cancel()  # only the waiting for it
         if task := self.task:
             task.stop_wanted = self.stop_wanted
             if force is not None or not task.has_steps:
                 self._scheduler.interrupt(task, bool(force))
 
-    async def drive(
-        self, request: Request, session: str, retries: int, recover: Callable[[], Awaitable[list[Request]]]
-    ) -> None:
-        """`recover` restarts the slice, and returns the setup cells."""
+    async def drive(self, request: Request, session: str, retries: int, recover: Recover) -> None:
         try:
             outcome = await self._attempt(request, session)
             for attempt in range(1, retries + 1):
@@ -97,11 +105,13 @@ class SliceRun(RunLog):
             outcome = Outcome(error=portable(error))
         self.end(outcome, self._world_size)
 
-    async def _retry(self, request: Request, session: str, recover: Callable[[], Awaitable[list[Request]]]) -> Outcome:
+    async def _retry(self, request: Request, session: str, recover: Recover) -> Outcome:
         self.is_recovering = True
-        self.journal.notice("Restarting the slice, and replaying the setup cells.")
+        self._restart = asyncio.ensure_future(recover(lambda stage: self.journal.notice(f"Restarting. {stage}")))
         try:
-            for cell in await recover():
+            await asyncio.wait([self._restart])
+            self.journal.notice("")
+            for cell in () if self._restart.cancelled() else self._restart.result():
                 if (outcome := await self._attempt(cell, session)).error or any(
                     r.failure for r in outcome.replies.values()
                 ):
@@ -110,7 +120,6 @@ class SliceRun(RunLog):
             return Outcome(error=HostLostError(str(error)))
         finally:
             self.is_recovering = False
-            self.journal.notice("")
         return await self._attempt(request, session)
 
     async def _attempt(self, request: Request, session: str) -> Outcome:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import math
 import time
 import weakref
 from collections import deque
@@ -21,6 +23,8 @@ from tpunb.wire.peer import spawn
 
 # After a refusal, hosts that are still busy get this long to arrive before they are interrupted.
 STRAGGLER_SECONDS = 0.7
+# A host that hasn't paused this long after an interrupt may be in a native call that needs those that have.
+BLOCKED_SECONDS = 12.0
 
 
 class Scheduler:
@@ -153,6 +157,10 @@ class Scheduler:
         members = self._fleet.members
         if due:
             task.journal.notice(await watchdog.explain(task, members))
+        if task.agreement.paused and time.monotonic() - (task.interrupted_at or math.inf) > BLOCKED_SECONDS:
+            busy = [members[rank].stack() for rank in task.unfinished if rank not in task.agreement.paused]
+            if stacks := await asyncio.gather(*busy):
+                self._answer(task.agreement.let_catch_up(max(stack.statement for stack in stacks)))
         if blocked:
             places = await watchdog.whereabouts(task, members)
             until = "reach its next step" if task.request.background else "end"

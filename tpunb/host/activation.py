@@ -20,6 +20,7 @@ class Activation:
     refused: bool = False
     step_loops: int = 0  # `steps()` loops that are running
     step_seconds: float = 0.0
+    loop_was_stopped: bool = False
     warned: bool = False  # that its reports go nowhere
     checkpoints: list[Any] = field(default_factory=list)
 

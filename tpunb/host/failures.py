@@ -32,6 +32,12 @@ class Failures:
         self.last, self.kept = None, {}
 
     def describe(self, error: BaseException, activation: Activation) -> Failure:
+        try:
+            return self._describe(error, activation)
+        except Exception:  # the user's objects can raise when they are merely looked at
+            return Failure("error", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+
+    def _describe(self, error: BaseException, activation: Activation) -> Failure:
         stack = list(traceback.walk_tb(error.__traceback__))
         donated = self._rescue([frame for frame, _ in stack], activation.names)
         places = tuple(
@@ -46,7 +52,7 @@ class Failures:
         if isinstance(error, TpunbError | UsageError) and not places:
             return Failure("missing" if isinstance(error, MissingName) else "usage", str(error))
         for link in _chain(error):
-            link.__traceback__ = _without_plumbing(link.__traceback__)
+            BaseException.with_traceback(link, _without_plumbing(link.__traceback__))  # also if it is frozen
         self.last = error
         text = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, SystemExit):

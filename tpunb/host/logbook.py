@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from typing import IO
@@ -18,6 +19,10 @@ class Logbook:
         self.end = 0
 
     def write(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # a full disk costs the log, not the cell
+            self._append(data)
+
+    def _append(self, data: bytes) -> None:
         if not self._files or self.end - self._files[-1][0] >= self._kept:
             if len(self._files) == 2:
                 self._files.pop(0)[1].close()

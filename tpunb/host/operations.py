@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tpunb.host import refs, seeing
+from tpunb.host import programs, refs, seeing
 from tpunb.host.debugger import PostMortem
 from tpunb.host.export import export
 from tpunb.host.per_shard import run_per_shard
@@ -68,6 +68,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "per_shard": run_per_shard,
     **seeing.OPERATIONS,
     **refs.OPERATIONS,
+    **programs.OPERATIONS,
 }
 # These also show what threads printed since the last of them.
 SHOW_OUTPUT = {"cell", "train"}

@@ -22,9 +22,9 @@ from tpunb.host.capture import Capture
 from tpunb.host.frames import parse_dump
 from tpunb.records.requests import Stack
 from tpunb.wire.peer import Peer
+from tpunb.wire.processes import PACKAGE_ROOT
 
 DUMP_SIGNAL = signal.SIGUSR2
-_PACKAGE_ROOT = str(Path(__file__).parents[2])
 _BOOT = """\
 import sys
 sys.path.insert(0, sys.argv[1])
@@ -76,7 +76,7 @@ class WorkerProcess:
         settings["mark"] = capture.mark.hex()
         with theirs:
             self._process = subprocess.Popen(
-                [python or sys.executable, "-u", "-c", _BOOT, _PACKAGE_ROOT, json.dumps(settings)],
+                [python or sys.executable, "-u", "-c", _BOOT, PACKAGE_ROOT, json.dumps(settings)],
                 stdin=subprocess.DEVNULL,
                 stdout=capture.stdout,
                 stderr=capture.stderr,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import traceback
 from collections import Counter
@@ -60,6 +61,8 @@ def _inspect(worker: Worker, request: Request, expr: str) -> Parcel | Claim:
     layouts, shards = [], []
     for (path, leaf), array in zip(leaves, arrays):
         layouts.append((path, layout := data_layout(worker, leaf, array)))
+        if layout.kind == "cpu":
+            raise TpunbError(f"`{expr}`{path} is on the CPU, not on the chips. Fetch it with %tpu_pull.")
         shards.append([_shard_values(layout, shard, resolution) for shard in array.shards()])
     return send(worker, pack((layouts, shards, resolution), expr))
 
@@ -90,7 +93,10 @@ def glimpse(worker: Worker, value: Any) -> Glimpse | None:
 def _memory(worker: Worker, request: Request) -> HostMemory:
     gc.collect()
     backend, namespace = worker.backend, worker.shell.user_ns
-    sizes = {buffer: size for array in backend.live_arrays() for buffer, size in array.buffers().items()}
+    live = [array for array in backend.live_arrays() if not array.is_deleted]
+    with contextlib.suppress(TpunbError):  # until it is ready, a buffer has no address to be known by
+        wait_until_ready(live, "", 5)
+    sizes = {buffer: size for array in live for buffer, size in array.buffers().items()}
     names: dict[tuple[int, int], list[str]] = {buffer: [] for buffer in sizes}
     error = worker.failures.last
     frames = [

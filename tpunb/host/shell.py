@@ -72,6 +72,8 @@ class HostShell(InteractiveShell):
     send: Callable[..., None]
     before_statement: Callable[[tuple[str, ...]], None]
     cell: tuple[str, Callable[[Any], bool]] = "", lambda value: False
+    # An error that a magic such as %run or %%capture caught, and only showed. It must fail the cell.
+    _swallowed: BaseException | None = None
 
     def system(self, command: str) -> None:
         """IPython's own either forks, which JAX's threads don't survive, or swallows interrupts."""
@@ -91,7 +93,7 @@ class HostShell(InteractiveShell):
         try:
             result = self.run_cell(code)
         finally:
-            self.cell, self.last_execution_result = outer, None
+            self.cell, self.last_execution_result, self._swallowed = outer, None, None
         if (error := result.error_before_exec) is not None:
             raise error.with_traceback(None)
         if result.error_in_exec is not None:
@@ -103,10 +105,12 @@ class HostShell(InteractiveShell):
             value = eval(code, self.user_global_ns, self.user_ns)
             if async_:
                 await value
+            if self._swallowed is not None:
+                raise self._swallowed
         except BaseException as error:
             if result is None:
                 raise
-            result.error_in_exec = error
+            result.error_in_exec = self._swallowed = error
             return True
         return False
 
@@ -119,9 +123,11 @@ class HostShell(InteractiveShell):
         """The notebook shows a cell's error, once for all hosts. Others, as in a repr, show here."""
         if any(frame.function in ("catch_format_error", "trigger") for frame in inspect.stack(0)[1:3]):
             sys.excepthook(*sys.exc_info())
+        else:
+            self._swallowed = args[0][1] if args and args[0] else sys.exception()
 
     def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        self._swallowed = sys.exception()
 
     showindentationerror = showsyntaxerror
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import faulthandler
 import json
 import os
@@ -15,7 +16,7 @@ from typing import Any
 
 from tpunb.backends import load_backend
 from tpunb.backends.protocol import Joined
-from tpunb.host import context, frames
+from tpunb.host import context, frames, programs
 from tpunb.host.activation import Activation
 from tpunb.host.failures import Failures
 from tpunb.host.guard import Guard
@@ -145,10 +146,15 @@ class Worker(context.Runtime):
             self.guard.interrupts.ask(activation, mode)
 
     def on_stack(self) -> Stack:
-        return frames.current_stack() if self._activations or not context.runtime else Stack()
+        if not context.runtime:
+            return frames.current_stack()
+        activation = self.guard.interrupts.activation
+        return dataclasses.replace(frames.current_stack(), statement=activation.statement) if activation else Stack()
 
     def on_complete(self, code: str, cursor: int) -> tuple[int, list[str]]:
         return self.shell.complete_code(code, cursor)
+
+    on_scratch = staticmethod(programs.tend_scratch)
 
     def on_usage(self) -> dict[str, Any]:
         return self.backend.usage()

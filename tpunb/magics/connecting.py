@@ -50,6 +50,6 @@ def tpu_disconnect(shell: Any, args: Namespace) -> None:
         print("Not connected.")
         return
     tpu.disconnect(args.release)
-    stays = tpu.info.connection and not args.release
+    stays = not tpu._session.released
     after = f"It stays up as --name {tpu.info.connection}." if stays else "It is released."
     print(f"Disconnected from {tpu.info.name} ({tpu.info.title}). {after}")

@@ -83,7 +83,7 @@ class Magic:
             elif re.match(r"--[A-Za-z]", flag):
                 close = difflib.get_close_matches(flag, flags, n=1)
                 self.parser.error(f"there is no flag {flag}" + (f"; did you mean {close[0]}" if close else ""))
-            elif self.rest and not positionals:
+            elif self.rest and positionals <= 0:
                 break
             else:
                 positionals -= 1

@@ -7,8 +7,11 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from tpunb.records.errors import TpunbError
+
 Index = tuple[slice, ...]
 Spec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
+_KINDS = {"single": "one device", "per-host": "one on each host", "cpu": "on the CPU", "unplaced": "no sharding"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class MeshInfo:
             others = tuple(at[name] for name in self.axis_names if name not in axes)
             groups.setdefault(others, []).append(([at[name] for name in axes], device))
         return [[device for _, device in sorted(group)] for group in groups.values()]
+
+    def check_axes(self, axes: tuple[str, ...]) -> None:
+        if not axes or len(set(axes)) < len(axes) or not set(axes) <= set(self.axis_names):
+            given = f"Can't use {','.join(axes)!r} as axes" if axes else "No axis was named"
+            raise TpunbError(f"{given}. Give --axis one or more of {', '.join(self.axis_names)}, each once.")
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={size}" for name, size in self.shape.items())
@@ -63,7 +71,7 @@ class Layout:
     shape: tuple[int, ...]
     dtype: str
     bits: int
-    kind: str  # "named", "single", "compiler", "per-host" (one array a host) or "unplaced"
+    kind: str  # "named", "single", "compiler", "per-host" (one array a host), "cpu" or "unplaced"
     mesh: MeshInfo | None = None
     spec: Spec = ()
     placed: tuple[tuple[int, Index], ...] = ()
@@ -150,7 +158,7 @@ class Layout:
             return f"P({', '.join(parts)})" if any(self.spec) else "replicated"
         if self.kind == "compiler":
             return f"split {'×'.join(map(str, self.ways))}" if math.prod(self.ways) > 1 else "replicated"
-        return {"single": "one device", "per-host": "one on each host", "unplaced": "no sharding"}[self.kind]
+        return _KINDS[self.kind]
 
 
 def bounds(index: Index, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:

@@ -26,18 +26,19 @@ class Generation:
     hbm_bytes: int
     bf16_flops: float
     link_bytes_per_second: float | None  # one link, one way
+    hbm_bytes_per_second: float
 
 
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v2", "v2", 2, 2, 2, 256, 16 * GIB, 46e12, None),
-        Generation("v3", "v3", 2, 2, 2, 1024, 32 * GIB, 140e12, 100e9),
-        Generation("v4", "v4", 2, 1, 3, 4096, 32 * GIB, 275e12, 45e9),
-        Generation("v5e", "v5litepod", 1, 1, 2, 256, 16 * GIB, 197e12, 45e9),
-        Generation("v5p", "v5p", 2, 1, 3, 6144, 95 * GIB, 459e12, 90e9),
-        Generation("v6e", "v6e", 1, 1, 2, 256, 32 * GIB, 918e12, 90e9),
-        Generation("tpu7x", "v7x", 2, 2, 3, 9216, 192 * GIB, 2307e12, 100e9),
+        Generation("v2", "v2", 2, 2, 2, 256, 16 * GIB, 46e12, None, 716e9),
+        Generation("v3", "v3", 2, 2, 2, 1024, 32 * GIB, 140e12, 100e9, 825e9),
+        Generation("v4", "v4", 2, 1, 3, 4096, 32 * GIB, 275e12, 45e9, 1230e9),
+        Generation("v5e", "v5litepod", 1, 1, 2, 256, 16 * GIB, 197e12, 45e9, 820e9),
+        Generation("v5p", "v5p", 2, 1, 3, 6144, 95 * GIB, 459e12, 90e9, 2460e9),
+        Generation("v6e", "v6e", 1, 1, 2, 256, 32 * GIB, 918e12, 90e9, 1640e9),
+        Generation("tpu7x", "v7x", 2, 2, 3, 9216, 192 * GIB, 2307e12, 100e9, 7400e9),
     )
 }
 _SPELLINGS = {"v5litepod": "v5e", "v5lite": "v5e", "v7x": "tpu7x", "7x": "tpu7x", "trillium": "v6e"}

@@ -110,6 +110,7 @@ class Stack:
     main: tuple[Place, ...] = ()
     threads: tuple[tuple[str, tuple[Place, ...]], ...] = ()
     state: str = ""  # why the worker could not answer for itself
+    statement: int = 0  # how many of the cell's top-level statements have begun
 
     def summary(self) -> str:
         ours = [place for place in self.main if place.is_user]

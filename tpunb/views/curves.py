@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -35,7 +36,6 @@ def draw_curves(panels: dict[str, list[Curve]], end: int | None = None, always_l
         row, column = divmod(position, columns)
         left, bottom = column * width + 52, height - (row + 1) * _ROW_HEIGHT + 26
         axes = figure.add_axes((left / _WIDTH, bottom / height, (width - 72) / _WIDTH, (_ROW_HEIGHT - 52) / height))
-        axes.patch.set_alpha(0)
         for curve in curves:
             steps, values = downsample(curve.steps, curve.values, 400)
             marker = "o" if len(steps) <= 20 else None
@@ -70,8 +70,13 @@ def draw_curves(panels: dict[str, list[Curve]], end: int | None = None, always_l
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.yaxis.set_major_locator(MaxNLocator(4))
         axes.yaxis.set_major_formatter("{x:.4g}")
-        axes.tick_params(colors=GREY, labelsize=7, length=2)
-        axes.grid(True, "major", "y", color=GREY, alpha=0.22, lw=0.5)
-        for side, spine in axes.spines.items():
-            spine.set(visible=side == "bottom", color=GREY)
+        style_axes(axes)
     return render(figure)
+
+
+def style_axes(axes: Any) -> None:
+    axes.patch.set_alpha(0)
+    axes.tick_params(colors=GREY, labelsize=7, length=2)
+    axes.grid(True, "major", "y", color=GREY, alpha=0.22, lw=0.5)
+    for side, spine in axes.spines.items():
+        spine.set(visible=side == "bottom", color=GREY)

@@ -16,6 +16,7 @@ from tpunb.records.hosts import name_hosts
 from tpunb.records.units import format_bytes, format_duration, format_quantity
 from tpunb.views.pages import pieces
 from tpunb.views.view import (
+    LINE_COLOURS,
     MONO,
     Table,
     View,
@@ -32,7 +33,6 @@ from tpunb.views.view import (
 )
 
 _PANELS, _HOST_CURVES, _HOST_ROWS, _NOTES = 12, 16, 8, 6
-_RUN_COLOURS = ("#2f86d6", "#e0862e", "#2fa36b", "#c9579b", "#8a6fd1", "#a8962a", "#2aa3a8", "#a8704a")
 _STYLES = ("-", "--", "-.", ":")
 _ALARM = "#d62f5b"
 
@@ -91,7 +91,7 @@ class CurveCache:
                     Curve(
                         columns[0],
                         columns[1],
-                        host_colour(rank) if distinct[1:] else _RUN_COLOURS[0],
+                        host_colour(rank) if distinct[1:] else LINE_COLOURS[0],
                         f"host {rank}",
                         _STYLES[rank % 4 if distinct[1:] else 0],
                     )
@@ -180,7 +180,7 @@ class Dashboard(View):
 
     def body_html(self) -> Sequence[object]:
         shown, history = self.figures, self._history
-        bar = meter(shown.done / shown.stop, _RUN_COLOURS[0], 200) if shown.done is not None and shown.stop else ""
+        bar = meter(shown.done / shown.stop, LINE_COLOURS[0], 200) if shown.done is not None and shown.stop else ""
         latest = [
             element("span", "margin-right:16px", muted(f"{name} "), element("b", "", value))
             for name, value in _latest(history).items()
@@ -240,6 +240,6 @@ class RunsView(View):
                 distinct = _distinct(ranks)
                 for rank, (steps, values) in list(distinct.items())[:1]:
                     label = f"{name} (host {rank})" if len(distinct) > 1 else name
-                    colour, style = _RUN_COLOURS[position % len(_RUN_COLOURS)], _STYLES[position % len(_STYLES)]
+                    colour, style = LINE_COLOURS[position % len(LINE_COLOURS)], _STYLES[position % len(_STYLES)]
                     panels.setdefault(metric, []).append(Curve(steps, values, colour, label, style))
         return draw_curves(dict(list(panels.items())[:_PANELS]), always_legend=True) if panels else None

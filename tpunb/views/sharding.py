@@ -61,6 +61,8 @@ class ShardingView(ExplorableView):
         layout = self.layout
         if layout.deleted:
             return ["It has been deleted, probably by donation, and holds no memory."]
+        if layout.kind == "cpu":
+            return [f"{format_bytes(layout.nbytes)} in all, in the hosts' memory and not on the chips."]
         if layout.kind == "unplaced":
             return [f"{format_bytes(layout.nbytes)} in all. It is abstract, and has no sharding yet."]
         copies = "no copies" if layout.replicas == 1 else f"{layout.replicas} copies"
@@ -112,7 +114,7 @@ class ShardingView(ExplorableView):
 
     def body_html(self) -> Sequence[object]:
         parts: list[object] = [line(fact) for fact in self._facts("→")]
-        if self.layout.kind == "unplaced" or self.layout.deleted:
+        if not self.layout.device_count or self.layout.deleted:
             return parts
         parts.append(picture(self.png(), self.title()))
         if chosen := group_along(self.layout.mesh, self.axis, self.device):
@@ -168,7 +170,7 @@ class TreeShardingView(ExplorableView):
                 row.layout.dtype,
                 code("deleted" if row.layout.deleted else row.layout.spec_name),
                 format_bytes(row.count * row.layout.nbytes),
-                "unknown" if row.layout.kind == "unplaced" else format_bytes(row.count * row.layout.shard_bytes),
+                format_bytes(row.count * row.layout.shard_bytes) if row.layout.device_count else "unknown",
             )
             for row in rows
         )

@@ -22,13 +22,13 @@ def _summary(info: SliceInfo) -> str:
 
 
 class ProgressView(View):
-    def __init__(self, title: str, stages: list[tuple[str, str, float]]) -> None:
+    def __init__(self, title: str, stages: list[tuple[str, str, float, bool]]) -> None:
         self._title = title
         self._table = Table(
             (),
             (
-                ("✓" if position < len(stages) - 1 else "…", name, f"{seconds:.0f} s", muted(detail))
-                for position, (name, detail, seconds) in enumerate(stages)
+                ("✓" if is_done else "…", name, f"{seconds:.0f} s", muted(detail))
+                for name, detail, seconds, is_done in stages
             ),
             numeric=[2],
         )

@@ -14,6 +14,7 @@ from tpunb.records.hosts import SliceInfo
 
 # Light enough for dark text, and distinct on both a white and a black page.
 _HOST_COLOURS = ("#7db8e8", "#f5b35c", "#7fcf9f", "#e99ac0", "#b8a5e8", "#e3d56b", "#7fd3d6", "#d9a88a")
+LINE_COLOURS = ("#2f86d6", "#e0862e", "#2fa36b", "#c9579b", "#8a6fd1", "#a8962a", "#2aa3a8", "#a8704a")
 INK = "#16191d"
 RULE = "1px solid rgba(128,128,128,.35)"
 MONO = "font-family:var(--jp-code-font-family,monospace)"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import linecache
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,8 @@ from tpunb.records.errors import TpunbError
 
 INLINE_BYTES = 256 * 1024
 _ANONYMOUS = "<dynamic-code>"
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()  # that were defined here, and have been sent
+_received_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 @dataclass
@@ -52,6 +56,13 @@ def _named(code: types.CodeType, filename: str) -> types.CodeType:
     return code.replace(co_filename=filename)
 
 
+def _fill_class(fill: Callable[[type, Any], Any], cls: type, state: Any) -> None:
+    """A class that comes home keeps its methods. The copies would have copies of their globals."""
+    if cls not in _own_classes:
+        _received_classes.add(cls)
+        fill(cls, state)
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, buffers: list[Any], reduce: Callable[[Any], Any] | None) -> None:
         super().__init__(file, protocol=5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
@@ -69,7 +80,12 @@ class _Pickler(cloudpickle.Pickler):
             return _named, (value.replace(co_filename=_ANONYMOUS), value.co_filename)
         elif self._reduce and (reduced := self._reduce(value)) is not None:
             return reduced
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            if value not in _received_classes:
+                _own_classes.add(value)
+            return *reduced[:5], functools.partial(_fill_class, reduced[5])
+        return reduced
 
 
 def remember_source(filename: str, lines: list[str]) -> None:

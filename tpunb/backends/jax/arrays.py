@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,8 @@ from tpunb.backends.protocol import LocalShard
 from tpunb.records.arrays import Index, Layout, MeshInfo, Spec
 
 _SLICE_ON_DEVICE_BYTES = 16 * 2**20  # below this, compiling a slice costs more than copying the shard
-_OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarray)
+_SKIMMED_LENGTH = 100
+_OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarray, *weakref.ProxyTypes)
 
 
 def is_array(value: Any) -> bool:
@@ -94,21 +96,31 @@ def from_shards(like: Any, shape: tuple[int, ...], dtype: Any, dims: list[int | 
     return jax.make_array_from_single_device_arrays(shape, sharding, placed, dtype=jax.dtypes.canonicalize_dtype(dtype))
 
 
-def leaves(value: Any, depth: int = 3) -> list[tuple[str, Any]]:
+def _looks_like_plain_data(value: Any) -> bool:
+    if type(value) not in (list, tuple, dict) or len(value) <= _SKIMMED_LENGTH:
+        return False
+    items = value.values() if type(value) is dict else value
+    return not leaves([next(iter(items)), next(reversed(items))], 1, skim=True)
+
+
+def leaves(value: Any, depth: int = 3, skim: bool = False) -> list[tuple[str, Any]]:
+    """`skim` passes over long containers with no array at either end, such as a corpus."""
     try:
-        flat = jax.tree_util.tree_flatten_with_path(value)[0]
+        flat = jax.tree_util.tree_flatten_with_path(value, _looks_like_plain_data if skim else None)[0]
     except Exception:  # a cycle, or keys that can't be sorted
-        if not isinstance(value, dict) or not depth:
+        if type(value) is not dict or not depth:
             return []
-        return [(f"[{key!r}]{path}", leaf) for key in value for path, leaf in leaves(value[key], depth - 1)]
+        return [(f"[{key!r}]{path}", leaf) for key in value for path, leaf in leaves(value[key], depth - 1, skim)]
     found = []
     for path, leaf in flat:
+        if issubclass(type(leaf), _OPAQUE):
+            continue
         if is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
             found.append((jax.tree_util.keystr(path), leaf))
-        elif depth and not isinstance(leaf, _OPAQUE) and type(leaf).__dictoffset__:
+        elif depth and type(leaf).__dictoffset__:
             prefix = jax.tree_util.keystr(path)
             for name, child in list(vars(leaf).items()):
-                found += [(f"{prefix}.{name}{below}", array) for below, array in leaves(child, depth - 1)]
+                found += [(f"{prefix}.{name}{below}", array) for below, array in leaves(child, depth - 1, skim)]
     return found
 
 
@@ -136,6 +148,8 @@ def layout(leaf: Any) -> Layout:
     sharding = leaf.sharding
     if sharding is None:
         return describe("unplaced")
+    if not abstract and next(iter(sharding.device_set)).platform != jax.default_backend():
+        return describe("cpu")  # its devices' ids are not those of chips
     if isinstance(sharding, NamedSharding):
         return describe("named", mesh_info(sharding.mesh), spec_of(sharding, len(shape))[: len(shape)])
     placed = tuple((device.id, index) for device, index in sharding.devices_indices_map(shape).items())

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from tpunb.backends.jax import arrays, batches, checkpoints, private, selftest
+from tpunb.backends.jax import arrays, batches, checkpoints, collectives, compiling, portable, private, selftest
 from tpunb.backends.protocol import Backend, CheckpointStore, DeviceArray, Joined, Program
 from tpunb.records.arrays import MeshInfo, ShardingInfo
 from tpunb.records.errors import TpunbError
@@ -30,6 +30,10 @@ class JaxBackend:
     from_shards = staticmethod(arrays.from_shards)
     is_launching = staticmethod(private.is_launching)
     batch_stager = staticmethod(batches.batch_stager)
+    compile_call = staticmethod(compiling.compile_call)
+    make_portable = staticmethod(portable.make_portable)
+    run_collective = staticmethod(collectives.run_collective)
+    collective_timer = staticmethod(collectives.collective_timer)
 
     def __init__(self) -> None:
         self._compiled, self._thread = 0.0, threading.get_ident()
@@ -43,7 +47,6 @@ class JaxBackend:
         # Naming the TPU makes its failure an error, not a silent run on CPU. Colocated Python needs the CPU.
         if not jax.config.jax_platforms:
             jax.config.update("jax_platforms", "tpu,cpu")
-        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         if count > 1:
             self.listen_only_on(ip)
             host, port = coordinator
@@ -66,6 +69,7 @@ class JaxBackend:
         return Joined(rank, f"JAX {jax.__version__}", devices)
 
     def listen_only_on(self, ip: str) -> None:
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         with contextlib.suppress(ImportError, AttributeError):
             private.bind_cpu_collectives(ip)
         initialize = jax.distributed.initialize
@@ -104,10 +108,10 @@ class JaxBackend:
         return frame.f_code.co_filename.startswith(_DIRECTORY)
 
     def holds_donated(self, value: Any) -> bool:
-        return any(arrays.is_array(leaf) and leaf.is_deleted() for _, leaf in arrays.leaves(value))
+        return any(arrays.is_array(leaf) and leaf.is_deleted() for _, leaf in arrays.leaves(value, skim=True))
 
     def signature(self, value: Any) -> Hashable:
-        return tuple((path, leaf.shape, str(leaf.dtype)) for path, leaf in arrays.leaves(value))
+        return tuple((path, leaf.shape, str(leaf.dtype)) for path, leaf in arrays.leaves(value, skim=True))
 
     def as_array(self, value: Any) -> DeviceArray | None:
         return arrays.JaxArray(value) if arrays.is_array(value) else None

@@ -13,7 +13,7 @@ from tpunb.records.errors import TpunbError, needs_extra
 
 def _is_local(leaf: Any) -> bool:
     """Orbax refuses an array that each host has for itself, such as a count that no step has touched yet."""
-    return is_array(leaf) and leaf.is_fully_addressable and jax.process_count() > 1
+    return is_array(leaf) and leaf.is_fully_addressable and (jax.process_count() > 1 or not leaf.committed)
 
 
 def _to_stored(leaf: Any) -> Any:
@@ -39,7 +39,9 @@ def _from_stored(path: Any, like: Any, stored: Any) -> Any:
         raise ValueError(
             f"state{jax.tree_util.keystr(path)} is {list(like.shape)}, and was saved as {list(stored.shape)}"
         )
-    return stored if is_array(stored) else jax.numpy.asarray(stored, like.dtype)
+    array = stored if is_array(stored) else jax.numpy.asarray(stored, like.dtype)
+    # One that was not committed to a device must stay free to join arrays on any mesh.
+    return jax.device_put(array, like.sharding) if _is_local(like) and like.committed else array
 
 
 class OrbaxStore:
@@ -59,6 +61,13 @@ class OrbaxStore:
 
     def steps(self) -> list[int]:
         return sorted(self._manager.all_steps())
+
+    def reload(self) -> None:
+        self._manager.reload()
+
+    def saved_once(self, state: Any) -> dict[str, Any]:
+        leaves = jax.tree_util.tree_leaves_with_path(state)
+        return {jax.tree_util.keystr(path): _to_stored(a) for path, a in leaves if _is_local(a) or not is_array(a)}
 
     def save(self, step: int, state: Any) -> None:
         with jax.set_mesh(None):

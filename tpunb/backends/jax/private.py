@@ -37,7 +37,7 @@ def key_data(key: Any) -> Any:
 
 def live_bytes() -> int | None:
     """The size of this process's arrays. It touches no buffer, so it is safe while another thread donates one."""
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(AttributeError, TypeError, RuntimeError):  # one was deleted between two lines
         arrays = jax.live_arrays()
         views = set()  # an array's shards are live arrays too
         for array in arrays:
@@ -256,3 +256,29 @@ def _type_name(arg: Any) -> str:
 def _with_arguments(program: Program, args: Any) -> Program:
     shown = [_type_name(arg) for arg in args[:3]] + ([f"… {len(args) - 3} more"] if len(args) > 3 else [])
     return Program(program.ranks, program.identity, f"{program.what}({', '.join(shown)})")
+
+
+def devices_of(program: Any) -> list[Any]:
+    """Of a lowered or a compiled program, by partition."""
+    if isinstance(program, jax.stages.Lowered):
+        return list(program._lowering._device_list or ())
+    return list(program._executable._unloaded_executable.device_list)
+
+
+def pretend_devices(devices: list[Any]) -> None:
+    """Has JAX's mesh builders, and the user's code, take these for the default backend's devices."""
+    from jax._src import xla_bridge
+
+    real = xla_bridge.devices
+    local = [device for device in devices if device.process_index == 0]
+    jax.devices = xla_bridge.devices = lambda backend=None: list(devices) if backend in (None, "tpu") else real(backend)
+    jax.device_count = lambda backend=None: len(jax.devices(backend))
+    jax.local_device_count = lambda backend=None: len(local)
+    jax.process_count = lambda backend=None: len(devices) // len(local)
+    jax.default_backend = lambda: "tpu"
+
+
+def is_tracing() -> bool:
+    from jax._src import core
+
+    return not core.trace_state_clean()

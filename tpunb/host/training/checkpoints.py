@@ -5,13 +5,22 @@ from __future__ import annotations
 import os
 import time
 import uuid
+import weakref
 from typing import Any
 
+import numpy as np
+
+from tpunb.analysis.values import digest
 from tpunb.host.context import require_runtime
 from tpunb.host.training.collectives import broadcast, tally
 from tpunb.records.errors import TpunbError
 
 _VISIBLE_SECONDS = 3.0  # a network file system may show a new file late
+_open: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
+
+
+def _fingerprint(part: Any) -> bytes | str:
+    return digest(part) if isinstance(part, np.ndarray) and part.dtype != object else repr(part)
 
 
 class Checkpoints:
@@ -31,9 +40,26 @@ class Checkpoints:
         self._skipped: tuple[int, Any] | None = None
         self._save_next = False
         self._saved: int | None = None
+        self._finish_saves()  # opening clears away whatever is half written
         self._check_shared()
         self._store.open(keep)
+        _open.add(self)
         self._enlist()
+
+    def _finish_saves(self) -> None:
+        for other in list(_open):
+            if other.dir == self.dir:
+                other._store.wait()
+
+    def _check_alike(self, step: int, state: Any) -> None:
+        parts = self._store.saved_once(state) if len(self._runtime.hosts) > 1 else {}
+        digests = frozenset((path, _fingerprint(part)) for path, part in parts.items())
+        if len(answers := tally(f"Checkpoints.save({step})", digests)) > 1:
+            (first, _), (second, rank), *_ = answers.items()
+            raise TpunbError(
+                f"state{min(first ^ second)[0]} differs between rank 0 and rank {rank}, and only one would be saved. "
+                "Save tpunb.all_gather() of it, or make it an array that spans the hosts."
+            )
 
     def _check_shared(self) -> None:
         directory, is_first = self._store.directory, self._runtime.rank == 0
@@ -73,7 +99,9 @@ class Checkpoints:
     def restore(self, state: Any) -> tuple[Any, int]:
         """The latest checkpoint, sharded as `state` is, and the step to go on from; with none, `(state, 0)`."""
         self._enlist()
-        self.wait()
+        self._finish_saves()
+        tally("Checkpoints.restore()", None)  # so that no host looks while another is still saving
+        self._store.reload()
         latest = max(self.steps, default=None)
         if len(answers := tally("Checkpoints.restore()", latest)) > 1:
             raise TpunbError(
@@ -102,7 +130,7 @@ class Checkpoints:
         if recorder := self._runtime.recorder:  # a run that resumes from here must already have these reports
             recorder.flush()
             recorder.urgent = True
-        tally(f"Checkpoints.save({step})", None)
+        self._check_alike(step, state)
         self._store.save(step, state)
         self._saved, self._skipped, self._save_next = step, None, False
         if urgent:

@@ -22,6 +22,7 @@ from tpunb.host.failures import Failures
 from tpunb.host.guard import Guard
 from tpunb.host.process import node_environment
 from tpunb.host.training.datasets import Shard
+from tpunb.host.training.loop import listen_for_preemption
 from tpunb.host.training.recorder import RESERVED
 from tpunb.host.training.run import call_loop, recording
 from tpunb.records.errors import TpunbError
@@ -36,6 +37,8 @@ def prepare() -> None:
         os.environ.update(node_environment())
         os.chdir(os.environ.pop("TPUNB_WORKING_DIRECTORY"))
     load_backend("jax").listen_only_on(ray.util.get_node_ip_address())
+    if threading.current_thread() is threading.main_thread():  # Ray runs the loop on another, which can't listen
+        listen_for_preemption()
 
 
 class _Tee(io.TextIOBase):
@@ -86,7 +89,7 @@ def run(controller: Address, secret: bytes, function: Parcel, datasets: dict[str
     votes, records, sending = Link.dial(controller, secret), Link.dial(controller, secret), threading.Lock()
     for link in (records, votes):
         link.send((0, "job_worker", (attempt, runtime.rank, count, link is votes)))
-        link.receive()
+        first_step = link.receive()[2]
 
     def tell(*message: Any) -> None:
         with sending:
@@ -100,7 +103,11 @@ def run(controller: Address, secret: bytes, function: Parcel, datasets: dict[str
     warning = runtime.backend.guard_launches(runtime.guard.before_launch) if count > 1 else None
     reply = Reply()
     try:
-        with recording(runtime, send), _rays_reports_too(runtime), contextlib.redirect_stdout(_Tee(sys.stdout, send)):
+        with (
+            recording(runtime, send, first_step),
+            _rays_reports_too(runtime),
+            contextlib.redirect_stdout(_Tee(sys.stdout, send)),
+        ):
             if warning:
                 runtime.note(warning)
             runtime.datasets = {

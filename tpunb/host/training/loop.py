@@ -46,13 +46,15 @@ def _loop(runtime: Runtime, start: int, stop: int | None) -> Iterator[int]:
     activation, guard, backend = runtime.own_thread("steps()"), runtime.guard, runtime.backend
     # Only a run's outermost loop is its progress.
     recorder = runtime.recorder if activation.request.is_run and not activation.step_loops else None
-    if recorder:
+    if recorder and not activation.loop_was_stopped:
         recorder.write({"type": "loop", "start": start, "stop": stop})
     numbers: Iterable[int] = itertools.count(start) if stop is None else range(start, stop)
     activation.step_loops += 1
     try:
         with _preemption_notices():
             goes_on = _meet(runtime, activation, start, stop)[0]
+            if not goes_on and activation.step_loops == 1 and activation.loop_was_stopped:
+                guard.interrupts.stop()  # or a loop over epochs would go round without steps
             for step in numbers if goes_on else ():
                 began, waited, compiled = time.perf_counter(), guard.waited, backend.compile_seconds()
                 if recorder:
@@ -68,7 +70,8 @@ def _loop(runtime: Runtime, start: int, stop: int | None) -> Iterator[int]:
                         seconds = time.perf_counter() - began - aside
                         recorder.time_step(step, seconds, guard.waited - waited - waited_aside, compiling)
                 if not goes_on:
-                    return
+                    break
+            activation.loop_was_stopped |= not goes_on
     finally:
         activation.step_loops -= 1
 
@@ -95,13 +98,17 @@ def _meet(runtime: Runtime, activation: Activation, step: int, stop: int | None)
             runtime.serve()
 
 
+def listen_for_preemption() -> Any:
+    return signal.signal(signal.SIGTERM, lambda *_: _preempted.set())
+
+
 @contextlib.contextmanager
 def _preemption_notices() -> Iterator[None]:
     """SIGTERM is a notice only while there is a next boundary to act on it."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, lambda *_: _preempted.set())
+    previous = listen_for_preemption()
     try:
         yield
     finally:

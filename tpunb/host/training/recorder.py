@@ -19,11 +19,13 @@ RESERVED = ("host", "rank", "time")
 
 
 class Recorder:
-    def __init__(self, backend: Backend, rank: int, host: int, send: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, backend: Backend, rank: int, host: int, send: Callable[[dict[str, Any]], None], first_step: int
+    ) -> None:
         self.step: int | None = None  # the latest of `steps()`
         self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
         self._backend, self._send, self._who = backend, send, {"host": host, "rank": rank}
-        self._count = 0
+        self._count = first_step
         self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
         self._timings: deque[tuple[int, float, float, float]] = deque()
         self._flushing = threading.Lock()

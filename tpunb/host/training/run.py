@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def recording(runtime: Runtime, send: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+def recording(runtime: Runtime, send: Callable[[dict[str, Any]], None], first_step: int = 0) -> Iterator[None]:
     activation = runtime.own_thread("train")
-    runtime.recorder = Recorder(runtime.backend, runtime.rank, runtime.hosts[runtime.rank], send)
+    runtime.recorder = Recorder(runtime.backend, runtime.rank, runtime.hosts[runtime.rank], send, first_step)
     try:
         yield
     finally:

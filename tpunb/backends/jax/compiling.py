@@ -1,0 +1,69 @@
+"""Compiles a call without running it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from tpunb.backends.jax import arrays, private
+from tpunb.records.arrays import MeshInfo
+from tpunb.records.errors import TpunbError
+from tpunb.records.programs import Compiled
+
+# Part of every cache's key. A real call must not get an executable that only one host compiled, with other metadata.
+_only_looking = jax.make_user_context(False)
+_WITH_SOURCES = {"jax_traceback_in_locations_limit": 30, "jax_compilation_cache_include_metadata_in_key": True}
+
+
+@contextlib.contextmanager
+def _apart() -> Iterator[None]:
+    before = {name: getattr(jax.config, name) for name in _WITH_SOURCES}
+    try:
+        for name, value in _WITH_SOURCES.items():
+            jax.config.update(name, value)
+        with _only_looking(True):
+            yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+
+
+def lower(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    while isinstance(function, functools.partial) and not hasattr(function, "lower"):  # keeps the inner jit's donation
+        function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
+    if not callable(function):
+        raise TpunbError(f"What is called is a {type(function).__name__}. Call a function, as in step(state, batch).")
+    with _apart():
+        lowered = (function if hasattr(function, "lower") else jax.jit(function)).lower(*args, **kwargs)
+    return getattr(lowered, "lowered", lowered)  # Flax wraps it
+
+
+def compile_lowered(lowered: Any) -> Any:
+    with _apart():
+        return lowered.compile()
+
+
+def mesh_of(shardings: Any, devices: list[Any]) -> MeshInfo:
+    """The first mesh that has the program's devices, in its order."""
+    for sharding in jax.tree.leaves(shardings):
+        mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
+        if isinstance(mesh, Mesh) and list(mesh.devices.flat) == devices:
+            return arrays.mesh_info(mesh)
+    return MeshInfo(("devices",), (len(devices),), tuple(device.id for device in devices))
+
+
+def describe(compiled: Any) -> Compiled:
+    shardings = compiled.input_shardings, compiled.output_shardings
+    return Compiled(compiled.as_text(), mesh_of(shardings, private.devices_of(compiled)))
+
+
+def compile_call(function: Any, args: tuple, kwargs: dict[str, Any], wanted: bool) -> Compiled | None:
+    if isinstance(function, jax.stages.Compiled):
+        return describe(function)
+    lowered = lower(function, args, kwargs)  # on every host, in case tracing launches something
+    return describe(compile_lowered(lowered)) if wanted else None
