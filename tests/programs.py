@@ -4,6 +4,7 @@ PRELUDE = """
 import jax, jax.numpy as jnp, numpy as np
 from jax import lax
 P = jax.P
+jax.config.update("jax_default_matmul_precision", "highest")  # or the TPU would send bf16
 mesh = jax.sharding.Mesh(np.array(jax.devices()[:16]).reshape(4, 4), ("data", "model"))
 def like(shape, *spec): return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=jax.NamedSharding(mesh, P(*spec)))
 def jit(f, *spec): return jax.jit(f, out_shardings=jax.NamedSharding(mesh, P(*spec)))

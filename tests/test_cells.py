@@ -37,7 +37,7 @@ def test_a_collective_prints_its_value_and_no_chatter(kernel):
 def test_awkward_errors_fail_the_cell_and_spare_the_host(kernel, code, error):
     cell = kernel.run(f"%%tpu\n{code}", fails=True)
     assert cell.error["ename"] == "RemoteError" and error in cell.traceback and "went on" not in cell.text
-    kernel.run("%tpu dead = None")
+    kernel.run("%tpu globals().pop('dead', 0);")
 
 
 def test_hosts_selects_by_process_index_not_worker_id(kernel):

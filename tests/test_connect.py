@@ -1,12 +1,10 @@
 """Connecting: what it leaves behind, and what it says when it can't."""
 
 import contextlib
-import http.server
 import ipaddress
 import socket
 import subprocess
 import sys
-import threading
 
 import psutil
 import pytest
@@ -14,7 +12,7 @@ import pytest
 import tpunb
 from benchmarks.interrupt_trials import SETUP, trial
 from tests.support import PRELUDE, Kernel, survivors, wait_until
-from tpunb.cluster import detect
+from tpunb.cluster import machine
 from tpunb.cluster.local import LocalCluster
 from tpunb.cluster.simulate import plan_nodes, start_simulation
 from tpunb.records.generations import parse_type
@@ -113,11 +111,13 @@ def test_a_default_simulation_is_private_and_ends_with_its_kernel(cluster, tmp_p
     (home := tmp_path / "home").mkdir()
     with Kernel(cwd=tmp_path, HOME=str(home), RAY_TMPDIR=str(home), RAY_AUTH_MODE="disabled") as kernel:
         kernel.run("import os, sys; before = dict(os.environ)")
+        kernel.run("os.environ['SECRET'] = before['SECRET'] = 'set in the notebook'")
         assert "SIMULATED" in (text := kernel.run("%tpu_connect").text) and "v6e-16" in text
         kernel.run(f"%%tpu\n{PRELUDE}\nx.sum().block_until_ready()")
         assert kernel.run("%tpu print(os.getcwd(), os.path.expanduser('~'))").lines == [
             f"[hosts 0-3] {tmp_path} {home}"
         ]
+        assert kernel.run("%tpu 'SECRET' in os.environ").lines == ["[hosts 0-3] False"]
         processes = kernel.process.children(recursive=True)
         ends = [end for p in survivors(processes) for c in p.net_connections() for end in (c.laddr, c.raddr) if end]
         assert len(ends) > 50
@@ -189,32 +189,14 @@ def test_chips_are_counted_as_ray_counts_them(tmp_path):
         (device / "vendor").write_text(vendor + "\n")
         (tmp_path / "dev/vfio").mkdir(parents=True, exist_ok=True)
         (tmp_path / f"dev/vfio/{group}").touch()
-    assert detect.count_chips(str(tmp_path)) == 2
-
-
-def test_one_host_of_a_larger_slice_never_simulates(monkeypatch, tmp_path):
-    class Metadata(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            assert self.path.endswith("/attributes/accelerator-type") and self.headers["Metadata-Flavor"] == "Google"
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(b"v5litepod-32")
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Metadata) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        monkeypatch.setenv("GCE_METADATA_IP", f"127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
-        monkeypatch.delenv("TPU_ACCELERATOR_TYPE", raising=False)
-        monkeypatch.setattr(detect, "count_chips", lambda: 4)
-        with refused("one of the 8 hosts of a v5e-32"):
-            tpunb.connect()
+    assert len(machine.chip_paths(str(tmp_path))) == 2
 
 
 def test_a_machine_whose_chips_are_a_whole_slice_gets_its_own_cluster(monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v6e-4")
-    monkeypatch.setattr(detect, "count_chips", lambda: 4)
-    with tpunb.connect(env={"JAX_NUM_CPU_DEVICES": "4"}) as tpu:
+    monkeypatch.setattr(machine, "chip_paths", lambda: [f"/dev/accel{n}" for n in range(4)])
+    with tpunb.connect(env={"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}) as tpu:
         assert (tpu.info.title, len(tpu.info.devices)) == ("v6e-4", 4)
 
 

@@ -13,6 +13,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "tpunb.client.connect": ("connect", "current", "plan"),
     "tpunb.client.colocated": ("colocated",),
+    "tpunb.client.survey": ("detect",),
+    "tpunb.cluster.environments": ("ClusterEnv",),
     "tpunb.client.jobs": ("submit",),
     "tpunb.client.run": ("Run",),
     "tpunb.client.runs": ("runs",),

@@ -44,7 +44,7 @@ def bytes_sent(op: str, result_bytes: float, members: int) -> float:
 
 def bandwidth(kind: SliceType, op: str, group: Sequence[Device]) -> float | None:
     """The most bytes a second that each member can send."""
-    if (link := kind.generation.link_bytes_per_second) is None:
+    if (link := kind.generation.link_bytes_per_second) is None or any(d.slice != group[0].slice for d in group):
         return None
     link /= kind.generation.devices_per_chip
     if op == "collective-permute" or not (extents := _extents(kind, group)):
@@ -124,7 +124,6 @@ def surprises(kind: SliceType, traffic: Traffic) -> list[str]:
         found.append(
             f"Collectives would take {talking / computing:.2g} times as long as computing. The costliest is the "
             f"{worst.kind} of {worst.shape} over {' × '.join(worst.axes)}, "
-            f"at {(worst.total_seconds or 0) / talking:.0%}."
-            + (f" See {worst.source}" if worst.source else "")
+            f"at {(worst.total_seconds or 0) / talking:.0%}." + (f" See {worst.source}" if worst.source else "")
         )
     return found

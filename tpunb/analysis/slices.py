@@ -50,9 +50,19 @@ class FoundSlice:
     def busy(self) -> bool:
         return any(node.free_tpus < node.resources["TPU"] for node in self.nodes)
 
+    @property
+    def state(self) -> str:
+        return "incomplete" if self.missing else "taken" if self.busy else "free"
+
+    @property
+    def incompleteness(self) -> str:
+        return (
+            f"Slice {self.name} ({self.type.name}) is incomplete: {len(self.nodes)} of {self.type.hosts} hosts have "
+            f"joined Ray, and worker {format_ranges(self.missing)} has not."
+        )
+
     def __str__(self) -> str:
-        state = "incomplete" if self.missing else "taken" if self.busy else "free"
-        return f"{self.name} ({self.type.name}, {self.type.topology_name}, {state})"
+        return f"{self.name} ({self.type.name}, {self.type.topology_name}, {self.state})"
 
 
 def find_slices(nodes: Iterable[Node]) -> list[FoundSlice]:
@@ -73,12 +83,13 @@ def find_slices(nodes: Iterable[Node]) -> list[FoundSlice]:
     return slices
 
 
-def choose_slice(slices: list[FoundSlice], wanted: Wanted) -> FoundSlice:
-    """The first free, whole slice that matches. Raises a ConnectError that says why there is none."""
+def choose_slices(slices: list[FoundSlice], wanted: Wanted) -> list[FoundSlice]:
+    """The first free, whole slices of one shape that match. Raises a ConnectError that says why there are none."""
     if not slices:
         raise NoSlices(
             f"This Ray cluster has no TPU slice that tpunb knows: no node has a TPU resource and the labels "
-            f"{SLICE_NAME} and {POD_TYPE}. Start Ray on every TPU host, or try tpunb with --simulate v6e-16."
+            f"{SLICE_NAME} and {POD_TYPE}. Run `tpunb up` on every TPU host; or, if the cluster autoscales, "
+            "ask for one with --accelerator TYPE."
         )
     matching = [found for found in slices if _matches(found, wanted)]
     if not matching:
@@ -87,25 +98,26 @@ def choose_slice(slices: list[FoundSlice], wanted: Wanted) -> FoundSlice:
             f"This cluster has no slice that matches {' '.join(filter(None, asked))}. "
             f"It has {', '.join(map(str, slices))}. Choose one with --slice NAME."
         )
-    for found in matching:
-        if not found.missing and not found.busy:
-            return found
+    free = [found for found in matching if found.state == "free"]
+    for first in free:
+        if len(alike := [found for found in free if found.type == first.type]) >= wanted.num_slices:
+            return alike[: wanted.num_slices]
+    if free:
+        raise ConnectError(
+            f"There are not {wanted.num_slices} free slices of one shape. This cluster has "
+            f"{', '.join(map(str, slices))}. Lower --num-slices, or wait longer with --timeout SECONDS."
+        )
     if busy := [found for found in matching if not found.missing]:
         raise ConnectError(
             f"Slice {busy[0].name} ({busy[0].type.name}) is busy: another notebook or Ray job holds its chips. "
             "Free it there (%tpu_disconnect --release), or wait longer with --timeout SECONDS."
         )
-    found = matching[0]
-    raise ConnectError(
-        f"Slice {found.name} ({found.type.name}) is incomplete: {found.type.hosts - len(found.missing)} of "
-        f"{found.type.hosts} hosts have joined Ray, and worker {format_ranges(found.missing)} has not. "
-        "Start Ray there, or wait longer with --timeout SECONDS."
-    )
+    raise ConnectError(f"{matching[0].incompleteness} Run `tpunb up` there, or wait longer with --timeout SECONDS.")
 
 
 def _matches(found: FoundSlice, wanted: Wanted) -> bool:
     return (
-        wanted.slice in (None, found.name)
+        (wanted.slice is None or found.name in wanted.slice.split(","))
         and wanted.generation in (None, found.type.generation.name)
         and (wanted.type is None or wanted.type.name == found.type.name)
         and wanted.topology in (None, found.type.topology_name)

@@ -16,6 +16,7 @@ class Axis:
     size: int
     hosts: int  # the most that one of its groups touches
     hops: int  # the most links between two neighbours along it
+    crosses_slices: bool = False
 
     @property
     def crosses_hosts(self) -> bool:
@@ -35,7 +36,6 @@ def describe_axes(info: SliceInfo, mesh: MeshInfo) -> list[Axis]:
         groups = [[devices[i] for i in group] for group in mesh.groups((name,))]
         hosts = max(len({device.host for device in group}) for group in groups)
         pairs = (pair for group in groups for pair in itertools.pairwise(group))
-        axes.append(
-            Axis(name, size, hosts, max((distance(info.type, a.coords, b.coords) for a, b in pairs), default=0))
-        )
+        hops = max((distance(info.type, a.coords, b.coords) for a, b in pairs if a.slice == b.slice), default=0)
+        axes.append(Axis(name, size, hosts, hops, any(d.slice != group[0].slice for group in groups for d in group)))
     return axes

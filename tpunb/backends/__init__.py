@@ -14,9 +14,11 @@ if TYPE_CHECKING:
 BACKENDS = {"jax": "tpunb.backends.jax.backend"}
 
 
-def check_backend(name: str) -> None:
+def check_backend(name: str, per_chip: bool) -> None:
     if name not in BACKENDS:
         raise ConnectError(f"There is no backend {name!r}. This release has: {', '.join(BACKENDS)}.")
+    if per_chip and name == "jax":
+        raise ConnectError("JAX runs one process a host. Use --per-chip with --backend torch_xla.")
 
 
 def load_backend(name: str) -> Backend:

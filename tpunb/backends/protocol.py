@@ -10,9 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from tpunb.records.arrays import Index, Layout, MeshInfo
-from tpunb.records.hosts import Device
+from tpunb.records.hosts import Device, Seat
 from tpunb.records.programs import Compiled
-from tpunb.records.requests import Address
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,7 @@ class Joined:
     rank: int
     framework: str
     devices: tuple[Device, ...]  # this rank's own
+    stand_in: str = ""  # what is replaced, where the devices are CPUs
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class StagedBatch:
 class CheckpointStore(Protocol):
     directory: Any  # like a pathlib.Path
 
-    def open(self, keep: int | None) -> None: ...
+    def open(self, keep: int | None, key: str) -> None:
+        """`key` is this store's own on all ranks, so that two can save at once."""
 
     def steps(self) -> list[int]: ...
 
@@ -93,7 +94,7 @@ class DeviceArray(Protocol):
 
 
 class Backend(Protocol):
-    def join(self, ip: str, coordinator: Address, count: int, process_id: int) -> Joined:
+    def join(self, seat: Seat) -> Joined:
         """Starts the runtime. All ranks call this at once."""
 
     def listen_only_on(self, ip: str) -> None:
@@ -149,6 +150,9 @@ class Backend(Protocol):
 
     def read_later(self, scalar: Any) -> Any:
         """A copy that no donation can delete, with `is_ready()`. Making it doesn't wait for the device."""
+
+    def forget_compiled(self) -> None:
+        """Drops what was traced from code that has since been reloaded."""
 
     def compile_seconds(self) -> float:
         """How long this process has spent tracing and compiling."""

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
 
+from tpunb.client.follow import interrupts_deferred
 from tpunb.client.progress import Progress
 from tpunb.client.remote import Gateway, Remote
 from tpunb.client.session import Session
-from tpunb.cluster import detect
+from tpunb.cluster import addresses, machine, tokens, up
 from tpunb.cluster.local import LOOPBACK_SETTINGS, LocalCluster
 from tpunb.cluster.simulate import DEFAULT_TYPE
 from tpunb.cluster.simulate import simulate as start_simulated
 from tpunb.records.errors import ConnectError
 from tpunb.records.generations import SliceType, parse_generation, parse_type
+from tpunb.records.hosts import join_address
 from tpunb.records.requests import Wanted
 
 ATTACH_SECONDS = 30.0
@@ -41,36 +45,48 @@ class Attempt:
         if wanted.name and not address:
             for cluster in LocalCluster.running():
                 if cluster.name == wanted.name:
-                    return self._to_local(cluster, started_here=False)
+                    return self._to_local(cluster)
         if simulated:
-            return self._to_local(self._simulate(simulated))
-        if (address := address or os.getenv("RAY_ADDRESS")) == "auto" and not (address := detect.running_ray()):
+            return self._simulate(simulated)
+        if (address := address or os.getenv("RAY_ADDRESS")) == "auto" and not (address := addresses.running_ray()):
             raise ConnectError("The address is 'auto', but no Ray cluster is running here. Give HOST:PORT.")
         if address:
             attached = self._to_address(address, only_with_tpus=False)
             assert attached
             return attached
-        if (address := detect.running_ray()) and (attached := self._to_address(address, only_with_tpus=True)):
+        if (address := addresses.running_ray()) and (attached := self._to_address(address, only_with_tpus=True)):
             return attached
-        if chips := detect.count_chips():
-            nodes = detect.own_nodes(detect.own_slice(), chips)
-            return self._to_local(LocalCluster.start(nodes, {}, wanted.name))
+        if machine.chip_paths():
+            return self._on_own_chips()
         if wanted.generation or wanted.slice or wanted.topology:
             asked = wanted.slice or (wanted.type.name if wanted.type else wanted.generation or wanted.topology)
             raise ConnectError(
                 f"Found no {asked}: this machine has no TPU, and no Ray cluster with TPUs is running on it. "
                 "Give the cluster's address, or simulate a slice with --simulate TYPE."
             )
-        return self._to_local(self._simulate(parse_type(DEFAULT_TYPE)))
+        return self._simulate(parse_type(DEFAULT_TYPE))
 
-    def _simulate(self, kind: SliceType) -> LocalCluster:
+    def _on_own_chips(self) -> tuple[Session, str, bool]:
+        place = machine.own_place("local", 0)
+        if place.type.hosts > 1:
+            raise ConnectError(
+                f"This machine is one of the {place.type.hosts} hosts of a {place.type.name}, and no Ray cluster is "
+                "running on it. Run `tpunb up` on every host, or `tpunb up --gcloud NAME --zone ZONE` once; then "
+                "connect again."
+            )
+        return self._start_local(functools.partial(LocalCluster.start, [up.hardware_node(place)], {}))
+
+    def _simulate(self, kind: SliceType) -> tuple[Session, str, bool]:
         self._progress.title = f"Starting a simulated {kind.name}"
-        return start_simulated(kind, self._wanted.name)
+        return self._start_local(functools.partial(start_simulated, [kind] * self._wanted.num_slices))
 
-    def _to_local(self, cluster: LocalCluster, started_here: bool = True) -> tuple[Session, str, bool]:
-        if started_here:
-            self._undo.callback(cluster.stop)
-            self._progress.stage("Starting Ray on this machine")
+    def _start_local(self, start: Callable[[str | None], LocalCluster]) -> tuple[Session, str, bool]:
+        with interrupts_deferred():
+            self._undo.callback((cluster := start(self._wanted.name)).stop)
+        self._progress.stage("Starting Ray on this machine")
+        return self._to_local(cluster)
+
+    def _to_local(self, cluster: LocalCluster) -> tuple[Session, str, bool]:
         gateway = self._start_gateway(cluster.driver_environment())  # it imports Ray meanwhile
         address = cluster.address or cluster.wait(self._wanted.timeout or LOCAL_START_SECONDS)
         attached = self._join(gateway, address, cluster, only_with_tpus=False)
@@ -78,24 +94,24 @@ class Attempt:
         return attached
 
     def _to_address(self, address: str, only_with_tpus: bool) -> tuple[Session, str, bool] | None:
-        host, port = detect.parse_address(address)
+        host, port = addresses.parse_address(address)
         self._progress.stage("Attaching to Ray", address)
-        detect.check_reachable(address)
+        addresses.check_reachable(address)
         env = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
-        if detect.is_loopback(host):
-            env |= LOOPBACK_SETTINGS
-            for cluster in LocalCluster.running():  # one from `tpunb simulate` brings its own token
-                if cluster.address == f"127.0.0.1:{port}":
-                    tokens = {k: env[k] for k in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH") if k in env}
-                    env = cluster.driver_environment() | tokens
-        scheme = "ray://" if address.startswith("ray://") else ""
-        full = f"{scheme}[{host}]:{port}" if ":" in host else f"{scheme}{host}:{port}"
+        env |= {"RAY_AUTH_MODE": "token"} if "RAY_AUTH_MODE" not in env and tokens.find() else {}
+        env |= LOOPBACK_SETTINGS if addresses.is_loopback(host) else {}
+        for cluster in LocalCluster.running():  # one from `tpunb simulate` or `tpunb up` brings its own token
+            ip, own_port = addresses.parse_address(cluster.address or "")
+            if addresses.route_to(host)[0] == ip and port in (own_port, cluster.first_node.get("client_port")):
+                given = {name: env[name] for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH") if name in env}
+                env = cluster.driver_environment() | given
+        full = "ray://" * address.startswith("ray://") + join_address(host, port)
         attached = self._join(self._start_gateway(env), full, None, only_with_tpus)
         return attached and (attached[0], address, attached[2])
 
     def _start_gateway(self, env: dict[str, str]) -> Gateway:
-        gateway = Gateway(env)
-        self._undo.callback(gateway.close)
+        with interrupts_deferred():
+            self._undo.callback((gateway := Gateway(env)).close)
         return gateway
 
     def _join(

@@ -59,13 +59,23 @@ def connect(
     env: Mapping[str, str] | Iterable[str] | None = None,
     python: str | None = None,
     timeout: str | float | None = None,
+    pip: str | Iterable[str] = (),
+    num_slices: int | None = None,
+    per_chip: bool = False,
 ) -> Slice:
     """Reserves a whole slice and starts the framework on it. If that fails, nothing is left running.
 
     Asking again for the slice that is already connected returns it, with its variables.
     """
     global _current
-    check_backend(backend)
+    check_backend(backend, per_chip)
+    packages = (pip,) if isinstance(pip, str) else tuple(pip)
+    if odd := [package for package in packages if not package or package.startswith("-")]:
+        raise ConnectError(f"--pip takes a package, not {odd[0]!r}. Give pip's options as --env PIP_NAME=VALUE.")
+    if num_slices is None:
+        num_slices = len(slice.split(",")) if slice else 1
+    if not isinstance(num_slices, int) or num_slices < 1:
+        raise ConnectError(f"--num-slices must be a whole number from 1 up, not {num_slices!r}.")
     if simulate is not None and (address or accelerator or slice):
         raise ConnectError(
             "--simulate starts a cluster of its own, so it can't go with an address, --accelerator or --slice."
@@ -82,6 +92,9 @@ def connect(
         idle=parse_duration(Wanted.idle if idle is None else idle),
         env=_parse_env(env or {}),
         python=python,
+        pip=packages,
+        num_slices=num_slices,
+        per_chip=per_chip,
         timeout=None if timeout is None else parse_duration(timeout),
     )
     if _current and not _current[0].closed and (kept := _keep(*_current, address, wanted, simulate is not None)):
@@ -130,6 +143,10 @@ def _fits(session: Session, had: Wanted, wanted: Wanted) -> bool:
         and wanted.slice in (None, info.name)
         and wanted.env in ({}, had.env)
         and wanted.python in (None, had.python)
+        and wanted.pip in ((), had.pip)
+        and wanted.num_slices in (1, had.num_slices)
+        and wanted.backend in (Wanted.backend, had.backend)
+        and wanted.per_chip in (False, had.per_chip)
     )
 
 

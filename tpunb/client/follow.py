@@ -45,6 +45,15 @@ def _counted_interrupts() -> Iterator[list[float]]:
         signal.signal(signal.SIGINT, previous or signal.default_int_handler)
 
 
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """For starting a process and noting that it must be ended, with nothing between the two."""
+    with _counted_interrupts() as presses:
+        yield
+    if presses:
+        raise KeyboardInterrupt
+
+
 def follow(remote: Remote, request_id: str, opening: tuple, sink: Sink) -> tuple[Outcome, bool]:
     """Makes the `opening` call, and returns the outcome and whether the user interrupted."""
     interrupts = 0

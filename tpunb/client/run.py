@@ -14,7 +14,7 @@ from tpunb.client import frontend
 from tpunb.records import errors
 from tpunb.records.errors import Interrupted, TpunbError, needs_extra
 from tpunb.records.runs import encode_entry
-from tpunb.views.controls import stop_button
+from tpunb.views.controls import stop_button, widget_bundle
 from tpunb.views.dashboard import CurveCache, Dashboard
 
 if TYPE_CHECKING:
@@ -179,5 +179,5 @@ class LiveDashboard:
                 self._button.close()
             elif not final and not self._due and (button := stop_button(lambda: run.stop(wait=False))):
                 self._button = button
-                self._slots[1].draw(button._repr_mimebundle_() | frontend.BLANK)
+                self._slots[1].draw(widget_bundle(button))
         self._due = time.monotonic() + max(REDRAW_SECONDS, min(3, 5 * (time.monotonic() - start)))

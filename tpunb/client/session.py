@@ -20,12 +20,13 @@ from tpunb.client.progress import Progress
 from tpunb.client.remote import Remote
 from tpunb.cluster.local import LocalCluster
 from tpunb.records.errors import Interrupted, RemoteError, TpunbError
-from tpunb.records.hosts import SliceInfo, parse_hosts
+from tpunb.records.hosts import Naming, SliceInfo, parse_hosts
 from tpunb.records.requests import Address, Outcome, Request, Wanted
 from tpunb.wire import depot
 from tpunb.wire.parcels import INLINE_BYTES, Claim, Parcel
 
 MAX_POSTED = 256
+_RUN_USER_CODE = {"cell", "call", "push", "pull", "per_shard", "keep", "comms", "portable"}
 Hosts = str | int | Iterable[int] | None
 
 
@@ -52,6 +53,7 @@ class Session:
         self.closed = self.released = False
         self.last_raised = 0  # the first host of the last error
         self.before_close: list[Callable[[bool], None]] = []  # each is told whether the slice is released
+        self.before_request: Callable[[], None] | None = None
         self.generation = 0  # handles don't survive a restart
         self._posted: deque[Posted] = deque()
         self._dropped: deque[str] = deque()
@@ -66,7 +68,7 @@ class Session:
         self._posted.clear()
         outcome, interrupted = follow(self.remote, request_id, ("start", request_id, wanted), progress)
         if outcome.value is not None:
-            self.info = outcome.value
+            self.info, Naming.rank = outcome.value, outcome.value.rank_noun
         if interrupted:
             raise Interrupted(
                 "Stopped connecting. Nothing is left reserved or running."
@@ -80,7 +82,7 @@ class Session:
         if (info := self.remote.call("info")[0]) is None:
             self.start(None, progress)
         else:
-            self.info = info
+            self.info, Naming.rank = info, info.rank_noun
 
     def refresh(self) -> None:
         """Learns of a restart that a run's retry made."""
@@ -122,6 +124,8 @@ class Session:
     def submit(self, request: Request, sink: Sink | None = None) -> tuple[Outcome, bool]:
         self.settle()
         self._send_drops()
+        if self.before_request and request.op in _RUN_USER_CODE:
+            self.before_request()
         return follow(self.remote, request.id, ("submit", request), sink or self.output(request.ranks))
 
     def post(self, request: Request, inputs: list[Posted]) -> Posted:

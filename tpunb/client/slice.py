@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tpunb.analysis.setup_cells import SetupCell
-from tpunb.client import frontend, training, transfer
+from tpunb.client import frontend, syncing, training, transfer
 from tpunb.client.collectives import Communicating
 from tpunb.client.logs import read_logs
 from tpunb.client.progress import Progress
@@ -79,6 +80,13 @@ class Slice(Seeing, Communicating):
     def pull(self, expr: str, host: int = 0, *, max_bytes: str | int = transfer.MAX_BYTES) -> Any:
         """One host's value of an expression. Arrays that span hosts come back whole, as NumPy arrays."""
         return transfer.pull(self._session, expr, self._rank_of(host), max_bytes)
+
+    def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int = syncing.MAX_BYTES, off: bool = False) -> None:
+        """Ships the modules in `paths`, or in this directory, and then their changes before each request."""
+        if off:
+            self._session.before_request = None
+        else:
+            syncing.start(self._session, paths or (".",), max_bytes)
 
     def train(
         self,

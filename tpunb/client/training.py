@@ -62,15 +62,26 @@ def _source(name: str, data: Any) -> tuple[str, Any]:
 
 
 def create_run(
-    name: str | None, kind: SliceType, simulated: bool, tokens_per_step: float | None, flops_per_step: float | None
+    name: str | None,
+    kind: SliceType,
+    simulated: bool,
+    tokens_per_step: float | None,
+    flops_per_step: float | None,
+    slices: int = 1,
+    ranks: int | None = None,
 ) -> tuple[Any, dict[str, Any]]:
     rates = {"tokens_per_step": tokens_per_step, "flops_per_step": flops_per_step}
     for key, value in rates.items():
         if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
             raise TpunbError(f"{key} must be a positive number, not {value!r}.")
     header = {"format": FORMAT, "version": VERSION, "id": new_id(), "name": "run" if name is None else name}
-    header |= {"time": time.time(), "slice": kind.name, "simulated": simulated, "ranks": kind.hosts}
-    header |= {"peak_flops": kind.chips * kind.generation.bf16_flops}
+    header |= {
+        "time": time.time(),
+        "slice": f"{slices} × {kind.name}" if slices > 1 else kind.name,
+        "simulated": simulated,
+    }
+    header |= {"ranks": ranks or kind.hosts, "hosts": slices * kind.hosts}
+    header |= {"peak_flops": slices * kind.chips * kind.generation.bf16_flops}
     return store.create(header | {key: value and float(value) for key, value in rates.items()})
 
 
@@ -123,7 +134,12 @@ def train(
     if not isinstance(retries, int) or retries < 0:
         raise TpunbError(f"retries must be a whole number from 0 up, not {retries!r}.")
     session.settle()
-    path, header = create_run(name, session.info.type, session.info.simulated, tokens_per_step, flops_per_step)
+    if session.before_request:
+        session.before_request()
+    info = session.info
+    path, header = create_run(
+        name, info.type, info.simulated, tokens_per_step, flops_per_step, info.slice_count, len(info.hosts)
+    )
     args = body | {"run": header["id"], "sources": sources}
     request = Request(header["id"], "train", args, guard=guard, background=background)
     run = begin(session, path, header, "train", request, header, retries)

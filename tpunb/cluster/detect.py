@@ -1,114 +1,83 @@
-"""What this machine can tell about TPUs and Ray, without starting either."""
+"""Chooses among the environments."""
 
 from __future__ import annotations
 
-import contextlib
-import glob
-import ipaddress
+import inspect
 import os
-import re
-import socket
-import urllib.request
-from pathlib import Path
+from collections.abc import Callable, Collection
 from typing import Any
 
-from tpunb.records.errors import ConnectError
-from tpunb.records.generations import SliceType, parse_type
-from tpunb.records.requests import Address
+from tpunb.cluster.environments import BUILT_IN, ClusterEnv
+from tpunb.records.errors import ConnectError, TpunbError
+from tpunb.records.hosts import join_address
+from tpunb.records.places import Placement
 
-REACH_SECONDS = 5.0
-_GOOGLE_PCI_VENDOR = "0x1ae0"
-
-
-def parse_address(address: str) -> Address:
-    match = re.fullmatch(r"(ray://)?(?:\[([0-9a-fA-F:]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", address.strip())
-    if not match or int(match[4] or 0) > 65535:
-        raise ConnectError(
-            f"Can't read {address!r} as a Ray address. Write HOST:6379 on a node of the cluster, "
-            "or ray://HOST:10001 from elsewhere."
-        )
-    return match[2] or match[3], int(match[4] or (10001 if match[1] else 6379))
+_TIMEOUT_SECONDS = 30
 
 
-def is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
-def check_reachable(address: str) -> None:
-    """Ray itself would retry a dead address for many minutes."""
+def _why_absent(env: ClusterEnv) -> str | None:
     try:
-        socket.create_connection(parse_address(address), REACH_SECONDS).close()
-    except OSError as error:
-        cause = f"no answer in {REACH_SECONDS:g} s" if isinstance(error, TimeoutError) else error.strerror
-        raise ConnectError(
-            f"Nothing answers at {address} ({cause}). Check the address, that Ray is running there "
-            "(`ray status`), and that no firewall is in the way."
-        ) from None
+        return None if env.is_env_present() else env.why_absent() or "its is_env_present() said no"
+    except Exception as error:
+        return str(error).partition(". ")[0] if isinstance(error, TpunbError) else f"it raised {error!r}"
 
 
-def running_ray() -> str | None:
-    """The address of the cluster that `ray start` last started here, if it is still up."""
-    root = os.getenv("RAY_TMPDIR") or os.getenv("TMPDIR") or "/tmp"
-    with contextlib.suppress(OSError, ConnectError):
-        address = Path(root, "ray", "ray_current_cluster").read_text().strip()
-        check_reachable(address)
-        return address
-    return None
+def _choose(method: str | None, skip: Collection[str]) -> tuple[ClusterEnv | None, dict[str, str]]:
+    known = dict(reversed(ClusterEnv._added.items()))
+    known |= {kind.name: kind for kind in BUILT_IN if kind.name not in known}
+    known = {name: kind for name, kind in known.items() if name not in skip}
+    if method is not None and method not in known:
+        raise ConnectError(f"There is no detection method {method!r}. Use one of {', '.join(known)}.")
+    chosen, rejected = None, {}
+    for name, kind in known.items():
+        if method not in (None, name):
+            rejected[name] = f"--method is {method}"
+        elif kind.opt_in_only_method and method is None:
+            rejected[name] = f"it is opt-in: use --method {name}"
+        elif reason := _why_absent(env := kind()):
+            if method:
+                raise ConnectError(f"This is not a {name} environment: {reason}. Leave --method out to try the others.")
+            rejected[name] = reason
+        elif chosen:
+            rejected[name] = f"it is present, but {chosen.name} comes first"
+        else:
+            chosen = env
+    return chosen, rejected
 
 
-def count_chips(root: str = "/") -> int:
-    if accelerators := glob.glob(f"{root}/dev/accel[0-9]*"):
-        return len(accelerators)
-    groups = [os.path.basename(path) for path in glob.glob(f"{root}/dev/vfio/[0-9]*")]
-    vendors = (glob.glob(f"{root}/sys/kernel/iommu_groups/{group}/devices/*/vendor") for group in groups)
-    return sum(any(Path(path).read_text().strip() == _GOOGLE_PCI_VENDOR for path in paths) for paths in vendors)
+def place(
+    method: str | None = None,
+    coordinator_address: str | None = None,
+    process_count: int | None = None,
+    process_id: int | None = None,
+    local_process_id: int | None = None,
+    skip: Collection[str] = (),
+) -> Placement:
+    """Explicit values win, then JAX_COORDINATOR_ADDRESS and JAX_COORDINATOR_PORT, then the environment."""
+    env, rejected = _choose(method, skip)
+    address = coordinator_address or os.getenv("JAX_COORDINATOR_ADDRESS") or None
+    port = os.getenv("JAX_COORDINATOR_PORT") or None
 
+    def ask(given: Any, name: str, *args: Any) -> Any:
+        if given is not None or env is None:
+            return given
+        getter: Callable[..., Any] = getattr(env, name)
+        try:
+            return getter(*args[: len(inspect.signature(getter).parameters)])
+        except TpunbError:
+            raise
+        except Exception as error:
+            raise ConnectError(
+                f"The {env.name} environment's {name} failed: {error}. Give that value yourself."
+            ) from None
 
-def own_slice() -> SliceType:
-    """The slice that this machine's chips are. Only call it where there are some."""
-    kind = parse_type(os.getenv("TPU_ACCELERATOR_TYPE") or _ask_metadata("accelerator-type"))
-    if kind.chips_per_host == 8 and count_chips() == 4:
-        kind = SliceType(kind.generation, kind.topology, 4)
-    if kind.hosts > 1:
-        raise ConnectError(
-            f"This machine is one of the {kind.hosts} hosts of a {kind.name}, and no Ray cluster is running on "
-            "it. With the same token in ~/.ray/auth_token on every host, run `ray start --head` here and "
-            "`ray start --address=THIS_HOST:6379` on the others. Then connect again."
-        )
-    return kind
-
-
-def own_nodes(kind: SliceType, chips: int) -> list[dict[str, Any]]:
-    env = {
-        "TPU_NAME": "local",
-        "TPU_ACCELERATOR_TYPE": kind.ray_name,
-        "TPU_WORKER_ID": "0",
-        "TPU_TOPOLOGY": kind.topology_name,
-    }
-    # Those are for Ray's labels. libtpu gets the machine's own values back.
-    worker_env = {name: os.getenv(name) for name in env}
-    return [
-        {
-            "cpus": os.cpu_count(),
-            "resources": {"TPU": chips},
-            "labels": {},
-            "env": env,
-            "worker_env": worker_env,
-        }
-    ]
-
-
-def _ask_metadata(attribute: str) -> str:
-    host = os.getenv("GCE_METADATA_IP", "metadata.google.internal")
-    url = f"http://{host}/computeMetadata/v1/instance/attributes/{attribute}"
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(urllib.request.Request(url, headers={"Metadata-Flavor": "Google"}), timeout=3) as reply:
-            return reply.read().decode().strip()
-    except OSError as error:
-        raise ConnectError(
-            f"This machine has TPU chips, but its metadata server didn't say which ({error}). "
-            "Set TPU_ACCELERATOR_TYPE, for example to v5litepod-8."
-        ) from None
+    if address is None:
+        found = ask(None, "get_coordinator_address", _TIMEOUT_SECONDS, port)
+        takes_port = port and env and env.name != "ray"  # also where a subclass ignores it
+        address = join_address(found.rsplit(":", 1)[0].strip("[]"), port or "") if takes_port else found
+    count, number = ask(process_count, "get_process_count"), ask(process_id, "get_process_id")
+    if number is not None and not 0 <= number < (count if count is not None else number + 1):
+        raise ConnectError(f"This would be process {number} of {count}. Ids run from 0 to one less than the count.")
+    return Placement(
+        env.name if env else None, address, count, number, ask(local_process_id, "get_local_process_id"), rejected
+    )

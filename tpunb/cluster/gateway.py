@@ -19,6 +19,7 @@ from typing import Any
 import ray
 
 from tpunb.cluster import shipping
+from tpunb.cluster.reserve import may_autoscale
 from tpunb.records.errors import ConnectError
 from tpunb.wire.link import Link
 
@@ -106,7 +107,7 @@ def _serve(notebook: Link, directory: str) -> None:
     address, name, only_with_tpus = notebook.receive()
     try:
         _join(address)
-        if only_with_tpus and not ray.cluster_resources().get("TPU"):
+        if only_with_tpus and not ray.cluster_resources().get("TPU") and not may_autoscale():
             notebook.send(None)
             return
         actor, contact, is_new = _controller(name)

@@ -11,6 +11,7 @@ from tpunb.analysis.slices import FoundSlice
 from tpunb.cluster import shipping
 from tpunb.records.errors import needs_extra
 from tpunb.records.runs import Job
+from tpunb.wire import processes
 from tpunb.wire.parcels import unpack
 
 # Named, not imported: the controller's layer knows nothing of what runs on hosts.
@@ -23,7 +24,7 @@ def fit(job: Job, found: FoundSlice, controller: Any, secret: bytes) -> tuple[by
         from ray.train import DataConfig, RunConfig, ScalingConfig
         from ray.train.v2.jax import JaxConfig, JaxTrainer
 
-    install, archive, function = shipping.installer(), shipping.archive(), job.function
+    install, archive, function = shipping.installer(), processes.archive(), job.function
     data, described = {}, {}
     for key, source in job.sources.items():
         helpers = importlib.import_module(_DATASETS)

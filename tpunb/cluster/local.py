@@ -1,4 +1,4 @@
-"""Ray clusters that tpunb runs on this machine, each private to its directory and its token."""
+"""Ray nodes that tpunb runs on this machine: a private cluster, or one node of a cluster that spans machines."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,12 +22,9 @@ import psutil
 from tpunb.records.errors import ConnectError
 from tpunb.wire.processes import module_command
 
-# Without these Ray looks up its outward address, reports usage, and rewrites loopback addresses.
-LOOPBACK_SETTINGS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "",
-}
+_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
+# Without this Ray looks up its outward address, and rewrites loopback addresses.
+LOOPBACK_SETTINGS = _NO_REPORTS | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 if any(name.lower() in ("http_proxy", "https_proxy", "grpc_proxy") for name in os.environ):
     LOOPBACK_SETTINGS["no_grpc_proxy"] = "127.0.0.1,localhost"
 
@@ -47,9 +44,15 @@ def _sweep() -> None:
     for directory in _root().iterdir():
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(directory, os.O_RDONLY))
-            if time.time() - directory.stat().st_mtime > 60:
+            if directory.is_dir() and time.time() - directory.stat().st_mtime > 60:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(directory)
+
+
+def _launch_environment() -> dict[str, str]:
+    """What this process was started in. What a notebook has set since reaches no worker, as on a real cluster."""
+    kept = {name: os.environ[name] for name in ("HOME", "PATH") if name in os.environ}
+    return psutil.Process().environ() | kept
 
 
 class LocalCluster:
@@ -62,33 +65,49 @@ class LocalCluster:
     def start(cls, nodes: list[dict[str, Any]], worker_env: dict[str, str], name: str | None) -> LocalCluster:
         """Begins to start `nodes`, the head first. The cluster ends with this process."""
         _sweep()
-        cluster = cls(directory := Path(tempfile.mkdtemp(prefix="", dir=_root())))
+        cluster = cls(Path(tempfile.mkdtemp(prefix="", dir=_root())))
         cluster.hand_to(os.getpid())
-        cluster.token_path.write_text(secrets.token_hex(32))
-        # Should Ray's usage reporter ever start, this file keeps it from asking cloud metadata servers.
-        (directory / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        private = {"HOME": str(directory), "PYTHONUSERBASE": site.getuserbase()}
-        restored = {key: os.environ.get(key) for key in private} | {"TPUNB_WORKING_DIRECTORY": os.getcwd()}
-        for node in nodes:
-            node["env"]["TPUNB_WORKER_ENV"] = json.dumps(restored | worker_env | node.pop("worker_env", {}))
-        (directory / "plan.json").write_text(json.dumps({"name": name, "nodes": nodes}))
-        env = cluster.driver_environment() | private
-        env |= {"RAY_enable_worker_prestart": "0", "RAY_enable_metrics_collection": "0"}
         cluster._log = tempfile.TemporaryFile()  # noqa: SIM115
-        cluster._process = subprocess.Popen(
-            module_command("tpunb.cluster.supervisor", str(directory)),
+        cluster._launch({"name": name, "nodes": nodes}, worker_env, secrets.token_hex(32))
+        return cluster
+
+    @classmethod
+    def brought_up(cls) -> LocalCluster:
+        """The node of `tpunb up`, which may not be running. Its directory is the same on all hosts, as Ray expects."""
+        return cls(_root() / "up")
+
+    def bring_up(self, node: dict[str, Any], worker_env: dict[str, str], token: str) -> None:
+        """Begins to start a node that stays until it is stopped."""
+        shutil.rmtree(self.directory, ignore_errors=True)
+        self.directory.mkdir(mode=0o700)
+        self._log = self.log_path.open("w+b")
+        self._launch({"nodes": [node]}, worker_env, token)
+
+    def _launch(self, plan: dict[str, Any], worker_env: dict[str, str], token: str) -> None:
+        self.token_path.write_text(token)
+        # Should Ray's usage reporter ever start, this file keeps it from asking cloud metadata servers.
+        (self.directory / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        private = {"HOME": str(self.directory), "PYTHONUSERBASE": site.getuserbase()}
+        restored = {key: os.environ.get(key) for key in private} | {"TPUNB_WORKING_DIRECTORY": os.getcwd()}
+        for node in plan["nodes"]:
+            node["env"]["TPUNB_WORKER_ENV"] = json.dumps(restored | worker_env | node.pop("worker_env", {}))
+        (self.directory / "plan.json").write_text(json.dumps(plan))
+        env = self.driver_environment(_launch_environment()) | private
+        env |= {"RAY_enable_worker_prestart": "0", "RAY_enable_metrics_collection": "0"}
+        self._process = subprocess.Popen(
+            module_command("tpunb.cluster.supervisor", str(self.directory)),
             stdin=subprocess.DEVNULL,
-            stdout=cluster._log,
-            stderr=cluster._log,
+            stdout=self._log,
+            stderr=self._log,
             env=env,
             start_new_session=True,  # out of reach of the kernel's Ctrl-C
         )
-        return cluster
+        (self.directory / "supervisor").write_text(str(self._process.pid))
 
     @classmethod
     def running(cls) -> Iterator[LocalCluster]:
         for ready in sorted(_root().glob("*/ready.json")):
-            if (cluster := cls(ready.parent))._supervisor():
+            if (cluster := cls(ready.parent)).address:
                 yield cluster
 
     def _read(self, name: str) -> dict[str, Any]:
@@ -98,20 +117,36 @@ class LocalCluster:
             return {}
 
     def _supervisor(self) -> psutil.Process | None:
-        with contextlib.suppress(psutil.Error, KeyError):
-            process = psutil.Process(self._process.pid if self._process else self._read("ready.json")["supervisor"])
-            if self._process or str(self.directory) in process.cmdline():
+        if self._process and self._process.poll() is not None:
+            return None
+        with contextlib.suppress(psutil.Error, OSError, ValueError):
+            process = psutil.Process(
+                self._process.pid if self._process else int((self.directory / "supervisor").read_text())
+            )
+            if self._process or str(self.directory) in process.cmdline():  # and not another that has its id since
                 return process
         return None
+
+    @property
+    def is_running(self) -> bool:
+        return self._supervisor() is not None
 
     @property
     def token_path(self) -> Path:
         return self.directory / "token"
 
     @property
+    def log_path(self) -> Path:
+        return self.directory.with_suffix(".log")
+
+    @property
     def address(self) -> str | None:
         """None until it is ready."""
-        return self._read("ready.json").get("address")
+        return self._read("ready.json").get("address") if self.is_running else None
+
+    @property
+    def first_node(self) -> dict[str, Any]:
+        return self._read("plan.json").get("nodes", [{}])[0]
 
     @property
     def node_pids(self) -> list[int]:
@@ -122,11 +157,13 @@ class LocalCluster:
         """Of the connection that it was started for."""
         return self._read("plan.json").get("name")
 
-    def driver_environment(self) -> dict[str, str]:
-        """This process's environment, with the user's Ray settings replaced by this cluster's."""
-        env = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    def driver_environment(self, base: Mapping[str, str] = os.environ) -> dict[str, str]:
+        """`base`, with the user's Ray settings replaced by this cluster's."""
+        is_private = self.first_node.get("ip", "127.0.0.1") == "127.0.0.1"
+        dropped = "RAY_" if is_private else ("RAY_AUTH_", "RAY_ADDRESS")
+        env = {key: value for key, value in base.items() if not key.startswith(dropped)}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.token_path)}
-        return env | LOOPBACK_SETTINGS | {"RAY_TMPDIR": str(self.directory)}
+        return env | (LOOPBACK_SETTINGS if is_private else _NO_REPORTS) | {"RAY_TMPDIR": str(self.directory)}
 
     def hand_to(self, pid: int) -> None:
         """Makes the cluster end with that process."""
@@ -150,7 +187,7 @@ class LocalCluster:
         return address
 
     def stop(self) -> None:
-        if (self._process is None or self._process.poll() is None) and (supervisor := self._supervisor()):
+        if supervisor := self._supervisor():
             with contextlib.suppress(psutil.Error):
                 supervisor.terminate()
             deadline = time.monotonic() + 10

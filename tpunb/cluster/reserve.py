@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -10,8 +15,12 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from tpunb.analysis.findings import to_reach
 from tpunb.analysis.slices import SLICE_NAME, WORKER_ID, FoundSlice, Node, find_slices
 from tpunb.cluster import shipping
+from tpunb.records.errors import ConnectError
+from tpunb.records.generations import SliceType
+from tpunb.records.places import HostFacts
 
 
 def visible_slices() -> list[FoundSlice]:
@@ -23,21 +32,65 @@ def visible_slices() -> list[FoundSlice]:
     )
 
 
+def may_autoscale() -> bool:
+    """Whether KubeRay or Ray's launcher manages this head node. Ray itself doesn't say if nodes can be added."""
+    with contextlib.suppress(OSError):
+        if "available_node_types" in Path("~/ray_bootstrap_config.yaml").expanduser().read_text():
+            return True
+    return "RAY_CLUSTER_NAME" in os.environ
+
+
+@contextlib.contextmanager
+def demand(kind: SliceType, count: int) -> Iterator[None]:
+    """Shows an autoscaler that slices are wanted. It adds a whole one for each head resource."""
+    group = placement_group([{f"TPU-{kind.ray_name}-head": 1}] * count, strategy="STRICT_SPREAD")
+    try:
+        yield
+    finally:
+        remove_placement_group(group)
+
+
+async def examine(found: FoundSlice) -> dict[int, HostFacts]:
+    """By worker id. It reserves nothing, so it also works on a slice that is in use."""
+    actors = [
+        shipping.create_actor("tpunb.cluster.checks", "Examiner", label_selector=_selector(n)) for n in found.nodes
+    ]
+    try:
+        listening = await asyncio.wait_for(asyncio.gather(*(actor.call.remote("listen") for actor in actors)), 60)
+        calls = (actor.call.remote("examine", to_reach(listening, n)) for n, actor in enumerate(actors))
+        facts = await asyncio.wait_for(asyncio.gather(*calls), 30)
+    except (TimeoutError, ray.exceptions.RayError) as error:
+        raise ConnectError(
+            f"Ray could not run a check on every host of {found.name} ({str(error)[-300:] or 'no answer'}). "
+            "Run `tpunb doctor` on each, and allow all TCP between them."
+        ) from None
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+    # On a slice that is taken, the chips are meant to be held.
+    return {n.worker_id: dataclasses.replace(f, holders=()) if found.busy else f for n, f in zip(found.nodes, facts)}
+
+
+def _selector(node: Node) -> dict[str, str]:
+    return {key: node.labels[key] for key in (SLICE_NAME, WORKER_ID) if key in node.labels}
+
+
 class Reservation:
     """One placement group, which ends with the actor that made it.
 
     Ray's own `slice_placement_group` makes two, and leaks one of them when it is interrupted.
     """
 
-    def __init__(self, found: FoundSlice) -> None:
-        self.slice = found
-        self._actors: list[Any] = []
+    def __init__(self, slices: list[FoundSlice]) -> None:
+        self.slices = slices
+        self.nodes = [node for found in slices for node in found.nodes]
+        self._actors: dict[int, Any] = {}
         # Taking the head resource too keeps Ray Train from claiming this slice and then waiting for it.
         bundles = [
             {name: amount for name, amount in node.resources.items() if name == "TPU" or _is_head(name)}
-            for node in found.nodes
+            for node in self.nodes
         ]
-        selectors = [{k: n.labels[k] for k in (SLICE_NAME, WORKER_ID) if k in n.labels} for n in found.nodes]
+        selectors = [_selector(node) for node in self.nodes]
         self._group = placement_group(bundles, strategy="STRICT_SPREAD", bundle_label_selector=selectors)
 
     def wait(self, seconds: int) -> bool:
@@ -48,10 +101,10 @@ class Reservation:
             module,
             name,
             *args,
-            resources={"TPU": self.slice.nodes[node].resources["TPU"]},
+            resources={"TPU": self.nodes[node].resources["TPU"]},
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, node),
         )
-        self._actors.append(actor)
+        self._actors[node] = actor
         return actor.__ray_ready__.remote()
 
     def cause_of_death(self, node: int) -> str | None:

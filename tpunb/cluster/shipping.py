@@ -3,41 +3,25 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import importlib
 import io
 import zipfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ray
 
-_PACKAGE = Path(__file__).parents[1]
-
-
-@functools.cache
-def archive() -> tuple[str, bytes]:
-    """This package's source as a zip, and a digest of it."""
-    digest, data = hashlib.sha256(), io.BytesIO()
-    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bundle:
-        for path in sorted(_PACKAGE.rglob("*.py")):
-            name, source = str(path.relative_to(_PACKAGE.parent)), path.read_bytes()
-            digest.update(name.encode() + source)
-            bundle.writestr(name, source)
-    return digest.hexdigest()[:16], data.getvalue()
+from tpunb.wire.processes import archive
 
 
 def installer() -> Callable[[str, bytes], None]:
     """A function that makes `archive()` importable. It is local and uses no global, so Ray pickles it whole."""
 
     def install(digest: str, data: bytes) -> None:
-        import io
         import os
         import shutil
         import sys
         import tempfile
-        import zipfile
 
         import ray
 
@@ -73,6 +57,6 @@ def _actor_class() -> Any:
     return ray.remote(Tpunb)
 
 
-def create_actor(module: str, name: str, *args: Any, **options: Any) -> Any:
+def create_actor(module: str, name: str, /, *args: Any, **options: Any) -> Any:
     """An actor round `module.name(node_ip, *args)`, whose methods `actor.call` reaches."""
     return _actor_class().options(num_cpus=0, **options).remote(*archive(), module, name, *args)

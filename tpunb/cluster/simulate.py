@@ -13,6 +13,7 @@ import psutil
 
 from tpunb.analysis.slices import SIMULATED
 from tpunb.cluster.local import LocalCluster
+from tpunb.cluster.machine import SliceHost
 from tpunb.records.errors import ConnectError
 from tpunb.records.generations import SliceType, topologies
 from tpunb.records.units import format_bytes
@@ -45,38 +46,35 @@ def check_memory(types: Sequence[SliceType], available: int) -> None:
         )
 
 
-def plan_nodes(types: Sequence[SliceType]) -> list[dict[str, Any]]:
-    nodes: list[dict[str, Any]] = [{"cpus": 1, "resources": {}, "labels": {}, "env": {}}]
-    for number, kind in enumerate(types):
-        for worker_id in range(kind.hosts):
-            env = {  # all four, or Ray would ask a metadata server for the rest
-                "TPU_NAME": f"sim-{kind.name}" + (f"-{number}" if len(types) > 1 else ""),
-                "TPU_ACCELERATOR_TYPE": kind.ray_name,
-                "TPU_WORKER_ID": str(worker_id),
-                "TPU_TOPOLOGY": kind.topology_name,
-            }
-            worker_env = {
-                "JAX_NUM_CPU_DEVICES": str(kind.devices_per_host),
-                # On hardware too, the process index need not be the worker id.
-                "TPUNB_PROCESS_ID": str((worker_id + 1) % kind.hosts),
-            }
-            node = {"cpus": 1, "resources": {"TPU": kind.chips_per_host}, "labels": {SIMULATED: "true"}}
-            nodes.append(node | {"env": env, "worker_env": worker_env})
-    return nodes
-
-
-def start_simulation(nodes: list[dict[str, Any]], name: str | None = None) -> LocalCluster:
+def simulated_node(place: SliceHost) -> dict[str, Any]:
+    kind = place.type
     worker_env = {
         "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(kind.devices_per_host),
         "PJRT_DEVICE": "CPU",
         "PJRT_NPROC": "32",  # with fewer threads, JAX deadlocks on collectives that nobody awaits
         "TPU_SKIP_MDS_QUERY": "1",
         "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
         "XLA_FLAGS": re.sub(r"--xla_force_host_platform_device_count=\S+", "", os.getenv("XLA_FLAGS", "")),
+        # On hardware too, the process index need not be the worker id.
+        "TPUNB_PROCESS_ID": str((place.worker_id + 1) % kind.hosts),
     }
-    return LocalCluster.start(nodes, worker_env, name)
+    node = {"cpus": 1, "resources": {"TPU": kind.chips_per_host}, "labels": {SIMULATED: "true"}}
+    return node | {"env": place.ray_environment(), "worker_env": worker_env}
 
 
-def simulate(kind: SliceType, name: str | None = None) -> LocalCluster:
-    check_memory([kind], available_memory())
-    return start_simulation(plan_nodes([kind]), name)
+def plan_nodes(types: Sequence[SliceType]) -> list[dict[str, Any]]:
+    nodes: list[dict[str, Any]] = [{"cpus": 1, "resources": {}, "labels": {}, "env": {}}]
+    for number, kind in enumerate(types):
+        name = f"sim-{kind.name}" + (f"-{number}" if len(types) > 1 else "")
+        nodes += (simulated_node(SliceHost(name, kind, worker_id)) for worker_id in range(kind.hosts))
+    return nodes
+
+
+def start_simulation(nodes: list[dict[str, Any]], name: str | None = None) -> LocalCluster:
+    return LocalCluster.start(nodes, {}, name)
+
+
+def simulate(types: Sequence[SliceType], name: str | None = None) -> LocalCluster:
+    check_memory(types, available_memory())
+    return start_simulation(plan_nodes(types), name)

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -19,8 +20,26 @@ from typing import Any
 
 import psutil
 
+from tpunb.cluster.addresses import route_to
+from tpunb.records.hosts import join_address
+
 _PR_SET_CHILD_SUBREAPER = 36
-_OBJECT_STORE_BYTES = 512 * 2**20
+_OBJECT_STORE_BYTES = 512 * 2**20  # on loopback, where many nodes share a machine
+HEAD_WAIT_SECONDS = 3600
+
+
+def _wait_for_head(host: str, port: int) -> tuple[str, str]:
+    """Its address, and this machine's on the way there. Hosts start in any order, and a pod's name comes with it."""
+    deadline = time.monotonic() + HEAD_WAIT_SECONDS
+    while True:
+        try:
+            theirs, ours = route_to(host)
+            socket.create_connection((theirs, port), 5).close()
+            return join_address(theirs, port), ours
+        except OSError as error:
+            if time.monotonic() > deadline:
+                sys.exit(f"The head at {host}:{port} did not answer within an hour ({error}).")
+            time.sleep(0.5)
 
 
 def _run_node(directory: Path, number: int, node: dict[str, Any], channel: Connection) -> None:
@@ -35,14 +54,14 @@ def _run_node(directory: Path, number: int, node: dict[str, Any], channel: Conne
     supervisor = os.getppid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ.update(node["env"])
-    is_head = number == 0
+    is_head = number == 0 and "join" not in node
     options = {
-        "node_ip_address": "127.0.0.1",
+        "node_ip_address": node.get("ip", "127.0.0.1"),
         "num_cpus": node["cpus"],
         "num_gpus": 0,
         "resources": node["resources"],
         "labels": node["labels"],
-        "object_store_memory": _OBJECT_STORE_BYTES,
+        "object_store_memory": None if "ip" in node else _OBJECT_STORE_BYTES,
         "min_worker_port": 0,
         "max_worker_port": 0,
         "node_manager_port": 0,
@@ -56,6 +75,7 @@ def _run_node(directory: Path, number: int, node: dict[str, Any], channel: Conne
     }
     if is_head:
         options |= {"temp_dir": str(directory / "ray"), "ray_client_server_port": node.get("client_port")}
+        options["gcs_server_port"] = node.get("port")
         start_raylet = QuietNode.start_ray_processes
 
         def announce_then_start(self: Any) -> None:
@@ -63,17 +83,25 @@ def _run_node(directory: Path, number: int, node: dict[str, Any], channel: Conne
             start_raylet(self)
 
         QuietNode.start_ray_processes = announce_then_start
+    elif "join" in node:
+        options["gcs_address"], options["node_ip_address"] = _wait_for_head(*node["join"])
+        (directory / "joining").touch()
+        channel.send(options["gcs_address"])
     else:
         options["gcs_address"] = channel.recv()
     started = QuietNode(RayParams(**options), head=is_head, shutdown_at_exit=False)
     channel.send(started.node_id)
     while os.getppid() == supervisor:  # Ray's processes end with this one
         time.sleep(0.5)
+        if "ip" in node and {"raylet", "gcs_server"} & {kind for kind, _ in started.dead_processes()}:
+            sys.exit("Ray has ended on this host, probably because its head is gone.")
     shutil.rmtree(directory, ignore_errors=True)
 
 
 def _is_alive(directory: Path) -> bool:
     """Whether the owner is. The file is rewritten when a named connection takes the cluster over."""
+    if directory.name == "up":  # it has none
+        return directory.exists()
     try:
         pid, created = json.loads((directory / "owner").read_text())
         owner = psutil.Process(pid)
@@ -106,12 +134,11 @@ def _supervise(directory: Path) -> None:
         channel.send(address)
     for channel in channels:
         _receive(directory, channel)
-    ready = {"address": address, "supervisor": os.getpid(), "nodes": [process.pid for process in processes]}
+    ready = {"address": address, "nodes": [process.pid for process in processes]}
     (directory / "ready.tmp").write_text(json.dumps(ready))
     (directory / "ready.tmp").rename(directory / "ready.json")
-    while _is_alive(directory):
+    while _is_alive(directory) and multiprocessing.active_children():  # which also reaps nodes that have ended
         time.sleep(0.2)
-        multiprocessing.active_children()  # reaps nodes that have ended
 
 
 def _end_descendants() -> None:
@@ -133,6 +160,8 @@ def main() -> None:
     fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_EX)  # shows that the directory is in use
     try:
         _supervise(directory)
+    except EOFError:  # a node has ended, and has said why
+        pass
     except Exception:
         traceback.print_exc()
     finally:

@@ -14,8 +14,10 @@ from typing import Any
 
 from tpunb.analysis.setup_cells import SetupCell, remember
 from tpunb.analysis.slices import FoundSlice
+from tpunb.cluster import reserve
 from tpunb.control import watchdog
-from tpunb.control.fleet import FIND_SECONDS, REPLACE_SECONDS, RETRY_SECONDS, Fleet
+from tpunb.control.finding import FIND_SECONDS, REPLACE_SECONDS, RETRY_SECONDS
+from tpunb.control.fleet import Fleet
 from tpunb.control.hosts import Health, HostListener
 from tpunb.control.jobs import JobRun, find_slice
 from tpunb.control.journal import Journal
@@ -27,6 +29,7 @@ from tpunb.control.tunnel import Tunnels
 from tpunb.records.errors import ConnectError, TpunbError
 from tpunb.records.hosts import SliceInfo
 from tpunb.records.output import Stage
+from tpunb.records.places import HostFacts
 from tpunb.records.requests import Address, Outcome, Request, Stack, Wanted
 from tpunb.records.runs import Job
 from tpunb.wire.peer import Peer, portable, spawn
@@ -44,6 +47,7 @@ class Controller:
         self._starting: tuple[str, asyncio.Task[None]] | None = None
         self._setup_cells: list[SetupCell] = []
         self._runs: dict[str, RunLog] = {}
+        self._code: dict[str, Any] = {}  # all that was synced, as the arguments of one request
         self._tunnels = Tunnels()
         self._ending = False
         listening: Future[Address] = Future()
@@ -164,6 +168,8 @@ class Controller:
     async def _start(self, journal: Journal, find_seconds: float) -> None:
         try:
             info = await self._fleet.start(lambda *stage: journal.add(None, [Stage(*stage)]), find_seconds)
+            if self._code:
+                self._scheduler.submit(Request(os.urandom(8).hex(), "sync", self._code), "")
             journal.finish(Outcome(value=info))
         except Exception as error:
             journal.finish(Outcome(error=portable(error)))
@@ -187,6 +193,10 @@ class Controller:
         session = self._lease.check(peer)
         if request.id not in self._journals:
             await self.on_check_hosts(peer)
+            if request.op == "sync":
+                kept = {} if request.args["is_whole"] else self._code["files"]
+                files = {name: data for name, data in (kept | request.args["files"]).items() if data is not None}
+                self._code = request.args | {"files": files, "is_whole": True}
             journal = self._scheduler.submit(request, session).journal
             if keep_journal:
                 self._keep(request.id, journal)
@@ -241,6 +251,18 @@ class Controller:
             state = f"lost: {member.loss[0]}" if member.loss else "busy" if busy else "idle"
             usages.append((answer if isinstance(answer, dict) else {}) | {"state": state})
         return usages, [(task.title, now - (task.started_at or now)) for task in running]
+
+    async def on_slices(self, _: Peer, wait: float = 0) -> list[FoundSlice]:
+        """Waits so long for every slice to be whole."""
+        deadline = time.monotonic() + min(wait, 100)
+        while True:
+            slices = await asyncio.to_thread(reserve.visible_slices)
+            if time.monotonic() >= deadline or (slices and not any(found.missing for found in slices)):
+                return slices
+            await asyncio.sleep(0.3)
+
+    async def on_examine(self, peer: Peer) -> list[tuple[FoundSlice, dict[int, HostFacts]]]:
+        return [(found, await reserve.examine(found)) for found in await self.on_slices(peer)]
 
     # Runs.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tpunb.analysis.agreement import Agreement, Answers
 from tpunb.analysis.reports import error_for
-from tpunb.analysis.slices import FoundSlice, choose_slice
+from tpunb.analysis.slices import FoundSlice, choose_slices
 from tpunb.cluster import jobs
 from tpunb.cluster.reserve import visible_slices
 from tpunb.control.runs import RunLog
@@ -27,7 +27,7 @@ async def find_slice(job: Job) -> FoundSlice:
     while True:
         slices = await asyncio.to_thread(visible_slices)
         try:
-            return choose_slice(slices, job.wanted)
+            return choose_slices(slices, job.wanted)[0]
         except ConnectError:
             if [found.name for found in slices] == [job.own_slice]:
                 raise ConnectError(

@@ -1,4 +1,4 @@
-"""The controller's hold on one host."""
+"""The controller's hold on one rank."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from tpunb.wire.peer import Peer
 
 @dataclass(eq=False)
 class Member:
-    position: int  # among the slice's nodes
+    position: int  # of its node, among the reservation's
     worker_id: int
+    slice: int = 0
+    local: int = 0  # among its node's processes
     ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
     rank: int = -1
     ip: str = ""

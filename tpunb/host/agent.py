@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
-import glob
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -16,41 +15,59 @@ from typing import Any
 import psutil
 import ray
 
+from tpunb.analysis.findings import describe_holder
+from tpunb.cluster import checks
+from tpunb.host import overlay
 from tpunb.host.capture import Capture
 from tpunb.host.logbook import Logbook
 from tpunb.host.process import WorkerProcess, node_environment
 from tpunb.records.errors import ConnectError
+from tpunb.records.hosts import join_address
 from tpunb.records.requests import Address, Request, Stack
 from tpunb.wire.link import Link
 from tpunb.wire.parcels import remember_source
 from tpunb.wire.peer import Peer
+from tpunb.wire.processes import PACKAGE_ROOT
 
 BEAT_SECONDS = 1.0
 CHIPS_FREE_SECONDS = 30.0
+HOLDER_SECONDS = 5.0  # for a process that can be seen, which may be another connection's on its way out
 _LAST_OUTPUT_BYTES = 6000
 
 
-def busy_chips(paths: list[str]) -> list[str]:
-    busy = []
-    for path in paths:
-        try:
-            os.close(os.open(path, os.O_RDWR))
-        except OSError as error:
-            if error.errno == errno.EBUSY:
-                busy.append(path)
-    return busy
+class Agents:
+    """One for each of the host's workers."""
+
+    def __init__(self, ip: str, controller: Address, secret: bytes, tickets: list[str], key: str) -> None:
+        self._agents = [Agent(ip, controller, secret, ticket, key) for ticket in tickets]
+        signal.signal(signal.SIGTERM, self._pass_on)
+
+    def _pass_on(self, *_: Any) -> None:
+        """A node that is shutting down signals every process, and the workers must outlive that to save."""
+        for agent in self._agents:
+            agent.notify_preemption()
 
 
 class Agent:
-    def __init__(self, ip: str, controller: Address, secret: bytes, ticket: str) -> None:
-        self._ip = ip
+    def __init__(self, ip: str, controller: Address, secret: bytes, ticket: str, key: str) -> None:
+        self._ip, self._ports = ip, checks.Ports(ip)
         self._log = Logbook()
         self._worker: WorkerProcess | None = None
         self._ray_address = ray.get_runtime_context().gcs_address
-        # A node that is shutting down signals every process, and the worker must outlive that to save.
-        signal.signal(signal.SIGTERM, lambda *_: self._worker.notify_preemption() if self._worker else None)
-        link = Link.dial(controller, secret)
+        # For synced code. It has one name on all hosts, so that their tracebacks are the same.
+        self._directory = f"{PACKAGE_ROOT}/synced-{key}"
+        try:
+            link = Link.dial(controller, secret)
+        except OSError as error:
+            raise ConnectError(
+                f"{socket.gethostname()} has no way to the head's port {join_address(*controller)} ({error}). "
+                "Allow all TCP between the cluster's nodes."
+            ) from None
         threading.Thread(target=asyncio.run, args=(self._serve(link, ticket),), daemon=True).start()
+
+    def notify_preemption(self) -> None:
+        if self._worker:
+            self._worker.notify_preemption()
 
     async def _serve(self, link: Link, ticket: str) -> None:
         loop = asyncio.get_running_loop()
@@ -62,15 +79,31 @@ class Agent:
         await self.on_kill(self._controller)
         os._exit(0)
 
-    async def on_spawn(self, _: Peer, python: str | None, env: dict[str, str], settings: dict) -> Any:
+    async def on_install(self, _: Peer, python: str | None, packages: tuple[str, ...], env: dict[str, str]) -> str:
+        return await asyncio.to_thread(overlay.install, python, packages, node_environment() | env)
+
+    def on_listen(self, _: Peer) -> list[Address]:
+        return self._ports.listen()
+
+    async def on_reach(self, _: Peer, targets: list[Address]) -> tuple[str, ...]:
+        return await asyncio.to_thread(checks.unreachable, targets)
+
+    def on_stop_listening(self, _: Peer) -> None:
+        self._ports.close()
+
+    async def on_spawn(self, _: Peer, python: str | None, given: dict[str, str | None], settings: dict) -> Any:
         """Starts a fresh worker, and returns its greeting once it has imported the framework."""
         await self.on_kill(self._controller)
         await self._wait_for_chips()
         capture = Capture(self._log, settings["head_lines"], self._controller.notify)
         started_at = self._log.end
-        env = node_environment() | {"RAY_ADDRESS": self._ray_address} | env  # so that Ray Data finds this cluster
+        # RAY_ADDRESS is so that Ray Data finds this cluster.
+        merged = {**node_environment(), "RAY_ADDRESS": self._ray_address, **given}
+        env = {name: value for name, value in merged.items() if value is not None}
+        if (peers := settings.pop("peers")) and any(checks.is_proxy(name) for name in env):
+            env["no_grpc_proxy"] = f"{peers},{env.get('no_grpc_proxy') or env.get('no_proxy', '')}".strip(",")
         try:
-            worker = WorkerProcess(capture, python, env, settings | {"ip": self._ip})
+            worker = WorkerProcess(capture, python, env, settings | {"ip": self._ip, "directory": self._directory})
         except OSError as error:
             capture.close()
             raise ConnectError(f"Can't start a worker on {socket.gethostname()}: {error}. Check --python.") from None
@@ -87,17 +120,16 @@ class Agent:
     async def _wait_for_chips(self) -> None:
         # The kernel frees them a few seconds after their owner exits, and libtpu doesn't retry.
         deadline = time.monotonic() + CHIPS_FREE_SECONDS
-        while busy := busy_chips(glob.glob("/dev/vfio/[0-9]*")):
-            if time.monotonic() > deadline:
-                raise ConnectError(
-                    f"On {socket.gethostname()}, another process still holds {', '.join(busy)} after "
-                    f"{CHIPS_FREE_SECONDS:.0f} s. Find it with `sudo lsof {busy[0]}`, end it, and try again."
-                )
+        while holders := await asyncio.to_thread(checks.holders):
+            if time.monotonic() > deadline - (CHIPS_FREE_SECONDS - HOLDER_SECONDS) * bool(holders[0].pid):
+                raise ConnectError(" ".join(f"On {socket.gethostname()}, {describe_holder(h)}." for h in holders))
             await asyncio.sleep(0.2)
 
     async def on_kill(self, _: Peer) -> None:
         if self._worker:
             await self._worker.kill()
+        self._ports.close()
+        shutil.rmtree(self._directory, ignore_errors=True)
 
     async def on_ask(self, _: Peer, method: str, *args: Any) -> Any:
         assert self._worker

@@ -49,6 +49,13 @@ def _push(worker: Worker, request: Request, values: Parcel | Claim, name: str) -
     worker.shell.user_ns.update(receive(worker, values, name))
 
 
+def _sync(worker: Worker, request: Request, **changes: Any) -> tuple[str, ...]:
+    reloaded, failures = worker.synced.update(namespace=worker.shell.user_ns, **changes)
+    if reloaded:
+        worker.backend.forget_compiled()
+    return failures
+
+
 def _debug(worker: Worker, request: Request, command: str | None) -> tuple[str, bool]:
     if command is None or worker.debugger is None:
         worker.debugger = PostMortem(worker.failures.last, worker.info.hosts[worker.rank].host)
@@ -63,6 +70,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "pull": _pull,
     "call": _call,
     "push": _push,
+    "sync": _sync,
     "debug": _debug,
     "train": train,
     "per_shard": run_per_shard,

@@ -10,11 +10,13 @@ import getpass
 import importlib.abc
 import importlib.machinery
 import inspect
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tokenize
 from collections.abc import Callable, Coroutine
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
@@ -49,12 +51,22 @@ def _to_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
+def _is_silenced(code: str) -> bool:
+    if ";" not in code:
+        return False
+    last = ""
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(io.StringIO(code).readline):
+            last = token.string if token.string.strip() and token.type != tokenize.COMMENT else last
+    return last == ";"
+
+
 class _LastExpression(DisplayHook):
     """Shows a value and keeps no history of it, which would hold arrays on the devices."""
 
     def __call__(self, value: Any = None) -> None:
         code, intercept = self.shell.cell
-        if value is not None and not self.semicolon_at_end_of_expression(code) and not intercept(value):
+        if value is not None and not _is_silenced(code) and not intercept(value):
             data, metadata = self.compute_format_data(value)
             if data:
                 self.shell.display_pub.publish(data, metadata)

@@ -12,10 +12,12 @@ import signal
 import socket
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 from tpunb.backends import load_backend
 from tpunb.backends.protocol import Joined
+from tpunb.cluster import checks
 from tpunb.host import context, frames, programs
 from tpunb.host.activation import Activation
 from tpunb.host.failures import Failures
@@ -23,7 +25,8 @@ from tpunb.host.guard import Guard
 from tpunb.host.operations import OPERATIONS, SHOW_OUTPUT
 from tpunb.host.pipe import PipeWriter
 from tpunb.host.shell import create_shell
-from tpunb.records.hosts import Device, SliceInfo
+from tpunb.host.synced import SyncedCode
+from tpunb.records.hosts import Device, Naming, Seat, SliceInfo
 from tpunb.records.requests import Address, Reply, Request, Stack
 from tpunb.wire.depot import Depot
 from tpunb.wire.link import Link
@@ -42,6 +45,7 @@ class Worker(context.Runtime):
         self.pipe.capture_streams()
         self.shell = create_shell(self.pipe.send)
         self.debugger: Any = None
+        self.synced = SyncedCode(Path(settings["directory"]))
         self._settings = settings
         self._agent = Link(socket.socket(fileno=settings["link"]))
         self._agent.sock.set_inheritable(False)
@@ -114,17 +118,22 @@ class Worker(context.Runtime):
             probe.bind((ip, 0))
             port = probe.getsockname()[1]
         process_id = os.environ.get("TPUNB_PROCESS_ID")
-        return {"pid": self._pid, "hostname": socket.gethostname(), "port": port, "process_id": process_id}
+        return {
+            "pid": self._pid,
+            "facts": checks.facts(self._settings["backend"]),
+            "port": port,
+            "process_id": process_id,
+        }
 
-    def on_join(self, coordinator: Address, count: int, process_id: int, secret: bytes) -> tuple[Joined, int]:
-        self.depot = Depot(self._settings["ip"], secret)
-        joined = self.backend.join(self._settings["ip"], coordinator, count, process_id)
+    def on_join(self, seat: Seat, secret: bytes) -> tuple[Joined, int]:
+        self.depot = Depot(seat.ip, secret)
+        joined = self.backend.join(seat)
         self.rank = joined.rank
         return joined, self.depot.port
 
     def on_adopt(self, info: SliceInfo, controller: Address, secret: bytes) -> str | None:
         """Takes up its place in the slice. Returns a warning if the guard is weaker than it should be."""
-        self.info = info
+        self.info, Naming.rank = info, info.rank_noun
         self.devices = {device.id: device for device in info.devices}
         link = Link.dial(controller, secret)
         link.send((None, "voter", (self.rank,)))

@@ -14,18 +14,26 @@ from tpunb.magics.parsing import argument, flags, magic, switch
     argument("--simulate", "simulate a slice of this type on CPU, such as v6e-16", metavar="TYPE"),
     argument("--accelerator", "take only a slice of this type or generation", metavar="TYPE"),
     argument("--topology", "take only a slice of this shape, such as 4x4", metavar="SHAPE"),
-    argument("--slice", "take only the slice of this name", metavar="NAME"),
+    argument("--slice", "take only the slice of this name, or these: a,b", metavar="NAME"),
+    argument("--num-slices", "join this many slices of one type", type=int, metavar="N"),
     argument("--backend", "the framework to start (jax)", metavar="NAME"),
     argument("--name", "make the connection outlive the kernel, or come back to it", metavar="NAME"),
     argument("--idle", "release a named connection after this long unused (1h)", metavar="DURATION"),
     switch("--takeover", "take a named connection from the notebook that holds it"),
     argument("--env", "set a variable in the workers; can be repeated", action="append", metavar="K=V"),
+    argument("--pip", "install a package for the workers; can be repeated", action="append", metavar="PKG"),
     argument("--python", "the interpreter that the workers run", metavar="PATH"),
     argument("--timeout", "how long each stage of connecting may take", metavar="SECONDS"),
 )
 def tpu_connect(shell: Any, args: Namespace) -> None:
     """Reserve a whole slice and start the framework on it."""
     tpunb.connect(**flags(args))
+
+
+@magic(argument("--method", "the one environment to try, such as slurm", metavar="M"))
+def tpu_detect(shell: Any, args: Namespace) -> Any:
+    """Say which environment this is, and which slices are in sight."""
+    return tpunb.detect(args.method)
 
 
 @magic(switch("--watch", "keep it up to date until interrupted"))

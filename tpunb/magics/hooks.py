@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+import traceback
 from typing import Any
+
+import IPython
 
 import tpunb
 
@@ -24,13 +27,14 @@ class Hooks:
         for event, callback in self._events.items():
             shell.events.register(event, callback)
         shell.input_transformers_cleanup.append(self._route)
-        shell.Completer.custom_matchers.append(self.complete_remotely)
+        self._matcher = self.complete_remotely if IPython.version_info >= (8, 6) else self.complete_on_old_ipython
+        shell.Completer.custom_matchers.append(self._matcher)
 
     def remove(self) -> None:
         for event, callback in self._events.items():
             self._shell.events.unregister(event, callback)
         self._shell.input_transformers_cleanup.remove(self._route)
-        self._shell.Completer.custom_matchers.remove(self.complete_remotely)
+        self._shell.Completer.custom_matchers.remove(self._matcher)
 
     def _enter(self, info: Any) -> None:
         self._depth += 1
@@ -48,23 +52,31 @@ class Hooks:
     def _goes_to_hosts(self, cell: str) -> bool:
         return self.auto and bool(cell.strip()) and not _STAYS_LOCAL.search(cell)
 
-    def complete_remotely(self, context: Any) -> dict[str, Any]:
-        from IPython.core.completer import SimpleCompletion
-
-        lines = context.full_text.split("\n")
-        text = "\n".join([*lines[: context.cursor_line], context.text_until_cursor])
+    def _remote_names(self, text: str, token: str) -> list[str] | None:
+        """For the text before the cursor. None if it isn't code for the hosts."""
         if match := _REMOTE_CELL.match(text) or _REMOTE_LINE.search(text):
             text = text[match.end() :]
-        elif not self._goes_to_hosts(text) or context.token.startswith("%"):
-            return {"completions": []}
+        elif not self._goes_to_hosts(text) or token.startswith("%"):
+            return None
         try:
             start, names = tpunb.current()._complete(text, len(text))
         except tpunb.TpunbError:
-            return {"completions": []}
+            return None
         # IPython replaces its own idea of the token, which may begin before or after the host's.
-        token_start = len(text) - len(context.token)
-        completions = [SimpleCompletion((text[:start] + name)[token_start:]) for name in names]
-        return {"completions": completions, "suppress": True}
+        return [(text[:start] + name)[len(text) - len(token) :] for name in names]
+
+    def complete_on_old_ipython(self, token: str) -> list[str]:
+        """It shows a matcher only the line, so the cell comes from the kernel's request."""
+        frames = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "do_complete")
+        request = next(frames, {"code": self._shell.Completer.text_until_cursor})
+        return self._remote_names(request["code"][: request.get("cursor_pos")], token) or []
+
+    def complete_remotely(self, context: Any) -> dict[str, Any]:
+        from IPython.core.completer import SimpleCompletion
+
+        lines = context.full_text.split("\n")[: context.cursor_line]
+        names = self._remote_names("\n".join([*lines, context.text_until_cursor]), context.token)
+        return {"completions": [SimpleCompletion(name) for name in names or ()], "suppress": names is not None}
 
     complete_remotely.matcher_api_version = 2  # type: ignore[attr-defined]
     complete_remotely.matcher_priority = 1000  # type: ignore[attr-defined]

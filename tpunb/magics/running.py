@@ -62,6 +62,17 @@ def tpu_pull(shell: Any, args: Namespace) -> Any:
     return tpunb.current().pull(args.rest, **flags(args))
 
 
+@magic(
+    argument("paths", "directories or files (this directory)", nargs="*", metavar="PATH"),
+    argument("--max-bytes", "refuse more than this (20MiB)", metavar="SIZE"),
+    switch("--off", "stop sending changes; the hosts keep what they have"),
+)
+def tpu_sync(shell: Any, args: Namespace) -> None:
+    """Ship local modules to the hosts, and reload them there whenever they change."""
+    options = flags(args)
+    tpunb.current().sync(*options.pop("paths"), **options)
+
+
 @magic()
 def tpu_stacks(shell: Any, args: Namespace) -> Any:
     """Show where each host is."""

@@ -28,6 +28,9 @@ class Wanted:
     env: dict[str, str] = field(default_factory=dict)
     python: str | None = None
     timeout: float | None = None
+    pip: tuple[str, ...] = ()
+    num_slices: int = 1
+    per_chip: bool = False
 
 
 @dataclass

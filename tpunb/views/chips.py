@@ -32,13 +32,34 @@ class ChipGrid:
         self._per_row = min(nz, max(1, round(math.sqrt(nz * 3 * ny / nx)) if nz > 4 else 4))
         self._per_row = min(self._per_row, 2) if width < 300 else self._per_row
         self._per_row = math.ceil(nz / math.ceil(nz / self._per_row))
-        layer_rows = math.ceil(nz / self._per_row)
-        across = self._per_row * (nx + 0.9) if nz > 1 else nx + 0.5
-        self.pitch = min(_MAX_PITCH if nz == 1 else 46, width / across, 620 / (layer_rows * (ny + 0.5)))
-        self._caption = 15 if nz > 1 else 0
+        slices = info.slice_count
+        self._slices_per_row = 1 if nz > 1 else min(slices, 2 if width < 400 else 4)
+        self._layer_rows = math.ceil(nz / self._per_row)
+        rows = self._layer_rows * math.ceil(slices / self._slices_per_row)
+        across = self._per_row * self._slices_per_row * (nx + 0.9) if nz * slices > 1 else nx + 0.5
+        self.pitch = min(_MAX_PITCH if nz == 1 else 46, width / across, 620 / (rows * (ny + 0.5)))
+        self._caption = 15 if nz * slices > 1 else 0
         self._layer = (nx + 0.9) * self.pitch, (ny + 0.5) * self.pitch + self._caption
-        self.width, self.height = across * self.pitch, layer_rows * self._layer[1] + TITLE_HEIGHT
+        self._slice = self._per_row * self._layer[0], self._layer_rows * self._layer[1] + 8 + 15 * (nz > 1)
+        self.width = across * self.pitch
+        self.height = TITLE_HEIGHT + math.ceil(slices / self._slices_per_row) * self._slice[1]
+        self.height -= (8 + 15 * (nz > 1)) * (slices == 1)
         self._side = self.pitch * (0.62 if self.pitch > 40 else 0.72)
+
+    def _slice_origin(self, origin: Point, number: int) -> Point:
+        row, column = divmod(number, self._slices_per_row)
+        heading = 15 if self._info.slice_count > 1 and self._size[2] > 1 else 0
+        return origin[0] + column * self._slice[0], origin[1] + row * self._slice[1] + heading
+
+    def _chip(self, origin: Point, device: Device) -> Point:
+        return self._centre(self._slice_origin(origin, device.slice), device.coords)
+
+    def _draw_boundary(self, canvas: Canvas, origin: Point, number: int) -> None:
+        x, y = self._slice_origin(origin, number)
+        top, right = y + TITLE_HEIGHT - 15 * (self._size[2] > 1), x + self._slice[0] - 0.4 * self.pitch
+        corners = [(x + 1, top), (right, top), (right, top + self._slice[1] - 8), (x + 1, top + self._slice[1] - 8)]
+        canvas.line([*corners, corners[0]], weight=1.4, dashed=True)
+        canvas.text(x + 6, top + 9, f"slice {number}", 10, align="left", weight="bold")
 
     def _centre(self, origin: Point, coords: Sequence[float]) -> Point:
         row, column = divmod(int(coords[2]), self._per_row)
@@ -48,7 +69,7 @@ class ChipGrid:
         )
 
     def _device_box(self, origin: Point, device: Device) -> tuple[float, float, float, float]:
-        x, y = self._centre(origin, device.coords)
+        x, y = self._chip(origin, device)
         height = self._side / self._info.type.generation.devices_per_chip
         return x - self._side / 2, y - self._side / 2 + device.core * height, self._side, height
 
@@ -64,7 +85,10 @@ class ChipGrid:
     ) -> None:
         """`marks` gives devices a colour and a label, in place of their host's colour and their id."""
         canvas.text(origin[0] + self.pitch / 4, origin[1] + 9, title, 12, align="left", weight="bold")
-        self._draw_links(canvas, origin)
+        for number in range(self._info.slice_count):
+            self._draw_links(canvas, self._slice_origin(origin, number))
+            if self._info.slice_count > 1:
+                self._draw_boundary(canvas, origin, number)
         self._draw_hosts(canvas, origin, tinted=not plain_hosts)
         if marks is None:
             marks = {device.id: (host_colour(device.host), str(device.id)) for device in self._info.devices}
@@ -102,7 +126,7 @@ class ChipGrid:
     def _draw_hosts(self, canvas: Canvas, origin: Point, tinted: bool) -> None:
         chips: dict[int, list[Point]] = {}
         for device in self._info.devices:
-            chips.setdefault(device.host, []).append(self._centre(origin, device.coords))
+            chips.setdefault(device.host, []).append(self._chip(origin, device))
         margin = self.pitch * 0.47
         for host, centres in chips.items():
             (left, right), (top, bottom) = ((min(values), max(values)) for values in zip(*centres))
@@ -118,8 +142,8 @@ class ChipGrid:
     def _draw_path(self, canvas: Canvas, origin: Point, path: Sequence[int]) -> None:
         devices = {device.id: device for device in self._info.devices}
         for a, b in itertools.pairwise(devices[i] for i in path):
-            if math.dist(a.coords, b.coords) == 1 and a.coords[2] == b.coords[2]:
-                ends = self._centre(origin, a.coords), self._centre(origin, b.coords)
+            if math.dist(a.coords, b.coords) == 1 and (a.coords[2], a.slice) == (b.coords[2], b.slice):
+                ends = self._chip(origin, a), self._chip(origin, b)
                 canvas.line(ends, ACCENT, 3.5 if self.pitch > 30 else 2, layer=1.5)
 
 

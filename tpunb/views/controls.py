@@ -19,12 +19,18 @@ def widgets_wanted() -> bool:
     return in_kernel and os.getenv("TPUNB_WIDGETS") != "0"
 
 
+def widget_bundle(widget: Any) -> dict[str, Any]:
+    """With no text, so that nothing shows where widgets don't."""
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
+
+
 def show_controls(*controls: Any) -> None:
     import ipywidgets
     from IPython.display import display
 
     box = ipywidgets.HBox(controls, layout={"flex_flow": "row wrap"})
-    display(box._repr_mimebundle_() | {"text/plain": ""}, raw=True)
+    display(widget_bundle(box), raw=True)
 
 
 class ExplorableView(View):

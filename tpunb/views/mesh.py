@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from tpunb.analysis.topology import describe_axes
+from tpunb.analysis.topology import Axis, describe_axes
 from tpunb.records.arrays import MeshInfo
 from tpunb.records.hosts import SliceInfo, name_hosts
 from tpunb.records.units import count_of
@@ -31,6 +31,12 @@ def group_along(mesh: MeshInfo | None, axis: str, device: int | str) -> list[int
     return [device] if isinstance(device, int) else []
 
 
+def _neighbours(axis: Axis) -> str:
+    if axis.crosses_slices:
+        return "across slices"
+    return "none" if axis.size == 1 else f"up to {axis.hops} links apart" if axis.hops > 1 else "adjacent"
+
+
 class MeshView(ExplorableView):
     """`.devices` has each device's `.coords`, `.core` and `.host`; `.axes` says how each mesh axis lies."""
 
@@ -53,8 +59,11 @@ class MeshView(ExplorableView):
         rings = [name for name, ring in zip("xyz", kind.wraparound or ()) if ring]
         wrap = f"wraps around in {', '.join(rings)}" if rings else "no wraparound"
         two = ", two devices a chip" if kind.generation.devices_per_chip == 2 else ""
+        each = f"{self.info.slice_count} slices, joined by the data-centre network, each of " * (
+            self.info.slice_count > 1
+        )
         return (
-            f"{count_of(kind.chips, 'chip')} in {kind.topology_name} on {count_of(kind.hosts, 'host')}{two}; "
+            f"{each}{count_of(kind.chips, 'chip')} in {kind.topology_name} on {count_of(kind.hosts, 'host')}{two}; "
             f"{'wraparound unknown' if kind.wraparound is None else wrap}."
         )
 
@@ -64,7 +73,7 @@ class MeshView(ExplorableView):
                 code(axis.name),
                 axis.size,
                 f"crosses hosts ({axis.hosts} in a group)" if axis.crosses_hosts else "stays within a host",
-                "none" if axis.size == 1 else f"up to {axis.hops} links apart" if axis.hops > 1 else "adjacent",
+                _neighbours(axis),
             )
             for axis in self.axes
         )
@@ -73,16 +82,17 @@ class MeshView(ExplorableView):
     def body_text(self) -> str:
         blocks = [self._hardware(), *([self._axes().text()] if self.axes else [])]
         if len(self.devices) <= 64:
-            layers: dict[int, dict[int, dict[int, str]]] = {}
+            layers: dict[tuple[int, int], dict[int, dict[int, str]]] = {}
             for device in self.devices:
                 x, y, z = device.coords
-                row = layers.setdefault(z, {}).setdefault(y, {})
+                row = layers.setdefault((device.slice, z), {}).setdefault(y, {})
                 row[x] = f"{row[x]},{device.id}" if x in row else f"h{device.host}:{device.id}"
-            for z, rows in sorted(layers.items()):
-                grid = text_table((), ([row[x] for x in sorted(row)] for _, row in sorted(rows.items())))
-                blocks.append(
-                    f"host:device by x (across) and y (down){f', z = {z}' if layers.keys() - {0} else ''}\n{grid}"
+            for (number, z), rows in sorted(layers.items()):
+                where = f", slice {number}" * (self.info.slice_count > 1) + f", z = {z}" * (
+                    self.info.type.topology[2:] > (1,)
                 )
+                grid = text_table((), ([row[x] for x in sorted(row)] for _, row in sorted(rows.items())))
+                blocks.append(f"host:device by x (across) and y (down){where}\n{grid}")
         return "\n\n".join(blocks)
 
     def png(self) -> bytes:

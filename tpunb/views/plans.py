@@ -43,9 +43,7 @@ class PlanView(View):
         return meter(self.peak_bytes / self.hbm_bytes, _FITS if self.fits else _TOO_BIG, width)
 
     def _verdict(self) -> list[str]:
-        lines = [
-            f"Each device needs {self._need()} of HBM ({self.peak_bytes / self.hbm_bytes:.0%}); mesh {self.mesh}."
-        ]
+        lines = [f"Each device needs {self._need()} of HBM ({self.peak_bytes / self.hbm_bytes:.0%}); mesh {self.mesh}."]
         if self.bound:
             lines.append(f"A step takes at least {format_duration(self.seconds)} (estimated), bound by {self.bound}.")
         return lines

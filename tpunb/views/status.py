@@ -16,7 +16,8 @@ SIMULATED = "No TPU is in use: these are CPU devices on one machine. Results are
 def _summary(info: SliceInfo) -> str:
     kind = info.type
     return (
-        f"{count_of(kind.hosts, 'host')}, {count_of(kind.chips, 'chip')} in {kind.topology_name}, "
+        f"{count_of(info.host_count, 'host')}, {count_of(kind.chips * info.slice_count, 'chip')} in "
+        f"{f'{info.slice_count} slices of ' * (info.slice_count > 1)}{kind.topology_name}, "
         f"{count_of(len(info.devices), 'device')}, {info.framework}"
     )
 

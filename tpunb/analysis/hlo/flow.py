@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tpunb.analysis.hlo.text import Computation, Instruction, Module, shape_bytes
+from tpunb.analysis.hlo.text import Computation, Instruction, Module, arrays, shape_bytes
 
 _UNCHANGING = {"copy", "bitcast", "convert", "copy-start", "copy-done", "opt-barrier"}
 _REARRANGING = _UNCHANGING | {
@@ -95,6 +95,10 @@ def fate(module: Module, scope: Scope, instruction: Instruction) -> str:
     return ends.pop() if len(ends) == 1 else ""
 
 
+def _dims(value: Instruction) -> list[tuple[int, ...]]:
+    return [dims for _, dims in arrays(value.shape)]
+
+
 def _ends(module: Module, scope: Scope, value: Instruction, size: int, depth: int) -> Iterator[str]:
     computation = scope.computation
     if depth > 12:
@@ -106,7 +110,10 @@ def _ends(module: Module, scope: Scope, value: Instruction, size: int, depth: in
         else:
             yield "" if scope.outer else "returned"
     for user in computation.users.get(value.name, ()):
-        if user.opcode in _REARRANGING or (user.opcode == "tuple" and user is computation.root):
+        is_elementwise = (
+            len(user.operands) == 1 and user.opcode not in ("fusion", "while", "tuple") and _dims(user) == _dims(value)
+        )
+        if is_elementwise or user.opcode in _REARRANGING or (user.opcode == "tuple" and user is computation.root):
             yield from _ends(module, scope, user, size, depth + 1)
         elif user.opcode == "fusion" and (fused := module.computations.get("".join(user.callees("calls")))):
             inner = replace(scope, computation=fused, caller=user, outer=scope)

@@ -61,7 +61,11 @@ class _Reader:
         axes = tuple(name for name, a, b in zip(self._mesh.axis_names, at, first_at) if (a != b).any())
         placed = [[self._devices[member] for member in group] for group in groups]
         crosses = any(device.host != group[0].host for group in placed for device in group)
-        return axes, crosses, max(placed, key=lambda group: costs.hops(self._kind, group))
+        return (
+            axes,
+            crosses,
+            max(placed, key=lambda group: (len({d.slice for d in group}), costs.hops(self._kind, group))),
+        )
 
     def _source(self, *instructions: Instruction) -> Place | None:
         frames = [frame for instruction in instructions for frame in self.module.frames(instruction)]

@@ -18,8 +18,7 @@ from tpunb.backends.jax import arrays, batches, checkpoints, collectives, compil
 from tpunb.backends.protocol import Backend, CheckpointStore, DeviceArray, Joined, Program
 from tpunb.records.arrays import MeshInfo, ShardingInfo
 from tpunb.records.errors import TpunbError
-from tpunb.records.hosts import Device
-from tpunb.records.requests import Address
+from tpunb.records.hosts import Device, Seat, join_address
 
 _DIRECTORY = os.path.dirname(jax.__file__) + os.sep
 
@@ -30,6 +29,7 @@ class JaxBackend:
     from_shards = staticmethod(arrays.from_shards)
     is_launching = staticmethod(private.is_launching)
     batch_stager = staticmethod(batches.batch_stager)
+    forget_compiled = staticmethod(jax.clear_caches)
     compile_call = staticmethod(compiling.compile_call)
     make_portable = staticmethod(portable.make_portable)
     run_collective = staticmethod(collectives.run_collective)
@@ -43,17 +43,16 @@ class JaxBackend:
     def checkpoint_store(self, directory: str) -> CheckpointStore:
         return checkpoints.OrbaxStore(directory)
 
-    def join(self, ip: str, coordinator: Address, count: int, process_id: int) -> Joined:
+    def join(self, seat: Seat) -> Joined:
         # Naming the TPU makes its failure an error, not a silent run on CPU. Colocated Python needs the CPU.
         if not jax.config.jax_platforms:
             jax.config.update("jax_platforms", "tpu,cpu")
-        if count > 1:
-            self.listen_only_on(ip)
-            host, port = coordinator
-            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        if seat.count > 1:
+            self.listen_only_on(seat.ip)
+            # The controller's deadline is shorter.
             jax.distributed.initialize(
-                address, count, process_id, initialization_timeout=3600
-            )  # the controller's is shorter
+                join_address(*seat.coordinator), seat.count, seat.process_id, initialization_timeout=3600
+            )
         rank = jax.process_index()
         devices = tuple(
             Device(

@@ -54,8 +54,11 @@ class OrbaxStore:
             self.directory.exists()  # imports the file system's driver
         self._ocp = orbax.checkpoint
 
-    def open(self, keep: int | None) -> None:
-        options = self._ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+    def open(self, keep: int | None, key: str) -> None:
+        barriers = self._ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=key)
+        options = self._ocp.CheckpointManagerOptions(
+            max_to_keep=keep, cleanup_tmp_directories=True, multiprocessing_options=barriers
+        )
         with jax.set_mesh(None):
             self._manager = self._ocp.CheckpointManager(self.directory, options=options)
 

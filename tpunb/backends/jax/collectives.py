@@ -59,6 +59,9 @@ def run_collective(op: str, array: Any, axes: tuple[str, ...], dim: int | None, 
         steps = [functools.partial(lax.all_gather, axis_name=a, axis=homes.get(a, 0), tiled=True) for a in minor_first]
     elif op == "all_to_all":
         assert dim is not None
+        if staying := [axis for axis, home in homes.items() if home == dim and set(homes.values()) != {dim}]:
+            minor_first = [axis for axis in minor_first if axis not in staying]  # they split that dimension already
+            after[dim] = list(before[dim])
         exchange = functools.partial(lax.all_to_all, split_axis=dim, tiled=True)
         steps = [functools.partial(exchange, axis_name=axis, concat_axis=homes.get(axis, dim)) for axis in minor_first]
         after[dim] += minor_first

@@ -80,7 +80,7 @@ def make_portable(
                 "%%tpu_plan TYPE, which builds the mesh from the target's devices; or write shardings as bare "
                 "PartitionSpecs under jax.set_mesh."
             )
-        return None
+        return private.reduce_jitted(value)
 
     packed = pack(function, name, reduce_function).copy(), pack((args, kwargs), "the arguments", reduce_argument).copy()
     if not (ambient := jax.sharding.get_abstract_mesh()).empty:

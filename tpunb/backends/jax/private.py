@@ -282,3 +282,20 @@ def is_tracing() -> bool:
     from jax._src import core
 
     return not core.trace_state_clean()
+
+
+def kubernetes_detector() -> Any:
+    from jax._src.clusters import K8sCluster
+
+    return K8sCluster
+
+
+def reduce_jitted(value: Any) -> Any:
+    """A jitted function's own pickle can be called, but not lowered."""
+    return (_rejit, (value._fun, value._jit_info)) if type(value).__name__ == "PjitFunction" else None
+
+
+def _rejit(function: Any, options: Any) -> Any:
+    from jax._src import pjit
+
+    return pjit._cpp_pjit(function, options)

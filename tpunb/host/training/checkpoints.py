@@ -41,8 +41,9 @@ class Checkpoints:
         self._save_next = False
         self._saved: int | None = None
         self._finish_saves()  # opening clears away whatever is half written
-        self._check_shared()
-        self._store.open(keep)
+        key = broadcast(uuid.uuid4().hex)
+        self._check_shared(f".tpunb-probe-{key}")
+        self._store.open(keep, key)
         _open.add(self)
         self._enlist()
 
@@ -61,9 +62,8 @@ class Checkpoints:
                 "Save tpunb.all_gather() of it, or make it an array that spans the hosts."
             )
 
-    def _check_shared(self) -> None:
+    def _check_shared(self, name: str) -> None:
         directory, is_first = self._store.directory, self._runtime.rank == 0
-        name = f".tpunb-probe-{uuid.uuid4().hex}"
         if is_first:
             try:
                 directory.mkdir(parents=True, exist_ok=True)
@@ -71,7 +71,8 @@ class Checkpoints:
             except OSError as error:
                 raise TpunbError(f"Can't write to {self.dir}: {error}. Choose another directory.") from None
         try:
-            probe = directory / broadcast(name)
+            tally("Checkpoints()", None)
+            probe = directory / name
             deadline = time.monotonic() + _VISIBLE_SECONDS
             while not (seen := probe.exists()) and time.monotonic() < deadline:
                 time.sleep(0.1)

@@ -1,0 +1,114 @@
+"""Shipping a project's modules."""
+
+import subprocess
+
+import pytest
+
+import tpunb
+from tpunb.client.project import Project
+
+MODEL = """
+import jax
+from pkg.config import SCALE
+class Layer:
+    def describe(self): return {version}
+def scale(x): return x * SCALE + {version}
+step = jax.jit(lambda x: x.sum() + {version})
+"""
+
+
+def write(directory, files):
+    for name, text in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
+
+
+@pytest.fixture
+def project(tpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(
+        tmp_path,
+        {"model.py": MODEL.format(version=1), "pkg/__init__.py": "", "pkg/config.py": "SCALE = 2", "pkg/a.txt": "data"},
+    )
+    tpu.sync()
+    tpu.run(
+        "import model\nfrom model import Layer, scale, step\nlayer, traced = Layer(), jax.jit(lambda a: scale(a).sum())"
+    )
+    yield tmp_path
+    tpu.sync(off=True)
+
+
+def test_an_edit_reaches_old_objects_and_compiled_code_and_spares_the_weights(tpu, project):
+    state = "layer.describe(), int(step(x)), int(traced(x))"
+    assert tpu.eval(state) == [(1, 2017, 2 * 2016 + 64)] * 4
+    for version in (2, 3):  # within one second, and of one size
+        write(project, {"model.py": MODEL.format(version=version)})
+        assert tpu.eval(state) == [(version, 2016 + version, 2 * 2016 + 64 * version)] * 4
+    write(project, {"pkg/config.py": "SCALE = 5"})
+    assert tpu.eval("scale(1), __import__('pkgutil').get_data('pkg', 'a.txt')") == [(8, b"data")] * 4
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("def (", "model.py has a syntax error on line 1"),
+        ("1 / 0", "[hosts 0-3] Reloading model raised ZeroDivisionError"),
+    ],
+)
+def test_a_broken_module_leaves_the_old_one_and_says_so_until_it_is_fixed(tpu, project, capsys, text, message):
+    write(project, {"model.py": text})
+    for _ in range(2):
+        assert tpu.eval("model.scale(1)") == [3] * 4 and message in capsys.readouterr().err
+    write(project, {"model.py": MODEL.format(version=4)})
+    assert tpu.eval("model.scale(1)") == [6] * 4 and not capsys.readouterr().err
+
+
+def test_only_changes_travel_and_deletions_and_restarts_are_followed(tpu, project):
+    write(project, {"extra.py": "n = 1"})
+    written = "os.stat(model.__file__).st_ino"
+    before = tpu.eval(written)
+    tpu.run("import extra")
+    (project / "extra.py").unlink()
+    with pytest.raises(tpunb.RemoteError, match="No module named 'extra'"):
+        tpu.run("import extra")
+    assert tpu.eval(written) == before
+    tpu.sync(off=True)
+    tpu.restart(replay=True)
+    assert (
+        tpu.eval("__import__('model').scale(1), __import__('importlib.util').util.find_spec('extra')")
+        == [(3, None)] * 4
+    )
+
+
+def test_limits(tpu, project):
+    write(project, {"pkg/weights.bin": "0" * 5000})
+    with pytest.raises(tpunb.TpunbError, match=r"over the limit of 4 KiB. The largest are \S*pkg/weights.bin"):
+        tpu.sync(max_bytes="4KiB")
+    with pytest.raises(tpunb.TpunbError, match="There is no .*missing to sync"):
+        tpu.sync("missing")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_what_is_ignored_is_what_git_ignores(tmp_path, newline):
+    names = [
+        "a.py",
+        "gen_1.py",
+        "gen_keep.py",
+        "build/b.py",
+        "sub/build/c.py",
+        "sub/top.py",
+        "top.py",
+        "sub/d.py",
+        "sub/gen_2.py",
+        "sub/e/f.py",
+    ]
+    write(tmp_path / "repo", dict.fromkeys(names, ""))
+    rules = {
+        ".gitignore": "\ufeffgen_*\n!gen_keep.py\nbuild/\n/top.py\n# d.py\n!\n",
+        "sub/.gitignore": "!gen_2.py\ne/**\n",
+    }
+    write(tmp_path / "repo", {name: text.replace("\n", newline) for name, text in rules.items()})
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path / "repo", check=True)
+    for root in (tmp_path / "repo", tmp_path / "repo/sub"):
+        listed = subprocess.check_output(["git", "ls-files", "-o", "--exclude-standard", "*.py"], cwd=root, text=True)
+        assert sorted(name.partition("/")[2] for name, _ in Project(root).files()) == sorted(listed.split())

@@ -1,0 +1,41 @@
+"""The cluster's token. It travels only in files and on standard input."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from tpunb.records.errors import ConnectError
+
+
+def default_path() -> Path:
+    return Path.home() / ".ray" / "auth_token"
+
+
+def find() -> str | None:
+    """Where Ray looks, in its order."""
+    if token := os.getenv("RAY_AUTH_TOKEN", "").strip():
+        return token
+    named = os.getenv("RAY_AUTH_TOKEN_PATH")
+    try:
+        return Path(named or default_path()).read_text(encoding="utf-8-sig").strip() or None
+    except (OSError, UnicodeError) as error:
+        if named:
+            raise ConnectError(
+                f"Can't read the token in {named} ({type(error).__name__}). Correct RAY_AUTH_TOKEN_PATH."
+            ) from None
+        return None
+
+
+def create() -> str:
+    """Stores a new one where Ray will find it. Hosts that share a home directory all get the first."""
+    default_path().parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=default_path().parent) as file:
+        print(secrets.token_hex(32), end="", file=file, flush=True)
+        if not default_path().exists():
+            os.link(file.name, default_path())
+    if token := find():
+        return token
+    raise ConnectError(f"The token's file is empty. Remove {default_path()}, and unset RAY_AUTH_TOKEN_PATH.")

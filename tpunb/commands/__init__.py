@@ -1,0 +1,1 @@
+"""What the `tpunb` command's subcommands do."""
