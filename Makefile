@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: lab demo test test-newest-jax bench stress
+.PHONY: lab lab-torch demo test test-newest-jax test-oldest test-torch bench stress
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tpunb needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
@@ -35,6 +35,18 @@ test-newest-jax:
 	test -x .venv-newest/bin/python || $(NEWER_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade -e '.[train,tpu,test]' jax
 	.venv-newest/bin/pytest tests/test_guard.py tests/test_interrupts.py tests/test_hlo.py tests/test_collectives.py
+
+# torch_xla and current JAX need different versions of libtpu, and so an environment each.
+.venv-torch/.ready: pyproject.toml
+	test -x .venv-torch/bin/python || $(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python -m pip install --quiet -e '.[lab,torch,test]'
+	touch $@
+
+lab-torch: .venv-torch/.ready
+	.venv-torch/bin/jupyter lab $(LAB_FLAGS) --ServerApp.root_dir=. notebooks/06-pytorch.ipynb
+
+test-torch: .venv-torch/.ready
+	.venv-torch/bin/pytest tests/torch_xla
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks

@@ -9,7 +9,9 @@ import pytest
 from nbclient import NotebookClient
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+PYTORCH = NOTEBOOKS / "06-pytorch.ipynb"  # runs under `make test-torch`
 EXPECTED = {
+    "06-pytorch": [r"h\.\{0-5\}\.attn", "distilgpt2: finished", r"Loss on the text: 4\.\d+ before, [0-3]\.\d+ after"],
     "01-quickstart": ["SIMULATED", r"\[hosts 0-3\] 16 devices; w sums to 4194304", r"Test accuracy: (8[5-9]|9\d)\."],
     "02-mistakes": [
         "different lines",
@@ -36,7 +38,7 @@ EXPECTED = {
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(set(NOTEBOOKS.glob("*.ipynb")) - {PYTORCH}), ids=lambda path: path.stem)
 def test_notebook(path, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")

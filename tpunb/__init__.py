@@ -32,6 +32,8 @@ __all__ += sorted(_LAZY)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return importlib.import_module("tpunb.torch")
     if name not in _LAZY:
         raise AttributeError(f"module 'tpunb' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(_LAZY[name]), name)

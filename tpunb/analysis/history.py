@@ -113,6 +113,7 @@ class History:
         self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting and compiling
         self.memory: dict[int, tuple[int | None, int | None]] = {}
         self.output: dict[int, deque[str]] = {}
+        self.counters: dict[int, dict[str, int]] = {}
         self.notes: list[str] = []
         self.loop: tuple[int, int | None] | None = None
         self.end: dict[str, Any] | None = None
@@ -145,6 +146,8 @@ class History:
                 series.begin_attempt()
         elif kind == "memory":
             self.memory[rank] = entry["bytes"], entry["capacity"]
+        elif kind == "counters":
+            self.counters[rank] = entry["counts"]
         elif kind == "output":
             self.output.setdefault(rank, deque(maxlen=_OUTPUT_LINES)).extend(entry["lines"])
         elif kind == "note":

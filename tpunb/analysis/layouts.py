@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tpunb.analysis.merge import group_by_value
-from tpunb.records.arrays import Layout
+from tpunb.records.arrays import STAND_IN_AXIS, Layout
 from tpunb.records.errors import TpunbError
-from tpunb.records.hosts import format_ranges, name_hosts
+from tpunb.records.hosts import format_ranges, name_ranks
 
 Leaves = list[tuple[str, Layout]]
 LARGE_BYTES = 2**20
@@ -30,7 +30,7 @@ def combine(by_rank: Mapping[int, Leaves], name: str) -> Leaves:
         a, b = (next((f"{path} {kind}".strip() for path, kind in x if (path, kind) not in y), "nothing")
                 for x, y in ((one, other), (other, one)))  # fmt: skip
         raise TpunbError(
-            f"{name} is not one value: it has {a} on {name_hosts(these)}, and {b} on {name_hosts(those)}. "
+            f"{name} is not one value: it has {a} on {name_ranks(these)}, and {b} on {name_ranks(those)}. "
             "Look at one host's with %tpu_pull --host N."
         )
     combined = []
@@ -96,10 +96,12 @@ def advise(rows: Sequence[Row], device_count: int) -> list[Advice]:
         layout = row.layout
         if layout.deleted or row.count * layout.shard_bytes < LARGE_BYTES or not layout.device_count:
             continue
-        if layout.mesh and layout.replicated_over:
+        if layout.mesh and (spare := _spare_axes(layout)):
             better = _spread(layout)
-            problem = f"is replicated over {', '.join(layout.replicated_over)} ({layout.replicas} copies)"
+            problem = f"is replicated over {', '.join(spare)} ({layout.replicas} copies)"
             suggestion, after = f"as {better.spec_name}", better.shard_bytes
+        elif layout.mesh and layout.device_count > 1:
+            continue
         else:
             ways = max((math.gcd(size, device_count) for size in layout.shape), default=1)
             problem = {"per-host": "is whole on every host", "compiler": f"has {layout.replicas} copies"}.get(
@@ -111,11 +113,15 @@ def advise(rows: Sequence[Row], device_count: int) -> list[Advice]:
     return sorted(found, key=lambda advice: -advice.saved_bytes)
 
 
+def _spare_axes(layout: Layout) -> list[str]:
+    return [axis for axis in layout.replicated_over if axis != STAND_IN_AXIS]
+
+
 def _spread(layout: Layout) -> Layout:
     """Gives each unused mesh axis to a dimension that it divides: an unsplit one if it can, and a long one."""
     assert layout.mesh
     sizes = layout.mesh.shape
-    for axis in layout.replicated_over:
+    for axis in _spare_axes(layout):
         fits = [dim for dim, size in enumerate(layout.shard_shape) if size % sizes[axis] == 0]
         if fits:
             dim = max((not layout.spec[dim], layout.shard_shape[dim], -dim) for dim in fits)[2] * -1

@@ -6,7 +6,7 @@ import dataclasses
 
 from tpunb.analysis.merge import group_by_value
 from tpunb.records.errors import DivergenceError, Interrupted, RemoteError, TpunbError
-from tpunb.records.hosts import name_hosts
+from tpunb.records.hosts import name_ranks
 from tpunb.records.requests import Divergence, Failure, Offer, Outcome
 
 _DISTINCT_ERRORS_SHOWN = 8
@@ -73,8 +73,8 @@ def still_running(places: str) -> str:
 def _tracebacks(raised: dict[int, Failure]) -> list[str]:
     groups = list(group_by_value({r: f.traceback or f.headline for r, f in raised.items()}).items())
     shown = [
-        f"[{name_hosts(ranks)}] {text}" if position < _DISTINCT_ERRORS_SHOWN else
-        f"[{name_hosts(ranks)}] {raised[ranks[0]].headline}"
+        f"[{name_ranks(ranks)}] {text}" if position < _DISTINCT_ERRORS_SHOWN else
+        f"[{name_ranks(ranks)}] {raised[ranks[0]].headline}"
         for position, (text, ranks) in enumerate(groups)
     ]  # fmt: skip
     return ["\n\n".join(shown)] if shown else []
@@ -83,7 +83,7 @@ def _tracebacks(raised: dict[int, Failure]) -> list[str]:
 def _footnote(divergence: Divergence | None, raised: dict[int, Failure]) -> list[str]:
     waiting = {rank: offer for rank, offer in divergence.offers.items() if rank not in raised} if divergence else {}
     return [
-        f"\n({name_hosts(ranks).capitalize()} stopped before {what}, which can't run without all its hosts. "
+        f"\n({name_ranks(ranks).capitalize()} stopped before {what}, which can't run without all its hosts. "
         "Nothing was launched.)"
         for what, ranks in group_by_value({rank: _at(offer) for rank, offer in waiting.items()}).items()
     ]
@@ -117,7 +117,7 @@ def _divergence(outcome: Outcome, divergence: Divergence, world_size: int) -> st
         else:
             lines = ["finished the cell" if reply else "not running this cell"]
         states[rank] = "\n      ".join(lines)
-    rows = [f"  {name_hosts(ranks)}: {state}" for state, ranks in group_by_value(states).items()]
+    rows = [f"  {name_ranks(ranks)}: {state}" for state, ranks in group_by_value(states).items()]
     if len(rows) > _DISTINCT_ERRORS_SHOWN:
         rows[_DISTINCT_ERRORS_SHOWN:] = [f"  … and {len(rows) - _DISTINCT_ERRORS_SHOWN} more"]
     return "\n".join(
@@ -144,7 +144,7 @@ def _stopped(outcome: Outcome, world_size: int) -> str:
             )  # fmt: skip
     groups = group_by_value(states)
     return "\n".join(
-        f"{'All hosts' if len(ranks) == world_size else name_hosts(ranks).capitalize()} {state}"
+        f"{'All hosts' if len(ranks) == world_size else name_ranks(ranks).capitalize()} {state}"
         for state, ranks in groups.items()
     )
 

@@ -11,7 +11,9 @@ from tpunb.records.errors import ConnectError
 if TYPE_CHECKING:
     from tpunb.backends.protocol import Backend
 
-BACKENDS = {"jax": "tpunb.backends.jax.backend"}
+BACKENDS = {"jax": "tpunb.backends.jax.backend", "torch_xla": "tpunb.backends.torch_xla.loading"}
+DEBUG_VARIABLES = {"jax": "JAX_LOG_COMPILES", "torch_xla": "PT_XLA_DEBUG"}
+_EXTRAS = {"jax": "tpu", "torch_xla": "torch"}
 
 
 def check_backend(name: str, per_chip: bool) -> None:
@@ -26,6 +28,6 @@ def load_backend(name: str) -> Backend:
         return importlib.import_module(BACKENDS[name]).create()
     except ModuleNotFoundError as error:
         raise ConnectError(
-            f"{sys.executable} has no module {error.name!r}. Install tpunb[tpu] there, or choose another "
+            f"{sys.executable} has no module {error.name!r}. Install tpunb[{_EXTRAS[name]}] there, or choose another "
             "interpreter with --python."
         ) from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
@@ -47,10 +47,24 @@ class StagedBatch:
     finish: Callable[[], Any]  # makes it the global batch, which may launch programs across hosts
 
 
+class Peers(Protocol):
+    """The other ranks, as the cell's own thread reaches them."""
+
+    rank: int
+    count: int
+
+    def all_gather(self, value: Any) -> list[Any]: ...
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's."""
+
+    def note(self, text: str) -> None: ...
+
+
 class CheckpointStore(Protocol):
     directory: Any  # like a pathlib.Path
 
-    def open(self, keep: int | None, key: str) -> None:
+    def open(self, keep: int | None, key: str, peers: Peers) -> None:
         """`key` is this store's own on all ranks, so that two can save at once."""
 
     def steps(self) -> list[int]: ...
@@ -94,6 +108,8 @@ class DeviceArray(Protocol):
 
 
 class Backend(Protocol):
+    is_lazy: bool  # reading an array may launch a program, so one rank mustn't do it alone
+
     def join(self, seat: Seat) -> Joined:
         """Starts the runtime. All ranks call this at once."""
 
@@ -157,8 +173,21 @@ class Backend(Protocol):
     def compile_seconds(self) -> float:
         """How long this process has spent tracing and compiling."""
 
-    def batch_stager(self, sharding: Any) -> Callable[[Any], StagedBatch]:
-        """The function that it returns launches nothing, so any thread may call it."""
+    def flush(self) -> None:
+        """Launches whatever a lazy framework has only recorded. All ranks call this at the same place."""
+
+    def counters(self) -> dict[str, int]:
+        """What a dashboard should count, such as compilations. Any thread may call this."""
+
+    def to_numpy(self, leaf: Any) -> np.ndarray: ...
+
+    def gather_array(self, value: Any, sync_grads: bool, peers: Peers) -> list[Any] | None:
+        """Each rank's array; or None, to have `value` pickled like any other."""
+
+    def stage_batches(
+        self, batches: Iterable[Any], sharding: Any, prefetch: int, peers: Peers
+    ) -> Callable[[], StagedBatch | None]:
+        """A function that gives this rank's next batch, and None at the end."""
 
     def checkpoint_store(self, directory: str) -> CheckpointStore: ...
 

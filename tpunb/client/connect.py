@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tpunb.backends import check_backend
+from tpunb.backends import DEBUG_VARIABLES, check_backend
 from tpunb.client import planning, runs
 from tpunb.client.attach import Attempt, which_slice
 from tpunb.client.progress import Progress
@@ -62,6 +62,7 @@ def connect(
     pip: str | Iterable[str] = (),
     num_slices: int | None = None,
     per_chip: bool = False,
+    debug: bool = False,
 ) -> Slice:
     """Reserves a whole slice and starts the framework on it. If that fails, nothing is left running.
 
@@ -90,7 +91,7 @@ def connect(
         backend=backend,
         name=name,
         idle=parse_duration(Wanted.idle if idle is None else idle),
-        env=_parse_env(env or {}),
+        env=({DEBUG_VARIABLES[backend]: "1"} if debug else {}) | _parse_env(env or {}),
         python=python,
         pip=packages,
         num_slices=num_slices,

@@ -19,7 +19,7 @@ from tpunb.client.live import LiveOutput
 from tpunb.client.progress import Progress
 from tpunb.client.remote import Remote
 from tpunb.cluster.local import LocalCluster
-from tpunb.records.errors import Interrupted, RemoteError, TpunbError
+from tpunb.records.errors import DivergenceError, HostLostError, Interrupted, RemoteError, TpunbError
 from tpunb.records.hosts import Naming, SliceInfo, parse_hosts
 from tpunb.records.requests import Address, Outcome, Request, Wanted
 from tpunb.wire import depot
@@ -51,7 +51,7 @@ class Session:
     def __init__(self, remote: Remote, cluster: LocalCluster | None, controller_pid: int) -> None:
         self.remote, self.cluster, self.controller_pid = remote, cluster, controller_pid
         self.closed = self.released = False
-        self.last_raised = 0  # the first host of the last error
+        self.last_raised = 0  # the first rank of the last error
         self.before_close: list[Callable[[bool], None]] = []  # each is told whether the slice is released
         self.before_request: Callable[[], None] | None = None
         self.generation = 0  # handles don't survive a restart
@@ -110,12 +110,15 @@ class Session:
         if release and self.cluster:
             self.cluster.stop()
 
-    def ranks(self, hosts: Hosts) -> tuple[int, ...] | None:
-        """None is all."""
-        if hosts is None:
+    def ranks(self, hosts: Hosts, ranks: Hosts = None) -> tuple[int, ...] | None:
+        """Those that both selections allow. None is all."""
+        if hosts is None and ranks is None:
             return None
-        chosen = parse_hosts(hosts, len({host.host for host in self.info.hosts}))
-        return tuple(host.rank for host in self.info.hosts if host.host in chosen)
+        chosen = set(range(len(self.info.hosts)) if ranks is None else parse_hosts(ranks, len(self.info.hosts), "rank"))
+        machines = set(range(self.info.host_count) if hosts is None else parse_hosts(hosts, self.info.host_count))
+        if found := tuple(host.rank for host in self.info.hosts if host.host in machines and host.rank in chosen):
+            return found
+        raise TpunbError(f"None of the ranks {ranks} is on the hosts {hosts}. Give only one of the two.")
 
     def output(self, ranks: tuple[int, ...] | None) -> LiveOutput:
         count = len(self.info.hosts)
@@ -175,7 +178,9 @@ class Session:
         """Each rank's value. Raises if the request failed anywhere."""
         if error := error_for(outcome, interrupted, len(self.info.hosts)):
             if isinstance(error, RemoteError):
-                self.last_raised = error.hosts[0]
+                self.last_raised = error.ranks[0]
+            if isinstance(error, RemoteError | DivergenceError | HostLostError):
+                error.hosts = tuple(sorted({self.info.hosts[rank].host for rank in error.ranks}))
             for rank, reply in outcome.replies.items():
                 if isinstance(reply.value, Claim):
                     depot.discard(self.remote.dial, self._depot(rank), reply.value)

@@ -26,7 +26,8 @@ from tpunb.views.status import ConnectionView, StatusView
 class Slice(Seeing, Communicating):
     """A connected slice, from `tpunb.connect()`. Leaving a `with` block disconnects it.
 
-    `hosts` is a selection such as "0,2-3", a number or a list of numbers; None is all.
+    `hosts` is a selection such as "0,2-3", a number or a list of numbers; None is all. `ranks` selects processes
+    in the same way, and differs only under `per_chip`.
     """
 
     def __init__(self, session: Session) -> None:
@@ -51,35 +52,45 @@ class Slice(Seeing, Communicating):
     def __repr__(self) -> str:
         return f"<tpunb.Slice {self.info.name}: {self.info.title}{', closed' if self.closed else ''}>"
 
-    def run(self, code: str, hosts: Hosts = None, *, setup: bool = False, guard: bool = True) -> None:
+    def run(
+        self, code: str, hosts: Hosts = None, *, ranks: Hosts = None, setup: bool = False, guard: bool = True
+    ) -> None:
         """Runs a cell on the hosts and shows its output. A `setup` cell is replayed by `restart`."""
         if not isinstance(code, str):
             raise TpunbError(f"run takes code as text, not a {type(code).__name__}. For a function, use call.")
-        ranks = self._session.ranks(hosts)
-        self._show_arrays(self._session.request("cell", ranks, guard, code=code))
+        chosen = self._session.ranks(hosts, ranks)
+        self._show_arrays(self._session.request("cell", chosen, guard, code=code))
         if setup:
             cell_id, run_id = frontend.cell_run()
             part = self._last_setup[1] + 1 if cell_id and run_id == self._last_setup[0] else 0
             self._last_setup = run_id, part
-            self._session.remote.call("remember", SetupCell(code, cell_id, ranks, guard, part))
+            self._session.remote.call("remember", SetupCell(code, cell_id, chosen, guard, part))
 
     def eval(
-        self, expr: str, hosts: Hosts = None, *, guard: bool = True, max_bytes: str | int = transfer.MAX_BYTES
+        self,
+        expr: str,
+        hosts: Hosts = None,
+        *,
+        ranks: Hosts = None,
+        guard: bool = True,
+        max_bytes: str | int = transfer.MAX_BYTES,
     ) -> list[Any]:
         """Each rank's value of an expression, with device arrays as NumPy arrays."""
-        return transfer.evaluate(self._session, expr, self._session.ranks(hosts), guard, max_bytes)
+        return transfer.evaluate(self._session, expr, self._session.ranks(hosts, ranks), guard, max_bytes)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Each rank's result of `function(*args, **kwargs)`."""
         return transfer.call(self._session, function, args, kwargs)
 
-    def push(self, values: Mapping[str, Any], hosts: Hosts = None) -> None:
+    def push(self, values: Mapping[str, Any], hosts: Hosts = None, *, ranks: Hosts = None) -> None:
         """Copies values to the hosts, as variables."""
-        transfer.push(self._session, values, self._session.ranks(hosts))
+        transfer.push(self._session, values, self._session.ranks(hosts, ranks))
 
-    def pull(self, expr: str, host: int = 0, *, max_bytes: str | int = transfer.MAX_BYTES) -> Any:
+    def pull(
+        self, expr: str, host: int = 0, *, rank: int | None = None, max_bytes: str | int = transfer.MAX_BYTES
+    ) -> Any:
         """One host's value of an expression. Arrays that span hosts come back whole, as NumPy arrays."""
-        return transfer.pull(self._session, expr, self._rank_of(host), max_bytes)
+        return transfer.pull(self._session, expr, self._rank_of(host, rank), max_bytes)
 
     def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int = syncing.MAX_BYTES, off: bool = False) -> None:
         """Ships the modules in `paths`, or in this directory, and then their changes before each request."""
@@ -113,8 +124,8 @@ class Slice(Seeing, Communicating):
             self._session, body, sources, name, background, retries, guard, tokens_per_step, flops_per_step
         )
 
-    def _rank_of(self, host: int) -> int:
-        ranks = self._session.ranks([host])
+    def _rank_of(self, host: int | None, rank: int | None) -> int:
+        ranks = self._session.ranks([host or 0]) if rank is None else self._session.ranks(None, [rank])
         assert ranks
         return ranks[0]
 
@@ -134,14 +145,16 @@ class Slice(Seeing, Communicating):
         """Where each host is, even one that holds the GIL."""
         return StacksView(self.info, self._session.remote.call("stacks"))
 
-    def logs(self, hosts: Hosts = None, *, tail: int | None = None, grep: str | None = None) -> LogsView:
+    def logs(
+        self, hosts: Hosts = None, *, ranks: Hosts = None, tail: int | None = None, grep: str | None = None
+    ) -> LogsView:
         """Maps each host to all that it has printed; or to the last `tail` lines that contain `grep`."""
-        ranks = self._session.ranks(hosts) or range(len(self.info.hosts))
-        return LogsView(self.info, {rank: read_logs(self._session, rank, tail, grep) for rank in ranks})
+        chosen = self._session.ranks(hosts, ranks) or range(len(self.info.hosts))
+        return LogsView(self.info, {rank: read_logs(self._session, rank, tail, grep) for rank in chosen})
 
-    def debug(self, host: int | None = None) -> None:
+    def debug(self, host: int | None = None, *, rank: int | None = None) -> None:
         """Opens pdb on a host's last exception; by default, on the first host that raised."""
-        rank = self._rank_of(self._session.last_raised if host is None else host)
+        rank = self._session.last_raised if (host, rank) == (None, None) else self._rank_of(host, rank)
         command = None
         while True:
             text, finished = self._session.request("debug", (rank,), command=command)[rank]
@@ -149,7 +162,7 @@ class Slice(Seeing, Communicating):
             if finished:
                 return
             try:
-                command = input(f"(pdb, host {self.info.hosts[rank].host}) ")
+                command = input(f"(pdb, {self.info.rank_noun} {rank}) ")
             except (EOFError, KeyboardInterrupt, NotImplementedError):  # the last: a front end without input
                 command = "quit"
 

@@ -38,7 +38,7 @@ def _join(address: str) -> None:
                 "in that order), and set RAY_AUTH_MODE as the cluster has it."
             ) from None
         raise ConnectError(
-            f"Ray could not attach to {address}. {text.strip()[:600]}\nThe notebook needs the cluster's versions "
+            f"Ray could not attach to {address}. {text.strip()[-600:]}\nThe notebook needs the cluster's versions "
             "of Ray and Python. From a machine outside the cluster, use ray://HOST:10001."
         ) from None
 

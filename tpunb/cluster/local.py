@@ -88,6 +88,9 @@ class LocalCluster:
         # Should Ray's usage reporter ever start, this file keeps it from asking cloud metadata servers.
         (self.directory / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         private = {"HOME": str(self.directory), "PYTHONUSERBASE": site.getuserbase()}
+        private["GRPC_ENABLE_FORK_SUPPORT"] = (
+            "0"  # or the process that Ray forks for a ray:// client often dies at once
+        )
         restored = {key: os.environ.get(key) for key in private} | {"TPUNB_WORKING_DIRECTORY": os.getcwd()}
         for node in plan["nodes"]:
             node["env"]["TPUNB_WORKER_ENV"] = json.dumps(restored | worker_env | node.pop("worker_env", {}))

@@ -149,7 +149,7 @@ class Hosts:
             if (match := re.search(r"(?m)^versions (\d+) (\d+) (\S+)", answer)) and " ".join(match.groups()) != ours:
                 raise ConnectError(
                     f"{shell.name} has Python {match[1]}.{match[2]} and Ray {match[3]}, and this machine has Python "
-                    f"{ours.replace(' ', '.', 1).replace(' ', ' and Ray ')}. Leave --python out, to have them installed."
+                    f"{ours.replace(' ', '.', 1).replace(' ', ' and Ray ')}. Drop --python, to have them installed."
                 )
         first = re.search(r"(?m)^address \S+ \S+ (\S+)", answers[0])  # where its ssh server was reached
         place = f"TPUNB_FIRST_HOST={shlex.quote(first[1] if first else 'FIRST_HOST')} TPUNB_HOST_COUNT={count}"

@@ -8,15 +8,15 @@ from tpunb.analysis.chatter import ChatterFilter
 from tpunb.analysis.merge import group_by_value
 from tpunb.control.member import Member
 from tpunb.records.errors import HostLostError
-from tpunb.records.hosts import name_hosts
+from tpunb.records.hosts import name_ranks
 
 _LAST_LINES = 12
 _FOLLOWED_A_PEER = "JAX distributed service detected fatal errors"
 
 
 def last_output(text: str) -> str:
-    # Of a crash's dump, the frames of tpunb and IPython would only push the user's out of sight.
-    text = re.sub(r'(?m)^(  File ".*/(tpunb|IPython)/.*|  File "<string>".*)$', "", text)
+    # Of a crash's dump, the frames of libraries would only push its cause and the user's out of sight.
+    text = re.sub(r'(?m)^(  File ".*/(tpunb|site-packages)/.*|  File "<string>".*|Extension modules: .*)$', "", text)
     lines = [line.rpartition("\r")[2][:300] for line in ChatterFilter().strip(text).split("\n") if line.strip()]
     return "".join(f"\n    {line}" for line in lines[-_LAST_LINES:])
 
@@ -26,9 +26,9 @@ def report_loss(members: list[Member], between_cells: bool) -> HostLostError:
     first = {rank: loss for rank, loss in lost.items() if _FOLLOWED_A_PEER not in loss[1]} or lost
     paragraphs = []
     for cause, ranks in group_by_value({rank: loss[0] for rank, loss in first.items()}).items():
-        paragraphs.append(f"Lost {name_hosts(ranks)}{' between cells' if between_cells else ''}: {cause}.")
+        paragraphs.append(f"Lost {name_ranks(ranks)}{' between cells' if between_cells else ''}: {cause}.")
         if output := last_output(first[ranks[0]][1]):
-            paragraphs.append(f"  Last output of host {ranks[0]}:{output}")
+            paragraphs.append(f"  Last output of {name_ranks(ranks[:1])}:{output}")
     paragraphs.append(
         "A slice can't go on without all its hosts. Run %tpu_restart, with --replay to rerun the setup cells."
     )

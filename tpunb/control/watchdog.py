@@ -8,7 +8,7 @@ import time
 from tpunb.analysis.merge import group_by_value
 from tpunb.control.member import Member
 from tpunb.control.task import Task
-from tpunb.records.hosts import name_hosts
+from tpunb.records.hosts import name_ranks
 from tpunb.records.requests import Offer
 
 WAITING_SECONDS = 10.0
@@ -47,7 +47,7 @@ async def whereabouts(task: Task, members: list[Member]) -> str:
     busy = [rank for rank in task.unfinished if rank not in states]
     for rank, stack in zip(busy, await asyncio.gather(*(members[rank].stack() for rank in busy))):
         states[rank] = f"running, {stack.summary()}"
-    lines = [f"  {name_hosts(ranks)}: {state}" for state, ranks in group_by_value(states).items()]
+    lines = [f"  {name_ranks(ranks)}: {state}" for state, ranks in group_by_value(states).items()]
     if len(lines) > _GROUPS_SHOWN:
         lines[_GROUPS_SHOWN:] = ["  … %tpu_stacks shows the rest"]
     return "\n".join(lines)
@@ -60,7 +60,7 @@ def _site(offer: Offer) -> str:
 async def explain(task: Task, members: list[Member]) -> str:
     now = time.monotonic()
     waiting = {rank for offers in task.agreement.rounds.values() for rank in offers} | task.replies.keys()
-    busy = name_hosts(rank for rank in task.unfinished if rank not in waiting)
+    busy = name_ranks(rank for rank in task.unfinished if rank not in waiting)
     if task.interrupted_at or task.diverged_at:
         headline = "Stopping at the next safe place. Interrupt again to stop waiting."
     elif task.uneven_since:

@@ -32,7 +32,7 @@ from tpunb.wire.processes import PACKAGE_ROOT
 BEAT_SECONDS = 1.0
 CHIPS_FREE_SECONDS = 30.0
 HOLDER_SECONDS = 5.0  # for a process that can be seen, which may be another connection's on its way out
-_LAST_OUTPUT_BYTES = 6000
+_LAST_OUTPUT_BYTES = 32_000
 
 
 class Agents:

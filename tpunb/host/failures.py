@@ -45,7 +45,11 @@ class Failures:
             for frame, line in stack
             if frames.is_user_file(frame.f_code.co_filename) and line
         )
-        if isinstance(error, KeyboardInterrupt) and activation.was_asked:
+        # Lightning answers an interrupt with sys.exit.
+        if (
+            isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
+            and activation.was_asked
+        ):
             return Failure("interrupted", "KeyboardInterrupt", "", places, donated)
         if isinstance(error, DivergenceError) and activation.refused:
             return Failure("refused", str(error), "", places, donated)

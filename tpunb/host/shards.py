@@ -24,7 +24,7 @@ def array_leaves(worker: Worker, value: Any, expr: str) -> list[tuple[str, Any]]
     if leaves := worker.backend.leaves(value):
         return leaves
     kind = type(value).__name__
-    remedy = "Put it on devices with jax.device_put." if kind == "ndarray" else "Name an array, or a pytree of them."
+    remedy = "Put it on the devices first." if kind in ("ndarray", "Tensor") else "Name an array, or a pytree of them."
     raise TpunbError(f"`{expr}` is of type {kind}, and holds no device array. {remedy}")
 
 

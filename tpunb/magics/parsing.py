@@ -139,4 +139,6 @@ def split_names(words: list[str]) -> list[str]:
 
 
 HOSTS = argument("--hosts", "only these hosts, such as 0,2-3", metavar="HOSTS")
+RANKS = argument("--ranks", "only these processes, under --per-chip", metavar="RANKS")
+RANK = argument("--rank", "the same, by process, under --per-chip", type=int, metavar="N")
 NO_GUARD = switch("--no-guard", "launch programs without the hosts agreeing first")

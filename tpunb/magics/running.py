@@ -9,11 +9,12 @@ from typing import Any
 from IPython.core.error import UsageError
 
 import tpunb
-from tpunb.magics.parsing import HOSTS, NO_GUARD, argument, flags, magic, split_names, switch
+from tpunb.magics.parsing import HOSTS, NO_GUARD, RANK, RANKS, argument, flags, magic, split_names, switch
 
 
 @magic(
     HOSTS,
+    RANKS,
     switch("--setup", "remember the cell for %%tpu_restart --replay"),
     NO_GUARD,
     kind="line_cell",
@@ -25,7 +26,9 @@ def tpu(shell: Any, args: Namespace, cell: str | None) -> None:
         raise UsageError(f"%%tpu takes only flags on its first line, not {args.rest!r}. See %tpu --help.")
     if cell is None and not args.rest:
         raise UsageError("%tpu needs code after it. For a whole cell, write %%tpu.")
-    tpunb.current().run(args.rest if cell is None else cell, args.hosts, setup=args.setup, guard=not args.no_guard)
+    tpunb.current().run(
+        args.rest if cell is None else cell, args.hosts, ranks=args.ranks, setup=args.setup, guard=not args.no_guard
+    )
 
 
 @magic(argument("mode", "on or off", choices=("on", "off")))
@@ -43,17 +46,18 @@ def local(shell: Any, args: Namespace, cell: str) -> None:
     exec(shell.transform_cell(f"%%local\n{cell}"), shell.user_ns)  # only reached by a direct call
 
 
-@magic(HOSTS, argument("names", "variables of this notebook", nargs="+", metavar="NAME"))
+@magic(HOSTS, RANKS, argument("names", "variables of this notebook", nargs="+", metavar="NAME"))
 def tpu_push(shell: Any, args: Namespace) -> None:
     """Copy variables to the hosts."""
     names = split_names(args.names)
     if missing := [name for name in names if name not in shell.user_ns]:
         raise UsageError(f"This notebook has no variable {missing[0]!r}. Assign it in a local cell first.")
-    tpunb.current().push({name: shell.user_ns[name] for name in names}, args.hosts)
+    tpunb.current().push({name: shell.user_ns[name] for name in names}, args.hosts, ranks=args.ranks)
 
 
 @magic(
     argument("--host", "whose value to take (0)", type=int, metavar="N"),
+    RANK,
     argument("--max-bytes", "refuse a larger value (2GiB)", metavar="SIZE"),
     rest="EXPR",
 )
@@ -81,6 +85,7 @@ def tpu_stacks(shell: Any, args: Namespace) -> Any:
 
 @magic(
     HOSTS,
+    RANKS,
     argument("--tail", "only the last N lines of each host (200, unless saving)", type=int, metavar="N"),
     argument("--grep", "only lines that contain this text", metavar="TEXT"),
     argument("--save", "write them to DIR/host-N.log instead", metavar="DIR"),
@@ -88,21 +93,21 @@ def tpu_stacks(shell: Any, args: Namespace) -> Any:
 def tpu_logs(shell: Any, args: Namespace) -> Any:
     """Show what the hosts have printed, including what a cell left out."""
     tail = 200 if args.tail is None and args.save is None else args.tail
-    logs = tpunb.current().logs(args.hosts, tail=tail, grep=args.grep)
+    logs = tpunb.current().logs(args.hosts, ranks=args.ranks, tail=tail, grep=args.grep)
     if args.save is None:
         return logs
     directory = Path(args.save).expanduser()
     try:
         directory.mkdir(parents=True, exist_ok=True)
         for host, text in logs.items():
-            (directory / f"host-{host}.log").write_text(text, encoding="utf-8")
+            (directory / f"{tpunb.current().info.rank_noun}-{host}.log").write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Can't write to {directory}: {error.strerror}. Choose another directory.") from None
     print(f"Wrote {len(logs)} logs to {directory}.")
     return None
 
 
-@magic(argument("--host", "whose exception to open (the first that raised)", type=int, metavar="N"))
+@magic(argument("--host", "whose exception to open (the first that raised)", type=int, metavar="N"), RANK)
 def tpu_debug(shell: Any, args: Namespace) -> None:
     """Open pdb on a host's last exception."""
-    tpunb.current().debug(args.host)
+    tpunb.current().debug(args.host, rank=args.rank)

@@ -11,7 +11,8 @@ from tpunb.records.errors import TpunbError
 
 Index = tuple[slice, ...]
 Spec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
-_KINDS = {"single": "one device", "per-host": "one on each host", "cpu": "on the CPU", "unplaced": "no sharding"}
+STAND_IN_AXIS = "(hosts)"  # where a simulated host computes all of what a real one would share
+_KINDS = {"single": "one device", "per-host": "one in each process", "cpu": "on the CPU", "unplaced": "no sharding"}
 
 
 @dataclass(frozen=True)

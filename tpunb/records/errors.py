@@ -21,7 +21,7 @@ class ConnectError(TpunbError):
 class _HostsError(TpunbError):
     def __init__(self, message: str, hosts: Iterable[int] = ()) -> None:
         super().__init__(message)
-        self.hosts = tuple(hosts)
+        self.hosts = self.ranks = tuple(hosts)  # the session tells them apart, where they differ
 
 
 class RemoteError(_HostsError):

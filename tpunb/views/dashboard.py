@@ -13,7 +13,7 @@ from tpunb.analysis.history import History, Series
 from tpunb.analysis.merge import line_item, merge
 from tpunb.analysis.progress import Figures, figures
 from tpunb.records.hosts import name_hosts
-from tpunb.records.units import format_bytes, format_duration, format_quantity
+from tpunb.records.units import count_of, format_bytes, format_duration, format_quantity
 from tpunb.views.pages import pieces
 from tpunb.views.view import (
     LINE_COLOURS,
@@ -24,7 +24,6 @@ from tpunb.views.view import (
     callout,
     element,
     fold,
-    host_badge,
     host_colour,
     line,
     meter,
@@ -66,6 +65,10 @@ def _progress(shown: Figures) -> str:
     return f"{shown.done:,} steps" if shown.stop is None else f"{shown.done:,} of {shown.stop:,} steps"
 
 
+def _noun(header: dict[str, Any]) -> str:
+    return "host" if header.get("hosts", header["ranks"]) == header["ranks"] else "rank"
+
+
 def _where(header: dict[str, Any]) -> str:
     return ("simulated " if header["simulated"] else "") + header["slice"]
 
@@ -92,7 +95,7 @@ class CurveCache:
                         columns[0],
                         columns[1],
                         host_colour(rank) if distinct[1:] else LINE_COLOURS[0],
-                        f"host {rank}",
+                        f"{_noun(history.header)} {rank}",
                         _STYLES[rank % 4 if distinct[1:] else 0],
                     )
                     for rank, columns in distinct[:_HOST_CURVES]
@@ -138,12 +141,26 @@ class Dashboard(View):
             parts.append(f"{format_duration(shown.compile_seconds)} compiling")
         return " · ".join(filter(None, parts))
 
+    def _counters(self) -> str:
+        """On the rank with the most of each."""
+        ranks = self._history.counters.values()
+        most = {name: max(counts.get(name, 0) for counts in ranks) for counts in ranks for name in counts}
+        if not ranks:
+            return ""
+        compilations, timings = most.pop("compilations", 0), self._history.timings
+        steps, _, _, compiling = timings[min(timings)].columns() if timings else np.zeros((4, 0))
+        last = f", the last at step {steps[compiling > 0][-1]:,.0f}" if compiling.any() else ""
+        fallbacks = ", ".join(
+            f"{name} ×{count:,}" for name, count in sorted(most.items(), key=lambda pair: -pair[1])[:6]
+        )
+        return f"{count_of(compilations, 'compilation')}{last} · CPU fallbacks: {fallbacks or 'none'}"
+
     def _alarms(self) -> list[str]:
         alarms, shown = [], self.figures
         if shown.first_nan:
             alarms.append(f"{shown.first_nan[1]} at step {shown.first_nan[0]:,}.")
         if shown.stragglers:
-            alarms.append(f"The other hosts wait for {name_hosts(shown.stragglers)}.")
+            alarms.append(f"The others wait for {name_hosts(shown.stragglers, _noun(self._history.header))}.")
         end = self._history.end or {}
         if self._with_output and end.get("state") == "failed":
             alarms.append(f"{end['error']}: {end['message']}")
@@ -154,18 +171,23 @@ class Dashboard(View):
         ranks = sorted(waiting.keys() | memory.keys())
         if len(ranks) > _HOST_ROWS:  # those that wait least are the ones that hold the others up
             ranks.sort(key=lambda rank: waiting.get(rank, 1))
-        rows = []
+        rows, header = [], self._history.header
+        noun, per_host = _noun(header), header["ranks"] // header.get("hosts", header["ranks"])
         for rank in ranks:
             used, capacity = memory.get(rank, (None, None))
             share = (
-                (f"{waiting[rank]:.0%}", meter(waiting[rank], host_colour(rank)))
+                (f"{waiting[rank]:.0%}", meter(waiting[rank], host_colour(rank // per_host)))
                 if rank in waiting
                 else ("unknown", "")
             )
             rows.append(
-                (host_badge(rank), *share, format_bytes(used) + (f" of {format_bytes(capacity)}" if capacity else ""))
+                (
+                    badge(f"{noun} {rank}", host_colour(rank // per_host)),
+                    *share,
+                    format_bytes(used) + (f" of {format_bytes(capacity)}" if capacity else ""),
+                )
             )
-        return Table(("Host", "Waiting", "", "Device memory"), rows, numeric=(1, 3))
+        return Table((noun.title(), "Waiting", "", "Device memory"), rows, numeric=(1, 3))
 
     def _output(self) -> str:
         output = self._history.output if self._with_output else {}
@@ -175,7 +197,15 @@ class Dashboard(View):
     def body_text(self) -> str:
         latest = ", ".join(f"{name} {value}" for name, value in _latest(self._history).items())
         hosts = self._hosts().text(_HOST_ROWS) if self._hosts().rows else ""
-        lines = [self._timing(), latest, *self._alarms(), *self._history.notes[-_NOTES:], hosts, self._output()]
+        lines = [
+            self._timing(),
+            self._counters(),
+            latest,
+            *self._alarms(),
+            *self._history.notes[-_NOTES:],
+            hosts,
+            self._output(),
+        ]
         return "\n".join(filter(None, lines))
 
     def body_html(self) -> Sequence[object]:
@@ -189,6 +219,7 @@ class Dashboard(View):
         more = len(history.metrics) - _PANELS
         return [
             line(bar and element("span", "margin-right:10px", bar), self._timing()),
+            line(self._counters()),
             line(*latest),
             *(callout(element("div", "white-space:pre-wrap", alarm), colour=_ALARM) for alarm in self._alarms()),
             picture(png, "A curve for each metric") if png else "",
@@ -239,7 +270,7 @@ class RunsView(View):
             for metric, ranks in history.metrics.items():
                 distinct = _distinct(ranks)
                 for rank, (steps, values) in list(distinct.items())[:1]:
-                    label = f"{name} (host {rank})" if len(distinct) > 1 else name
+                    label = f"{name} ({_noun(history.header)} {rank})" if len(distinct) > 1 else name
                     colour, style = LINE_COLOURS[position % len(LINE_COLOURS)], _STYLES[position % len(_STYLES)]
                     panels.setdefault(metric, []).append(Curve(steps, values, colour, label, style))
         return draw_curves(dict(list(panels.items())[:_PANELS]), always_legend=True) if panels else None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tpunb.analysis.merge import Item
-from tpunb.records.hosts import name_hosts
+from tpunb.records.hosts import name_ranks
 from tpunb.records.output import Display
 
 PAGE_LINES = 100
@@ -16,7 +16,7 @@ Merged = Iterable[tuple[list[int], Item]]
 def label(ranks: list[int], text: str, labelled: bool) -> str:
     if not labelled:
         return text
-    prefix = f"[{name_hosts(ranks)}] "
+    prefix = f"[{name_ranks(ranks)}] "
     return (prefix + text.replace("\n", "\n" + " " * len(prefix))).rstrip(" ")
 
 

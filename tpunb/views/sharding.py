@@ -69,12 +69,14 @@ class ShardingView(ExplorableView):
         if layout.replicated_over:
             copies = f"replicated over {', '.join(layout.replicated_over)} ({copies})"
         elif layout.kind == "per-host":
-            copies = "each host has an array of its own"
+            copies = "each process has an array of its own"
         facts = [
             f"{format_bytes(layout.nbytes)} in all; {format_bytes(layout.shard_bytes)} on "
             f"{f'each of {layout.device_count:,} devices' if layout.device_count > 1 else 'one device'}, "
             f"as {list(layout.shard_shape)}; {copies}.{' Abstract: nothing is allocated.' * layout.abstract}"
         ]
+        if any(size % ways for size, ways in zip(layout.shape, layout.ways)):
+            facts.append("It doesn't divide evenly, so the last shards are padded to that shape.")
         dimensions = [layout.describe_dimension(dim, arrow) for dim in range(len(layout.shape))]
         if mesh := layout.mesh:
             dimensions.append(f"mesh {mesh}" + (f" (explicit: {', '.join(mesh.explicit)})" if mesh.explicit else ""))

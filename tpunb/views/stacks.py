@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tpunb.analysis.merge import group_by_value
-from tpunb.records.hosts import SliceInfo, name_hosts
+from tpunb.records.hosts import SliceInfo, name_ranks
 from tpunb.records.requests import Place, Stack
 from tpunb.views.view import MONO, View, element, line
 
@@ -37,12 +37,12 @@ class StacksView(View):
         return "Where the hosts are"
 
     def body_text(self) -> str:
-        blocks = (f"{name_hosts(ranks)}:\n{text}".replace("\n", "\n  ") for text, ranks in self.groups.items())
+        blocks = (f"{name_ranks(ranks)}:\n{text}".replace("\n", "\n  ") for text, ranks in self.groups.items())
         return "\n".join(blocks)
 
     def body_html(self) -> Sequence[object]:
         style = f"{MONO};white-space:pre-wrap;margin:0 0 6px 16px"
         return [
-            line(element("b", "", name_hosts(ranks)), element("div", style, text))
+            line(element("b", "", name_ranks(ranks)), element("div", style, text))
             for text, ranks in self.groups.items()
         ]

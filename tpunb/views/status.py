@@ -57,7 +57,7 @@ class ConnectionView(View):
         lines = [f"{self.info.name}: {_summary(self.info)}"]
         if name := self.info.connection:
             lines.append(f"It outlives this kernel. Come back with %tpu_connect --name {name}")
-        return lines
+        return lines + [self.info.stand_in] * bool(self.info.stand_in)
 
     def body_text(self) -> str:
         banner = [f"SIMULATED. {SIMULATED}"] if self.info.simulated else []
@@ -123,12 +123,17 @@ class StatusView(View):
         order = sorted(zip(self.info.hosts, self.hosts), key=lambda pair: not pair[1].state.startswith("lost"))
         rows = (
             (
-                host_badge(host.host),
+                element(
+                    "span",
+                    "white-space:nowrap",
+                    host_badge(host.host),
+                    f" rank {host.rank}" * (self.info.rank_noun == "rank"),
+                ),
                 host.worker_id,
                 host.hostname,
                 host.pid,
                 status.state,
-                self.info.type.devices_per_host,
+                len(self.info.devices) // len(self.info.hosts),
                 "unknown" if status.cpu_percent is None else f"{status.cpu_percent:.0f}%",
                 _share(status.ram, status.ram_total),
                 _share(status.device_bytes, status.device_capacity),

@@ -27,13 +27,17 @@ def _iota(text: str, count: int) -> np.ndarray:
     return np.arange(math.prod(dims)).reshape(dims).transpose(_numbers(match[2] or "") or range(len(dims)))
 
 
+def device_order(text: str, count: int) -> np.ndarray:
+    """From a list, or from the dimensions and the transposition of a counting."""
+    return _iota(text, count) if "[" in text else np.array(_numbers(text) or range(count))
+
+
 def _along_mesh(text: str, count: int) -> np.ndarray:
     head, _, chosen = text.rpartition(" {")
     sizes = {name: int(size) for name, size in re.findall(r"'?([\w.]+)'?=([0-9]+)", head.partition("]")[0])}
     if math.prod(sizes.values()) > count:
         raise ValueError(text)
-    order = head.partition("device_ids=")[2]
-    ids = _iota(order, count) if "[" in order else np.array(_numbers(order) or range(math.prod(sizes.values())))
+    ids = device_order(head.partition("device_ids=")[2], math.prod(sizes.values()))
     # A part of an axis is written 'x':(size of what is major to it)own size.
     parts = [
         (name, int(before or 1), int(before or 1) * int(size or sizes.get(name, 0)))

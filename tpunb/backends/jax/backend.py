@@ -12,10 +12,11 @@ from types import FrameType
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from tpunb.backends.jax import arrays, batches, checkpoints, collectives, compiling, portable, private, selftest
-from tpunb.backends.protocol import Backend, CheckpointStore, DeviceArray, Joined, Program
+from tpunb.backends.protocol import Backend, CheckpointStore, DeviceArray, Joined, Peers, Program
 from tpunb.records.arrays import MeshInfo, ShardingInfo
 from tpunb.records.errors import TpunbError
 from tpunb.records.hosts import Device, Seat, join_address
@@ -28,7 +29,9 @@ class JaxBackend:
     layout = staticmethod(arrays.layout)
     from_shards = staticmethod(arrays.from_shards)
     is_launching = staticmethod(private.is_launching)
-    batch_stager = staticmethod(batches.batch_stager)
+    stage_batches = staticmethod(batches.stage_batches)
+    to_numpy = staticmethod(np.asarray)
+    is_lazy = False
     forget_compiled = staticmethod(jax.clear_caches)
     compile_call = staticmethod(compiling.compile_call)
     make_portable = staticmethod(portable.make_portable)
@@ -86,9 +89,22 @@ class JaxBackend:
         return jax.process_index(), jax.process_count()
 
     def read_later(self, scalar: Any) -> Any:
-        if not arrays.is_array(scalar):
+        if not arrays.is_array(scalar) and isinstance(scalar, jax.core.Tracer):
             raise TpunbError("report() was given a tracer. Return the value from the jitted function, and report that.")
+        if not arrays.is_array(scalar):  # another library's
+            return scalar.item()
         return jax.device_put(scalar.addressable_data(0), may_alias=False)
+
+    def flush(self) -> None:
+        pass
+
+    def counters(self) -> dict[str, int]:
+        return {}
+
+    def gather_array(self, value: Any, sync_grads: bool, peers: Peers) -> list[Any] | None:
+        if sync_grads:
+            raise TpunbError("sync_grads is for torch tensors. In JAX, use jax.lax.all_gather inside shard_map.")
+        return None
 
     def compile_seconds(self) -> float:
         return self._compiled

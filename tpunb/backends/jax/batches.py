@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from tpunb.backends.protocol import StagedBatch
+from tpunb.backends.prefetch import Prefetcher
+from tpunb.backends.protocol import Peers, StagedBatch
 from tpunb.records.errors import TpunbError
 
 
@@ -54,7 +55,7 @@ def _stage(path: Any, leaf: Any, target: Sharding) -> jax.Array:
     return jax.make_array_from_callback(shape, _staging(target, shape), part)
 
 
-def batch_stager(shardings: Any) -> Callable[[Any], StagedBatch]:
+def stage_batches(batches: Iterable[Any], shardings: Any, prefetch: int, peers: Peers) -> Prefetcher:
     for target in jax.tree.leaves(shardings) or [shardings]:
         if not isinstance(target, Sharding):
             raise TpunbError(
@@ -77,4 +78,4 @@ def batch_stager(shardings: Any) -> Callable[[Any], StagedBatch]:
 
         return StagedBatch(description, finish)
 
-    return stage
+    return Prefetcher(iter(batches), stage, prefetch)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from tpunb.backends.jax.arrays import is_array, is_key
+from tpunb.backends.protocol import Peers
 from tpunb.records.errors import TpunbError, needs_extra
 
 
@@ -54,7 +55,7 @@ class OrbaxStore:
             self.directory.exists()  # imports the file system's driver
         self._ocp = orbax.checkpoint
 
-    def open(self, keep: int | None, key: str) -> None:
+    def open(self, keep: int | None, key: str, peers: Peers) -> None:
         barriers = self._ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=key)
         options = self._ocp.CheckpointManagerOptions(
             max_to_keep=keep, cleanup_tmp_directories=True, multiprocessing_options=barriers

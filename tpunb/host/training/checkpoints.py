@@ -12,7 +12,7 @@ import numpy as np
 
 from tpunb.analysis.values import digest
 from tpunb.host.context import require_runtime
-from tpunb.host.training.collectives import broadcast, tally
+from tpunb.host.training.collectives import Peers, tally
 from tpunb.records.errors import TpunbError
 
 _VISIBLE_SECONDS = 3.0  # a network file system may show a new file late
@@ -41,9 +41,9 @@ class Checkpoints:
         self._save_next = False
         self._saved: int | None = None
         self._finish_saves()  # opening clears away whatever is half written
-        key = broadcast(uuid.uuid4().hex)
+        key = (peers := Peers("Checkpoints")).broadcast(uuid.uuid4().hex)
         self._check_shared(f".tpunb-probe-{key}")
-        self._store.open(keep, key)
+        self._store.open(keep, key, peers)
         _open.add(self)
         self._enlist()
 
@@ -128,6 +128,9 @@ class Checkpoints:
                 f"Can't save step {step}: {self.dir} already has step {latest}. Go on from it, with "
                 "`state, start = checkpoints.restore(state)`, or choose another directory."
             )
+        if self._runtime.backend.is_lazy:
+            tally(f"Checkpoints.save({step})", None)
+            self._runtime.backend.flush()
         if recorder := self._runtime.recorder:  # a run that resumes from here must already have these reports
             recorder.flush()
             recorder.urgent = True

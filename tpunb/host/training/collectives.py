@@ -33,6 +33,26 @@ def _gather(what: str, value: Any, gives: bool = True) -> list[Any]:
     return [unpack(parcel, f"the result of {what}") for parcel in parcels if parcel]
 
 
+class Peers:
+    """Plain exchanges for tpunb's own use, under the name of the call that the user made."""
+
+    def __init__(self, what: str) -> None:
+        runtime, self._what = require_runtime(what), what
+        self.rank, self.count, self.note = runtime.rank, len(runtime.hosts), runtime.note
+
+    def all_gather(self, value: Any) -> list[Any]:
+        return _gather(self._what, value)
+
+    def broadcast(self, value: Any) -> Any:
+        return _gather(self._what, value, gives=self.rank == 0)[0]
+
+
+def _flush_together(what: str) -> None:
+    if (backend := require_runtime(what).backend).is_lazy:
+        tally(what, None)
+        backend.flush()
+
+
 def barrier() -> None:
     """Returns once every rank has called it."""
     tally("barrier()", None)
@@ -43,12 +63,17 @@ def broadcast(obj: Any = None, src: int = 0) -> Any:
     runtime = require_runtime("broadcast()")
     if src not in range(len(runtime.hosts)):
         raise TpunbError(f"There is no rank {src!r} to broadcast from. Choose one from 0 to {len(runtime.hosts) - 1}.")
+    _flush_together(f"broadcast(src={src})")
     return _gather(f"broadcast(src={src})", obj, gives=runtime.rank == src)[0]
 
 
-def all_gather(obj: Any) -> list[Any]:
-    """Every rank's `obj`, by rank, on every rank."""
-    return _gather("all_gather()", obj)
+def all_gather(obj: Any, sync_grads: bool = False) -> list[Any]:
+    """Every rank's `obj`, by rank, on every rank. With `sync_grads`, gradients flow back to each rank's tensor."""
+    peers = Peers(what := "all_gather()")
+    if (gathered := require_runtime(what).backend.gather_array(obj, sync_grads, peers)) is not None:
+        return gathered
+    _flush_together(what)
+    return peers.all_gather(obj)
 
 
 def reduce(value: Any, op: str = "sum") -> Any:
@@ -63,10 +88,11 @@ def reduce(value: Any, op: str = "sum") -> Any:
             raise TpunbError(
                 f"reduce(): value{path} spans hosts, so it is already global. Reduce it with the framework."
             )
-        leaves[path] = np.asarray(leaf)
+        leaves[path] = backend.to_numpy(leaf)
         if leaves[path].dtype.kind in "OSUMm":
             raise TpunbError(f"reduce(): value{path} is a {type(leaf).__name__}. Give numbers, or use all_gather().")
 
+    _flush_together(f"reduce({op})")
     backend.map_leaves(collect, value)
     everyone = _gather(f"reduce({op})", leaves)
     shapes = [{path: leaf.shape for path, leaf in theirs.items()} for theirs in everyone]

@@ -64,7 +64,8 @@ def _loop(runtime: Runtime, start: int, stop: int | None) -> Iterator[int]:
                     yield step
                     activation.step_seconds = time.perf_counter() - began
                     compiling = backend.compile_seconds() - compiled
-                    goes_on, aside, waited_aside = _meet(runtime, activation, step + 1, stop)
+                    goes_on, aside, waited_aside, compiled_by_then = _meet(runtime, activation, step + 1, stop)
+                    compiling = compiled_by_then - compiled
                 finally:
                     if recorder:
                         seconds = time.perf_counter() - began - aside
@@ -76,24 +77,25 @@ def _loop(runtime: Runtime, start: int, stop: int | None) -> Iterator[int]:
         activation.step_loops -= 1
 
 
-def _meet(runtime: Runtime, activation: Activation, step: int, stop: int | None) -> tuple[bool, float, float]:
-    """Returns whether to go on, and the time that went on other cells: in all, and in waiting."""
+def _meet(runtime: Runtime, activation: Activation, step: int, stop: int | None) -> tuple[bool, float, float, float]:
+    """Returns whether to go on; the time that went on other cells, in all and in waiting; and the compile clock."""
     guard, request = runtime.guard, activation.request
     site = call_site() if request.guard else ()
     what = "the end of steps()" if step == stop else f"step {step}"
-    first_met: tuple[float, float] | None = None
+    first_met: tuple[float, float, float] | None = None
     while True:
         boundary = Boundary(
             *guard.agree(activation, Offer("step", request.ranks, step, site, what, _preempted.is_set()))
         )
-        first_met = first_met or (time.perf_counter(), guard.waited)
+        runtime.backend.flush()
+        first_met = first_met or (time.perf_counter(), guard.waited, runtime.backend.compile_seconds())
         if boundary.preempted:
             _preempted.clear()
             runtime.note(f"A preemption notice came before step {step}.")
         for checkpoints in activation.checkpoints:
             checkpoints.at_boundary(boundary.preempted)
         if boundary.serving is None:
-            return not boundary.end, time.perf_counter() - first_met[0], guard.waited - first_met[1]
+            return not boundary.end, time.perf_counter() - first_met[0], guard.waited - first_met[1], first_met[2]
         if not boundary.serving or runtime.rank in boundary.serving:
             runtime.serve()
 

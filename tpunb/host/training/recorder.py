@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import deque
@@ -26,6 +27,7 @@ class Recorder:
         self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
         self._backend, self._send, self._who = backend, send, {"host": host, "rank": rank}
         self._count = first_step
+        self._counted_before = backend.counters()
         self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
         self._timings: deque[tuple[int, float, float, float]] = deque()
         self._flushing = threading.Lock()
@@ -50,10 +52,9 @@ class Recorder:
             raise TpunbError(f"A metric can't be called {name!r}. Use text other than {', '.join(RESERVED)}.")
         if value is None or type(value) in (float, int, bool, str):
             return value
-        if getattr(value, "size", None) != 1 or value.dtype.kind in "cOMmS":
-            what = (
-                f"has shape {list(value.shape)}" if getattr(value, "size", 1) != 1 else f"is a {type(value).__name__}"
-            )
+        shape = getattr(value, "shape", None)
+        if shape is None or math.prod(shape) != 1 or getattr(value.dtype, "kind", "f") in "cOMmS":
+            what = f"has shape {list(shape)}" if shape and math.prod(shape) != 1 else f"is a {type(value).__name__}"
             raise TpunbError(f"The metric {name!r} {what}. Report one real number, such as its mean.")
         return value.item() if isinstance(value, np.generic | np.ndarray) else self._backend.read_later(value)
 
@@ -87,6 +88,9 @@ class Recorder:
     def _measure_memory(self) -> None:
         usage = self._backend.usage()
         self.write({"type": "memory", "bytes": usage["device_bytes"], "capacity": usage.get("device_capacity")})
+        if counters := self._backend.counters():
+            counts = {name: count - self._counted_before.get(name, 0) for name, count in counters.items()}
+            self.write({"type": "counters", "counts": {name: count for name, count in counts.items() if count}})
 
     def close(self, wait: bool = True) -> None:
         self._closed.set()

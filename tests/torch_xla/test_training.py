@@ -1,0 +1,160 @@
+"""FSDP, Lightning and Transformers on two hosts, beside plain torch in this process."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tpunb
+from tests.support import ctrl_c, wait_until
+from tests.torch_xla.models import mean_by_step, reference
+
+pytestmark = pytest.mark.timeout(900)
+LOOP = """
+batches = tpunb.shard_batches(loader)
+for step in tpunb.steps(4):
+    tpunb.report(loss=train_step(model, optimizer, next(batches)))
+"""
+
+
+def assert_weights(directory, expected, scope, **tolerance):
+    (model := scope["Net"](9)).load_state_dict(weights := torch.load(directory / "model.pt"), strict=True)
+    assert weights["head.weight"] is weights["embed.weight"]
+    torch.testing.assert_close(model.state_dict(), expected, **tolerance)
+
+
+@pytest.mark.parametrize("options", ["", "min_params=200, checkpoint=True"])
+def test_fsdp_matches_plain_torch(tpu, tmp_path, options):
+    losses, weights, scope = reference()
+    run = tpu.train(f"model = tpunb.torch.fsdp(Net(seed=rank), {options}); optimizer = sgd(model)\n{LOOP}")
+    np.testing.assert_allclose(mean_by_step(run), losses, rtol=1e-4)
+    tpu.run(f"tpunb.torch.export(model, '{tmp_path}');")
+    assert_weights(tmp_path, weights, scope, atol=1e-4, rtol=1e-4)
+    assert "compilations, the last at step" in (board := repr(run.dashboard())) and "3 of 67 rows are dropped" in board
+
+
+def test_bf16_and_mistakes(tpu):
+    run = tpu.train(f"model = tpunb.torch.fsdp(Net(), compute_dtype=torch.bfloat16); optimizer = sgd(model)\n{LOOP}")
+    np.testing.assert_allclose(mean_by_step(run), reference()[0], rtol=0.05)
+    assert tpu.pull("str(model(tokens[:8].to('xla'))['logits'].dtype)") == "torch.bfloat16"
+    with pytest.raises(tpunb.RemoteError, match="no layer of class 'Blok'. It has Block, Embedding"):
+        tpu.run("tpunb.torch.fsdp(Net(), 'Blok')")
+
+
+def test_a_shuffled_loader_gives_every_row_once(tpu, per_chip):
+    tpu.run(
+        "torch.manual_seed(rank)\nseen = torch.cat([b.cpu() for b in tpunb.shard_batches(DataLoader(range(64), 4, shuffle=True))]).tolist()"
+    )
+    seen = tpu.eval("seen")
+    rows = sum(seen, []) if per_chip else seen[0]
+    assert sorted(rows) == list(range(64)) != rows and (per_chip or seen[0] == seen[1])
+
+
+def test_stops_background_runs_and_fallbacks(tpu):
+    code = "w, done = torch.zeros(4, device='xla'), 0\nfor step in tpunb.steps(None):\n    w += 1; done += 1; tpunb.report(loss=w.sum(), item=w[0].item())"
+    name = f"stopped {len(tpu.info.hosts)}"
+    with pytest.raises(KeyboardInterrupt), ctrl_c(lambda: name in tpunb.runs() and tpunb.runs()[name].metrics):
+        tpu.train(code, name=name)
+    assert len({n for pair in tpu.eval("done, w[0].item()") for n in pair}) == 1
+    run = tpu.train(code, background=True)
+    wait_until(lambda: run.metrics)
+    assert len({n for pair in tpu.eval("done, w[0].item()") for n in pair}) == 1
+    assert mean_by_step(run.stop()) == [4 * n for n in range(1, tpu.pull("done") + 1)]
+    assert "CPU fallbacks: aten::_local_scalar_dense" in repr(run.dashboard())
+
+
+RESUME = """
+model = tpunb.torch.fsdp(Net(seed={seed})); optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+checkpoints = tpunb.Checkpoints("{directory}", keep=2)
+state, start = checkpoints.restore({{"model": model, "optimizer": optimizer, "seen": 0}})
+batches = tpunb.shard_batches(DataLoader(torch.utils.data.Subset(data, range(16 * start, 64)), 16 // ranks))
+for step in tpunb.steps(start, {stop}):
+    if (step, start, rank) == (2, 0, 1):
+        checkpoints.wait(); os._exit(1)
+    tpunb.report(loss=train_step(model, optimizer, next(batches)))
+    checkpoints.save(step, state := state | {{"seen": state["seen"] + 16}})
+tpunb.torch.export(model, "{directory}/out");
+"""
+ADAM = "torch.optim.AdamW(model.parameters(), 0.01)"
+
+
+def test_a_retry_resumes_from_a_checkpoint(tpu, tmp_path):
+    losses, weights, scope = reference(optimizer=ADAM)
+    run = tpu.train(RESUME.format(seed=0, directory=tmp_path, stop=4), retries=1)
+    np.testing.assert_allclose(mean_by_step(run), losses, rtol=1e-4)
+    assert_weights(tmp_path / "out", weights, scope, atol=2e-4, rtol=1e-3)
+    assert sorted(os.listdir(tmp_path)) == ["2", "3", "out"] and tpu.pull("state['seen']") == 64
+    with pytest.raises(tpunb.RemoteError, match="doesn't match the state"):
+        tpu.run("checkpoints.restore(state | {'model': tpunb.torch.fsdp(Block())})")
+
+
+def test_version_1_from_another_device_count_restores(tpu, per_chip, tmp_path):
+    """Written after two steps: under SPMD by the eight devices of a v6e-8, and per chip by the four of a v6e-4."""
+    shutil.copytree(Path(__file__).parent / "version_1" / ("per_chip" if per_chip else "spmd"), tmp_path / "1")
+    losses, weights, scope = reference(optimizer=ADAM)
+    np.testing.assert_allclose(
+        mean_by_step(tpu.train(RESUME.format(seed=5, directory=tmp_path, stop=4))), losses[2:], rtol=1e-4
+    )
+    assert_weights(tmp_path / "out", weights, scope, atol=2e-4, rtol=1e-3)
+
+
+LIT = """
+import lightning
+class Lit(lightning.LightningModule):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.net = Net(seed)
+    def training_step(self, batch, _):
+        self.log("train_loss", loss := loss_of(self.net, batch), sync_dist=True)
+        return loss
+    def configure_optimizers(self): return sgd(self)
+"""
+
+
+def test_lightning_trains_twice_and_plain_lightning_loads_it(tpu, tmp_path, monkeypatch):
+    losses, weights, scope = reference()
+    tpu.run(LIT)
+    for number in range(2):
+        run = tpu.train(f"""
+trainer = lightning.Trainer(strategy=tpunb.torch.LightningStrategy(), max_steps=4, logger=False, default_root_dir="{tmp_path}/{number}")
+trainer.fit(Lit(seed=rank), DataLoader(data, 16 // ranks, sampler=torch.utils.data.DistributedSampler(data, ranks, rank, shuffle=False)))
+""")
+        np.testing.assert_allclose(mean_by_step(run, "train_loss"), losses, rtol=1e-4)
+    monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v4-8")  # or Lightning would ask a metadata server
+    exec(LIT, scope)
+    (path,) = (tmp_path / "1").rglob("*.ckpt")
+    torch.testing.assert_close(
+        scope["Lit"].load_from_checkpoint(path, map_location="cpu").net.state_dict(), weights, atol=1e-4, rtol=1e-4
+    )
+
+
+GPT = """
+import transformers
+def gpt():
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=23, n_positions=8, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+rows = (torch.arange(16)[:, None] + 3 * torch.arange(8)) % 23
+"""
+
+
+def test_a_transformers_trainer_saves_a_model_that_reloads_to_the_same_loss(tpu, per_chip, tmp_path, monkeypatch):
+    if per_chip:
+        pytest.skip("FSDP v2 needs SPMD")
+    run = tpu.train(f"""{GPT}
+config = dict(xla=True, xla_fsdp_v2=True, xla_fsdp_grad_ckpt=True)
+args = transformers.TrainingArguments("{tmp_path}", 16, max_steps=3, learning_rate=0.01, logging_steps=1, fsdp=True, fsdp_config=config)
+trainer = transformers.Trainer(gpt(), args, train_dataset=[dict(input_ids=r, labels=r) for r in rows], callbacks=[tpunb.torch.TrainerCallback()])
+trainer.train()
+trainer.save_model()
+final = trainer.model(input_ids=rows.to("xla"), labels=rows.to("xla")).loss.item()
+""")
+    monkeypatch.setenv("USE_TORCH_XLA", "0")
+    exec(GPT, scope := {"torch": torch})
+    model, report = scope["transformers"].GPT2LMHeadModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()) and model.lm_head.weight is model.transformer.wte.weight
+    start, end = (m(input_ids=scope["rows"], labels=scope["rows"]).loss.item() for m in (scope["gpt"](), model))
+    assert end == pytest.approx(tpu.pull("final"), rel=1e-4) and end < start - 0.1 and len(mean_by_step(run)) == 3

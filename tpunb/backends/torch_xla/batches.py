@@ -1,0 +1,143 @@
+"""Each rank's part of a DataLoader, on the devices."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from torch.utils import _pytree as pytree
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+
+from tpunb.backends.protocol import Peers, StagedBatch
+from tpunb.backends.torch_xla.world import world
+from tpunb.records.errors import TpunbError
+
+
+def _own_batches(loader: Any, peers: Peers) -> Iterable[Any]:
+    """Rank r takes batches r, r + n, and so on, of one order. Only whole rounds of equal batches are kept."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if peers.count == 1 or isinstance(sampler, DistributedSampler):
+        return loader
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        return itertools.islice(loader, peers.rank, None, peers.count)
+    generator = getattr(sampler, "generator", None)
+    seed, state = peers.broadcast((int(torch.randint(2**62, ())), generator and generator.get_state()))
+    if generator:
+        generator.set_state(state)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        order = iter(loader.batch_sampler)
+        first = list(itertools.islice(order, peers.count))
+    if any(theirs != first for theirs in peers.all_gather(first)):
+        raise TpunbError(
+            "The DataLoader's sampler gives each rank another order, so it can't be split. Seed it alike on all ranks; "
+            "or, if each rank already has its own part, pass iter(loader)."
+        )
+
+    def own() -> Iterator[Any]:
+        batches = itertools.chain(first, order)
+        while len(group := list(itertools.islice(batches, peers.count))) == peers.count:
+            if loader.batch_size is None or len(group[-1]) == loader.batch_size:
+                yield group[peers.rank]
+
+    with contextlib.suppress(TypeError):
+        if loader.batch_size and (dropped := len(sampler) % (loader.batch_size * peers.count)):
+            peers.note(
+                f"{dropped:,} of {len(sampler):,} rows are dropped in an epoch, so that all ranks get equal batches."
+            )
+    split = copy.copy(loader)
+    vars(split).update(batch_sampler=own(), _iterator=None, persistent_workers=False)  # its setters forbid this
+    return split
+
+
+class _Rows:
+    """An input sharding for tensors of any rank, in which each host gives the rows of its own devices."""
+
+    minibatch = is_widened = True
+
+    def __init__(self, minibatch: bool = True) -> None:
+        count = xr.global_runtime_device_count()
+        self._mesh, self.minibatch = xs.Mesh(np.arange(count), (count,), ("rows",)), minibatch
+
+    def xla_spec(self, tensor: Any) -> Any:
+        spec = ("rows", *[None] * (tensor.ndim - 1))
+        return xs.ShardingSpec(self._mesh, spec, self.minibatch).xla_spec(tensor) if tensor.ndim else None
+
+
+def _as_tensors(batch: Any) -> Any:
+    local = xr.addressable_runtime_device_count()
+
+    def convert(path: Any, leaf: Any) -> Any:
+        leaf = torch.tensor(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" else leaf
+        if not world.per_chip and isinstance(leaf, torch.Tensor) and leaf.ndim and len(leaf) % local:
+            raise TpunbError(
+                f"batch{pytree.keystr(path)} has {len(leaf)} rows, which don't divide among this host's {local} "
+                "devices. Choose another batch size, or drop a short last batch."
+            )
+        return leaf
+
+    return pytree.tree_map_with_path(convert, dict(batch) if hasattr(batch, "keys") else batch)
+
+
+def _finish(batch: Any, sharding: Any) -> Any:
+    def place(tensor: Any, spec: Any) -> Any:
+        if world.widen and tensor.ndim:
+            (tensor,) = xm.send_cpu_data_to_device(world.widen(tensor), tensor.device, _Rows(minibatch=False))
+        if spec is not None and tensor.ndim:
+            tensor = tensor + 0  # a result can take another sharding than its input has
+            xs.mark_sharding(tensor, spec.mesh, (*spec.partition_spec, *[None] * tensor.ndim)[: tensor.ndim])
+        return tensor
+
+    if isinstance(sharding, dict):
+        return {key: _finish(value, sharding.get(key)) for key, value in batch.items()}
+    return pytree.tree_map_only(torch.Tensor, functools.partial(place, spec=sharding), batch)
+
+
+def stage_batches(
+    batches: Iterable[Any], sharding: Any, prefetch: int, peers: Peers
+) -> Callable[[], StagedBatch | None]:
+    specs = list(sharding.values()) if isinstance(sharding, dict) else [sharding] * (sharding is not None)
+    if specs and (world.per_chip or not all(isinstance(spec, xs.ShardingSpec) for spec in specs)):
+        raise TpunbError(
+            f"shard_batches() can't use {sharding!r}. Under SPMD give a ShardingSpec, a dict of them, or nothing; "
+            "under --per-chip, nothing."
+        )
+    source = map(_as_tensors, _own_batches(batches, peers) if isinstance(batches, DataLoader) else batches)
+    failures: list[Exception] = []
+
+    def read() -> Iterator[Any]:  # the loader's thread would swallow an error, and just end
+        try:
+            yield from source
+        except Exception as error:
+            failures.append(error)
+
+    sizes = {"loader_prefetch_size": prefetch, "device_prefetch_size": prefetch}
+    loader = MpDeviceLoader(read(), torch_xla.device(), input_sharding=None if world.per_chip else _Rows(), **sizes)
+    on_devices = iter(loader)
+
+    def take() -> StagedBatch | None:
+        if (batch := next(on_devices, None)) is None:
+            if failures:
+                raise failures[0]
+            return None
+        # Per chip, each rank compiles for its own shapes.
+        leaves = () if world.per_chip else pytree.tree_leaves_with_path(batch)
+        shapes = (
+            f"{pytree.keystr(path)} {list(leaf.shape)}" for path, leaf in leaves if isinstance(leaf, torch.Tensor)
+        )
+        return StagedBatch(", ".join(shapes), functools.partial(_finish, batch, sharding))
+
+    weakref.finalize(take, loader._parallel_loader.close)
+    return take

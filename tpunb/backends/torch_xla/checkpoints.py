@@ -1,0 +1,187 @@
+"""Checkpoints in the format of `torch.distributed.checkpoint`, planned by torch_xla's planners."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import fsspec
+import torch.distributed.checkpoint as dcp
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.experimental.distributed_checkpoint as xc
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
+
+from tpunb.backends.protocol import Peers
+from tpunb.backends.torch_xla import states, tensors
+from tpunb.backends.torch_xla.world import world
+from tpunb.records.errors import TpunbError
+
+FORMAT, VERSION = "tpunb-torch-checkpoint", 1
+_MARK = "tpunb.json"  # written last; a step without it is unfinished
+_COMMIT_SECONDS = 3600.0
+
+
+class _Place:
+    """As much of a path as is needed, on any of fsspec's file systems."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.system, self.path = fsspec.core.url_to_fs(url, use_listings_cache=False)
+
+    def __truediv__(self, name: object) -> _Place:
+        return _Place(f"{self.url}/{name}")
+
+    def exists(self) -> bool:
+        return bool(self.system.exists(self.path))
+
+    def mkdir(self, **_: bool) -> None:
+        self.system.makedirs(self.path, exist_ok=True)
+
+    def names(self) -> list[str]:
+        return [name.rstrip("/").rpartition("/")[2] for name in self.system.ls(self.path, detail=False)]
+
+    def write_text(self, text: str) -> None:
+        self.write(text.encode())
+
+    def write(self, data: bytes) -> None:
+        self.system.pipe_file(f"{self.path}.tmp", data)
+        self.system.mv(f"{self.path}.tmp", self.path)
+
+    def read(self) -> bytes:
+        return bytes(self.system.cat_file(self.path))
+
+    def unlink(self) -> None:
+        self.system.rm(self.path, recursive=True)
+
+
+def _wait_for(condition: Callable[[], bool], what: str) -> None:
+    start = time.monotonic()
+    while not condition():
+        if (waited := time.monotonic() - start) > _COMMIT_SECONDS:
+            raise TpunbError(f"Gave up on {what} after an hour. That step is not saved.")
+        time.sleep(min(1, 0.01 + waited / 10))
+
+
+class DistributedStore:
+    def __init__(self, directory: str) -> None:
+        self.directory = _Place(directory)
+        self._saving: tuple[int, Future[None]] | None = None
+
+    def open(self, keep: int | None, key: str, peers: Peers) -> None:
+        self._keep, self._peers = keep, peers
+        self.reload()
+
+    def reload(self) -> None:
+        numbers = (int(name) for name in self.directory.names() if name.isdigit())
+        self._steps = sorted(step for step in numbers if (self.directory / step / _MARK).exists())
+
+    def steps(self) -> list[int]:
+        return list(self._steps)
+
+    def saved_once(self, state: Any) -> dict[str, Any]:
+        found, objects = states.flatten(state)
+        on_cpu = {name: tensors.to_numpy(tensor) for name, tensor in found.items() if not tensor.is_xla}
+        return on_cpu | {name: value for name, value in objects.items() if isinstance(value, int | float | str)}
+
+    def save(self, step: int, state: Any) -> None:
+        self.wait()
+        torch_xla.sync(wait=True)
+        xm.wait_device_ops()
+        found, objects = states.flatten(state)
+        place, is_first = self.directory / step, self._peers.rank == 0
+        if is_first and place.exists():  # what a crash left
+            if not all(name.startswith(("__", "part-", ".metadata", "failed", _MARK)) for name in place.names()):
+                raise TpunbError(
+                    f"{place.url} holds something other than a torch checkpoint. Choose another directory."
+                )
+            place.unlink()
+        copies = {name: tensor.clone() for name, tensor in found.items() if not tensor.is_xla}
+        on_device = {name: tensor for name, tensor in found.items() if tensor.is_xla}
+        if world.per_chip:
+            planner, copies = dcp.DefaultSavePlanner(), copies | {n: states.on_host(t) for n, t in on_device.items()}
+        else:
+            planner, copies = (
+                xc.SPMDSavePlanner(),
+                copies | _sharded_cpu_state_dict({n: t.detach() for n, t in on_device.items()}),
+            )
+        planner.set_up_planner(copies | {states.OBJECTS: pickle.dumps(objects)}, is_coordinator=is_first)
+        with warnings.catch_warnings(action="ignore"):
+            plans, metadata = planner.create_global_plan(self._peers.all_gather(planner.create_local_plan()))
+        writer = FsspecWriter(place.url, per_thread_copy_ahead=0)
+        writer.set_up_storage_writer(is_first)
+        plan = planner.finish_plan(writer.prepare_global_plan(plans)[self._peers.rank])
+        self._steps.append(step)
+        dropped, self._steps = self._steps[: -(self._keep or 0) or 0], self._steps[-(self._keep or 0) :]
+        self._saving = step, (done := Future[None]())
+
+        def write() -> None:
+            place.mkdir()
+            try:
+                results: Any = writer.write_data(plan, planner).wait()
+            except Exception as error:
+                results = f"rank {self._peers.rank} could not write: {error}"
+            (place / f"part-{self._peers.rank}").write(pickle.dumps(results))
+            if is_first:
+                self._commit(place, lambda parts: writer.finish(metadata, parts), dropped)
+            _wait_for(lambda: (place / _MARK).exists() or (place / "failed").exists(), f"rank 0 finishing {place.url}")
+            if (place / "failed").exists():
+                raise TpunbError(f"Step {step} is not saved, as {(place / 'failed').read().decode()}.")
+
+        def run() -> None:
+            try:
+                done.set_result(write())  # type: ignore[func-returns-value]
+            except Exception as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run, name="tpunb-checkpoint", daemon=True).start()
+
+    def _commit(self, place: _Place, finish: Callable[[list[Any]], None], dropped: list[int]) -> None:
+        names = [f"part-{rank}" for rank in range(self._peers.count)]
+        _wait_for(lambda: set(names) <= set(place.names()), f"the other ranks' parts of {place.url}")
+        parts = [pickle.loads((place / name).read()) for name in names]
+        if failures := [part for part in parts if isinstance(part, str)]:
+            return (place / "failed").write_text(failures[0])
+        finish(parts)
+        for name in names:
+            (place / name).unlink()
+        (place / _MARK).write_text(json.dumps({"format": FORMAT, "version": VERSION}))
+        for step in dropped:
+            (self.directory / step / _MARK).unlink()
+            (self.directory / step).unlink()
+
+    def wait(self) -> None:
+        if self._saving:
+            step, done = self._saving
+            error, self._saving = done.exception(), None
+            if error:
+                self._steps.remove(step)
+                raise error
+
+    def restore(self, step: int, like: Any) -> Any:
+        place = self.directory / step
+        if (version := json.loads((place / _MARK).read())["version"]) > VERSION:
+            raise TpunbError(f"{place.url} has format version {version}, and this tpunb reads {VERSION}. Upgrade it.")
+
+        def load(targets: dict[str, Any]) -> dict[str, Any]:
+            planner = dcp.DefaultLoadPlanner() if world.per_chip else xc.SPMDLoadPlanner()
+            with warnings.catch_warnings(action="ignore"):  # each rank reads its own parts, so it needs no group
+                dcp.load(targets, storage_reader=FsspecReader(place.url), planner=planner, no_dist=True)
+            return targets
+
+        objects = pickle.loads(load({states.OBJECTS: b""})[states.OBJECTS])
+        stored = FsspecReader(place.url).read_metadata().state_dict_metadata
+        try:
+            return states.restore(like, {n: s for n, s in stored.items() if n != states.OBJECTS}, objects, load)
+        except states.Mismatch as error:
+            raise TpunbError(
+                f"Step {step} in {self.directory.url} doesn't match the state that was given: {error}. "
+                "Give a state of the structure and shapes that were saved, or choose another directory."
+            ) from None

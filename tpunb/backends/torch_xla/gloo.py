@@ -1,0 +1,179 @@
+"""For CPU devices only, whose collectives silently stay in their process. Here they go over gloo, or raise."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+
+from tpunb.backends.torch_xla.world import world
+from tpunb.records.errors import TpunbError
+from tpunb.records.hosts import Seat
+
+_REDUCTIONS = {
+    "sum": torch.sum,
+    "mul": torch.prod,
+    "min": torch.amin,
+    "max": torch.amax,
+    "and": torch.all,
+    "or": torch.any,
+}
+_NATIVE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute", "send", "recv")
+_OF_TORCH = (
+    *("all_reduce", "all_reduce_coalesced", "all_gather", "all_gather_into_tensor", "all_to_all", "all_to_all_single"),
+    *("broadcast", "reduce", "reduce_scatter", "reduce_scatter_tensor", "gather", "scatter", "send", "recv"),
+)
+Groups = list[list[int]] | None
+
+
+def _connect(seat: Seat) -> Any:
+    host, port = seat.coordinator
+    patience, options = datetime.timedelta(days=1), {}  # tpunb says who waits for whom
+    if seat.process_id == 0:  # left to itself, the store would listen on every interface
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        options["master_listen_fd"] = listener.detach()
+    store = dist.TCPStore(host, port, seat.count, seat.process_id == 0, patience, **options)
+    settings = dist.ProcessGroupGloo._Options()
+    settings._devices, settings._timeout = [dist.ProcessGroupGloo.create_device(hostname=seat.ip)], patience
+    return dist.ProcessGroupGloo(store, seat.process_id, seat.count, settings)
+
+
+class _Collectives:
+    """With the signatures of `xla_model`'s. All are made of one gather, as speed is no aim here."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._group, self._rank, self._count = _connect(seat), seat.process_id, seat.count
+
+    def _members(self, groups: Groups) -> list[int]:
+        return next(group for group in groups if self._rank in group) if groups else list(range(self._count))
+
+    def gather(self, tensor: Any, groups: Groups = None) -> list[Any]:
+        ours = tensor.detach().cpu().contiguous()
+        data = ours.reshape(-1).view(torch.uint8)
+        parts = [torch.empty_like(data) for _ in range(self._count)]
+        self._group.allgather([parts], [data]).wait()
+        return [parts[member].view(ours.dtype).reshape(ours.shape) for member in self._members(groups)]
+
+    def _reduce(self, kind: str, tensor: Any, scale: float, groups: Groups) -> Any:
+        total = _REDUCTIONS[kind](torch.stack(self.gather(tensor, groups)), dim=0)
+        return (total if scale == 1 else total * scale).to(tensor.dtype)
+
+    def all_reduce(
+        self, reduce_type: str, inputs: Any, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
+    ) -> Any:
+        if isinstance(inputs, torch.Tensor):
+            return self._reduce(reduce_type, inputs, scale, groups).to(inputs.device)
+        with torch.no_grad():
+            for tensor, value in zip(inputs, xm._maybe_convert_to_cpu([tensor.detach() for tensor in inputs])):
+                tensor.copy_(self._reduce(reduce_type, value, scale, groups))
+        return inputs
+
+    def all_gather(
+        self, value: Any, dim: int = 0, groups: Groups = None, output: Any = None, *_: Any, **__: Any
+    ) -> Any:
+        return _each(
+            lambda tensor: torch.cat([torch.atleast_1d(p) for p in self.gather(tensor, groups)], dim), value, output
+        )
+
+    def reduce_scatter(
+        self, reduce_type: str, input: Any, scale: float, scatter_dim: int, shard_count: int,
+        groups: Groups = None, output: Any = None, *_: Any, **__: Any,
+    ) -> Any:  # fmt: skip
+        place = self._members(groups).index(self._rank)
+        return _each(
+            lambda t: self._reduce(reduce_type, t, scale, groups).chunk(shard_count, scatter_dim)[place], input, output
+        )
+
+    def all_to_all(
+        self,
+        value: Any,
+        split_dimension: int,
+        concat_dimension: int,
+        split_count: int,
+        groups: Groups = None,
+        pin_layout: bool = True,
+    ) -> Any:
+        place = self._members(groups).index(self._rank)
+        parts = [part.chunk(split_count, split_dimension)[place] for part in self.gather(value, groups)]
+        return torch.cat(parts, concat_dimension).to(value.device)
+
+    def collective_permute(self, value: Any, pairs: list[list[int]]) -> Any:
+        parts = self.gather(value)
+        return next((parts[source] for source, target in pairs if target == self._rank), parts[0] * 0).to(value.device)
+
+
+def _each(compute: Callable[[Any], Any], value: Any, output: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return [_each(compute, tensor, out) for tensor, out in zip(value, output or [None] * len(value))]
+    result = compute(value).to(value.device)
+    return result if output is None else output.copy_(result)
+
+
+def _refuse(name: str, instead: str, *_: Any, **__: Any) -> None:
+    raise TpunbError(f"{name} would not cross processes on a simulated slice. Use {instead}.")
+
+
+def _only_on_cpu(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if any(getattr(leaf, "is_xla", False) for leaf in torch.utils._pytree.tree_leaves((args, kwargs))):
+            _refuse(f"{name} of XLA tensors", "xla_model's collectives, or CPU copies")
+        return original(*args, **kwargs)
+
+    return checked
+
+
+def _guard_minibatches(send: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(data: Any, device: Any, input_sharding: Any = None) -> Any:
+        if getattr(input_sharding, "minibatch", False) and not hasattr(input_sharding, "is_widened"):
+            _refuse("A minibatch sharding", "tpunb.shard_batches")
+        return send(data, device, input_sharding)
+
+    return checked
+
+
+def stand_in(seat: Seat) -> str:
+    """Call it before the runtime starts. Returns what the banner should say."""
+    os.environ["CPU_NUM_DEVICES"] = str(1 if seat.per_chip else seat.type.devices_per_host)
+    if seat.count == 1:
+        return ""
+    collectives, per_host = _Collectives(seat), seat.type.devices_per_host if seat.per_chip else 1
+    answers = {"process_index": seat.process_id, "process_count": seat.count, "host_index": seat.process_id // per_host}
+    functional = torch.distributed._functional_collectives
+    for module, names in (
+        (dist, _OF_TORCH),
+        (functional, ("all_reduce", "all_gather_tensor", "reduce_scatter_tensor")),
+    ):
+        for name in names:
+            setattr(module, name, _only_on_cpu(f"{module.__name__}.{name}", getattr(module, name)))
+    if seat.per_chip:
+        answers |= {"world_size": seat.count, "global_device_count": seat.count, "global_ordinal": seat.process_id}
+        answers |= {"local_ordinal": seat.local, "local_process_count": per_host, "local_device_count": per_host}
+        xm.get_local_ordinal = lambda *_: seat.local
+        for name in _NATIVE[:5]:
+            setattr(xm, name, getattr(collectives, name))
+        for name in dir(torch_xla._XLAC):
+            if name.removeprefix("_xla_").startswith(_NATIVE):
+                setattr(
+                    torch_xla._XLAC, name, functools.partial(_refuse, name, f"xla_model's {', '.join(_NATIVE[:5])}")
+                )
+    else:
+        world.copies, world.widen = seat.count, lambda tensor: torch.cat(collectives.gather(tensor))
+        xm.send_cpu_data_to_device = _guard_minibatches(xm.send_cpu_data_to_device)
+    for name, value in answers.items():
+        setattr(xr, name, lambda value=value: value)
+    if seat.per_chip:
+        return "Here torch_xla's collectives go over gloo, on CPU copies."
+    return (
+        "Here an SPMD mesh covers one host's devices. Each host computes the whole batch, which is gathered over gloo."
+    )

@@ -1,0 +1,191 @@
+"""XLA tensors, and the modules and optimizers that hold them, as records."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+
+from tpunb.analysis.hlo.groups import device_order
+from tpunb.backends.protocol import LocalShard
+from tpunb.backends.torch_xla.world import world
+from tpunb.records.arrays import STAND_IN_AXIS, Index, Layout, MeshInfo, Spec, bounds
+
+_WRAPPERS = re.compile(r"(?:_orig_module|_fsdp_wrapped_module|_fpw_module|_fsdp_shard)\.")
+
+
+def plain_name(name: str) -> str:
+    """As it was before FSDP wrapped its module."""
+    return _WRAPPERS.sub("", name.replace("_FSDP_SHARD_SEPARATOR_", "."))
+
+
+def is_on_device(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "xla"
+
+
+def unwrap(tensor: Any) -> Any:
+    return tensor.global_tensor if isinstance(tensor, xs.XLAShardedTensor) else tensor
+
+
+def numpy_dtype(tensor: Any) -> np.dtype:
+    name = str(tensor.dtype).removeprefix("torch.")
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    tensor = unwrap(value).detach().cpu().contiguous()
+    return tensor.reshape(-1).view(torch.uint8).numpy().view(numpy_dtype(tensor)).reshape(tensor.shape)
+
+
+def is_pending(tensor: Any) -> bool:
+    return bool(torch_xla._XLAC._check_tensor_need_materialization([tensor])[0])
+
+
+def settle(tensor: Any) -> Any:
+    """A computed tensor has no sharding, and no shards, until its program has run."""
+    if is_pending(tensor := unwrap(tensor)):
+        torch_xla.sync(wait=True)
+    return tensor
+
+
+def named_state(optimizer: Any) -> Iterator[tuple[int, Any, str, Any]]:
+    """The position of each parameter, the parameter, and each name and value of its state."""
+    for position, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+        for name, value in optimizer.state.get(parameter, {}).items():
+            if hasattr(parameter, "_is_sharded") and is_on_device(value) and value.shape == parameter.shape:
+                value._is_sharded, value._orig_size = True, parameter._orig_size  # as FSDP marks its parameters
+            yield position, parameter, name, value
+
+
+def leaves(value: Any, depth: int = 8) -> list[tuple[str, Any]]:
+    children: Any = ()
+    if isinstance(value, torch.Tensor):
+        return [("", value)] if is_on_device(value) else []
+    if isinstance(value, torch.nn.Module):
+        named = itertools.chain(value.named_parameters(), value.named_buffers())
+        children = ((f".{plain_name(name)}", tensor) for name, tensor in named)
+    elif isinstance(value, torch.optim.Optimizer):
+        children = ((f".state[{position}].{name}", state) for position, _, name, state in named_state(value))
+    elif isinstance(value, Mapping):
+        children = ((f"[{plain_name(key) if isinstance(key, str) else key!r}]", child) for key, child in value.items())
+    elif isinstance(value, list | tuple):
+        children = ((f"[{position}]", child) for position, child in enumerate(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        children = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    return [
+        (step + path, leaf) for step, child in (children if depth else ()) for path, leaf in leaves(child, depth - 1)
+    ]
+
+
+def across_copies(mesh: MeshInfo) -> MeshInfo:
+    if world.copies == 1:
+        return mesh
+    ids = tuple(copy * len(world.local_ids) + device for copy in range(world.copies) for device in mesh.device_ids)
+    return MeshInfo((STAND_IN_AXIS, *mesh.axis_names), (world.copies, *mesh.axis_sizes), ids)
+
+
+def mesh_info(mesh: Any) -> MeshInfo:
+    names = mesh.axis_names or [f"axis{n}" for n in range(len(mesh.mesh_shape))]
+    return MeshInfo(tuple(names), tuple(mesh.mesh_shape), tuple(map(int, mesh.device_ids)))
+
+
+def default_mesh() -> MeshInfo:
+    if not world.per_chip and (mesh := xs.get_global_mesh()) is not None:
+        return mesh_info(mesh)
+    count = world.count if world.per_chip else xr.global_runtime_device_count()
+    return MeshInfo(("fsdp" if world.per_chip else "devices",), (count,), tuple(range(count)))
+
+
+def _axes_giving(mesh: MeshInfo, tile_of: dict[int, int]) -> tuple[str, ...] | None:
+    positions, sizes = mesh.positions(), mesh.shape
+    long = [axis for axis in mesh.axis_names if sizes[axis] > 1]
+    for axes in (order for count in range(len(long) + 1) for order in itertools.permutations(long, count)):
+        tiles = {d: functools.reduce(lambda tile, a: tile * sizes[a] + at[a], axes, 0) for d, at in positions.items()}
+        if tiles == tile_of:
+            return axes
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _read_sharding(text: str, rank: int, mesh: MeshInfo) -> tuple[MeshInfo, Spec]:
+    """A tensor keeps only its tiles. They are named after the global mesh if they lie along it."""
+    if not (match := re.search(r"devices=\[([\d,]+)\](\S+?)[ }]", text)):
+        return mesh, ((),) * rank
+    tiles = tuple(map(int, match[1].split(",")))
+    ids = device_order(match[2], math.prod(tiles)).reshape(-1).tolist()
+    places = np.unravel_index(range(len(ids)), tiles)
+    spec = [_axes_giving(mesh, dict(zip(ids, places[dim].tolist()))) for dim in range(rank)]
+    if None not in spec:
+        return mesh, tuple(axes or () for axes in spec)
+    names = [f"tiles{dim}" if dim < rank else "copies" for dim in range(len(tiles))]
+    kept = {name: size for name, size in zip(names, tiles) if size > 1}
+    return MeshInfo(tuple(kept), tuple(kept.values()), tuple(ids)), tuple((n,) * (n in kept) for n in names[:rank])
+
+
+def layout(leaf: Any) -> Layout:
+    tensor = settle(leaf)
+    shape, dtype, bits = tuple(tensor.shape), numpy_dtype(tensor).name, 8 * tensor.element_size()
+    if not world.per_chip:
+        mesh, spec = _read_sharding(torch_xla._XLAC._get_xla_sharding_spec(tensor), len(shape), default_mesh())
+        return Layout(shape, dtype, bits, "named", across_copies(mesh), spec)
+    if hasattr(tensor, "_is_sharded"):
+        spec = (("fsdp",), *[()] * (len(shape) - 1))
+        return Layout((shape[0] * world.count, *shape[1:]), dtype, bits, "named", default_mesh(), spec)
+    return Layout(shape, dtype, bits, "single", placed=((world.local_ids[0], (slice(None),) * len(shape)),))
+
+
+class XlaTensor:
+    is_deleted = False
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self._layout = unwrap(tensor), layout(tensor)
+        self.shape, self.dtype = self._layout.shape, numpy_dtype(tensor)
+        self._indices = self._layout.indices()
+
+    def _firsts(self, devices: Any) -> set[int]:
+        """Among `devices`, the first to hold each part."""
+        return set({bounds(self._indices[device], self.shape): device for device in sorted(devices)[::-1]}.values())
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self._firsts(world.local_ids)) == len(self._firsts(self._indices))
+
+    def is_ready(self) -> bool:
+        return True
+
+    def pieces(self) -> Iterator[tuple[Index, np.ndarray]]:
+        wanted = self._firsts(world.local_ids if self.is_whole else self._indices)
+        return ((shard.index, shard.read()) for shard in self.shards() if shard.device in wanted)
+
+    def shards(self) -> list[LocalShard]:
+        @functools.cache
+        def copies() -> dict[int, Any]:
+            if world.per_chip or math.prod(self._layout.ways) == 1:
+                return dict.fromkeys(world.local_ids, self._tensor.detach().cpu())
+            offset = world.local_ids[0] * (world.copies > 1)
+            shards = xs.wrap_if_sharded(self._tensor.detach()).local_shards
+            return {offset + int(shard.shard_device.partition(":")[2]): shard.data for shard in shards}
+
+        def read(device: int, index: Any = ...) -> np.ndarray:
+            unpadded = tuple(slice(stop - start) for start, stop in bounds(self._indices[device], self.shape))
+            return np.asarray(to_numpy(copies()[device])[unpadded][index])
+
+        firsts = self._firsts(self._indices)
+        return [LocalShard(d, self._indices[d], d in firsts, functools.partial(read, d)) for d in world.local_ids]
+
+    def buffers(self) -> dict[tuple[int, int], int]:
+        (handle,) = torch_xla._XLAC._get_tensors_handle([self._tensor])
+        return {(device, handle): self._layout.shard_bytes for device in world.local_ids if self._layout.shard_bytes}

@@ -1,0 +1,22 @@
+"""Training with torch_xla, on the hosts: `fsdp`, `export`, `LightningStrategy` and `TrainerCallback`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from tpunb.host.context import require_runtime
+from tpunb.records.errors import TpunbError, needs_extra
+
+_HOMES = {"fsdp": "sharding", "export": "exporting", "LightningStrategy": "strategy", "TrainerCallback": "callback"}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tpunb.torch' has no attribute {name!r}")
+    # Checked first, as importing torch_xla anywhere else could take the chips.
+    if "torch_xla" not in type(require_runtime(f"torch.{name}").backend).__module__:
+        raise TpunbError(f"tpunb.torch.{name} needs a connection made with --backend torch_xla.")
+    with needs_extra("torch", f"tpunb.torch.{name}"):
+        return getattr(importlib.import_module(f"tpunb.torch.{_HOMES[name]}"), name)
