@@ -36,6 +36,13 @@ test-newest-jax:
 	.venv-newest/bin/python -m pip install --quiet --upgrade -e '.[train,tpu,test]' jax
 	.venv-newest/bin/pytest tests/test_guard.py tests/test_interrupts.py tests/test_hlo.py tests/test_collectives.py
 
+# The floors in pyproject.toml. IPython, ipykernel and ipywidgets are those that Colab has.
+test-oldest:
+	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet -e '.[test]' flax 'ray==2.52.0' 'jax==0.10.0' \
+		'ipython==7.34.0' 'ipykernel==6.17.1' 'ipywidgets==7.7.1' 'matplotlib==3.8.4' 'numpy==2.0.2'
+	.venv-oldest/bin/pytest tests/test_cells.py tests/test_guard.py tests/test_seeing.py tests/test_transfer.py
+
 # torch_xla and current JAX need different versions of libtpu, and so an environment each.
 .venv-torch/.ready: pyproject.toml
 	test -x .venv-torch/bin/python || $(PYTHON) -m venv .venv-torch
@@ -52,4 +59,5 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
 
 stress: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.stress_mixed
 	$(BIN)/python -m benchmarks.stress_interrupts

@@ -1,5 +1,7 @@
-from benchmarks import cells, guard, training
+"""`make bench`. Each part runs in a process of its own, and can be run alone in the same way."""
 
-cells.main()
-guard.main()
-training.main()
+import subprocess
+import sys
+
+for part, *args in (["cells", "v6e-16"], ["cells", "v6e-64"], ["notebook"], ["scaling"], ["guard"], ["training"]):
+    subprocess.run([sys.executable, "-m", f"benchmarks.{part}", *args], check=True)

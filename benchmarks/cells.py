@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import ipyparallel
 import numpy as np
@@ -40,6 +42,16 @@ def bare_ray(tpu):
         yield call
 
 
+def extra_memory(work):
+    def read(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = read("VmRSS")
+    work()
+    return read("VmHWM") - before, read("VmRSS") - before
+
+
 def main(kind="v6e-16"):
     with contextlib.ExitStack() as stack:
         tpu = stack.enter_context(tpunb.connect(simulate=kind))
@@ -64,6 +76,14 @@ def main(kind="v6e-16"):
         report(f"Push 256 MB to {hosts} hosts", interleaved(contestants, rounds=5))
         contestants = {"tpunb": lambda: tpu.pull("a"), "ipyparallel": lambda: client[0].pull("a", block=True)}
         report("Pull 256 MB", interleaved(contestants, rounds=5))
+        print("\nThe notebook's extra memory, in copies of the 256 MB: at its peak, and afterwards")
+        for name, move in {
+            "tpunb, push": lambda: tpu.push(data),
+            "tpunb, pull": contestants["tpunb"],
+            "ipyparallel, push": lambda: direct.push(data, block=True),
+            "ipyparallel, pull": contestants["ipyparallel"],
+        }.items():
+            print(f"  {name:24}", *(f"{size / data['a'].nbytes:6.2f}" for size in extra_memory(move)))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def test_the_quickstart_in_jupyterlab(tmp_path):
 
         start_cell(
             page,
-            "%%tpu_train --name clicked\nfor i in tpunb.steps(None): tpunb.report(loss=1 / (i + 1)); time.sleep(0.01)",
+            "%%tpu_train --name clicked\nimport time\nfor i in tpunb.steps(None): tpunb.report(loss=1 / (i + 1)); time.sleep(0.01)",
         )
         training = cell(page, "--name clicked")
         expect(training.locator("img[alt^='A curve']")).to_be_visible()

@@ -1,5 +1,6 @@
 """`collective`, `comms` and `plan` on a live slice."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -128,6 +129,27 @@ big = Big()
     assert [plan.memory.arguments // 2**30 for plan in plans] == [32, 8, 32]
     assert plans[1].mesh.shape == {"data": 16, "model": 4} and plans[1].bound == "HBM traffic"
     assert "yes, smallest" in repr(plans) and "too big" in plans.html()
+
+
+TRAINER = """
+import flax.struct, jax, jax.numpy as jnp
+class State(flax.struct.PyTreeNode):
+    w: jax.Array
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(self, branch):
+        return State(jax.lax.switch(branch, [square, jnp.sin], self.w))
+square = jax.checkpoint(lambda w: w @ w)
+"""
+
+
+@needs_libtpu
+def test_a_plan_takes_a_cells_classes_methods_and_wrapped_functions(tpu):
+    tpu.run(f"{TRAINER}\nstate = State(jax.ShapeDtypeStruct((512, 512), 'float32'))")
+    assert tpu.comms("state.step(0)").flops == 2 * 512**3
+    exec(TRAINER, notebook := {"__name__": "__main__", "functools": functools})
+    cell = "size = size * 2\nState(jax.ShapeDtypeStruct((size, size), 'float32')).step(0)"
+    for plan in tpu.plan("v6e-4", "state.step(0)"), tpunb.plan("v6e-4", cell, variables=notebook | {"size": 256}):
+        assert (plan.memory.donated, plan.flops, plan.bounds["compute"]) == (4 * 512**2, 2 * 512**3, 0)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,19 @@
 """Detection, beside JAX's own on the same inputs; and the checks' wording."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
+import tomllib
+from pathlib import Path
 
 import pytest
 
 import tpunb
 from tests import metadata
 from tpunb.analysis.findings import findings
-from tpunb.cluster import checks, machine
+from tpunb.cluster import checks, machine, shells, up
 from tpunb.records.places import Holder, HostFacts
 
 SLURM = {"SLURM_JOB_ID": "123456", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
@@ -142,3 +145,17 @@ def test_mismatches_a_kernel_on_the_chips_and_a_stale_lock(monkeypatch, tmp_path
     found = findings(hosts, {"Python": "3.12.1"})
     assert len(found) == len(expected)
     assert all(any(f.is_fatal == is_fatal and words in f.text for f in found) for is_fatal, words in expected)
+
+
+def test_up_counts_hosts_and_not_tasks_and_keeps_slices_apart(monkeypatch):
+    task = {"JOB_ID": 1, "STEP_NODELIST": "a[1-4]", "NTASKS": 16, "PROCID": 8, "LOCALID": 0}
+    for name, value in (task | {"NODEID": 2, "STEP_NUM_NODES": 4}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert ((found := up.find_place(up.Options())).process_id, found.process_count) == (2, 4)
+    assert len({up.slice_name(f"{'long' * 20}-workers-{n}-0") for n in range(2)}) == 2
+
+
+def test_up_installs_every_dependency():
+    needed = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]["dependencies"]
+    script = shells.install_script(None, [])
+    assert all(re.search(rf" '?{re.match('[a-z]+', name)[0]}[\[= ]", script) for name in needed), script

@@ -28,7 +28,7 @@ EXPECTED = {
         r"kept: \[299\]",
     ],
     "05-planning": [
-        r"line 27: hidden = ",
+        r"line 26: hidden = ",
         "The smallest that fits is",
         r"v5e-8 .* no",
         r"Plan for v5p-128 \(4x4x4\): it fits",

@@ -48,6 +48,14 @@ def test_an_edit_reaches_old_objects_and_compiled_code_and_spares_the_weights(tp
     assert tpu.eval("scale(1), __import__('pkgutil').get_data('pkg', 'a.txt')") == [(8, b"data")] * 4
 
 
+def test_an_import_cycle_gets_new_values(tpu, project):
+    files = {"__init__": "from .config import RATE\nfrom . import user", "user": "from ring import RATE"}
+    write(project, {f"ring/{name}.py": text for name, text in (files | {"config": "RATE = 1"}).items()})
+    tpu.run("import ring")
+    write(project, {"ring/config.py": "RATE = 2"})
+    assert tpu.eval("ring.RATE, ring.user.RATE") == [(2, 2)] * 4
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -44,9 +44,25 @@ def test_bf16_and_mistakes(tpu):
         tpu.run("tpunb.torch.fsdp(Net(), 'Blok')")
 
 
-def test_a_shuffled_loader_gives_every_row_once(tpu, per_chip):
+def test_what_would_be_silently_wrong_is_refused(tpu, per_chip, tmp_path):
+    tpu.run("model = tpunb.torch.fsdp(Net(seed=rank).to('xla'))")
+    expected = reference(0)[1]["blocks.1.up.weight"].numpy().ravel()
+    np.testing.assert_array_equal(tpu.pull("model")["blocks.1.up.weight"].ravel()[:360], expected)
+    mistakes = {
+        f"tpunb.Checkpoints('{tmp_path}').save(0, model.state_dict())": "Give the module",
+        f"tpunb.Checkpoints('{tmp_path}').save(0, [torch.ones(2, device='xla') * rank])": "differ",
+        f"tpunb.torch.export(nn.Sequential(model), '{tmp_path}')": "Export that wrapper",
+    }
+    lone_report = "for i in tpunb.steps(2):\n    if rank == 0: tpunb.report(loss=torch.ones((), device='xla'))"
+    for code, message in (mistakes if per_chip else {lone_report: "with 1 device value reported"}).items():
+        with pytest.raises(tpunb.TpunbError, match=message):
+            tpu.train(code)
+
+
+@pytest.mark.parametrize("source", ["range(64), 4", "torch.arange(64).reshape(16, 4), None"])
+def test_a_shuffled_loader_gives_every_row_once(tpu, per_chip, source):
     tpu.run(
-        "torch.manual_seed(rank)\nseen = torch.cat([b.cpu() for b in tpunb.shard_batches(DataLoader(range(64), 4, shuffle=True))]).tolist()"
+        f"torch.manual_seed(rank)\nseen = torch.cat([b.cpu() for b in tpunb.shard_batches(DataLoader({source}, shuffle=True))]).tolist()"
     )
     seen = tpu.eval("seen")
     rows = sum(seen, []) if per_chip else seen[0]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from tpunb.records.requests import Answer, Boundary, Divergence, Offer
+from tpunb.records.requests import Answer, Boundary, Divergence, Group, Offer
 
-Group = tuple[int, ...] | None
 Answers = list[tuple[Collection[int], Answer]]
 # How long hosts that could stop wait for the others to reach the same place.
 CATCH_UP_SECONDS = 1.5

@@ -30,12 +30,28 @@ def parse_cell(code: str, filename: str) -> tuple[ast.Module, ast.expr]:
     return ast.Module(body[:-1], []), split_call(body[-1] if body else None)
 
 
-def free_names(code: str) -> set[str]:
-    """Those that a cell reads and doesn't bind at its top level."""
+def _names(code: str) -> tuple[set[str], set[str], set[str]]:
+    """Those that it reads at once, those that its functions and classes read, and those that it binds."""
     top = symtable.symtable(code, "<cell>", "exec")
-    read, tables = set(), [top]
+    later, tables = set(), list(top.get_children())
     while tables:
         table = tables.pop()
-        read |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+        later |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
         tables += table.get_children()
-    return read - {symbol.get_name() for symbol in top.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
+    read = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_referenced()}
+    return read, later, {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
+
+
+def free_names(code: str) -> set[str]:
+    """Those that a cell reads before it binds them."""
+    free: set[str] = set()
+    bound: set[str] = set()
+    for statement in ast.parse(code).body:
+        read, _, binds = _names(ast.unparse(statement))
+        if isinstance(statement, ast.AugAssign):
+            read |= binds
+        elif not isinstance(statement, ast.Assign | ast.AnnAssign):  # such as a loop, with its own variable
+            read -= binds
+        free |= read - bound
+        bound |= binds
+    return free | _names(code)[1] - bound

@@ -46,13 +46,18 @@ def bandwidth(kind: SliceType, op: str, group: Sequence[Device]) -> float | None
     """The most bytes a second that each member can send."""
     if (link := kind.generation.link_bytes_per_second) is None or any(d.slice != group[0].slice for d in group):
         return None
-    link /= kind.generation.devices_per_chip
+    cores, chips = kind.generation.devices_per_chip, len({device.coords for device in group})
+    if chips == 1 and len(group) > 1:  # no link is used, and nothing is faster than its memory
+        return kind.generation.hbm_bytes_per_second / cores
+    link /= cores
     if op == "collective-permute" or not (extents := _extents(kind, group)):
         return link
     links = float(sum(1 + is_ring for _, _, is_ring in extents))
     if op.endswith("all-to-all"):  # half of all data crosses the middle of the longest axis
         share = (len(group) - 1) / len(group)
-        links = min(links, *(4 * (1 + is_ring) * share / chips for chips, _, is_ring in extents))
+        links = min(links, *(4 * (1 + is_ring) * share / along for along, _, is_ring in extents))
+    else:  # members on one chip combine their data, so that it leaves the chip once
+        links *= (len(group) - 1) / (chips - 1)
     return link * links
 
 
@@ -97,8 +102,9 @@ def bounds(kind: SliceType, traffic: Traffic, memory: Memory) -> dict[str, float
     """Times that a step can't beat, however well they overlap, by what sets each."""
     generation = kind.generation
     touched = (memory.arguments + (memory.outputs or 0)) * generation.devices_per_chip
-    found = {"compute": compute_seconds(kind, traffic.flops), "HBM traffic": touched / generation.hbm_bytes_per_second}
-    for axes, ops in by_axes(traffic.ops).items():
+    found = {"compute": compute_seconds(kind, traffic.flops - traffic.conditional_flops)}
+    found["HBM traffic"] = touched / generation.hbm_bytes_per_second
+    for axes, ops in by_axes(op for op in traffic.ops if not op.conditional).items():
         if axes and total_seconds(ops) is not None:
             # Permutations in opposite directions don't share a link.
             shares = ((op.total_seconds or 0) / (2 if op.kind == "collective-permute" else 1) for op in ops)

@@ -60,7 +60,7 @@ def _problems(facts: HostFacts) -> list[tuple[bool, str]]:
     found = [(True, describe_holder(holder)) for holder in facts.holders]
     libtpu = facts.versions.get("libtpu")
     if facts.chips and not libtpu:
-        found.append((True, 'there are chips, and no libtpu. Install it: pip install "jax[tpu]"'))
+        found.append((True, 'there are chips, and no libtpu. Install "jax[tpu]", or "torch_xla[tpu]" for torch'))
     elif (
         facts.chips
         and libtpu

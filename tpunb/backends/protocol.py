@@ -12,6 +12,7 @@ import numpy as np
 from tpunb.records.arrays import Index, Layout, MeshInfo
 from tpunb.records.hosts import Device, Seat
 from tpunb.records.programs import Compiled
+from tpunb.records.requests import Group
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Joined:
 class Program:
     """A compiled program that spans hosts."""
 
-    ranks: tuple[int, ...] | None  # that own its devices; None is all
+    ranks: Group  # that own its devices
     identity: bytes
     what: str
 
@@ -109,6 +110,7 @@ class DeviceArray(Protocol):
 
 class Backend(Protocol):
     is_lazy: bool  # reading an array may launch a program, so one rank mustn't do it alone
+    readings: int  # scalars that `read_later` has added to a program which all ranks launch at the next `flush`
 
     def join(self, seat: Seat) -> Joined:
         """Starts the runtime. All ranks call this at once."""

@@ -52,7 +52,7 @@ def connect(
     accelerator: str | None = None,
     topology: str | None = None,
     slice: str | None = None,
-    backend: str = "jax",
+    backend: str | None = None,
     name: str | None = None,
     idle: str | float | None = None,
     takeover: bool = False,
@@ -69,6 +69,7 @@ def connect(
     Asking again for the slice that is already connected returns it, with its variables.
     """
     global _current
+    chose_backend, backend = backend is not None, backend or Wanted.backend
     check_backend(backend, per_chip)
     packages = (pip,) if isinstance(pip, str) else tuple(pip)
     if odd := [package for package in packages if not package or package.startswith("-")]:
@@ -89,6 +90,7 @@ def connect(
         which_slice(accelerator if simulate is None else simulate, topology, simulate is not None),
         slice=slice,
         backend=backend,
+        chose_backend=chose_backend,
         name=name,
         idle=parse_duration(Wanted.idle if idle is None else idle),
         env=({DEBUG_VARIABLES[backend]: "1"} if debug else {}) | _parse_env(env or {}),
@@ -146,8 +148,7 @@ def _fits(session: Session, had: Wanted, wanted: Wanted) -> bool:
         and wanted.python in (None, had.python)
         and wanted.pip in ((), had.pip)
         and wanted.num_slices in (1, had.num_slices)
-        and wanted.backend in (Wanted.backend, had.backend)
-        and wanted.per_chip in (False, had.per_chip)
+        and (not wanted.chose_backend or (wanted.backend, wanted.per_chip) == (had.backend, had.per_chip))
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib
 import platform
 import sys
 import time
@@ -116,6 +117,9 @@ def plan_cell(
             "With a connection (%tpu_connect), the plan runs on the cluster instead."
         )
     used = free_names(code) & variables.keys() - ({"mesh"} if sizes else set())
-    job = PlanJob(kinds[0], None, code, pack({name: variables[name] for name in used}, "the variables").copy())
+    values = {name: variables[name] for name in used}
+    if "jax" in sys.modules:  # otherwise none of them is JAX's
+        values = importlib.import_module("tpunb.backends.jax.carrying").carry(values, "the notebook's variables")
+    job = PlanJob(kinds[0], None, code, pack(values, "the variables").copy())
     jobs = [dataclasses.replace(job, type=kind, mesh=sizes and fit_mesh(sizes, kind)) for kind in kinds]
     return _compile(jobs, None if has_libtpu() else session)

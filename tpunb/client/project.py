@@ -26,7 +26,7 @@ class Project:
 
     def import_roots(self) -> list[str]:
         if self.path.is_file() or (self.path / "__init__.py").exists():
-            return [""]
+            return ["", *[self.path.name] * (self.path == Path.cwd())]
         inside = [self.path.name, *[f"{self.path.name}/src"] * (self.path / "src").is_dir()]
         return inside if self.path == Path.cwd() else [*inside, ""]
 

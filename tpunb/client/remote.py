@@ -23,6 +23,9 @@ RECONNECT_SECONDS = 40.0
 
 class Gateway:
     def __init__(self, env: dict[str, str]) -> None:
+        # Under `uv run`, or with a hook, Ray would send this directory and this interpreter to the cluster.
+        env = {name: value for name, value in env.items() if name != "RAY_RUNTIME_ENV_HOOK"}
+        env["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(

@@ -10,7 +10,7 @@ from tpunb.client import store
 from tpunb.client.run import Run
 from tpunb.client.session import Session
 from tpunb.records.errors import TpunbError
-from tpunb.views.dashboard import RunsView
+from tpunb.views.runs import RunsView
 
 # By id: those that this process is keeping up to date. A run that has ended must not keep its result on the devices.
 live: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()

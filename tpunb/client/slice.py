@@ -87,9 +87,9 @@ class Slice(Seeing, Communicating):
         transfer.push(self._session, values, self._session.ranks(hosts, ranks))
 
     def pull(
-        self, expr: str, host: int = 0, *, rank: int | None = None, max_bytes: str | int = transfer.MAX_BYTES
+        self, expr: str, host: int | None = None, *, rank: int | None = None, max_bytes: str | int = transfer.MAX_BYTES
     ) -> Any:
-        """One host's value of an expression. Arrays that span hosts come back whole, as NumPy arrays."""
+        """One host's value of an expression, by default host 0's. Arrays that span hosts come back whole, as NumPy arrays."""
         return transfer.pull(self._session, expr, self._rank_of(host, rank), max_bytes)
 
     def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int = syncing.MAX_BYTES, off: bool = False) -> None:
@@ -125,7 +125,11 @@ class Slice(Seeing, Communicating):
         )
 
     def _rank_of(self, host: int | None, rank: int | None) -> int:
-        ranks = self._session.ranks([host or 0]) if rank is None else self._session.ranks(None, [rank])
+        ranks = (
+            self._session.ranks([host or 0])
+            if rank is None
+            else self._session.ranks(None if host is None else [host], [rank])
+        )
         assert ranks
         return ranks[0]
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from tpunb.analysis.merge import group_by_value
 from tpunb.cluster import tokens
+from tpunb.cluster.up import JOINING
 from tpunb.records.errors import ConnectError
 from tpunb.records.units import count_of
 from tpunb.wire.processes import archive
@@ -21,7 +22,17 @@ from tpunb.wire.processes import archive
 INSTALL_SECONDS = 1800.0
 _AT_ONCE = 64
 _LAUNCHER = '"$HOME/.tpunb/tpunb"'
-_REQUIRED = ("ray[client,data,train]", "jax[tpu]", "cloudpickle", "ipython", "matplotlib", "numpy", "psutil")
+_REQUIRED = (
+    "ray[client,data,train]",
+    "jax[tpu]",
+    "cloudpickle",
+    "ipython",
+    "ipywidgets",
+    "matplotlib",
+    "numpy",
+    "pathspec",
+    "psutil",
+)
 _IF_INSTALLED = ("flax", "optax", "orbax-checkpoint", "gcsfs", "pandas", "pyarrow", "tqdm")
 _ENVIRONMENT = """\
 python="$PWD/venv-{minor}/bin/python"
@@ -157,7 +168,13 @@ class Hosts:
             f"{place} TPUNB_HOST_ID={n} {_LAUNCHER} {shlex.join(['up', '--token-stdin', *flags])}" for n in range(count)
         ]
         token = "" if self._dry_run else tokens.find() or tokens.create()
-        self._run("Starting Ray (the token is the input)", scripts, token.encode(), seconds + 60)
+        answers = self._run("Starting Ray (the token is the input)", scripts, token.encode(), seconds + 60)
+        heads = [shell.name for shell, answer in zip(self._shells, answers) if answer and JOINING not in answer]
+        if len(heads) > 1:
+            raise ConnectError(
+                f"{' and '.join(heads)} each started a cluster, as they are in different slices. To make them one, "
+                "run `tpunb down` with these hosts, and then this again with --method ssh."
+            )
         self._say(self._run("Checking", [f"{_LAUNCHER} status --wait {seconds:g}"], b"", seconds + 120)[0])
 
     def down(self) -> None:

@@ -85,6 +85,7 @@ def _run_node(directory: Path, number: int, node: dict[str, Any], channel: Conne
         QuietNode.start_ray_processes = announce_then_start
     elif "join" in node:
         options["gcs_address"], options["node_ip_address"] = _wait_for_head(*node["join"])
+        options["temp_dir"] = str(directory / "ray")  # the head's path may belong to another user here
         (directory / "joining").touch()
         channel.send(options["gcs_address"])
     else:

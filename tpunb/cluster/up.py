@@ -7,8 +7,9 @@ import os
 import re
 import socket
 import time
+import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tpunb
@@ -22,6 +23,7 @@ from tpunb.records.places import Placement
 
 HEAD_SECONDS = 20.0  # after which a host goes on waiting in the background
 SHARED_HOME_SECONDS = 20.0
+JOINING = "Joining the head at"
 Say = Callable[[str], None]
 
 
@@ -59,14 +61,31 @@ def find_place(options: Options) -> Placement:
             f"Can't tell where this host stands.{reasons}\nGive --coordinator HOST and --process-id N; or --head for "
             "a head without chips; or start all hosts from here, with --ssh or --gcloud."
         )
-    return found
+    return found if options.process_id is not None else _among_hosts(found)
+
+
+def _among_hosts(found: Placement) -> Placement:
+    """A launcher may start several tasks on each host."""
+    if found.method == "slurm" and {"SLURM_NODEID", "SLURM_STEP_NUM_NODES"} <= os.environ.keys():
+        number, count = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_STEP_NUM_NODES"])
+        return replace(found, process_id=number, process_count=count)
+    each = int(os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE", "1")) if found.method in ("ompi", "mpi4py") else 1
+    count_of_hosts = found.process_count and found.process_count // each
+    return replace(found, process_id=(found.process_id or 0) // each, process_count=count_of_hosts)
+
+
+def slice_name(coordinator: str) -> str:
+    """For a slice that has no name of its own. Ray would take two with one name for one."""
+    host = socket.gethostname() if addresses.is_loopback(coordinator) else coordinator
+    name = re.sub(r"[^A-Za-z0-9]+", "-", f"slice-{host}").rstrip("-")
+    return name if len(name) <= 50 else f"{name[:41]}-{zlib.crc32(host.encode()):08x}"
 
 
 def _describe_node(options: Options, found: Placement) -> tuple[dict[str, Any], str]:
     if options.head:
         return {"cpus": os.cpu_count(), "resources": {"TPU": 0}, "labels": {}, "env": {}}, "a head without chips"
     host, number = addresses.parse_address(found.coordinator_address or "localhost")[0], found.process_id or 0
-    name = re.sub(r"[^A-Za-z0-9]+", "-", f"slice-{host}")[:50].rstrip("-")
+    name = slice_name(host)
     if options.simulate:
         kind = parse_type(options.simulate, options.topology)
         place = machine.SliceHost(f"sim-{kind.name}", kind, number % kind.hosts)
@@ -137,7 +156,7 @@ def last_log(node: LocalCluster) -> str:
 def _wait(node: LocalCluster, options: Options, say: Say) -> None:
     start, head = time.monotonic(), node.first_node.get("join")
     if head:
-        say(f"Joining the head at {join_address(*head)}.")
+        say(f"{JOINING} {join_address(*head)}.")
     while not node.address:
         waited = time.monotonic() - start
         if not node.is_running or waited > options.timeout:

@@ -36,7 +36,10 @@ def doctor(args: Namespace) -> None:
     well = []
     if address := None if args.simulate else args.address or os.getenv("RAY_ADDRESS") or addresses.running_ray():
         try:
-            for found, hosts in ask_cluster(address, "examine"):
+            if not (slices := ask_cluster(address, "examine")):
+                say(f"PROBLEM: the cluster at {address} has no TPU slice. Run `tpunb up` on its hosts, or scale it up.")
+                well.append(False)
+            for found, hosts in slices:
                 if found.missing:
                     say(f"PROBLEM: {found.incompleteness} Run `tpunb status` there.")
                 well += [_report(str(found), hosts, here), not found.missing]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import os
+import resource
 import threading
 import time
 from collections import OrderedDict
@@ -41,6 +43,8 @@ _KEPT_JOURNALS = 16  # a notebook whose network dropped asks again for an outcom
 
 class Controller:
     def __init__(self, ip: str) -> None:
+        with contextlib.suppress(ValueError, OSError):  # each rank has two sockets here
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._secret = os.urandom(32)
         self._lease = Lease()
         self._journals: OrderedDict[str, Journal] = OrderedDict()
@@ -92,17 +96,17 @@ class Controller:
     # From hosts, once each: their further messages go to a listener.
 
     def on_agent(self, peer: Peer, ticket: str, ip: str) -> None:
-        for member in self._fleet.members:
-            if member.ticket == ticket:
-                member.agent, member.ip, member.heard_at = peer, ip, time.monotonic()
-                peer.handler = HostListener(member, self._health, self._scheduler)
-                peer.on_close = lambda: self._health.lose_node(member, "its node or its agent has gone")  # noqa: B023
-                return
-        peer.close()
+        if (member := self._fleet.by_ticket.get(ticket)) is None:
+            return peer.close()
+        member.agent, member.ip, member.heard_at = peer, ip, time.monotonic()
+        peer.handler = HostListener(member, self._health, self._scheduler)
+        peer.on_close = lambda: self._health.lose_node(member, "its node or its agent has gone")
+        member.has_agent.set()
 
     def on_voter(self, peer: Peer, rank: int) -> None:
         member = self._fleet.members[rank]
         member.voter, peer.handler = peer, member.agent.handler
+        member.has_voter.set()
 
     # From the notebook.
 
@@ -245,10 +249,9 @@ class Controller:
             *(self.on_ask(peer, rank, 2, "usage") for rank in range(len(members))), return_exceptions=True
         )
         running = self._scheduler.running
-        usages = []
+        busy, usages = {rank for task in running for rank in task.unfinished}, []
         for member, answer in zip(members, answers):
-            busy = any(member.rank in task.agreement.ranks - task.replies.keys() for task in running)
-            state = f"lost: {member.loss[0]}" if member.loss else "busy" if busy else "idle"
+            state = f"lost: {member.loss[0]}" if member.loss else "busy" if member.rank in busy else "idle"
             usages.append((answer if isinstance(answer, dict) else {}) | {"state": state})
         return usages, [(task.title, now - (task.started_at or now)) for task in running]
 

@@ -24,6 +24,7 @@ Progress = Callable[[str, str], None]
 class Fleet:
     def __init__(self, address: Address, secret: bytes) -> None:
         self.members: list[Member] = []  # by rank, once the workers have joined
+        self.by_ticket: dict[str, Member] = {}
         self.info: SliceInfo | None = None
         self.wanted = Wanted()
         self.trouble: asyncio.Future[ConnectError] | None = None  # set while starting
@@ -64,7 +65,7 @@ class Fleet:
 
     async def release(self) -> None:
         await self._stop_workers()
-        members, self.members = self.members, []
+        members, self.members, self.by_ticket = self.members, [], {}
         for member in members:
             if member.agent:
                 member.agent.close()
@@ -87,16 +88,16 @@ class Fleet:
             for node in found.nodes
             for local in range(found.type.devices_per_host if self.wanted.per_chip else 1)
         ]
+        self.by_ticket = {member.ticket: member for member in self.members}
 
     async def _start_agent(self, member: Member) -> None:
         assert self.reservation
         if member.local == 0:
             count = len(self.members) // len(self.reservation.nodes)
-            tickets = [other.ticket for other in self.members[member.position * count :][:count]]
+            tickets = [other.ticket for other in self.members[member.position * count : (member.position + 1) * count]]
             args = self.address, self.secret, tickets, self.key
             await self.reservation.start_actor(member.position, "tpunb.host.agent", "Agents", *args)
-        while member.agent is None:
-            await asyncio.sleep(0.01)
+        await member.has_agent.wait()
 
     async def _on_all(
         self, stage: str, progress: Progress, act: Callable[[Member], Awaitable[Any]]
@@ -106,27 +107,21 @@ class Fleet:
         tasks: dict[asyncio.Future[Any], Member] = {
             asyncio.ensure_future(act(member)): member for member in self.members
         }
-        pending: set[asyncio.Future[Any]] = set(tasks)
+        everyone: asyncio.Future[Any] = asyncio.gather(*tasks)  # ends at the first error
+        everyone.add_done_callback(lambda _: everyone.cancelled() or everyone.exception())  # marks it as seen
         try:
-            while pending:
-                late = format_ranges(tasks[task].worker_id for task in tasks if task in pending)
-                progress(stage, f"waiting for worker {late}")
-                done, _ = await asyncio.wait(
-                    {*pending, self.trouble},
-                    timeout=self._deadline - time.monotonic(),
-                    return_when=asyncio.FIRST_COMPLETED,
-                )
+            while not everyone.done():
+                late = [member for task, member in tasks.items() if not task.done()]
+                if time.monotonic() > self._deadline:
+                    raise ConnectError(await self._explain_lateness(stage, late))
+                progress(stage, f"waiting for worker {format_ranges(member.worker_id for member in late)}")
+                await asyncio.wait({everyone, self.trouble}, timeout=0.25, return_when=asyncio.FIRST_COMPLETED)
                 if self.trouble.done():
                     raise self.trouble.result()
-                if not done:
-                    raise ConnectError(await self._explain_lateness(stage, [tasks[task] for task in pending]))
-                for task in done:
-                    if error := task.exception():
-                        detail = (
-                            error if isinstance(error, TpunbError) else f"{type(error).__name__}: {str(error)[-700:]}"
-                        )
-                        raise ConnectError(f"{stage} failed on worker {tasks[task].worker_id}. {detail}")
-                pending -= done
+            for task, member in tasks.items():
+                if task.done() and (error := task.exception()):
+                    detail = error if isinstance(error, TpunbError) else f"{type(error).__name__}: {str(error)[-700:]}"
+                    raise ConnectError(f"{stage} failed on worker {member.worker_id}. {detail}")
         finally:
             for task in tasks:
                 if not task.cancel() and not task.cancelled():

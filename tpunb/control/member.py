@@ -23,6 +23,8 @@ class Member:
     ip: str = ""
     agent: Any = None  # a Peer, once it has called in
     voter: Peer | None = None
+    has_agent: asyncio.Event = field(default_factory=asyncio.Event)
+    has_voter: asyncio.Event = field(default_factory=asyncio.Event)
     heard_at: float = field(default_factory=time.monotonic)
     gone: bool = False  # its agent is, so only a new reservation brings it back
     loss: tuple[str, str] | None = None  # the cause, and the last output

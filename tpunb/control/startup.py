@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import pickle
+import zlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +57,7 @@ async def start_workers(fleet: Fleet, on_all: OnAll) -> SliceInfo:
     count, per_node = len(members), len(members) // len(nodes)
     for member in members:
         member.loss, member.voter, member.last_lines = None, None, ()
+        member.has_voter.clear()
     pythons = dict.fromkeys(members, wanted.python)
     if wanted.pip:
         stage = f"Installing {', '.join(wanted.pip)}"
@@ -86,11 +89,12 @@ async def start_workers(fleet: Fleet, on_all: OnAll) -> SliceInfo:
         member.rank = joined[member][0].rank
     members.sort(key=lambda member: member.rank)
     info = _describe(fleet, greetings, joined)
+    # It lists every device and goes to every host, so it is packed once.
+    packed = zlib.compress(pickle.dumps(info))
 
     async def adopt(member: Member) -> str | None:
-        warning = await member.agent.call("ask", "adopt", info, fleet.address, fleet.secret)
-        while member.voter is None:
-            await asyncio.sleep(0.01)
+        warning = await member.agent.call("ask", "adopt", packed, fleet.address, fleet.secret)
+        await member.has_voter.wait()
         return warning
 
     warnings += set(filter(None, (await on_all("Setting up the guard", adopt)).values()))

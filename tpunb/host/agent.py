@@ -80,7 +80,7 @@ class Agent:
         os._exit(0)
 
     async def on_install(self, _: Peer, python: str | None, packages: tuple[str, ...], env: dict[str, str]) -> str:
-        return await asyncio.to_thread(overlay.install, python, packages, node_environment() | env)
+        return await asyncio.to_thread(overlay.install, python, packages, node_environment() | env, self._directory)
 
     def on_listen(self, _: Peer) -> list[Address]:
         return self._ports.listen()

@@ -6,12 +6,15 @@ import io
 import pdb
 
 from tpunb.records.errors import TpunbError
+from tpunb.records.hosts import Naming
 
 
 class PostMortem(pdb.Pdb):
     def __init__(self, error: BaseException | None, host: int) -> None:
         if error is None or error.__traceback__ is None:
-            raise TpunbError(f"Host {host} has no exception to debug. Choose one that raised, with --host.")
+            raise TpunbError(
+                f"{Naming.rank.title()} {host} has no exception to debug. Choose one that raised, with --{Naming.rank}."
+            )
         self._output = io.StringIO()
         super().__init__(stdin=io.StringIO(), stdout=self._output, nosigint=True, readrc=False)
         self.reset()

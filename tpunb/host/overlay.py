@@ -20,10 +20,11 @@ open(ours + "/host.pth", "w").write("".join(f"import site; site.addsitedir({path
 """
 
 
-def install(python: str | None, packages: tuple[str, ...], env: dict[str, str]) -> str:
-    """Returns its interpreter. It is kept for as long as Ray's own files are."""
+def install(python: str | None, packages: tuple[str, ...], env: dict[str, str], connection: str) -> str:
+    """Returns its interpreter. Later connections reuse it only if every package has a fixed version."""
     base = python or sys.executable
-    directory = Path(PACKAGE_ROOT, f"pip-{hashlib.sha256(repr((base, packages)).encode()).hexdigest()[:12]}")
+    key = base, packages, all("==" in package for package in packages) or connection
+    directory = Path(PACKAGE_ROOT, f"pip-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}")
     inner, done = str(directory / "bin" / "python"), directory / "installed"
     with directory.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

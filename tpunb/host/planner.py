@@ -37,7 +37,9 @@ def _plan(job: PlanJob, stage: Callable[[str], None]) -> Plan:
         call = target.open(unpack(job.call, "the call"))
     else:
         stage("running the cell")
-        namespace |= unpack(job.variables, "the notebook's variables") | ({"mesh": target.mesh} if job.mesh else {})
+        variables = unpack(job.variables, "the notebook's variables")
+        namespace |= variables if isinstance(variables, dict) else variables.open()
+        namespace |= {"mesh": target.mesh} if job.mesh else {}
         remember_source(_CELL, job.cell.splitlines(keepends=True))
         body, parts = parse_cell(job.cell, _CELL)
         exec(compile(body, _CELL, "exec"), namespace)

@@ -78,22 +78,25 @@ class SyncedCode:
         return bool(stale), tuple(self._failed.values())
 
     def _with_dependants(self, changed: set[str], loaded: dict[str, str]) -> list[str]:
-        """Each comes after those that it imports, whose values it may have copied."""
-        stale: list[str] = []
-        seen: set[str] = set()
+        """Each comes after those that it imports, whose values it may have copied. A cycle is gone through twice."""
+        imports: dict[str, set[str]] = {}
+        order: list[str] = []
 
-        def visit(module: str) -> bool:
-            if module not in seen:
-                seen.add(module)
-                imported = sorted(_imports(self._files[loaded[module]], sys.modules[module]) & loaded.keys())
-                # Not `any`, as each must be visited.
-                if sum(visit(other) for other in imported if other != module) or module in changed:
-                    stale.append(module)
-            return module in stale
+        def visit(module: str) -> None:
+            if module not in imports:
+                imports[module] = _imports(self._files[loaded[module]], sys.modules[module]) & loaded.keys() - {module}
+                for other in sorted(imports[module]):
+                    visit(other)
+                order.append(module)
 
         for module in sorted(loaded) if changed else ():
             visit(module)
-        return stale
+        stale = set(changed)
+        while more := {module for module in order if imports[module] & stale} - stale:
+            stale |= more
+        first = [module for module in order if module in stale]
+        too_early = next((n for n, module in enumerate(first) if imports[module] & set(first[n:])), len(first))
+        return first + first[too_early:]
 
     def _reload(self, module: ModuleType, namespace: dict[str, Any]) -> None:
         from IPython.extensions.autoreload import superreload

@@ -7,11 +7,13 @@ import dataclasses
 import faulthandler
 import json
 import os
+import pickle
 import queue
 import signal
 import socket
 import sys
 import threading
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -131,8 +133,9 @@ class Worker(context.Runtime):
         self.rank = joined.rank
         return joined, self.depot.port
 
-    def on_adopt(self, info: SliceInfo, controller: Address, secret: bytes) -> str | None:
+    def on_adopt(self, packed_info: bytes, controller: Address, secret: bytes) -> str | None:
         """Takes up its place in the slice. Returns a warning if the guard is weaker than it should be."""
+        info = pickle.loads(zlib.decompress(packed_info))
         self.info, Naming.rank = info, info.rank_noun
         self.devices = {device.id: device for device in info.devices}
         link = Link.dial(controller, secret)

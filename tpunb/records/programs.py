@@ -19,7 +19,6 @@ class Collective:
     shape: str
     nbytes: int  # of its result, on one device
     count: int | None  # None in a loop whose length isn't fixed
-    group_size: int
     crosses_hosts: bool
     seconds: float | None  # estimated, for one
     source: Place | None
@@ -52,6 +51,7 @@ class Traffic:
     flops: float  # of one device's matrix products and convolutions
     has_kernels: bool = False  # whose FLOPs can't be counted
     has_open_loops: bool = False
+    conditional_flops: float = 0  # the part of `flops` that is in branches
 
 
 @dataclass(frozen=True)

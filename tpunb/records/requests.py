@@ -12,6 +12,15 @@ from tpunb.records.generations import SliceType
 Address = tuple[str, int]
 # The user's frames, outermost first, as (file name, line number).
 Site = tuple[tuple[str, int], ...]
+Group = tuple[int, ...] | range | None  # of ranks; None is all
+
+
+def as_group(ranks: tuple[int, ...], world_size: int) -> Group:
+    """Each of these sorted ranks sends it with every vote, so it is a range where it can be."""
+    if len(ranks) == world_size:
+        return None
+    spaced = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if ranks[1:] else 1)
+    return spaced if tuple(spaced) == ranks else ranks
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Wanted:
     pip: tuple[str, ...] = ()
     num_slices: int = 1
     per_chip: bool = False
+    chose_backend: bool = False  # otherwise a connection that is already there may have any
 
 
 @dataclass
@@ -59,7 +69,6 @@ class Request:
 class Safety(enum.IntEnum):
     """Places where an interrupted host can stop, safest first."""
 
-    STEP = 0
     TOP_LEVEL = 1
     LOOP = 2
     LAUNCH = 3
@@ -70,7 +79,7 @@ class Offer(NamedTuple):
     """What a rank is about to do, and waits to have agreed."""
 
     kind: str  # "launch", "step", "gather", "tally", or "pause" at a place where it could stop
-    group: tuple[int, ...] | None  # the ranks that must agree; None is all
+    group: Group  # the ranks that must agree
     identity: Any
     site: Site
     what: str

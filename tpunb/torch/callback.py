@@ -22,15 +22,22 @@ def _is_ours(trainer: Any) -> bool:
 
 def _wrap(trainer: Any, model: Any) -> Any:
     config = trainer.args.fsdp_config
-    if bool(config["xla_fsdp_v2"]) == world.per_chip:
-        raise TpunbError(f"This connection runs FSDP v{2 - world.per_chip}. Set xla_fsdp_v2 to {not world.per_chip}.")
+    if world.per_chip or not config["xla_fsdp_v2"]:
+        raise TpunbError(
+            "Trainer would average FSDP v1's shards of different weights. Connect without --per-chip, and set "
+            "xla_fsdp_v2 to True."
+        )
+    if trainer.args.load_best_model_at_end:
+        raise TpunbError(
+            "load_best_model_at_end would silently load nothing into a model under XLA's FSDP. Leave it out, and "
+            "load trainer.state.best_model_checkpoint with from_pretrained afterwards."
+        )
     if not isinstance(model, WRAPPERS):
         model = fsdp(
             model,
             config.get("transformer_layer_cls_to_wrap"),
             min_params=config.get("min_num_params") or None,
             checkpoint=config["xla_fsdp_grad_ckpt"],
-            **(trainer.args.xla_fsdp_config if world.per_chip else {}),
         )
     trainer.create_optimizer(model)
     return model

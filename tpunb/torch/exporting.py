@@ -51,6 +51,8 @@ def _gather(model: Any) -> dict[str, Any]:
     copies: dict[int, Any] = {}
     weights = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
+        if "_fsdp_shard" in name:
+            raise TpunbError(f"{plain_name(name)} is split by an FSDP wrapper inside the model. Export that wrapper.")
         if id(tensor) not in copies:  # on all ranks, as it launches a gather
             copies[id(tensor)] = tensor.detach().cpu() if world.rank == 0 else tensor.detach().cpu().numel()
         weights[plain_name(name)] = copies[id(tensor)]

@@ -28,8 +28,10 @@ def start_alike(model: Any) -> None:
     """Gives all ranks rank 0's weights and buffers. Only those that differ travel."""
     peers = Peers("torch.fsdp()")
     named = [(name, t) for name, t in itertools.chain(model.named_parameters(), model.named_buffers()) if not t.is_meta]
-    # Under SPMD, what is on the devices is already one value.
-    named = [(name, tensor) for name, tensor in named if world.per_chip or not tensor.is_xla]
+    # Under SPMD, what is already sharded is one value.
+    named = [
+        (name, t) for name, t in named if not (t.is_xla and "devices=" in torch_xla._XLAC._get_xla_sharding_spec(t))
+    ]
     if len(tally("torch.fsdp()", tuple((name, tuple(t.shape), str(t.dtype)) for name, t in named))) > 1:
         raise TpunbError("The ranks have built different models. Build one of the same shapes and types on all.")
     versions = tally("torch.fsdp()", tuple(digest(tensors.to_numpy(tensor)) for _, tensor in named))
@@ -126,6 +128,8 @@ def fsdp(
         raise TpunbError(
             f"fsdp takes a module that isn't wrapped yet, not this {type(model).__name__}. Build a new one."
         )
+    if odd := options.keys() & {"sharding_groups", "sharding_rank", "sharding_world_size"}:
+        raise TpunbError(f"fsdp can't take {min(odd)}: checkpoints and export need weights split over all ranks.")
     policy = options.pop("auto_wrap_policy", None) or _policy(model, layers, min_params)
     if checkpoint and policy is None:
         raise TpunbError(

@@ -64,6 +64,8 @@ def draw_curves(panels: dict[str, list[Curve]], end: int | None = None, always_l
             weight="bold",
             parse_math=False,
         )
+        if (span := axes.get_xlim())[1] - span[0] < 1:  # a single step would get fractions of one
+            axes.set_xlim(round(span[1]) - 0.1, round(span[1]) + 1)
         if end:
             axes.set_xlim(right=max(end, axes.get_xlim()[0] + 1))
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))

@@ -1,4 +1,4 @@
-"""A run's dashboard, and several runs overlaid."""
+"""A run's dashboard."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ from tpunb.views.view import (
     picture,
 )
 
-_PANELS, _HOST_CURVES, _HOST_ROWS, _NOTES = 12, 16, 8, 6
-_STYLES = ("-", "--", "-.", ":")
+PANELS, _HOST_CURVES, _HOST_ROWS, _NOTES = 12, 16, 8, 6
+STYLES = ("-", "--", "-.", ":")
 _ALARM = "#d62f5b"
 
 
-def _distinct(ranks: dict[int, Series]) -> dict[int, list[np.ndarray]]:
+def distinct_columns(ranks: dict[int, Series]) -> dict[int, list[np.ndarray]]:
     """Each rank's columns; or only the longest, if the ranks agree as far as each has got."""
     columns = {rank: series.columns() for rank, series in sorted(ranks.items()) if len(series)}
     longest = max(columns, key=lambda rank: len(columns[rank][0]), default=None)
@@ -50,26 +50,26 @@ def _distinct(ranks: dict[int, Series]) -> dict[int, list[np.ndarray]]:
     return {longest: columns[longest]} if agree else columns
 
 
-def _latest(history: History) -> dict[str, str]:
+def latest_values(history: History) -> dict[str, str]:
     latest = {}
     for name, ranks in history.metrics.items():
-        if values := sorted(columns[1][-1] for columns in _distinct(ranks).values()):
+        if values := sorted(columns[1][-1] for columns in distinct_columns(ranks).values()):
             low, high = f"{values[0]:.4g}", f"{values[-1]:.4g}"
             latest[name] = low if low == high else f"{low} to {high}"
     return latest
 
 
-def _progress(shown: Figures) -> str:
+def steps_done(shown: Figures) -> str:
     if shown.done is None:
         return ""
-    return f"{shown.done:,} steps" if shown.stop is None else f"{shown.done:,} of {shown.stop:,} steps"
+    return count_of(shown.done, "step") if shown.stop is None else f"{shown.done:,} of {shown.stop:,} steps"
 
 
-def _noun(header: dict[str, Any]) -> str:
+def rank_noun(header: dict[str, Any]) -> str:
     return "host" if header.get("hosts", header["ranks"]) == header["ranks"] else "rank"
 
 
-def _where(header: dict[str, Any]) -> str:
+def slice_title(header: dict[str, Any]) -> str:
     return ("simulated " if header["simulated"] else "") + header["slice"]
 
 
@@ -88,15 +88,15 @@ class CurveCache:
 
             start = time.thread_time()
             panels = {}
-            for name, ranks in list(history.metrics.items())[:_PANELS]:
-                distinct = list(_distinct(ranks).items())
+            for name, ranks in list(history.metrics.items())[:PANELS]:
+                distinct = list(distinct_columns(ranks).items())
                 panels[name] = [
                     Curve(
                         columns[0],
                         columns[1],
                         host_colour(rank) if distinct[1:] else LINE_COLOURS[0],
-                        f"{_noun(history.header)} {rank}",
-                        _STYLES[rank % 4 if distinct[1:] else 0],
+                        f"{rank_noun(history.header)} {rank}",
+                        STYLES[rank % 4 if distinct[1:] else 0],
                     )
                     for rank, columns in distinct[:_HOST_CURVES]
                 ]
@@ -120,11 +120,11 @@ class Dashboard(View):
         return f"{self._history.header['name']}: {self._state}"
 
     def where(self) -> tuple[str, bool]:
-        return _where(self._history.header), self._history.header["simulated"]
+        return slice_title(self._history.header), self._history.header["simulated"]
 
     def _timing(self) -> str:
         shown, header = self.figures, self._history.header
-        parts = [_progress(shown) or ("starting" if self._state == "running" and not self._history.metrics else "")]
+        parts = [steps_done(shown) or ("starting" if self._state == "running" and not self._history.metrics else "")]
         if self._state == "running" and shown.seconds_left is not None:
             parts.append(f"about {format_duration(math.ceil(shown.seconds_left))} left")
         elif shown.total_seconds:
@@ -160,7 +160,7 @@ class Dashboard(View):
         if shown.first_nan:
             alarms.append(f"{shown.first_nan[1]} at step {shown.first_nan[0]:,}.")
         if shown.stragglers:
-            alarms.append(f"The others wait for {name_hosts(shown.stragglers, _noun(self._history.header))}.")
+            alarms.append(f"The others wait for {name_hosts(shown.stragglers, rank_noun(self._history.header))}.")
         end = self._history.end or {}
         if self._with_output and end.get("state") == "failed":
             alarms.append(f"{end['error']}: {end['message']}")
@@ -172,7 +172,7 @@ class Dashboard(View):
         if len(ranks) > _HOST_ROWS:  # those that wait least are the ones that hold the others up
             ranks.sort(key=lambda rank: waiting.get(rank, 1))
         rows, header = [], self._history.header
-        noun, per_host = _noun(header), header["ranks"] // header.get("hosts", header["ranks"])
+        noun, per_host = rank_noun(header), header["ranks"] // header.get("hosts", header["ranks"])
         for rank in ranks:
             used, capacity = memory.get(rank, (None, None))
             share = (
@@ -195,7 +195,7 @@ class Dashboard(View):
         return "\n".join([text for _, text in pieces(merge(items), self._history.header["ranks"] > 1)][-20:])
 
     def body_text(self) -> str:
-        latest = ", ".join(f"{name} {value}" for name, value in _latest(self._history).items())
+        latest = ", ".join(f"{name} {value}" for name, value in latest_values(self._history).items())
         hosts = self._hosts().text(_HOST_ROWS) if self._hosts().rows else ""
         lines = [
             self._timing(),
@@ -213,10 +213,10 @@ class Dashboard(View):
         bar = meter(shown.done / shown.stop, LINE_COLOURS[0], 200) if shown.done is not None and shown.stop else ""
         latest = [
             element("span", "margin-right:16px", muted(f"{name} "), element("b", "", value))
-            for name, value in _latest(history).items()
+            for name, value in latest_values(history).items()
         ]
         png = self._curves.get(history, shown.stop, live=self._state == "running")
-        more = len(history.metrics) - _PANELS
+        more = len(history.metrics) - PANELS
         return [
             line(bar and element("span", "margin-right:10px", bar), self._timing()),
             line(self._counters()),
@@ -230,47 +230,3 @@ class Dashboard(View):
             if (text := self._output())
             else "",
         ]
-
-
-class RunsView(View):
-    """A table of runs; with `overlay`, also their curves on shared axes."""
-
-    def __init__(self, runs: dict[str, tuple[History, str]], overlay: bool) -> None:
-        self._runs, self._overlay = runs, overlay
-
-    def title(self) -> str:
-        return "Runs"
-
-    def _table(self) -> Table:
-        latest = {name: _latest(history) for name, (history, _) in self._runs.items()}
-        metrics = list(dict.fromkeys(metric for values in latest.values() for metric in values))[:5]
-        rows = []
-        for name, (history, state) in self._runs.items():
-            shown, header = figures(history), history.header
-            where = badge(_where(header), "#f5d76e") if header["simulated"] else _where(header)
-            started = time.strftime("%Y-%m-%d %H:%M", time.localtime(header["time"]))
-            values = (latest[name].get(metric, "") for metric in metrics)
-            rows.append((name, state, started, where, _progress(shown), format_duration(shown.step_seconds), *values))
-        return Table(("Run", "State", "Started", "Slice", "Progress", "A step", *metrics), rows, numeric=range(4, 11))
-
-    def body_text(self) -> str:
-        return self._table().text() if self._runs else "There are none yet. Start one with %%tpu_train."
-
-    def body_html(self) -> Sequence[object]:
-        if not self._runs:
-            return [line(self.body_text())]
-        png = self.png() if self._overlay else None
-        return [self._table().html(), picture(png, "The runs' metrics, overlaid") if png else ""]
-
-    def png(self) -> bytes | None:
-        from tpunb.views.curves import Curve, draw_curves
-
-        panels: dict[str, list[Curve]] = {}
-        for position, (name, (history, _)) in enumerate(self._runs.items()):
-            for metric, ranks in history.metrics.items():
-                distinct = _distinct(ranks)
-                for rank, (steps, values) in list(distinct.items())[:1]:
-                    label = f"{name} ({_noun(history.header)} {rank})" if len(distinct) > 1 else name
-                    colour, style = LINE_COLOURS[position % len(LINE_COLOURS)], _STYLES[position % len(_STYLES)]
-                    panels.setdefault(metric, []).append(Curve(steps, values, colour, label, style))
-        return draw_curves(dict(list(panels.items())[:_PANELS]), always_legend=True) if panels else None

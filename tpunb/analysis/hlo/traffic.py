@@ -90,7 +90,6 @@ class _Reader:
             _name_shape(shape),
             shape_bytes(shape),
             scope.count,
-            len(group),
             crosses,
             costs.collective_seconds(self._kind, kind, shape_bytes(shape), group),
             self._source(*described),
@@ -109,12 +108,13 @@ def read_traffic(
     unseen = {i: None for c in reader.module.computations.values() for i in c.instructions.values() if _communicates(i)}
     communicating, chains = set(unseen), set()
     counts: dict[Collective, int] = {}
-    flops, has_kernels, has_open_loops = 0, False, False
+    flops, conditional_flops, has_kernels, has_open_loops = 0, 0, False, False
     for scope, instruction in flow.walk(reader.module):
         has_kernels |= instruction.opcode == "custom-call" and '"tpu_custom_call"' in instruction.attributes
         try:
             if instruction.opcode in ("dot", "convolution"):
-                flops += flops_of(scope.computation, instruction) * (1 if scope.count is None else scope.count)
+                own = flops_of(scope.computation, instruction) * (1 if scope.count is None else scope.count)
+                flops, conditional_flops = flops + own, conditional_flops + own * scope.conditional
                 has_open_loops |= scope.count is None
             elif instruction in communicating:
                 unseen.pop(instruction, None)
@@ -131,4 +131,5 @@ def read_traffic(
             unread.append(str(instruction))
     ops = (op if op.count is None else replace(op, count=count) for op, count in counts.items())
     ranked = tuple(sorted(ops, key=lambda op: -op.total_bytes))
-    return Traffic(compiled.mesh, ranked, (*unread, *map(str, unseen)), flops, has_kernels, has_open_loops)
+    unread += map(str, unseen)
+    return Traffic(compiled.mesh, ranked, tuple(unread), flops, has_kernels, has_open_loops, conditional_flops)

@@ -31,7 +31,7 @@ class JaxBackend:
     is_launching = staticmethod(private.is_launching)
     stage_batches = staticmethod(batches.stage_batches)
     to_numpy = staticmethod(np.asarray)
-    is_lazy = False
+    is_lazy, readings = False, 0
     forget_compiled = staticmethod(jax.clear_caches)
     compile_call = staticmethod(compiling.compile_call)
     make_portable = staticmethod(portable.make_portable)

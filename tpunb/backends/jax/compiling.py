@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,9 +34,17 @@ def _apart() -> Iterator[None]:
             jax.config.update(name, value)
 
 
-def lower(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    while isinstance(function, functools.partial) and not hasattr(function, "lower"):  # keeps the inner jit's donation
+def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple, dict[str, Any]]:
+    """The call of the jitted function inside a partial or a method, which keeps its donation."""
+    while isinstance(function, functools.partial) and not hasattr(function, "lower"):
         function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
+    if isinstance(function, types.MethodType) and hasattr(function.__func__, "lower"):
+        return function.__func__, (function.__self__, *args), kwargs
+    return function, args, kwargs
+
+
+def lower(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    function, args, kwargs = unbind(function, args, kwargs)
     if not callable(function):
         raise TpunbError(f"What is called is a {type(function).__name__}. Call a function, as in step(state, batch).")
     with _apart():

@@ -11,9 +11,10 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from tpunb.backends.jax import arrays, private
+from tpunb.backends.jax.carrying import Carried, carry
+from tpunb.backends.jax.compiling import unbind
 from tpunb.records.arrays import MeshInfo
 from tpunb.records.errors import TpunbError
-from tpunb.wire.parcels import Parcel, pack, unpack
 
 _SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
 _target: list[Mesh] = []
@@ -21,15 +22,15 @@ _target: list[Mesh] = []
 
 @dataclass(frozen=True)
 class PortableCall:
-    function: Parcel
-    arguments: Parcel
+    function: Carried
+    arguments: Carried
     settings: dict[str, Any]
 
     def open(self, mesh: Mesh) -> tuple[Any, tuple, dict[str, Any]]:
         for name, value in self.settings.items():
             jax.config.update(name, value)
         _target[:] = [mesh]
-        return unpack(self.function, "the function"), *unpack(self.arguments, "the arguments")
+        return self.function.open(), *self.arguments.open()
 
 
 def _target_mesh() -> Mesh:
@@ -53,6 +54,7 @@ def make_portable(
 ) -> tuple[PortableCall, MeshInfo | None]:
     """Also returns the mesh that the arguments lie on."""
     meshes: list[MeshInfo] = []
+    function, args, kwargs = unbind(function, args, kwargs)
 
     def reduce_argument(value: Any) -> Any:
         if arrays.is_array(value) or isinstance(value, jax.ShapeDtypeStruct):
@@ -80,9 +82,9 @@ def make_portable(
                 "%%tpu_plan TYPE, which builds the mesh from the target's devices; or write shardings as bare "
                 "PartitionSpecs under jax.set_mesh."
             )
-        return private.reduce_jitted(value)
+        return None
 
-    packed = pack(function, name, reduce_function).copy(), pack((args, kwargs), "the arguments", reduce_argument).copy()
+    packed = carry(function, name, reduce_function), carry((args, kwargs), "the arguments", reduce_argument)
     if not (ambient := jax.sharding.get_abstract_mesh()).empty:
         meshes.append(arrays.mesh_info(ambient))
     call = PortableCall(*packed, {name: getattr(jax.config, name) for name in _SETTINGS})

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from tpunb.backends.protocol import Program
+from tpunb.records.requests import as_group
 
 BeforeLaunch = Callable[[Program], None]
 # From this version, hosts whose executables differ only in their source locations hang in a collective.
@@ -169,7 +170,7 @@ class LaunchHooks:
         if _FINGERPRINTS_MUST_MATCH or call not in self._digests:  # one that was deserialised has no digest
             digest.update(call.xla_executable.fingerprint or b"")
         name = call.name[4:-1] if call.name.startswith("jit(") else call.name
-        return Program(None if len(ranks) == self._world_size else ranks, digest.digest(), name.lstrip("_"))
+        return Program(as_group(ranks, self._world_size), digest.digest(), name.lstrip("_"))
 
     def _execute(self, original: Any, call: Any, *args: Any) -> Any:
         program = self._program(call)
@@ -288,6 +289,13 @@ def kubernetes_detector() -> Any:
     from jax._src.clusters import K8sCluster
 
     return K8sCluster
+
+
+def pytree_functions(kind: type) -> tuple[Any, Any] | None:
+    """Those that flatten and rebuild a registered class."""
+    from jax._src.tree_util import _registry
+
+    return (entry := _registry.get(kind)) and (entry.to_iter, entry.from_iter)
 
 
 def reduce_jitted(value: Any) -> Any:

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torch_xla._internal import pjrt
 
 from tpunb.backends.protocol import CheckpointStore, DeviceArray, Joined, Peers, Program
-from tpunb.backends.torch_xla import batches, tensors, tracing
+from tpunb.backends.torch_xla import batches, mending, tensors, tracing
 from tpunb.backends.torch_xla.world import world
 from tpunb.records.arrays import MeshInfo
 from tpunb.records.errors import ConnectError, TpunbError
@@ -32,31 +32,6 @@ def _not_here(what: str, instead: str) -> Callable[..., NoReturn]:
         raise TpunbError(f"{what} is for JAX, and this connection runs torch_xla. {instead}")
 
     return refuse
-
-
-def _spare_sharded_gradients() -> None:
-    """FSDP has reduced them already, and each rank's belong to other weights."""
-    reduce_all = xm.reduce_gradients
-
-    def reduce_gradients(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        listed = [p for group in optimizer.param_groups for p in group["params"]]
-        if len(whole := [p for p in listed if not hasattr(p, "_is_sharded")]) == len(listed):
-            reduce_all(optimizer, *args, **kwargs)
-        elif whole:
-            reduce_all(torch.optim.SGD(whole), *args, **kwargs)
-
-    xm.reduce_gradients = reduce_gradients
-
-
-def _keep_indices_out_of_barriers() -> None:
-    """FSDP v1 puts a module's inputs through one, and then a lookup by a vector of indices aborts the process."""
-    barrier = xm.optimization_barrier_
-
-    def without_indices(given: list[Any]) -> None:
-        if kept := [tensor for tensor in given if tensor.ndim != 1 or tensor.is_floating_point()]:
-            barrier(kept)
-
-    xm.optimization_barrier_ = without_indices
 
 
 class _Reading:
@@ -91,6 +66,7 @@ class TorchXlaBackend:
     layout = staticmethod(tensors.layout)
     to_numpy = staticmethod(tensors.to_numpy)
     stage_batches = staticmethod(batches.stage_batches)
+    readings = 0
     flush = staticmethod(torch_xla.sync)
     make_portable = staticmethod(_not_here("%tpu_plan", "%tpu_comms and %tpu_memory describe this slice."))
     run_collective = collective_timer = staticmethod(
@@ -111,17 +87,16 @@ class TorchXlaBackend:
             stand_in = gloo.stand_in(seat)
         if seat.per_chip:
             pjrt.initialize_multiprocess(seat.local, seat.type.devices_per_host)
-            _spare_sharded_gradients()
-            _keep_indices_out_of_barriers()
+            mending.spare_sharded_gradients()
+            mending.keep_indices_out_of_barriers()
         else:
             xr.use_spmd()
         names = torch_xla._XLAC._xla_get_runtime_devices()  # which also starts the runtime, before any backward pass
         world.per_chip, world.count = seat.per_chip, seat.count
         world.rank = xr.global_ordinal() if seat.per_chip else xr.process_index()
         world.local_ids = tuple(world.rank * len(names) * on_cpu + int(name.partition(":")[2]) for name in names)
-        self._names = dict(zip(world.local_ids, names))
         by_name = {found["name"]: found for found in xr.global_runtime_device_attributes()}
-        attributes = {device: by_name[name] for device, name in self._names.items()}
+        attributes = {device: by_name[name] for device, name in zip(world.local_ids, names)}
         devices = tuple(
             Device(
                 device,
@@ -168,6 +143,8 @@ class TorchXlaBackend:
     def as_record(self, value: Any, devices: Mapping[int, Device]) -> Any:
         if isinstance(value, xs.Mesh):
             return self.mesh(value)
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer) and (found := tensors.leaves(value)):
+            return {path.lstrip("."): tensor for path, tensor in found}
         return str(value) if isinstance(value, torch.device) and value.type == "xla" else None
 
     def mesh(self, value: Any) -> MeshInfo | None:
@@ -183,13 +160,10 @@ class TorchXlaBackend:
         return [tensors.XlaTensor(tensor) for tensor in live if not tensors.is_pending(tensor)]
 
     def memory(self) -> dict[int, tuple[int, int]]:
-        try:  # by their own names, as SPMD's one virtual device has no figures
-            found = {device: torch_xla._XLAC._xla_memory_info(name) for device, name in self._names.items()}
-        except RuntimeError:
+        if not world.per_chip or xr.device_type() == "CPU":  # SPMD's one virtual device has no figures
             return {}
-        return {
-            device: (info["bytes_used"], info["bytes_limit"]) for device, info in found.items() if info["bytes_limit"]
-        }
+        info = xm.get_memory_info(torch_xla.device())
+        return {world.local_ids[0]: (info["bytes_used"], info["bytes_limit"])}
 
     def usage(self) -> dict[str, Any]:
         if not (memory := self.memory()):
@@ -198,7 +172,10 @@ class TorchXlaBackend:
         return {"device_bytes": used, "device_capacity": capacity}
 
     def read_later(self, scalar: Any) -> Any:
-        return _Reading(scalar) if tensors.is_on_device(scalar) else scalar.item()
+        if not tensors.is_on_device(scalar):
+            return scalar.item()
+        self.readings += not world.per_chip
+        return _Reading(scalar)
 
     def compile_seconds(self) -> float:
         return float(data[1]) / 1e9 if (data := metrics.metric_data("CompileTime")) else 0.0

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,15 +31,19 @@ def _own_batches(loader: Any, peers: Peers) -> Iterable[Any]:
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if peers.count == 1 or isinstance(sampler, DistributedSampler):
         return loader
-    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+    if isinstance(loader.dataset, IterableDataset):
+        peers.note(
+            f"Each rank keeps one in {peers.count} of its batches. If the data is already split, pass iter(loader)."
+        )
         return itertools.islice(loader, peers.rank, None, peers.count)
+    source = "sampler" if loader.batch_sampler is None else "batch_sampler"
     generator = getattr(sampler, "generator", None)
     seed, state = peers.broadcast((int(torch.randint(2**62, ())), generator and generator.get_state()))
     if generator:
         generator.set_state(state)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        order = iter(loader.batch_sampler)
+        order = iter(getattr(loader, source))
         first = list(itertools.islice(order, peers.count))
     if any(theirs != first for theirs in peers.all_gather(first)):
         raise TpunbError(
@@ -58,14 +63,14 @@ def _own_batches(loader: Any, peers: Peers) -> Iterable[Any]:
                 f"{dropped:,} of {len(sampler):,} rows are dropped in an epoch, so that all ranks get equal batches."
             )
     split = copy.copy(loader)
-    vars(split).update(batch_sampler=own(), _iterator=None, persistent_workers=False)  # its setters forbid this
+    vars(split).update({source: own()}, _iterator=None, persistent_workers=False)  # its setters forbid this
     return split
 
 
 class _Rows:
     """An input sharding for tensors of any rank, in which each host gives the rows of its own devices."""
 
-    minibatch = is_widened = True
+    is_widened = True
 
     def __init__(self, minibatch: bool = True) -> None:
         count = xr.global_runtime_device_count()
@@ -139,5 +144,7 @@ def stage_batches(
         )
         return StagedBatch(", ".join(shapes), functools.partial(_finish, batch, sharding))
 
-    weakref.finalize(take, loader._parallel_loader.close)
+    # Closing waits for the user's source, which may be stalled.
+    closing = threading.Thread(target=loader._parallel_loader.close, name="tpunb-batches", daemon=True)
+    weakref.finalize(take, closing.start).atexit = False
     return take

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import pickle
 import threading
@@ -20,7 +21,7 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, Fsspec
 from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
 
 from tpunb.backends.protocol import Peers
-from tpunb.backends.torch_xla import states, tensors
+from tpunb.backends.torch_xla import states
 from tpunb.backends.torch_xla.world import world
 from tpunb.records.errors import TpunbError
 
@@ -87,9 +88,8 @@ class DistributedStore:
         return list(self._steps)
 
     def saved_once(self, state: Any) -> dict[str, Any]:
-        found, objects = states.flatten(state)
-        on_cpu = {name: tensors.to_numpy(tensor) for name, tensor in found.items() if not tensor.is_xla}
-        return on_cpu | {name: value for name, value in objects.items() if isinstance(value, int | float | str)}
+        states.flatten(state)  # which refuses what can't be saved
+        return states.saved_once(state)
 
     def save(self, step: int, state: Any) -> None:
         self.wait()
@@ -106,12 +106,11 @@ class DistributedStore:
         copies = {name: tensor.clone() for name, tensor in found.items() if not tensor.is_xla}
         on_device = {name: tensor for name, tensor in found.items() if tensor.is_xla}
         if world.per_chip:
-            planner, copies = dcp.DefaultSavePlanner(), copies | {n: states.on_host(t) for n, t in on_device.items()}
+            planner = states.PartSavePlanner(dedup_save_to_lowest_rank=True)
+            copies |= {name: states.on_host(tensor) for name, tensor in on_device.items()}
         else:
-            planner, copies = (
-                xc.SPMDSavePlanner(),
-                copies | _sharded_cpu_state_dict({n: t.detach() for n, t in on_device.items()}),
-            )
+            planner = xc.SPMDSavePlanner()
+            copies |= _sharded_cpu_state_dict({name: tensor.detach() for name, tensor in on_device.items()})
         planner.set_up_planner(copies | {states.OBJECTS: pickle.dumps(objects)}, is_coordinator=is_first)
         with warnings.catch_warnings(action="ignore"):
             plans, metadata = planner.create_global_plan(self._peers.all_gather(planner.create_local_plan()))
@@ -133,19 +132,25 @@ class DistributedStore:
                 self._commit(place, lambda parts: writer.finish(metadata, parts), dropped)
             _wait_for(lambda: (place / _MARK).exists() or (place / "failed").exists(), f"rank 0 finishing {place.url}")
             if (place / "failed").exists():
-                raise TpunbError(f"Step {step} is not saved, as {(place / 'failed').read().decode()}.")
+                cause = (place / "failed").read().decode() or "another rank could not write"
+                raise TpunbError(f"Step {step} is not saved, as {cause}.")
 
         def run() -> None:
             try:
                 done.set_result(write())  # type: ignore[func-returns-value]
             except Exception as error:
+                with contextlib.suppress(Exception):  # even an empty file tells the others not to wait
+                    place.system.touch((place / "failed").path, truncate=False)
                 done.set_exception(error)
 
         threading.Thread(target=run, name="tpunb-checkpoint", daemon=True).start()
 
     def _commit(self, place: _Place, finish: Callable[[list[Any]], None], dropped: list[int]) -> None:
         names = [f"part-{rank}" for rank in range(self._peers.count)]
-        _wait_for(lambda: set(names) <= set(place.names()), f"the other ranks' parts of {place.url}")
+        others = f"the other ranks' parts of {place.url}"
+        _wait_for(lambda: set(names) <= (seen := set(place.names())) or "failed" in seen, others)
+        if (place / "failed").exists():
+            return None
         parts = [pickle.loads((place / name).read()) for name in names]
         if failures := [part for part in parts if isinstance(part, str)]:
             return (place / "failed").write_text(failures[0])
@@ -171,7 +176,7 @@ class DistributedStore:
             raise TpunbError(f"{place.url} has format version {version}, and this tpunb reads {VERSION}. Upgrade it.")
 
         def load(targets: dict[str, Any]) -> dict[str, Any]:
-            planner = dcp.DefaultLoadPlanner() if world.per_chip else xc.SPMDLoadPlanner()
+            planner = states.PartLoadPlanner() if world.per_chip else xc.SPMDLoadPlanner()
             with warnings.catch_warnings(action="ignore"):  # each rank reads its own parts, so it needs no group
                 dcp.load(targets, storage_reader=FsspecReader(place.url), planner=planner, no_dist=True)
             return targets

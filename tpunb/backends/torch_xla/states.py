@@ -6,14 +6,17 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
+from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from tpunb.backends.torch_xla import tensors
 from tpunb.backends.torch_xla.world import world
+from tpunb.records.errors import TpunbError
 
 OBJECTS = "(objects)"
 
@@ -29,22 +32,35 @@ class _Part:
         self.padded = shard.detach().cpu()
         self._size = torch.Size(shard._orig_size if shard.ndim > 1 else [math.prod(shard._orig_size)])
         start = min(world.rank * len(shard), self._size[0])
-        self._rows = self.padded[: self._size[0] - start]
-        self._chunk = ChunkStorageMetadata(torch.Size([start, *[0] * (shard.ndim - 1)]), self._rows.size())
+        self.rows = self.padded[: self._size[0] - start]
+        self._chunk = ChunkStorageMetadata(torch.Size([start, *[0] * (shard.ndim - 1)]), self.rows.size())
 
     def size(self) -> Any:
         return self._size
 
     def __create_write_items__(self, name: str, _: Any) -> list[Any]:
-        data = TensorWriteData(self._chunk, TensorProperties.create_from_tensor(self._rows), self._size)
+        data = TensorWriteData(self._chunk, TensorProperties.create_from_tensor(self.rows), self._size)
         item = WriteItem(MetadataIndex(name, self._chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-        return [item] * bool(len(self._rows))
+        return [item] * bool(len(self.rows))
 
     def __create_chunk_list__(self) -> list[Any]:
-        return [self._chunk] * bool(len(self._rows))
+        return [self._chunk] * bool(len(self.rows))
 
     def __get_tensor_shard__(self, index: Any) -> Any:
-        return self._rows
+        """torch looks for this method, but calls it only on tensors: hence the planners below."""
+        return self.rows
+
+
+class PartSavePlanner(DefaultSavePlanner):
+    def lookup_object(self, index: Any) -> Any:
+        item = self.state_dict[index.fqn]
+        return item.rows if isinstance(item, _Part) else super().lookup_object(index)
+
+
+class PartLoadPlanner(DefaultLoadPlanner):
+    def lookup_tensor(self, index: Any) -> Any:
+        item = self.state_dict[index.fqn]
+        return item.rows if isinstance(item, _Part) else super().lookup_tensor(index)
 
 
 def on_host(tensor: Any) -> Any:
@@ -82,11 +98,24 @@ def flatten(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
                         ("like parameter" if value.shape == parameter.shape else "device") if value.is_xla else "cpu"
                     )
                 entries["state"].append((owner, key, f"{path}.state{owner}.{key}" in found, value))
+        elif "_fsdp_shard" in path:
+            raise TpunbError(f"state{path} is one rank's part of a weight. Give the module, not its state_dict().")
         elif torch.is_tensor(item):
             found[path or "value"] = tensors.unwrap(item)
         else:
             objects[path] = item.state_dict() if hasattr(item, "load_state_dict") else item
     return found, objects
+
+
+def saved_once(state: Any) -> dict[str, Any]:
+    """What each rank has for itself, outside modules and optimizers."""
+    found = {}
+    for path, item in _items(state):
+        if torch.is_tensor(item) and not hasattr(item, "_is_sharded") and (world.per_chip or not item.is_xla):
+            found[path] = tensors.to_numpy(item)
+        elif isinstance(item, int | float | str | np.ndarray | np.generic):
+            found[path] = item
+    return found
 
 
 def _parameter_names(state: Any) -> dict[int, str]:

@@ -80,6 +80,9 @@ def leaves(value: Any, depth: int = 8) -> list[tuple[str, Any]]:
     elif isinstance(value, torch.optim.Optimizer):
         children = ((f".state[{position}].{name}", state) for position, _, name, state in named_state(value))
     elif isinstance(value, Mapping):
+        for key, child in value.items():
+            if is_on_device(child) and "_fsdp_shard" in str(key):
+                child._is_sharded = True  # state_dict() drops FSDP's mark
         children = ((f"[{plain_name(key) if isinstance(key, str) else key!r}]", child) for key, child in value.items())
     elif isinstance(value, list | tuple):
         children = ((f"[{position}]", child) for position, child in enumerate(value))

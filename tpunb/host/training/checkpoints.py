@@ -14,6 +14,7 @@ from tpunb.analysis.values import digest
 from tpunb.host.context import require_runtime
 from tpunb.host.training.collectives import Peers, tally
 from tpunb.records.errors import TpunbError
+from tpunb.records.hosts import name_ranks
 
 _VISIBLE_SECONDS = 3.0  # a network file system may show a new file late
 _open: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
@@ -82,8 +83,8 @@ class Checkpoints:
                 (directory / name).unlink()
         if False in answers:
             raise TpunbError(
-                f"The hosts don't share their checkpoint directory: host {answers[False]} can't see a file that host "
-                "0 wrote there, so each would save only its own shards. Use a gs:// path or a shared file system."
+                f"The hosts don't share their checkpoint directory: {name_ranks([answers[False]])} can't see a file that "
+                "the first wrote there, so each would save only its own shards. Use a gs:// path or a shared file system."
             )
 
     def _enlist(self) -> None:

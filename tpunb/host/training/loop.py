@@ -16,6 +16,7 @@ from tpunb.host.context import Runtime, require_runtime
 from tpunb.host.frames import call_site
 from tpunb.records.errors import TpunbError
 from tpunb.records.requests import Boundary, Offer
+from tpunb.records.units import count_of
 
 _preempted = threading.Event()
 
@@ -84,9 +85,11 @@ def _meet(runtime: Runtime, activation: Activation, step: int, stop: int | None)
     what = "the end of steps()" if step == stop else f"step {step}"
     first_met: tuple[float, float, float] | None = None
     while True:
-        boundary = Boundary(
-            *guard.agree(activation, Offer("step", request.ranks, step, site, what, _preempted.is_set()))
-        )
+        readings = runtime.backend.readings
+        described = f"{what}, with {count_of(readings, 'device value')} reported" if readings else what
+        offer = Offer("step", request.ranks, (step, readings), site, described, _preempted.is_set())
+        runtime.backend.readings = 0  # or a refusal would repeat in the next loop
+        boundary = Boundary(*guard.agree(activation, offer))
         runtime.backend.flush()
         first_met = first_met or (time.perf_counter(), guard.waited, runtime.backend.compile_seconds())
         if boundary.preempted:

@@ -26,7 +26,7 @@ class Recorder:
         self.step: int | None = None  # the latest of `steps()`
         self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
         self._backend, self._send, self._who = backend, send, {"host": host, "rank": rank}
-        self._count = first_step
+        self._count, backend.readings = first_step, 0
         self._counted_before = backend.counters()
         self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
         self._timings: deque[tuple[int, float, float, float]] = deque()
