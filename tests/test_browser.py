@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -45,3 +46,23 @@ def test_the_quickstart_in_jupyterlab(tmp_path):
         training.get_by_role("button", name="Stop").click()
         expect(training).to_contain_text("clicked: stopped")
         expect(training.get_by_role("button", name="Stop")).to_have_count(0)
+        assert_markup_stays_text(page)
+
+
+def assert_markup_stays_text(page):
+    markup = "<img src=x class=injected>"
+    cells = [
+        f"%%tpu\nglobals()['{markup}'] = x + 1; print('{markup}')",
+        "%tpu_memory",
+        f"%tpu_inspect {{'{markup}': x / 0}}",
+        f"%%tpu\nraise ValueError('{markup}')",
+        f"%%tpu_train --name '{markup}'\ntpunb.report({{'{markup}': 1, 'text': '{markup}'}})",
+        f"%tpu_runs '{markup}'",
+        "%tpu_logs --tail 5",
+    ]
+    for source in cells:
+        start_cell(page, source)
+        added = page.locator(".jp-CodeCell").last
+        expect(added.locator(".jp-OutputArea").first).to_contain_text(markup)
+        expect(added.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
+    assert page.locator(".injected").count() == 0

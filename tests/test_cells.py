@@ -251,3 +251,16 @@ def test_replay_runs_an_edited_setup_cell_in_place_of_its_old_version(kernel):
     kernel.run("%tpu not_setup = 1")
     kernel.run("%tpu_restart --replay")
     assert kernel.run("%tpu order, 'not_setup' in globals()").lines == ["[hosts 0-3] (['edited', 'second'], False)"]
+
+
+def test_the_stop_button_works_while_the_kernel_is_busy(kernel):
+    def click(cell):
+        for view in cell.data("application/vnd.jupyter.widget-view+json"):
+            content = {"comm_id": view["model_id"], "data": {"method": "custom", "content": {"event": "click"}}}
+            kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", content))
+            return True
+
+    kernel.run("%env TPUNB_WIDGETS=1")
+    cell = kernel.run("%%tpu_train --name clicked\nfor i in tpunb.steps(None): time.sleep(0.01)", watch=click)
+    kernel.run("%env TPUNB_WIDGETS=0")
+    assert "clicked: stopped" in cell.text

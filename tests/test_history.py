@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import tpunb
@@ -55,6 +55,24 @@ def test_a_file_cut_anywhere_opens_with_every_whole_line(directory):
         run = tpunb.runs()["old"]
         assert run.state == "unfinished" and "old" in repr(run.dashboard())
         assert size < first_metrics or [row["loss"] for row in run.metrics[:2]] == [9, 8]
+
+
+JUNK = st.sampled_from([None, "x", -1, 0, 1.5, [], ["x"], [1] * 9, {}, {"a": 1}])
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_a_damaged_field_costs_at_most_its_line(directory, data):
+    lines = [json.loads(line) for line in VERSION_1.splitlines()]
+    number = data.draw(st.integers(0, len(lines) - 1))
+    field = data.draw(st.sampled_from(sorted(lines[number])))
+    del lines[number][field]
+    lines[number] |= data.draw(st.fixed_dictionaries({}, optional={field: JUNK}))
+    (directory / "old.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert tpunb.runs() or number == 0
+    for run in tpunb.runs().values():
+        assert repr(run.dashboard()) and repr(runs.compare([]))
+        assert number in (2, 4) or [row["loss"] for row in run.metrics[:2]] == [9, 8]
 
 
 def test_a_file_that_is_not_a_run_or_is_newer_hides_no_other(directory, capsys):

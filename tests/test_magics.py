@@ -2,12 +2,14 @@
 
 import contextlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from IPython.core.error import UsageError
 
+import tpunb
 from tpunb.magics import parsing
 
 MAGICS = {magic.name: magic for magic in parsing.MAGICS}
@@ -53,3 +55,24 @@ def test_help_and_the_reference_list_every_flag(name, capsys):
     (row,) = [row for row in reference if row.startswith("| `%") and row.split("`")[1].split()[0].lstrip("%") == name]
     for flag, _ in magic.arguments:
         assert not flag.startswith("-") or (flag in shown and flag in row)
+
+
+NEEDS_NO_SLICE = {
+    "local",
+    "tpu_auto",
+    "tpu_connect",
+    "tpu_detect",
+    "tpu_disconnect",
+    "tpu_runs",
+    "tpu_stop",
+    "tpu_watch",
+}
+LINES = {"tpu_plan": "v6e-4 f(x)", "tpu_collective": "psum x", "tpu_colocated": "--inputs x", "tpu_push": "In"}
+
+
+@pytest.mark.parametrize("name", sorted(MAGICS.keys() - NEEDS_NO_SLICE))
+def test_a_magic_before_connecting_says_what_to_do(name):
+    magic, shell = MAGICS[name], SimpleNamespace(user_ns={"In": []})
+    line = LINES.get(name, "f(x)" if magic.rest else "")
+    with pytest.raises(tpunb.ConnectError, match="Run %tpu_connect"):
+        magic.bind(shell)(line, "pass" if magic.kind == "cell" else None)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tpunb.records.errors import TpunbError
-from tpunb.records.runs import FORMAT, VERSION
+from tpunb.records.runs import FORMAT, HEADER, VERSION, has_fields, is_well_formed
 
 _OUTPUT_LINES = 12
 
@@ -24,7 +24,7 @@ def entries(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
             entry = json.loads(line)
         except ValueError:
             continue
-        if isinstance(entry, dict):
+        if isinstance(entry, dict) and is_well_formed(entry):
             yield entry
 
 
@@ -33,6 +33,8 @@ def check_header(header: dict[str, Any], where: str) -> None:
         raise TpunbError(f"{where} is not a tpunb run: its first line is no run's header. Move it elsewhere.")
     if header["version"] > VERSION:
         raise TpunbError(f"{where} has format version {header['version']}, and this tpunb reads {VERSION}. Upgrade it.")
+    if not has_fields(header, HEADER):
+        raise TpunbError(f"{where} has a damaged first line. Mend it after another run's, or move the file elsewhere.")
 
 
 class _Reruns:

@@ -14,7 +14,8 @@ from tpunb.client import frontend
 from tpunb.records import errors
 from tpunb.records.errors import Interrupted, TpunbError, needs_extra
 from tpunb.records.runs import encode_entry
-from tpunb.views.controls import stop_button, widget_bundle
+from tpunb.views.button import StopButton
+from tpunb.views.controls import widget_bundle, widgets_wanted
 from tpunb.views.dashboard import CurveCache, Dashboard
 
 if TYPE_CHECKING:
@@ -160,14 +161,16 @@ class LiveDashboard:
     def __init__(self, run: Run, with_output: bool) -> None:
         self._run, self._with_output = run, with_output
         self._slots = (frontend.Slot(), frontend.Slot()) if frontend.can_redraw() else None
-        self._button: Any = None
+        self._button: StopButton | None = None
         self._due = 0.0 if self._slots else time.monotonic() + REDRAW_SECONDS
 
     def draw(self, final: bool = False) -> None:
         start = time.monotonic()
+        run = self._run
+        if self._button and not final and self._button.take_click():
+            run.stop(wait=False)
         if not final and start < self._due:
             return
-        run = self._run
         if not self._slots:  # a terminal gets only the last frame
             run._copy()
             if final:
@@ -177,7 +180,7 @@ class LiveDashboard:
             if final and self._button:
                 self._slots[1].draw(frontend.BLANK)
                 self._button.close()
-            elif not final and not self._due and (button := stop_button(lambda: run.stop(wait=False))):
-                self._button = button
-                self._slots[1].draw(widget_bundle(button))
+            elif not final and not self._due and widgets_wanted():
+                self._button = StopButton()
+                self._slots[1].draw(widget_bundle(self._button.widget))
         self._due = time.monotonic() + max(REDRAW_SECONDS, min(3, 5 * (time.monotonic() - start)))

@@ -89,7 +89,7 @@ class Slice(Seeing, Communicating):
     def pull(
         self, expr: str, host: int | None = None, *, rank: int | None = None, max_bytes: str | int = transfer.MAX_BYTES
     ) -> Any:
-        """One host's value of an expression, by default host 0's. Arrays that span hosts come back whole, as NumPy arrays."""
+        """An expression's value on host 0, or another. Arrays that span hosts come back whole, as NumPy arrays."""
         return transfer.pull(self._session, expr, self._rank_of(host, rank), max_bytes)
 
     def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int = syncing.MAX_BYTES, off: bool = False) -> None:

@@ -102,20 +102,24 @@ class CollectiveView(View):
             values = np.concatenate([grid.ravel() for s in (grids if shared else [side]) for grid in s.values()])
             finite = values[np.isfinite(values)]
             span = (finite.min(), finite.max()) if finite.size else (0, 0)
+            digits = max(len(f"{value:.4g}") for grid in side.values() for value in grid.flat)
             for position, group in enumerate(groups):
                 top = y + position * row
                 canvas.box(x, top, members * pitch + 6, row - 6, None, edge=GREY, layer=3)
                 canvas.text(x + 6, top + 9, f"group: {self._group_name(group)}", 9.5, align="left")
                 for place, device in enumerate(group):
                     box = x + 6 + place * pitch, top + 18, pitch - 6, heights[number]
-                    self._draw_block(canvas, box, device, side[device], span, self._blocks[number][device].is_exact)
+                    self._draw_block(
+                        canvas, box, device, side[device], span, digits * self._blocks[number][device].is_exact
+                    )
                 if beside and not number:
                     canvas.text(x + members * pitch + 29, top + row / 2, "→", 20)
         return canvas.png()
 
     def _draw_block(
-        self, canvas: Canvas, box: tuple[float, ...], device: int, grid: np.ndarray, span: tuple, is_exact: bool
+        self, canvas: Canvas, box: tuple[float, ...], device: int, grid: np.ndarray, span: tuple, digits: int
     ) -> None:
+        """`digits` is the length of the longest number to write, or 0 for none."""
         from matplotlib import colormaps
 
         from tpunb.views.canvas import text_width
@@ -129,11 +133,11 @@ class CollectiveView(View):
         canvas.image(x, y + 15, width, height, colormaps["viridis"](shade))
         w, h = width / grid.shape[1], height / grid.shape[0]
         texts = [f"{value:.4g}" for value in grid.flat]
-        size = min(11, h * 0.8, (w - 1) / text_width(max(texts, key=len), 1))
+        size = min(11, h * 0.8, (w - 5) / text_width("0" * max(1, digits), 1))
         for (row, column), text in zip(np.ndindex(grid.shape), texts):
             if not np.isfinite(grid[row, column]):
                 canvas.box(x + column * w, y + 15 + row * h, w, h, NOT_FINITE)
-            if is_exact and size >= 7:
+            if digits and size >= 7:
                 colour = INK if shade[row, column] > 0.55 else "white"
                 canvas.text(x + (column + 0.5) * w, y + 15.5 + (row + 0.5) * h, text, size, colour)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tpunb.views.view import View
@@ -68,18 +68,3 @@ class ExplorableView(View):
 
         handle = display(self.bundle(), raw=True, display_id=True)
         show_controls(*(control(name, options) for name, options in choices.items()))
-
-
-def stop_button(stop: Callable[[], object]) -> Any:
-    """None where widgets aren't wanted."""
-    if not widgets_wanted():
-        return None
-    import ipywidgets
-
-    def on_click(button: Any) -> None:
-        button.description, button.disabled = "Stopping…", True
-        stop()
-
-    button = ipywidgets.Button(description="Stop", icon="stop", tooltip="End the loop after this step")
-    button.on_click(on_click)
-    return button

@@ -135,7 +135,7 @@ class Dashboard(View):
                 parts.append(f"{format_quantity(tokens / seconds)} tokens/s")
             if flops := header.get("flops_per_step"):
                 parts.append(f"{format_quantity(flops / seconds, ' ')}FLOP/s")
-                if not header["simulated"]:
+                if not header["simulated"] and header["peak_flops"]:
                     parts.append(f"{flops / seconds / header['peak_flops']:.1%} of the published peak")
         if shown.compile_seconds:
             parts.append(f"{format_duration(shown.compile_seconds)} compiling")

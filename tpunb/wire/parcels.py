@@ -78,7 +78,7 @@ class _Pickler(cloudpickle.Pickler):
                 self.sources[value.__code__.co_filename] = entry[2]
         elif isinstance(value, types.CodeType) and value.co_filename != _ANONYMOUS:
             return _named, (value.replace(co_filename=_ANONYMOUS), value.co_filename)
-        elif self._reduce and (reduced := self._reduce(value)) is not None:
+        if self._reduce and (reduced := self._reduce(value)) is not None:
             return reduced
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:

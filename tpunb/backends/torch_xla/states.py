@@ -109,7 +109,7 @@ def flatten(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def saved_once(state: Any) -> dict[str, Any]:
     """What each rank has for itself, outside modules and optimizers."""
-    found = {}
+    found: dict[str, Any] = {}
     for path, item in _items(state):
         if torch.is_tensor(item) and not hasattr(item, "_is_sharded") and (world.per_chip or not item.is_xla):
             found[path] = tensors.to_numpy(item)

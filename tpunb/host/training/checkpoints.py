@@ -83,8 +83,9 @@ class Checkpoints:
                 (directory / name).unlink()
         if False in answers:
             raise TpunbError(
-                f"The hosts don't share their checkpoint directory: {name_ranks([answers[False]])} can't see a file that "
-                "the first wrote there, so each would save only its own shards. Use a gs:// path or a shared file system."
+                f"The hosts don't share their checkpoint directory: {name_ranks([answers[False]])} can't see a "
+                "file that the first wrote there, so each would save only its own shards. Use a gs:// path or a "
+                "shared file system."
             )
 
     def _enlist(self) -> None:
