@@ -1,6 +1,7 @@
 """An empty cell, a push and a pull, beside ipyparallel and bare Ray actors."""
 
 import contextlib
+import gc
 import json
 import re
 import subprocess
@@ -46,6 +47,7 @@ def extra_memory(work):
     def read(field):
         return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
+    gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = read("VmRSS")
     work()

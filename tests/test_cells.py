@@ -215,7 +215,7 @@ nested = [Box({"a": (x, {1: [jnp.ones(3, jnp.bfloat16)]})}), closure, error, obj
 
 def test_connecting_again_keeps_the_variables(kernel, cluster):
     assert "Still connected" in kernel.run(f"%tpu_connect {cluster}").text
-    assert "%tpu_disconnect first" in kernel.run("%tpu_connect --simulate v5e-4", fails=True).traceback
+    assert "%tpu_disconnect first" in kernel.run("%tpu_connect --simulate v5e-4", fails=True).error["evalue"]
     kernel.run("%reload_ext tpunb")
     assert kernel.run("%tpu int(x.sum())").lines == ["[hosts 0-3] 2016"]
 

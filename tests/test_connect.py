@@ -89,7 +89,10 @@ def test_failed_attempts_leave_the_slice_free(cluster, tmp_path):
         Kernel() as other,
     ):
         assert tpu.eval("__import__('os').environ['GIVEN']") == ["a b"] * 4
-        assert "sim-v6e-16 (v6e-16) is busy" in other.run(f"%tpu_connect --timeout 6 {cluster}", fails=True).traceback
+        assert (
+            "sim-v6e-16 (v6e-16) is busy"
+            in other.run(f"%tpu_connect --timeout 6 {cluster}", fails=True).error["evalue"]
+        )
 
 
 @pytest.mark.parametrize("stage", ["Starting Ray", "Starting workers"])

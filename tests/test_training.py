@@ -5,6 +5,7 @@ from pathlib import Path
 
 import nbformat
 import numpy as np
+import psutil
 import pytest
 
 import tpunb
@@ -253,3 +254,13 @@ for step in tpunb.steps(5):
     tpunb.report(loss=loss)
 """)
     np.testing.assert_allclose(column(run, "loss", 1), expected, rtol=1e-4)
+
+
+def test_runs_keep_their_own_logs_and_no_descriptors(tpu):
+    controller = psutil.Process(tpu._session.controller_pid)
+    before = controller.num_fds()
+    runs = [tpu.train(f"tpunb.report(n={n})") for n in range(12)]
+    assert controller.num_fds() < before + 6
+    for n, run in enumerate(runs):
+        assert tpu._session.remote.call("run_log", run._id, 0) == (run.path.read_bytes().partition(b"\n")[2], True)
+        assert {row["n"] for row in run.metrics} == {n}

@@ -11,7 +11,7 @@ _GLOO_PIECE = re.compile(
 _NOISE = re.compile(
     r"^(?:WARNING: (?:All log messages before absl::InitializeLog|Logging before InitGoogle)"
     r"|.{0,90}sharding_propagation\.cc:\d+\] GSPMD sharding propagation is going to be deprecated"
-    r"|Extension modules: |, \w+\.[\w.]+, |I\d{4} \d\d:\d\d:[\d.]+ +\d+ \S+\.(?:cc|h):\d+\] ).*\n",
+    r"|I\d{4} \d\d:\d\d:[\d.]+ +\d+ \S+\.(?:cc|h):\d+\] ).*\n",
     re.MULTILINE,
 )
 

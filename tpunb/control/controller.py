@@ -24,7 +24,7 @@ from tpunb.control.hosts import Health, HostListener
 from tpunb.control.jobs import JobRun, find_slice
 from tpunb.control.journal import Journal
 from tpunb.control.lease import Lease
-from tpunb.control.runs import RunLog, SliceRun
+from tpunb.control.runs import RunLog, SliceRun, Spool
 from tpunb.control.scheduler import Scheduler
 from tpunb.control.task import Task
 from tpunb.control.tunnel import Tunnels
@@ -51,6 +51,7 @@ class Controller:
         self._starting: tuple[str, asyncio.Task[None]] | None = None
         self._setup_cells: list[SetupCell] = []
         self._runs: dict[str, RunLog] = {}
+        self._spool = Spool()
         self._code: dict[str, Any] = {}  # all that was synced, as the arguments of one request
         self._tunnels = Tunnels()
         self._ending = False
@@ -281,7 +282,7 @@ class Controller:
                 raise TpunbError(
                     f"The run {going.name} is still going. End it with %tpu_stop, or wait with %tpu_watch."
                 )
-            self._runs[request.id] = run = SliceRun(header, self._scheduler)
+            self._runs[request.id] = run = SliceRun(header, self._spool, self._scheduler)
             spawn(run.drive(request, session, retries, self._recover))
             await asyncio.sleep(0)  # so that it is queued before any later request
 

@@ -11,7 +11,7 @@ from tpunb.analysis.reports import error_for
 from tpunb.analysis.slices import FoundSlice, choose_slices
 from tpunb.cluster import jobs
 from tpunb.cluster.reserve import visible_slices
-from tpunb.control.runs import RunLog
+from tpunb.control.runs import RunLog, Spool
 from tpunb.records.errors import ConnectError, RemoteError
 from tpunb.records.requests import Address, Boundary, Offer, Outcome, Reply
 from tpunb.records.runs import Job
@@ -74,7 +74,7 @@ class _WorkerListener:
 
 class JobRun(RunLog):
     def __init__(self, header: dict[str, Any]) -> None:
-        super().__init__(header)
+        super().__init__(header, Spool())
         self._attempts: dict[str, _Attempt] = {}
         self.has_steps = False
         self.next_step = 0

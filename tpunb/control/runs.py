@@ -26,29 +26,47 @@ _READ_BYTES = 4 * 2**20
 Recover = Callable[[Callable[[str], None]], Awaitable[list[Request]]]
 
 
+class Spool:
+    """One file for a controller's runs, each of which ends before the next begins."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._unwritten = bytearray()  # while the disk is full
+
+    def write(self, data: bytes) -> None:
+        self.size += len(data)
+        self._unwritten += data
+        with contextlib.suppress(OSError):
+            del self._unwritten[: self._file.write(self._unwritten)]
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._file.fileno(), size, offset)
+        if len(data) < size:
+            data += self._unwritten[offset + len(data) - self._file.tell() :][: size - len(data)]
+        return data
+
+
 class RunLog:
     """All that follows the header, byte for byte as a notebook stores it, so a copy resumes from its size."""
 
-    def __init__(self, header: dict[str, Any]) -> None:
+    def __init__(self, header: dict[str, Any], spool: Spool) -> None:
         self.header, self.name = header, header["name"]
         self.journal = Journal()
         self.ended = False
         self.stop_wanted = self.interrupted = False
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._unwritten = bytearray()  # while the disk is full
+        self._spool = spool
+        self._start = self._end = spool.size
 
     def write(self, entry: dict[str, Any]) -> None:
         if not self.ended:
-            self._unwritten += encode_entry(entry)
-            with contextlib.suppress(OSError):
-                del self._unwritten[: self._file.write(self._unwritten)]
+            self._spool.write(encode_entry(entry))
+            self._end = self._spool.size
 
     def read(self, offset: int) -> tuple[bytes, bool]:
         """What follows `offset`, and whether that is the last of it."""
-        data = os.pread(self._file.fileno(), _READ_BYTES, offset)
-        if len(data) < _READ_BYTES:
-            data += self._unwritten[offset + len(data) - self._file.tell() :][:_READ_BYTES]
-        return data, self.ended and len(data) < _READ_BYTES
+        left = max(0, self._end - self._start - offset)
+        return self._spool.read(self._start + offset, min(left, _READ_BYTES)), self.ended and left <= _READ_BYTES
 
     def stop(self, force: bool | None = None) -> None:
         """Ends the loop at its next step. With `force` given, it is an interrupt."""
@@ -74,8 +92,8 @@ class RunLog:
 class SliceRun(RunLog):
     """A run on the connection's own workers."""
 
-    def __init__(self, header: dict[str, Any], scheduler: Scheduler) -> None:
-        super().__init__(header)
+    def __init__(self, header: dict[str, Any], spool: Spool, scheduler: Scheduler) -> None:
+        super().__init__(header, spool)
         self.is_recovering = False
         self._scheduler, self._world_size = scheduler, header["ranks"]
         self.task: Task | None = None

@@ -44,11 +44,12 @@ class Capture:
             os.set_blocking(fd, False)
             self._loop.add_reader(fd, read)
 
-    def close(self) -> None:
-        """Sends on whatever the worker wrote before it ended."""
+    def close(self, crash: str = "") -> None:
+        """Sends on whatever the worker wrote before it ended, and logs where it crashed."""
         for _ in range(16):  # bounded, as a process that it left behind may keep writing
             if not self._read_stdout() | self._read_stderr():
                 break
+        self._log.write(crash.encode())
         for request_id, transcript in self._open:
             self._notify("output", request_id, transcript.drain(final=True))
         self._open.clear()

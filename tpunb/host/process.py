@@ -102,7 +102,8 @@ class WorkerProcess:
 
     def _exited(self, status: int) -> None:
         self._kill_group()
-        self._capture.close()
+        self._dumps.seek(0)
+        self._capture.close("".join(self._dumps.read().partition("Fatal Python error")[1:]))
         self._dumps.close()
         self.peer.close()
         self._ended.set()

@@ -177,7 +177,7 @@ def main(settings_json: str) -> None:
     sys.argv = [""]
     if sys.platform == "linux":  # works even while native code holds the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    faulthandler.enable(2, all_threads=False)
+    faulthandler.enable(settings["dumps"], all_threads=False)  # the report of a crash has it, not the cell's output
     faulthandler.register(signal.SIGUSR2, settings["dumps"])
     signal.signal(signal.SIGINT, lambda *_: None)  # interrupts come as requests, to all hosts at once
     Worker(settings).run()

@@ -3,7 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import textwrap
 from collections.abc import Iterable, Iterator
+
+_WIDTH = 110
+
+
+def _render(error: BaseException) -> list[str]:
+    """JupyterLab would break long lines inside words. Tracebacks, indented lines and lines to copy stay as they are."""
+    name, lines = type(error).__name__, f"{type(error).__name__}: {error}".split("\n")
+    if "Traceback (most recent" not in str(error):
+        wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
+        lines = [line if line.startswith(" ") or "%tpu " in line else wrapper.fill(line) for line in lines]
+    return [f"\x1b[31m{name}\x1b[0m" + "\n".join(lines).removeprefix(name)]
 
 
 class TpunbError(Exception):
@@ -11,7 +23,7 @@ class TpunbError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows these lines instead of a traceback through tpunb's own frames.
-        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+        return _render(self)
 
 
 class ConnectError(TpunbError):
@@ -40,7 +52,7 @@ class Interrupted(KeyboardInterrupt):
     """A KeyboardInterrupt that says where the hosts stopped."""
 
     def _render_traceback_(self) -> list[str]:
-        return [f"\x1b[31mKeyboardInterrupt\x1b[0m: {self}"]
+        return _render(self)
 
 
 # Front ends and notebook runners know an interrupt by this name.

@@ -19,7 +19,8 @@ class StopButton:
         self._clicked = threading.Event()
         self.widget.on_click(lambda _: self._clicked.set())  # from front ends that send it to another thread
         kernel, key = getattr(get_ipython(), "kernel", None), self.widget.model_id.encode()
-        self._stream: Any = getattr(kernel, "shell_stream", None)
+        stream: Any = getattr(kernel, "shell_stream", None)
+        self._stream = stream
         self._deliver: Any = getattr(self._stream, "_recv_callback", None)
         self._has_reader = getattr(kernel, "shell_channel_thread", None) is not None  # from ipykernel 7
 
@@ -29,7 +30,7 @@ class StopButton:
             return self._deliver(frames)
 
         if self._deliver:
-            self._stream._recv_callback = look
+            stream._recv_callback = look
 
     def take_click(self) -> bool:
         """True once, after it was clicked."""
