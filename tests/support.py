@@ -132,8 +132,9 @@ class Kernel:
             if message["content"].get("execution_state") == "idle":
                 break
             self._apply(cell, message["msg_type"], message["content"])
-        reply = self.client.get_shell_msg(timeout=30)["content"]
-        assert (reply["status"] == "error") == fails, cell.traceback if cell.error else cell.text
+        while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != request["msg_id"]:
+            pass  # an answer to one of the start's questions
+        assert (reply["content"]["status"] == "error") == fails, cell.traceback if cell.error else cell.text
         return cell
 
     def _apply(self, cell, kind, content):

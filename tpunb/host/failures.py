@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import traceback
 from collections.abc import Iterator
 from types import FrameType, TracebackType
@@ -30,6 +31,7 @@ class Failures:
 
     def forget(self) -> None:
         self.last, self.kept = None, {}
+        gc.collect()  # frames and their exception refer to each other
 
     def describe(self, error: BaseException, activation: Activation) -> Failure:
         try:

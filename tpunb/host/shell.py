@@ -112,6 +112,8 @@ class HostShell(InteractiveShell):
             raise result.error_in_exec
 
     async def run_code(self, code: CodeType, result: Any = None, *, async_: bool = False) -> bool:
+        if code.co_name.startswith("<cell line"):  # older IPython
+            code = code.replace(co_name="<module>")
         try:
             self.before_statement(code.co_names)
             value = eval(code, self.user_global_ns, self.user_ns)

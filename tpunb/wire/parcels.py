@@ -74,7 +74,8 @@ class _Pickler(cloudpickle.Pickler):
             if value.__globals__.get("__name__") == "__main__":
                 self.globals_ref.setdefault(id(value.__globals__), _MainGlobals())
             entry: Any = linecache.cache.get(value.__code__.co_filename, ())
-            if len(entry) == 4 and entry[1] is None:
+            is_old_cell = value.__code__.co_filename in getattr(linecache, "_ipython_cache", ())  # IPython 7's
+            if len(entry) == 4 and (entry[1] is None or is_old_cell):
                 self.sources[value.__code__.co_filename] = entry[2]
         elif isinstance(value, types.CodeType) and value.co_filename != _ANONYMOUS:
             return _named, (value.replace(co_filename=_ANONYMOUS), value.co_filename)

@@ -45,6 +45,8 @@ def walk(module: Module, scope: Scope | None = None) -> Iterator[tuple[Scope, In
             callees = instruction.callees("branch_computations", "true_computation", "false_computation")
         elif opcode in ("fusion", "call", "async-start", "fusion-start", "call-start"):
             callees = instruction.callees("calls", "to_apply")
+        elif opcode == "custom-call-start":  # as for a collective that a SparseCore carries out
+            callees = instruction.callees("called_computations")
         conditional = scope.conditional or opcode == "conditional"
         for callee in filter(None, map(module.computations.get, callees)) if scope.depth < _MAX_DEPTH else ():
             yield from walk(module, Scope(callee, instruction, scope, count, conditional, scope.depth + 1))
