@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: lab lab-torch demo test test-newest-jax test-oldest test-torch bench stress
+.PHONY: lab lab-torch demo test test-quick test-newest-jax test-oldest test-torch bench stress
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tpunb needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
@@ -27,7 +27,10 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-quick:
+	$(MAKE) test PYTEST_FLAGS='$(foreach name,browser connect jobs notebooks up,--ignore tests/test_$(name).py)'
 
 # The newest JAX needs Python 3.12, and the guard rests on JAX's private names.
 NEWER_PYTHON ?= python3.12

@@ -261,6 +261,6 @@ def test_the_stop_button_works_while_the_kernel_is_busy(kernel):
             return True
 
     kernel.run("%env TPUNB_WIDGETS=1")
-    cell = kernel.run("%%tpu_train --name clicked\nfor i in tpunb.steps(None): time.sleep(0.01)", watch=click)
+    cell = kernel.run("%%tpu_train --name busy-click\nfor i in tpunb.steps(None): time.sleep(0.01)", watch=click)
     kernel.run("%env TPUNB_WIDGETS=0")
-    assert "clicked: stopped" in cell.text
+    assert "busy-click: stopped" in cell.text
