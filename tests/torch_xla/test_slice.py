@@ -98,7 +98,7 @@ def test_comms_lists_fsdps_collectives_and_changes_nothing(tpu, per_chip):
             tpu.comms("train_step(model, optimizer, batch)")
     else:
         for _ in range(2):  # before and after the optimizer has a state
-            state = "[t.detach() for t in model.parameters()], [dict(s) for s in optimizer.state.values()]"
+            state = "model, optimizer"
             before = tpu.pull(state)
             view = tpu.comms("train_step(model, optimizer, batch)")
             assert {"all-gather", "all-reduce"} <= {op.kind for op in view.ops} and not view.unread

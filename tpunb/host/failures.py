@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import traceback
 from collections.abc import Iterator
@@ -116,7 +117,9 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 def _is_plumbing(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
-    return filename.startswith(frames.PACKAGE) or "/IPython/" in filename or filename == "<string>"
+    return (
+        filename.startswith(frames.PACKAGE) or "/IPython/" in filename or filename in ("<string>", contextlib.__file__)
+    )
 
 
 def _without_plumbing(entry: TracebackType | None) -> TracebackType | None:

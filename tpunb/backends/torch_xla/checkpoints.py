@@ -106,7 +106,7 @@ class DistributedStore:
         copies = {name: tensor.clone() for name, tensor in found.items() if not tensor.is_xla}
         on_device = {name: tensor for name, tensor in found.items() if tensor.is_xla}
         if world.per_chip:
-            planner = states.PartSavePlanner(dedup_save_to_lowest_rank=True)
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
             copies |= {name: states.on_host(tensor) for name, tensor in on_device.items()}
         else:
             planner = xc.SPMDSavePlanner()
@@ -176,7 +176,7 @@ class DistributedStore:
             raise TpunbError(f"{place.url} has format version {version}, and this tpunb reads {VERSION}. Upgrade it.")
 
         def load(targets: dict[str, Any]) -> dict[str, Any]:
-            planner = states.PartLoadPlanner() if world.per_chip else xc.SPMDLoadPlanner()
+            planner = dcp.DefaultLoadPlanner() if world.per_chip else xc.SPMDLoadPlanner()
             with warnings.catch_warnings(action="ignore"):  # each rank reads its own parts, so it needs no group
                 dcp.load(targets, storage_reader=FsspecReader(place.url), planner=planner, no_dist=True)
             return targets

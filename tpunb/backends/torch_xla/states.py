@@ -10,7 +10,6 @@ import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
@@ -25,42 +24,32 @@ class Mismatch(Exception):
     pass
 
 
-class _Part:
-    """This rank's rows of a parameter that FSDP v1 has padded and split, as torch's planners take them."""
+class _Part(torch.Tensor):
+    """This rank's rows of a parameter that FSDP v1 has padded and split. torch's planners take only tensors."""
+
+    def __new__(cls, shard: Any) -> Any:
+        return torch.empty(0).as_subclass(cls)
 
     def __init__(self, shard: Any) -> None:
         self.padded = shard.detach().cpu()
         self._size = torch.Size(shard._orig_size if shard.ndim > 1 else [math.prod(shard._orig_size)])
         start = min(world.rank * len(shard), self._size[0])
-        self.rows = self.padded[: self._size[0] - start]
-        self._chunk = ChunkStorageMetadata(torch.Size([start, *[0] * (shard.ndim - 1)]), self.rows.size())
+        self._rows = self.padded[: self._size[0] - start]
+        self._chunk = ChunkStorageMetadata(torch.Size([start, *[0] * (shard.ndim - 1)]), self._rows.size())
 
     def size(self) -> Any:
         return self._size
 
     def __create_write_items__(self, name: str, _: Any) -> list[Any]:
-        data = TensorWriteData(self._chunk, TensorProperties.create_from_tensor(self.rows), self._size)
+        data = TensorWriteData(self._chunk, TensorProperties.create_from_tensor(self._rows), self._size)
         item = WriteItem(MetadataIndex(name, self._chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-        return [item] * bool(len(self.rows))
+        return [item] * bool(len(self._rows))
 
     def __create_chunk_list__(self) -> list[Any]:
-        return [self._chunk] * bool(len(self.rows))
+        return [self._chunk] * bool(len(self._rows))
 
     def __get_tensor_shard__(self, index: Any) -> Any:
-        """torch looks for this method, but calls it only on tensors: hence the planners below."""
-        return self.rows
-
-
-class PartSavePlanner(DefaultSavePlanner):
-    def lookup_object(self, index: Any) -> Any:
-        item = self.state_dict[index.fqn]
-        return item.rows if isinstance(item, _Part) else super().lookup_object(index)
-
-
-class PartLoadPlanner(DefaultLoadPlanner):
-    def lookup_tensor(self, index: Any) -> Any:
-        item = self.state_dict[index.fqn]
-        return item.rows if isinstance(item, _Part) else super().lookup_tensor(index)
+        return self._rows
 
 
 def on_host(tensor: Any) -> Any:
