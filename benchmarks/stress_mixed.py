@@ -38,7 +38,8 @@ def processes(tpu):
 def usage(tpu, cluster):
     found = {("Ray's directory", "MiB"): sum(f.lstat().st_size for f in cluster.directory.rglob("*")) / 2**20}
     for name, process in processes(tpu).items():
-        values = process.memory_info().rss / 2**20, process.num_fds(), process.num_threads()
+        memory = process.memory_info()  # pages of files come and go with the machine's cache
+        values = (memory.rss - memory.shared) / 2**20, process.num_fds(), process.num_threads()
         found |= {(name, unit): value for unit, value in zip(ALLOWED_GROWTH, values)}
     return found
 

@@ -71,7 +71,11 @@ class Agreement:
         if len(offers) == len(members):
             del self.rounds[offer.group]
             self.progress += 1
-            answers.append((members, self._conclude(offer.kind, members, offers)))
+            answer = self._conclude(offer.kind, members, offers)
+            if offer.kind == "collect":  # only the first gets the payloads
+                head, *rest = members
+                return [*answers, ((head,), answer), (rest, answer._replace(payload=[]))]
+            answers.append((members, answer))
         return answers
 
     def _conclude(self, kind: str, members: Collection[int], offers: dict[int, Offer]) -> Answer:
@@ -81,8 +85,8 @@ class Agreement:
                 self.interrupting = False
                 return Answer("stop")
             payload = tuple(self.at_boundary(any(offer.payload for offer in offers.values())))
-        elif kind == "gather":
-            payload = [offers[member].payload for member in members]
+        elif kind in ("gather", "collect"):
+            payload = [given for member in members if (given := offers[member].payload) is not None]
         elif kind == "tally":
             payload = {}
             for member in members:

@@ -78,7 +78,7 @@ class Safety(enum.IntEnum):
 class Offer(NamedTuple):
     """What a rank is about to do, and waits to have agreed."""
 
-    kind: str  # "launch", "step", "gather", "tally", or "pause" at a place where it could stop
+    kind: str  # "launch", "step", "gather", "collect", "tally", or "pause" at a place where it could stop
     group: Group  # the ranks that must agree
     identity: Any
     site: Site

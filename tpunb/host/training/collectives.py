@@ -28,9 +28,9 @@ def tally(what: str, value: Hashable) -> dict[Any, int]:
     return _meet("tally", what, value)
 
 
-def _gather(what: str, value: Any, gives: bool = True) -> list[Any]:
-    parcels = _meet("gather", what, pack(value, f"the argument of {what}").copy() if gives else None)
-    return [unpack(parcel, f"the result of {what}") for parcel in parcels if parcel]
+def _gather(what: str, value: Any, gives: bool = True, kind: str = "gather") -> list[Any]:
+    parcels = _meet(kind, what, pack(value, f"the argument of {what}").copy() if gives else None)
+    return [unpack(parcel, f"the result of {what}") for parcel in parcels]
 
 
 class Peers:
@@ -92,20 +92,21 @@ def reduce(value: Any, op: str = "sum") -> Any:
         if leaves[path].dtype.kind in "OSUMm":
             raise TpunbError(f"reduce(): value{path} is a {type(leaf).__name__}. Give numbers, or use all_gather().")
 
-    _flush_together(f"reduce({op})")
-    backend.map_leaves(collect, value)
-    everyone = _gather(f"reduce({op})", leaves)
-    shapes = [{path: leaf.shape for path, leaf in theirs.items()} for theirs in everyone]
-    if odd := [rank for rank, theirs in enumerate(shapes) if theirs != shapes[0]]:
-        raise TpunbError(
-            f"reduce() needs one structure, but rank 0 gave {shapes[0]} and rank {odd[0]} {shapes[odd[0]]}."
-        )
-
-    def combine(path: str, leaf: Any) -> Any:
-        stacked = np.stack([theirs[path] for theirs in everyone])
+    def combine(parts: list[np.ndarray]) -> Any:
+        stacked = np.stack(parts)
         narrow = stacked.dtype.itemsize < 4 and "float" in stacked.dtype.name  # too coarse to add up in
         result = _REDUCTIONS[op](stacked.astype(np.float32) if narrow else stacked, axis=0)
-        result = result.astype(stacked.dtype) if narrow else result
-        return result.item() if type(leaf) in (bool, int, float, complex) else result
+        return result.astype(stacked.dtype) if narrow else result
 
-    return backend.map_leaves(combine, value)
+    _flush_together(what := f"reduce({op})")
+    backend.map_leaves(collect, value)
+    if len(shapes := tally(what, tuple(sorted((path, leaf.shape) for path, leaf in leaves.items())))) > 1:
+        (ours, _), (theirs, rank), *_ = shapes.items()
+        raise TpunbError(f"reduce() needs one structure, but rank 0 gave {dict(ours)} and rank {rank} {dict(theirs)}.")
+    # Rank 0 alone gets every value, or the traffic would grow with the square of the ranks.
+    everyone = _gather(what, leaves, kind="collect")
+    combined = {path: combine([given[path] for given in everyone]) for path in leaves} if everyone else None
+    results = Peers(what).broadcast(combined)
+    return backend.map_leaves(
+        lambda path, leaf: results[path].item() if type(leaf) in (bool, int, float, complex) else results[path], value
+    )
