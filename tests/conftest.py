@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -13,6 +14,8 @@ from tests.support import PRELUDE, Kernel
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="12", TPU_SKIP_MDS_QUERY="1")
 for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
     os.environ.pop(name, None)
+# A suite started in the background inherits an ignored SIGINT, and so would the processes that it interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
