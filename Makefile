@@ -34,16 +34,23 @@ test-quick:
 
 # The newest JAX needs Python 3.12, and the guard rests on JAX's private names.
 NEWER_PYTHON ?= python3.12
-test-newest-jax:
+.venv-newest/.ready: pyproject.toml
 	test -x .venv-newest/bin/python || $(NEWER_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade -e '.[train,tpu,test]' jax
+	touch $@
+
+test-newest-jax: .venv-newest/.ready
+	.venv-newest/bin/python -m pip install --quiet --upgrade 'jax[tpu]'
 	.venv-newest/bin/pytest tests/test_guard.py tests/test_interrupts.py tests/test_hlo.py tests/test_collectives.py
 
 # The floors in pyproject.toml. IPython, ipykernel and ipywidgets are those that Colab has.
-test-oldest:
+.venv-oldest/.ready: pyproject.toml
 	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet -e '.[test]' flax 'ray==2.52.0' 'jax==0.10.0' \
 		'ipython==7.34.0' 'ipykernel==6.17.1' 'ipywidgets==7.7.1' 'matplotlib==3.8.4' 'numpy==2.0.2'
+	touch $@
+
+test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest tests/test_cells.py tests/test_guard.py tests/test_seeing.py tests/test_transfer.py
 
 # torch_xla and current JAX need different versions of libtpu, and so an environment each.
