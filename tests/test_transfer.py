@@ -65,6 +65,12 @@ def test_an_unpicklable_value_is_refused_by_name(tpu):
         tpu.pull("[x, (i for i in [])]")
 
 
+def test_a_value_that_cant_be_rebuilt_is_refused_by_name(tpu):
+    tpu.run("class Odd:\n    def __reduce__(self): return int, ('seven',)\nodd = Odd()")
+    with pytest.raises(tpunb.TpunbError, match="Can't receive `odd`.*ValueError.*'seven'.*plain data"):
+        tpu.pull("odd")
+
+
 def test_a_pull_past_the_limit_is_refused_by_name(tpu):
     tpu.run("wide = put(np.ones((1024, 1024), np.float32), 'data')")
     with pytest.raises(tpunb.RemoteError, match=r"`wide` is 4 MiB, over the limit of 1 MiB.*--max-bytes"):

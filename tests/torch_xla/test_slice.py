@@ -97,6 +97,7 @@ def test_comms_lists_fsdps_collectives_and_changes_nothing(tpu, per_chip):
         with pytest.raises(tpunb.TpunbError, match="go over gloo"):
             tpu.comms("train_step(model, optimizer, batch)")
     else:
+        assert tpu.pull("optimizer") == {}
         for _ in range(2):  # before and after the optimizer has a state
             state = "model, optimizer"
             before = tpu.pull(state)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import pickle
+import secrets
 import zlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -72,11 +73,10 @@ async def start_workers(fleet: Fleet, on_all: OnAll) -> SliceInfo:
         m: (m.slice * kind.hosts + int(greetings[m]["process_id"] or m.worker_id)) * per_node + m.local for m in members
     }
     first = min(ids, key=ids.__getitem__)
+    coordinator, start_id = (first.ip, greetings[first]["port"]), secrets.token_hex(16)
 
     def join(member: Member) -> Awaitable[Any]:
-        seat = Seat(
-            member.ip, (first.ip, greetings[first]["port"]), ids[member], count, member.local, wanted.per_chip, kind
-        )
+        seat = Seat(member.ip, coordinator, ids[member], count, member.local, wanted.per_chip, kind, start_id)
         return member.agent.call("ask", "join", seat, fleet.secret)
 
     joined = await on_all(f"Starting {wanted.backend} on all hosts", join)

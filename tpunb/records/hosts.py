@@ -45,6 +45,7 @@ class Seat:
     local: int
     per_chip: bool
     type: SliceType
+    start_id: str  # random, and the same for the processes that start together
 
 
 @dataclass(frozen=True)

@@ -154,3 +154,10 @@ def unpack(parcel: Parcel, name: str) -> Any:
             f"Can't receive {name}: it needs the module {error.name!r}, which the receiving side lacks. "
             "Install it there, or send plain data."
         ) from None
+    except TpunbError:
+        raise
+    except Exception as error:
+        raise TpunbError(
+            f"Can't receive {name}: rebuilding it raised {type(error).__name__}: {error}. "
+            "Send plain data, such as the arrays that it holds."
+        ) from error

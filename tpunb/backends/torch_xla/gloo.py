@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import datetime
 import functools
+import ipaddress
 import os
 import socket
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,19 +36,29 @@ _OF_TORCH = (
     *("all_reduce", "all_reduce_coalesced", "all_gather", "all_gather_into_tensor", "all_to_all", "all_to_all_single"),
     *("broadcast", "reduce", "reduce_scatter", "reduce_scatter_tensor", "gather", "scatter", "send", "recv"),
 )
+_PATIENCE = datetime.timedelta(days=1)  # tpunb says who waits for whom
 Groups = list[list[int]] | None
+
+
+def _join(store: Any, seat: Seat) -> Any:
+    settings = dist.ProcessGroupGloo._Options()
+    settings._devices, settings._timeout = [dist.ProcessGroupGloo.create_device(hostname=seat.ip)], _PATIENCE
+    return dist.ProcessGroupGloo(store, seat.process_id, seat.count, settings)
 
 
 def _connect(seat: Seat) -> Any:
     host, port = seat.coordinator
-    patience, options = datetime.timedelta(days=1), {}  # tpunb says who waits for whom
+    if ipaddress.ip_address(host).is_loopback:  # a TCPStore would ask the name server what 127.0.0.1 is called
+        path = Path(tempfile.gettempdir(), f"tpunb-gloo-{seat.start_id}")
+        (store := dist.FileStore(str(path))).set_timeout(_PATIENCE)
+        (group := _join(store, seat)).barrier().wait()
+        path.unlink(missing_ok=True)
+        return group
+    options = {}
     if seat.process_id == 0:  # left to itself, the store would listen on every interface
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         options["master_listen_fd"] = listener.detach()
-    store = dist.TCPStore(host, port, seat.count, seat.process_id == 0, patience, **options)
-    settings = dist.ProcessGroupGloo._Options()
-    settings._devices, settings._timeout = [dist.ProcessGroupGloo.create_device(hostname=seat.ip)], patience
-    return dist.ProcessGroupGloo(store, seat.process_id, seat.count, settings)
+    return _join(dist.TCPStore(host, port, seat.count, seat.process_id == 0, _PATIENCE, **options), seat)
 
 
 class _Collectives:
