@@ -23,7 +23,6 @@ OFFLINE = {
     "TPU_WORKER_ID": "0",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
-    "TPU_LOG_DIR": "disabled",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # so that it neither needs nor takes the lock of a live runtime
     "JAX_ENABLE_COMPILATION_CACHE": "false",
 }
@@ -54,6 +53,7 @@ class Scratch:
         (self._path / "stage").write_text("starting")
         own = ("TPU_", "MEGASCALE_", "JAX_COORDINATOR_")
         env = {name: value for name, value in os.environ.items() if not name.startswith(own)} | OFFLINE
+        env["TPU_LOG_DIR"] = str(self._path)  # or libtpu leaves its logs in /tmp
         with (self._path / "log").open("wb") as log:
             command = module_command("tpunb.host.planner", str(self._path))
             # It ends when its standard input does, so also when this process is killed.
