@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from tests.support import wait_until
+
 
 def test_shared_text_appears_once_and_the_rest_in_host_order(kernel):
     cell = kernel.run(
@@ -129,6 +131,7 @@ def test_completion_of_remote_names(kernel):
         ("sys.exit(2)", "SystemExit: 2"),
         ("exit()", "SystemExit"),
         ("1 +", "SyntaxError"),
+        ("%tpu_sharding x", "work in the notebook"),
     ],
 )
 def test_what_would_hang_or_kill_a_host_only_fails_the_cell(kernel, code, expected):
@@ -264,3 +267,14 @@ def test_the_stop_button_works_while_the_kernel_is_busy(kernel):
     cell = kernel.run("%%tpu_train --name busy-click\nfor i in tpunb.steps(None): time.sleep(0.01)", watch=click)
     kernel.run("%env TPUNB_WIDGETS=0")
     assert "busy-click: stopped" in cell.text
+
+
+def test_a_flag_after_the_expression_is_explained(kernel):
+    cell = kernel.run("%tpu_pull x --host 1", fails=True)
+    assert "Flags go before it" in (cell.traceback if cell.error else cell.text)
+
+
+def test_the_next_cell_tells_of_a_background_run_that_failed(kernel):
+    kernel.run("%%tpu_train --background --name doomed\n1 / 0")
+    wait_until(lambda: "The run doomed has failed" in kernel.run("pass").text)
+    assert not kernel.run("pass").text

@@ -180,3 +180,8 @@ def test_a_handle_to_a_pytree(tpu):
     assert tpu.eval("again is x") == [True] * 4
     with pytest.raises(tpunb.TpunbError, match="There is no .*'b'"):
         tree["b"]
+
+
+def test_keys_and_counts_stay_out_of_a_trees_overall_statistics(tpu):
+    view = tpu.inspect("{'w': x, 'key': jax.random.key(2**30), 'count': put(np.int32(1000))}")
+    assert (view.stats.max, view.stats.mean) == pytest.approx((63, 31.5)) and "Floating-point arrays" in view.text()

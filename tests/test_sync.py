@@ -48,6 +48,19 @@ def test_an_edit_reaches_old_objects_and_compiled_code_and_spares_the_weights(tp
     assert tpu.eval("scale(1), __import__('pkgutil').get_data('pkg', 'a.txt')") == [(8, b"data")] * 4
 
 
+@pytest.mark.parametrize("base", ["Enum", "IntEnum", "Flag"])
+def test_enum_values_still_match_after_an_edit(tpu, project, base):
+    text = f"import enum\nclass Act(enum.{base}):\n    RELU = 1\n    GELU = 2\n    name = 8\n{{}}\nTABLE = {{{{Act.RELU: 'relu'}}}}\n"
+    module = f"acts_{base}"
+    write(project, {f"{module}.py": text.format("")})
+    tpu.run(f"import {module} as acts\nheld = acts.Act.RELU, acts.Act.name, acts.Act({3 if base == 'Flag' else 2})")
+    for edit in ("    TANH = 4", "1 / 0", "    def twice(self): return 2 * self.value"):
+        write(project, {f"{module}.py": text.format(edit)})
+        check = "[(old is acts.Act(old.value), type(old) is acts.Act) for old in held], held[1] is acts.Act.name, acts.TABLE[held[0]]"
+        assert tpu.eval(check) == [([(True, True)] * 3, True, "relu")] * 4
+    assert tpu.pull("held[1].twice()") == 16
+
+
 def test_an_import_cycle_gets_new_values(tpu, project):
     files = {"__init__": "from .config import RATE\nfrom . import user", "user": "from ring import RATE"}
     write(project, {f"ring/{name}.py": text for name, text in (files | {"config": "RATE = 1"}).items()})

@@ -130,7 +130,7 @@ def test_cells_run_between_two_steps_of_a_background_run(tpu):
     with pytest.raises(tpunb.TpunbError, match="still going"):
         tpu.train("pass")
     assert tpu.inspect("w").stats.std == 0 and tpu.status().running[0][0] == f"the run {run.name}"
-    tpu.run("rate, changed = 0.0, done")
+    tpu.run("tpunb.report(loss=-1); rate, changed = 0.0, done")
     wait_until(lambda: tpu.pull("done > changed + 3"))
     assert run.stop().state == "stopped"
     ((done, changed),) = set(tpu.eval("done, changed"))
@@ -164,6 +164,7 @@ tree = {"n": host, "a": [np.array([host, -host], np.float32), jnp.bfloat16(host)
 reduced = {op: tpunb.reduce(tree, op) for op in ("sum", "mean", "avg", "min", "max")}
 """)
     assert tpu.eval("sent, gathered") == [(42, [{"host": host} for host in range(4)])] * 4
+    assert tpu.eval("tpunb.reduce(2**62 + host)") == [2**64 + 6] * 4
     hosts = np.arange(4)
     for reduced in tpu.eval("reduced"):
         for op, got in reduced.items():
@@ -179,6 +180,8 @@ reduced = {op: tpunb.reduce(tree, op) for op in ("sum", "mean", "avg", "min", "m
         ("tpunb.broadcast(1, src=host % 2)", tpunb.DivergenceError, "src=1"),
         ("tpunb.reduce(np.ones(1 + host))", tpunb.RemoteError, "needs one structure"),
         ("tpunb.reduce(1, 'median')", tpunb.RemoteError, "no reduction 'median'"),
+        ("tpunb.reduce(np.ma.array([1, 2], mask=[0, 1]))", tpunb.RemoteError, "of type MaskedArray"),
+        ("import pandas; tpunb.reduce({'s': pandas.Series([1])})", tpunb.RemoteError, r"value\['s'\], of type Series"),
         ("tpunb.reduce(x)", tpunb.RemoteError, "already global"),
     ],
 )
@@ -199,6 +202,11 @@ assert all(leaf.sharding == target for leaf in jax.tree.leaves(batches))
     assert [batch["ids"].tolist() for batch in tpu.pull("batches")] == [
         list(range(100 * n, 100 * n + 4 * rows)) for n in range(3)
     ]
+
+
+def test_a_leaf_with_too_few_dimensions_is_named(tpu):
+    with pytest.raises(tpunb.RemoteError, match=r"batch\['y'\] has the shape \[4\].*pytree of shardings"):
+        tpu.run("next(tpunb.shard_batches([{'x': np.ones((4, 4)), 'y': np.ones(4)}], x.sharding))")
 
 
 def test_uneven_hosts_stop_together(tpu, capsys):

@@ -105,6 +105,26 @@ def test_bad_input(tpu, act, message):
         act(tpu)
 
 
+def test_a_class_that_every_host_defined_is_one_class(tpu):
+    for members in ("A B", "B A C"):  # a new definition is another class
+        tpu.run(f"""
+import collections, enum
+Mode, Pair = enum.Enum("Mode", {members!r}), collections.namedtuple("Pair", "a b")
+class Outer:
+    class Inner:
+        def where(self): return host
+same = tpunb.broadcast(Mode.B) is Mode.B
+total = jax.tree.map(lambda *parts: sum(parts), *tpunb.all_gather(Pair(1, host)))
+""")
+        assert tpu.eval("same, tuple(total)") == [(True, (4, 6))] * 4
+        mode, inner = tpu.pull("Mode.B, Outer.Inner()")
+        assert mode.value == members.split().index("B") + 1
+        tpu.push({"mode": mode, "inner": inner})
+        assert tpu.eval("mode is Mode.B, type(inner) is Outer.Inner, inner.where()") == [
+            (True, True, n) for n in range(4)
+        ]
+
+
 def test_a_class_that_comes_home_keeps_its_methods(tpu):
     class Local:
         def method(self):

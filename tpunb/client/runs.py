@@ -5,8 +5,10 @@ from __future__ import annotations
 import difflib
 import weakref
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
-from tpunb.client import store
+from tpunb.client import frontend, store
 from tpunb.client.run import Run
 from tpunb.client.session import Session
 from tpunb.records.errors import TpunbError
@@ -14,6 +16,16 @@ from tpunb.views.runs import RunsView
 
 # By id: those that this process is keeping up to date. A run that has ended must not keep its result on the devices.
 live: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
+# By id, the paths and headers of those in the background, where nobody would see them fail.
+unattended: dict[str, tuple[Path, dict[str, Any]]] = {}
+
+
+def announce_failures() -> None:
+    for key, (path, header) in list(unattended.items()):
+        if not (run := live.get(key) or Run(path, header))._session:
+            del unattended[key]
+            if path.exists() and run.state == "failed":
+                frontend.write("stderr", f"The run {run.name} has failed. %tpu_watch {run.name} shows why.\n")
 
 
 def follow(run: Run, session: Session) -> None:

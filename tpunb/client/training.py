@@ -120,6 +120,7 @@ def begin(session: Session, path: Any, header: dict[str, Any], *call: Any) -> Ru
 
 def attend(session: Session, run: Run, background: bool, output: LiveOutput | None) -> tuple[Outcome, bool]:
     if background:
+        runs.unattended[run._id] = run.path, run._history.header
         frontend.write(
             "stdout", f"{run.name} is running in the background. %tpu_watch shows it, and %tpu_stop ends it.\n"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ class Activation:
     step_seconds: float = 0.0
     loop_was_stopped: bool = False
     warned: bool = False  # that its reports go nowhere
+    classes: Counter[str] = field(default_factory=Counter)  # how many it has defined under each name
     checkpoints: list[Any] = field(default_factory=list)
 
     def finish(self) -> None:

@@ -29,6 +29,15 @@ class Runtime:
         """Runs the next request that is waiting."""
         raise NotImplementedError
 
+    def share_classes(self, activation: Activation) -> None:
+        """Has the classes that its cell has defined so far count as the same on all hosts."""
+
+    @property
+    def own_recorder(self) -> Recorder | None:
+        """None in a cell that runs between two steps, which is no part of the run."""
+        activation = self.guard.activation
+        return self.recorder if activation is None or activation.request.is_run else None
+
     def own_thread(self, call: str) -> Activation:
         if (activation := self.guard.activation) is None:
             raise TpunbError(f"tpunb.{call} waits for the other hosts, so call it on the cell's own thread.")
@@ -36,10 +45,10 @@ class Runtime:
 
     def note(self, text: str) -> None:
         """Tells the user something that all hosts know."""
-        if self.recorder is None:
+        if (recorder := self.own_recorder) is None:
             print(text)
         elif self.rank == 0:
-            self.recorder.write({"type": "note", "text": text})
+            recorder.write({"type": "note", "text": text})
 
 
 runtime: Runtime | None = None

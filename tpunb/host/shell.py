@@ -13,6 +13,7 @@ import inspect
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,6 +31,7 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from tpunb.records.errors import TpunbError
 from tpunb.records.output import Display
 
 
@@ -101,6 +103,8 @@ class HostShell(InteractiveShell):
 
     def run(self, code: str, filename: str, intercept: Callable[[Any], bool] = lambda value: False) -> None:
         """Runs a cell, and raises what it raised. `intercept` may take over showing its last expression."""
+        for name in re.findall(r"%(tpu_\w+)", code):
+            self.register_magic_function(_notebook_only, magic_name=name)
         outer, self.cell, self.compile.next_name = self.cell, (code, intercept), filename
         try:
             result = self.run_cell(code)
@@ -165,6 +169,10 @@ def _run_async(coroutine: Coroutine[Any, Any, Any], runner: asyncio.Runner = asy
         result = loop.run_until_complete(task)
         result.error_in_exec = interrupt
         return result
+
+
+def _notebook_only(line: str) -> NoReturn:
+    raise TpunbError("The %tpu_ magics work in the notebook, not on the hosts. Move this one to a cell without %%tpu.")
 
 
 def _no_keyboard(*args: Any, **kwargs: Any) -> NoReturn:

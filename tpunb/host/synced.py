@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tpunb.host.enums import members_kept
 from tpunb.host.frames import is_user_file
 
 
@@ -104,7 +105,8 @@ class SyncedCode:
         name, before = module.__name__, dict(vars(module))
         try:
             # It also gives the new code to functions, classes and instances that came from the old.
-            superreload(module, importlib.reload, self._earlier.setdefault(name, {}))
+            with members_kept(module):
+                superreload(module, importlib.reload, self._earlier.setdefault(name, {}))
         except Exception as error:
             vars(module).update(before)
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from typing import TYPE_CHECKING, Any
 
 from tpunb.host.failures import MissingName
@@ -19,7 +20,8 @@ def parse_expression(request: Request, expr: str) -> ast.Expression:
     try:
         return ast.parse(expr.strip(), request.filename, "eval")
     except SyntaxError as error:
-        raise TpunbError(f"`{expr}` is not a Python expression: {error.msg}.") from None
+        hint = " Flags go before it." if re.search(r"\s--[a-z]", expr) else ""
+        raise TpunbError(f"`{expr}` is not a Python expression: {error.msg}.{hint}") from None
 
 
 def evaluate(worker: Worker, request: Request, expr: str | ast.expr) -> Any:

@@ -32,6 +32,7 @@ from tpunb.records.hosts import Device, Naming, Seat, SliceInfo
 from tpunb.records.requests import Address, Reply, Request, Stack
 from tpunb.wire.depot import Depot
 from tpunb.wire.link import Link
+from tpunb.wire.parcels import share_classes
 from tpunb.wire.peer import portable
 
 _PR_SET_PDEATHSIG = 1
@@ -59,6 +60,9 @@ class Worker(context.Runtime):
     def is_between_steps(self) -> bool:
         return self.recorder is not None
 
+    def share_classes(self, activation: Activation) -> None:
+        share_classes(self.shell.user_ns, activation.request.id, activation.classes)
+
     def run(self) -> None:
         threading.Thread(target=self._listen, name="tpunb-inbox", daemon=True).start()
         for _ in ("greet", "join", "adopt"):  # the framework starts on the main thread
@@ -71,7 +75,8 @@ class Worker(context.Runtime):
         """Runs the inbox's next request. `steps()` also calls this, between two steps."""
         activation: Activation = self._inbox.get()
         request, interrupts = activation.request, self.guard.interrupts
-        outer = interrupts.activation
+        if outer := interrupts.activation:
+            self.share_classes(outer)
         self.pipe.send("begin", request.id, request.op in SHOW_OUTPUT)
         interrupts.switch(activation)
         try:
@@ -83,6 +88,7 @@ class Worker(context.Runtime):
                     activation.finish()
             finally:
                 activation.interruptible = False
+                self.share_classes(activation)
         except BaseException as error:
             reply = Reply(failure=self.failures.describe(error, activation))
         del self._activations[request.id]

@@ -1,8 +1,9 @@
-"""What tpunb adds to the notebook's shell: automatic mode, and completion of remote names."""
+"""What tpunb adds to the notebook's shell: automatic mode, completion of remote names, and news of failed runs."""
 
 from __future__ import annotations
 
 import re
+import sys
 import traceback
 from typing import Any
 
@@ -38,6 +39,8 @@ class Hooks:
 
     def _enter(self, info: Any) -> None:
         self._depth += 1
+        if runs := sys.modules.get("tpunb.client.runs"):  # without it there is no run, and it is slow to import
+            runs.announce_failures()
 
     def _leave(self, result: Any) -> None:
         self._depth = max(0, self._depth - 1)

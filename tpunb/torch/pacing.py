@@ -30,7 +30,7 @@ class Pacer:
 
 
 def report_numbers(values: Mapping[str, Any], step: int) -> None:
-    if recorder := require_runtime("report()").recorder:
+    if recorder := require_runtime("report()").own_recorder:
         numbers = {
             name: value
             for name, value in values.items()

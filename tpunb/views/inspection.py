@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -141,13 +142,16 @@ def _limited(problems: list[str]) -> list[str]:
 
 
 class TreeInspectionView(ExplorableView):
-    """`.leaves` maps paths to the arrays' views, and `.stats` covers them all."""
+    """`.leaves` maps paths to the arrays' views, and `.stats` covers the floating-point ones, or else all."""
 
     info: SliceInfo
 
     def __init__(self, info: SliceInfo, name: str, leaves: dict[str, InspectionView]) -> None:
         self.info, self.name, self.leaves = info, name, leaves
-        self.stats = sum((leaf.stats for leaf in leaves.values()), Stats())
+        # Step counts and PRNG keys would swamp the weights.
+        counted = [leaf for leaf in leaves.values() if re.search("float|complex", leaf.layout.dtype)] or leaves.values()
+        self.stats = sum((leaf.stats for leaf in counted), Stats())
+        self._overall = ("Floating-point arrays: " if len(counted) < len(leaves) else "") + f"{_sentence(self.stats)}."
         self._problems = {path: found for path, leaf in leaves.items() if (found := leaf.problems())}
         self.leaf: str = next(iter(self._problems), NOTHING)
         self.device: int | str = NOTHING
@@ -168,10 +172,10 @@ class TreeInspectionView(ExplorableView):
         return [problem for found in self._problems.values() for problem in found]
 
     def body_text(self) -> str:
-        return "\n".join([f"{_sentence(self.stats)}.", *_limited(self.problems()), self._table().text()])
+        return "\n".join([self._overall, *_limited(self.problems()), self._table().text()])
 
     def body_html(self) -> Sequence[object]:
-        parts: list[object] = [line(f"{_sentence(self.stats)}.")]
+        parts: list[object] = [line(self._overall)]
         parts += [callout(problem, colour=_ALARM) for problem in _limited(self.problems())]
         parts.append(fold("By array", self._table().html(1000), is_open=len(self.leaves) <= 24))
         if self.leaf or self.device != NOTHING:

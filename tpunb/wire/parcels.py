@@ -9,7 +9,8 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,20 @@ def _fill_class(fill: Callable[[type, Any], Any], cls: type, state: Any) -> None
     if cls not in _own_classes:
         _received_classes.add(cls)
         fill(cls, state)
+
+
+def share_classes(namespace: Mapping[str, Any], request_id: str, seen: Counter[str]) -> None:
+    """Gives the classes that a request has defined the ids that their twins get on the other hosts.
+
+    cloudpickle's own ids are random, so an instance from another host would arrive as one of a copy of its class.
+    """
+    for cls in [value for value in list(namespace.values()) if issubclass(type(value), type)]:
+        is_a_cells = getattr(cls, "__module__", None) == "__main__" and isinstance(cls, Hashable)
+        if is_a_cells and cls not in _own_classes and cls not in _received_classes:
+            seen[name := cls.__qualname__] += 1
+            _own_classes.add(cls)
+            cloudpickle.cloudpickle._lookup_class_or_track(f"{request_id}/{name}/{seen[name]}", cls)
+            share_classes(vars(cls), request_id, seen)
 
 
 class _Pickler(cloudpickle.Pickler):

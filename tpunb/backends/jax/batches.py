@@ -35,6 +35,11 @@ def _stage(path: Any, leaf: Any, target: Sharding) -> jax.Array:
     name, local = f"batch{jax.tree_util.keystr(path)}", np.asarray(leaf)
     if not local.ndim or local.dtype.kind in "OSUMm":
         raise TpunbError(f"{name} is {local.dtype}{list(local.shape)}. Every leaf of a batch must be rows of numbers.")
+    if isinstance(target, NamedSharding) and len(target.spec) > local.ndim:
+        raise TpunbError(
+            f"{name} has the shape {list(local.shape)}, too few dimensions for {target.spec}. "
+            "Give a pytree of shardings, with one for each leaf."
+        )
     rows, hosts = local.shape[0], jax.process_count()
     shape = (rows * hosts, *local.shape[1:])
     try:

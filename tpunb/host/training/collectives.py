@@ -29,6 +29,7 @@ def tally(what: str, value: Hashable) -> dict[Any, int]:
 
 
 def _gather(what: str, value: Any, gives: bool = True, kind: str = "gather") -> list[Any]:
+    (runtime := require_runtime(what)).share_classes(runtime.own_thread(what))
     parcels = _meet(kind, what, pack(value, f"the argument of {what}").copy() if gives else None)
     return [unpack(parcel, f"the result of {what}") for parcel in parcels]
 
@@ -89,11 +90,17 @@ def reduce(value: Any, op: str = "sum") -> Any:
                 f"reduce(): value{path} spans hosts, so it is already global. Reduce it with the framework."
             )
         leaves[path] = backend.to_numpy(leaf)
-        if leaves[path].dtype.kind in "OSUMm":
-            raise TpunbError(f"reduce(): value{path} is a {type(leaf).__name__}. Give numbers, or use all_gather().")
+        # As a plain array, it would lose its mask or its labels.
+        if leaves[path].dtype.kind in "OSUMm" or isinstance(leaf, np.ma.MaskedArray) or hasattr(leaf, "iloc"):
+            raise TpunbError(
+                f"reduce() can't combine value{path}, of type {type(leaf).__name__}. "
+                "Give numbers of up to 64 bits or plain arrays, or use all_gather()."
+            )
 
     def combine(parts: list[np.ndarray]) -> Any:
         stacked = np.stack(parts)
+        if op == "sum" and stacked.ndim == 1 and stacked.dtype == np.int64:  # Python's ints don't wrap around
+            return np.asarray(sum(stacked.tolist()))[()]
         narrow = stacked.dtype.itemsize < 4 and "float" in stacked.dtype.name  # too coarse to add up in
         result = _REDUCTIONS[op](stacked.astype(np.float32) if narrow else stacked, axis=0)
         return result.astype(stacked.dtype) if narrow else result
@@ -107,6 +114,8 @@ def reduce(value: Any, op: str = "sum") -> Any:
     everyone = _gather(what, leaves, kind="collect")
     combined = {path: combine([given[path] for given in everyone]) for path in leaves} if everyone else None
     results = Peers(what).broadcast(combined)
-    return backend.map_leaves(
-        lambda path, leaf: results[path].item() if type(leaf) in (bool, int, float, complex) else results[path], value
-    )
+
+    def restore(path: str, leaf: Any) -> Any:
+        return np.asarray(results[path]).item() if type(leaf) in (bool, int, float, complex) else results[path]
+
+    return backend.map_leaves(restore, value)

@@ -24,8 +24,8 @@ _preempted = threading.Event()
 def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
     """Records numbers for the current step. A device scalar is read later, so the loop doesn't wait for it."""
     runtime = require_runtime("report()")
-    if runtime.recorder:
-        runtime.recorder.report({**(metrics or {}), **more})
+    if recorder := runtime.own_recorder:
+        recorder.report({**(metrics or {}), **more})
     elif (activation := runtime.guard.activation) and not activation.warned:
         activation.warned = True
         print("tpunb.report() records nothing outside a run. Use %%tpu_train.", file=sys.stderr)

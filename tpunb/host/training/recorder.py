@@ -49,7 +49,7 @@ class Recorder:
 
     def _take(self, name: str, value: Any) -> Any:
         if name in RESERVED or not isinstance(name, str):
-            raise TpunbError(f"A metric can't be called {name!r}. Use text other than {', '.join(RESERVED)}.")
+            raise TpunbError(f"A metric can't be called {name!r}. Use a name other than {', '.join(RESERVED)}.")
         if value is None or type(value) in (float, int, bool, str):
             return value
         shape = getattr(value, "shape", None)
