@@ -118,6 +118,14 @@ def _receive(directory: Path, channel: Connection) -> Any:
     return channel.recv()
 
 
+def _demote_rays_agents() -> None:
+    """In older Ray, each node's two are still loading now, and would starve the actors, which Ray runs at nice 15."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if any(part.endswith(("dashboard/agent.py", "runtime_env/agent/main.py")) for part in process.cmdline()):
+                process.nice(19)
+
+
 def _supervise(directory: Path) -> None:
     import ray._private.node  # noqa: F401  (imported once, before the nodes fork)
 
@@ -135,6 +143,8 @@ def _supervise(directory: Path) -> None:
         channel.send(address)
     for channel in channels:
         _receive(directory, channel)
+    if len(channels) > 1:  # the nodes share this machine's cores
+        _demote_rays_agents()
     ready = {"address": address, "nodes": [process.pid for process in processes]}
     (directory / "ready.tmp").write_text(json.dumps(ready))
     (directory / "ready.tmp").rename(directory / "ready.json")
