@@ -183,4 +183,5 @@ class Slice(Seeing, Communicating):
         self._session.close(release or self.info.connection is None)
 
     def _complete(self, code: str, cursor: int) -> tuple[int, list[str]]:
-        return self._session.remote.call("ask", 0, 1, "ask", "complete", code, cursor, patience=2)
+        # A host's first completion imports modules, which can take seconds when its cores are busy.
+        return self._session.remote.call("ask", 0, 5, "ask", "complete", code, cursor, patience=6)
