@@ -143,10 +143,11 @@ class TorchXlaBackend:
     def as_record(self, value: Any, devices: Mapping[int, Device]) -> Any:
         if isinstance(value, xs.Mesh):
             return self.mesh(value)
-        # An optimizer has no state of its own before its first step.
-        held = value.param_groups if isinstance(value, torch.optim.Optimizer) else value
-        if isinstance(value, torch.nn.Module | torch.optim.Optimizer) and tensors.leaves(held):
-            return {path.lstrip("."): tensor for path, tensor in tensors.leaves(value)}
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            found = tensors.leaves(value)
+            # An optimizer has no state of its own before its first step.
+            if tensors.leaves(value.param_groups) if isinstance(value, torch.optim.Optimizer) else found:
+                return {path.lstrip("."): tensor for path, tensor in found}
         return str(value) if isinstance(value, torch.device) and value.type == "xla" else None
 
     def mesh(self, value: Any) -> MeshInfo | None:
