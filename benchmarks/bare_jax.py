@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -11,7 +10,6 @@ WORKER = """
 import json, os, sys, jax
 from tpunb.backends.jax.private import bind_cpu_collectives
 answers = os.fdopen(os.dup(1), "w"); os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-os.nice(int(sys.argv[4]))
 bind_cpu_collectives("127.0.0.1")
 jax.distributed.initialize(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]),
                            cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1])
@@ -21,18 +19,19 @@ for line in sys.stdin:
 """
 
 
-@contextlib.contextmanager
 def bare_jax(pull):
+    """`bare_processes` like the workers of the slice that `pull` reads from."""
+    return bare_processes(*pull("dict(__import__('os').environ), tpunb.host_count()"))
+
+
+@contextlib.contextmanager
+def bare_processes(env, hosts):
     """Gives a function that runs code in every process, and returns the first one's `seconds`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    env, niceness, hosts = pull("dict((os := __import__('os')).environ), os.nice(0), tpunb.host_count()")
     with contextlib.ExitStack() as stack:
         options = {"env": env, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        commands = (
-            [sys.executable, "-c", WORKER, address, str(hosts), str(n), str(niceness - os.nice(0))]
-            for n in range(hosts)
-        )
+        commands = ([sys.executable, "-c", WORKER, address, str(hosts), str(n)] for n in range(hosts))
         workers = [stack.enter_context(subprocess.Popen(command, **options)) for command in commands]
 
         def run(code):

@@ -62,7 +62,7 @@ def answer(count, address, secret, pipe):
         if time.monotonic() - beaten > 1:
             beaten = time.monotonic()
             for agent in agents:
-                agent.send((None, "beat", ()))
+                agent.send((None, "beat", (0.0,)))
 
 
 @contextlib.contextmanager

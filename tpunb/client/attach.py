@@ -18,10 +18,10 @@ from tpunb.cluster.simulate import simulate as start_simulated
 from tpunb.records.errors import ConnectError
 from tpunb.records.generations import SliceType, parse_generation, parse_type
 from tpunb.records.hosts import join_address
-from tpunb.records.requests import Wanted
+from tpunb.records.requests import START_SECONDS, Wanted
 
 ATTACH_SECONDS = 30.0
-LOCAL_START_SECONDS = 180.0
+_STARTING, _ATTACHING = "Starting Ray on this machine", "Attaching to Ray"
 
 
 def which_slice(type_name: str | None, topology: str | None, needs_size: bool) -> Wanted:
@@ -83,19 +83,22 @@ class Attempt:
     def _start_local(self, start: Callable[[str | None], LocalCluster]) -> tuple[Session, str, bool]:
         with interrupts_deferred():
             self._undo.callback((cluster := start(self._wanted.name)).stop)
-        self._progress.stage("Starting Ray on this machine")
+        self._progress.stage(_STARTING)
         return self._to_local(cluster)
 
     def _to_local(self, cluster: LocalCluster) -> tuple[Session, str, bool]:
         gateway = self._start_gateway(cluster.driver_environment())  # it imports Ray meanwhile
-        address = cluster.address or cluster.wait(self._wanted.timeout or LOCAL_START_SECONDS)
+        tell = functools.partial(self._progress.stage, _STARTING)
+        if not (address := cluster.address):
+            address = cluster.wait(self._wanted.timeout or START_SECONDS, tell)
+            tell("")
         attached = self._join(gateway, address, cluster, only_with_tpus=False)
         assert attached
         return attached
 
     def _to_address(self, address: str, only_with_tpus: bool) -> tuple[Session, str, bool] | None:
         host, port = addresses.parse_address(address)
-        self._progress.stage("Attaching to Ray", address)
+        self._progress.stage(_ATTACHING, address)
         addresses.check_reachable(address)
         env = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
         env |= {"RAY_AUTH_MODE": "token"} if "RAY_AUTH_MODE" not in env and tokens.find() else {}
@@ -117,8 +120,11 @@ class Attempt:
     def _join(
         self, gateway: Gateway, address: str, cluster: LocalCluster | None, only_with_tpus: bool
     ) -> tuple[Session, str, bool] | None:
-        self._progress.stage("Attaching to Ray", address)
-        answer = gateway.join(address, self._wanted.name, only_with_tpus, self._wanted.timeout or ATTACH_SECONDS)
+        # A cluster that was started here is known to be Ray, so it can only be slow.
+        seconds = self._wanted.timeout or (START_SECONDS if cluster else ATTACH_SECONDS)
+        tell = functools.partial(self._progress.stage, _ATTACHING)
+        answer = gateway.join(address, self._wanted.name, only_with_tpus, seconds, tell)
+        tell(address)
         if answer is None:
             gateway.close()
             return None

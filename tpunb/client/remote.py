@@ -11,14 +11,27 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from tpunb.records.errors import ConnectError
-from tpunb.records.requests import Address
+from tpunb.records.requests import START_SECONDS, Address, GatewayStep
 from tpunb.wire.link import Link
 from tpunb.wire.processes import module_command
 
 RECONNECT_SECONDS = 40.0
+
+
+def _explain_lateness(step: GatewayStep, address: str, seconds: float) -> str:
+    if step is GatewayStep.JOINING:
+        return (
+            f"Something answers at {address}, but Ray did not attach to it within {seconds:g} s. Check that "
+            "it is Ray's port (6379, or 10001 with ray://), or allow longer with --timeout SECONDS."
+        )
+    return (
+        f"Can't attach to {address}: {step.value} did not finish within {seconds:g} s. Check that this machine and "
+        "the head node are not out of memory, or allow longer with --timeout SECONDS."
+    )
 
 
 class Gateway:
@@ -44,15 +57,24 @@ class Gateway:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def join(self, address: str, name: str | None, only_with_tpus: bool, seconds: float) -> Any:
+    def join(
+        self, address: str, name: str | None, only_with_tpus: bool, seconds: float, tell: Callable[[str], None]
+    ) -> Any:
+        """Ray gets `seconds` to accept the gateway. `tell` is called often, with what is being waited for."""
+        answer: Any = GatewayStep.LOADING
         try:
             self._link.send((address, name, only_with_tpus))
-            if not select.select([self._link.sock], [], [], seconds)[0]:
-                raise ConnectError(
-                    f"Something answers at {address}, but Ray did not attach to it within {seconds:g} s. Check that "
-                    "it is Ray's port (6379, or 10001 with ray://), or allow longer with --timeout SECONDS."
-                )
-            answer = self._link.receive()
+            while isinstance(step := answer, GatewayStep):
+                limit = seconds if step is GatewayStep.JOINING else max(seconds, START_SECONDS)
+                deadline = time.monotonic() + limit
+                tell(step.value)
+                while not select.select([self._link.sock], [], [], 0.1)[0]:
+                    tell(step.value)
+                    if time.monotonic() > deadline:
+                        raise ConnectError(_explain_lateness(step, address, limit))
+                answer = self._link.receive()
+                if isinstance(answer, GatewayStep):
+                    self._link.send(None)  # it waits for this, so that no message hides in the buffer from `select`
         except ConnectionError:
             raise ConnectError(
                 f"Ray crashed while attaching to {address}. Check that `ray.init({address!r})` works in this "

@@ -21,6 +21,7 @@ import ray
 from tpunb.cluster import shipping
 from tpunb.cluster.reserve import may_autoscale
 from tpunb.records.errors import ConnectError
+from tpunb.records.requests import GatewayStep
 from tpunb.wire.link import Link
 
 NAMESPACE = "tpunb"
@@ -105,11 +106,18 @@ def _open_tunnel(actor: Any, directory: str) -> str:
 
 def _serve(notebook: Link, directory: str) -> None:
     address, name, only_with_tpus = notebook.receive()
+
+    def announce(step: GatewayStep) -> None:
+        notebook.send(step)
+        notebook.receive()
+
     try:
+        announce(GatewayStep.JOINING)
         _join(address)
         if only_with_tpus and not ray.cluster_resources().get("TPU") and not may_autoscale():
             notebook.send(None)
             return
+        announce(GatewayStep.STARTING)
         actor, contact, is_new = _controller(name)
         tunnel = _open_tunnel(actor, directory) if address.startswith("ray://") else None
         notebook.send((*contact, tunnel, is_new))

@@ -59,7 +59,7 @@ def fit(job: Job, found: FoundSlice, controller: Any, secret: bytes) -> tuple[by
     )
     run_config = unpack(job.run_config, "run_config") or RunConfig()
     runtime_env = run_config.worker_runtime_env = dict(run_config.worker_runtime_env or {})
-    runtime_env["env_vars"] = {"PYTHONHASHSEED": "0"} | runtime_env.get("env_vars", {})  # as a connection's workers
+    runtime_env["env_vars"] = processes.SAME_HASHES | runtime_env.get("env_vars", {})
     trainer = JaxTrainer(
         loop,
         jax_config=Config(use_tpu=True),

@@ -11,14 +11,17 @@ import shutil
 import site
 import stat
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import psutil
 
+from tpunb.analysis.patience import Patience
+from tpunb.cluster import fork_server
 from tpunb.records.errors import ConnectError
 from tpunb.wire.processes import module_command
 
@@ -27,6 +30,16 @@ _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 LOOPBACK_SETTINGS = _NO_REPORTS | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 if any(name.lower() in ("http_proxy", "https_proxy", "grpc_proxy") for name in os.environ):
     LOOPBACK_SETTINGS["no_grpc_proxy"] = "127.0.0.1,localhost"
+_NODE_SETTINGS = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # what stands in for Ray's agents ends by that pipe
+    "RAY_worker_niceness": "0",  # at Ray's 15, a busy machine starves every actor
+    # Ray's own deadlines end a slow start with a traceback. tpunb's wait for as long as it makes progress.
+    "RAY_gcs_server_port_wait_time_s": "3600",
+    "RAY_raylet_start_wait_time_s": "3600",
+    "RAY_worker_register_timeout_seconds": "3600",
+}
 
 
 def _root() -> Path:
@@ -62,12 +75,20 @@ class LocalCluster:
         self._log: IO[bytes] | None = None
 
     @classmethod
-    def start(cls, nodes: list[dict[str, Any]], worker_env: dict[str, str], name: str | None) -> LocalCluster:
-        """Begins to start `nodes`, the head first. The cluster ends with this process."""
+    def start(
+        cls, nodes: list[dict[str, Any]], worker_env: dict[str, str], name: str | None, preload: bool = False
+    ) -> LocalCluster:
+        """Begins to start `nodes`, the head first. The cluster ends with this process.
+
+        With `preload`, the workers of the other nodes come from a fork server.
+        """
         _sweep()
         cluster = cls(Path(tempfile.mkdtemp(prefix="", dir=_root())))
         cluster.hand_to(os.getpid())
         cluster._log = tempfile.TemporaryFile()  # noqa: SIM115
+        if preload and sys.platform == "linux":  # elsewhere, system libraries don't survive a fork
+            for node in nodes[1:]:
+                node["worker_env"][fork_server.ADDRESS_VARIABLE] = str(cluster.directory / "forks")
         cluster._launch({"name": name, "nodes": nodes}, worker_env, secrets.token_hex(32))
         return cluster
 
@@ -95,8 +116,7 @@ class LocalCluster:
         for node in plan["nodes"]:
             node["env"]["TPUNB_WORKER_ENV"] = json.dumps(restored | worker_env | node.pop("worker_env", {}))
         (self.directory / "plan.json").write_text(json.dumps(plan))
-        env = self.driver_environment(_launch_environment()) | private
-        env |= {"RAY_enable_worker_prestart": "0", "RAY_enable_metrics_collection": "0"}
+        env = self.driver_environment(_launch_environment()) | private | _NODE_SETTINGS
         self._process = subprocess.Popen(
             module_command("tpunb.cluster.supervisor", str(self.directory)),
             stdin=subprocess.DEVNULL,
@@ -173,20 +193,31 @@ class LocalCluster:
         (self.directory / "owner.tmp").write_text(json.dumps([pid, psutil.Process(pid).create_time()]))
         (self.directory / "owner.tmp").rename(self.directory / "owner")
 
-    def wait(self, seconds: float) -> str:
+    @property
+    def progress(self) -> str:
+        """How far its start has got."""
+        return self._read("progress.json").get("text", "loading Ray")
+
+    def wait(self, seconds: float, tell: Callable[[str], None] = lambda progress: None) -> str:
+        """Returns its address once it is up. `tell` is given its progress, which may stand still for `seconds`."""
         assert self._process and self._log
-        deadline = time.monotonic() + seconds
+        patience = Patience(seconds)
         while (address := self.address) is None:
             if self._process.poll() is not None:
                 self._log.seek(0)
-                log = self._log.read().decode(errors="replace")[-2000:]
-                raise ConnectError(f"Ray failed to start on this machine. Its last output:\n{log}")
-            if time.monotonic() > deadline:
+                lines = self._log.read().decode(errors="replace").strip().splitlines()
+                cause = lines[-1][:700] if lines else f"Its process ended with status {self._process.returncode}."
                 raise ConnectError(
-                    f"Ray did not start on this machine within {seconds:g} s. Try a smaller type, "
-                    "or allow longer with --timeout SECONDS."
+                    f"Ray failed to start on this machine. {cause}\nCheck that there is free memory, and free space in "
+                    "/tmp and /dev/shm, and that `import ray` works in this environment. Then connect again."
                 )
-            time.sleep(0.02)
+            tell(progress := self.progress)
+            if patience.has_run_out(progress):
+                raise ConnectError(
+                    f"Ray did not start on this machine: it made no progress for {seconds:g} s ({progress}). End other "
+                    "heavy work or try a smaller type, or allow longer with --timeout SECONDS."
+                )
+            time.sleep(0.05)
         return address
 
     def stop(self) -> None:

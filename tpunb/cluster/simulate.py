@@ -72,7 +72,7 @@ def plan_nodes(types: Sequence[SliceType]) -> list[dict[str, Any]]:
 
 
 def start_simulation(nodes: list[dict[str, Any]], name: str | None = None) -> LocalCluster:
-    return LocalCluster.start(nodes, {}, name)
+    return LocalCluster.start(nodes, {}, name, preload=True)
 
 
 def simulate(types: Sequence[SliceType], name: str | None = None) -> LocalCluster:

@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import socket
 import sys
 import time
 import traceback
@@ -20,83 +19,10 @@ from typing import Any
 
 import psutil
 
-from tpunb.cluster.addresses import route_to
-from tpunb.records.hosts import join_address
+from tpunb.cluster import fork_server
+from tpunb.wire.processes import SAME_HASHES, worker_environment
 
 _PR_SET_CHILD_SUBREAPER = 36
-_OBJECT_STORE_BYTES = 512 * 2**20  # on loopback, where many nodes share a machine
-HEAD_WAIT_SECONDS = 3600
-
-
-def _wait_for_head(host: str, port: int) -> tuple[str, str]:
-    """Its address, and this machine's on the way there. Hosts start in any order, and a pod's name comes with it."""
-    deadline = time.monotonic() + HEAD_WAIT_SECONDS
-    while True:
-        try:
-            theirs, ours = route_to(host)
-            socket.create_connection((theirs, port), 5).close()
-            return join_address(theirs, port), ours
-        except OSError as error:
-            if time.monotonic() > deadline:
-                sys.exit(f"The head at {host}:{port} did not answer within an hour ({error}).")
-            time.sleep(0.5)
-
-
-def _run_node(directory: Path, number: int, node: dict[str, Any], channel: Connection) -> None:
-    """Starts one Ray node. Each has its own process, as Ray reads a node's labels from the environment."""
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    class QuietNode(Node):
-        def start_api_server(self, **options: Any) -> None:
-            """Even with the dashboard off, this process would ask cloud metadata servers where it is."""
-
-    supervisor = os.getppid()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.environ.update(node["env"])
-    is_head = number == 0 and "join" not in node
-    options = {
-        "node_ip_address": node.get("ip", "127.0.0.1"),
-        "num_cpus": node["cpus"],
-        "num_gpus": 0,
-        "resources": node["resources"],
-        "labels": node["labels"],
-        "object_store_memory": None if "ip" in node else _OBJECT_STORE_BYTES,
-        "min_worker_port": 0,
-        "max_worker_port": 0,
-        "node_manager_port": 0,
-        "dashboard_agent_listen_port": 0,
-        "include_dashboard": False,
-        "include_log_monitor": False,
-        "no_monitor": True,
-        # Nodes that start together would otherwise pick the same names.
-        "plasma_store_socket_name": str(directory / f"store{number}"),
-        "raylet_socket_name": str(directory / f"raylet{number}"),
-    }
-    if is_head:
-        options |= {"temp_dir": str(directory / "ray"), "ray_client_server_port": node.get("client_port")}
-        options["gcs_server_port"] = node.get("port")
-        start_raylet = QuietNode.start_ray_processes
-
-        def announce_then_start(self: Any) -> None:
-            channel.send(self.gcs_address)
-            start_raylet(self)
-
-        QuietNode.start_ray_processes = announce_then_start
-    elif "join" in node:
-        options["gcs_address"], options["node_ip_address"] = _wait_for_head(*node["join"])
-        options["temp_dir"] = str(directory / "ray")  # the head's path may belong to another user here
-        (directory / "joining").touch()
-        channel.send(options["gcs_address"])
-    else:
-        options["gcs_address"] = channel.recv()
-    started = QuietNode(RayParams(**options), head=is_head, shutdown_at_exit=False)
-    channel.send(started.node_id)
-    while os.getppid() == supervisor:  # Ray's processes end with this one
-        time.sleep(0.5)
-        if "ip" in node and {"raylet", "gcs_server"} & {kind for kind, _ in started.dead_processes()}:
-            sys.exit("Ray has ended on this host, probably because its head is gone.")
-    shutil.rmtree(directory, ignore_errors=True)
 
 
 def _is_alive(directory: Path) -> bool:
@@ -118,36 +44,42 @@ def _receive(directory: Path, channel: Connection) -> Any:
     return channel.recv()
 
 
-def _demote_rays_agents() -> None:
-    """In older Ray, each node's two are still loading now, and would starve the actors, which Ray runs at nice 15."""
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if any(part.endswith(("dashboard/agent.py", "runtime_env/agent/main.py")) for part in process.cmdline()):
-                process.nice(19)
+def _publish(path: Path, text: str) -> None:
+    """Writes a file so that no reader sees a part of it."""
+    path.with_suffix(".tmp").write_text(text)
+    path.with_suffix(".tmp").rename(path)
+
+
+def _start_fork_server(nodes: list[dict[str, Any]]) -> None:
+    """Starts it in the environment of the first workers that will ask for it, if any will."""
+    for node in nodes:
+        env = worker_environment({**os.environ, **node["env"], **SAME_HASHES})
+        if address := env.get(fork_server.ADDRESS_VARIABLE):
+            fork_server.start(address, env, env["TPUNB_WORKING_DIRECTORY"])
+            return
 
 
 def _supervise(directory: Path) -> None:
-    import ray._private.node  # noqa: F401  (imported once, before the nodes fork)
+    from tpunb.cluster.ray_node import run_node  # imported here, so that a failure is reported and cleaned up
 
     plan = json.loads((directory / "plan.json").read_text())
     context = multiprocessing.get_context("fork")
     channels, processes = [], []
     for number, node in enumerate(plan["nodes"]):
         ours, theirs = context.Pipe()
-        processes.append(context.Process(target=_run_node, args=(directory, number, node, theirs)))
+        processes.append(context.Process(target=run_node, args=(directory, number, node, theirs)))
         processes[-1].start()
         theirs.close()
         channels.append(ours)
-    address = _receive(directory, channels[0])
-    for channel in channels[1:]:
-        channel.send(address)
-    for channel in channels:
-        _receive(directory, channel)
-    if len(channels) > 1:  # the nodes share this machine's cores
-        _demote_rays_agents()
+    for number, channel in enumerate(channels):
+        _publish(directory / "progress.json", json.dumps({"text": f"{number} of {len(channels)} nodes are up"}))
+        address = _receive(directory, channel)
+        if number == 0:
+            for other in channels[1:]:
+                other.send(address)
+    _start_fork_server(plan["nodes"])  # its imports use the core that is idle while the controller starts
     ready = {"address": address, "nodes": [process.pid for process in processes]}
-    (directory / "ready.tmp").write_text(json.dumps(ready))
-    (directory / "ready.tmp").rename(directory / "ready.json")
+    _publish(directory / "ready.json", json.dumps(ready))
     while _is_alive(directory) and multiprocessing.active_children():  # which also reaps nodes that have ended
         time.sleep(0.2)
 

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import time
+import statistics
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from tpunb.analysis.patience import Patience
 from tpunb.cluster.reserve import Reservation
 from tpunb.control import finding, startup
 from tpunb.control.member import Member
 from tpunb.records.errors import ConnectError, TpunbError
 from tpunb.records.hosts import Naming, SliceInfo, format_ranges
-from tpunb.records.requests import Address, Wanted
+from tpunb.records.requests import START_SECONDS, Address, Wanted
 
-START_SECONDS = 180.0
 INSTALL_SECONDS = 900.0
 Progress = Callable[[str, str], None]
+
+
+def _measure_progress(late: list[Member]) -> tuple[int, int]:
+    """Changes when a host finishes a stage, or when the others have spent another 0.25 s of CPU time on loading."""
+    return len(late), int(4 * statistics.fmean([member.loading_seconds for member in late] or [0]))
 
 
 class Fleet:
@@ -31,7 +36,6 @@ class Fleet:
         self.reservation: Reservation | None = None
         self.address, self.secret = address, secret
         self.key = uuid.uuid4().hex[:8]
-        self._deadline = 0.0
 
     @property
     def _patience(self) -> float:
@@ -42,7 +46,6 @@ class Fleet:
         self.info = None
         if self.reservation is None or not await self._stop_workers():
             await self._reserve(progress, find_seconds)
-        self._deadline = time.monotonic() + self._patience
         self.trouble = asyncio.get_running_loop().create_future()
         try:
             if any(member.agent is None for member in self.members):
@@ -109,10 +112,11 @@ class Fleet:
         }
         everyone: asyncio.Future[Any] = asyncio.gather(*tasks)  # ends at the first error
         everyone.add_done_callback(lambda _: everyone.cancelled() or everyone.exception())  # marks it as seen
+        patience = Patience(self._patience)
         try:
             while not everyone.done():
                 late = [member for task, member in tasks.items() if not task.done()]
-                if time.monotonic() > self._deadline:
+                if patience.has_run_out(_measure_progress(late)):
                     raise ConnectError(await self._explain_lateness(stage, late))
                 progress(stage, f"waiting for worker {format_ranges(member.worker_id for member in late)}")
                 await asyncio.wait({everyone, self.trouble}, timeout=0.25, return_when=asyncio.FIRST_COMPLETED)
@@ -139,7 +143,7 @@ class Fleet:
         return "\n".join(
             [
                 f"{stage}: worker {format_ranges(member.worker_id for member in late)} did not finish within "
-                f"{self._patience:g} s.",
+                f"{self._patience:g} s of the last sign of progress.",
                 *lines,
                 "Check that those hosts are up and can reach each other, or allow longer with --timeout SECONDS.",
             ]

@@ -25,8 +25,8 @@ class HostListener:
     def __init__(self, member: Member, health: Health, scheduler: Scheduler) -> None:
         self._member, self._health, self._scheduler = member, health, scheduler
 
-    def on_beat(self, _: Peer) -> None:
-        self._member.heard_at = time.monotonic()
+    def on_beat(self, _: Peer, loading_seconds: float) -> None:
+        self._member.heard_at, self._member.loading_seconds = time.monotonic(), loading_seconds
 
     def on_output(self, _: Peer, request_id: str, records: list[Any]) -> None:
         self._scheduler.output(self._member, request_id, records)

@@ -26,6 +26,7 @@ class Member:
     has_agent: asyncio.Event = field(default_factory=asyncio.Event)
     has_voter: asyncio.Event = field(default_factory=asyncio.Event)
     heard_at: float = field(default_factory=time.monotonic)
+    loading_seconds: float = 0.0  # the CPU time so far of an install, or of a worker that is importing its framework
     gone: bool = False  # its agent is, so only a new reservation brings it back
     loss: tuple[str, str] | None = None  # the cause, and the last output
     last_lines: tuple[str, ...] = ()

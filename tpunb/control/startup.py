@@ -15,6 +15,7 @@ from tpunb.cluster import checks
 from tpunb.control.member import Member
 from tpunb.records.errors import ConnectError
 from tpunb.records.hosts import Host, Seat, SliceInfo
+from tpunb.wire.processes import SAME_HASHES
 
 if TYPE_CHECKING:
     from tpunb.control.fleet import Fleet
@@ -30,8 +31,7 @@ def _environment(member: Member, nodes: list[Member], fleet: Fleet) -> dict[str,
     values = (nodes[0].ip, _MEGASCALE_PORT, str(count), str(member.slice))
     names = ("COORDINATOR_ADDRESS", "PORT", "NUM_SLICES", "SLICE_ID")
     env = {f"MEGASCALE_{name}": value if count > 1 else None for name, value in zip(names, values)}
-    # Tracing may iterate over a set of strings, which must then have one order on all hosts.
-    return {**env, "PYTHONHASHSEED": "0", **fleet.wanted.env}
+    return {**env, **SAME_HASHES, **fleet.wanted.env}
 
 
 async def _check(nodes: list[Member], greetings: dict[Member, Any], on_all: OnAll) -> list[str]:

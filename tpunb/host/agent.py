@@ -16,7 +16,7 @@ import psutil
 import ray
 
 from tpunb.analysis.findings import describe_holder
-from tpunb.cluster import checks
+from tpunb.cluster import checks, fork_server
 from tpunb.host import overlay
 from tpunb.host.capture import Capture
 from tpunb.host.logbook import Logbook
@@ -53,6 +53,7 @@ class Agent:
         self._ip, self._ports = ip, checks.Ports(ip)
         self._log = Logbook()
         self._worker: WorkerProcess | None = None
+        self._is_loading = False
         self._ray_address = ray.get_runtime_context().gcs_address
         # For synced code. It has one name on all hosts, so that their tracebacks are the same.
         self._directory = f"{PACKAGE_ROOT}/synced-{key}"
@@ -74,12 +75,24 @@ class Agent:
         _, self._controller = await loop.create_connection(lambda: Peer(self), sock=link.sock)
         self._controller.notify("agent", ticket, self._ip)
         while not self._controller.closed:
-            self._controller.notify("beat")
+            self._controller.notify("beat", self._loading_seconds())
             await asyncio.sleep(BEAT_SECONDS)
         await self.on_kill(self._controller)
         os._exit(0)
 
+    def _loading_seconds(self) -> float:
+        """The CPU time that shows a slow start to be moving. Once loaded, a worker may spin while it is stuck."""
+        if not self._is_loading:
+            return 0.0
+        seconds = 0.0
+        with contextlib.suppress(psutil.Error):  # one has just ended
+            processes = {*psutil.Process().children(recursive=True), *([self._worker.watched] if self._worker else [])}
+            for process in filter(psutil.Process.is_running, processes):
+                seconds += sum(process.cpu_times()[:2])
+        return seconds
+
     async def on_install(self, _: Peer, python: str | None, packages: tuple[str, ...], env: dict[str, str]) -> str:
+        self._is_loading = True
         return await asyncio.to_thread(overlay.install, python, packages, node_environment() | env, self._directory)
 
     def on_listen(self, _: Peer) -> list[Address]:
@@ -102,8 +115,12 @@ class Agent:
         env = {name: value for name, value in merged.items() if value is not None}
         if (peers := settings.pop("peers")) and any(checks.is_proxy(name) for name in env):
             env["no_grpc_proxy"] = f"{peers},{env.get('no_grpc_proxy') or env.get('no_proxy', '')}".strip(",")
+        server = None
+        if (address := env.pop(fork_server.ADDRESS_VARIABLE, None)) and python is None and settings["backend"] == "jax":
+            server = await asyncio.to_thread(fork_server.connect, address)
+        settings |= {"ip": self._ip, "directory": self._directory}
         try:
-            worker = WorkerProcess(capture, python, env, settings | {"ip": self._ip, "directory": self._directory})
+            worker = WorkerProcess(capture, python, env, settings, server)
         except OSError as error:
             capture.close()
             raise ConnectError(f"Can't start a worker on {socket.gethostname()}: {error}. Check --python.") from None
@@ -114,8 +131,12 @@ class Agent:
             self._controller.notify("exited", cause, output)
 
         self._worker = worker
+        self._is_loading = True
         await worker.watch(on_exit)
-        return await self.on_ask(self._controller, "greet")
+        try:
+            return await self.on_ask(self._controller, "greet")
+        finally:
+            self._is_loading = False
 
     async def _wait_for_chips(self) -> None:
         # The kernel frees them a few seconds after their owner exits, and libtpu doesn't retry.

@@ -18,11 +18,13 @@ from pathlib import Path
 
 import psutil
 
+from tpunb.cluster import fork_server
 from tpunb.host.capture import Capture
 from tpunb.host.frames import parse_dump
 from tpunb.records.requests import Stack
+from tpunb.wire.link import Link
 from tpunb.wire.peer import Peer
-from tpunb.wire.processes import PACKAGE_ROOT
+from tpunb.wire.processes import PACKAGE_ROOT, worker_environment
 
 DUMP_SIGNAL = signal.SIGUSR2
 _BOOT = """\
@@ -41,9 +43,9 @@ def node_environment() -> dict[str, str]:
         environment = psutil.Process(int(os.environ["RAY_RAYLET_PID"])).environ()
     except (KeyError, psutil.Error):
         environment = dict(os.environ)
-    # A node may ask for other values in its workers. This is all that sets a simulated host apart.
-    environment |= json.loads(environment.pop("TPUNB_WORKER_ENV", "{}"))
-    return {name: value for name, value in environment.items() if value is not None}
+    if environment.pop("RAY_LD_PRELOAD_ON_WORKERS", None) == "0":
+        environment.pop("LD_PRELOAD", None)  # Ray's allocator, which it meant for the raylet alone
+    return worker_environment(environment)
 
 
 def _oom_kills() -> int:
@@ -64,27 +66,38 @@ def explain_exit(status: int, out_of_memory: bool) -> str:
     return f"its process ended with {name} ({signal.strsignal(-status)})"
 
 
+def _start_interpreter(python: str, launch: fork_server.Launch) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [python, "-u", "-c", launch.code, *launch.args],
+        stdin=subprocess.DEVNULL,
+        stdout=launch.descriptors[1],
+        stderr=launch.descriptors[2],
+        env=launch.env,
+        cwd=launch.cwd,
+        pass_fds=[number for number in launch.descriptors if number > 2],
+        start_new_session=True,
+    )
+
+
 class WorkerProcess:
     peer: Peer
 
-    def __init__(self, capture: Capture, python: str | None, env: dict[str, str], settings: dict) -> None:
+    def __init__(
+        self, capture: Capture, python: str | None, env: dict[str, str], settings: dict, server: Link | None
+    ) -> None:
+        """`server` is a link to a fork server, which is asked for the process before an interpreter is started."""
         self._capture = capture
         self._dumps = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._oom_kills = _oom_kills()
         self._socket, theirs = socket.socketpair()
         settings = settings | {"link": theirs.fileno(), "dumps": self._dumps.fileno()}
         settings["mark"] = capture.mark.hex()
+        descriptors = {1: capture.stdout, 2: capture.stderr} | {fd: fd for fd in (settings["link"], settings["dumps"])}
+        cwd = env.pop("TPUNB_WORKING_DIRECTORY", None)
+        launch = fork_server.Launch(_BOOT, [PACKAGE_ROOT, json.dumps(settings)], env, cwd, descriptors)
         with theirs:
-            self._process = subprocess.Popen(
-                [python or sys.executable, "-u", "-c", _BOOT, PACKAGE_ROOT, json.dumps(settings)],
-                stdin=subprocess.DEVNULL,
-                stdout=capture.stdout,
-                stderr=capture.stderr,
-                env=env,
-                cwd=env.pop("TPUNB_WORKING_DIRECTORY", None),
-                pass_fds=(theirs.fileno(), self._dumps.fileno()),
-                start_new_session=True,
-            )
+            forked = fork_server.fork(server, launch) if server else None
+            self._process = forked or _start_interpreter(python or sys.executable, launch)
         self.pid = self._process.pid
         self.watched = psutil.Process(self.pid)
         self._ended = asyncio.Event()

@@ -13,6 +13,7 @@ Address = tuple[str, int]
 # The user's frames, outermost first, as (file name, line number).
 Site = tuple[tuple[str, int], ...]
 Group = tuple[int, ...] | range | None  # of ranks; None is all
+START_SECONDS = 180.0  # how long any part of a start may go without progress
 
 
 def as_group(ranks: tuple[int, ...], world_size: int) -> Group:
@@ -21,6 +22,14 @@ def as_group(ranks: tuple[int, ...], world_size: int) -> Group:
         return None
     spaced = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if ranks[1:] else 1)
     return spaced if tuple(spaced) == ranks else ranks
+
+
+class GatewayStep(enum.Enum):
+    """What a gateway is doing on its way to a controller."""
+
+    LOADING = "loading Ray"
+    JOINING = "joining the cluster"
+    STARTING = "starting tpunb on the head node"
 
 
 @dataclass(frozen=True)

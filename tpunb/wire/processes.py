@@ -5,11 +5,21 @@ from __future__ import annotations
 import functools
 import hashlib
 import io
+import json
 import sys
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 PACKAGE_ROOT = str(Path(__file__).parents[2])
+# Tracing may iterate over a set of strings, which must then have one order on all hosts.
+SAME_HASHES = {"PYTHONHASHSEED": "0"}
+
+
+def worker_environment(node: Mapping[str, str]) -> dict[str, str]:
+    """A node's environment, with the changes that it asks for in its workers. Only they set a simulated host apart."""
+    merged = {**node, **json.loads(node.get("TPUNB_WORKER_ENV", "{}")), "TPUNB_WORKER_ENV": None}
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 def module_command(module: str, *args: str) -> list[str]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import statistics
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from types import FrameType
@@ -52,6 +54,8 @@ class JaxBackend:
             jax.config.update("jax_platforms", "tpu,cpu")
         if seat.count > 1:
             self.listen_only_on(seat.ip)
+            if seat.process_id:
+                _wait_until_listening(seat.coordinator)
             # The controller's deadline is shorter.
             jax.distributed.initialize(
                 join_address(*seat.coordinator), seat.count, seat.process_id, initialization_timeout=3600
@@ -169,6 +173,15 @@ class JaxBackend:
             return {"device_bytes": private.live_bytes()}
         used, capacity = map(sum, zip(*memory.values()))
         return {"device_bytes": used, "device_capacity": capacity, "duty_cycle": _duty_cycle()}
+
+
+def _wait_until_listening(coordinator: tuple[str, int]) -> None:
+    """JAX would wait too, but it pauses for a second after the first refusal."""
+    while True:
+        try:
+            return socket.create_connection(coordinator).close()
+        except ConnectionRefusedError:
+            time.sleep(0.02)
 
 
 def _duty_cycle() -> float | None:
