@@ -36,7 +36,7 @@ def _add_up_flags(command: argparse.ArgumentParser) -> None:
     add("--simulate", metavar="TYPE", help="use CPU devices, as a host of such a slice")
     add("--port", type=int, help="of Ray's head (6379)")
     add("--client-port", type=int, metavar="PORT", help="for ray:// (10001)")
-    add("--timeout", type=float, metavar="SECONDS", help="how long Ray may take to start (180)")
+    add("--timeout", type=float, metavar="SECONDS", help="how long Ray's start may stand still (180)")
     add("--block", action="store_true", help="stay in the foreground, as a pod's command must")
     add("--token-stdin", action="store_true", help="read the token from standard input")
     add("--python", metavar="PATH", help="with --ssh or --gcloud: use this interpreter, and install no environment")
@@ -66,14 +66,18 @@ def build_parser() -> argparse.ArgumentParser:
     simulate = add_command("simulate", "clusters", "run simulated slices in the foreground")
     simulate.add_argument("type", nargs="+", metavar="TYPE", help="such as v6e-16; one for each slice")
     simulate.add_argument("--topology", metavar="SHAPE", help="such as 4x4")
-    simulate.add_argument("--timeout", type=float, default=180, metavar="SECONDS", help="how long it may take to start")
+    simulate.add_argument(
+        "--timeout", type=float, default=180, metavar="SECONDS", help="how long its start may stand still"
+    )
+    libtpu = add_command("install-libtpu", "libtpu", "install the TPU's runtime and compiler in this environment")
+    libtpu.add_argument("--optional", action="store_true", help="on a machine without chips, only warn if that fails")
     return parser
 
 
 def main() -> None:
     args = build_parser().parse_args()
     try:
-        getattr(importlib.import_module(args.module), args.command)(args)
+        getattr(importlib.import_module(args.module), args.command.replace("-", "_"))(args)
     except TpunbError as error:
         sys.exit(f"tpunb: {error}")
     except KeyboardInterrupt:

@@ -56,17 +56,17 @@ def _versions(hosts: Mapping[int, HostFacts], notebook: Mapping[str, str | None]
     return found
 
 
+def is_wanted_libtpu(version: str, wanted: str) -> bool:
+    """Whether `version` meets a framework's pin, such as `0.0.42.*`."""
+    return fnmatch.fnmatch(f"{version}.0", f"{wanted.rstrip('.*')}.*")
+
+
 def _problems(facts: HostFacts) -> list[tuple[bool, str]]:
     found = [(True, describe_holder(holder)) for holder in facts.holders]
     libtpu = facts.versions.get("libtpu")
     if facts.chips and not libtpu:
-        found.append((True, 'there are chips, and no libtpu. Install "jax[tpu]", or "torch_xla[tpu]" for torch'))
-    elif (
-        facts.chips
-        and libtpu
-        and facts.libtpu_wanted
-        and not fnmatch.fnmatch(f"{libtpu}.0", f"{facts.libtpu_wanted.rstrip('.*')}.*")
-    ):
+        found.append((True, "there are chips, and no libtpu. Run `tpunb install-libtpu` in the workers' environment"))
+    elif facts.chips and libtpu and facts.libtpu_wanted and not is_wanted_libtpu(libtpu, facts.libtpu_wanted):
         found.append(
             (False, f"libtpu is {libtpu}, and the framework was built for {facts.libtpu_wanted}. Install that")
         )

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tpunb.records.errors import TpunbError
+from tpunb.records.requests import DeadThread
 from tpunb.records.runs import FORMAT, HEADER, VERSION, has_fields, is_well_formed
 
 _OUTPUT_LINES = 12
@@ -117,6 +118,7 @@ class History:
         self.output: dict[int, deque[str]] = {}
         self.counters: dict[int, dict[str, int]] = {}
         self.notes: list[str] = []
+        self.dead_threads: dict[int, list[DeadThread]] = {}  # by rank
         self.loop: tuple[int, int | None] | None = None
         self.end: dict[str, Any] | None = None
         self.version = 0  # counts the entries that change a curve
@@ -154,6 +156,8 @@ class History:
             self.output.setdefault(rank, deque(maxlen=_OUTPUT_LINES)).extend(entry["lines"])
         elif kind == "note":
             self.notes.append(entry["text"])
+        elif kind == "dead thread":
+            self.dead_threads.setdefault(rank, []).append(DeadThread(entry["name"], entry["error"]))
         elif kind == "end":
             self.end = entry
         self.version += kind in ("metrics", "steps", "loop")

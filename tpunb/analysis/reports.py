@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable, Mapping
 
 from tpunb.analysis.merge import group_by_value
 from tpunb.records.errors import DivergenceError, Interrupted, RemoteError, TpunbError
-from tpunb.records.hosts import name_ranks
-from tpunb.records.requests import Divergence, Failure, Offer, Outcome
+from tpunb.records.hosts import name_hosts, name_ranks
+from tpunb.records.requests import DeadThread, Divergence, Failure, Offer, Outcome
 
 _DISTINCT_ERRORS_SHOWN = 8
 _SAME_EVERYWHERE = (
@@ -60,6 +61,22 @@ def error_for(outcome: Outcome, interrupted: bool, world_size: int) -> BaseExcep
         report = _divergence(outcome, outcome.divergence, world_size)
         return DivergenceError("\n".join([report, *notes]), sorted(outcome.divergence.offers))
     return TpunbError("\n".join([f"Stopped from elsewhere. {_stopped(outcome, world_size)}", *notes]))
+
+
+def describe_dead_threads(by_rank: Mapping[int, Iterable[DeadThread]], rank_noun: str) -> str:
+    """A warning that names each thread and error once, with its ranks. It is empty if no thread died."""
+    ranks: dict[DeadThread, list[int]] = {}
+    for rank, deaths in sorted(by_rank.items()):
+        for death in deaths:
+            ranks.setdefault(death, []).append(rank)
+    lines = [
+        f"The thread {death.name!r} died on {name_hosts(where, rank_noun)}: {death.error}"
+        for death, where in ranks.items()
+    ]
+    if len(lines) > _DISTINCT_ERRORS_SHOWN:
+        lines[_DISTINCT_ERRORS_SHOWN:] = [f"… and {len(lines) - _DISTINCT_ERRORS_SHOWN} more."]
+    advice = "A thread that dies leaves its work undone, so check the results. %tpu_logs has the traceback."
+    return "\n".join([*lines, advice]) if lines else ""
 
 
 def still_running(places: str) -> str:

@@ -35,14 +35,12 @@ class Prefetcher:
 
     def __init__(self, source: Iterator[Any], stage: Callable[[Any], StagedBatch], count: int) -> None:
         self._ready: queue.Queue[Staged] = queue.Queue(count)
-        self._error: Exception | None = None
         weakref.finalize(self, _release, self._ready, dropped := threading.Event())
         threading.Thread(
             target=_fill, args=(source, stage, self._ready, dropped), name="shard_batches", daemon=True
         ).start()
 
     def __call__(self) -> StagedBatch | None:
-        if isinstance(staged := self._error or self._ready.get(), Exception):
-            self._error = staged
+        if isinstance(staged := self._ready.get(), Exception):
             raise staged
         return staged

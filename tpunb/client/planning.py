@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-import platform
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -22,7 +21,7 @@ from tpunb.records.generations import SliceType, parse_type
 from tpunb.records.programs import Plan, PlanJob
 from tpunb.views.plans import ComparisonView, PlanView
 from tpunb.wire.parcels import pack
-from tpunb.wire.scratch import News, Scratch, has_libtpu
+from tpunb.wire.scratch import News, Scratch, has_libtpu, libtpu_exists_here
 
 Types = str | Iterable[str]
 MeshShape = str | Mapping[str, int] | None
@@ -106,12 +105,7 @@ def plan_cell(
     kinds, sizes = _parse_types(types), None if mesh is None else parse_mesh(mesh)
     parse_cell(code, "<plan>")
     if not has_libtpu() and session is None:
-        can_have = sys.platform == "linux" and platform.machine() == "x86_64"
-        remedy = (
-            'Install it with pip install ".[tpu]" in a clone of tpunb'
-            if can_have
-            else "It exists only for Linux on x86-64"
-        )
+        remedy = "Run `tpunb install-libtpu`" if libtpu_exists_here() else "It exists only for Linux on x86-64"
         raise TpunbError(
             f"Planning needs the TPU compiler, libtpu, which isn't here. {remedy}. "
             "With a connection (%tpu_connect), the plan runs on the cluster instead."

@@ -16,7 +16,7 @@ from tpunb.records.errors import Interrupted, TpunbError, needs_extra
 from tpunb.records.runs import encode_entry
 from tpunb.views.button import StopButton
 from tpunb.views.controls import widget_bundle, widgets_wanted
-from tpunb.views.dashboard import CurveCache, Dashboard
+from tpunb.views.dashboard import CurveCache, Dashboard, state_title
 
 if TYPE_CHECKING:
     from tpunb.client.session import Session
@@ -154,7 +154,7 @@ class Run:
         return Dashboard(self._load(), self.state, self._curves, with_output)
 
     def __repr__(self) -> str:
-        return f"<tpunb.Run {self.name}: {self.state}>"
+        return f"<tpunb.Run {self.name}: {state_title(self._load(), self.state)}>"
 
 
 class LiveDashboard:

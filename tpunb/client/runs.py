@@ -26,6 +26,8 @@ def announce_failures() -> None:
             del unattended[key]
             if path.exists() and run.state == "failed":
                 frontend.write("stderr", f"The run {run.name} has failed. %tpu_watch {run.name} shows why.\n")
+            elif path.exists() and run._load().dead_threads:
+                frontend.write("stderr", f"A thread died in the run {run.name}. %tpu_watch {run.name} shows why.\n")
 
 
 def follow(run: Run, session: Session) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tpunb.analysis.reports import error_for
+from tpunb.analysis.reports import describe_dead_threads, error_for
 from tpunb.client import frontend
 from tpunb.client.follow import Sink, follow
 from tpunb.client.live import LiveOutput
@@ -176,6 +176,8 @@ class Session:
 
     def values(self, outcome: Outcome, interrupted: bool) -> dict[int, Any]:
         """Each rank's value. Raises if the request failed anywhere."""
+        if deaths := {rank: reply.dead_threads for rank, reply in outcome.replies.items() if reply.dead_threads}:
+            frontend.write("stderr", f"Warning: {describe_dead_threads(deaths, Naming.rank)}\n")
         if error := error_for(outcome, interrupted, len(self.info.hosts)):
             if isinstance(error, RemoteError):
                 self.last_raised = error.ranks[0]

@@ -27,7 +27,7 @@ LOCK = "/tmp/libtpu_lockfile"
 LIBTPU_PORT = 8471
 
 
-def _installed(name: str) -> str | None:
+def installed_version(name: str) -> str | None:
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
@@ -71,18 +71,24 @@ def is_proxy(variable: str) -> bool:
     return variable.lower() in ("http_proxy", "https_proxy", "grpc_proxy")
 
 
+def libtpu_wanted(framework: str) -> str | None:
+    """The version that the installed framework was built for, such as `0.0.42.*`."""
+    try:
+        requirements = importlib.metadata.requires(framework) or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    pins = (re.match(r"libtpu ?==([\d.*]+)", line) for line in requirements)
+    return next((pin[1] for pin in pins if pin), None)
+
+
 def facts(framework: str = "jax") -> HostFacts:
     """Of this process's interpreter and environment."""
     versions = {"Python": platform.python_version(), "tpunb": os.getenv("TPUNB_NODE_VERSION") or tpunb.__version__}
-    wanted = None
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        pins = (re.match(r"libtpu ?==([\d.*]+)", line) for line in importlib.metadata.requires(framework) or ())
-        wanted = next((pin[1] for pin in pins if pin), None)
     proxies = (name for name, value in os.environ.items() if value and is_proxy(name))
     return HostFacts(
         socket.gethostname(),
-        {**versions, **{name: _installed(name) for name in ("ray", framework, "libtpu")}},
-        wanted,
+        {**versions, **{name: installed_version(name) for name in ("ray", framework, "libtpu")}},
+        libtpu_wanted(framework),
         tuple(sorted(proxies)),
         chips := len(chip_paths()),
         lock_problem=lock_problem() if chips else None,

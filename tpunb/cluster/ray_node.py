@@ -26,7 +26,7 @@ from tpunb.records.hosts import join_address
 
 _OBJECT_STORE_BYTES = 512 * 2**20  # on loopback, where many nodes share a machine
 HEAD_WAIT_SECONDS = 3600
-# A raylet insists on starting its two agents, and ends when one of them does. This waits for the raylet's pipe to close.
+# A raylet always starts its two agents, and ends when one of them does. This one waits for the raylet's end.
 _PLACEHOLDER_AGENT = 'sh -c "exec cat" ray-agent'
 # Runs Ray's script so that it takes over a socket that is already listening, where it would bind one of its own.
 _ON_OUR_SOCKET = """\

@@ -24,7 +24,7 @@ _AT_ONCE = 64
 _LAUNCHER = '"$HOME/.tpunb/tpunb"'
 _REQUIRED = (
     "ray[client,data,train]",
-    "jax[tpu]",
+    "jax",
     "cloudpickle",
     "ipython",
     "ipywidgets",
@@ -51,6 +51,7 @@ test -d src-{digest} || "$python" -m zipfile -e source.$$ src-{digest}
 rm source.$$
 printf '#!/bin/sh\\nPYTHONPATH="%s" exec "%s" -P -m tpunb "$@"\\n' "$PWD/src-{digest}" "$python" >tpunb
 chmod +x tpunb
+{libtpu}
 "$python" -c 'import sys, importlib.metadata as m; print("versions", *sys.version_info[:2], m.version("ray"))'
 echo "address $SSH_CONNECTION"
 """
@@ -124,7 +125,8 @@ def install_script(python: str | None, packages: Sequence[str]) -> str:
     if python:
         environment = f"python={shlex.quote(python)}"
         environment += f'\n"$python" -m pip install --quiet {shlex.join(packages)}' * bool(packages)
-    return _INSTALL.format(environment=environment, digest=archive()[0])
+    libtpu = "" if python else "./tpunb install-libtpu --optional"
+    return _INSTALL.format(environment=environment, libtpu=libtpu, digest=archive()[0])
 
 
 class Hosts:

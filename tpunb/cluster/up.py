@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tpunb
+from tpunb.analysis.patience import Patience
 from tpunb.cluster import addresses, detect, machine, tokens
 from tpunb.cluster.local import LocalCluster
 from tpunb.cluster.simulate import simulated_node
@@ -155,11 +156,12 @@ def last_log(node: LocalCluster) -> str:
 
 def _wait(node: LocalCluster, options: Options, say: Say) -> None:
     start, head = time.monotonic(), node.first_node.get("join")
+    patience = Patience(options.timeout)
     if head:
         say(f"{JOINING} {join_address(*head)}.")
     while not node.address:
         waited = time.monotonic() - start
-        if not node.is_running or waited > options.timeout:
+        if not node.is_running or patience.has_run_out(node.progress):
             node.stop()
             log = last_log(node)
             if re.search("authenticat|auth token", log, re.IGNORECASE):

@@ -18,7 +18,7 @@ from tpunb.control.task import Task
 from tpunb.records.errors import HostLostError, TpunbError
 from tpunb.records.output import Text
 from tpunb.records.requests import Outcome, Request
-from tpunb.records.runs import encode_entry
+from tpunb.records.runs import dead_thread_entry, encode_entry
 from tpunb.wire.peer import portable
 
 _READ_BYTES = 4 * 2**20
@@ -148,9 +148,13 @@ class SliceRun(RunLog):
         task.journal, task.on_finish, task.on_record = self.journal, finished.set_result, self._record
         task.name = f"the run {self.name}"
         try:
-            return await finished
+            outcome = await finished
         finally:
             self.task = None
+        for rank, reply in outcome.replies.items():  # of a setup cell that a retry ran again
+            for death in reply.dead_threads:
+                self.write(dead_thread_entry(rank, death))
+        return outcome
 
     def _record(self, rank: int, record: Any) -> None:
         if isinstance(record, dict):

@@ -9,6 +9,7 @@ from tpunb.records.errors import TpunbError
 if TYPE_CHECKING:
     from tpunb.backends.protocol import Backend
     from tpunb.host.activation import Activation
+    from tpunb.host.dead_threads import DeadThreads
     from tpunb.host.failures import Failures
     from tpunb.host.guard import Guard
     from tpunb.host.training.recorder import Recorder
@@ -20,6 +21,7 @@ class Runtime:
     backend: Backend
     guard: Guard
     failures: Failures
+    dead_threads: DeadThreads
     rank: int
     hosts: tuple[int, ...]  # of each rank
     recorder: Recorder | None = None  # while a run is going

@@ -24,6 +24,14 @@ class MissingName(TpunbError):
     """An expression given to a view or a pull names a variable that this host lacks."""
 
 
+def headline(error: BaseException) -> str:
+    """Its type and the first line of its message."""
+    try:
+        return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+    except Exception:  # its __str__ is the user's code
+        return type(error).__name__
+
+
 class Failures:
     def __init__(self, backend: Backend, namespace: dict[str, Any]) -> None:
         self.last: BaseException | None = None
@@ -66,11 +74,7 @@ class Failures:
             text += "\n(The host keeps running. %tpu_disconnect ends the connection.)"
         if len(text) > _TRACEBACK_CHARS:
             text = f"{text[: _TRACEBACK_CHARS // 2]}\n…\n{text[-_TRACEBACK_CHARS // 2 :]}"
-        try:
-            headline = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-        except Exception:
-            headline = type(error).__name__
-        return Failure("error", headline, text.replace("tpunb.records.errors.", ""), places, donated)
+        return Failure("error", headline(error), text.replace("tpunb.records.errors.", ""), places, donated)
 
     def _rescue(self, stack: list[FrameType], names: tuple[str, ...]) -> tuple[tuple[str, str | None], ...]:
         """Names the variables that were caught between a donation and its assignment."""

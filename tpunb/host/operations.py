@@ -80,3 +80,5 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 # These also show what threads printed since the last of them.
 SHOW_OUTPUT = {"cell", "train"}
+# The user waits for these, and so sees a warning that comes with them. A run has such warnings in its log.
+REPORT_DEAD_THREADS = {"cell", "call", "pull", "per_shard"}

@@ -22,9 +22,10 @@ from tpunb.backends.protocol import Joined
 from tpunb.cluster import checks
 from tpunb.host import context, frames, programs
 from tpunb.host.activation import Activation
+from tpunb.host.dead_threads import DeadThreads
 from tpunb.host.failures import Failures
 from tpunb.host.guard import Guard
-from tpunb.host.operations import OPERATIONS, SHOW_OUTPUT
+from tpunb.host.operations import OPERATIONS, REPORT_DEAD_THREADS, SHOW_OUTPUT
 from tpunb.host.pipe import PipeWriter
 from tpunb.host.shell import create_shell
 from tpunb.host.synced import SyncedCode
@@ -46,6 +47,7 @@ class Worker(context.Runtime):
     def __init__(self, settings: dict[str, Any]) -> None:
         self.pipe = PipeWriter(bytes.fromhex(settings["mark"]))
         self.pipe.capture_streams()
+        self.dead_threads = DeadThreads()
         self.shell = create_shell(self.pipe.send)
         self.debugger: Any = None
         self.synced = SyncedCode(Path(settings["directory"]))
@@ -94,6 +96,8 @@ class Worker(context.Runtime):
         del self._activations[request.id]
         if os.getpid() != self._pid:
             os._exit(0)  # a child that user code forked has come to the end of the cell
+        if request.op in REPORT_DEAD_THREADS and (deaths := self.dead_threads.take()):
+            reply = dataclasses.replace(reply, dead_threads=deaths)
         self.pipe.send("done", reply)
         interrupts.switch(outer)
 

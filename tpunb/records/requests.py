@@ -154,9 +154,18 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class DeadThread:
+    """A thread of a worker that ended with an exception."""
+
+    name: str
+    error: str
+
+
+@dataclass(frozen=True)
 class Reply:
     value: Any = None
     failure: Failure | None = None
+    dead_threads: tuple[DeadThread, ...] = ()  # since the last reply that carried them
 
 
 @dataclass(frozen=True)

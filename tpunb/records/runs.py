@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tpunb.records.requests import Wanted
+from tpunb.records.requests import DeadThread, Wanted
 
 FORMAT, VERSION = "tpunb-run", 1
 
@@ -23,6 +23,7 @@ _ENTRIES: dict[str, dict[str, Any]] = {
     "counters": {"counts": dict},
     "output": {"lines": [str]},
     "note": {"text": str},
+    "dead thread": {"name": str, "error": str},
     "end": {"state": str, "time": _NUMBER},
 }
 
@@ -43,6 +44,10 @@ def is_well_formed(entry: dict[str, Any]) -> bool:
     columns = [entry[name] for name, kind in fields.items() if isinstance(kind, list)]
     columns += entry["values"].values() if "values" in fields else ()
     return all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
+
+
+def dead_thread_entry(rank: int, death: DeadThread) -> dict[str, Any]:
+    return {"type": "dead thread", "rank": rank, "name": death.name, "error": death.error}
 
 
 def encode_entry(entry: dict[str, Any]) -> bytes:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 import transformers
 from transformers.training_args import OptimizerNames
 
+from tpunb.backends.torch_xla.tensors import copy_sharding, is_on_device, plain_name
 from tpunb.backends.torch_xla.world import world
 from tpunb.records.errors import TpunbError
 from tpunb.torch.exporting import export
@@ -43,13 +45,33 @@ def _wrap(trainer: Any, model: Any) -> Any:
     return model
 
 
+def _load_under_plain_names(model: Any, weights: dict[str, Any], *_: Any, **__: Any) -> Any:
+    """`load_state_dict` for a wrapped model, of weights that were saved without the wrappers' names."""
+    own = model.state_dict(keep_vars=True)
+    loaded = {id(tensor): weights[plain_name(name)] for name, tensor in own.items() if plain_name(name) in weights}
+    # A tied weight is saved under one of its names.
+    renamed = {name: loaded[id(tensor)] for name, tensor in own.items() if id(tensor) in loaded}
+    unexpected = weights.keys() - set(map(plain_name, own))
+    return torch.nn.Module.load_state_dict(model, renamed | {name: weights[name] for name in unexpected}, strict=False)
+
+
+def _shard_like_parameters(optimizer: Any) -> None:
+    """An optimizer's state comes from a checkpoint whole, and would take as much memory on every device."""
+    for parameter, state in optimizer.state.items():
+        for value in state.values():
+            if is_on_device(value) and value.shape == parameter.shape:
+                copy_sharding(parameter, value)
+
+
 @functools.cache
 def _mend_trainer() -> None:
-    """Under XLA's FSDP, Trainer makes no optimizer, unties weights, and saves them under the wrappers' names.
+    """Under XLA's FSDP, Trainer makes no optimizer, unties weights, and saves and loads them by the wrappers' names.
 
     A callback isn't given its trainer, so the class is changed, for those trainers that have this callback.
     """
     wrap_model, save_model = transformers.Trainer._wrap_model, transformers.Trainer.save_model
+    load_model = transformers.Trainer._load_from_checkpoint
+    load_optimizer = transformers.Trainer._load_optimizer_and_scheduler
 
     def wrap(trainer: Any, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:
         return (
@@ -64,7 +86,23 @@ def _mend_trainer() -> None:
         else:
             save_model(trainer, output_dir, *args, **kwargs)
 
+    def resume_model(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if not (_is_ours(trainer) and isinstance(trainer.model, WRAPPERS)):  # it is wrapped once it has trained
+            return load_model(trainer, *args, **kwargs)
+        trainer.model.load_state_dict = functools.partial(_load_under_plain_names, trainer.model)
+        try:
+            load_model(trainer, *args, **kwargs)
+        finally:
+            del trainer.model.load_state_dict
+
+    def resume_optimizer(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        load_optimizer(trainer, *args, **kwargs)
+        if _is_ours(trainer):
+            _shard_like_parameters(trainer.optimizer)
+
     transformers.Trainer._wrap_model, transformers.Trainer.save_model = wrap, save
+    transformers.Trainer._load_from_checkpoint = resume_model
+    transformers.Trainer._load_optimizer_and_scheduler = resume_optimizer
 
 
 class TrainerCallback(transformers.TrainerCallback):
@@ -77,6 +115,7 @@ class TrainerCallback(transformers.TrainerCallback):
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.optim == OptimizerNames.ADAMW_TORCH_FUSED:  # the default, which has no kernel for XLA
             args.optim = OptimizerNames.ADAMW_TORCH
+        args.dataloader_pin_memory = False  # it is for GPUs, and fails once anything has imported torchax
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.on_train_end()

@@ -12,6 +12,7 @@ import numpy as np
 from tpunb.analysis.history import History, Series
 from tpunb.analysis.merge import line_item, merge
 from tpunb.analysis.progress import Figures, figures
+from tpunb.analysis.reports import describe_dead_threads
 from tpunb.records.hosts import name_hosts
 from tpunb.records.units import count_of, format_bytes, format_duration, format_quantity
 from tpunb.views.pages import pieces
@@ -73,6 +74,13 @@ def slice_title(header: dict[str, Any]) -> str:
     return ("simulated " if header["simulated"] else "") + header["slice"]
 
 
+def state_title(history: History, state: str) -> str:
+    """A run's state, which must not look like good news if one of its threads has died."""
+    if history.dead_threads and state in ("running", "finished", "stopped"):
+        return f"{state}, but a thread died"
+    return state
+
+
 class CurveCache:
     """Keeps the drawing of curves to a small share of the time, as it may share a machine with the run."""
 
@@ -117,7 +125,7 @@ class Dashboard(View):
         self._history, self._state, self._curves, self._with_output = history, state, curves, with_output
 
     def title(self) -> str:
-        return f"{self._history.header['name']}: {self._state}"
+        return f"{self._history.header['name']}: {state_title(self._history, self._state)}"
 
     def where(self) -> tuple[str, bool]:
         return slice_title(self._history.header), self._history.header["simulated"]
@@ -161,6 +169,8 @@ class Dashboard(View):
             alarms.append(f"{shown.first_nan[1]} at step {shown.first_nan[0]:,}.")
         if shown.stragglers:
             alarms.append(f"The others wait for {name_hosts(shown.stragglers, rank_noun(self._history.header))}.")
+        if self._history.dead_threads:
+            alarms.append(describe_dead_threads(self._history.dead_threads, rank_noun(self._history.header)))
         end = self._history.end or {}
         if self._with_output and end.get("state") == "failed":
             alarms.append(f"{end['error']}: {end['message']}")

@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from tpunb.analysis.history import History
 from tpunb.analysis.progress import figures
 from tpunb.records.units import format_duration
-from tpunb.views.dashboard import PANELS, STYLES, distinct_columns, latest_values, rank_noun, slice_title, steps_done
+from tpunb.views.dashboard import (
+    PANELS,
+    STYLES,
+    distinct_columns,
+    latest_values,
+    rank_noun,
+    slice_title,
+    state_title,
+    steps_done,
+)
 from tpunb.views.view import (
     LINE_COLOURS,
     Table,
@@ -37,7 +46,8 @@ class RunsView(View):
             where = badge(slice_title(header), "#f5d76e") if header["simulated"] else slice_title(header)
             started = time.strftime("%Y-%m-%d %H:%M", time.localtime(header["time"]))
             values = (latest[name].get(metric, "") for metric in metrics)
-            rows.append((name, state, started, where, steps_done(shown), format_duration(shown.step_seconds), *values))
+            progress = steps_done(shown), format_duration(shown.step_seconds)
+            rows.append((name, state_title(history, state), started, where, *progress, *values))
         return Table(("Run", "State", "Started", "Slice", "Progress", "A step", *metrics), rows, numeric=range(4, 11))
 
     def body_text(self) -> str:

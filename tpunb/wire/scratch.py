@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import pickle
+import platform
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,11 @@ OFFLINE = {
 _OUTPUT_BYTES = 20_000
 
 
+def libtpu_exists_here() -> bool:
+    """Whether libtpu is built for this kind of machine."""
+    return sys.platform == "linux" and platform.machine() == "x86_64"
+
+
 def has_libtpu() -> bool:
     return importlib.util.find_spec("libtpu") is not None
 
@@ -45,7 +51,7 @@ class Scratch:
         if not has_libtpu():
             raise TpunbError(
                 f"Planning needs the TPU compiler, and {sys.executable} on the host has no libtpu. "
-                'Install it there: pip install ".[tpu]" in a clone of tpunb. It exists for Linux on x86-64 only.'
+                "Run `tpunb install-libtpu` there. It exists for Linux on x86-64 only."
             )
         self._directory = tempfile.TemporaryDirectory(prefix="tpunb-plan-")
         self._path = Path(self._directory.name)

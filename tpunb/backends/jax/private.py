@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import itertools
 import math
@@ -292,10 +293,33 @@ def kubernetes_detector() -> Any:
 
 
 def pytree_functions(kind: type) -> tuple[Any, Any] | None:
-    """Those that flatten and rebuild a registered class."""
-    from jax._src.tree_util import _registry
+    """The functions that flatten and rebuild a registered class. None if it isn't registered."""
+    # From JAX 0.12.2 only the C++ registry has them. It shows the garbage collector each class twice, and then either
+    # those two functions or the names of a dataclass's fields.
+    held = gc.get_referents(jax.tree_util.default_registry)
+    start = next((n + 2 for n, pair in enumerate(itertools.pairwise(held)) if pair[0] is kind is pair[1]), None)
+    if start is None:
+        return None
+    if held[start:] and not isinstance(held[start], str | type):
+        return held[start], held[start + 1]
+    return _dataclass_functions(kind, list(itertools.takewhile(lambda name: isinstance(name, str), held[start:])))
 
-    return (entry := _registry.get(kind)) and (entry.to_iter, entry.from_iter)
+
+def _dataclass_functions(kind: type, fields: list[str]) -> tuple[Any, Any]:
+    """`fields` has those that are children first, and then the static ones."""
+    blank: Any = object.__new__(kind)
+    for name in fields:
+        object.__setattr__(blank, name, None)
+    count = len(jax.tree_util.default_registry.flatten_one_level(blank)[0])
+
+    def flatten(value: Any) -> tuple[tuple, tuple]:
+        parts = tuple(getattr(value, name) for name in fields)
+        return parts[:count], parts[count:]
+
+    def rebuild(static: tuple, children: Any) -> Any:
+        return kind(**dict(zip(fields, (*children, *static))))
+
+    return flatten, rebuild
 
 
 def reduce_jitted(value: Any) -> Any:

@@ -80,6 +80,8 @@ class TorchXlaBackend:
             raise ConnectError(
                 f"On a {seat.type.generation.name}, a process must drive both cores of a chip. Drop --per-chip."
             )
+        mending.import_jax_only_for_its_users()
+        mending.raise_errors_of_device_loaders()
         stand_in, on_cpu = "", xr.device_type() == "CPU"
         if on_cpu:
             from tpunb.backends.torch_xla import gloo

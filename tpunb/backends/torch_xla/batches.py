@@ -120,22 +120,12 @@ def stage_batches(
             "under --per-chip, nothing."
         )
     source = map(_as_tensors, _own_batches(batches, peers) if isinstance(batches, DataLoader) else batches)
-    failures: list[Exception] = []
-
-    def read() -> Iterator[Any]:  # the loader's thread would swallow an error, and just end
-        try:
-            yield from source
-        except Exception as error:
-            failures.append(error)
-
     sizes = {"loader_prefetch_size": prefetch, "device_prefetch_size": prefetch}
-    loader = MpDeviceLoader(read(), torch_xla.device(), input_sharding=None if world.per_chip else _Rows(), **sizes)
+    loader = MpDeviceLoader(source, torch_xla.device(), input_sharding=None if world.per_chip else _Rows(), **sizes)
     on_devices = iter(loader)
 
     def take() -> StagedBatch | None:
         if (batch := next(on_devices, None)) is None:
-            if failures:
-                raise failures[0]
             return None
         # Per chip, each rank compiles for its own shapes.
         leaves = () if world.per_chip else pytree.tree_leaves_with_path(batch)

@@ -23,6 +23,7 @@ def create() -> Backend:
         )
     os.environ.setdefault("PJRT_DEVICE", "TPU")  # so that a TPU's failure is an error, not a silent run on CPU
     os.environ.setdefault("XLA_DUMP_POST_OPTIMIZATIONS", "1")  # `comms` needs the partitioned program
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Transformers' kernels are on by default, and fail on XLA devices
     try:
         return importlib.import_module("tpunb.backends.torch_xla.backend").TorchXlaBackend()
     except ModuleNotFoundError:

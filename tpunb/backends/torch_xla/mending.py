@@ -1,11 +1,17 @@
-"""Changes to `xla_model` that FSDP v1 needs."""
+"""Changes to torch_xla, where it would fail or silently do the wrong thing."""
 
 from __future__ import annotations
 
+import queue
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch_xla.core.xla_model as xm
+from torch_xla.debug import profiler
+from torch_xla.distributed.parallel_loader import ParallelLoader
+from torch_xla.distributed.spmd import xla_sharding
 
 
 def spare_sharded_gradients() -> None:
@@ -31,3 +37,44 @@ def keep_indices_out_of_barriers() -> None:
             barrier(kept)
 
     xm.optimization_barrier_ = without_indices
+
+
+def import_jax_only_for_its_users() -> None:
+    """Sharding a tensor and tracing import JAX and torchax, in case the caller uses them. tpunb installs JAX.
+
+    torchax then registers "jax" as torch's accelerator, which breaks pinned memory and the memory statistics.
+    """
+
+    def if_imported(name: str, get: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **options: get(*args, **options) if name in sys.modules else None
+
+    xla_sharding.maybe_get_torchax = if_imported("torchax", xla_sharding.maybe_get_torchax)
+    for module in (xla_sharding, profiler):
+        module.maybe_get_jax = if_imported("jax", module.maybe_get_jax)
+
+
+class _ReportingSource:
+    """A loader's source of batches, whose error goes to the queue that the loader's reader raises from."""
+
+    def __init__(self, source: Any, errors: queue.Queue[Exception]) -> None:
+        self._source, self._errors = source, errors
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._source
+        except Exception as error:
+            self._errors.put(error)
+
+
+def raise_errors_of_device_loaders() -> None:
+    """An error in the data kills the thread of an `MpDeviceLoader`, and the loop takes that for the end of the data."""
+    load = ParallelLoader._loader_worker
+
+    def load_and_report(loader: Any) -> None:
+        loader._cpu_loader = _ReportingSource(loader._cpu_loader, loader._exception_queue)
+        load(loader)
+
+    ParallelLoader._loader_worker = load_and_report

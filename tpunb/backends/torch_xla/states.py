@@ -119,8 +119,8 @@ def _zeros_like(parameter: Any, dtype: Any) -> Any:
     zeros = torch.zeros_like(parameter, dtype=dtype, requires_grad=False)
     if hasattr(parameter, "_is_sharded"):
         zeros._is_sharded, zeros._orig_size = True, parameter._orig_size
-    elif not world.per_chip and (sharding := torch_xla._XLAC._get_xla_op_sharding(parameter)):
-        torch_xla._XLAC._xla_mark_sharding(zeros, sharding)
+    elif not world.per_chip:
+        tensors.copy_sharding(parameter, zeros)
     return zeros
 
 

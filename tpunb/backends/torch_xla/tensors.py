@@ -30,6 +30,12 @@ def plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name.replace("_FSDP_SHARD_SEPARATOR_", "."))
 
 
+def copy_sharding(source: Any, target: Any) -> None:
+    """Under SPMD, shards `target` as `source` is sharded."""
+    if sharding := torch_xla._XLAC._get_xla_op_sharding(source):
+        torch_xla._XLAC._xla_mark_sharding(target, sharding)
+
+
 def is_on_device(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == "xla"
 

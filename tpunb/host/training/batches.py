@@ -32,6 +32,7 @@ class _Batches:
         self._take: Callable[[], StagedBatch | None] | None = take
         self._next: list[StagedBatch | None] = []
         self._count = 0
+        self._error: Exception | None = None
 
     def __iter__(self) -> _Batches:
         return self
@@ -39,8 +40,14 @@ class _Batches:
     def __next__(self) -> Any:
         if self._take is None:
             raise StopIteration
+        if self._error:
+            raise self._error  # or the failed source would look as if it had ended
         if not self._next:
-            self._next.append(self._take())
+            try:
+                self._next.append(self._take())
+            except Exception as error:
+                self._error = error
+                raise
         staged = self._next[0]
         kinds = tally("shard_batches()", staged and staged.description)
         if staged is None or None in kinds:

@@ -18,6 +18,7 @@ import ray.train.collective
 from tpunb.backends import load_backend
 from tpunb.host import context
 from tpunb.host.activation import Activation
+from tpunb.host.dead_threads import DeadThreads
 from tpunb.host.failures import Failures
 from tpunb.host.guard import Guard
 from tpunb.host.process import node_environment
@@ -85,6 +86,7 @@ def run(controller: Address, secret: bytes, function: Parcel, datasets: dict[str
     runtime.rank, count = runtime.backend.place()
     runtime.hosts = tuple(range(count))
     runtime.failures = Failures(runtime.backend, {})
+    runtime.dead_threads = DeadThreads()
     attempt = ray.train.collective.broadcast_from_rank_zero(uuid.uuid4().hex)
     votes, records, sending = Link.dial(controller, secret), Link.dial(controller, secret), threading.Lock()
     for link in (records, votes):

@@ -11,7 +11,7 @@ from tpunb.host.context import Runtime
 from tpunb.host.training import datasets
 from tpunb.host.training.recorder import Recorder
 from tpunb.records.requests import Request
-from tpunb.records.runs import DatasetSource
+from tpunb.records.runs import DatasetSource, dead_thread_entry
 from tpunb.wire.handles import held
 from tpunb.wire.parcels import Parcel, unpack
 
@@ -23,9 +23,12 @@ if TYPE_CHECKING:
 def recording(runtime: Runtime, send: Callable[[dict[str, Any]], None], first_step: int = 0) -> Iterator[None]:
     activation = runtime.own_thread("train")
     runtime.recorder = Recorder(runtime.backend, runtime.rank, runtime.hosts[runtime.rank], send, first_step)
+    runtime.dead_threads.listen(lambda death: send(dead_thread_entry(runtime.rank, death)))
     try:
         yield
     finally:
+        runtime.dead_threads.take()  # they are in the run's log
+        runtime.dead_threads.listen(None)
         recorder, runtime.recorder, runtime.datasets = runtime.recorder, None, {}
         recorder.close(wait=not activation.forced)
 

@@ -1,0 +1,58 @@
+"""`tpunb install-libtpu`.
+
+libtpu is installed in a step of its own, because some package indexes don't serve it. Without chips only planning
+needs it, so its absence must not stop the rest of an install.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from argparse import Namespace
+
+from tpunb.analysis.findings import is_wanted_libtpu
+from tpunb.cluster import checks, machine
+from tpunb.records.errors import TpunbError
+from tpunb.wire.scratch import libtpu_exists_here
+
+_TIMEOUT_SECONDS = "15"  # for an index that doesn't answer; the installers would wait for minutes
+
+
+def _install(requirement: str) -> bool:
+    """Shows the download's progress, and keeps the installer's pages of errors off the screen."""
+    if uv := shutil.which("uv"):
+        command = [uv, "pip", "install", "--python", sys.executable, "--no-deps", requirement]
+        env = os.environ | {"UV_HTTP_TIMEOUT": _TIMEOUT_SECONDS, "UV_HTTP_RETRIES": "1"}
+        # uv writes progress and errors to one stream, so it is first asked in silence whether it would succeed.
+        if subprocess.run([*command, "--dry-run"], env=env, capture_output=True).returncode:
+            return False
+        return subprocess.run(command).returncode == 0
+    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-input", requirement]
+    command += ["--retries", "1", "--timeout", _TIMEOUT_SECONDS]
+    return subprocess.run(command, stderr=subprocess.DEVNULL).returncode == 0
+
+
+def _obtain() -> str | None:
+    """Installs the libtpu that the framework was built for. Returns the cause if it can't."""
+    framework = "torch_xla" if checks.installed_version("torch_xla") else "jax"
+    if not libtpu_exists_here():
+        return "it exists only for Linux on x86-64"
+    if (wanted := checks.libtpu_wanted(framework)) is None:
+        return f"{framework} is not installed, or names no version of it"
+    if is_wanted_libtpu(checks.installed_version("libtpu") or "", wanted) or _install(f"libtpu=={wanted}"):
+        return None
+    return f"the package index did not supply libtpu=={wanted}"
+
+
+def install_libtpu(args: Namespace) -> None:
+    if (cause := _obtain()) is None:
+        print(f"libtpu {checks.installed_version('libtpu')} is installed.")
+    elif machine.chip_paths():
+        raise TpunbError(f"This machine's TPU chips need libtpu, and {cause}. Make it available, and try again.")
+    else:
+        message = f"No libtpu: {cause}. %tpu_plan won't work here; everything else will."
+        if not args.optional:
+            raise TpunbError(message)
+        print(message)
