@@ -1,20 +1,35 @@
+# Each target makes the environment that it needs. These variables change how:
 PYTHON ?= python3
 VENV ?= .venv
+# uv is used where it is present. `make UV=` uses pip, which reads pip.conf.
+UV ?= $(shell command -v uv)
+# `make LIBTPU=no` doesn't try to install libtpu.
+LIBTPU ?= yes
+
 BIN := $(VENV)/bin
 
-.PHONY: lab lab-torch demo test test-quick test-newest-jax test-oldest test-torch bench stress
+.PHONY: lab lab-torch demo lint test-quick test test-all test-newest test-newest-jax test-oldest \
+	test-torch bench stress
+
+# $(call create,ENVIRONMENT,PYTHON) and $(call install,ENVIRONMENT)
+create = test -x $(1)/bin/python || $(if $(UV),"$(UV)" venv --seed --python $(2),$(2) -m venv) $(1)
+install = $(if $(UV),"$(UV)" pip install --compile-bytecode --python $(1)/bin/python,$(1)/bin/python -m pip install)
+# libtpu has a step of its own, as some indexes refuse it. That is an error only on a machine with TPU chips.
+add_libtpu = $(if $(filter no,$(LIBTPU)),,UV="$(UV)" $(1)/bin/tpunb install-libtpu --optional)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tpunb needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
-	$(PYTHON) -m venv $(VENV)
+	$(call create,$(VENV),$(PYTHON))
 
 $(VENV)/.lab: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[lab,train,tpu]'
-	touch $@
+	$(call install,$(VENV)) -e '.[lab,train]'
+	$(call add_libtpu,$(VENV))
+	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[lab,train,tpu,test,dev]'
-	touch $@ $(VENV)/.lab
+	$(call install,$(VENV)) -e '.[lab,train,test,dev]'
+	$(call add_libtpu,$(VENV))
+	@touch $@ $(VENV)/.lab
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(LAB_FLAGS) --ServerApp.root_dir=. notebooks/01-quickstart.ipynb
@@ -22,48 +37,69 @@ lab: $(VENV)/.lab
 demo: $(VENV)/.lab
 	TPUNB_WIDGETS=0 $(BIN)/jupyter nbconvert --execute --to html --output-dir build notebooks/01-quickstart.ipynb
 
-test: $(VENV)/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest $(PYTEST_FLAGS)
 
-test-quick:
-	$(MAKE) test PYTEST_FLAGS='$(foreach name,browser connect jobs notebooks up,--ignore tests/test_$(name).py)'
+test-quick: lint
+	$(BIN)/pytest tests/unit $(PYTEST_FLAGS)
 
-# The newest JAX needs Python 3.12, and the guard rests on JAX's private names.
-NEWER_PYTHON ?= python3.12
+test: lint
+	$(BIN)/pytest tests/unit tests/slice $(PYTEST_FLAGS)
+
+test-all: test
+	$(BIN)/pytest tests/system $(PYTEST_FLAGS)
+
+# The tests that rest on JAX's private names.
+JAX_TESTS := tests/unit/backends tests/unit/analysis/test_hlo.py tests/unit/client/test_planning.py \
+	$(addprefix tests/slice/test_,collectives.py comms.py guard.py)
+
+# What a user of the newest Python gets with the `train` extra today.
+NEWEST_PYTHON ?= python3.13
 .venv-newest/.ready: pyproject.toml
-	test -x .venv-newest/bin/python || $(NEWER_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade -e '.[train,tpu,test]' jax
-	touch $@
+	$(call create,$(@D),$(NEWEST_PYTHON))
+	$(call install,$(@D)) --upgrade -e '.[train,test]'
+	$(call add_libtpu,$(@D))
+	@touch $@
 
-test-newest-jax: .venv-newest/.ready
-	.venv-newest/bin/python -m pip install --quiet --upgrade 'jax[tpu]'
-	.venv-newest/bin/pytest tests/test_guard.py tests/test_interrupts.py tests/test_hlo.py tests/test_collectives.py
+test-newest: .venv-newest/.ready
+	.venv-newest/bin/pytest $(JAX_TESTS) tests/slice/test_interrupts.py tests/slice/test_planning.py \
+		tests/system/test_notebooks.py::test_the_short_form_of_the_training_notebook $(PYTEST_FLAGS)
 
-# The floors in pyproject.toml. IPython, ipykernel and ipywidgets are those that Colab has.
+# The latest JAX, which needs Python 3.12. Flax may not support it yet, so this environment has none.
+NEWER_PYTHON ?= python3.12
+.venv-jax/.ready: pyproject.toml
+	$(call create,$(@D),$(NEWER_PYTHON))
+	$(call install,$(@D)) --upgrade -e '.[test]' jax
+	$(call add_libtpu,$(@D))
+	@touch $@
+
+test-newest-jax: .venv-jax/.ready
+	.venv-jax/bin/pytest $(JAX_TESTS) $(PYTEST_FLAGS)
+
+# The floors in pyproject.toml, always without libtpu. IPython, ipykernel and ipywidgets are those that Colab has.
 .venv-oldest/.ready: pyproject.toml
-	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet -e '.[test]' flax 'ray==2.52.0' 'jax==0.10.0' \
+	$(call create,$(@D),$(PYTHON))
+	$(call install,$(@D)) -e '.[test]' flax 'ray==2.52.0' 'jax==0.10.0' \
 		'ipython==7.34.0' 'ipykernel==6.17.1' 'ipywidgets==7.7.1' 'matplotlib==3.8.4' 'numpy==2.0.2'
-	touch $@
+	@touch $@
 
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/pytest tests/test_cells.py tests/test_guard.py tests/test_seeing.py tests/test_transfer.py
+	.venv-oldest/bin/pytest $(addprefix tests/slice/test_,cells.py guard.py ray_node.py seeing.py transfer.py) $(PYTEST_FLAGS)
 
 # torch_xla and current JAX need different versions of libtpu, and so an environment each.
 .venv-torch/.ready: pyproject.toml
-	test -x .venv-torch/bin/python || $(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/python -m pip install --quiet -e '.[lab,torch,test]'
-	touch $@
+	$(call create,$(@D),$(PYTHON))
+	$(call install,$(@D)) -e '.[lab,torch,test]'
+	@touch $@
 
 lab-torch: .venv-torch/.ready
 	.venv-torch/bin/jupyter lab $(LAB_FLAGS) --ServerApp.root_dir=. notebooks/06-pytorch.ipynb
 
 test-torch: .venv-torch/.ready
-	.venv-torch/bin/pytest tests/torch_xla
+	.venv-torch/bin/pytest tests/torch_xla $(PYTEST_FLAGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks

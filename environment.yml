@@ -1,4 +1,5 @@
 # conda env create -f environment.yml && conda activate tpunb && jupyter lab notebooks/01-quickstart.ipynb
+# To plan for a slice, or to run on TPU chips, also run `tpunb install-libtpu` in the environment.
 name: tpunb
 channels:
   - conda-forge

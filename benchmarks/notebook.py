@@ -7,7 +7,7 @@ import tempfile
 import time
 
 from benchmarks.timing import interleaved, report
-from tests.support import Kernel
+from tests.support.kernel import Kernel
 
 PEER = """
 import ipyparallel

@@ -6,7 +6,7 @@ import sys
 import time
 
 import tpunb
-from benchmarks.interrupt_trials import SETUP, SHAPES, trial
+from tests.support.interrupt_trials import SETUP, SHAPES, trial
 
 
 def main(kind="v6e-16", count="200"):

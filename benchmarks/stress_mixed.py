@@ -11,7 +11,7 @@ import psutil
 
 import tpunb
 from benchmarks.mixed_trials import WEIGHTS, Model
-from tests.support import survivors, wait_until
+from tests.support.processes import survivors, wait_until
 from tpunb.cluster.simulate import simulate
 from tpunb.records.generations import parse_type
 

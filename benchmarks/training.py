@@ -7,7 +7,7 @@ import tempfile
 from benchmarks.bare_jax import bare_jax
 from benchmarks.guard import SETUP, STEPS, rounds_for_100_ms
 from benchmarks.timing import interleaved, report
-from tests.support import Kernel
+from tests.support.kernel import Kernel
 
 TIMES = 100
 RUN = """%%tpu_train

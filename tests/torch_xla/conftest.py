@@ -14,15 +14,14 @@ collect_ignore_glob = [] if importlib.util.find_spec("torch_xla") else ["test_*"
 
 @pytest.fixture(scope="session")
 def two_hosts():
-    nodes = plan_nodes([parse_type("v4-16")])
-    cluster = start_simulation(nodes)
+    cluster = start_simulation(plan_nodes([parse_type("v4-16")]))
     yield cluster.wait(120)
     cluster.stop()
 
 
-@pytest.fixture(scope="session", params=["spmd", "per chip"])
+@pytest.fixture(scope="module", params=["spmd", "per chip"])
 def tpu(request, two_hosts):
-    with tpunb.connect(two_hosts, backend="torch_xla", per_chip=request.param == "per chip", timeout=300) as connected:
+    with tpunb.connect(two_hosts, backend="torch_xla", per_chip=request.param == "per chip") as connected:
         connected.run(MODELS + HOSTS, setup=True)
         yield connected
 

@@ -1,4 +1,4 @@
-"""FSDP, Lightning and Transformers on two hosts, beside plain torch in this process."""
+"""FSDP and Lightning on two hosts, beside plain torch in this process."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tpunb
-from tests.support import ctrl_c, wait_until
+from tests.support.processes import ctrl_c, wait_until
 from tests.torch_xla.models import mean_by_step, reference
 
 pytestmark = pytest.mark.timeout(900)
@@ -147,30 +147,13 @@ trainer.fit(Lit(seed=rank), DataLoader(data, 16 // ranks, sampler=torch.utils.da
     )
 
 
-GPT = """
-import transformers
-def gpt():
-    torch.manual_seed(0)
-    sizes = dict(vocab_size=23, n_positions=8, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
-rows = (torch.arange(16)[:, None] + 3 * torch.arange(8)) % 23
-"""
-
-
-def test_a_transformers_trainer_saves_a_model_that_reloads_to_the_same_loss(tpu, per_chip, tmp_path, monkeypatch):
-    if per_chip:
-        pytest.skip("FSDP v2 needs SPMD")
-    run = tpu.train(f"""{GPT}
-config = dict(xla=True, xla_fsdp_v2=True, xla_fsdp_grad_ckpt=True)
-args = transformers.TrainingArguments("{tmp_path}", 16, max_steps=3, learning_rate=0.01, logging_steps=1, fsdp=True, fsdp_config=config)
-trainer = transformers.Trainer(gpt(), args, train_dataset=[dict(input_ids=r, labels=r) for r in rows], callbacks=[tpunb.torch.TrainerCallback()])
-trainer.train()
-trainer.save_model()
-final = trainer.model(input_ids=rows.to("xla"), labels=rows.to("xla")).loss.item()
+@pytest.mark.parametrize("loader", ["MpDeviceLoader(source(), torch_xla.device())", "tpunb.shard_batches(source())"])
+def test_an_error_in_the_data_is_raised_and_not_taken_for_its_end(tpu, loader):
+    with pytest.raises(tpunb.RemoteError, match="OSError: bad shard"):
+        tpu.train(f"""
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+def source():
+    yield torch.ones(8)
+    raise OSError("bad shard")
+for batch in {loader}: pass
 """)
-    monkeypatch.setenv("USE_TORCH_XLA", "0")
-    exec(GPT, scope := {"torch": torch})
-    model, report = scope["transformers"].GPT2LMHeadModel.from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(report.values()) and model.lm_head.weight is model.transformer.wte.weight
-    start, end = (m(input_ids=scope["rows"], labels=scope["rows"]).loss.item() for m in (scope["gpt"](), model))
-    assert end == pytest.approx(tpu.pull("final"), rel=1e-4) and end < start - 0.1 and len(mean_by_step(run)) == 3

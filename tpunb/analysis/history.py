@@ -34,7 +34,8 @@ def check_header(header: dict[str, Any], where: str) -> None:
         raise TpunbError(f"{where} is not a tpunb run: its first line is no run's header. Move it elsewhere.")
     if header["version"] > VERSION:
         raise TpunbError(f"{where} has format version {header['version']}, and this tpunb reads {VERSION}. Upgrade it.")
-    if not has_fields(header, HEADER):
+    hosts = header.get("hosts", header.get("ranks"))
+    if not (has_fields(header, HEADER) and isinstance(hosts, int) and 0 < hosts <= header["ranks"]):
         raise TpunbError(f"{where} has a damaged first line. Mend it after another run's, or move the file elsewhere.")
 
 

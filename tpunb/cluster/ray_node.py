@@ -59,7 +59,12 @@ class _LeanNode(Node):
     def start_api_server(self, **options: Any) -> None:
         """Even with the dashboard off, this process would ask cloud metadata servers where it is."""
 
+    def start_gcs_server(self) -> None:
+        threading.Thread(target=self._fail_if_it_ends, args=("gcs_server",), daemon=True).start()
+        super().start_gcs_server()
+
     def start_raylet(self, *args: Any, **options: Any) -> None:
+        threading.Thread(target=self._fail_if_it_ends, args=("raylet",), daemon=True).start()
         # From Ray 2.54 a raylet waits for these files. The dashboard agent writes -1 for what it doesn't serve.
         if hasattr(ray._raylet, "persist_port"):
             for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
@@ -80,8 +85,6 @@ class _LeanNode(Node):
             super().start_raylet(*args, **options)
         finally:
             services.start_ray_process = start_process
-        # Ray itself would go on waiting for a raylet that has ended.
-        threading.Thread(target=self._exit_if_ray_ends, daemon=True).start()
 
     def _run_agent_on_demand(self, command: list[str], raylet_pid: int) -> None:
         select.select([self._agent_socket], [], [])  # the caller stays in the socket's queue until the agent is up
@@ -96,13 +99,12 @@ class _LeanNode(Node):
         self._agent_socket.close()
         agent.wait()
 
-    def _exit_if_ray_ends(self) -> None:
-        while True:
-            for kind, process in self.dead_processes():
-                if kind in ("raylet", "gcs_server"):
-                    cause = self._last_error(kind) or "It gave no reason; its head may be gone."
-                    _fail(f"Ray's {kind} has ended, with status {process.returncode}. {cause}")
+    def _fail_if_it_ends(self, kind: str) -> None:
+        """Ray itself would go on waiting for a process that has ended."""
+        while not (started := self.all_processes.get(kind)) or started[0].process.poll() is None:
             time.sleep(0.5)
+        cause = self._last_error(kind) or "It gave no reason; its head may be gone."
+        _fail(f"Ray's {kind} has ended, with status {started[0].process.returncode}. {cause}")
 
     def _last_error(self, kind: str) -> str:
         """The last line that Ray's process logged as an error (E) or as critical (C)."""

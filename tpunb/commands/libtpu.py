@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = "15"  # for an index that doesn't answer; the installers woul
 
 def _install(requirement: str) -> bool:
     """Shows the download's progress, and keeps the installer's pages of errors off the screen."""
-    if uv := shutil.which("uv"):
+    if uv := os.getenv("UV", shutil.which("uv")):  # an empty UV chooses pip
         command = [uv, "pip", "install", "--python", sys.executable, "--no-deps", requirement]
         env = os.environ | {"UV_HTTP_TIMEOUT": _TIMEOUT_SECONDS, "UV_HTTP_RETRIES": "1"}
         # uv writes progress and errors to one stream, so it is first asked in silence whether it would succeed.

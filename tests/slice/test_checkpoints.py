@@ -1,0 +1,93 @@
+"""Checkpoints and preemption notices."""
+
+import os
+import signal
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import tpunb
+
+X = np.arange(64, dtype=np.float32).reshape(8, 8)
+
+
+def test_the_last_few_are_kept_and_restore_anywhere(tpu, tmp_path):
+    tpu.run(f"""
+checkpoints = tpunb.Checkpoints("{tmp_path}", every=2, keep=2)
+state, start = checkpoints.restore({{"w": x, "n": jnp.int32(0), "key": jax.random.key(3), "rate": 0.5}})
+assert start == 0
+for step in tpunb.steps(start, 7):
+    state = state | {{"w": state["w"] + 1, "n": state["n"] + 1}}
+    checkpoints.save(step, state)
+""")
+    assert sorted(os.listdir(tmp_path)) == ["3", "5"]
+    tpu.run(f"""
+other = Mesh(np.array(jax.devices())[::-1].reshape(2, 8), ("a", "b"))
+like = {{"w": put(np.zeros((8, 8), np.float32), "b", mesh=other), "n": jnp.int32(0), "key": jax.random.key(0), "rate": 0.0}}
+state, start = tpunb.Checkpoints("{tmp_path}").restore(like)
+assert state["w"].sharding == like["w"].sharding and state["key"] == jax.random.key(3)
+""")
+    state, start = tpu.pull("state, start")
+    assert (start, state["n"], state["rate"]) == (6, 6, 0.5) and (state["w"] == X + 6).all()
+
+    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])  # plain Orbax, in one process
+    like = {
+        "w": jax.ShapeDtypeStruct((8, 8), np.float32, sharding=here),
+        "n": np.zeros((), np.int32),
+        "key": np.zeros(2, np.uint32),
+        "rate": 0.0,
+    }
+    assert (ocp.CheckpointManager(tmp_path).restore(5, args=ocp.args.StandardRestore(like))["w"] == X + 6).all()
+
+    with pytest.raises(tpunb.RemoteError, match="already has step 5"):
+        tpu.run("checkpoints.save(1, state)")
+    with pytest.raises(tpunb.RemoteError, match="doesn't match the state"):
+        tpu.run("checkpoints.restore(state | {'w': put(np.zeros((4, 4), np.float32))})")
+
+
+def test_nnx_modules_and_bare_arrays(tpu, tmp_path):
+    tpu.run(f"""
+from flax import nnx
+import optax
+class Net(nnx.Module):
+    def __init__(self, w): self.w, self.drop = nnx.Param(w), nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+def build(w):
+    return (net := Net(w)), nnx.Optimizer(net, optax.adam(1.0), wrt=nnx.Param)
+modules, bare = tpunb.Checkpoints("{tmp_path}/modules"), tpunb.Checkpoints("{tmp_path}/bare")
+modules.save(0, build(x)); bare.save(0, x)
+(net, optimizer), _ = modules.restore(build(y))
+array, _ = bare.restore(y)
+""")
+    assert (tpu.pull("net.w[...]") == X).all() and (tpu.pull("array") == X).all()
+
+
+def test_a_second_manager_spares_a_save_in_flight_and_values_that_differ_are_refused(tpu, tmp_path):
+    tpu.run(f"""
+writer = tpunb.Checkpoints("{tmp_path}")
+writer.save(0, {{"w": x}})
+reader = tpunb.Checkpoints("{tmp_path}")
+writer.save(1, {{"w": y}})
+state, start = reader.restore({{"w": x}})
+""")
+    assert sorted(os.listdir(tmp_path)) == ["0", "1"] and (tpu.pull("state['w']") == 100 * X).all()
+    with pytest.raises(tpunb.RemoteError, match=r"state\['seen'\] differs between rank 0 and rank 2"):
+        tpu.run("writer.save(2, {'w': x, 'seen': np.array([host // 2])})")
+
+
+def test_a_directory_that_the_hosts_do_not_share_is_caught(tpu, tmp_path):
+    with pytest.raises(tpunb.RemoteError, match="don't share their checkpoint directory: host 3"):
+        tpu.run(f"tpunb.Checkpoints('{tmp_path}/' + str(host == 3))")
+
+
+def test_a_preemption_notice_saves_at_the_next_boundary(tpu, tmp_path):
+    run = tpu.train(f"""
+checkpoints, w = tpunb.Checkpoints("{tmp_path}", every=1000), x
+for step in tpunb.steps(6):
+    w = w + 1
+    if step == 3 and host == 2: os.kill(os.getpid(), {signal.SIGTERM.value})
+    checkpoints.save(step, {{"w": w}})
+""")
+    assert os.listdir(tmp_path) == ["3"] and "Saved step 3 after the preemption notice" in repr(run.dashboard())
+    assert (tpu.pull("checkpoints.restore({'w': x})[0]['w']") == X + 4).all()

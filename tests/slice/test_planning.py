@@ -1,0 +1,68 @@
+"""`%tpu_plan` beside a live slice."""
+
+import functools
+
+import pytest
+
+import tpunb
+from tests.support.needs import needs_libtpu
+
+
+@needs_libtpu
+def test_a_plan_carries_specs_over_and_leaves_a_background_run_going(tpu):
+    tpu.run("""
+from flax import nnx
+class Big(nnx.Module):
+    def __init__(self): self.w, self.rngs = nnx.Param(jax.ShapeDtypeStruct((2**21, 2**16), jnp.float32, sharding=x.sharding)), nnx.Rngs(0)
+@nnx.jit(donate_argnums=0)
+def shrink(net, by):
+    net.w.set_value(net.w.get_value() * by.sum() * jax.random.uniform(net.rngs()))
+big = Big()
+""")
+    run = tpu.train("for step in tpunb.steps(None): time.sleep(0.05)", background=True)
+    plans = tpu.plan("v6e-16,v6e-64,v5p-32", "shrink(big, x[:, :4].repeat(2, 0))", mesh="data=-1,model=4")
+    assert run.state == "running" and run.stop().state == "stopped"
+    assert [plan.fits for plan in plans] == [False, True, True] and plans.smallest.type.name == "v5p-32"
+    assert [plan.memory.arguments // 2**30 for plan in plans] == [32, 8, 32]
+    assert plans[1].mesh.shape == {"data": 16, "model": 4} and plans[1].bound == "HBM traffic"
+    assert "yes, smallest" in repr(plans) and "too big" in plans.html()
+
+
+TRAINER = """
+import flax.struct, jax, jax.numpy as jnp
+class State(flax.struct.PyTreeNode):
+    w: jax.Array
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(self, branch):
+        return State(jax.lax.switch(branch, [square, jnp.sin], self.w))
+square = jax.checkpoint(lambda w: w @ w)
+"""
+
+
+@needs_libtpu
+def test_a_plan_takes_a_cells_classes_methods_and_wrapped_functions(tpu):
+    tpu.run(f"{TRAINER}\nstate = State(jax.ShapeDtypeStruct((512, 512), 'float32'))")
+    assert tpu.comms("state.step(0)").flops == 2 * 512**3
+    exec(TRAINER, notebook := {"__name__": "__main__", "functools": functools})
+    cell = "size = size * 2\nState(jax.ShapeDtypeStruct((size, size), 'float32')).step(0)"
+    for plan in tpu.plan("v6e-4", "state.step(0)"), tpunb.plan("v6e-4", cell, variables=notebook | {"size": 256}):
+        assert (plan.memory.donated, plan.flops, plan.bounds["compute"]) == (4 * 512**2, 2 * 512**3, 0)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (
+            ("v6e-64", "(lambda a: jax.lax.with_sharding_constraint(a, NamedSharding(mesh, P())))(x)"),
+            "tied to the live mesh.*%%tpu_plan",
+        ),
+        (
+            ("v6e-64", "jnp.sum(x)", {"data": 2, "model": 4}),
+            "needs 8 devices, and a v6e-64 has 64. Try --mesh data=16,model=4",
+        ),
+        (("v6e-17", "jnp.sum(x)"), "There is no v6e-17"),
+    ],
+)
+def test_bad_plans(tpu, args, message):
+    with pytest.raises(tpunb.TpunbError, match=message):
+        tpu.plan(*args)

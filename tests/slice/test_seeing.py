@@ -1,0 +1,196 @@
+"""Meshes, shardings, values and memory on a live slice."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import tpunb
+
+
+def from_jax(tpu, expr):
+    indices = tpu.pull(f"{{d.id: i for d, i in ({expr}).sharding.devices_indices_map(({expr}).shape).items()}}")
+    return dict(sorted(indices.items()))
+
+
+def test_mesh_axes_lie_on_hosts(tpu):
+    view = tpu.mesh("mesh")
+    assert [(axis.name, axis.size, axis.hosts) for axis in view.axes] == [("data", 4, 4), ("model", 4, 1)]
+    assert tpu.mesh("x").mesh == view.mesh and "simulated" in repr(view) and "<img" in view.html()
+    assert {device.id: device.host for device in tpu.mesh().devices} == tpu.pull(
+        "{d.id: d.process_index for d in jax.devices()}"
+    )
+
+
+@pytest.mark.parametrize(
+    "expr",
+    [
+        "x",
+        "x.sum()",
+        "x.T @ x",
+        "put(np.zeros((0, 8)), None, 'model')",
+        "put(np.zeros((16, 3, 2, 2, 2)), ('model', 'data'))",
+        "put(np.zeros((4, 5, 8), jnp.bfloat16), 'data', None, 'model')",
+        "put(np.zeros((8, 8), jnp.float8_e4m3fn), 'model')",
+        "put(np.zeros((8, 64), jnp.int4), 'model')",
+        "put(np.zeros((8, 8)), 'a', mesh=jax.make_mesh((8, 2), ('a', 'b'), (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto)))",
+        "jax.make_array_from_callback((8, 8), jax._src.sharding_impls.GSPMDSharding(jax.devices(), x.sharding._to_xla_hlo_sharding(2)), lambda i: np.zeros((2, 2)))",
+    ],
+)
+def test_shards_are_jaxs_own(tpu, expr):
+    tpu.run(f"a = {expr}")
+    view = tpu.sharding("a")
+    assert {shard.device: shard.index for shard in view.shards} == from_jax(tpu, "a")
+    assert {shard.nbytes for shard in view.shards} == {
+        tpu.pull("a.addressable_shards[0].data.on_device_size_in_bytes()")
+    }
+    assert "<img" in view.html()
+    has_heat_map = view.shape not in ((), (0, 8))  # a scalar and an empty array have only words
+    assert ("<img" in tpu.inspect("a").html()) == has_heat_map
+
+
+def test_keys_abstract_and_local_arrays(tpu):
+    tpu.run(
+        "keys = jax.jit(lambda: jax.random.split(jax.random.key(0), 8), out_shardings=NamedSharding(mesh, P('data')))()"
+    )
+    assert {shard.nbytes for shard in tpu.sharding("keys").shards} == {16}
+    assert tpu.inspect("keys").stats.finite == 16
+    abstract = tpu.sharding("jax.ShapeDtypeStruct((2**20, 2**20), jnp.float32, sharding=x.sharding)")
+    assert abstract.shards[0].nbytes == 2**38 and "dim 0 -> data, 4 ways" in repr(abstract)
+    assert "no sharding" in tpu.sharding("jax.ShapeDtypeStruct((2,), jnp.float32)").html()
+    assert [shard.host for shard in tpu.sharding("jnp.ones(3)").shards] == [0, 1, 2, 3]
+
+
+def test_a_pytree_folds_layers_and_points_out_waste(tpu):
+    tpu.run("""
+from flax import nnx
+import optax
+class Layer(nnx.Module):
+    def __init__(self): self.w = nnx.Param(x)
+class Net(nnx.Module):
+    def __init__(self):
+        self.layers = nnx.List([Layer() for _ in range(12)])
+        self.embed = nnx.Param(put(np.zeros((1024, 512), np.float32)))
+net = Net()
+""")
+    view = tpu.sharding("net")
+    assert [(row.path, row.count) for row in view.rows] == [("embed", 1), ("layers[0-11].w", 12)]
+    assert view.nbytes == 12 * 256 + 2**21 and set(view.bytes_by_device.values()) == {12 * 16 + 2**21}
+    assert [(advice.path, advice.saved_bytes) for advice in view.advice] == [("embed", 2**21 - 2**17)]
+    assert len(tpu.sharding("optax.adam(1.0).init({'w': x})").leaves) == 3
+
+
+def test_statistics_equal_numpys_and_count_replicas_once(tpu):
+    data = np.random.default_rng(0).normal(5, 3, (8, 6, 12)).astype(np.float32)
+    data[7, 0, 1], data[0, 0, 0] = np.nan, -np.inf
+    tpu.push({"data": data})
+    view, finite = tpu.inspect("put(data, 'data')"), data[np.isfinite(data)].astype(np.float64)
+    assert (view.stats.nan, view.stats.inf, view.stats.min, view.stats.max) == (1, 1, finite.min(), finite.max())
+    assert (view.stats.mean, view.stats.std) == pytest.approx((finite.mean(), finite.std()), rel=1e-12)
+    host_3 = [device.id for device in tpu.info.devices if device.host == 3]
+    assert [device for device, stats in view.devices.items() if stats.nan] == host_3
+    assert view.devices[host_3[0]].max == np.nanmax(data[6:]) and not view.disagreements
+    assert "b.w has NaN on devices" in repr(tree := tpu.inspect("{'a': x, 'b': {'w': put(data, 'data')}}"))
+    assert "(host 3)" in tree.problems()[0] and "<img" in tree.html()
+
+
+def test_replicas_that_disagree(tpu):
+    tpu.run("""
+parts = [jax.device_put(np.float32([d.id == jax.devices()[6].id]), d) for d in jax.local_devices()]
+torn = jax.make_array_from_single_device_arrays((1,), NamedSharding(mesh, P()), parts)
+""")
+    (odd,) = tpu.inspect("torn").disagreements
+    assert odd.groups[1] == [tpu.info.devices[6].id] and len(odd.groups[0]) == 15
+
+
+def test_a_last_expression_that_spans_hosts_shows_its_values(tpu, capsys):
+    data = np.arange(40 * 40, dtype=np.int32).reshape(40, 40)
+    tpu.run("put(np.arange(1600, dtype=np.int32).reshape(40, 40), 'data', 'model')")
+    heading, *values, stats = capsys.readouterr().out.splitlines()
+    assert "int32[40, 40], P(data, model)" in heading and stats.startswith("min 0, max 1599, mean 799.5")
+    assert "\n".join(values) == np.array2string(data, separator=", ")
+
+
+@pytest.mark.parametrize("look", ["sharding", "inspect"])
+def test_plain_messages(tpu, look):
+    tpu.run("dead = x + 0; dead.delete()\nif host != 2: partial = x")
+    for expr, message in [
+        ("dead", "^`dead` has been deleted"),
+        ("partial", r"^\[host 2\] `partial` is not defined there"),
+        ("'text'", "is of type str, and holds no device array"),
+        ("jnp.ones(host + 1)", r"not one value: it has float32\[1\] on host 0"),
+    ]:
+        with pytest.raises(tpunb.TpunbError, match=message):
+            getattr(tpu, look)(expr)
+
+
+def used_without_garbage(tpu):
+    """What earlier tests left behind must not be freed between two readings."""
+    gc.collect()
+    tpu.run("tpunb.forget()")
+    return used(tpu)
+
+
+def used(tpu):
+    return tpu.memory().devices[5].used
+
+
+def test_memory_names_its_holders_and_history_holds_nothing(tpu):
+    before, on_host = used_without_garbage(tpu), tpu.status().hosts[1].device_bytes
+    tpu.run("big = put(np.ones((1024, 1024), np.float32), 'data'); same = {'w': big}\nbig")
+    view = tpu.memory()
+    assert set(view.variables["big, same"].values()) == {2**20} and used(tpu) == before + 2**20
+    assert view.devices[0].capacity == 32 * 2**30
+    assert tpu.status().hosts[1].device_bytes == on_host + 4 * 2**20
+    tpu.run("[big, 1]")
+    tpu.run("del big, same")
+    assert used(tpu) == before
+
+
+def test_frames_of_a_failed_cell_are_named_and_can_be_freed(tpu):
+    with pytest.raises(tpunb.RemoteError):
+        tpu.run("def f(a): raise ValueError\nf(put(np.ones(2**18, np.float32)))")
+    before = used(tpu)
+    assert any("tpunb.forget()" in name for name in tpu.memory().variables)
+    tpu.run("tpunb.forget()")
+    assert used(tpu) <= before - 2**20
+
+
+def test_a_handle_moves_only_what_is_asked_for_and_frees_its_value(tpu, monkeypatch):
+    data = np.arange(2048 * 4096, dtype=np.float32).reshape(2048, 4096)
+    before, moved, download = used_without_garbage(tpu), [], tpu._session.download
+    ref = tpu.ref("put(np.arange(2048 * 4096, dtype=np.float32).reshape(2048, 4096), None, 'model')")
+    whole = tpu.ref("put(np.arange(2048 * 4096, dtype=np.float32).reshape(2048, 4096))")
+
+    def counting(*args):
+        parcel = download(*args)
+        moved.append(sum(memoryview(buffer).nbytes for buffer in parcel.buffers))
+        return parcel
+
+    monkeypatch.setattr(tpu._session, "download", counting)
+    assert (ref.shape, ref.dtype) == (data.shape, data.dtype)
+    for key in [(5, 7), np.s_[100:3:-7, ::1000], np.s_[[3, 2000], None, -5:], np.s_[...]]:
+        for handle in (ref, whole):
+            moved.clear()
+            np.testing.assert_array_equal(handle[key], data[key])
+            assert sum(moved) == data[key].nbytes
+    moved.clear()
+    assert (np.asarray(ref) == data).all() and sum(moved) == data.nbytes
+    del ref, whole, handle
+    gc.collect()
+    assert used(tpu) == before
+
+
+def test_a_handle_to_a_pytree(tpu):
+    tree = tpu.ref("{'a': [x, y], 'n': 3}")
+    assert tree.shape == {"['a'][0]": (8, 8), "['a'][1]": (8, 8)}
+    assert tree["a"][1][1, 1] == 900 and tree.get()["n"] == 3
+    tpu.push({"again": tree["a"][0]})
+    assert tpu.eval("again is x") == [True] * 4
+    with pytest.raises(tpunb.TpunbError, match="There is no .*'b'"):
+        tree["b"]
+
+
+def test_keys_and_counts_stay_out_of_a_trees_overall_statistics(tpu):
+    view = tpu.inspect("{'w': x, 'key': jax.random.key(2**30), 'count': put(np.int32(1000))}")
+    assert (view.stats.max, view.stats.mean) == pytest.approx((63, 31.5)) and "Floating-point arrays" in view.text()

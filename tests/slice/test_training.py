@@ -1,0 +1,161 @@
+"""Runs on a live slice."""
+
+import gc
+
+import psutil
+import pytest
+
+import tpunb
+from tests.support.processes import ctrl_c, wait_until
+from tests.support.slices import BLOCKS
+
+SETUP = BLOCKS + "step_fn = jax.jit(lambda w, rate: (w + rate, w.mean()), donate_argnums=0)"
+
+
+def column(run, name, host=0):
+    return [row[name] for row in run.metrics if row["host"] == host and name in row]
+
+
+def test_no_report_is_lost_and_the_state_stays_on_the_hosts(tpu):
+    code = """
+w, count = x * 0, put(np.int32(0))
+bump = jax.jit(lambda n: n + 1, donate_argnums=0)
+for step in tpunb.steps(5, 305):
+    w, loss = step_fn(w, 1.0)
+    count = bump(count)  # reported, and then donated
+    tpunb.report(loss=loss, count=count, mine=host * step)
+tpunb.report(note="done")
+"""
+    run = tpu.train(code, name="counting")
+    assert run.state == "finished" and tpu.pull("w").mean() == 300
+    for host in range(4):
+        assert column(run, "loss", host) == list(range(300))
+        assert column(run, "count", host) == list(range(1, 301))
+        assert column(run, "mine", host) == [host * step for step in range(5, 305)]
+    assert set(run.metrics[0]) == {"loss", "count", "mine", "step", "host", "rank", "time"}
+    assert run.to_pandas().dropna(subset="note").step.tolist() == [304] * 4
+    assert tpu.train("pass", name="counting").name == "counting-2"
+    assert tpunb.runs()["counting"].metrics == run.metrics
+
+
+def test_report_does_not_wait_for_the_device(tpu):
+    tpu.train("""
+slow = jax.jit(lambda a: jax.lax.fori_loop(0, 300, lambda _, m: jnp.tanh(m @ m), jnp.ones((256, 256)) * a.sum()).sum())
+slow(x).block_until_ready()
+tpunb.report(loss=(loss := slow(x)))
+was_ready = loss.is_ready()
+""")
+    assert tpu.eval("was_ready") == [False] * 4
+
+
+def test_functions_of_no_argument_and_of_one(tpu):
+    def loop(config):
+        for step in tpunb.steps(config["steps"]):
+            tpunb.report({"twice": 2 * step})
+        return {"host": tpunb.host_index()}
+
+    run = tpu.train(loop, {"steps": 3})
+    assert column(run, "twice", 2) == [0, 2, 4] and run.result == {"host": 0}
+    assert column(tpu.train(lambda: [tpunb.report(n=n) for n in (7, 8)]), "step") == [0, 1]
+    with pytest.raises(tpunb.TpunbError, match="takes 2 arguments"):
+        tpu.train(lambda a, b: None)
+
+
+@pytest.mark.parametrize(
+    ("report", "message"),
+    [("loss=x", r"'loss' has shape \[8, 8\]"), ("host=1", "can't be called 'host'"), ("loss=[1]", "is a list")],
+)
+def test_a_bad_report_fails_the_run_and_keeps_the_earlier_ones(tpu, report, message):
+    with pytest.raises(tpunb.RemoteError, match=message):
+        tpu.train(f"tpunb.report(fine=1)\ntpunb.report({report})", name=report)
+    run = tpunb.runs()[report]
+    assert run.state == "failed" and column(run, "fine") == [1]
+
+
+def test_the_dashboard_flags_a_straggler_the_first_nan_and_compile_time(tpu):
+    code = """
+fresh = jax.jit(lambda a: a.sum() + 17)
+for step in tpunb.steps(12):
+    time.sleep(0.1 * (host == 2))
+    fresh(x)
+    tpunb.report(loss=float("nan") if step >= 7 and host == 1 else 1.0)
+"""
+    board = tpu.train(code, tokens_per_step=1000, flops_per_step=1e9).dashboard()
+    assert board.figures.stragglers == [2] and board.figures.first_nan == (7, "loss became NaN")
+    assert board.figures.compile_seconds > 0 and board.figures.step_seconds >= 0.1
+    assert "tokens/s" in repr(board) and "peak" not in repr(board) and "<img" in board.html()
+
+
+LOOP = """
+w, rate, done, after = x * 0, 1.0, 0, False
+for step in tpunb.steps(None):
+    new, loss = step_fn(w, rate)
+    time.sleep(0.003 * host)
+    w, done = new, done + 1
+    tpunb.report(loss=loss)
+after = True
+"""
+
+
+@pytest.mark.parametrize("guard", [True, False])
+def test_ctrl_c_stops_all_hosts_at_one_boundary(tpu, guard):
+    name = f"interrupted {guard}"
+    with pytest.raises(KeyboardInterrupt), ctrl_c(lambda: name in tpunb.runs() and tpunb.runs()[name].metrics):
+        tpu.train(LOOP, name=name, guard=guard)
+    (done,) = set(tpu.eval("done"))
+    assert tpu.eval("float(w.mean()), after") == [(done, False)] * 4
+    assert tpunb.runs()[name].state == "interrupted" and len(tpunb.runs()[name].metrics) == 4 * done
+
+
+def test_cells_run_between_two_steps_of_a_background_run(tpu):
+    run = tpu.train(LOOP, background=True)
+    for _ in range(5):
+        ((done, mean),) = set(tpu.eval("done, float(w.mean())"))
+        assert done == mean
+    with pytest.raises(tpunb.RemoteError):
+        tpu.run("if host == 1: 1 / 0\nw.sum()")
+    with pytest.raises(tpunb.DivergenceError):
+        tpu.run("w.sum()", hosts=[0, 1])
+    with pytest.raises(tpunb.TpunbError, match="still going"):
+        tpu.train("pass")
+    assert tpu.inspect("w").stats.std == 0 and tpu.status().running[0][0] == f"the run {run.name}"
+    tpu.run("tpunb.report(loss=-1); rate, changed = 0.0, done")
+    wait_until(lambda: tpu.pull("done > changed + 3"))
+    assert run.stop().state == "stopped"
+    ((done, changed),) = set(tpu.eval("done, changed"))
+    assert tpu.eval("after") == [True] * 4
+    assert column(run, "loss", 3) == [min(step, changed) for step in range(done)]
+
+
+def test_a_run_without_steps_can_be_stopped_and_a_background_error_is_kept(tpu):
+    assert tpu.train("time.sleep(600)", background=True).stop().state == "stopped"
+    with pytest.raises(tpunb.DivergenceError, match="hosts 0-2: finished"):
+        tpu.train("for step in tpunb.steps(2 + (host == 3)): pass", background=True).wait()
+
+
+def test_stop_ends_a_loop_over_epochs(tpu):
+    run = tpu.train("while True:\n    for step in tpunb.steps(5): tpunb.report(n=1)", background=True)
+    wait_until(lambda: run.metrics)
+    assert run.stop(wait=False).wait(60).state == "stopped"
+
+
+def test_a_dropped_run_frees_its_result(tpu):
+    def is_held():
+        gc.collect()
+        return any("handles" in name for name in tpu.memory().variables)
+
+    wait_until(lambda: not is_held())
+    run = tpu.train(lambda: __import__("jax").numpy.ones(2**20))
+    assert is_held()
+    del run
+    wait_until(lambda: not is_held())
+
+
+def test_runs_keep_their_own_logs_and_no_descriptors(tpu):
+    controller = psutil.Process(tpu._session.controller_pid)
+    before = controller.num_fds()
+    runs = [tpu.train(f"tpunb.report(n={n})") for n in range(12)]
+    assert controller.num_fds() < before + 6
+    for n, run in enumerate(runs):
+        assert tpu._session.remote.call("run_log", run._id, 0) == (run.path.read_bytes().partition(b"\n")[2], True)
+        assert {row["n"] for row in run.metrics} == {n}

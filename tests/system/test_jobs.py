@@ -1,0 +1,62 @@
+"""The same function under Ray Train's JaxTrainer."""
+
+import os
+
+import pytest
+
+import tpunb
+
+
+def test_a_job_with_data_a_runtime_environment_and_a_failure(cluster, tmp_path):
+    from ray.train import FailureConfig, RunConfig
+
+    def numbers():
+        import ray.data
+
+        return ray.data.range(34)
+
+    def loop(config):
+
+        import jax
+        import ray.train
+
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P("data"))
+        checkpoints = tpunb.Checkpoints(tmp_path / "checkpoints")
+        total, start = checkpoints.restore(jax.jit(lambda: jax.numpy.zeros(16), out_shardings=rows)())
+        for step in tpunb.steps(start, 4):
+            if step == 2 and start == 0:
+                checkpoints.wait()
+                assert tpunb.host_index() != 1, "a passing fault"
+            for batch in tpunb.shard_batches(tpunb.dataset("train").iter_batches(batch_size=4), rows):
+                total += batch["id"] >= 0
+            checkpoints.save(step, total)
+            tpunb.report(seen=total.sum(), hosts=tpunb.reduce(1))
+        print("ranks:", tpunb.all_gather(tpunb.rank()))
+        os.makedirs(directory := tmp_path / f"final-{tpunb.rank()}")
+        result = {"scale": config["scale"] * int(os.environ["FACTOR"])}
+        ray.train.report(result, ray.train.Checkpoint.from_directory(directory))
+
+    run_config = RunConfig(
+        "job",
+        str(tmp_path / "results"),
+        failure_config=FailureConfig(max_failures=1),
+        worker_runtime_env={"env_vars": {"FACTOR": "7"}},
+    )
+    run = tpunb.submit(loop, {"scale": 3}, {"train": numbers}, address=cluster, run_config=run_config)
+    assert (run.name, run.state, run.result.metrics) == ("job", "finished", {"scale": 21})
+    rows = [row for row in run.metrics if row["host"] == 3]
+    assert [(row["step"], row["seen"], row["hosts"]) for row in rows[:-1]] == [(n, 32 * (n + 1), 4) for n in range(4)]
+    assert rows[-1]["scale"] == 21
+    board = repr(run.dashboard())
+    assert "[hosts 0-3] ranks: [0, 1, 2, 3]" in board and "Retry 1" in board and "2 of 34 rows" in board
+
+
+def test_a_job_is_guarded_too(cluster, tmp_path):
+    from ray.train import RunConfig
+
+    def loop():
+        if tpunb.rank():
+            tpunb.barrier()
+
+    with pytest.raises(tpunb.DivergenceError, match="hosts 1-3: about to run tpunb.barrier"):
+        tpunb.submit(loop, address=cluster, run_config=RunConfig(storage_path=str(tmp_path)))

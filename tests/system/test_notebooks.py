@@ -1,0 +1,46 @@
+"""Every notebook runs, and the saved result says what its prose claims."""
+
+import pytest
+
+from tests.support.needs import HAS_LIBTPU
+from tests.support.notebooks import NOTEBOOKS, check_notebook
+
+pytestmark = pytest.mark.timeout(1200)
+PLANS = ["The smallest that fits is", r"v5e-8 .* no", r"Plan for v5p-128 \(4x4x4\): it fits"]
+EXPECTED = {
+    "01-quickstart": ["SIMULATED", r"\[hosts 0-3\] 16 devices; w sums to 4194304", r"Test accuracy: (8[5-9]|9\d)\."],
+    "02-mistakes": [
+        "different lines",
+        "KeyError: 2",
+        "different programs",
+        r"min 9, max 9",
+        r"\] (\d+) steps; w is \1\.0",
+        "SIGSEGV",
+    ],
+    "04-training": [
+        r"first: interrupted",
+        r"\[hosts 0-1\] lowered the rate before step 2",
+        r"300 of 300 steps[^\n]*\nloss [12]\.",
+        r"kept: \[299\]",
+    ],
+    "05-planning": [r"line 26: hidden = ", *(PLANS if HAS_LIBTPU else ["(?s)(Skipped: planning needs libtpu.*){2}"])],
+    "03-seeing": [r"layers\[0-5\]\.experts", r"layers\[3\]\.attention has NaN on devices", "embedding is replicated"],
+}
+
+
+# The PyTorch notebook runs under `make test-torch`.
+@pytest.mark.parametrize("name", sorted({path.stem for path in NOTEBOOKS.glob("*.ipynb")} - {"06-pytorch"}))
+def test_notebook(name, tmp_path, monkeypatch):
+    check_notebook(name, EXPECTED[name], tmp_path, monkeypatch)
+
+
+def test_the_short_form_of_the_training_notebook(tmp_path, monkeypatch):
+    expected = [
+        "first: interrupted",
+        "lowered the rate before step",
+        r"60 of 60 steps[^\n]*\nloss [23]\.",
+        r"kept: \[59\]",
+    ]
+    check_notebook(
+        "04-training", expected, tmp_path, monkeypatch, "INTERRUPT_AT, LOWER_AT, STEPS, LETTERS = 3, 40, 60, 8"
+    )

@@ -1,0 +1,29 @@
+"""The training notebook's model on a slice, beside one plain process."""
+
+import nbformat
+import numpy as np
+
+import tpunb
+from tests.support.notebooks import NOTEBOOKS
+from tests.support.slices import BLOCKS, PRELUDE
+
+
+def test_the_transformers_losses_match_one_process(cluster):
+    notebook = nbformat.read(NOTEBOOKS / "04-training.ipynb", 4)
+    model = next(cell.source for cell in notebook.cells if "class Transformer" in cell.source).partition("\n")[2]
+    alone = {}
+    exec(model.replace("np.array(jax.devices()).reshape(-1, 2)", "np.array(jax.devices()[:1]).reshape(1, 1)"), alone)
+    expected = []
+    for step in range(5):
+        alone["state"], loss, _ = alone["train_step"](alone["state"], alone["rows_of"](step), alone["rate"])
+        expected.append(float(loss))
+    with tpunb.connect(cluster) as tpu:
+        tpu.run(PRELUDE + BLOCKS)
+        tpu.run(model.replace('Mesh(np.array(jax.devices()).reshape(-1, 2), ("data", "model"))', "blocks"))
+        run = tpu.train("""
+batches = batches_from(0)
+for step in tpunb.steps(5):
+    state, loss, _ = train_step(state, next(batches), rate)
+    tpunb.report(loss=loss)
+""")
+    np.testing.assert_allclose([row["loss"] for row in run.metrics if row["host"] == 1], expected, rtol=1e-4)

@@ -1,0 +1,113 @@
+"""Stored runs, without a cluster."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import tpunb
+from tpunb.analysis.progress import figures
+from tpunb.client import runs, store
+
+# Version 1, as written. Every later release must read it.
+VERSION_1 = """\
+{"format":"tpunb-run","version":1,"id":"ab","name":"old","time":1.0,"slice":"v6e-16","simulated":false,"ranks":1,"peak_flops":1e15,"tokens_per_step":null,"flops_per_step":1e14}
+{"type":"loop","start":0,"stop":4,"host":0,"rank":0}
+{"type":"metrics","step":[0,1,2],"time":[1.0,2.0,3.0],"values":{"loss":[9.0,8.0,70.0]},"host":0,"rank":0}
+{"type":"attempt","number":1,"time":4.0,"cause":"Lost host 0."}
+{"type":"loop","start":2,"stop":4,"host":0,"rank":0}
+{"type":"metrics","step":[2,3],"time":[5.0,6.0],"values":{"loss":[7.0,NaN]},"host":0,"rank":0}
+{"type":"steps","step":[2,3],"seconds":[9.0,0.25],"waiting":[0,0],"compiling":[8.0,0],"host":0,"rank":0}
+{"type":"end","time":7.0,"state":"finished"}
+"""
+
+
+@pytest.fixture(autouse=True)
+def directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("TPUNB_RUNS", str(tmp_path))
+    return tmp_path
+
+
+def test_version_1_opens_whole(directory):
+    (directory / "old.jsonl").write_text(VERSION_1)
+    run = tpunb.runs()["old"]
+    assert run.state == "finished"
+    np.testing.assert_array_equal(run.to_pandas()[["step", "loss"]], [[0, 9], [1, 8], [2, 7], [3, np.nan]])
+    np.testing.assert_array_equal(run._load().metrics["loss"][0].columns()[1], [9, 8, 7, np.nan])
+    shown = figures(run._load())
+    assert (shown.done, shown.step_seconds, shown.compile_seconds, shown.first_nan) == (
+        4,
+        0.25,
+        8,
+        (3, "loss became NaN"),
+    )
+    assert "400 TFLOP/s · 40.0% of the published peak" in repr(run.dashboard())
+    assert "<img" in runs.compare(["old"]).html()
+
+
+def test_a_file_cut_anywhere_opens_with_every_whole_line(directory):
+    header, first_metrics = VERSION_1.index("\n") + 1, VERSION_1.index('{"type":"attempt')
+    for size in range(header, len(VERSION_1) - 1):
+        (directory / "old.jsonl").write_text(VERSION_1[:size])
+        run = tpunb.runs()["old"]
+        assert run.state == "unfinished" and "old" in repr(run.dashboard())
+        assert size < first_metrics or [row["loss"] for row in run.metrics[:2]] == [9, 8]
+
+
+JUNK = st.sampled_from([None, "x", -1, 0, 1.5, [], ["x"], [1] * 9, {}, {"a": 1}])
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_a_damaged_field_costs_at_most_its_line(directory, data):
+    lines = [json.loads(line) for line in VERSION_1.splitlines()]
+    number = data.draw(st.integers(0, len(lines) - 1))
+    field = data.draw(st.sampled_from(sorted(lines[number])))
+    del lines[number][field]
+    lines[number] |= data.draw(st.fixed_dictionaries({}, optional={field: JUNK}))
+    (directory / "old.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert tpunb.runs() or number == 0
+    for run in tpunb.runs().values():
+        assert repr(run.dashboard()) and repr(runs.compare([]))
+        assert number in (2, 4) or [row["loss"] for row in run.metrics[:2]] == [9, 8]
+
+
+@pytest.mark.parametrize("counts", ['"ranks":0', '"ranks":1,"hosts":0', '"ranks":1,"hosts":2', '"ranks":1,"hosts":"x"'])
+def test_impossible_counts_of_hosts_are_a_damaged_header(directory, capsys, counts):
+    (directory / "old.jsonl").write_text(VERSION_1.replace('"ranks":1', counts))
+    assert not tpunb.runs() and "damaged first line" in capsys.readouterr().err
+
+
+def test_a_file_that_is_not_a_run_or_is_newer_hides_no_other(directory, capsys):
+    (directory / "old.jsonl").write_text(VERSION_1)
+    (directory / "junk.jsonl").write_bytes(b"\xff[1]")
+    (directory / "new.jsonl").write_text(VERSION_1.replace('"version":1', '"version":99'))
+    assert list(tpunb.runs()) == ["old"]
+    assert "format version 99" in (errors := capsys.readouterr().err) and "junk.jsonl is not a tpunb run" in errors
+    with pytest.raises(tpunb.TpunbError, match="Did you mean 'old'"):
+        runs.find("olf")
+
+
+@pytest.mark.parametrize("name", ["../escape", "a/b", "<b>$x$</b>", "é"])
+def test_any_name_stays_inside_the_store_and_stays_text(directory, name):
+    header = json.loads(VERSION_1.partition("\n")[0]) | {"name": name}
+    paths = [store.create(header)[0] for _ in range(2)]
+    assert {path.parent for path in paths} == {directory} and set(tpunb.runs()) == {name, f"{name}-2"}
+    with paths[0].open("a") as file:
+        file.write(VERSION_1.partition("\n")[2].replace("loss", "<b>$\\\\bad{$"))
+    assert "<b>$" not in tpunb.runs()[name].dashboard().html() + runs.compare([name]).html()
+
+
+def test_a_warm_up_loop_in_a_retry_cancels_nothing(directory):
+    retry = '{"type":"loop","start":2'
+    (directory / "old.jsonl").write_text(
+        VERSION_1.replace(retry, '{"type":"loop","start":0,"stop":2,"rank":0}\n' + retry)
+    )
+    run = tpunb.runs()["old"]
+    assert (
+        [row["loss"] for row in run.metrics[:3]]
+        == run._load().metrics["loss"][0].columns()[1][:3].tolist()
+        == [9, 8, 7]
+    )
