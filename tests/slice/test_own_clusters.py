@@ -39,7 +39,7 @@ def test_a_host_from_tpunb_up_serves_a_ray_client_and_installs_a_package(tmp_pat
     place = "--simulate v6e-4 --coordinator 127.0.0.1 --process-id 0 --process-count 1"
     try:
         assert f"%tpu_connect {address}" in command(f"up {place} --port {free_port()} --client-port {client_port}")
-        assert "No check failed." in command("doctor")
+        assert "All is well." in command("doctor")
         wheel, offline = write_wheel(tmp_path, "tiny", "1.0", "VALUE = 7"), {"PIP_NO_INDEX": "1"}
         with tpunb.connect(address, pip=str(wheel), env=offline) as tpu:
             assert tpu.eval("__import__('tiny').VALUE, __import__('jax').device_count()") == [(7, 4)]

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+import ray._private.node
 import ray._raylet
 from ray._private import services
 from ray._private.node import Node
@@ -61,6 +62,7 @@ class _LeanNode(Node):
 
     def start_gcs_server(self) -> None:
         threading.Thread(target=self._fail_if_it_ends, args=("gcs_server",), daemon=True).start()
+        ray._private.node.wait_for_persisted_port = _poll_for_port
         super().start_gcs_server()
 
     def start_raylet(self, *args: Any, **options: Any) -> None:
@@ -103,14 +105,26 @@ class _LeanNode(Node):
         """Ray itself would go on waiting for a process that has ended."""
         while not (started := self.all_processes.get(kind)) or started[0].process.poll() is None:
             time.sleep(0.5)
-        cause = self._last_error(kind) or "It gave no reason; its head may be gone."
+        cause = self._last_error(kind) or "It logged no error."
+        if not self.head:
+            cause += " The cluster's head may be gone."
         _fail(f"Ray's {kind} has ended, with status {started[0].process.returncode}. {cause}")
 
     def _last_error(self, kind: str) -> str:
-        """The last line that Ray's process logged as an error (E) or as critical (C)."""
+        """The last line that Ray's process logged as an error (E) or as critical (C), other than its stack."""
         texts = (path.read_text(errors="replace") for path in Path(self.get_logs_dir_path()).glob(f"{kind}*"))
-        errors = sorted(line for text in texts for line in text.splitlines() if line.split()[2:3] in (["E"], ["C"]))
+        lines = (line for text in texts for line in text.splitlines() if " logging.cc:" not in line)
+        errors = sorted(line for line in lines if line.split()[2:3] in (["E"], ["C"]))
         return errors[-1].partition("] ")[2][:500] if errors else ""
+
+
+def _poll_for_port(*place: str, timeout_ms: int) -> int:
+    """Waits for the file that has a server's port. Ray's own wait holds the GIL, so no thread could see a crash."""
+    while True:
+        try:
+            return ray._raylet.wait_for_persisted_port(*place, timeout_ms=0)
+        except RuntimeError:
+            time.sleep(0.02)
 
 
 def _replace_flag(command: list[str], flag: str, value: str) -> str:

@@ -25,7 +25,8 @@ def failed_start(node, seconds):
     ("node", "cause"),
     [
         ({"resources": {"CPU": 1}}, "`CPU` cannot be a custom resource"),
-        ({"env": {"RAY_health_check_period_ms": "soon"}}, 'Cannot parse "soon"'),
+        ({"env": {"RAY_health_check_period_ms": "soon"}}, "Ray's gcs_server has ended, with status"),
+        ({"resources": {"a,b": 1}}, "Ray's raylet has ended, with status"),
     ],
 )
 def test_a_failure_gives_its_cause_and_a_remedy_without_a_traceback(node, cause):
