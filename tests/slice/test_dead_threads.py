@@ -1,5 +1,7 @@
 """A thread that dies on a host is never passed over in silence."""
 
+import pytest
+
 import tpunb
 from tests.support.processes import wait_until
 from tpunb.client import runs
@@ -27,6 +29,31 @@ went_on = True
     assert tpu.eval("went_on") == [True] * 4 and not capsys.readouterr().err
 
 
+def test_a_thread_that_wakes_the_cell_as_it_dies_is_reported_by_that_cell(tpu, capsys):
+    tpu.run("""
+def feed(done):
+    try:
+        if host: load()
+    finally:
+        done.set()
+""")
+    for _ in range(20):
+        tpu.run("threading.Thread(target=feed, name='load', args=[done := threading.Event()]).start(); done.wait();")
+        assert DEATH in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("in_a_thread(lambda: sys.exit('no data'))", "SystemExit: no data"),
+        ("import _thread; _thread.start_new_thread(load, ()); time.sleep(0.3)", "OSError: <bad> shard"),
+    ],
+)
+def test_deaths_that_python_treats_otherwise(tpu, capsys, code, error):
+    tpu.run(code)
+    assert f"died on hosts 0-3: {error}" in capsys.readouterr().err
+
+
 def test_the_logs_have_the_traceback_and_many_deaths_stay_short(tpu, capsys):
     tpu.run("for n in range(50): in_a_thread(load, f'reader {n}')", hosts=2)
     warning = capsys.readouterr().err.partition("Warning: ")[2].splitlines()
@@ -39,11 +66,12 @@ def test_a_death_between_cells_is_told_by_the_next(tpu, capsys, tmp_path):
 def late():
     while not os.path.exists("{tmp_path}/go"): time.sleep(0.01)
     if host: load()
+print("waiting")
 (thread := threading.Thread(target=late, name="load")).start()
 """)
     assert "died" not in capsys.readouterr().err
     (tmp_path / "go").touch()
-    wait_until(lambda: "'load'" not in repr(tpu.stacks()) and "load:" not in repr(tpu.stacks()))
+    wait_until(lambda: all("OSError" in tpu.logs(hosts=host, tail=1)[host] for host in (1, 2, 3)))
     tpu.run("thread.join()")
     assert DEATH in capsys.readouterr().err
 

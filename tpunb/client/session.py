@@ -129,7 +129,10 @@ class Session:
         self._send_drops()
         if self.before_request and request.op in _RUN_USER_CODE:
             self.before_request()
-        return follow(self.remote, request.id, ("submit", request), sink or self.output(request.ranks))
+        outcome, interrupted = follow(self.remote, request.id, ("submit", request), sink or self.output(request.ranks))
+        if deaths := {rank: reply.dead_threads for rank, reply in outcome.replies.items() if reply.dead_threads}:
+            frontend.write("stderr", f"Warning: {describe_dead_threads(deaths, Naming.rank)}\n")
+        return outcome, interrupted
 
     def post(self, request: Request, inputs: list[Posted]) -> Posted:
         """Queues a request and returns at once. Its output shows, and its error is kept, when it is settled."""
@@ -176,8 +179,6 @@ class Session:
 
     def values(self, outcome: Outcome, interrupted: bool) -> dict[int, Any]:
         """Each rank's value. Raises if the request failed anywhere."""
-        if deaths := {rank: reply.dead_threads for rank, reply in outcome.replies.items() if reply.dead_threads}:
-            frontend.write("stderr", f"Warning: {describe_dead_threads(deaths, Naming.rank)}\n")
         if error := error_for(outcome, interrupted, len(self.info.hosts)):
             if isinstance(error, RemoteError):
                 self.last_raised = error.ranks[0]

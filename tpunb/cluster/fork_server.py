@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import importlib
+import io
 import os
 import signal
 import socket
@@ -60,7 +61,13 @@ def start(address: str, env: dict[str, str], cwd: str) -> subprocess.Popen[bytes
     """Starts the server. It listens from now on, and answers once it has done its imports."""
     with socket.create_server(address, family=socket.AF_UNIX, backlog=4096) as listener:
         command = [sys.executable, "-u", "-c", _BOOT, PACKAGE_ROOT, str(listener.fileno())]
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=env, cwd=cwd, pass_fds=[listener.fileno()])
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=env, cwd=cwd, pass_fds=[listener.fileno()])
+    Path(f"{address}.pid").write_text(str(server.pid))
+    return server
+
+
+def server_pid(address: str) -> int:
+    return int(Path(f"{address}.pid").read_text())
 
 
 class ForkedProcess:
@@ -108,8 +115,9 @@ def _installed() -> list[object]:
     """Changes when a package is upgraded, edited or added in a way that a running interpreter would miss."""
     files = [path for module in list(sys.modules.values()) if (path := vars(module).get("__file__"))]
     ours = str(Path(PACKAGE_ROOT, "tpunb"))
-    path_files = [str(path) for folder in filter(None, sys.path) for path in Path(folder).glob("*.pth")]
-    found = (path for path in (*files, *path_files) if not path.startswith(ours) and os.path.exists(path))
+    folders = [Path(folder) for folder in sys.path if folder]
+    packages = [str(path) for folder in folders for kind in ("*.dist-info", "*.pth") for path in folder.glob(kind)]
+    found = (path for path in (*files, *packages) if not path.startswith(ours) and os.path.exists(path))
     return [(path, os.stat(path).st_mtime_ns) for path in found]
 
 
@@ -170,6 +178,11 @@ def _become(launch: Launch, received: list[int], changed: set[str]) -> None:
     for number, spare in zip(launch.descriptors, spares):
         os.dup2(spare, number)
         os.close(spare)
+    for number, name in ((1, "stdout"), (2, "stderr")):  # the old objects remember that they were files, not pipes
+        old, raw = getattr(sys, name), io.FileIO(number, "w", closefd=False)
+        stream = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
     for name in changed:  # the others stay as the imports left them
         if name in launch.env:
             os.environ[name] = launch.env[name]

@@ -35,10 +35,12 @@ _NODE_SETTINGS = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # what stands in for Ray's agents ends by that pipe
     "RAY_worker_niceness": "0",  # at Ray's 15, a busy machine starves every actor
-    # Ray's own deadlines end a slow start with a traceback. tpunb's wait for as long as it makes progress.
+}
+# Ray's own deadlines would end a slow start with a traceback, where tpunb's wait for as long as it makes progress.
+_LONGER_DEADLINES = {
     "RAY_gcs_server_port_wait_time_s": "3600",
     "RAY_raylet_start_wait_time_s": "3600",
-    "RAY_worker_register_timeout_seconds": "3600",
+    "RAY_worker_register_timeout_seconds": "300",  # also how long a worker that crashed on starting goes unnoticed
 }
 
 
@@ -116,7 +118,7 @@ class LocalCluster:
         for node in plan["nodes"]:
             node["env"]["TPUNB_WORKER_ENV"] = json.dumps(restored | worker_env | node.pop("worker_env", {}))
         (self.directory / "plan.json").write_text(json.dumps(plan))
-        env = self.driver_environment(_launch_environment()) | private | _NODE_SETTINGS
+        env = _LONGER_DEADLINES | self.driver_environment(_launch_environment()) | private | _NODE_SETTINGS
         self._process = subprocess.Popen(
             module_command("tpunb.cluster.supervisor", str(self.directory)),
             stdin=subprocess.DEVNULL,

@@ -99,7 +99,7 @@ class _LeanNode(Node):
             pass_fds=[descriptor],
         )
         self._agent_socket.close()
-        agent.wait()
+        _fail(f"Ray's agent for runtime environments has ended, with status {agent.wait()}.")  # as a raylet would
 
     def _fail_if_it_ends(self, kind: str) -> None:
         """Ray itself would go on waiting for a process that has ended."""

@@ -125,7 +125,7 @@ def install_script(python: str | None, packages: Sequence[str]) -> str:
     if python:
         environment = f"python={shlex.quote(python)}"
         environment += f'\n"$python" -m pip install --quiet {shlex.join(packages)}' * bool(packages)
-    libtpu = "" if python else "./tpunb install-libtpu --optional"
+    libtpu = "" if python else "UV= ./tpunb install-libtpu --optional"  # with pip, as all else there
     return _INSTALL.format(environment=environment, libtpu=libtpu, digest=archive()[0])
 
 

@@ -37,11 +37,11 @@ def _is_alive(directory: Path) -> bool:
         return False
 
 
-def _receive(directory: Path, channel: Connection) -> Any:
-    while not channel.poll(0.1):
+def _next_to_speak(directory: Path, channels: list[Connection]) -> Any:
+    while not (ready := multiprocessing.connection.wait(channels, 0.1)):
         if not _is_alive(directory):
             sys.exit()
-    return channel.recv()
+    return ready[0]
 
 
 def _publish(path: Path, text: str) -> None:
@@ -71,11 +71,14 @@ def _supervise(directory: Path) -> None:
         processes[-1].start()
         theirs.close()
         channels.append(ours)
-    for number, channel in enumerate(channels):
-        _publish(directory / "progress.json", json.dumps({"text": f"{number} of {len(channels)} nodes are up"}))
-        address = _receive(directory, channel)
-        if number == 0:
-            for other in channels[1:]:
+    starting, address = list(channels), None
+    while starting:
+        progress = f"{len(channels) - len(starting)} of {len(channels)} nodes are up"
+        _publish(directory / "progress.json", json.dumps({"text": progress}))
+        starting.remove(channel := _next_to_speak(directory, starting))
+        address = channel.recv()
+        if channel is channels[0]:  # the others need the head's address to begin
+            for other in starting:
                 other.send(address)
     _start_fork_server(plan["nodes"])  # its imports use the core that is idle while the controller starts
     ready = {"address": address, "nodes": [process.pid for process in processes]}

@@ -20,18 +20,23 @@ from tpunb.wire.scratch import libtpu_exists_here
 _TIMEOUT_SECONDS = "15"  # for an index that doesn't answer; the installers would wait for minutes
 
 
-def _install(requirement: str) -> bool:
-    """Shows the download's progress, and keeps the installer's pages of errors off the screen."""
+def _install(requirement: str) -> str | None:
+    """Shows the download's progress. Returns the cause of a failure, in place of the installer's pages of errors."""
+    not_served = f"the package index did not supply {requirement}"
     if uv := os.getenv("UV", shutil.which("uv")):  # an empty UV chooses pip
         command = [uv, "pip", "install", "--python", sys.executable, "--no-deps", requirement]
         env = os.environ | {"UV_HTTP_TIMEOUT": _TIMEOUT_SECONDS, "UV_HTTP_RETRIES": "1"}
-        # uv writes progress and errors to one stream, so it is first asked in silence whether it would succeed.
+        # uv writes progress and errors to one stream, so it is first asked in silence whether it finds the package.
         if subprocess.run([*command, "--dry-run"], env=env, capture_output=True).returncode:
-            return False
-        return subprocess.run(command).returncode == 0
-    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-input", requirement]
-    command += ["--retries", "1", "--timeout", _TIMEOUT_SECONDS]
-    return subprocess.run(command, stderr=subprocess.DEVNULL).returncode == 0
+            return not_served
+        return "uv failed, as it says above" if subprocess.run(command).returncode else None
+    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-input", "--disable-pip-version-check"]
+    command += ["--retries", "1", "--timeout", _TIMEOUT_SECONDS, requirement]
+    done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+    if done.returncode == 0:
+        return None
+    errors = [line for line in done.stderr.splitlines() if line.startswith("ERROR")] or [done.stderr.strip()]
+    return not_served if "No matching distribution" in done.stderr else f"pip failed ({errors[-1][-300:]})"
 
 
 def _obtain() -> str | None:
@@ -41,9 +46,9 @@ def _obtain() -> str | None:
         return "it exists only for Linux on x86-64"
     if (wanted := checks.libtpu_wanted(framework)) is None:
         return f"{framework} is not installed, or names no version of it"
-    if is_wanted_libtpu(checks.installed_version("libtpu") or "", wanted) or _install(f"libtpu=={wanted}"):
+    if is_wanted_libtpu(checks.installed_version("libtpu") or "", wanted):
         return None
-    return f"the package index did not supply libtpu=={wanted}"
+    return _install(f"libtpu=={wanted}")
 
 
 def install_libtpu(args: Namespace) -> None:

@@ -10,6 +10,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -53,7 +54,7 @@ class Agent:
         self._ip, self._ports = ip, checks.Ports(ip)
         self._log = Logbook()
         self._worker: WorkerProcess | None = None
-        self._is_loading = False
+        self._loading_pid: int | None = None  # the process in or under which a start is installing or importing
         self._ray_address = ray.get_runtime_context().gcs_address
         # For synced code. It has one name on all hosts, so that their tracebacks are the same.
         self._directory = f"{PACKAGE_ROOT}/synced-{key}"
@@ -82,18 +83,25 @@ class Agent:
 
     def _loading_seconds(self) -> float:
         """The CPU time that shows a slow start to be moving. Once loaded, a worker may spin while it is stuck."""
-        if not self._is_loading:
-            return 0.0
         seconds = 0.0
-        with contextlib.suppress(psutil.Error):  # one has just ended
-            processes = {*psutil.Process().children(recursive=True), *([self._worker.watched] if self._worker else [])}
-            for process in filter(psutil.Process.is_running, processes):
-                seconds += sum(process.cpu_times()[:2])
+        with contextlib.suppress(psutil.Error):  # it has just ended
+            if self._loading_pid:
+                loading = psutil.Process(self._loading_pid)
+                processes = loading.children(recursive=True) + ([] if loading.pid == os.getpid() else [loading])
+                seconds = sum(sum(process.cpu_times()[:2]) for process in processes)
         return seconds
 
+    @contextlib.contextmanager
+    def _loading_in(self, pid: int) -> Iterator[None]:
+        self._loading_pid = pid
+        try:
+            yield
+        finally:
+            self._loading_pid = None
+
     async def on_install(self, _: Peer, python: str | None, packages: tuple[str, ...], env: dict[str, str]) -> str:
-        self._is_loading = True
-        return await asyncio.to_thread(overlay.install, python, packages, node_environment() | env, self._directory)
+        with self._loading_in(os.getpid()):
+            return await asyncio.to_thread(overlay.install, python, packages, node_environment() | env, self._directory)
 
     def on_listen(self, _: Peer) -> list[Address]:
         return self._ports.listen()
@@ -117,7 +125,8 @@ class Agent:
             env["no_grpc_proxy"] = f"{peers},{env.get('no_grpc_proxy') or env.get('no_proxy', '')}".strip(",")
         server = None
         if (address := env.pop(fork_server.ADDRESS_VARIABLE, None)) and python is None and settings["backend"] == "jax":
-            server = await asyncio.to_thread(fork_server.connect, address)
+            with self._loading_in(fork_server.server_pid(address)):
+                server = await asyncio.to_thread(fork_server.connect, address)
         settings |= {"ip": self._ip, "directory": self._directory}
         try:
             worker = WorkerProcess(capture, python, env, settings, server)
@@ -131,12 +140,9 @@ class Agent:
             self._controller.notify("exited", cause, output)
 
         self._worker = worker
-        self._is_loading = True
         await worker.watch(on_exit)
-        try:
+        with self._loading_in(worker.pid):
             return await self.on_ask(self._controller, "greet")
-        finally:
-            self._is_loading = False
 
     async def _wait_for_chips(self) -> None:
         # The kernel frees them a few seconds after their owner exits, and libtpu doesn't retry.

@@ -19,6 +19,7 @@ def server():
         (library := Path(directory, "sitecustomize.py")).touch()
         env = os.environ | {"PYTHONPATH": directory, "TPU_WORKER_ID": "0", "TPU_NAME": "slice"}
         with fork_server.start(address := f"{directory}/forks", env, directory) as process:
+            fork_server.connect(address).close()  # so that it has looked at the libraries before a test changes them
             yield SimpleNamespace(address=address, env=env, library=library)
             process.kill()
 
@@ -44,6 +45,16 @@ sys.exit(7)
 """
     assert fork(code, env).wait() == 7
     assert (tmp_path / "out").read_text().splitlines() == [f"['word'] 3 None {tmp_path} True", "True False", "on four"]
+
+
+def test_its_streams_know_that_they_are_pipes(server):
+    read_end, write_end = os.pipe()
+    code = "import sys; sys.stdout.reconfigure(encoding='utf-16-le'); print(sys.__stdout__.seekable(), end='')"
+    launch = fork_server.Launch(code, [], server.env, None, {1: write_end})
+    assert fork_server.fork(fork_server.connect(server.address), launch).wait() == 0
+    os.close(write_end)
+    with open(read_end, encoding="utf-16-le") as pipe:
+        assert pipe.read() == "False"
 
 
 def test_each_draws_other_random_numbers(fork, tmp_path):
@@ -78,5 +89,12 @@ def test_a_library_that_has_changed_needs_a_fresh_interpreter(server, fork):
     assert declined
 
 
-def test_a_server_that_is_gone(tmp_path):
+def test_a_new_package_needs_a_fresh_interpreter(server, fork):
+    (added := server.library.with_name("zstandard-1.0.dist-info")).mkdir()
+    declined = fork("pass") is None
+    added.rmdir()
+    assert declined
+
+
+def test_a_server_that_is_gone():
     assert fork_server.connect("/no/such/socket") is None

@@ -75,3 +75,11 @@ def test_a_refusal_is_one_line_and_an_error_only_where_it_matters(install):
     assert install() == (1, [f"tpunb: {line}"])
     status, (line,) = install("--optional", chips=["/dev/accel0"])
     assert status == 1 and "TPU chips need libtpu" in line
+
+
+@pytest.mark.parametrize("install", ["pip"], indirect=True)
+def test_another_failure_is_not_blamed_on_the_index(install, tmp_path):
+    (tmp_path / "libtpu").mkdir()
+    write_wheel(tmp_path / "libtpu", "libtpu", "0.0.42").write_text("cut off")
+    status, lines = install()
+    assert status == 1 and "pip failed" in lines[-1] and "invalid" in lines[-1]
