@@ -55,8 +55,9 @@ import torch, transformers
 def make_trainer(directory, callbacks=(), **options):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         "distilbert/distilgpt2", n_layer=1, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    # With Adam's usual epsilon, rounding in a gradient that is nearly zero would move its weight by a whole step.
     args = transformers.TrainingArguments(
-        directory, 4, max_steps=4, save_steps=2, learning_rate=1e-4, logging_steps=1, **options)
+        directory, 4, max_steps=4, save_steps=2, learning_rate=1e-4, adam_epsilon=1e-4, logging_steps=1, **options)
     rows = 1000 + 37 * torch.arange(16 * 8).reshape(16, 8) % 101
     return transformers.Trainer(model, args, train_dataset=[dict(input_ids=r, labels=r) for r in rows], callbacks=list(callbacks))
 """
@@ -75,7 +76,7 @@ def test_a_pretrained_model_trains_and_resumes_to_the_weights_of_plain_transform
         run = tpu.train(code)
         assert repr(run).endswith(": finished>") and tpu.eval("trainer.state.global_step") == [4, 4]
         (tmp_path / "slice/checkpoint-4/model.safetensors").rename(tmp_path / "weights")  # so each run writes its own
-        torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "weights"), expected, atol=3e-5, rtol=0)
+        torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "weights"), expected, atol=2e-6, rtol=0)
         return mean_by_step(run)
 
     setup = PRETRAINED + ON_THE_SLICE.format(directory=tmp_path / "slice")

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from tpunb.backends.jax import private
 from tpunb.backends.protocol import LocalShard
@@ -153,4 +153,4 @@ def layout(leaf: Any) -> Layout:
     if isinstance(sharding, NamedSharding):
         return describe("named", mesh_info(sharding.mesh), spec_of(sharding, len(shape))[: len(shape)])
     placed = tuple((device.id, index) for device, index in sharding.devices_indices_map(shape).items())
-    return describe("single" if isinstance(sharding, SingleDeviceSharding) else "compiler", placed=placed)
+    return describe("single" if len(placed) == 1 else "compiler", placed=placed)
