@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 
 from tpunb.host.failures import headline
+from tpunb.host.frames import of_all_threads
 from tpunb.records.requests import DeadThread
 
 MAX_REPORTED = 20  # distinct ones, for one cell or one run
@@ -23,7 +24,7 @@ _DYING_SECONDS = 0.2
 def _handling_exceptions() -> set[tuple[int, int]]:
     """The other threads that are in an `except` or `finally` block, each with the id of its exception."""
     found = set()
-    for thread, error in sys._current_exceptions().items():
+    for thread, error in of_all_threads(sys._current_exceptions).items():
         value = error[1] if isinstance(error, tuple) else error  # a tuple before Python 3.12
         if value is not None and thread != threading.get_ident():
             found.add((thread, id(value)))

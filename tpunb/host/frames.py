@@ -5,20 +5,23 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import gc
 import linecache
 import os
 import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 from tpunb.records.requests import Place, Site, Stack
 
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (PACKAGE, "<frozen", "<string>", sysconfig.get_path("stdlib") + os.sep)
+_LOOKING = threading.Lock()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,12 +55,28 @@ def place(filename: str, line: int, function: str) -> Place:
     return Place(filename, line, function, linecache.getline(filename, line).strip(), is_user_file(filename))
 
 
+def of_all_threads(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
+    """Calls `sys._current_frames` or `sys._current_exceptions`, with the garbage collector off.
+
+    They hold a lock that a starting thread needs. In Python 3.11 a collection can begin inside them and let such a
+    thread run, and then the whole process hangs.
+    """
+    with _LOOKING:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return look()
+        finally:
+            if was_collecting:
+                gc.enable()
+
+
 def current_stack() -> Stack:
     def places(frame: FrameType | None) -> tuple[Place, ...]:
         codes = [(outer.f_code, outer.f_lineno or 0) for outer in walk(frame)]
         return tuple(place(code.co_filename, line, code.co_name) for code, line in reversed(codes))
 
-    frames = sys._current_frames()
+    frames = of_all_threads(sys._current_frames)
     main = threading.main_thread()
     others = [t for t in threading.enumerate() if t is not main and not t.name.startswith("tpunb-")]
     threads = tuple((thread.name, places(frames.get(thread.ident or 0))) for thread in others)
