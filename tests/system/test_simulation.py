@@ -18,7 +18,8 @@ from tpunb.records.generations import parse_type
 
 
 @pytest.mark.parametrize("stage", ["Starting Ray", "Starting workers"])
-def test_ctrl_c_while_connecting_leaves_nothing(stage):
+def test_ctrl_c_while_connecting_leaves_nothing(stage, tmp_path):
+    stuck = slow_python(tmp_path, "sleep 600")  # or the connect might end before the interrupt arrives
     started = []
     with Kernel() as kernel:
 
@@ -27,7 +28,7 @@ def test_ctrl_c_while_connecting_leaves_nothing(stage):
                 started.extend(kernel.process.children(recursive=True))
                 return kernel.interrupt()
 
-        cell = kernel.run("%tpu_connect --simulate v6e-4", fails=True, watch=interrupt_at_stage)
+        cell = kernel.run(f"%tpu_connect --simulate v6e-4 --python {stuck}", fails=True, watch=interrupt_at_stage)
         assert cell.error["ename"] == "KeyboardInterrupt"
         assert started and not survivors(started) and not kernel.process.children()
 

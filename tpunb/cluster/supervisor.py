@@ -15,7 +15,7 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -98,11 +98,18 @@ def _end_descendants() -> None:
         psutil.wait_procs(descendants, timeout=0.2)
 
 
+def _end(directory: Path) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _end_descendants()
+    shutil.rmtree(directory, ignore_errors=True)
+    os._exit(0)
+
+
 def main() -> None:
     directory = Path(sys.argv[1])
     if sys.platform == "linux":  # orphans come to this process, so that it can end them too
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, lambda *_: _end(directory))  # an exception could be swallowed by Ray's imports
     fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_EX)  # shows that the directory is in use
     try:
         _supervise(directory)
@@ -111,10 +118,7 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _end_descendants()
-        shutil.rmtree(directory, ignore_errors=True)
-        os._exit(0)
+        _end(directory)
 
 
 if __name__ == "__main__":
