@@ -53,7 +53,7 @@ test-all: test
 	$(BIN)/pytest tests/system $(PYTEST_FLAGS)
 
 # The tests that rest on JAX's private names.
-JAX_TESTS := tests/unit/backends tests/unit/analysis/test_hlo.py tests/unit/client/test_planning.py \
+JAX_TESTS := tests/unit/backends tests/unit/planning/test_hlo.py tests/unit/client/test_planning.py \
 	$(addprefix tests/slice/test_,collectives.py comms.py guard.py)
 
 # What a user of the newest Python gets with the `train` extra today.
@@ -87,7 +87,7 @@ test-newest-jax: .venv-jax/.ready
 	@touch $@
 
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/pytest $(addprefix tests/slice/test_,cells.py guard.py ray_node.py seeing.py transfer.py) $(PYTEST_FLAGS)
+	.venv-oldest/bin/pytest $(addprefix tests/slice/test_,cells.py guard.py ray_node.py inspection.py transfer.py) $(PYTEST_FLAGS)
 
 # torch_xla and current JAX need different versions of libtpu, and so an environment each.
 .venv-torch/.ready: pyproject.toml

@@ -14,16 +14,17 @@ import types
 import psutil
 
 from benchmarks.timing import interleaved
-from tpunb.client.remote import Remote
-from tpunb.client.session import Session
+from tpunb.client.session.remote import Remote
+from tpunb.client.session.session import Session
 from tpunb.client.slice import Slice
-from tpunb.control.controller import Controller
-from tpunb.control.member import Member
-from tpunb.records.generations import parse_type
-from tpunb.records.hosts import Host, SliceInfo
-from tpunb.records.output import Text
-from tpunb.records.requests import Offer, Reply
-from tpunb.wire.link import Link
+from tpunb.controller.actor import Controller
+from tpunb.controller.fleet.rank_handle import RankHandle
+from tpunb.guard.votes import Offer
+from tpunb.model.generations import parse_type
+from tpunb.model.hosts import Host, SliceInfo
+from tpunb.output.records import Text
+from tpunb.protocol.requests import Reply
+from tpunb.transport.link import Link
 
 VOTES = 10
 WORK = {"pass": "an empty cell", "print": "12 lines a host", "vote": "a vote"}
@@ -32,7 +33,7 @@ WORK = {"pass": "an empty cell", "print": "12 lines a host", "vote": "a vote"}
 def control(info, pipe):
     controller = Controller("127.0.0.1")
     fleet = controller._fleet
-    fleet.members = [Member(rank, rank, ticket=str(rank), rank=rank) for rank in range(len(info.hosts))]
+    fleet.members = [RankHandle(rank, rank, ticket=str(rank), rank=rank) for rank in range(len(info.hosts))]
     fleet.by_ticket, fleet.info = {member.ticket: member for member in fleet.members}, info
     pipe.send(controller.contact())
     threading.Event().wait()

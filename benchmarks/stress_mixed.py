@@ -12,8 +12,8 @@ import psutil
 import tpunb
 from benchmarks.mixed_trials import WEIGHTS, Model
 from tests.support.processes import survivors, wait_until
-from tpunb.cluster.simulate import simulate
-from tpunb.records.generations import parse_type
+from tpunb.cluster.launch.simulate import simulate
+from tpunb.model.generations import parse_type
 
 HANG_SECONDS = 90
 ALLOWED_GROWTH = {"MiB": 20, "descriptors": 4, "threads": 4}

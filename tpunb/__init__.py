@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from tpunb.records.errors import ConnectError, DivergenceError, HostLostError, RemoteError, TpunbError
+from tpunb.model.errors import ConnectError, DivergenceError, HostLostError, RemoteError, TpunbError
 
 __version__ = "0.1.0"
 
@@ -13,18 +13,18 @@ __version__ = "0.1.0"
 _HOMES = {
     "tpunb.client.connect": ("connect", "current", "plan"),
     "tpunb.client.colocated": ("colocated",),
-    "tpunb.client.survey": ("detect",),
-    "tpunb.cluster.environments": ("ClusterEnv",),
-    "tpunb.client.jobs": ("submit",),
-    "tpunb.client.run": ("Run",),
-    "tpunb.client.runs": ("runs",),
-    "tpunb.host.training.batches": ("shard_batches",),
-    "tpunb.host.training.checkpoints": ("Checkpoints",),
-    "tpunb.host.training.collectives": ("all_gather", "barrier", "broadcast", "reduce"),
-    "tpunb.host.training.datasets": ("dataset",),
-    "tpunb.host.training.loop": ("report", "steps"),
+    "tpunb.client.detect": ("detect",),
+    "tpunb.cluster.detect.environments": ("ClusterEnv",),
+    "tpunb.client.submit": ("submit",),
+    "tpunb.client.runs.run": ("Run",),
+    "tpunb.client.runs.catalog": ("runs",),
+    "tpunb.training.batches": ("shard_batches",),
+    "tpunb.training.checkpoints": ("Checkpoints",),
+    "tpunb.training.collectives": ("all_gather", "barrier", "broadcast", "reduce"),
+    "tpunb.training.datasets": ("dataset",),
+    "tpunb.training.loop": ("report", "steps"),
     "tpunb.client.slice": ("Slice",),
-    "tpunb.host.api": ("forget", "host_count", "host_index", "kept", "rank", "world_size"),
+    "tpunb.runtime.api": ("forget", "host_count", "host_index", "kept", "rank", "world_size"),
 }
 _LAZY = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = ["ConnectError", "DivergenceError", "HostLostError", "RemoteError", "TpunbError"]

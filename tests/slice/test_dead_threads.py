@@ -4,7 +4,7 @@ import pytest
 
 import tpunb
 from tests.support.processes import wait_until
-from tpunb.client import runs
+from tpunb.client.runs import catalog
 
 SETUP = """
 import contextlib, io
@@ -82,7 +82,7 @@ def test_a_run_says_so_wherever_its_state_is_shown(tpu, capsys):
     stored = tpunb.Run(run.path, run._history.header)
     assert stored.state == "finished" and repr(stored) == "<tpunb.Run starved: finished, but a thread died>"
     assert repr(stored.dashboard()).count(DEATH) == 1 and "&lt;bad&gt; shard" in stored.dashboard().html()
-    assert "finished, but a thread died" in repr(runs.compare(["starved"]))
+    assert "finished, but a thread died" in repr(catalog.compare(["starved"]))
     assert repr(tpu.train("pass", name="healthy")) == "<tpunb.Run healthy: finished>"
 
 
@@ -91,5 +91,5 @@ def test_a_background_run_says_so_while_it_runs_and_after_it_has_ended(tpu, caps
     wait_until(lambda: DEATH in repr(run.dashboard()))
     assert "running, but a thread died" in repr(run)
     run.stop()
-    runs.announce_failures()
+    catalog.announce_failures()
     assert f"A thread died in the run {run.name}" in capsys.readouterr().err

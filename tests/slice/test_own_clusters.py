@@ -10,7 +10,7 @@ import pytest
 import tpunb
 from tests.support.packages import write_wheel
 from tests.support.processes import free_port, survivors
-from tpunb.cluster.local import LocalCluster
+from tpunb.cluster.launch.local import LocalCluster
 
 # The slice is not used, but this process can hold only one connection.
 pytestmark = pytest.mark.usefixtures("cluster")

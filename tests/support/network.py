@@ -16,7 +16,7 @@ import pytest
 from tests.support import REPOSITORY
 from tests.support.needs import HAS_LIBTPU
 from tests.support.packages import metadata
-from tpunb.cluster.checks import libtpu_wanted
+from tpunb.cluster.doctor.checks import libtpu_wanted
 
 STAND_INS = "/tmp/stand-ins"  # on each machine
 ADDRESSES = {

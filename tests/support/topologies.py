@@ -5,9 +5,9 @@ import os
 import subprocess
 import sys
 
-from tpunb.records.generations import parse_type
-from tpunb.records.hosts import Device, Host, SliceInfo
-from tpunb.wire.scratch import OFFLINE
+from tpunb.model.generations import parse_type
+from tpunb.model.hosts import Device, Host, SliceInfo
+from tpunb.planning.compiler_process import OFFLINE
 
 
 def slice_info(name):

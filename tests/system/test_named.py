@@ -6,7 +6,7 @@ import tpunb
 from tests.support.kernel import Kernel
 from tests.support.processes import survivors, wait_until
 from tests.support.slices import PRELUDE
-from tpunb.cluster.local import LocalCluster
+from tpunb.cluster.launch.local import LocalCluster
 
 
 def test_a_named_simulation_survives_its_kernel_and_is_released_when_idle():

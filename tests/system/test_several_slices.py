@@ -8,8 +8,8 @@ import tpunb
 from tests.support.kernel import Kernel
 from tests.support.packages import write_wheel
 from tests.support.processes import wait_until
-from tpunb.cluster.simulate import plan_nodes, start_simulation
-from tpunb.records.generations import parse_type
+from tpunb.cluster.launch.simulate import plan_nodes, start_simulation
+from tpunb.model.generations import parse_type
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,9 @@ from tests.support.interrupt_trials import SETUP, trial
 from tests.support.kernel import Kernel
 from tests.support.processes import free_port, refused, slow_python, survivors, wait_until
 from tests.support.slices import PRELUDE
-from tpunb.cluster import machine
-from tpunb.cluster.simulate import plan_nodes, start_simulation
-from tpunb.records.generations import parse_type
+from tpunb.cluster.detect import machine
+from tpunb.cluster.launch.simulate import plan_nodes, start_simulation
+from tpunb.model.generations import parse_type
 
 
 @pytest.mark.parametrize("stage", ["Starting Ray", "Starting workers"])

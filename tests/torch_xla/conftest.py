@@ -6,8 +6,8 @@ import pytest
 
 import tpunb
 from tests.torch_xla.models import HOSTS, MODELS
-from tpunb.cluster.simulate import plan_nodes, start_simulation
-from tpunb.records.generations import parse_type
+from tpunb.cluster.launch.simulate import plan_nodes, start_simulation
+from tpunb.model.generations import parse_type
 
 collect_ignore_glob = [] if importlib.util.find_spec("torch_xla") else ["test_*"]
 

@@ -6,7 +6,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from tpunb.records.errors import ConnectError
+from tpunb.model.errors import ConnectError
 
 if TYPE_CHECKING:
     from tpunb.backends.protocol import Backend

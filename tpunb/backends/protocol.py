@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tpunb.records.arrays import Index, Layout, MeshInfo
-from tpunb.records.hosts import Device, Seat
-from tpunb.records.programs import Compiled
-from tpunb.records.requests import Group
+from tpunb.arrays.layout import Index, Layout, MeshInfo
+from tpunb.guard.votes import Group
+from tpunb.model.hosts import Device, ProcessConfig
+from tpunb.planning.records import Compiled
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Backend(Protocol):
     is_lazy: bool  # reading an array may launch a program, so one rank mustn't do it alone
     readings: int  # scalars that `read_later` has added to a program which all ranks launch at the next `flush`
 
-    def join(self, seat: Seat) -> Joined:
+    def join(self, seat: ProcessConfig) -> Joined:
         """Starts the runtime. All ranks call this at once."""
 
     def listen_only_on(self, ip: str) -> None:

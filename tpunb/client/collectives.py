@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterable
 
 from tpunb.client import planning
-from tpunb.client.progress import Progress
-from tpunb.client.session import Session
-from tpunb.client.transfer import check_expression, check_name, receive_all
-from tpunb.records.errors import TpunbError
-from tpunb.records.programs import OPS
-from tpunb.records.units import format_bytes
-from tpunb.views.bench import BenchView, Timing
-from tpunb.views.collective import CollectiveView
-from tpunb.views.comms import CommsView
-from tpunb.views.plans import ComparisonView, PlanView
+from tpunb.client.display.progress import Progress
+from tpunb.client.session.session import Session
+from tpunb.client.session.transfer import check_expression, check_name, receive_all
+from tpunb.model.errors import TpunbError
+from tpunb.model.units import format_bytes
+from tpunb.planning.records import OPS
+from tpunb.views.programs.bench import BenchView, Timing
+from tpunb.views.programs.collective import CollectiveView
+from tpunb.views.programs.comms import CommsView
+from tpunb.views.programs.plans import ComparisonView, PlanView
 
 _BENCH_BYTES = [2**power for power in range(10, 27, 2)]
 _SLOWEST_SECONDS = 0.1  # a sweep ends at the first size that takes this long

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tpunb.arrays.layout import Layout
 from tpunb.client.connect import current
 from tpunb.client.refs import Held, Ref
-from tpunb.client.session import Posted, Session, new_id
-from tpunb.records.arrays import Layout
-from tpunb.records.errors import TpunbError
-from tpunb.records.requests import Request
-from tpunb.wire import handles
-from tpunb.wire.parcels import Parcel, children, pack, unpack
+from tpunb.client.session.session import Posted, Session, new_id
+from tpunb.model.errors import TpunbError
+from tpunb.protocol.requests import Request
+from tpunb.runtime import handles
+from tpunb.transport.serialization import Parcel, children, pack, unpack
 
 _KNOWN_SIGNATURES = 128
 

@@ -11,18 +11,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tpunb.backends import DEBUG_VARIABLES, check_backend
-from tpunb.client import planning, runs
-from tpunb.client.attach import Attempt, which_slice
-from tpunb.client.progress import Progress
-from tpunb.client.session import Session
+from tpunb.client import planning
+from tpunb.client.display.progress import Progress
+from tpunb.client.runs import catalog
+from tpunb.client.session.connector import Connector, which_slice
+from tpunb.client.session.session import Session
 from tpunb.client.slice import Slice
-from tpunb.records.errors import ConnectError, TpunbError
-from tpunb.records.requests import Wanted
-from tpunb.records.units import parse_duration
-from tpunb.views.plans import ComparisonView, PlanView
+from tpunb.model.errors import ConnectError, TpunbError
+from tpunb.model.options import ConnectOptions
+from tpunb.model.units import parse_duration
+from tpunb.views.programs.plans import ComparisonView, PlanView
 from tpunb.views.status import ConnectionView
 
-_current: tuple[Slice, str | None, Wanted] | None = None
+_current: tuple[Slice, str | None, ConnectOptions] | None = None
 
 
 def current() -> Slice:
@@ -69,7 +70,7 @@ def connect(
     Asking again for the slice that is already connected returns it, with its variables.
     """
     global _current
-    chose_backend, backend = backend is not None, backend or Wanted.backend
+    chose_backend, backend = backend is not None, backend or ConnectOptions.backend
     check_backend(backend, per_chip)
     packages = (pip,) if isinstance(pip, str) else tuple(pip)
     if odd := [package for package in packages if not package or package.startswith("-")]:
@@ -92,7 +93,7 @@ def connect(
         backend=backend,
         chose_backend=chose_backend,
         name=name,
-        idle=parse_duration(Wanted.idle if idle is None else idle),
+        idle=parse_duration(ConnectOptions.idle if idle is None else idle),
         env=({DEBUG_VARIABLES[backend]: "1"} if debug else {}) | _parse_env(env or {}),
         python=python,
         pip=packages,
@@ -106,7 +107,7 @@ def connect(
         return kept
     progress = Progress("Connecting")
     with contextlib.ExitStack() as undo:
-        session, address, is_new = Attempt(wanted, takeover, progress, undo).attach(
+        session, address, is_new = Connector(wanted, takeover, progress, undo).attach(
             address, wanted.type if simulate is not None else None
         )
         had = None if is_new else session.remote.call("wanted")
@@ -118,7 +119,7 @@ def connect(
             _check_same_slice(session, had, wanted)
             if idle is not None:
                 session.remote.call("set_idle", wanted.idle)
-            runs.adopt(session)
+            catalog.adopt(session)
         if session.cluster and name and is_new:
             session.cluster.hand_to(session.controller_pid)
         undo.pop_all()
@@ -137,7 +138,7 @@ def _parse_env(env: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
     return dict(setting.split("=", 1) for setting in settings)
 
 
-def _fits(session: Session, had: Wanted, wanted: Wanted) -> bool:
+def _fits(session: Session, had: ConnectOptions, wanted: ConnectOptions) -> bool:
     info = session.info
     return (
         wanted.generation in (None, info.type.generation.name)
@@ -152,7 +153,7 @@ def _fits(session: Session, had: Wanted, wanted: Wanted) -> bool:
     )
 
 
-def _check_same_slice(session: Session, had: Wanted, wanted: Wanted) -> None:
+def _check_same_slice(session: Session, had: ConnectOptions, wanted: ConnectOptions) -> None:
     if not _fits(session, had, wanted):
         raise ConnectError(
             f"The connection {wanted.name!r} already holds {session.info.name} ({session.info.title}), with "
@@ -160,7 +161,9 @@ def _check_same_slice(session: Session, had: Wanted, wanted: Wanted) -> None:
         )
 
 
-def _keep(tpu: Slice, at: str | None, had: Wanted, address: str | None, wanted: Wanted, sim: bool) -> Slice | None:
+def _keep(
+    tpu: Slice, at: str | None, had: ConnectOptions, address: str | None, wanted: ConnectOptions, sim: bool
+) -> Slice | None:
     """The present connection if it is what is wanted, and None if it is dead."""
     session = tpu._session
     try:

@@ -10,18 +10,18 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tpunb.analysis.calls import free_names, parse_cell
-from tpunb.analysis.meshes import fit_mesh, parse_mesh
-from tpunb.client import frontend
-from tpunb.client.progress import Progress
-from tpunb.client.session import Session, new_id
-from tpunb.client.transfer import check_expression, receive_all
-from tpunb.records.errors import ConnectError, Interrupted, TpunbError
-from tpunb.records.generations import SliceType, parse_type
-from tpunb.records.programs import Plan, PlanJob
-from tpunb.views.plans import ComparisonView, PlanView
-from tpunb.wire.parcels import pack
-from tpunb.wire.scratch import News, Scratch, has_libtpu, libtpu_exists_here
+from tpunb.client.display import frontend
+from tpunb.client.display.progress import Progress
+from tpunb.client.session.session import Session, new_id
+from tpunb.client.session.transfer import check_expression, receive_all
+from tpunb.model.errors import ConnectError, Interrupted, TpunbError
+from tpunb.model.generations import SliceType, parse_type
+from tpunb.planning.calls import free_names, parse_cell
+from tpunb.planning.compiler_process import News, Scratch, has_libtpu, libtpu_exists_here
+from tpunb.planning.meshes import fit_mesh, parse_mesh
+from tpunb.planning.records import Plan, PlanJob
+from tpunb.transport.serialization import pack
+from tpunb.views.programs.plans import ComparisonView, PlanView
 
 Types = str | Iterable[str]
 MeshShape = str | Mapping[str, int] | None
@@ -113,7 +113,9 @@ def plan_cell(
     used = free_names(code) & variables.keys() - ({"mesh"} if sizes else set())
     values = {name: variables[name] for name in used}
     if "jax" in sys.modules:  # otherwise none of them is JAX's
-        values = importlib.import_module("tpunb.backends.jax.carrying").carry(values, "the notebook's variables")
+        values = importlib.import_module("tpunb.backends.jax.planning.pickling").carry(
+            values, "the notebook's variables"
+        )
     job = PlanJob(kinds[0], None, code, pack(values, "the variables").copy())
     jobs = [dataclasses.replace(job, type=kind, mesh=sizes and fit_mesh(sizes, kind)) for kind in kinds]
     return _compile(jobs, None if has_libtpu() else session)

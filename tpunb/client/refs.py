@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tpunb.analysis import layouts
-from tpunb.analysis.values import plan_selection
-from tpunb.client import transfer
-from tpunb.client.session import Posted, Session, new_id
-from tpunb.records.arrays import Layout
-from tpunb.records.errors import TpunbError
-from tpunb.records.units import count_of, format_bytes, parse_bytes
-from tpunb.wire.exports import Export
-from tpunb.wire.handles import lookup
+from tpunb.arrays import trees
+from tpunb.arrays.assembly import Export
+from tpunb.arrays.layout import Layout
+from tpunb.arrays.values import plan_selection
+from tpunb.client.session import transfer
+from tpunb.client.session.session import Posted, Session, new_id
+from tpunb.model.errors import TpunbError
+from tpunb.model.units import count_of, format_bytes, parse_bytes
+from tpunb.runtime.handles import lookup
 
 
 class Held:
@@ -51,7 +51,7 @@ class Ref(Held):
     """
 
     def __init__(
-        self, session: Session, key: str, name: str, ranks: transfer.Ranks, leaves: layouts.Leaves,
+        self, session: Session, key: str, name: str, ranks: transfer.Ranks, leaves: trees.Leaves,
         source: Posted | None = None,
     ) -> None:  # fmt: skip
         super().__init__(session, key, name, ranks)
@@ -61,7 +61,7 @@ class Ref(Held):
     def request(cls, session: Session, key: str, title: str, op: str, ranks: transfer.Ranks, **args: Any) -> Ref:
         ref = cls(session, key, title, ranks, [])  # first, so that a failure on one host frees it on the others
         replies = transfer.receive_all(session, session.request(op, ranks, key=key, **args))
-        ref._leaves = layouts.combine(replies, f"`{title}`")
+        ref._leaves = trees.combine(replies, f"`{title}`")
         return ref
 
     @property

@@ -8,16 +8,19 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tpunb.analysis.setup_cells import SetupCell
-from tpunb.client import frontend, syncing, training, transfer
 from tpunb.client.collectives import Communicating
-from tpunb.client.logs import read_logs
-from tpunb.client.progress import Progress
-from tpunb.client.run import Run
-from tpunb.client.seeing import Seeing
-from tpunb.client.session import Hosts, Session
-from tpunb.records.errors import TpunbError
-from tpunb.records.hosts import SliceInfo
+from tpunb.client.display import frontend
+from tpunb.client.display.progress import Progress
+from tpunb.client.inspection import Seeing
+from tpunb.client.runs import starting
+from tpunb.client.runs.run import Run
+from tpunb.client.session import transfer
+from tpunb.client.session.logs import read_logs
+from tpunb.client.session.session import Hosts, Session
+from tpunb.client.sync import watcher
+from tpunb.model.errors import TpunbError
+from tpunb.model.hosts import SliceInfo
+from tpunb.protocol.setup_cells import SetupCell
 from tpunb.views.logs import LogsView
 from tpunb.views.stacks import StacksView
 from tpunb.views.status import ConnectionView, StatusView
@@ -92,12 +95,12 @@ class Slice(Seeing, Communicating):
         """An expression's value on host 0, or another. Arrays that span hosts come back whole, as NumPy arrays."""
         return transfer.pull(self._session, expr, self._rank_of(host, rank), max_bytes)
 
-    def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int = syncing.MAX_BYTES, off: bool = False) -> None:
+    def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int = watcher.MAX_BYTES, off: bool = False) -> None:
         """Ships the modules in `paths`, or in this directory, and then their changes before each request."""
         if off:
             self._session.before_request = None
         else:
-            syncing.start(self._session, paths or (".",), max_bytes)
+            watcher.start(self._session, paths or (".",), max_bytes)
 
     def train(
         self,
@@ -118,9 +121,9 @@ class Slice(Seeing, Communicating):
         Each of `datasets` is a Ray dataset, a function that makes one on the cluster, or the name of a variable
         on host 0. All are split across the hosts, unless `dataset_config` lists only some.
         """
-        body = {"code": fn} if isinstance(fn, str) else {"function": training.pack_loop(fn, config)}
-        sources = training.dataset_sources(datasets, dataset_config)
-        return training.train(
+        body = {"code": fn} if isinstance(fn, str) else {"function": starting.pack_loop(fn, config)}
+        sources = starting.dataset_sources(datasets, dataset_config)
+        return starting.train(
             self._session, body, sources, name, background, retries, guard, tokens_per_step, flops_per_step
         )
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from tpunb.cluster.local import LocalCluster
-from tpunb.records.errors import ConnectError
-from tpunb.records.requests import Address
+from tpunb.cluster.launch.local import LocalCluster
+from tpunb.model.errors import ConnectError
+from tpunb.model.hosts import Address
 
 REACH_SECONDS = 5.0
 

@@ -15,12 +15,12 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tpunb.analysis.findings import to_reach
-from tpunb.analysis.slices import SLICE_NAME, WORKER_ID, FoundSlice, Node, find_slices
 from tpunb.cluster import shipping
-from tpunb.records.errors import ConnectError
-from tpunb.records.generations import SliceType
-from tpunb.records.places import HostFacts
+from tpunb.cluster.doctor.diagnostics import to_reach
+from tpunb.cluster.doctor.facts import HostFacts
+from tpunb.cluster.slices import SLICE_NAME, WORKER_ID, FoundSlice, Node, find_slices
+from tpunb.model.errors import ConnectError
+from tpunb.model.generations import SliceType
 
 
 def visible_slices() -> list[FoundSlice]:
@@ -53,7 +53,8 @@ def demand(kind: SliceType, count: int) -> Iterator[None]:
 async def examine(found: FoundSlice) -> dict[int, HostFacts]:
     """By worker id. It reserves nothing, so it also works on a slice that is in use."""
     actors = [
-        shipping.create_actor("tpunb.cluster.checks", "Examiner", label_selector=_selector(n)) for n in found.nodes
+        shipping.create_actor("tpunb.cluster.doctor.checks", "Examiner", label_selector=_selector(n))
+        for n in found.nodes
     ]
     try:
         listening = await asyncio.wait_for(asyncio.gather(*(actor.call.remote("listen") for actor in actors)), 60)

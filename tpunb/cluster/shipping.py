@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from tpunb.wire.processes import archive
+from tpunb.process.starting import archive
 
 
 def installer() -> Callable[[str, bytes], None]:

@@ -7,7 +7,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from tpunb.records.errors import ConnectError
+from tpunb.model.errors import ConnectError
 
 
 def default_path() -> Path:

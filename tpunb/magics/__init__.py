@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tpunb.magics import connecting, planning, running, seeing, training  # noqa: F401  (they define the magics)
+from tpunb.magics import connecting, inspection, planning, running, training  # noqa: F401  (they define the magics)
 from tpunb.magics.hooks import Hooks
 from tpunb.magics.parsing import MAGICS
 

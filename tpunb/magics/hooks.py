@@ -39,7 +39,7 @@ class Hooks:
 
     def _enter(self, info: Any) -> None:
         self._depth += 1
-        if runs := sys.modules.get("tpunb.client.runs"):  # without it there is no run, and it is slow to import
+        if runs := sys.modules.get("tpunb.client.runs.catalog"):  # without it there is no run, and it is slow to import
             runs.announce_failures()
 
     def _leave(self, result: Any) -> None:

@@ -15,7 +15,7 @@ _RUN = argument("run", "its name; by default, the one that is going", nargs="?",
 
 
 def _runs() -> Any:
-    return importlib.import_module("tpunb.client.runs")
+    return importlib.import_module("tpunb.client.runs.catalog")
 
 
 @magic(

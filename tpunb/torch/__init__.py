@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from tpunb.host.context import require_runtime
-from tpunb.records.errors import TpunbError, needs_extra
+from tpunb.model.errors import TpunbError, needs_extra
+from tpunb.runtime.context import require_runtime
 
 _HOMES = {"fsdp": "sharding", "export": "exporting", "LightningStrategy": "strategy", "TrainerCallback": "callback"}
 __all__ = sorted(_HOMES)

@@ -11,7 +11,7 @@ from transformers.training_args import OptimizerNames
 
 from tpunb.backends.torch_xla.tensors import copy_sharding, is_on_device, plain_name
 from tpunb.backends.torch_xla.world import world
-from tpunb.records.errors import TpunbError
+from tpunb.model.errors import TpunbError
 from tpunb.torch.exporting import export
 from tpunb.torch.pacing import Pacer, report_numbers
 from tpunb.torch.sharding import WRAPPERS, fsdp

@@ -17,9 +17,9 @@ from torch_xla.distributed.fsdp.state_dict_utils import consolidate_sharded_stat
 
 from tpunb.backends.torch_xla.tensors import plain_name
 from tpunb.backends.torch_xla.world import world
-from tpunb.host.training.collectives import Peers, tally
-from tpunb.records.errors import TpunbError
+from tpunb.model.errors import TpunbError
 from tpunb.torch.sharding import WRAPPERS
+from tpunb.training.collectives import Peers, tally
 
 
 def _aliases(model: Any) -> Iterator[tuple[str, str]]:

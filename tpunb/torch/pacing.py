@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from tpunb.host.context import require_runtime
-from tpunb.host.training.loop import steps
-from tpunb.host.training.recorder import RESERVED
+from tpunb.run_log.recorder import RESERVED
+from tpunb.runtime.context import require_runtime
+from tpunb.training.loop import steps
 
 
 class Pacer:

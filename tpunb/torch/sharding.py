@@ -14,11 +14,11 @@ from torch.utils import _pytree as pytree
 from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel, checkpoint_module, wrap
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
-from tpunb.analysis.values import digest
+from tpunb.arrays.values import digest
 from tpunb.backends.torch_xla import tensors
 from tpunb.backends.torch_xla.world import global_mesh, world
-from tpunb.host.training.collectives import Peers, tally
-from tpunb.records.errors import TpunbError
+from tpunb.model.errors import TpunbError
+from tpunb.training.collectives import Peers, tally
 
 WRAPPERS = (XlaFullyShardedDataParallel, SpmdFullyShardedDataParallel)
 Layers = str | type | Iterable[str | type] | None

@@ -16,11 +16,11 @@ from lightning.pytorch.strategies import XLAStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
 from tpunb.backends.torch_xla.world import world
-from tpunb.host.context import require_runtime
-from tpunb.host.training import collectives
-from tpunb.host.training.batches import shard_batches
+from tpunb.runtime.context import require_runtime
 from tpunb.torch.pacing import Pacer, report_numbers
 from tpunb.torch.sharding import start_alike, tied_weights
+from tpunb.training import collectives
+from tpunb.training.batches import shard_batches
 
 
 class _Accelerator(XLAAccelerator):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tpunb.analysis.slices import FoundSlice
-from tpunb.records.places import Placement
+from tpunb.cluster.doctor.facts import Placement
+from tpunb.cluster.slices import FoundSlice
 from tpunb.views.view import Table, View, callout, code, fold, line
 
 

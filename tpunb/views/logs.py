@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tpunb.analysis.merge import line_item, merge
-from tpunb.records.hosts import SliceInfo
+from tpunb.model.hosts import SliceInfo
+from tpunb.output.merge import line_item, merge
 from tpunb.views.pages import pieces
 
 _SHOWN_LINES = 8000

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tpunb.analysis.merge import Item
-from tpunb.records.hosts import name_ranks
-from tpunb.records.output import Display
+from tpunb.model.hosts import name_ranks
+from tpunb.output.merge import Item
+from tpunb.output.records import Display
 
 PAGE_LINES = 100
 Merged = Iterable[tuple[list[int], Item]]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tpunb.analysis.merge import group_by_value
-from tpunb.records.hosts import SliceInfo, name_ranks
-from tpunb.records.requests import Place, Stack
+from tpunb.model.grouping import group_by_value
+from tpunb.model.hosts import SliceInfo, name_ranks
+from tpunb.model.stacks import Place, Stack
 from tpunb.views.view import MONO, View, element, line
 
 

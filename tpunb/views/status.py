@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpunb.records.hosts import SliceInfo
-from tpunb.records.units import count_of, format_bytes, format_duration
+from tpunb.model.hosts import SliceInfo
+from tpunb.model.units import count_of, format_bytes, format_duration
 from tpunb.views.view import Table, View, callout, element, host_badge, line, muted
 
 SIMULATED = "No TPU is in use: these are CPU devices on one machine. Results are real, and timings are not a TPU's."

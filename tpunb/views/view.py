@@ -10,7 +10,7 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tpunb.records.hosts import SliceInfo
+from tpunb.model.hosts import SliceInfo
 
 # Light enough for dark text, and distinct on both a white and a black page.
 _HOST_COLOURS = ("#7db8e8", "#f5b35c", "#7fcf9f", "#e99ac0", "#b8a5e8", "#e3d56b", "#7fd3d6", "#d9a88a")

@@ -13,7 +13,7 @@ from tests.support.needs import needs_libtpu
 from tests.support.processes import ctrl_c
 from tests.support.programs import KNOWN, PRELUDE, bytes_by_kind
 from tpunb.client import planning
-from tpunb.wire.scratch import OFFLINE
+from tpunb.planning.compiler_process import OFFLINE
 
 
 @needs_libtpu

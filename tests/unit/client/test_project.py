@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tpunb.client.project import Project
+from tpunb.client.sync.project import Project
 
 
 def write(directory, files):

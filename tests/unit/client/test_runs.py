@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import tpunb
-from tpunb.analysis.progress import figures
-from tpunb.client import runs, store
+from tpunb.client.runs import catalog, store
+from tpunb.run_log.figures import figures
 
 # Version 1, as written. Every later release must read it.
 VERSION_1 = """\
@@ -44,7 +44,7 @@ def test_version_1_opens_whole(directory):
         (3, "loss became NaN"),
     )
     assert "400 TFLOP/s · 40.0% of the published peak" in repr(run.dashboard())
-    assert "<img" in runs.compare(["old"]).html()
+    assert "<img" in catalog.compare(["old"]).html()
 
 
 def test_a_file_cut_anywhere_opens_with_every_whole_line(directory):
@@ -70,7 +70,7 @@ def test_a_damaged_field_costs_at_most_its_line(directory, data):
     (directory / "old.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert tpunb.runs() or number == 0
     for run in tpunb.runs().values():
-        assert repr(run.dashboard()) and repr(runs.compare([]))
+        assert repr(run.dashboard()) and repr(catalog.compare([]))
         assert number in (2, 4) or [row["loss"] for row in run.metrics[:2]] == [9, 8]
 
 
@@ -87,7 +87,7 @@ def test_a_file_that_is_not_a_run_or_is_newer_hides_no_other(directory, capsys):
     assert list(tpunb.runs()) == ["old"]
     assert "format version 99" in (errors := capsys.readouterr().err) and "junk.jsonl is not a tpunb run" in errors
     with pytest.raises(tpunb.TpunbError, match="Did you mean 'old'"):
-        runs.find("olf")
+        catalog.find("olf")
 
 
 @pytest.mark.parametrize("name", ["../escape", "a/b", "<b>$x$</b>", "é"])
@@ -97,7 +97,7 @@ def test_any_name_stays_inside_the_store_and_stays_text(directory, name):
     assert {path.parent for path in paths} == {directory} and set(tpunb.runs()) == {name, f"{name}-2"}
     with paths[0].open("a") as file:
         file.write(VERSION_1.partition("\n")[2].replace("loss", "<b>$\\\\bad{$"))
-    assert "<b>$" not in tpunb.runs()[name].dashboard().html() + runs.compare([name]).html()
+    assert "<b>$" not in tpunb.runs()[name].dashboard().html() + catalog.compare([name]).html()
 
 
 def test_a_warm_up_loop_in_a_retry_cancels_nothing(directory):

@@ -9,7 +9,7 @@ import pytest
 
 import tpunb
 from tests.support import metadata
-from tpunb.cluster import machine
+from tpunb.cluster.detect import machine
 
 SLURM = {"SLURM_JOB_ID": "123456", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
 OMPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}

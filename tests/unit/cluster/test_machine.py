@@ -1,6 +1,6 @@
 """What a machine can tell about its own chips."""
 
-from tpunb.cluster import machine
+from tpunb.cluster.detect import machine
 
 
 def test_chips_are_counted_as_ray_counts_them(tmp_path):

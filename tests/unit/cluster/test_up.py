@@ -1,6 +1,6 @@
 """How `tpunb up` finds a host's place."""
 
-from tpunb.cluster import up
+from tpunb.cluster.launch import up
 
 
 def test_up_counts_hosts_and_not_tasks_and_keeps_slices_apart(monkeypatch):

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 
 from tests.support.strategies import sharded
 from tests.support.topologies import slice_info
+from tpunb.arrays.layout import Layout, MeshInfo
 from tpunb.backends.jax.arrays import layout as layout_of
-from tpunb.records.arrays import Layout, MeshInfo
-from tpunb.views.mesh import MeshView
-from tpunb.views.sharding import ShardingView, TreeShardingView
+from tpunb.views.arrays.mesh import MeshView
+from tpunb.views.arrays.sharding import ShardingView, TreeShardingView
 
 
 @settings(max_examples=15)

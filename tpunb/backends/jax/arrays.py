@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from tpunb.arrays.layout import Index, Layout, MeshInfo, Spec
 from tpunb.backends.jax import private
 from tpunb.backends.protocol import LocalShard
-from tpunb.records.arrays import Index, Layout, MeshInfo, Spec
 
 _SLICE_ON_DEVICE_BYTES = 16 * 2**20  # below this, compiling a slice costs more than copying the shard
 _SKIMMED_LENGTH = 100

@@ -17,11 +17,12 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from tpunb.backends.jax import arrays, batches, checkpoints, collectives, compiling, portable, private, selftest
+from tpunb.arrays.layout import MeshInfo, ShardingInfo
+from tpunb.backends.jax import arrays, batches, checkpoints, collectives, compiling, private, selftest
+from tpunb.backends.jax.planning import abstract_call
 from tpunb.backends.protocol import Backend, CheckpointStore, DeviceArray, Joined, Peers, Program
-from tpunb.records.arrays import MeshInfo, ShardingInfo
-from tpunb.records.errors import TpunbError
-from tpunb.records.hosts import Device, Seat, join_address
+from tpunb.model.errors import TpunbError
+from tpunb.model.hosts import Device, ProcessConfig, join_address
 
 _DIRECTORY = os.path.dirname(jax.__file__) + os.sep
 
@@ -36,7 +37,7 @@ class JaxBackend:
     is_lazy, readings = False, 0
     forget_compiled = staticmethod(jax.clear_caches)
     compile_call = staticmethod(compiling.compile_call)
-    make_portable = staticmethod(portable.make_portable)
+    make_portable = staticmethod(abstract_call.make_portable)
     run_collective = staticmethod(collectives.run_collective)
     collective_timer = staticmethod(collectives.collective_timer)
 
@@ -48,7 +49,7 @@ class JaxBackend:
     def checkpoint_store(self, directory: str) -> CheckpointStore:
         return checkpoints.OrbaxStore(directory)
 
-    def join(self, seat: Seat) -> Joined:
+    def join(self, seat: ProcessConfig) -> Joined:
         # Naming the TPU makes its failure an error, not a silent run on CPU. Colocated Python needs the CPU.
         if not jax.config.jax_platforms:
             jax.config.update("jax_platforms", "tpu,cpu")

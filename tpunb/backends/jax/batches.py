@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tpunb.backends.prefetch import Prefetcher
 from tpunb.backends.protocol import Peers, StagedBatch
-from tpunb.records.errors import TpunbError
+from tpunb.model.errors import TpunbError
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tpunb.backends.jax.arrays import is_array, is_key
 from tpunb.backends.protocol import Peers
-from tpunb.records.errors import TpunbError, needs_extra
+from tpunb.model.errors import TpunbError, needs_extra
 
 
 def _is_local(leaf: Any) -> bool:

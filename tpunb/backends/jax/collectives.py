@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from tpunb.backends.jax import arrays
-from tpunb.records.errors import TpunbError
+from tpunb.model.errors import TpunbError
 
 Step = Callable[[Any], Any]
 

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from tpunb.arrays.layout import MeshInfo
 from tpunb.backends.jax import arrays, private
-from tpunb.records.arrays import MeshInfo
-from tpunb.records.errors import TpunbError
-from tpunb.records.programs import Compiled
+from tpunb.model.errors import TpunbError
+from tpunb.planning.records import Compiled
 
 # Part of every cache's key. A real call must not get an executable that only one host compiled, with other metadata.
 _only_looking = jax.make_user_context(False)

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from tpunb.backends.protocol import Program
-from tpunb.records.requests import as_group
+from tpunb.guard.votes import as_group
 
 BeforeLaunch = Callable[[Program], None]
 # From this version, hosts whose executables differ only in their source locations hang in a collective.

@@ -16,13 +16,13 @@ import torch_xla.runtime as xr
 from torch.utils import _pytree as pytree
 from torch_xla._internal import pjrt
 
+from tpunb.arrays.layout import MeshInfo
 from tpunb.backends.protocol import CheckpointStore, DeviceArray, Joined, Peers, Program
-from tpunb.backends.torch_xla import batches, mending, tensors, tracing
+from tpunb.backends.torch_xla import batches, patches, tensors, tracing
 from tpunb.backends.torch_xla.world import world
-from tpunb.records.arrays import MeshInfo
-from tpunb.records.errors import ConnectError, TpunbError
-from tpunb.records.hosts import Device, Seat
-from tpunb.records.programs import Compiled
+from tpunb.model.errors import ConnectError, TpunbError
+from tpunb.model.hosts import Device, ProcessConfig
+from tpunb.planning.records import Compiled
 
 _DIRECTORIES = tuple(os.path.dirname(module.__file__) + os.sep for module in (torch, torch_xla))
 
@@ -75,13 +75,13 @@ class TorchXlaBackend:
     from_shards = abstract = staticmethod(_not_here("Building an array from shards", "Use a %%tpu cell."))
     listen_only_on = staticmethod(_not_here("tpunb.submit", "Use tpu.train."))
 
-    def join(self, seat: Seat) -> Joined:
+    def join(self, seat: ProcessConfig) -> Joined:
         if seat.per_chip and seat.type.generation.name in ("v2", "v3"):
             raise ConnectError(
                 f"On a {seat.type.generation.name}, a process must drive both cores of a chip. Drop --per-chip."
             )
-        mending.import_jax_only_for_its_users()
-        mending.raise_errors_of_device_loaders()
+        patches.import_jax_only_for_its_users()
+        patches.raise_errors_of_device_loaders()
         stand_in, on_cpu = "", xr.device_type() == "CPU"
         if on_cpu:
             from tpunb.backends.torch_xla import gloo
@@ -89,8 +89,8 @@ class TorchXlaBackend:
             stand_in = gloo.stand_in(seat)
         if seat.per_chip:
             pjrt.initialize_multiprocess(seat.local, seat.type.devices_per_host)
-            mending.spare_sharded_gradients()
-            mending.keep_indices_out_of_barriers()
+            patches.spare_sharded_gradients()
+            patches.keep_indices_out_of_barriers()
         else:
             xr.use_spmd()
         names = torch_xla._XLAC._xla_get_runtime_devices()  # which also starts the runtime, before any backward pass

@@ -23,7 +23,7 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from tpunb.backends.protocol import Peers, StagedBatch
 from tpunb.backends.torch_xla.world import world
-from tpunb.records.errors import TpunbError
+from tpunb.model.errors import TpunbError
 
 
 def _own_batches(loader: Any, peers: Peers) -> Iterable[Any]:

@@ -23,7 +23,7 @@ from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_
 from tpunb.backends.protocol import Peers
 from tpunb.backends.torch_xla import states
 from tpunb.backends.torch_xla.world import world
-from tpunb.records.errors import TpunbError
+from tpunb.model.errors import TpunbError
 
 FORMAT, VERSION = "tpunb-torch-checkpoint", 1
 _MARK = "tpunb.json"  # written last; a step without it is unfinished

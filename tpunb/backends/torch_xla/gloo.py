@@ -20,8 +20,8 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
 from tpunb.backends.torch_xla.world import world
-from tpunb.records.errors import TpunbError
-from tpunb.records.hosts import Seat
+from tpunb.model.errors import TpunbError
+from tpunb.model.hosts import ProcessConfig
 
 _REDUCTIONS = {
     "sum": torch.sum,
@@ -40,13 +40,13 @@ _PATIENCE = datetime.timedelta(days=1)  # tpunb says who waits for whom
 Groups = list[list[int]] | None
 
 
-def _join(store: Any, seat: Seat) -> Any:
+def _join(store: Any, seat: ProcessConfig) -> Any:
     settings = dist.ProcessGroupGloo._Options()
     settings._devices, settings._timeout = [dist.ProcessGroupGloo.create_device(hostname=seat.ip)], _PATIENCE
     return dist.ProcessGroupGloo(store, seat.process_id, seat.count, settings)
 
 
-def _connect(seat: Seat) -> Any:
+def _connect(seat: ProcessConfig) -> Any:
     host, port = seat.coordinator
     if ipaddress.ip_address(host).is_loopback:  # a TCPStore would ask the name server what 127.0.0.1 is called
         path = Path(tempfile.gettempdir(), f"tpunb-gloo-{seat.start_id}")
@@ -64,7 +64,7 @@ def _connect(seat: Seat) -> Any:
 class _Collectives:
     """With the signatures of `xla_model`'s. All are made of one gather, as speed is no aim here."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: ProcessConfig) -> None:
         self._group, self._rank, self._count = _connect(seat), seat.process_id, seat.count
 
     def _members(self, groups: Groups) -> list[int]:
@@ -155,7 +155,7 @@ def _guard_minibatches(send: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def stand_in(seat: Seat) -> str:
+def stand_in(seat: ProcessConfig) -> str:
     """Call it before the runtime starts. Returns what the banner should say."""
     os.environ["CPU_NUM_DEVICES"] = str(1 if seat.per_chip else seat.type.devices_per_host)
     if seat.count == 1:

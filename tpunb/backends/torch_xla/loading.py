@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from tpunb.records.errors import ConnectError
+from tpunb.model.errors import ConnectError
 
 if TYPE_CHECKING:
     from tpunb.backends.protocol import Backend

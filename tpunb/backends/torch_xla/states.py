@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 from tpunb.backends.torch_xla import tensors
 from tpunb.backends.torch_xla.world import world
-from tpunb.records.errors import TpunbError
+from tpunb.model.errors import TpunbError
 
 OBJECTS = "(objects)"
 

@@ -17,10 +17,10 @@ import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from tpunb.analysis.hlo.groups import device_order
+from tpunb.arrays.layout import STAND_IN_AXIS, Index, Layout, MeshInfo, Spec, bounds
 from tpunb.backends.protocol import LocalShard
 from tpunb.backends.torch_xla.world import world
-from tpunb.records.arrays import STAND_IN_AXIS, Index, Layout, MeshInfo, Spec, bounds
+from tpunb.planning.hlo.groups import device_order
 
 _WRAPPERS = re.compile(r"(?:_orig_module|_fsdp_wrapped_module|_fpw_module|_fsdp_shard)\.")
 

@@ -14,8 +14,8 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 from tpunb.backends.torch_xla import tensors
-from tpunb.records.errors import TpunbError
-from tpunb.records.programs import Compiled
+from tpunb.model.errors import TpunbError
+from tpunb.planning.records import Compiled
 
 
 def instances(kind: type) -> list[Any]:

@@ -1,0 +1,47 @@
+"""Merging the hosts' lines."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+from tqdm import tqdm
+
+from tpunb.output.merge import line_item, merge
+from tpunb.output.native_log_filter import NativeLogFilter
+
+
+def merged(*outputs):
+    items = {rank: [line_item("stdout", line) for line in lines] for rank, lines in enumerate(outputs)}
+    return [(ranks, item.text) for ranks, item in merge(items)]
+
+
+@given(st.lists(st.lists(st.sampled_from("abcde"), max_size=60), min_size=1, max_size=5))
+def test_merging_loses_and_reorders_nothing(outputs):
+    result = merged(*outputs)
+    for rank, lines in enumerate(outputs):
+        assert [text for ranks, text in result if rank in ranks] == lines
+
+
+@given(st.lists(st.sets(st.integers(0, 4), min_size=1), max_size=100))
+def test_what_several_hosts_print_appears_once(printers):
+    outputs = [[str(line) for line, ranks in enumerate(printers) if rank in ranks] for rank in range(5)]
+    assert sorted(merged(*outputs), key=lambda pair: int(pair[1])) == [
+        (sorted(r), str(n)) for n, r in enumerate(printers)
+    ]
+
+
+def test_lines_that_differ_stay_together_in_host_order():
+    assert [text for _, text in merged(["x", "a0", "b0", "y"], ["x", "a1", "b1", "y"])] == [
+        "x",
+        "a0",
+        "b0",
+        "a1",
+        "b1",
+        "y",
+    ]
+
+
+def test_only_clocks_and_native_chatter_are_ignored():
+    assert merged(["ids [0, 1]"], ["ids [2, 3]"]) == [([0], "ids [0, 1]"), ([1], "ids [2, 3]")]
+    bars = [[tqdm.format_meter(5, 9, seconds, unit=" rows")] for seconds in (0.1, 4000)]
+    assert [ranks for ranks, _ in merged(*bars)] == [[0, 1]]
+    python, native = (f"I1225 08:00:00.1 77 train.{kind}:3] hello\n" for kind in ("py", "cc"))
+    assert NativeLogFilter().strip(python + native) == python

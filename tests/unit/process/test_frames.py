@@ -1,0 +1,33 @@
+"""Looking at other threads' frames."""
+
+import subprocess
+import sys
+
+import pytest
+
+# A collection runs other code, such as JAX's callback, and then another thread may start. Here that happens at once.
+LOOK = """
+import _thread, gc, sys, threading, time
+from tpunb.process import frames
+from tpunb.runtime import dead_threads
+def wait_in_a_handler():
+    try: 1 / 0
+    except ZeroDivisionError: time.sleep(600)
+def start_a_thread(phase, info):
+    if sys._getframe(1).f_code.co_filename in (frames.__file__, dead_threads.__file__):
+        _thread.start_new_thread(int, ())
+for _ in range(8):
+    threading.Thread(target=wait_in_a_handler, daemon=True).start()
+time.sleep(0.1)
+tuples = [(n, n, n) for n in range(10_000)]  # so that Python has no spare ones, which it could reuse without collecting
+gc.callbacks.append(start_a_thread)
+gc.set_threshold(1)
+found = {}
+gc.callbacks.clear()
+print(len(found), gc.isenabled())
+"""
+
+
+@pytest.mark.parametrize("look", ["frames.current_stack().threads", "dead_threads._handling_exceptions()"])
+def test_a_garbage_collection_cannot_deadlock_it(look):
+    assert subprocess.check_output([sys.executable, "-c", LOOK.format(look)], text=True, timeout=20) == "8 True\n"

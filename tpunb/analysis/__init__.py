@@ -1,1 +1,0 @@
-"""Pure functions and state machines: no sockets, no Ray and no framework."""

@@ -1,0 +1,1 @@
+"""Sharded arrays, whatever their framework: their layouts, their statistics and their pieces."""

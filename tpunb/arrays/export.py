@@ -1,0 +1,83 @@
+"""A host's share of a value that the notebook asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from tpunb.arrays.assembly import Export, assembled
+from tpunb.arrays.shards import deleted_message, wait_until_ready
+from tpunb.backends.protocol import Backend, DeviceArray
+from tpunb.model.errors import TpunbError
+from tpunb.model.hosts import Device
+from tpunb.model.units import format_bytes
+from tpunb.transport.serialization import children, pack
+
+
+def export(
+    backend: Backend, devices: Mapping[int, Device], rank: int, value: Any, name: str, owner: bool, limit: int
+) -> Export:
+    """An owner sends the value's structure. Every rank sends its shards, each replica once overall."""
+    found: list[tuple[Any, DeviceArray]] = []
+
+    def reduce(part: Any) -> Any:
+        if (array := backend.as_array(part)) is not None:
+            found.append((part, array))
+            return assembled, (len(found) - 1,)
+        record = backend.as_record(part, devices)
+        return None if record is None else (copy.copy, (record,))
+
+    result = Export()
+    if owner:
+        result.structure = pack(value, name, reduce)
+    else:
+        with contextlib.suppress(TpunbError):  # only its arrays matter here
+            pack(value, name, reduce)
+    size = sum(math.prod(array.shape) * array.dtype.itemsize for _, array in found)
+    size += result.structure.nbytes if result.structure else 0
+    if size > limit:
+        if not owner:
+            return result
+        raise TpunbError(
+            f"{name} is {format_bytes(size)}, over the limit of {format_bytes(limit)} for one pull. "
+            f"Pull a part of it, or raise the limit: --max-bytes {math.ceil(size / 2**20)}MiB."
+        )
+    paths = _paths(value, {id(part) for part, _ in found}) if any(not a.is_whole for _, a in found) else {}
+    unnamed = 0
+    for position, (part, array) in enumerate(found):
+        if array.is_deleted:
+            if not owner:
+                continue
+            path = _paths(value, {id(part)}).get(id(part), "")
+            raise TpunbError(deleted_message(name + path))
+        key: Hashable
+        if array.is_whole:
+            key = rank, position
+        else:
+            # By path where there is one, as two hosts may have filled a dict in different orders.
+            unnamed += id(part) not in paths
+            key = paths.get(id(part), unnamed), array.shape, array.dtype.name
+        result.arrays.append((key, array.shape, array.dtype))
+        if owner or not array.is_whole:
+            wait_until_ready([array], name, math.inf)  # unlike a native wait, this one can be interrupted
+            result.pieces += [(key, index, piece) for index, piece in array.pieces()]
+    return result
+
+
+def _paths(value: Any, wanted: set[int]) -> dict[int, str]:
+    paths: dict[int, str] = {}
+    level, seen = [("", value)], set()
+    while level and len(paths) < len(wanted):
+        below = []
+        for path, part in sorted(level, key=lambda entry: entry[0]):
+            if id(part) in wanted:
+                paths.setdefault(id(part), path)
+            elif id(part) not in seen:
+                seen.add(id(part))
+                # A default repr holds an address, which differs from host to host.
+                below += [(path + step, child) for step, child in children(part) if " at 0x" not in step]
+        level = below
+    return paths

@@ -1,0 +1,171 @@
+"""How arrays lie on devices."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tpunb.model.errors import TpunbError
+
+Index = tuple[slice, ...]
+Spec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
+STAND_IN_AXIS = "(hosts)"  # where a simulated host computes all of what a real one would share
+_KINDS = {"single": "one device", "per-host": "one in each process", "cpu": "on the CPU", "unplaced": "no sharding"}
+
+
+@dataclass(frozen=True)
+class MeshInfo:
+    axis_names: tuple[str, ...]
+    axis_sizes: tuple[int, ...]
+    device_ids: tuple[int, ...]  # row-major; empty for an abstract mesh
+    explicit: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> dict[str, int]:
+        return dict(zip(self.axis_names, self.axis_sizes))
+
+    def positions(self) -> dict[int, dict[str, int]]:
+        """Each device's place along each axis."""
+        places = itertools.product(*map(range, self.axis_sizes))
+        return {device: dict(zip(self.axis_names, place)) for device, place in zip(self.device_ids, places)}
+
+    def groups(self, axes: tuple[str, ...]) -> list[list[int]]:
+        """The sets of devices that differ only along `axes`, each in the order of those axes."""
+        groups: dict[tuple[int, ...], list[tuple[list[int], int]]] = {}
+        for device, at in self.positions().items():
+            others = tuple(at[name] for name in self.axis_names if name not in axes)
+            groups.setdefault(others, []).append(([at[name] for name in axes], device))
+        return [[device for _, device in sorted(group)] for group in groups.values()]
+
+    def check_axes(self, axes: tuple[str, ...]) -> None:
+        if not axes or len(set(axes)) < len(axes) or not set(axes) <= set(self.axis_names):
+            given = f"Can't use {','.join(axes)!r} as axes" if axes else "No axis was named"
+            raise TpunbError(f"{given}. Give --axis one or more of {', '.join(self.axis_names)}, each once.")
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={size}" for name, size in self.shape.items())
+
+
+@dataclass(frozen=True)
+class ShardingInfo:
+    """Stands for a sharding inside a pulled value."""
+
+    description: str
+    mesh: MeshInfo | None = None
+    spec: Spec | None = None
+
+
+@dataclass(frozen=True)
+class Shard:
+    device: int
+    host: int
+    index: Index
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An array's metadata. A named sharding has `mesh` and `spec`, and any other has `placed`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    bits: int
+    kind: str  # "named", "single", "compiler", "per-host" (one array a host), "cpu" or "unplaced"
+    mesh: MeshInfo | None = None
+    spec: Spec = ()
+    placed: tuple[tuple[int, Index], ...] = ()
+    deleted: bool = False
+    abstract: bool = False
+
+    @cached_property
+    def ways(self) -> tuple[int, ...]:
+        """Into how many parts each dimension is split."""
+        if self.mesh:
+            sizes = self.mesh.shape
+            return tuple(math.prod(sizes[axis] for axis in axes) for axes in self.spec)
+        dimensions = range(len(self.shape))
+        return tuple(len({index[dim].start for _, index in self.placed}) or 1 for dim in dimensions)
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        return tuple(-(-size // ways) for size, ways in zip(self.shape, self.ways))
+
+    @property
+    def nbytes(self) -> int:
+        return -(-math.prod(self.shape) * self.bits // 8)
+
+    @property
+    def shard_bytes(self) -> int:
+        return -(-math.prod(self.shard_shape) * self.bits // 8)
+
+    @property
+    def device_count(self) -> int:
+        return math.prod(self.mesh.axis_sizes) if self.mesh else len(self.placed)
+
+    @property
+    def device_ids(self) -> tuple[int, ...]:
+        return self.mesh.device_ids if self.mesh else tuple(device for device, _ in self.placed)
+
+    @property
+    def replicas(self) -> int:
+        return max(1, self.device_count // math.prod(self.ways))
+
+    @property
+    def replicated_over(self) -> tuple[str, ...]:
+        used = {axis for axes in self.spec for axis in axes}
+        sizes = self.mesh.shape if self.mesh else {}
+        return tuple(axis for axis, size in sizes.items() if size > 1 and axis not in used)
+
+    def indices(self) -> dict[int, Index]:
+        """The part of the array that each device holds."""
+        if not self.mesh:
+            return dict(self.placed)
+        sizes, steps = self.mesh.shape, self.shard_shape
+
+        def part(dim: int, at: dict[str, int]) -> slice:
+            if self.ways[dim] == 1:
+                return slice(None)
+            tile = 0
+            for axis in self.spec[dim]:
+                tile = tile * sizes[axis] + at[axis]
+            return slice(min(tile * steps[dim], self.shape[dim]), min((tile + 1) * steps[dim], self.shape[dim]))
+
+        dimensions = range(len(self.shape))
+        return {device: tuple(part(d, at) for d in dimensions) for device, at in self.mesh.positions().items()}
+
+    def is_like(self, other: Layout) -> bool:
+        """Whether both have one shape and type, and the same part on every device."""
+        same_spec = self.mesh is not None and (self.mesh, self.spec) == (other.mesh, other.spec)
+        return (self.shape, self.dtype) == (other.shape, other.dtype) and (
+            same_spec or self.indices() == other.indices()
+        )
+
+    def describe_dimension(self, dim: int, arrow: str = "→") -> str:
+        if self.ways[dim] == 1:
+            return f"dim {dim}: {self.shape[dim]}, not split"
+        axes = " × ".join(self.spec[dim]) + ", " if self.mesh else ""
+        return f"dim {dim} {arrow} {axes}{self.ways[dim]} ways"
+
+    @property
+    def type_name(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    @property
+    def spec_name(self) -> str:
+        if self.mesh:
+            parts = [f"({', '.join(axes)})" if len(axes) > 1 else "".join(axes) or "None" for axes in self.spec]
+            return f"P({', '.join(parts)})" if any(self.spec) else "replicated"
+        if self.kind == "compiler":
+            return f"split {'×'.join(map(str, self.ways))}" if math.prod(self.ways) > 1 else "replicated"
+        return _KINDS[self.kind]
+
+
+def bounds(index: Index, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    """An index as (start, stop) pairs, which can be hashed and compared."""
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape))
+
+
+def format_index(index: Index) -> str:
+    return "[" + ", ".join(":" if s.start is None else f"{s.start}:{s.stop}" for s in index) + "]"

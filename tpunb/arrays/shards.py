@@ -1,0 +1,77 @@
+"""Reading the shards that this host holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tpunb.arrays.layout import Index, Layout
+from tpunb.arrays.values import Positions, intersect
+from tpunb.backends.protocol import DeviceArray
+from tpunb.model.errors import TpunbError
+
+if TYPE_CHECKING:
+    from tpunb.worker.main import Worker
+
+READY_SECONDS = 30.0
+
+
+def array_leaves(worker: Worker, value: Any, expr: str) -> list[tuple[str, Any]]:
+    if leaves := worker.backend.leaves(value):
+        return leaves
+    kind = type(value).__name__
+    remedy = "Put it on the devices first." if kind in ("ndarray", "Tensor") else "Name an array, or a pytree of them."
+    raise TpunbError(f"`{expr}` is of type {kind}, and holds no device array. {remedy}")
+
+
+def deleted_message(name: str) -> str:
+    return (
+        f"{name} has been deleted, probably by being donated to a jitted call. "
+        "Use that call's result, or drop the donation."
+    )
+
+
+def concrete(worker: Worker, leaf: Any, name: str) -> DeviceArray:
+    if (array := worker.backend.as_array(leaf)) is None:
+        raise TpunbError(f"{name} is abstract, and has no values. %tpu_sharding can describe it.")
+    if array.is_deleted:
+        raise TpunbError(deleted_message(name))
+    return array
+
+
+def data_layout(worker: Worker, leaf: Any, array: DeviceArray) -> Layout:
+    """The layout of the data that is read, which for PRNG keys has a further dimension."""
+    layout = worker.backend.layout(leaf)
+    if not (extra := len(array.shape) - len(layout.shape)):
+        return layout
+    return dataclasses.replace(
+        layout,
+        shape=array.shape,
+        dtype=array.dtype.name,
+        bits=8 * array.dtype.itemsize,
+        spec=layout.spec + ((),) * extra if layout.mesh else (),
+        placed=tuple((device, index + (slice(None),) * extra) for device, index in layout.placed),
+    )
+
+
+def wait_until_ready(arrays: Sequence[DeviceArray], name: str, seconds: float) -> None:
+    start = time.monotonic()
+    for array in arrays:
+        while not array.is_ready():
+            if (waited := time.monotonic() - start) > seconds:
+                raise TpunbError(
+                    f"{name} is still being computed after {seconds:g} s. Try again later; if the program "
+                    "that makes it is stuck, run %tpu_restart."
+                )
+            time.sleep(min(0.05, 0.0002 + waited / 10))
+
+
+def select(array: DeviceArray, wanted: Sequence[Positions]) -> Iterator[tuple[Index, np.ndarray]]:
+    """This rank's pieces of the selection, each replica once overall, and where they go in it."""
+    for shard in array.shards():
+        if shard.is_first_replica and (overlap := intersect(wanted, shard.index, array.shape)):
+            yield overlap[0], shard.read(overlap[1])

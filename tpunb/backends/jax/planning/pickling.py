@@ -1,0 +1,72 @@
+"""Values for another process, with the jitted functions and pytree classes that plain pickling would break."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import jax
+
+from tpunb.backends.jax import private
+from tpunb.transport.serialization import Parcel, pack, unpack
+
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
+
+
+@dataclass(frozen=True)
+class Carried:
+    value: Parcel
+    nodes: Parcel  # the classes from cells that are pytrees, each with its two functions
+    what: str
+
+    def open(self) -> Any:
+        # Flax registers a subclass as it is created, which is before unpickling has given it its fields.
+        with mock.patch.object(jax.tree_util, "register_dataclass"):
+            nodes = unpack(self.nodes, self.what)
+        for kind, functions in nodes.items():
+            if private.pytree_functions(kind) is None:
+                jax.tree_util.register_pytree_node(kind, *functions)
+        return unpack(self.value, self.what)
+
+
+def _empty_closure(module: str, code: types.CodeType) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_closure(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
+    for name, value in state[0].items():
+        setattr(function, name, value)
+    for position, value in state[1].items():
+        function.__closure__[position].cell_contents = value
+
+
+def _reduce_closure(function: Any) -> Any:
+    """For what a library makes of a function, as `jax.checkpoint` does. Pickling would copy the library's globals."""
+    if not isinstance(function, types.FunctionType) or "-packages" not in function.__code__.co_filename:
+        return None
+    if function.__module__ != "__main__" and "<locals>" not in function.__qualname__:
+        return None
+    contents = {}
+    for position, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # an empty one
+            contents[position] = cell.cell_contents
+    state = {name: getattr(function, name) for name in _FUNCTION_FIELDS}, contents
+    return _empty_closure, (function.__globals__["__name__"], function.__code__), state, None, None, _fill_closure
+
+
+def carry(value: Any, what: str, reduce: Callable[[Any], Any] = lambda _: None) -> Carried:
+    nodes = {}
+
+    def reduce_part(part: Any) -> Any:
+        if isinstance(part, type) and part.__module__ == "__main__" and (functions := private.pytree_functions(part)):
+            nodes[part] = functions
+        return reduce(part) or private.reduce_jitted(part) or _reduce_closure(part)
+
+    packed = pack(value, what, reduce_part).copy()
+    return Carried(packed, pack(dict(nodes), what, reduce_part).copy(), what)

@@ -1,0 +1,125 @@
+"""`tpunb simulate`, `up`, `down` and `status`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+
+from tpunb.client.detect import ask_cluster
+from tpunb.cluster import addresses
+from tpunb.cluster.launch import ssh
+from tpunb.cluster.launch import up as bring_up
+from tpunb.cluster.launch.local import LocalCluster
+from tpunb.cluster.launch.simulate import simulate as start_simulated
+from tpunb.model.errors import TpunbError
+from tpunb.model.generations import parse_type
+from tpunb.model.units import count_of
+from tpunb.views.detection import slices_table
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _stay(cluster: LocalCluster) -> None:
+    while cluster.is_running:
+        time.sleep(0.5)
+
+
+def simulate(args: Namespace) -> None:
+    types = [parse_type(name, args.topology) for name in args.type]
+    hosts = count_of(sum(kind.hosts for kind in types), "host")
+    say(f"Starting a simulated {', '.join(kind.name for kind in types)}: {hosts}, with CPU devices.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    cluster = start_simulated(types)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        stack.callback(cluster.stop)
+        say(
+            f"Ready. In a notebook on this machine, run:\n\n    %tpu_connect {cluster.wait(args.timeout)}\n\n"
+            f"Other Ray clients need RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH={cluster.token_path}\n"
+            "Press Ctrl-C to stop."
+        )
+        _stay(cluster)
+        raise TpunbError("The simulated cluster has ended.")
+
+
+def _remote_hosts(args: Namespace) -> ssh.Hosts | None:
+    if args.ssh is not None:
+        return ssh.Hosts(ssh.over_ssh(args.ssh, args.ssh_option), args.dry_run, say)
+    if args.gcloud is not None:
+        return ssh.Hosts(ssh.over_gcloud(args.gcloud, args.zone, args.project, args.dry_run), args.dry_run, say)
+    return None
+
+
+def up(args: Namespace) -> None:
+    given = {
+        f.name: getattr(args, f.name) for f in dataclasses.fields(bring_up.Options) if getattr(args, f.name) is not None
+    }
+    options = bring_up.Options(**given)
+    if hosts := _remote_hosts(args):
+        if options.head or options.process_id is not None:
+            raise TpunbError("--head and --process-id are for one host, and can't go with --ssh or --gcloud.")
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+        return hosts.up(flags, args.python, args.pip, options.timeout)
+    if args.python or args.pip:
+        raise TpunbError("--python and --pip say what --ssh or --gcloud installs. Here, use pip itself.")
+    found = bring_up.find_place(options)
+    if found.local_process_id:
+        return say("Another process starts this host's node.")
+    if args.dry_run:
+        role = (
+            f"join {options.join or found.coordinator_address}"
+            if options.join or found.process_id
+            else "start Ray's head"
+        )
+        return say(
+            f"This host is process {found.process_id} of {found.process_count}, by {found.method}, and would {role}."
+        )
+    node = bring_up.up(options, found, sys.stdin.read().strip() if args.token_stdin else None, say)
+    say(bring_up.connect_lines(node))
+    # Slurm ends all that a step started, and a container ends with its first process.
+    if args.block or found.method == "slurm" or os.getpid() == 1:
+        say("Staying in the foreground. Ctrl-C or SIGTERM stops this host's node.")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+            stack.callback(node.stop)
+            _stay(node)
+            if log := bring_up.last_log(node):
+                raise TpunbError(f"This host's node has ended. Its last output:\n{log}")
+
+
+def down(args: Namespace) -> None:
+    if hosts := _remote_hosts(args):
+        return hosts.down()
+    node = LocalCluster.brought_up()
+    if not node.is_running:
+        return say("`tpunb up` has nothing running on this host.")
+    role = node.first_node["role"]
+    if not args.dry_run:
+        node.stop()
+    say(f"{'Would stop' if args.dry_run else 'Stopped'} this host's node, {role}.")
+
+
+def status(args: Namespace) -> None:
+    node, deadline = LocalCluster.brought_up(), time.monotonic() + args.wait
+    while node.is_running and not node.address and time.monotonic() < deadline:
+        time.sleep(0.2)
+    if node.is_running:
+        say(f"This host is {node.first_node['role']}{'' if node.address else ', and has not joined its head yet'}.")
+    if not (address := args.address or os.getenv("RAY_ADDRESS") or addresses.running_ray()):
+        log = "" if node.is_running else bring_up.last_log(node)
+        raise TpunbError(
+            "No Ray cluster is in sight. Run `tpunb up`, or give an address."
+            + f"\nThe last node here said:\n{log}" * bool(log)
+        )
+    slices = ask_cluster(address, "slices", max(0, deadline - time.monotonic()))
+    say(slices_table(slices).text() if slices else "The cluster has no TPU slice.")
+    if args.wait and (not slices or any(found.missing for found in slices)):
+        raise TpunbError(f"Not all hosts have joined within {args.wait:g} s. Run `tpunb status` on those that haven't.")
+    if node.address:
+        say("\n" + bring_up.connect_lines(node))

@@ -1,0 +1,126 @@
+"""`tpunb doctor --selftest`: the core promises, checked on a live slice against NumPy and the runtime."""
+
+from __future__ import annotations
+
+import _thread
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+import tpunb
+from tpunb.cli.clusters import say
+from tpunb.client.slice import Slice
+from tpunb.model.errors import DivergenceError, TpunbError
+
+_SETUP = """
+import jax, jax.numpy as jnp, time
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P("all"))
+x = jax.jit(lambda: jnp.arange(8.0 * jax.device_count()), out_shardings=rows)()
+step = jax.jit(lambda w: w + 1, donate_argnums=0)
+"""
+
+
+class _Skipped(Exception):
+    pass
+
+
+def _expect(found: object, expected: object) -> None:
+    if not np.array_equal(found, expected):  # type: ignore[arg-type]
+        raise TpunbError(f"expected {str(expected)[:200]}, and got {str(found)[:200]}")
+
+
+def _values(tpu: Slice) -> np.ndarray:
+    return np.arange(8.0 * len(tpu.info.devices))
+
+
+def hosts_are_numbered_by_jax(tpu: Slice) -> None:
+    _expect(tpu.eval("jax.process_index()"), [host.rank for host in tpu.info.hosts])
+
+
+def chips_match_the_topology(tpu: Slice) -> None:
+    info = tpu.info
+    if info.simulated:
+        raise _Skipped("CPU devices have no coordinates")
+    expected = {info.type.locate(host, n) for host in range(info.type.hosts) for n in range(info.type.devices_per_host)}
+    _expect(sorted(map(str, {(device.coords, device.core) for device in info.devices})), sorted(map(str, expected)))
+
+
+def memory_is_measured(tpu: Slice) -> None:
+    if tpu.info.simulated:
+        raise _Skipped("CPU devices have no memory statistics")
+    _expect(tpu.memory().measured, True)
+
+
+def a_sum_crosses_hosts(tpu: Slice) -> None:
+    _expect(np.allclose(tpu.eval("float(x.sum())"), _values(tpu).sum(), rtol=1e-5), True)
+
+
+def a_pull_is_whole(tpu: Slice) -> None:
+    _expect(tpu.pull("x"), _values(tpu))
+
+
+def collectives_are_listed(tpu: Slice) -> None:
+    view = tpu.comms("jnp.sum(x)")
+    _expect([[op.kind for op in view.ops] == ["all-reduce"] * (len(tpu.info.devices) > 1), not view.unread], [True] * 2)
+
+
+def the_guard_refuses_a_stray_launch(tpu: Slice) -> None:
+    if len(tpu.info.hosts) == 1:
+        raise _Skipped("one host can't diverge")
+    try:
+        tpu.run("if jax.process_index() == 0: x.sum()\nx.sum()")
+    except DivergenceError:
+        return a_sum_crosses_hosts(tpu)
+    raise TpunbError("it was not refused")
+
+
+def an_interrupt_keeps_donated_weights(tpu: Slice) -> None:
+    tpu.run("w, n = step(x * 0) - 1, 0")
+    (press := threading.Timer(1.5, _thread.interrupt_main)).start()
+    try:
+        tpu.run("while True:\n    new = step(w); time.sleep(0.001)\n    w, n = new, n + 1")
+    except KeyboardInterrupt:
+        steps = tpu.eval("n")
+        _expect([*steps, *tpu.pull("w")], [steps[0]] * (len(steps) + len(_values(tpu))))
+    finally:
+        press.cancel()
+
+
+def a_restart_frees_the_chips(tpu: Slice) -> None:
+    tpu.restart(replay=True)
+    a_sum_crosses_hosts(tpu)
+
+
+_CHECKS: tuple[Callable[[Slice], None], ...] = (
+    hosts_are_numbered_by_jax,
+    chips_match_the_topology,
+    memory_is_measured,
+    a_sum_crosses_hosts,
+    a_pull_is_whole,
+    collectives_are_listed,
+    the_guard_refuses_a_stray_launch,
+    an_interrupt_keeps_donated_weights,
+    a_restart_frees_the_chips,
+)
+
+
+def selftest(address: str | None, simulate: str | None) -> bool:
+    failed = 0
+    with tpunb.connect(address, simulate=simulate) as tpu:
+        info = tpu.info
+        say(f"Self-test of tpunb {tpunb.__version__} on {info.title}, {info.framework}, {info.devices[0].kind} devices")
+        tpu.run(_SETUP, setup=True)
+        for check in _CHECKS:
+            start, name = time.monotonic(), check.__name__.replace("_", " ")
+            try:
+                check(tpu)
+                say(f"  ok       {name} ({time.monotonic() - start:.1f} s)")
+            except _Skipped as reason:
+                say(f"  skipped  {name}: {reason}")
+            except TpunbError as error:
+                say(f"  FAILED   {name}: {error}")
+                failed += 1
+    say(f"{failed} of {len(_CHECKS)} checks failed." if failed else "No check failed.")
+    return not failed

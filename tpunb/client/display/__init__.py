@@ -1,0 +1,1 @@
+"""Puts output and progress into the notebook or the terminal."""

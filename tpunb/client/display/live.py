@@ -1,0 +1,142 @@
+"""Shows a request's merged output as it arrives.
+
+What all hosts have printed is final, and is written as ordinary streams. Whether anything else is
+shared depends on output that may still come, so from there on the cell is drawn in displays that
+are redrawn in place. Either way it ends as the same text, whatever the hosts' timing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+from tpunb.client.display import frontend
+from tpunb.output.merge import Item, display_item, line_item, merge, merge_unfinished
+from tpunb.output.records import Clear, Display, Notice, Text, Unfinished
+from tpunb.views.pages import Merged, pages, pieces
+
+SETTLE_SECONDS = 0.05
+TERMINAL_SETTLE_SECONDS = 3.0  # a terminal can't take a line back
+REDRAW_SECONDS = 0.2
+_UPDATABLE_DISPLAYS = 256
+
+
+class LiveOutput:
+    def __init__(self, ranks: Iterable[int], labelled: bool, owners: OrderedDict[str, LiveOutput]) -> None:
+        """`owners` maps display ids to the outputs that show them, so that a later cell can update one."""
+        self._items: dict[int, list[Item]] = {rank: [] for rank in ranks}
+        self._unfinished: dict[int, tuple[tuple[str, str], ...]] = {}
+        self._labelled, self._owners = labelled, owners
+        self._notice = self._printed_notice = ""
+        self._slots: list[frontend.Slot] = []
+        self._updated: set[LiveOutput] = set()
+        self._streamed = self._cleared = False
+        self._due: float | None = None
+        self._changed = False
+
+    @property
+    def wait(self) -> float:
+        """How long until `draw` has something to do, at most 0.1 s."""
+        return 0.1 if self._due is None or not self._changed else min(0.1, max(0, self._due - time.monotonic()))
+
+    def add(self, rank: int | None, record: Any) -> None:
+        self._changed = True
+        if isinstance(record, Notice):
+            self._notice = record.text
+        elif rank is None:
+            return
+        elif isinstance(record, Text):
+            self._items[rank] += [line_item(record.stream, line) for line in record.lines]
+        elif isinstance(record, Unfinished):
+            self._unfinished[rank] = record.lines
+        elif isinstance(record, Clear):
+            self._items[rank], self._unfinished[rank], self._cleared = [], (), True
+        elif isinstance(record, Display) and record.update:
+            if owner := self._owners.get(record.display_id or ""):
+                owner._update(rank, record)
+                self._updated |= {owner} - {self}
+        elif isinstance(record, Display):
+            self._items[rank].append(display_item(record))
+            if record.display_id:
+                self._owners[record.display_id] = self
+                if len(self._owners) > _UPDATABLE_DISPLAYS * len(self._items):
+                    self._owners.popitem(last=False)
+
+    def _update(self, rank: int, display: Display) -> None:
+        for position, item in enumerate(items := self._items.get(rank, [])):
+            if item.display and item.display.display_id == display.display_id:
+                items[position] = display_item(display)
+
+    def draw(self, final: bool = False) -> None:
+        if not (self._changed or (final and self._due)):
+            return
+        if final:
+            self._notice = ""
+        can_redraw, now = frontend.can_redraw(), time.monotonic()
+        if self._cleared and self._streamed:
+            frontend.clear()
+            self._slots, self._streamed = [], False
+        if not self._slots and not (self._cleared and can_redraw):
+            self._write(self._take_shared(can_redraw))
+            if not (any(self._items.values()) or any(self._unfinished.values()) or self._notice or self._updated):
+                self._due, self._changed = None, False
+                return
+        if self._due is None:
+            self._due = now + (SETTLE_SECONDS if can_redraw else TERMINAL_SETTLE_SECONDS)
+        if not final and now < self._due:
+            return
+        self._changed = False
+        updatable = any(_is_updatable(item) for items in self._items.values() for item in items)
+        if can_redraw and (self._slots or updatable or self._cleared or not final):
+            self._redraw()
+            self._due = time.monotonic() + max(REDRAW_SECONDS, 4 * (time.monotonic() - now))
+        else:
+            self._write_all()
+        if final and can_redraw:
+            for earlier in self._updated:
+                earlier._redraw()
+
+    def _take_shared(self, keep_updatable: bool) -> Merged:
+        ranks, shared = list(self._items), []
+        for first, *others in zip(*self._items.values()):
+            if any(other.key != first.key for other in others) or (keep_updatable and _is_updatable(first)):
+                break
+            shared.append((ranks, first))
+        for items in self._items.values():
+            del items[: len(shared)]
+        return shared
+
+    def _write_all(self) -> None:
+        self._write(merge(self._items))
+        self._items, self._due = {rank: [] for rank in self._items}, None
+        # Its first line counts seconds, and is no news.
+        if self._notice and self._notice.partition("\n")[2] != self._printed_notice:
+            self._printed_notice = self._notice.partition("\n")[2]
+            frontend.write("stderr", self._notice + "\n")
+
+    def _write(self, merged: Merged) -> None:
+        for kind, group in itertools.groupby(pieces(merged, self._labelled), key=lambda piece: piece[0]):
+            self._streamed = True
+            if kind in ("stdout", "stderr"):
+                frontend.write(kind, "".join(text + "\n" for _, text in group))
+            elif kind == "value":
+                frontend.show({"text/plain": "\n".join(text for _, text in group)})
+            else:
+                for _, display in group:
+                    frontend.show(display.data, display.metadata)
+
+    def _redraw(self) -> None:
+        merged = [*merge(self._items), *merge_unfinished(self._unfinished)]
+        frames = pages(merged, self._labelled)
+        if self._notice:
+            frames.append(Display({"text/plain": f"\x1b[33m{self._notice}\x1b[0m"}))
+        self._slots += [frontend.Slot() for _ in range(len(frames) - len(self._slots))]
+        for slot, frame in itertools.zip_longest(self._slots, frames):
+            slot.draw(*((frame.data, frame.metadata) if frame else (frontend.BLANK,)))
+
+
+def _is_updatable(item: Item) -> bool:
+    return bool(item.display and item.display.display_id)

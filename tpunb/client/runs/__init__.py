@@ -1,0 +1,1 @@
+"""Training runs as the notebook sees them: starting them, storing them and finding them again."""

@@ -1,0 +1,1 @@
+"""One notebook's link to a connection: it sends requests, follows them and moves large values."""

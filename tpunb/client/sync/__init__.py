@@ -1,0 +1,1 @@
+"""Keeps the hosts' copy of a project's code current."""

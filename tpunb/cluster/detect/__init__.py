@@ -1,0 +1,1 @@
+"""Works out which kind of cluster this machine is in, and its place there."""

@@ -1,0 +1,97 @@
+"""What this machine can tell about its TPUs, without starting them."""
+
+from __future__ import annotations
+
+import glob
+import os
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpunb.model.errors import ConnectError
+from tpunb.model.generations import SliceType, parse_type
+
+METADATA_SECONDS = 3.0
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+
+
+def chip_paths(root: str = "") -> list[str]:
+    if accelerators := glob.glob(f"{root}/dev/accel[0-9]*"):
+        return sorted(accelerators)
+
+    def is_googles(group: str) -> bool:
+        vendors = glob.glob(f"{root}/sys/kernel/iommu_groups/{os.path.basename(group)}/devices/*/vendor")
+        return any(Path(path).read_text().strip() == _GOOGLE_PCI_VENDOR for path in vendors)
+
+    return sorted(filter(is_googles, glob.glob(f"{root}/dev/vfio/[0-9]*")))
+
+
+def why_not_ask() -> str | None:
+    """Metadata is asked for only where there are TPU chips, or at an address that the user set."""
+    if "TPU_SKIP_MDS_QUERY" in os.environ:
+        return "TPU_SKIP_MDS_QUERY is set"
+    return None if os.getenv("GCE_METADATA_IP") or chip_paths() else "this machine has no TPU chips"
+
+
+def metadata(attribute: str) -> str | None:
+    """None if it has no such attribute, or mustn't be asked."""
+    if why_not_ask():
+        return None
+    host = os.getenv("GCE_METADATA_IP") or "metadata.google.internal"
+    request = urllib.request.Request(
+        f"http://{host}/computeMetadata/v1/instance/attributes/{attribute}", headers={"Metadata-Flavor": "Google"}
+    )
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, timeout=METADATA_SECONDS
+        ) as reply:
+            return str(reply.read().decode().strip())
+    except OSError as error:
+        if isinstance(error, urllib.error.HTTPError) and error.code == 404:
+            return None
+        raise ConnectError(
+            f"The metadata server at {host} didn't give {attribute} ({getattr(error, 'reason', error)}). Try again, or "
+            "set TPU_SKIP_MDS_QUERY=1, TPU_ACCELERATOR_TYPE, TPU_WORKER_ID and TPU_WORKER_HOSTNAMES yourself."
+        ) from None
+
+
+def tpu_setting(name: str, key: str | None = None) -> str | None:
+    """A variable, or else its line in the metadata's `tpu-env`."""
+    if name in os.environ:
+        return os.environ[name]
+    rows = (line.partition(":") for line in (metadata("tpu-env") or "").splitlines())
+    return next((value.strip().strip("'") for found, _, value in rows if found.strip() == (key or name)), None)
+
+
+@dataclass(frozen=True)
+class SliceHost:
+    name: str
+    type: SliceType
+    worker_id: int
+
+    def ray_environment(self) -> dict[str, str]:
+        """All four, or Ray would ask a metadata server for the rest of its labels."""
+        return {
+            "TPU_NAME": self.name,
+            "TPU_ACCELERATOR_TYPE": self.type.ray_name,
+            "TPU_WORKER_ID": str(self.worker_id),
+            "TPU_TOPOLOGY": self.type.topology_name,
+        }
+
+
+def own_place(name: str, process_id: int, accelerator: str | None = None, topology: str | None = None) -> SliceHost:
+    """This machine's place in its slice. `name` and `process_id` stand in for what nothing else says."""
+    if not (type_name := accelerator or os.getenv("TPU_ACCELERATOR_TYPE") or metadata("accelerator-type")):
+        raise ConnectError(
+            "This machine has TPU chips, but nothing says which. Set TPU_ACCELERATOR_TYPE, such as v5litepod-8."
+        )
+    kind = parse_type(type_name, topology or tpu_setting("TPU_TOPOLOGY", "TOPOLOGY") or None)
+    if kind.chips_per_host == 8 and len(chip_paths()) == 4:
+        kind = SliceType(kind.generation, kind.topology, 4)
+    worker = os.getenv("TPU_WORKER_ID") or metadata("agent-worker-number") or str(process_id % kind.hosts)
+    if not worker.isdigit() or int(worker) >= kind.hosts:
+        raise ConnectError(
+            f"This host's worker id is {worker!r}, and a {kind.name} has 0 to {kind.hosts - 1}. Check TPU_WORKER_ID."
+        )
+    return SliceHost(os.getenv("TPU_NAME") or metadata("instance-id") or name, kind, int(worker))

@@ -1,0 +1,1 @@
+"""Checks hosts for what would stop a connection."""

@@ -1,0 +1,183 @@
+"""`tpunb up` and `down` on many hosts from one place, over ssh or gcloud."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import platform
+import re
+import shlex
+import subprocess
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tpunb.cluster import tokens
+from tpunb.cluster.launch.up import JOINING
+from tpunb.model.errors import ConnectError
+from tpunb.model.grouping import group_by_value
+from tpunb.model.units import count_of
+from tpunb.process.starting import archive
+
+INSTALL_SECONDS = 1800.0
+_AT_ONCE = 64
+_LAUNCHER = '"$HOME/.tpunb/tpunb"'
+_REQUIRED = (
+    "ray[client,data,train]",
+    "jax",
+    "cloudpickle",
+    "ipython",
+    "ipywidgets",
+    "matplotlib",
+    "numpy",
+    "pathspec",
+    "psutil",
+)
+_IF_INSTALLED = ("flax", "optax", "orbax-checkpoint", "gcsfs", "pandas", "pyarrow", "tqdm")
+_ENVIRONMENT = """\
+python="$PWD/venv-{minor}/bin/python"
+if ! "$python" -m pip --version >/dev/null 2>&1 && ! python{minor} -m venv --clear venv-{minor}; then
+  python3 -m pip install --quiet --upgrade --target uv uv
+  uv/bin/uv venv --quiet --clear --seed --python {version} venv-{minor}
+fi
+"$python" -m pip install --quiet --disable-pip-version-check {packages}"""
+_INSTALL = """\
+set -e
+mkdir -p "$HOME/.tpunb" && cd "$HOME/.tpunb"
+cat >source.$$
+exec 9>lock && flock 9
+{environment}
+test -d src-{digest} || "$python" -m zipfile -e source.$$ src-{digest}
+rm source.$$
+printf '#!/bin/sh\\nPYTHONPATH="%s" exec "%s" -P -m tpunb "$@"\\n' "$PWD/src-{digest}" "$python" >tpunb
+chmod +x tpunb
+{libtpu}
+"$python" -c 'import sys, importlib.metadata as m; print("versions", *sys.version_info[:2], m.version("ray"))'
+echo "address $SSH_CONNECTION"
+"""
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Shell:
+    name: str
+    prefix: tuple[str, ...]  # of a command whose last word is the script
+    flag: str = ""
+
+    def command(self, script: str) -> list[str]:
+        return [*self.prefix, f"{self.flag}sh -c {shlex.quote(script)}"]
+
+    def run(self, script: str, data: bytes, seconds: float) -> tuple[bool, str]:
+        try:
+            done = subprocess.run(
+                self.command(script), input=data, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=seconds
+            )
+        except subprocess.TimeoutExpired:
+            return False, f"It did not finish within {seconds:g} s."
+        except OSError as error:
+            return False, f"Can't run {self.prefix[0]} on this machine: {error.strerror}. Install it."
+        return done.returncode == 0, done.stdout.decode(errors="replace").strip()
+
+
+def over_ssh(hosts: str, options: Sequence[str]) -> list[Shell]:
+    names = [name.strip() for name in hosts.split(",")]
+    for name in names:
+        if not re.fullmatch(r"\w[\w.@:%-]*", name) or names.count(name) > 1:
+            raise ConnectError(f"Can't use {name!r} as a host. Give --ssh each once, as in user@host-0,user@host-1.")
+    flags = [word for option in (*options, "BatchMode=yes", "ConnectTimeout=15") for word in ("-o", option)]
+    return [Shell(name, ("ssh", *flags, name)) for name in names]
+
+
+def over_gcloud(name: str, zone: str | None, project: str | None, dry_run: bool) -> list[Shell]:
+    if not zone or not re.fullmatch(r"\w[\w@.-]*", name):
+        raise ConnectError(f"Can't use --gcloud {name!r} with --zone {zone!r}. Give the TPU's name and its zone.")
+    tool, where = ("gcloud", "compute", "tpus", "tpu-vm"), (f"--zone={zone}", *[f"--project={project}"] * bool(project))
+    workers: Sequence[object] = ["N"]
+    if not dry_run:
+        try:
+            describe = [*tool, "describe", name.rpartition("@")[2], *where, "--format=json"]
+            done = subprocess.run(describe, capture_output=True, text=True, timeout=120)
+            workers = range(len(json.loads(done.stdout)["networkEndpoints"]))
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise ConnectError(f"Can't run gcloud: {error}. Install the Google Cloud CLI, or use --ssh.") from None
+        except (ValueError, KeyError):
+            raise ConnectError(f"gcloud lists no hosts for {name}. Is it READY? {done.stderr.strip()[-600:]}") from None
+    return [
+        Shell(f"worker {n}", (*tool, "ssh", name, *where, "--quiet", f"--worker={n}"), "--command=") for n in workers
+    ]
+
+
+def _pins() -> list[str]:
+    pins = []
+    for requirement in (*_REQUIRED, *_IF_INSTALLED):
+        try:
+            pins.append(f"{requirement}=={importlib.metadata.version(requirement.partition('[')[0])}")
+        except importlib.metadata.PackageNotFoundError:
+            pins += [requirement] * (requirement in _REQUIRED)
+    return pins
+
+
+def install_script(python: str | None, packages: Sequence[str]) -> str:
+    version = platform.python_version()
+    environment = _ENVIRONMENT.format(
+        minor=version.rpartition(".")[0], version=version, packages=shlex.join([*_pins(), *packages])
+    )
+    if python:
+        environment = f"python={shlex.quote(python)}"
+        environment += f'\n"$python" -m pip install --quiet {shlex.join(packages)}' * bool(packages)
+    libtpu = "" if python else "UV= ./tpunb install-libtpu --optional"  # with pip, as all else there
+    return _INSTALL.format(environment=environment, libtpu=libtpu, digest=archive()[0])
+
+
+class Hosts:
+    def __init__(self, shells: list[Shell], dry_run: bool, say: Say) -> None:
+        self._shells, self._dry_run, self._say = shells, dry_run, say
+
+    def _run(self, doing: str, scripts: Sequence[str], data: bytes, seconds: float) -> list[str]:
+        """One script for each of the first hosts. Raises with every failure, once all have ended."""
+        shells = self._shells[: len(scripts)]
+        self._say(f"{'# ' * self._dry_run}{doing} on {count_of(len(shells), 'host')}.")
+        if self._dry_run:
+            for shell, script in zip(shells, scripts):
+                self._say(shlex.join(shell.command(script)))
+            return [""] * len(shells)
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            results = list(pool.map(lambda shell, script: shell.run(script, data, seconds), shells, scripts))
+        if failed := {position: text[-1200:] for position, (is_ok, text) in enumerate(results) if not is_ok}:
+            reports = (
+                f"{', '.join(shells[n].name for n in positions)}:\n{text}".replace("\n", "\n    ")
+                for text, positions in group_by_value(failed).items()
+            )
+            heading = f"{doing} failed on {len(failed)} of {count_of(len(shells), 'host')}. A rerun is safe."
+            raise ConnectError("\n  ".join([heading, *reports]))
+        return [text for _, text in results]
+
+    def up(self, flags: list[str], python: str | None, packages: Sequence[str], seconds: float) -> None:
+        count = len(self._shells)
+        self._run("Logging in", ["true"], b"", 300)  # alone, as gcloud hands out its key on first use
+        script = install_script(python, packages)
+        answers = self._run("Installing (tpunb's source is the input)", [script] * count, archive()[1], INSTALL_SECONDS)
+        ours = " ".join([*platform.python_version_tuple()[:2], importlib.metadata.version("ray")])
+        for shell, answer in zip(self._shells, answers):
+            if (match := re.search(r"(?m)^versions (\d+) (\d+) (\S+)", answer)) and " ".join(match.groups()) != ours:
+                raise ConnectError(
+                    f"{shell.name} has Python {match[1]}.{match[2]} and Ray {match[3]}, and this machine has Python "
+                    f"{ours.replace(' ', '.', 1).replace(' ', ' and Ray ')}. Drop --python, to have them installed."
+                )
+        first = re.search(r"(?m)^address \S+ \S+ (\S+)", answers[0])  # where its ssh server was reached
+        place = f"TPUNB_FIRST_HOST={shlex.quote(first[1] if first else 'FIRST_HOST')} TPUNB_HOST_COUNT={count}"
+        scripts = [
+            f"{place} TPUNB_HOST_ID={n} {_LAUNCHER} {shlex.join(['up', '--token-stdin', *flags])}" for n in range(count)
+        ]
+        token = "" if self._dry_run else tokens.find() or tokens.create()
+        answers = self._run("Starting Ray (the token is the input)", scripts, token.encode(), seconds + 60)
+        heads = [shell.name for shell, answer in zip(self._shells, answers) if answer and JOINING not in answer]
+        if len(heads) > 1:
+            raise ConnectError(
+                f"{' and '.join(heads)} each started a cluster, as they are in different slices. To make them one, "
+                "run `tpunb down` with these hosts, and then this again with --method ssh."
+            )
+        self._say(self._run("Checking", [f"{_LAUNCHER} status --wait {seconds:g}"], b"", seconds + 120)[0])
+
+    def down(self) -> None:
+        self._run("Stopping", [f"test ! -x {_LAUNCHER} || {_LAUNCHER} down"] * len(self._shells), b"", 300)

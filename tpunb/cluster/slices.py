@@ -1,0 +1,124 @@
+"""Finds slices among a cluster's labelled nodes, and chooses one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tpunb.model.errors import ConnectError
+from tpunb.model.generations import SliceType, parse_type
+from tpunb.model.hosts import format_ranges
+from tpunb.model.options import ConnectOptions
+
+SLICE_NAME = "ray.io/tpu-slice-name"
+WORKER_ID = "ray.io/tpu-worker-id"
+POD_TYPE = "ray.io/tpu-pod-type"
+TOPOLOGY = "ray.io/tpu-topology"
+SIMULATED = "tpunb/simulated"
+
+
+class NoSlices(ConnectError):
+    """The cluster has no TPU at all."""
+
+
+@dataclass(frozen=True)
+class Node:
+    labels: dict[str, str]
+    resources: dict[str, float]
+    free_tpus: float
+
+    @property
+    def worker_id(self) -> int:
+        return int(self.labels.get(WORKER_ID, 0))
+
+
+@dataclass(frozen=True)
+class FoundSlice:
+    name: str
+    type: SliceType
+    nodes: tuple[Node, ...]  # by worker id
+
+    @property
+    def simulated(self) -> bool:
+        return SIMULATED in self.nodes[0].labels
+
+    @property
+    def missing(self) -> list[int]:
+        return sorted(set(range(self.type.hosts)) - {node.worker_id for node in self.nodes})
+
+    @property
+    def busy(self) -> bool:
+        return any(node.free_tpus < node.resources["TPU"] for node in self.nodes)
+
+    @property
+    def state(self) -> str:
+        return "incomplete" if self.missing else "taken" if self.busy else "free"
+
+    @property
+    def incompleteness(self) -> str:
+        return (
+            f"Slice {self.name} ({self.type.name}) is incomplete: {len(self.nodes)} of {self.type.hosts} hosts have "
+            f"joined Ray, and worker {format_ranges(self.missing)} has not."
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.type.name}, {self.type.topology_name}, {self.state})"
+
+
+def find_slices(nodes: Iterable[Node]) -> list[FoundSlice]:
+    by_name: dict[str, dict[int, Node]] = {}
+    for node in nodes:
+        if node.resources.get("TPU") and SLICE_NAME in node.labels and POD_TYPE in node.labels:
+            by_name.setdefault(node.labels[SLICE_NAME], {})[node.worker_id] = node
+    slices = []
+    for name, members in sorted(by_name.items()):
+        first = members[min(members)]
+        try:
+            kind = parse_type(first.labels[POD_TYPE], first.labels.get(TOPOLOGY))
+        except ConnectError:
+            continue  # a generation newer than this release must not hide the others
+        if kind.chips_per_host == 8 and first.resources["TPU"] == 4:  # 2x4 comes as one VM or as two
+            kind = SliceType(kind.generation, kind.topology, 4)
+        slices.append(FoundSlice(name, kind, tuple(members[i] for i in sorted(members))))
+    return slices
+
+
+def choose_slices(slices: list[FoundSlice], wanted: ConnectOptions) -> list[FoundSlice]:
+    """The first free, whole slices of one shape that match. Raises a ConnectError that says why there are none."""
+    if not slices:
+        raise NoSlices(
+            f"This Ray cluster has no TPU slice that tpunb knows: no node has a TPU resource and the labels "
+            f"{SLICE_NAME} and {POD_TYPE}. Run `tpunb up` on every TPU host; or, if the cluster autoscales, "
+            "ask for one with --accelerator TYPE."
+        )
+    matching = [found for found in slices if _matches(found, wanted)]
+    if not matching:
+        asked = (wanted.slice, wanted.type.name if wanted.type else wanted.generation, wanted.topology)
+        raise ConnectError(
+            f"This cluster has no slice that matches {' '.join(filter(None, asked))}. "
+            f"It has {', '.join(map(str, slices))}. Choose one with --slice NAME."
+        )
+    free = [found for found in matching if found.state == "free"]
+    for first in free:
+        if len(alike := [found for found in free if found.type == first.type]) >= wanted.num_slices:
+            return alike[: wanted.num_slices]
+    if free:
+        raise ConnectError(
+            f"There are not {wanted.num_slices} free slices of one shape. This cluster has "
+            f"{', '.join(map(str, slices))}. Lower --num-slices, or wait longer with --timeout SECONDS."
+        )
+    if busy := [found for found in matching if not found.missing]:
+        raise ConnectError(
+            f"Slice {busy[0].name} ({busy[0].type.name}) is busy: another notebook or Ray job holds its chips. "
+            "Free it there (%tpu_disconnect --release), or wait longer with --timeout SECONDS."
+        )
+    raise ConnectError(f"{matching[0].incompleteness} Run `tpunb up` there, or wait longer with --timeout SECONDS.")
+
+
+def _matches(found: FoundSlice, wanted: ConnectOptions) -> bool:
+    return (
+        (wanted.slice is None or found.name in wanted.slice.split(","))
+        and wanted.generation in (None, found.type.generation.name)
+        and (wanted.type is None or wanted.type.name == found.type.name)
+        and wanted.topology in (None, found.type.topology_name)
+    )

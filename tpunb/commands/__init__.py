@@ -1,1 +1,0 @@
-"""What the `tpunb` command's subcommands do."""

@@ -1,0 +1,1 @@
+"""The hosts of a connection: reserving them, starting their processes, and noticing their loss."""

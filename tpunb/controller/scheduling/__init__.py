@@ -1,0 +1,1 @@
+"""Runs requests in one order on all hosts, and explains those that make no progress."""

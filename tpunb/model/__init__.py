@@ -1,0 +1,1 @@
+"""Plain records that all parts share: slices, hosts, errors and units."""

@@ -1,0 +1,171 @@
+"""TPU generations and the geometry of their slices."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from dataclasses import dataclass
+
+from tpunb.model.errors import ConnectError
+
+GIB = 2**30
+Coords = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Published figures, per chip. `None` is unknown."""
+
+    name: str
+    ray_name: str
+    cores_in_name: int  # what one chip adds to the number in a type's name
+    devices_per_chip: int
+    dimensions: int
+    max_chips: int
+    hbm_bytes: int
+    bf16_flops: float
+    link_bytes_per_second: float | None  # one link, one way
+    hbm_bytes_per_second: float
+
+
+GENERATIONS = {
+    generation.name: generation
+    for generation in (
+        Generation("v2", "v2", 2, 2, 2, 256, 16 * GIB, 46e12, None, 716e9),
+        Generation("v3", "v3", 2, 2, 2, 1024, 32 * GIB, 140e12, 100e9, 825e9),
+        Generation("v4", "v4", 2, 1, 3, 4096, 32 * GIB, 275e12, 45e9, 1230e9),
+        Generation("v5e", "v5litepod", 1, 1, 2, 256, 16 * GIB, 197e12, 45e9, 820e9),
+        Generation("v5p", "v5p", 2, 1, 3, 6144, 95 * GIB, 459e12, 90e9, 2460e9),
+        Generation("v6e", "v6e", 1, 1, 2, 256, 32 * GIB, 918e12, 90e9, 1640e9),
+        Generation("tpu7x", "v7x", 2, 2, 3, 9216, 192 * GIB, 2307e12, 100e9, 7400e9),
+    )
+}
+_SPELLINGS = {"v5litepod": "v5e", "v5lite": "v5e", "v7x": "tpu7x", "7x": "tpu7x", "trillium": "v6e"}
+_FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16), (16, 32), (32, 32))
+_SMALL_CUBES = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
+
+
+@dataclass(frozen=True)
+class SliceType:
+    """A generation in one topology, such as v6e in 4x4."""
+
+    generation: Generation
+    topology: Coords
+    chips_per_host: int
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.topology)
+
+    @property
+    def hosts(self) -> int:
+        return self.chips // self.chips_per_host
+
+    @property
+    def devices_per_host(self) -> int:
+        return self.chips_per_host * self.generation.devices_per_chip
+
+    @property
+    def name(self) -> str:
+        return f"{self.generation.name}-{self.chips * self.generation.cores_in_name}"
+
+    @property
+    def ray_name(self) -> str:
+        return f"{self.generation.ray_name}-{self.chips * self.generation.cores_in_name}"
+
+    @property
+    def topology_name(self) -> str:
+        return _spell(self.topology)
+
+    @property
+    def wraparound(self) -> tuple[bool, ...] | None:
+        """Whether each axis is a ring; `None` where that isn't published."""
+        if self.generation.name in ("v2", "v3"):
+            return None
+        if self.generation.dimensions == 2:
+            return tuple(size == 16 for size in self.topology)
+        return (all(size % 4 == 0 for size in self.topology),) * 3
+
+    def locate(self, host: int, local_device: int) -> tuple[Coords, int]:
+        """The chip coordinates (x, y, z) and the core of a host's n-th device, as libtpu lays them out."""
+        bounds = (*self.topology, 1)[:3]
+        block = bounds if self.hosts == 1 else (2, 2, 1)
+        chip, core = divmod(local_device, self.generation.devices_per_chip)
+        corner = _unravel(host, tuple(size // step for size, step in zip(bounds, block)))
+        return tuple(c * step + o for c, step, o in zip(corner, block, _unravel(chip, block))), core
+
+
+def _unravel(index: int, bounds: Coords) -> Coords:
+    return index % bounds[0], index // bounds[0] % bounds[1], index // (bounds[0] * bounds[1])
+
+
+def _spell(topology: Coords) -> str:
+    return "x".join(map(str, topology))
+
+
+def topologies(generation: Generation) -> list[Coords]:
+    """Every topology of a generation, by size. Among those of one size the usual one comes first."""
+    if generation.dimensions == 2:
+        absent = ((1, 1), (2, 4)) if generation.cores_in_name == 2 else ()
+        return [t for t in _FLAT if t not in absent and math.prod(t) <= generation.max_chips]
+    limit = generation.max_chips
+    cubes = (
+        (x, y, z)
+        for x, y in itertools.combinations_with_replacement(range(4, 52, 4), 2)
+        for z in range(y, limit // (x * y) + 1, 4)
+    )
+    return [*_SMALL_CUBES, *sorted(cubes, key=lambda t: (math.prod(t), sum(t)))]
+
+
+def parse_generation(text: str) -> tuple[Generation, int | None]:
+    """Splits a type's name into its generation and its number, if it has one."""
+    match = re.fullmatch(r"(?:tpu-)?([a-z0-9]+)(?:-([0-9]{1,9}))?", text.strip().lower().replace("_", "-"))
+    generation = match and GENERATIONS.get(_SPELLINGS.get(match[1], match[1]))
+    if not match or not generation:
+        raise ConnectError(
+            f"Unknown TPU type {text!r}. Write a generation ({', '.join(GENERATIONS)}) "
+            "and a size, such as v6e-16 or v5p-32."
+        )
+    return generation, int(match[2]) if match[2] else None
+
+
+def parse_type(text: str, topology: str | None = None, chips_per_host: int | None = None) -> SliceType:
+    """Reads `v6e-16`, `v5litepod-16` or `TPU-V6E` with a topology. Raises ConnectError for other text."""
+    generation, number = parse_generation(text)
+    known = topologies(generation)
+
+    def size(shape: Coords) -> int:
+        return math.prod(shape) * generation.cores_in_name
+
+    if topology is not None:
+        shape = _parse_topology(topology, generation, known)
+        if number not in (None, size(shape)):
+            raise ConnectError(
+                f"Topology {topology} is a {generation.name}-{size(shape)}, not a {text}. "
+                "Drop --topology, or change the type."
+            )
+    elif number is None:
+        raise ConnectError(
+            f"{text!r} names a generation but no size. Write {generation.name}-{size(known[3])}, "
+            f"or add --topology {_spell(known[3])}."
+        )
+    elif matching := [shape for shape in known if size(shape) == number]:
+        shape = matching[0]
+    else:
+        nearest = sorted(sorted({size(shape) for shape in known}, key=lambda n: abs(n - number))[:3])
+        names = ", ".join(f"{generation.name}-{n}" for n in nearest)
+        raise ConnectError(f"There is no {text}. The nearest sizes are {names}.")
+    chips = math.prod(shape)
+    one_host = chips <= (8 if generation.cores_in_name == 1 else 4)
+    return SliceType(generation, shape, min(chips, chips_per_host or (chips if one_host else 4)))
+
+
+def _parse_topology(text: str, generation: Generation, known: list[Coords]) -> Coords:
+    if re.fullmatch(r"[0-9]{1,5}(x[0-9]{1,5}){1,2}", text.strip().lower()):
+        shape = tuple(map(int, text.lower().split("x")))
+        # Whole 4x4x4 cubes can be joined in any order.
+        if shape in known or (min(shape) >= 4 and len(shape) == 3 and tuple(sorted(shape)) in known):
+            return shape
+    examples = ", ".join(map(_spell, known[:8])) + (" and larger ones" if len(known) > 8 else "")
+    raise ConnectError(f"{generation.name} has no topology {text!r}. Use one of {examples}.")

@@ -1,0 +1,133 @@
+"""Hosts, devices and the slice that they make up."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tpunb.model.errors import TpunbError
+from tpunb.model.generations import Coords, SliceType
+
+Address = tuple[str, int]  # an IP address and a port
+
+
+@dataclass(frozen=True)
+class Device:
+    id: int
+    host: int
+    rank: int
+    kind: str
+    coords: Coords = ()  # of the chip; empty where the framework doesn't know them
+    core: int = 0
+    slice: int = 0
+
+
+@dataclass(frozen=True)
+class Host:
+    """One worker process. `host` and `rank` follow the framework's process index."""
+
+    host: int
+    rank: int
+    worker_id: int
+    hostname: str
+    address: str
+    pid: int
+    bulk_port: int
+
+
+@dataclass(frozen=True)
+class ProcessConfig:
+    """What a process is told before it starts its runtime, which may then give it another rank."""
+
+    ip: str
+    coordinator: tuple[str, int]
+    process_id: int
+    count: int
+    local: int
+    per_chip: bool
+    type: SliceType
+    start_id: str  # random, and the same for the processes that start together
+
+
+@dataclass(frozen=True)
+class SliceInfo:
+    name: str
+    type: SliceType
+    simulated: bool
+    framework: str
+    hosts: tuple[Host, ...]
+    devices: tuple[Device, ...]
+    connection: str | None = None
+    warnings: tuple[str, ...] = ()
+    slice_count: int = 1
+    backend: str = "jax"
+    stand_in: str = ""  # what the simulation replaces, beyond the devices
+
+    @property
+    def host_count(self) -> int:
+        return self.type.hosts * self.slice_count
+
+    @property
+    def rank_noun(self) -> str:
+        return "host" if len(self.hosts) == self.host_count else "rank"
+
+    @property
+    def title(self) -> str:
+        name = f"{self.slice_count} × {self.type.name}" if self.slice_count > 1 else self.type.name
+        return f"simulated {name}" if self.simulated else name
+
+
+def join_address(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def format_ranges(numbers: Iterable[int]) -> str:
+    """`[0, 2, 3, 4]` gives `0,2-4`."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def name_hosts(numbers: Iterable[int], noun: str = "host") -> str:
+    """`host 2`, or `hosts 0-3`."""
+    distinct = set(numbers)
+    return f"{noun}{'s' if len(distinct) != 1 else ''} {format_ranges(distinct)}"
+
+
+class Naming:
+    """What ranks are called in this process, which serves one connection: hosts, unless a host has several."""
+
+    rank = "host"
+
+
+def name_ranks(numbers: Iterable[int]) -> str:
+    return name_hosts(numbers, Naming.rank)
+
+
+def parse_hosts(selection: str | int | Iterable[int], count: int, noun: str = "host") -> tuple[int, ...]:
+    """Reads `0,2-3`, a number or several numbers, and checks them against a slice of `count` hosts."""
+    spans: list[tuple[int, int]] = []
+    if isinstance(selection, str):
+        for part in selection.split(","):
+            match = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?\s*", part)
+            if not match or int(match[1]) > int(match[2] or match[1]):
+                raise TpunbError(
+                    f"Can't read {selection!r} as {noun}s. Write numbers and rising ranges, such as 0,2-3."
+                )
+            spans.append((int(match[1]), int(match[2] or match[1])))
+    else:
+        for number in selection if isinstance(selection, Iterable) else [selection]:
+            if not hasattr(number, "__index__"):
+                raise TpunbError(f"{number!r} is not a {noun}. Give whole numbers, such as [0, 2].")
+            spans.append((int(number), int(number)))
+    if not spans:
+        raise TpunbError(f"No {noun}s were selected. Name at least one, or leave the selection out for all.")
+    for end in (end for span in spans for end in span):
+        if not 0 <= end < count:
+            raise TpunbError(f"There is no {noun} {end}: this slice has {name_hosts(range(count), noun)}.")
+    return tuple(sorted({number for first, last in spans for number in range(first, last + 1)}))

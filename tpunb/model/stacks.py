@@ -1,0 +1,48 @@
+"""Where a thread is in its code, as records that can be sent between processes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# The user's frames, outermost first, as (file name, line number).
+Site = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str
+    line: int
+    function: str
+    source: str
+    is_user: bool = True
+
+    def __str__(self) -> str:
+        where = f"{self.file.strip('<>')}, line {self.line}"
+        if self.function not in ("", "<module>"):
+            where += f", in {self.function}"
+        return f"{where}: {self.source}" if self.source else where
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Where a worker's threads are, outermost frame first."""
+
+    main: tuple[Place, ...] = ()
+    threads: tuple[tuple[str, tuple[Place, ...]], ...] = ()
+    state: str = ""  # why the worker could not answer for itself
+    statement: int = 0  # how many of the cell's top-level statements have begun
+
+    def summary(self) -> str:
+        ours = [place for place in self.main if place.is_user]
+        where = str(ours[-1]) if ours else "outside your code" if self.main else ""
+        if ours and not self.main[-1].is_user:
+            where += f"  (inside {self.main[-1].function})"
+        return "; ".join(filter(None, (where, self.state))) or "idle"
+
+
+@dataclass(frozen=True)
+class DeadThread:
+    """A thread of a worker that ended with an exception."""
+
+    name: str
+    error: str

@@ -1,0 +1,1 @@
+"""Operations: the things that a notebook can ask the workers to do. `base.py` says how to add one."""

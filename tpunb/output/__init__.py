@@ -1,0 +1,1 @@
+"""What cells print and display, on its way from the hosts to the notebook."""

@@ -1,0 +1,1 @@
+"""Reads HLO, the text form of a program that XLA has compiled."""

@@ -1,0 +1,125 @@
+"""How often each instruction runs, and what becomes of its result."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tpunb.planning.hlo.text import Computation, Instruction, Module, arrays, shape_bytes
+
+_UNCHANGING = {"copy", "bitcast", "convert", "copy-start", "copy-done", "opt-barrier"}
+_REARRANGING = _UNCHANGING | {
+    "reshape",
+    "transpose",
+    "get-tuple-element",
+    "all-gather",
+    "all-gather-start",
+    "all-gather-done",
+}
+_MAX_DEPTH = 100
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A computation, as one chain of calls reaches it."""
+
+    computation: Computation
+    caller: Instruction | None = None
+    outer: Scope | None = None
+    count: int | None = 1
+    conditional: bool = False
+    depth: int = 0
+
+
+def walk(module: Module, scope: Scope | None = None) -> Iterator[tuple[Scope, Instruction]]:
+    scope = scope or Scope(module.entry)
+    for instruction in scope.computation.instructions.values():
+        yield scope, instruction
+        count, opcode, callees = scope.count, instruction.opcode, []
+        if opcode == "while":
+            trips = trip_count(module, scope.computation, instruction)
+            count = None if trips is None or count is None else count * trips
+            callees = instruction.callees("body", "condition")
+        elif opcode == "conditional":
+            callees = instruction.callees("branch_computations", "true_computation", "false_computation")
+        elif opcode in ("fusion", "call", "async-start", "fusion-start", "call-start"):
+            callees = instruction.callees("calls", "to_apply")
+        elif opcode == "custom-call-start":  # as for a collective that a SparseCore carries out
+            callees = instruction.callees("called_computations")
+        conditional = scope.conditional or opcode == "conditional"
+        for callee in filter(None, map(module.computations.get, callees)) if scope.depth < _MAX_DEPTH else ():
+            yield from walk(module, Scope(callee, instruction, scope, count, conditional, scope.depth + 1))
+
+
+def _source(computation: Computation, name: str) -> Instruction | None:
+    found = computation.instructions.get(name)
+    for _ in range(_MAX_DEPTH):
+        if not (found and found.opcode in _UNCHANGING and found.operands):
+            break
+        found = computation.instructions.get(found.operands[0])
+    return found
+
+
+def trip_count(module: Module, outer: Computation, loop: Instruction) -> int | None:
+    """The CPU's compiler states it. For the TPU's, this reads `for i in range(start, stop, step)` off the loop."""
+    if known := re.search(r'"known_trip_count":\{"n":"([0-9]+)"', loop.attributes):
+        return int(known[1])
+    try:
+        body, condition = (module.computations[name] for name in loop.callees("body", "condition"))
+        start, test = _source(outer, loop.operands[0]), condition.root
+        assert start and start.opcode == "tuple" and body.root and test and test.attribute("direction") == "LT"
+
+        def slot(value: Instruction | None) -> int:
+            assert value and value.opcode == "get-tuple-element"
+            return int(value.attribute("index") or "")
+
+        def constant(computation: Computation, name: str) -> int:
+            value = _source(computation, name)
+            if value and value.opcode == "get-tuple-element" and computation is not outer:
+                assert body.root and slot(_source(body, body.root.operands[slot(value)])) == slot(value)
+                return constant(outer, start.operands[slot(value)])  # carried round the loop unchanged
+            assert value and value.opcode == "constant"
+            return int(value.arguments[0])
+
+        counter = slot(_source(condition, test.operands[0]))
+        update = _source(body, body.root.operands[counter])
+        assert update and update.opcode == "add" and slot(_source(body, update.operands[0])) == counter
+        first, stop = constant(outer, start.operands[counter]), constant(condition, test.operands[1])
+        return len(range(first, stop, constant(body, update.operands[1])))
+    except (AssertionError, LookupError, ValueError):
+        return None
+
+
+def fate(module: Module, scope: Scope, instruction: Instruction) -> str:
+    """ "sliced" if only a device's own part of the result is ever used, and "returned" if it is only an output."""
+    ends = set(_ends(module, scope, instruction, shape_bytes(instruction.shape), 0))
+    return ends.pop() if len(ends) == 1 else ""
+
+
+def _dims(value: Instruction) -> list[tuple[int, ...]]:
+    return [dims for _, dims in arrays(value.shape)]
+
+
+def _ends(module: Module, scope: Scope, value: Instruction, size: int, depth: int) -> Iterator[str]:
+    computation = scope.computation
+    if depth > 12:
+        yield ""
+        return
+    if value is computation.root:
+        if scope.outer and scope.caller and scope.caller.opcode == "fusion":
+            yield from _ends(module, scope.outer, scope.caller, size, depth + 1)
+        else:
+            yield "" if scope.outer else "returned"
+    for user in computation.users.get(value.name, ()):
+        is_elementwise = (
+            len(user.operands) == 1 and user.opcode not in ("fusion", "while", "tuple") and _dims(user) == _dims(value)
+        )
+        if is_elementwise or user.opcode in _REARRANGING or (user.opcode == "tuple" and user is computation.root):
+            yield from _ends(module, scope, user, size, depth + 1)
+        elif user.opcode == "fusion" and (fused := module.computations.get("".join(user.callees("calls")))):
+            inner = replace(scope, computation=fused, caller=user, outer=scope)
+            parameter = fused.parameter(user.operands.index(value.name))
+            yield from _ends(module, inner, parameter, size, depth + 1) if parameter else [""]
+        else:
+            yield "sliced" if user.opcode == "dynamic-slice" and shape_bytes(user.shape) < size else ""

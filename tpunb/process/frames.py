@@ -1,0 +1,115 @@
+"""Reading Python frames: which are the user's, where they stand, and which loops they are in."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import gc
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from tpunb.model.stacks import Place, Site, Stack
+
+PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_LIBRARIES = (PACKAGE, "<frozen", "<string>", sysconfig.get_path("stdlib") + os.sep)
+_LOOKING = threading.Lock()
+
+
+@functools.lru_cache(maxsize=4096)
+def _user_file(filename: str) -> str | None:
+    if filename.startswith(_LIBRARIES) or re.search(r"/(site|dist)-packages/", filename):
+        return None
+    return os.path.basename(filename)  # a project may sit in another directory on each host
+
+
+def is_user_file(filename: str) -> bool:
+    return _user_file(filename) is not None
+
+
+def walk(frame: FrameType | None) -> Iterator[FrameType]:
+    """From `frame` outwards, as far as the start of the request that it belongs to."""
+    while frame and not (frame.f_code.co_name == "serve" and frame.f_code.co_filename.startswith(PACKAGE)):
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames(frame: FrameType | None) -> list[FrameType]:
+    return [outer for outer in walk(frame) if _user_file(outer.f_code.co_filename)]
+
+
+def call_site() -> Site:
+    frames = reversed(user_frames(sys._getframe(1)))
+    return tuple((_user_file(frame.f_code.co_filename) or "", frame.f_lineno) for frame in frames)
+
+
+def place(filename: str, line: int, function: str) -> Place:
+    return Place(filename, line, function, linecache.getline(filename, line).strip(), is_user_file(filename))
+
+
+def of_all_threads(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
+    """Calls `sys._current_frames` or `sys._current_exceptions`, with the garbage collector off.
+
+    They hold a lock that a starting thread needs. In Python 3.11 a collection can begin inside them and let such a
+    thread run, and then the whole process hangs.
+    """
+    with _LOOKING:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return look()
+        finally:
+            if was_collecting:
+                gc.enable()
+
+
+def current_stack() -> Stack:
+    def places(frame: FrameType | None) -> tuple[Place, ...]:
+        codes = [(outer.f_code, outer.f_lineno or 0) for outer in walk(frame)]
+        return tuple(place(code.co_filename, line, code.co_name) for code, line in reversed(codes))
+
+    frames = of_all_threads(sys._current_frames)
+    main = threading.main_thread()
+    others = [t for t in threading.enumerate() if t is not main and not t.name.startswith("tpunb-")]
+    threads = tuple((thread.name, places(frames.get(thread.ident or 0))) for thread in others)
+    return Stack(places(frames[main.ident or 0]), threads)
+
+
+def parse_dump(dump: str) -> tuple[Place, ...]:
+    """The main thread's frames in a dump by faulthandler, which lists that thread last."""
+    found = re.findall(r'File "(.*)", line (\d+) in (.*)', dump.strip().rpartition("\n\n")[2])
+    return tuple(place(filename, int(line), function) for filename, line, function in reversed(found))
+
+
+def loops(code: CodeType) -> tuple[tuple[int, int], ...]:
+    """The first and last line of each loop statement in `code` itself."""
+    return _loops(code, code.co_filename)  # code objects from different files can be equal
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(code: CodeType, filename: str) -> tuple[tuple[int, int], ...]:
+    own_lines = {line for _, _, line in code.co_lines()}
+    try:
+        tree = ast.parse("".join(linecache.getlines(filename)))
+    except SyntaxError:
+        tree = ast.Module([], [])
+    if tree.body:
+        nodes = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.AsyncFor | ast.While))
+        return tuple((node.lineno, node.end_lineno or 0) for node in nodes if node.lineno in own_lines)
+    # No source, as under %%time: the bytecode still shows `for` loops.
+    lines = {i.offset: i.positions.lineno or 0 for i in dis.get_instructions(code) if i.positions}
+    spans = [(i.offset, i.argval) for i in dis.get_instructions(code) if i.opname == "FOR_ITER"]
+    bodies = [(lines[start], max(n for at, n in lines.items() if start <= at < end)) for start, end in spans]
+    return tuple((first, last) for first, last in bodies if last > first)
+
+
+def loop_depth(frame: FrameType) -> int:
+    return sum(first <= (frame.f_lineno or 0) <= last for first, last in loops(frame.f_code))

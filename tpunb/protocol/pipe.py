@@ -1,0 +1,122 @@
+"""A worker's standard output, which carries its text and its messages to the agent in one order.
+
+Native code and subprocesses write plain bytes to it. Python writes frames, each small enough for
+the kernel to write whole. So a request's reply can't overtake its output, and what a worker wrote
+before it crashed or took the GIL still arrives.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import select
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from tpunb.transport.link import HEADER, encode
+
+MARK_BYTES = 8
+_ROOM = select.PIPE_BUF - MARK_BYTES - 3
+NATIVE, STDOUT, STDERR, STDOUT_BLOCK, STDERR_BLOCK, _FIRST, _NEXT, MESSAGE = range(8)
+
+
+def new_mark() -> bytes:
+    return b"\xfe" + os.urandom(MARK_BYTES - 1).replace(b"\xfe", b"\xfd")  # 0xfe is never in UTF-8
+
+
+class PipeWriter:
+    def __init__(self, mark: bytes) -> None:
+        self._mark = mark
+        self._fd = os.dup(1)  # user code may redirect descriptor 1
+        self._lock = threading.RLock()
+
+    def write(self, kind: int, data: bytes) -> None:
+        if len(data) > _ROOM:
+            for start in range(0, len(data), _ROOM):
+                self.write(kind, data[start : start + _ROOM])
+        else:
+            os.write(self._fd, self._mark + (kind << 16 | len(data)).to_bytes(3) + data)
+
+    def send(self, *message: Any) -> None:
+        data = encode(message)
+        with self._lock:
+            self.write(_FIRST, data[:_ROOM])
+            if len(data) > _ROOM:
+                self.write(_NEXT, data[_ROOM:])
+
+    def capture_streams(self) -> None:
+        sys.stdout = _Stream(self, sys.stdout, STDOUT, STDOUT_BLOCK)
+        sys.stderr = _Stream(self, sys.stderr, STDERR, STDERR_BLOCK)
+
+
+class _Stream(io.TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self, pipe: PipeWriter, original: Any, kind: int, block_kind: int) -> None:
+        self._write, self._original, self._kind, self._block_kind = pipe.write, original, kind, block_kind
+
+    def write(self, text: str) -> int:
+        data = str.encode(text, "utf-8", "backslashreplace")
+        block = 1 < len(data) <= _ROOM and b"\n" in data[:-1] and b"\r" not in data
+        self._write(self._block_kind if block else self._kind, data)
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Stays open: later cells need it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def fileno(self) -> int:
+        return self._original.fileno()
+
+
+class PipeReader:
+    def __init__(self, mark: bytes) -> None:
+        self._mark = mark
+        self._rest = b""
+        self._message = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[tuple[int, Any]]:
+        """Yields (kind, bytes) for text and (MESSAGE, message). Neighbouring plain writes are joined."""
+        run_kind, run = NATIVE, bytearray()
+        for kind, payload in self._split(self._rest + data):
+            if run and (kind != run_kind or kind > STDERR):
+                yield run_kind, run
+                run = bytearray()
+            if kind < _FIRST:
+                run_kind = kind
+                run += payload
+                continue
+            if kind == _FIRST:
+                self._message.clear()
+            message = self._message
+            message += payload
+            if len(message) == HEADER.size + HEADER.unpack_from(message)[0]:
+                yield MESSAGE, pickle.loads(message[HEADER.size :])
+        if run:
+            yield run_kind, run
+
+    def _split(self, data: bytes) -> Iterator[tuple[int, bytes]]:
+        mark, position = self._mark, 0
+        while (start := data.find(mark, position)) >= 0:
+            if start > position:
+                yield NATIVE, data[position:start]
+            body = start + MARK_BYTES + 3
+            if body > len(data) or (end := body + (data[body - 2] << 8 | data[body - 1])) > len(data):
+                self._rest = data[start:]
+                return
+            yield data[body - 3], data[body:end]
+            position = end
+        cut = data.rfind(mark[:1], max(position, len(data) - MARK_BYTES))
+        if cut < 0 or not mark.startswith(data[cut:]):
+            cut = len(data)
+        self._rest = data[cut:]
+        if cut > position:
+            yield NATIVE, data[position:cut]

@@ -1,1 +1,0 @@
-"""What crosses the wire, and the table of TPU generations. Imports nothing else of tpunb."""

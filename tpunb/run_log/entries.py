@@ -1,0 +1,71 @@
+"""What a run is started with, and the lines of its log."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tpunb.model.options import ConnectOptions
+from tpunb.model.stacks import DeadThread
+
+FORMAT, VERSION = "tpunb-run", 1
+
+_NUMBER, _MAYBE = (int, float), (int, float, type(None))
+# The fields that readers rely on. A list stands for a list of its one type.
+HEADER: dict[str, Any] = {"id": str, "name": str, "time": _NUMBER, "slice": str, "simulated": bool, "ranks": int}
+HEADER |= {"peak_flops": _NUMBER, "tokens_per_step": _MAYBE, "flops_per_step": _MAYBE}
+_ENTRIES: dict[str, dict[str, Any]] = {
+    "metrics": {"step": [int], "time": [_NUMBER], "values": dict, "host": int, "rank": int},
+    "steps": {"step": [int], "seconds": [_NUMBER], "waiting": [_NUMBER], "compiling": [_NUMBER]},
+    "loop": {"start": int, "stop": _MAYBE},
+    "attempt": {"number": int, "cause": str},
+    "memory": {"bytes": _MAYBE, "capacity": _MAYBE},
+    "counters": {"counts": dict},
+    "output": {"lines": [str]},
+    "note": {"text": str},
+    "dead thread": {"name": str, "error": str},
+    "end": {"state": str, "time": _NUMBER},
+}
+
+
+def has_fields(entry: dict[str, Any], fields: dict[str, Any]) -> bool:
+    def fits(value: Any, kind: Any) -> bool:
+        if isinstance(kind, list):
+            return isinstance(value, list) and all(isinstance(item, kind[0]) for item in value)
+        return isinstance(value, kind)
+
+    return all(name in entry and fits(entry[name], kind) for name, kind in fields.items())
+
+
+def is_well_formed(entry: dict[str, Any]) -> bool:
+    fields = _ENTRIES.get(str(entry.get("type")), {})
+    if not has_fields(entry, fields) or not isinstance(entry.get("rank", 0), int):
+        return False
+    columns = [entry[name] for name, kind in fields.items() if isinstance(kind, list)]
+    columns += entry["values"].values() if "values" in fields else ()
+    return all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
+
+
+def dead_thread_entry(rank: int, death: DeadThread) -> dict[str, Any]:
+    return {"type": "dead thread", "rank": rank, "name": death.name, "error": death.error}
+
+
+def encode_entry(entry: dict[str, Any]) -> bytes:
+    return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
+
+
+@dataclass(frozen=True)
+class DatasetSource:
+    kind: str  # "variable" on host 0, a "function" that makes it, Ray's "lineage", or Arrow "blocks"
+    value: Any
+    split: bool = True
+
+
+@dataclass(frozen=True)
+class Job:
+    function: Any  # a parcel of the function and its config
+    sources: dict[str, DatasetSource]
+    run_config: Any  # a parcel
+    wanted: ConnectOptions
+    own_slice: str | None  # that the submitting notebook holds

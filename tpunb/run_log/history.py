@@ -1,0 +1,177 @@
+"""A run's log, read as it grows, in the shape that a dashboard needs."""
+
+from __future__ import annotations
+
+import json
+import math
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tpunb.model.errors import TpunbError
+from tpunb.model.stacks import DeadThread
+from tpunb.run_log.entries import FORMAT, HEADER, VERSION, has_fields, is_well_formed
+
+_OUTPUT_LINES = 12
+
+
+def entries(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Skips a line that a crash left unfinished or damaged."""
+    for line in lines:
+        try:
+            entry = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(entry, dict) and is_well_formed(entry):
+            yield entry
+
+
+def check_header(header: dict[str, Any], where: str) -> None:
+    if header.get("format") != FORMAT or not isinstance(header.get("version"), int):
+        raise TpunbError(f"{where} is not a tpunb run: its first line is no run's header. Move it elsewhere.")
+    if header["version"] > VERSION:
+        raise TpunbError(f"{where} has format version {header['version']}, and this tpunb reads {VERSION}. Upgrade it.")
+    hosts = header.get("hosts", header.get("ranks"))
+    if not (has_fields(header, HEADER) and isinstance(hosts, int) and 0 < hosts <= header["ranks"]):
+        raise TpunbError(f"{where} has a damaged first line. Mend it after another run's, or move the file elsewhere.")
+
+
+class _Reruns:
+    """Finds the spans of steps that a retry runs again. A loop that reports nothing, as a warm-up, is none."""
+
+    def __init__(self) -> None:
+        self._loops: dict[tuple[int, float], bool] | None = None  # of this retry, and whether each has reported
+
+    def begun_by(self, entry: dict[str, Any]) -> list[tuple[int, float]]:
+        kind, loops = entry.get("type"), self._loops
+        if kind == "attempt":
+            self._loops = {}
+        elif kind == "loop" and loops is not None:
+            loops.setdefault(_span(entry), False)
+        elif kind == "metrics" and loops:
+            begun = [(a, b) for (a, b), seen in loops.items() if not seen and any(a <= n < b for n in entry["step"])]
+            loops.update(dict.fromkeys(begun, True))
+            return begun
+        return []
+
+
+def _span(loop: dict[str, Any]) -> tuple[int, float]:
+    return loop["start"], math.inf if loop["stop"] is None else loop["stop"]
+
+
+def rows(log: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Every report. A retry replaces those of the steps that it runs again."""
+    earlier: list[dict[str, Any]] = []
+    current: list[dict[str, Any]] = []
+    reruns = _Reruns()
+    for entry in log:
+        kind = entry.get("type")
+        for start, stop in reruns.begun_by(entry):
+            earlier = [row for row in earlier if not start <= row["step"] < stop]
+        if kind == "attempt":
+            earlier, current = earlier + current, []
+        elif kind == "metrics":
+            names, who = list(entry["values"]), {"host": entry["host"], "rank": entry["rank"]}
+            current += (
+                {**dict(zip(names, values)), "step": step, **who, "time": when}
+                for step, when, *values in zip(entry["step"], entry["time"], *entry["values"].values())
+            )
+    return sorted(earlier + current, key=lambda row: (row["step"], row["rank"], row["time"]))
+
+
+class Series:
+    """Columns of numbers that grow; the first is the step."""
+
+    def __init__(self, width: int) -> None:
+        self._columns = [array("d") for _ in range(width)]
+        self._settled = 0  # rows from earlier attempts
+
+    def extend(self, *columns: Iterable[float]) -> None:
+        for ours, theirs in zip(self._columns, columns):
+            ours.extend(theirs)
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def columns(self) -> list[np.ndarray]:
+        return [np.array(column) for column in self._columns]
+
+    def begin_attempt(self) -> None:
+        self._settled = len(self)
+
+    def rewind(self, start: int, stop: float) -> None:
+        if self._settled:
+            columns = self.columns()
+            drop = (start <= columns[0]) & (columns[0] < stop) & (np.arange(len(self)) < self._settled)
+            self._columns = [array("d", column[~drop].tobytes()) for column in columns]
+            self._settled -= int(drop.sum())
+
+
+class History:
+    def __init__(self, header: dict[str, Any]) -> None:
+        self.header = header
+        self.metrics: dict[str, dict[int, Series]] = {}  # by name, then rank: step and value
+        self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting and compiling
+        self.memory: dict[int, tuple[int | None, int | None]] = {}
+        self.output: dict[int, deque[str]] = {}
+        self.counters: dict[int, dict[str, int]] = {}
+        self.notes: list[str] = []
+        self.dead_threads: dict[int, list[DeadThread]] = {}  # by rank
+        self.loop: tuple[int, int | None] | None = None
+        self.end: dict[str, Any] | None = None
+        self.version = 0  # counts the entries that change a curve
+        self._reruns = _Reruns()
+
+    def _metric_series(self) -> list[Series]:
+        return [series for ranks in self.metrics.values() for series in ranks.values()]
+
+    def add(self, entry: dict[str, Any]) -> None:
+        kind, rank = entry.get("type"), entry.get("rank", 0)
+        for span in self._reruns.begun_by(entry):
+            for series in self._metric_series():
+                series.rewind(*span)
+        if kind == "metrics":
+            for name, values in entry["values"].items():
+                points = [(s, v) for s, v in zip(entry["step"], values) if isinstance(v, int | float)]
+                if points:
+                    self.metrics.setdefault(name, {}).setdefault(rank, Series(2)).extend(*zip(*points))
+        elif kind == "steps":
+            columns = (entry[name] for name in ("step", "seconds", "waiting", "compiling"))
+            self.timings.setdefault(rank, Series(4)).extend(*columns)
+        elif kind == "loop":
+            self.loop = entry["start"], entry["stop"]
+            if rank in self.timings:
+                self.timings[rank].rewind(*_span(entry))
+        elif kind == "attempt":
+            self.notes.append(f"Retry {entry['number']}. {entry['cause']}")
+            for series in (*self.timings.values(), *self._metric_series()):
+                series.begin_attempt()
+        elif kind == "memory":
+            self.memory[rank] = entry["bytes"], entry["capacity"]
+        elif kind == "counters":
+            self.counters[rank] = entry["counts"]
+        elif kind == "output":
+            self.output.setdefault(rank, deque(maxlen=_OUTPUT_LINES)).extend(entry["lines"])
+        elif kind == "note":
+            self.notes.append(entry["text"])
+        elif kind == "dead thread":
+            self.dead_threads.setdefault(rank, []).append(DeadThread(entry["name"], entry["error"]))
+        elif kind == "end":
+            self.end = entry
+        self.version += kind in ("metrics", "steps", "loop")
+
+
+def downsample(steps: np.ndarray, values: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest finite point of each bucket, in order, so that no spike is lost."""
+    if len(values) <= 2 * buckets:
+        return steps, values
+    width = -(-len(values) // buckets)
+    padded = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
+    finite = np.isfinite(padded)
+    low, high = np.where(finite, padded, np.inf).argmin(1), np.where(finite, padded, -np.inf).argmax(1)
+    starts = np.arange(len(padded)) * width
+    chosen = np.unique(np.minimum(np.r_[0, starts + low, starts + high, len(values) - 1], len(values) - 1))
+    return steps[chosen], values[chosen]

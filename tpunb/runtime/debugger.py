@@ -1,0 +1,35 @@
+"""Post-mortem pdb, driven one command at a time so that it never holds a host."""
+
+from __future__ import annotations
+
+import io
+import pdb
+
+from tpunb.model.errors import TpunbError
+from tpunb.model.hosts import Naming
+
+
+class PostMortem(pdb.Pdb):
+    def __init__(self, error: BaseException | None, host: int) -> None:
+        if error is None or error.__traceback__ is None:
+            raise TpunbError(
+                f"{Naming.rank.title()} {host} has no exception to debug. Choose one that raised, with --{Naming.rank}."
+            )
+        self._output = io.StringIO()
+        super().__init__(stdin=io.StringIO(), stdout=self._output, nosigint=True, readrc=False)
+        self.reset()
+        self.setup(None, error.__traceback__)
+        self.message(f"{type(error).__name__}: {error}")
+        self.print_stack_entry(self.stack[self.curindex])
+
+    def obey(self, command: str) -> tuple[str, bool]:
+        """What the command printed, and whether it ends the session."""
+        # There is nothing left to step through, and these would start tracing the worker.
+        resumes = {"c", "cont", "continue", "n", "next", "s", "step", "r", "return", "unt", "until"}
+        finished = command.strip() in {*resumes, "q", "quit", "exit"}
+        if command.strip() and not finished:
+            self.onecmd(self.precmd(command))
+        text = self._output.getvalue()
+        self._output.seek(0)
+        self._output.truncate()
+        return text, finished

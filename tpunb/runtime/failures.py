@@ -1,0 +1,139 @@
+"""Turns an exception into a record, and keeps what the user may need from its frames."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import traceback
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from tpunb.backends.protocol import Backend
+from tpunb.guard.request_state import RequestState
+from tpunb.model.errors import DivergenceError, TpunbError
+from tpunb.process import frames
+from tpunb.protocol.requests import Failure
+
+_TRACEBACK_CHARS = 20_000
+
+
+class MissingName(TpunbError):
+    """An expression given to a view or a pull names a variable that this host lacks."""
+
+
+def headline(error: BaseException) -> str:
+    """Its type and the first line of its message."""
+    try:
+        return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+    except Exception:  # its __str__ is the user's code
+        return type(error).__name__
+
+
+class Failures:
+    def __init__(self, backend: Backend, namespace: dict[str, Any]) -> None:
+        self.last: BaseException | None = None
+        self.kept: dict[str, dict[str, Any]] = {}
+        self._backend, self._namespace = backend, namespace
+
+    def forget(self) -> None:
+        self.last, self.kept = None, {}
+        gc.collect()  # frames and their exception refer to each other
+
+    def describe(self, error: BaseException, activation: RequestState) -> Failure:
+        try:
+            return self._describe(error, activation)
+        except Exception:  # the user's objects can raise when they are merely looked at
+            return Failure("error", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+
+    def _describe(self, error: BaseException, activation: RequestState) -> Failure:
+        stack = list(traceback.walk_tb(error.__traceback__))
+        donated = self._rescue([frame for frame, _ in stack], activation.names)
+        places = tuple(
+            frames.place(frame.f_code.co_filename, line, frame.f_code.co_name)
+            for frame, line in stack
+            if frames.is_user_file(frame.f_code.co_filename) and line
+        )
+        # Lightning answers an interrupt with sys.exit.
+        if (
+            isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
+            and activation.was_asked
+        ):
+            return Failure("interrupted", "KeyboardInterrupt", "", places, donated)
+        if isinstance(error, DivergenceError) and activation.refused:
+            return Failure("refused", str(error), "", places, donated)
+        if isinstance(error, TpunbError | UsageError) and not places:
+            return Failure("missing" if isinstance(error, MissingName) else "usage", str(error))
+        for link in _chain(error):
+            BaseException.with_traceback(link, _without_plumbing(link.__traceback__))  # also if it is frozen
+        self.last = error
+        text = "".join(traceback.format_exception(error)).rstrip()
+        if isinstance(error, SystemExit):
+            text += "\n(The host keeps running. %tpu_disconnect ends the connection.)"
+        if len(text) > _TRACEBACK_CHARS:
+            text = f"{text[: _TRACEBACK_CHARS // 2]}\n…\n{text[-_TRACEBACK_CHARS // 2 :]}"
+        return Failure("error", headline(error), text.replace("tpunb.model.errors.", ""), places, donated)
+
+    def _rescue(self, stack: list[FrameType], names: tuple[str, ...]) -> tuple[tuple[str, str | None], ...]:
+        """Names the variables that were caught between a donation and its assignment."""
+        users = [frame for frame in stack if frames.is_user_file(frame.f_code.co_filename)]
+        used = dict.fromkeys((*names, *(name for frame in users for name in frame.f_code.co_names)))
+        variables = {name: self._namespace[name] for name in used if name in self._namespace}
+        donated = [name for name, value in variables.items() if self._backend.holds_donated(value)]
+        if not donated:
+            return ()
+        scopes = {
+            frame.f_code.co_name: dict(frame.f_locals)
+            for frame in (*stack, *users)
+            if frame.f_locals is not frame.f_globals and not _is_plumbing(frame)
+        }
+        candidates = [
+            (name, f"tpunb.kept()[{function!r}][{name!r}]", value)
+            for function, scope in scopes.items()
+            for name, value in scope.items()
+        ] + [(name, name, value) for name, value in variables.items()]
+        intact = [(n, code, self._backend.signature(v)) for n, code, v in candidates if self._is_intact(v)]
+        rescued = []
+        for name in donated:
+            signature = self._backend.signature(variables[name])
+            alike = sorted((other != name, i) for i, (other, _, s) in enumerate(intact) if s == signature)
+            rescued.append((name, intact[alike[0][1]][1] if alike else None))
+        # A slip in the cell that takes the value back must not replace the frames that hold it.
+        if not self.kept or any(code and code.startswith("tpunb.") for _, code in rescued):
+            self.kept = scopes
+        return tuple(rescued)
+
+    def _is_intact(self, value: Any) -> bool:
+        return not self._backend.holds_donated(value)
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    pending, seen = [error], set()
+    while pending:
+        if id(link := pending.pop()) not in seen:
+            seen.add(id(link))
+            yield link
+            pending += filter(None, (link.__cause__, link.__context__))
+            pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    filename = frame.f_code.co_filename
+    return (
+        filename.startswith(frames.PACKAGE) or "/IPython/" in filename or filename in ("<string>", contextlib.__file__)
+    )
+
+
+def _without_plumbing(entry: TracebackType | None) -> TracebackType | None:
+    shown: list[TracebackType] = []
+    while entry:
+        frame = entry.tb_frame
+        before_user = not shown and "/asyncio/" in frame.f_code.co_filename
+        if not (before_user or _is_plumbing(frame) or frame.f_locals.get("__tracebackhide__")):
+            shown.append(entry)
+        entry = entry.tb_next
+    for kept in reversed(shown):
+        entry = TracebackType(entry, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
+    return entry

@@ -1,0 +1,214 @@
+"""The IPython shell that runs cells on a host."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import builtins
+import contextlib
+import getpass
+import importlib.abc
+import importlib.machinery
+import inspect
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tokenize
+from collections.abc import Callable, Coroutine
+from types import CodeType, ModuleType
+from typing import Any, NoReturn
+
+import psutil
+from IPython.core import page
+from IPython.core.compilerop import CachingCompiler
+from IPython.core.completer import provisionalcompleter, rectify_completions
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from tpunb.model.errors import TpunbError
+from tpunb.output.records import Display
+
+
+class _Publisher(DisplayPublisher):
+    def publish(self, data: dict, metadata: dict | None = None, *_: Any, **options: Any) -> None:
+        # A widget's model lives in this process, where no front end can reach it.
+        data = {kind: value for kind, value in data.items() if "jupyter.widget" not in kind}
+        plain_data, plain_metadata = json.loads(json.dumps((data, metadata or {}), default=_to_json))
+        display_id = (options.get("transient") or {}).get("display_id")
+        self.shell.send("display", Display(plain_data, plain_metadata, display_id, bool(options.get("update"))))
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.shell.send("clear", bool(wait))
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _is_silenced(code: str) -> bool:
+    if ";" not in code:
+        return False
+    last = ""
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(io.StringIO(code).readline):
+            last = token.string if token.string.strip() and token.type != tokenize.COMMENT else last
+    return last == ";"
+
+
+class _LastExpression(DisplayHook):
+    """Shows a value and keeps no history of it, which would hold arrays on the devices."""
+
+    def __call__(self, value: Any = None) -> None:
+        code, intercept = self.shell.cell
+        if value is not None and not _is_silenced(code) and not intercept(value):
+            data, metadata = self.compute_format_data(value)
+            if data:
+                self.shell.display_pub.publish(data, metadata)
+
+
+class _Compiler(CachingCompiler):
+    next_name: str | None = None
+
+    def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+        name, self.next_name = self.next_name, None
+        return name or super().get_code_name(raw_code, transformed_code, number)
+
+
+class HostShell(InteractiveShell):
+    send: Callable[..., None]
+    before_statement: Callable[[tuple[str, ...]], None]
+    cell: tuple[str, Callable[[Any], bool]] = "", lambda value: False
+    # An error that a magic such as %run or %%capture caught, and only showed. It must fail the cell.
+    _swallowed: BaseException | None = None
+
+    def system(self, command: str) -> None:
+        """IPython's own either forks, which JAX's threads don't survive, or swallows interrupts."""
+        process = subprocess.Popen(self.var_expand(command, depth=1), shell=True, executable=shutil.which("bash"))
+        try:
+            self.user_ns["_exit_code"] = process.wait()
+        except KeyboardInterrupt:
+            with contextlib.suppress(psutil.Error):
+                for started in (*psutil.Process(process.pid).children(recursive=True), process):
+                    started.kill()
+                process.wait()
+            raise
+
+    def run(self, code: str, filename: str, intercept: Callable[[Any], bool] = lambda value: False) -> None:
+        """Runs a cell, and raises what it raised. `intercept` may take over showing its last expression."""
+        for name in re.findall(r"%(tpu_\w+)", code):
+            self.register_magic_function(_notebook_only, magic_name=name)
+        outer, self.cell, self.compile.next_name = self.cell, (code, intercept), filename
+        try:
+            result = self.run_cell(code)
+        finally:
+            self.cell, self.last_execution_result, self._swallowed = outer, None, None
+        if (error := result.error_before_exec) is not None:
+            raise error.with_traceback(None)
+        if result.error_in_exec is not None:
+            raise result.error_in_exec
+
+    async def run_code(self, code: CodeType, result: Any = None, *, async_: bool = False) -> bool:
+        if code.co_name.startswith("<cell line"):  # older IPython
+            code = code.replace(co_name="<module>")
+        try:
+            self.before_statement(code.co_names)
+            value = eval(code, self.user_global_ns, self.user_ns)
+            if async_:
+                await value
+            if self._swallowed is not None:
+                raise self._swallowed
+        except BaseException as error:
+            if result is None:
+                raise
+            result.error_in_exec = self._swallowed = error
+            return True
+        return False
+
+    def complete_code(self, code: str, cursor: int) -> tuple[int, list[str]]:
+        with provisionalcompleter():
+            found = list(rectify_completions(code, self.Completer.completions(code, cursor)))
+        return (found[0].start if found else cursor), [completion.text for completion in found[:500]]
+
+    def showtraceback(self, *args: Any, **kwargs: Any) -> None:
+        """The notebook shows a cell's error, once for all hosts. Others, as in a repr, show here."""
+        if any(frame.function in ("catch_format_error", "trigger") for frame in inspect.stack(0)[1:3]):
+            sys.excepthook(*sys.exc_info())
+        else:
+            self._swallowed = args[0][1] if args and args[0] else sys.exception()
+
+    def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
+        self._swallowed = sys.exception()
+
+    showindentationerror = showsyntaxerror
+
+    def _tee(self, channel: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # IPython would keep all printed text in memory
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        pass
+
+    def ask_exit(self) -> NoReturn:
+        raise SystemExit
+
+
+def _run_async(coroutine: Coroutine[Any, Any, Any], runner: asyncio.Runner = asyncio.Runner()) -> Any:  # noqa: B008
+    loop = runner.get_loop()
+    task = loop.create_task(coroutine)
+    try:
+        return loop.run_until_complete(task)
+    except KeyboardInterrupt as interrupt:
+        task.cancel()  # or the cell would go on during the next one that awaits
+        result = loop.run_until_complete(task)
+        result.error_in_exec = interrupt
+        return result
+
+
+def _notebook_only(line: str) -> NoReturn:
+    raise TpunbError("The %tpu_ magics work in the notebook, not on the hosts. Move this one to a cell without %%tpu.")
+
+
+def _no_keyboard(*args: Any, **kwargs: Any) -> NoReturn:
+    raise EOFError("A host has no keyboard. Ask for the value in a local cell, and send it with %tpu_push.")
+
+
+def _skip_breakpoint(*args: Any, **kwargs: Any) -> None:
+    print("breakpoint() is skipped on hosts. Raise an exception there, then run %tpu_debug.", file=sys.stderr)
+
+
+class _TextBars(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Gives `tqdm.notebook` the text bar, as its widget can't reach the front end from here."""
+
+    def find_spec(self, name: str, *args: Any) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.ModuleSpec(name, self) if name == "tqdm.notebook" else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        text = importlib.import_module("tqdm.std")
+        vars(module).update(tqdm=text.tqdm, tqdm_notebook=text.tqdm, trange=text.trange, tnrange=text.trange)
+
+
+def create_shell(send: Callable[..., None]) -> HostShell:
+    os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.IPCompleter.use_jedi = False
+    config.InteractiveShell.cache_size = 0
+    shell = HostShell.instance(
+        config=config,
+        display_pub_class=_Publisher,
+        displayhook_class=_LastExpression,
+        compiler_class=_Compiler,
+    )
+    shell.send, shell.loop_runner = send, _run_async
+    shell.set_hook("show_in_pager", page.as_hook(page.display_page), 90)
+    builtins.input = getpass.getpass = _no_keyboard
+    sys.breakpointhook = _skip_breakpoint
+    sys.meta_path.insert(0, _TextBars())
+    return shell

@@ -1,0 +1,1 @@
+"""Encrypted sockets that carry typed messages and large values between tpunb's processes."""

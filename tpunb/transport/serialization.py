@@ -1,0 +1,178 @@
+"""Users' values, pickled with their large buffers kept apart so that nothing copies them."""
+
+from __future__ import annotations
+
+import functools
+import io
+import linecache
+import pickle
+import sys
+import types
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from tpunb.model.errors import TpunbError
+
+INLINE_BYTES = 256 * 1024
+_ANONYMOUS = "<dynamic-code>"
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()  # that were defined here, and have been sent
+_received_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+@dataclass
+class Parcel:
+    body: bytes
+    buffers: list[Any]
+    sources: dict[str, list[str]]  # of the cells that its functions were written in, for tracebacks
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.body) + sum(memoryview(buffer).nbytes for buffer in self.buffers)
+
+    def copy(self) -> Parcel:
+        return Parcel(self.body, [bytearray(buffer) for buffer in self.buffers], self.sources)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Stands for a parcel too large for a message, which waits in a worker's depot."""
+
+    key: str
+
+
+class _MainGlobals(dict[str, Any]):
+    """A shipped function's globals: those it brought along, then the receiver's own variables."""
+
+    def __missing__(self, name: str) -> Any:
+        return vars(sys.modules["__main__"])[name]
+
+
+def _named(code: types.CodeType, filename: str) -> types.CodeType:
+    """cloudpickle drops the file's name, which tracebacks and the guard need."""
+    return code.replace(co_filename=filename)
+
+
+def _fill_class(fill: Callable[[type, Any], Any], cls: type, state: Any) -> None:
+    """A class that comes home keeps its methods. The copies would have copies of their globals."""
+    if cls not in _own_classes:
+        _received_classes.add(cls)
+        fill(cls, state)
+
+
+def share_classes(namespace: Mapping[str, Any], request_id: str, seen: Counter[str]) -> None:
+    """Gives the classes that a request has defined the ids that their twins get on the other hosts.
+
+    cloudpickle's own ids are random, so an instance from another host would arrive as one of a copy of its class.
+    """
+    for cls in [value for value in list(namespace.values()) if issubclass(type(value), type)]:
+        is_a_cells = getattr(cls, "__module__", None) == "__main__" and isinstance(cls, Hashable)
+        if is_a_cells and cls not in _own_classes and cls not in _received_classes:
+            seen[name := cls.__qualname__] += 1
+            _own_classes.add(cls)
+            cloudpickle.cloudpickle._lookup_class_or_track(f"{request_id}/{name}/{seen[name]}", cls)
+            share_classes(vars(cls), request_id, seen)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, buffers: list[Any], reduce: Callable[[Any], Any] | None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
+        self.sources: dict[str, list[str]] = {}
+        self._reduce = reduce
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType):
+            if value.__globals__.get("__name__") == "__main__":
+                self.globals_ref.setdefault(id(value.__globals__), _MainGlobals())
+            entry: Any = linecache.cache.get(value.__code__.co_filename, ())
+            is_old_cell = value.__code__.co_filename in getattr(linecache, "_ipython_cache", ())  # IPython 7's
+            if len(entry) == 4 and (entry[1] is None or is_old_cell):
+                self.sources[value.__code__.co_filename] = entry[2]
+        elif isinstance(value, types.CodeType) and value.co_filename != _ANONYMOUS:
+            return _named, (value.replace(co_filename=_ANONYMOUS), value.co_filename)
+        if self._reduce and (reduced := self._reduce(value)) is not None:
+            return reduced
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            if value not in _received_classes:
+                _own_classes.add(value)
+            return *reduced[:5], functools.partial(_fill_class, reduced[5])
+        return reduced
+
+
+def remember_source(filename: str, lines: list[str]) -> None:
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+
+
+def pack(value: Any, name: str, reduce: Callable[[Any], Any] | None = None) -> Parcel:
+    """Pickles `value`, which errors call `name`. `reduce` may give any object's `__reduce__` value."""
+    try:
+        return _pack(value, reduce)
+    except TpunbError:
+        raise
+    except Exception as error:
+        path, culprit = _blame(value, reduce)
+        raise TpunbError(
+            f"Can't send {name}{path}, a {type(culprit).__name__}: {error}. "
+            "Leave it out, or create it where it is needed."
+        ) from None
+
+
+def _pack(value: Any, reduce: Callable[[Any], Any] | None) -> Parcel:
+    file = io.BytesIO()
+    buffers: list[Any] = []
+    pickler = _Pickler(file, buffers, reduce)
+    pickler.dump(value)
+    return Parcel(file.getvalue(), buffers, pickler.sources)
+
+
+def _blame(value: Any, reduce: Callable[[Any], Any] | None) -> tuple[str, Any]:
+    path, seen = "", {id(value)}
+    while len(seen) < 20:
+        for step, child in children(value):
+            try:
+                if id(child) not in seen:
+                    _pack(child, reduce)
+            except Exception:
+                path, value = path + step, child
+                seen.add(id(child))
+                break
+        else:
+            break
+    return path, value
+
+
+def children(value: Any) -> Iterator[tuple[str, Any]]:
+    """The values directly inside `value`, each with the code that selects it."""
+    if isinstance(value, dict):
+        yield from ((f"[{key!r}]", child) for key, child in list(value.items()))
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", child) for index, child in enumerate(value))
+    elif not isinstance(value, type | types.ModuleType) and hasattr(type(value), "__dict__"):
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict):
+            yield from ((f".{key}", child) for key, child in list(attributes.items()))
+
+
+def unpack(parcel: Parcel, name: str) -> Any:
+    for filename, lines in parcel.sources.items():
+        if filename not in linecache.cache:
+            remember_source(filename, lines)
+    try:
+        return pickle.loads(parcel.body, buffers=parcel.buffers)
+    except ModuleNotFoundError as error:
+        raise TpunbError(
+            f"Can't receive {name}: it needs the module {error.name!r}, which the receiving side lacks. "
+            "Install it there, or send plain data."
+        ) from None
+    except TpunbError:
+        raise
+    except Exception as error:
+        raise TpunbError(
+            f"Can't receive {name}: rebuilding it raised {type(error).__name__}: {error}. "
+            "Send plain data, such as the arrays that it holds."
+        ) from error

@@ -1,0 +1,1 @@
+"""Views of meshes, shardings, values and memory."""

@@ -1,0 +1,1 @@
+"""Views of compiled programs: their collectives, their timings and their plans."""

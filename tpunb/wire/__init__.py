@@ -1,1 +1,0 @@
-"""Authenticated sockets between the notebook, the controller and the hosts."""
