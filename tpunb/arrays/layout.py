@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
 from dataclasses import dataclass
@@ -12,7 +13,25 @@ from tpunb.model.errors import TpunbError
 Index = tuple[slice, ...]
 Spec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
 STAND_IN_AXIS = "(hosts)"  # where a simulated host computes all of what a real one would share
-_KINDS = {"single": "one device", "per-host": "one in each process", "cpu": "on the CPU", "unplaced": "no sharding"}
+
+
+class LayoutKind(enum.StrEnum):
+    """How an array's place on the devices is described."""
+
+    NAMED = "named"  # by a mesh and a partition spec
+    SINGLE = "single"  # it is on one device
+    COMPILER = "compiler"  # by a sharding that the compiler chose, which has no axis names
+    PER_HOST = "per-host"  # each host has an array of its own
+    CPU = "cpu"  # it is in the host's memory
+    UNPLACED = "unplaced"  # it is abstract, and has no sharding
+
+
+_KIND_NAMES = {
+    LayoutKind.SINGLE: "one device",
+    LayoutKind.PER_HOST: "one in each process",
+    LayoutKind.CPU: "on the CPU",
+    LayoutKind.UNPLACED: "no sharding",
+}
 
 
 @dataclass(frozen=True)
@@ -72,7 +91,7 @@ class Layout:
     shape: tuple[int, ...]
     dtype: str
     bits: int
-    kind: str  # "named", "single", "compiler", "per-host" (one array a host), "cpu" or "unplaced"
+    kind: LayoutKind
     mesh: MeshInfo | None = None
     spec: Spec = ()
     placed: tuple[tuple[int, Index], ...] = ()
@@ -157,9 +176,9 @@ class Layout:
         if self.mesh:
             parts = [f"({', '.join(axes)})" if len(axes) > 1 else "".join(axes) or "None" for axes in self.spec]
             return f"P({', '.join(parts)})" if any(self.spec) else "replicated"
-        if self.kind == "compiler":
+        if self.kind == LayoutKind.COMPILER:
             return f"split {'×'.join(map(str, self.ways))}" if math.prod(self.ways) > 1 else "replicated"
-        return _KINDS[self.kind]
+        return _KIND_NAMES[self.kind]
 
 
 def bounds(index: Index, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tpunb.arrays.layout import STAND_IN_AXIS, Layout
+from tpunb.arrays.layout import STAND_IN_AXIS, Layout, LayoutKind
 from tpunb.model.errors import TpunbError
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import format_ranges, name_ranks
@@ -38,7 +38,9 @@ def combine(by_rank: Mapping[int, Leaves], name: str) -> Leaves:
         others = [leaves[position][1] for leaves in by_rank.values()]
         if any(other.device_ids != layout.device_ids for other in others):
             placed = {device: index for other in others for device, index in other.indices().items()}
-            layout = dataclasses.replace(layout, kind="per-host", mesh=None, spec=(), placed=tuple(placed.items()))
+            layout = dataclasses.replace(
+                layout, kind=LayoutKind.PER_HOST, mesh=None, spec=(), placed=tuple(placed.items())
+            )
         combined.append((path, dataclasses.replace(layout, deleted=any(other.deleted for other in others))))
     return combined
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tpunb.arrays.layout import Index, Layout, bounds
+from tpunb.arrays.layout import Index, Layout, LayoutKind, bounds
 from tpunb.arrays.summaries import Patch, Stats
 from tpunb.planning.records import Block
 
@@ -96,7 +96,7 @@ def thumbnail(values: np.ndarray, side: int = 16) -> Block:
     if values.size <= side * side:
         return Block(values.shape, values.copy(), True)
     grid = values.reshape(-1, values.shape[-1])
-    layout = Layout(grid.shape, "", 0, "single")
+    layout = Layout(grid.shape, "", 0, LayoutKind.SINGLE)
     whole = patch(layout, (slice(None),) * 2, grid, side)
     return Block(values.shape, heat_map(layout, filter(None, [whole]), side)[0], False)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tpunb.arrays import trees
 from tpunb.arrays.assembly import Export
-from tpunb.arrays.layout import Layout
+from tpunb.arrays.layout import Layout, LayoutKind
 from tpunb.arrays.values import plan_selection
 from tpunb.client.session import transfer
 from tpunb.client.session.session import Posted, Session, new_id
@@ -156,7 +156,7 @@ class Ref(Held):
                 "Take less at a time, or all of it with .get(max_bytes=...)."
             )
         result = np.empty(shape, self.dtype)
-        ranks = (self._ranks or (0,))[:1] if self.spec.kind == "per-host" else self._ranks
+        ranks = (self._ranks or (0,))[:1] if self.spec.kind == LayoutKind.PER_HOST else self._ranks
         shares = self._session.request("select", ranks, key=self._key, name=f"`{self._name}`", wanted=wanted)
         for rank, share in shares.items():
             for _, index, piece in Export.from_parcel(self._session.download(rank, share)).pieces:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tpunb.arrays import values
-from tpunb.arrays.layout import Layout
+from tpunb.arrays.layout import Layout, LayoutKind
 from tpunb.arrays.shards import (
     READY_SECONDS,
     array_leaves,
@@ -61,7 +61,7 @@ def _inspect(worker: Worker, request: Request, expr: str) -> Parcel | Claim:
     layouts, shards = [], []
     for (path, leaf), array in zip(leaves, arrays):
         layouts.append((path, layout := data_layout(worker, leaf, array)))
-        if layout.kind == "cpu":
+        if layout.kind == LayoutKind.CPU:
             raise TpunbError(f"`{expr}`{path} is on the CPU, not on the chips. Fetch it with %tpu_pull.")
         shards.append([_shard_values(layout, shard, resolution) for shard in array.shards()])
     return send(worker, pack((layouts, shards, resolution), expr))

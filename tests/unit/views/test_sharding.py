@@ -7,7 +7,7 @@ from hypothesis import given, settings
 
 from tests.support.strategies import sharded
 from tests.support.topologies import slice_info
-from tpunb.arrays.layout import Layout, MeshInfo
+from tpunb.arrays.layout import Layout, LayoutKind, MeshInfo
 from tpunb.backends.jax.arrays import layout as layout_of
 from tpunb.views.arrays.mesh import MeshView
 from tpunb.views.arrays.sharding import ShardingView, TreeShardingView
@@ -24,7 +24,7 @@ def test_pictures_fit_the_page(name):
     info = slice_info(name)
     count = len(info.devices)
     mesh = MeshInfo(("data", "model"), (max(1, count // 4), min(4, count)), tuple(range(count)))
-    layout = Layout((4096, 4096), "float32", 32, "named", mesh, (("data",), ("model",)))
+    layout = Layout((4096, 4096), "float32", 32, LayoutKind.NAMED, mesh, (("data",), ("model",)))
     for view in (MeshView(info, mesh), ShardingView(info, "w", layout)):
         assert int(re.search(r'<img .*? width="(\d+)"', view.html())[1]) <= 940
         assert len(repr(view)) < 5000 and "simulated" in repr(view)
@@ -32,7 +32,7 @@ def test_pictures_fit_the_page(name):
 
 def test_markup_in_names_stays_text():
     evil, info = "<script>$x$</script>", slice_info("v6e-4")
-    layout = Layout((4,), "float32", 32, "named", MeshInfo((evil,), (4,), (0, 1, 2, 3)), ((evil,),))
+    layout = Layout((4,), "float32", 32, LayoutKind.NAMED, MeshInfo((evil,), (4,), (0, 1, 2, 3)), ((evil,),))
     for view in (
         TreeShardingView(info, evil, [(evil, layout)]),
         ShardingView(info, evil, layout),

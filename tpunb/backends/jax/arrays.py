@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from tpunb.arrays.layout import Index, Layout, MeshInfo, Spec
+from tpunb.arrays.layout import Index, Layout, LayoutKind, MeshInfo, Spec
 from tpunb.backends.jax import private
 from tpunb.backends.protocol import LocalShard
 
@@ -147,10 +147,10 @@ def layout(leaf: Any) -> Layout:
     )
     sharding = leaf.sharding
     if sharding is None:
-        return describe("unplaced")
+        return describe(LayoutKind.UNPLACED)
     if not abstract and next(iter(sharding.device_set)).platform != jax.default_backend():
-        return describe("cpu")  # its devices' ids are not those of chips
+        return describe(LayoutKind.CPU)  # its devices' ids are not those of chips
     if isinstance(sharding, NamedSharding):
-        return describe("named", mesh_info(sharding.mesh), spec_of(sharding, len(shape))[: len(shape)])
+        return describe(LayoutKind.NAMED, mesh_info(sharding.mesh), spec_of(sharding, len(shape))[: len(shape)])
     placed = tuple((device.id, index) for device, index in sharding.devices_indices_map(shape).items())
-    return describe("single" if len(placed) == 1 else "compiler", placed=placed)
+    return describe(LayoutKind.SINGLE if len(placed) == 1 else LayoutKind.COMPILER, placed=placed)

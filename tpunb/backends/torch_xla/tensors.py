@@ -17,7 +17,7 @@ import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from tpunb.arrays.layout import STAND_IN_AXIS, Index, Layout, MeshInfo, Spec, bounds
+from tpunb.arrays.layout import STAND_IN_AXIS, Index, Layout, LayoutKind, MeshInfo, Spec, bounds
 from tpunb.backends.protocol import LocalShard
 from tpunb.backends.torch_xla.world import world
 from tpunb.planning.hlo.groups import device_order
@@ -149,11 +149,11 @@ def layout(leaf: Any) -> Layout:
     shape, dtype, bits = tuple(tensor.shape), numpy_dtype(tensor).name, 8 * tensor.element_size()
     if not world.per_chip:
         mesh, spec = _read_sharding(torch_xla._XLAC._get_xla_sharding_spec(tensor), len(shape), default_mesh())
-        return Layout(shape, dtype, bits, "named", across_copies(mesh), spec)
+        return Layout(shape, dtype, bits, LayoutKind.NAMED, across_copies(mesh), spec)
     if hasattr(tensor, "_is_sharded"):
         spec = (("fsdp",), *[()] * (len(shape) - 1))
-        return Layout((shape[0] * world.count, *shape[1:]), dtype, bits, "named", default_mesh(), spec)
-    return Layout(shape, dtype, bits, "single", placed=((world.local_ids[0], (slice(None),) * len(shape)),))
+        return Layout((shape[0] * world.count, *shape[1:]), dtype, bits, LayoutKind.NAMED, default_mesh(), spec)
+    return Layout(shape, dtype, bits, LayoutKind.SINGLE, placed=((world.local_ids[0], (slice(None),) * len(shape)),))
 
 
 class XlaTensor:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpunb.arrays import values
-from tpunb.arrays.layout import Index, Layout, bounds, format_index
+from tpunb.arrays.layout import Index, Layout, LayoutKind, bounds, format_index
 from tpunb.arrays.summaries import ArrayPreview, ShardValues, Stats
 from tpunb.arrays.trees import short_path
 from tpunb.model.grouping import group_by_value
@@ -58,7 +58,7 @@ class InspectionView(ExplorableView):
         self.devices = {shard.device: shard.stats for shard in self._shards}
         self.stats = sum((shard.stats for shard in shards if shard.patch), Stats())
         copies: dict[tuple, list[ShardValues]] = {}
-        for shard in shards if layout.kind != "per-host" else ():
+        for shard in shards if layout.kind != LayoutKind.PER_HOST else ():
             copies.setdefault(bounds(shard.index, layout.shape), []).append(shard)
         self.disagreements = [
             Disagreement(held[0].index, sorted(groups.values(), key=len, reverse=True))
@@ -91,7 +91,7 @@ class InspectionView(ExplorableView):
 
     def _overall(self) -> str:
         notes = [" Complex values count by magnitude."] if self.layout.dtype.startswith("complex") else []
-        notes += [" Over every host's own array."] if self.layout.kind == "per-host" else []
+        notes += [" Over every host's own array."] if self.layout.kind == LayoutKind.PER_HOST else []
         notes += [" All replicas agree."] if self.layout.replicas > 1 and not notes and not self.disagreements else []
         return f"{_sentence(self.stats)}.{''.join(notes)}"
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from tpunb.arrays import trees
-from tpunb.arrays.layout import Layout, Shard, bounds, format_index
+from tpunb.arrays.layout import Layout, LayoutKind, Shard, bounds, format_index
 from tpunb.model.hosts import SliceInfo, name_hosts
 from tpunb.model.units import count_of, format_bytes
 from tpunb.views.arrays.mesh import NOTHING, PAGE_WIDTH, axis_options, describe_choice, device_options, group_along
@@ -61,14 +61,14 @@ class ShardingView(ExplorableView):
         layout = self.layout
         if layout.deleted:
             return ["It has been deleted, probably by donation, and holds no memory."]
-        if layout.kind == "cpu":
+        if layout.kind == LayoutKind.CPU:
             return [f"{format_bytes(layout.nbytes)} in all, in the hosts' memory and not on the chips."]
-        if layout.kind == "unplaced":
+        if layout.kind == LayoutKind.UNPLACED:
             return [f"{format_bytes(layout.nbytes)} in all. It is abstract, and has no sharding yet."]
         copies = "no copies" if layout.replicas == 1 else f"{layout.replicas} copies"
         if layout.replicated_over:
             copies = f"replicated over {', '.join(layout.replicated_over)} ({copies})"
-        elif layout.kind == "per-host":
+        elif layout.kind == LayoutKind.PER_HOST:
             copies = "each process has an array of its own"
         facts = [
             f"{format_bytes(layout.nbytes)} in all; {format_bytes(layout.shard_bytes)} on "
