@@ -37,7 +37,7 @@ _READ_LATER = (
 _BOOT = """\
 import sys
 sys.path.insert(0, sys.argv[1])
-from tpunb.cluster.fork_server import serve
+from tpunb.cluster.launch.fork_server import serve
 del sys.path[0]
 code = serve(int(sys.argv[2]))
 for name in [name for name in sys.modules if name.partition(".")[0] == "tpunb"]:
