@@ -1,13 +1,73 @@
 """What `tpunb up --ssh` installs."""
 
+import io
+import os
 import re
+import subprocess
+import sys
 import tomllib
+import zipfile
+
+import pytest
 
 from tests.support import REPOSITORY
 from tpunb.cluster.launch import ssh
+from tpunb.process.starting import archive
 
 
 def test_up_installs_every_dependency():
     needed = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
     script = ssh.install_script(None, [])
     assert all(re.search(rf" '?{re.match('[a-z]+', name)[0]}[\[= ]", script) for name in needed), script
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """`~/.tpunb` under a temporary home directory."""
+    (tmp_path / ".tpunb").mkdir()
+    return tmp_path / ".tpunb"
+
+
+def install(folder, source=None):
+    """Runs the real script. It is given a Python, so it installs no packages."""
+    command = ["sh", "-c", ssh.install_script(sys.executable, [])]
+    env = os.environ | {"HOME": str(folder.parent)}
+    return subprocess.run(command, input=source or archive()[1], env=env, capture_output=True, timeout=60)
+
+
+def assert_installed(folder):
+    digest, source = archive()
+    with zipfile.ZipFile(io.BytesIO(source)) as files:
+        for name in files.namelist():
+            assert (folder / f"src-{digest}" / name).read_bytes() == files.read(name)
+    assert {path.name for path in folder.iterdir()} == {"lock", f"src-{digest}", "tpunb"}
+    assert os.access(folder / "tpunb", os.X_OK)
+
+
+def test_an_install_repairs_what_an_interrupted_one_left(folder):
+    package = folder / f"src-{archive()[0]}" / "tpunb"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("# cut short")
+    (folder / "source.12345").write_bytes(b"PK")
+    (folder / "tpunb").write_text("#!/bin/s")
+    done = install(folder)
+    assert done.returncode == 0, done.stderr
+    assert_installed(folder)
+
+
+def test_a_rerun_is_safe_after_unzipping_fails_halfway(folder):
+    damaged = bytearray(archive()[1])
+    with zipfile.ZipFile(io.BytesIO(damaged)) as files:
+        damaged[files.infolist()[-1].header_offset] ^= 0xFF
+    assert install(folder, bytes(damaged)).returncode != 0
+    assert not [*folder.glob("src-*"), *folder.glob("source.*")]
+    assert install(folder).returncode == 0
+    assert_installed(folder)
+
+
+def test_a_rerun_keeps_a_complete_source_directory(folder):
+    assert install(folder).returncode == 0
+    witness = folder / f"src-{archive()[0]}" / "witness"
+    witness.touch()
+    assert install(folder).returncode == 0
+    assert witness.exists()

@@ -26,6 +26,7 @@ _REQUIRED = (
     "ray[client,data,train]",
     "jax",
     "cloudpickle",
+    "cryptography",
     "ipython",
     "ipywidgets",
     "matplotlib",
@@ -34,23 +35,36 @@ _REQUIRED = (
     "psutil",
 )
 _IF_INSTALLED = ("flax", "optax", "orbax-checkpoint", "gcsfs", "pandas", "pyarrow", "tqdm")
+# pip writes a package's INSTALLER file after it has unpacked the package. Removing the metadata of a package without
+# that file makes pip install it again. If the unfinished package is pip itself, the whole environment is made again.
 _ENVIRONMENT = """\
 python="$PWD/venv-{minor}/bin/python"
-if ! "$python" -m pip --version >/dev/null 2>&1 && ! python{minor} -m venv --clear venv-{minor}; then
+for info in venv-{minor}/lib/*/site-packages/*.dist-info; do test -f "$info/INSTALLER" || rm -rf "$info"; done
+if ! "$python" -m pip show pip >/dev/null 2>&1 && ! python{minor} -m venv --clear venv-{minor}; then
   python3 -m pip install --quiet --upgrade --target uv uv
   uv/bin/uv venv --quiet --clear --seed --python {version} venv-{minor}
 fi
 "$python" -m pip install --quiet --disable-pip-version-check {packages}"""
+# The script may be interrupted anywhere, so the source and the launcher get their final names only when complete.
+# Hosts may share a home directory, so files are written only while the lock is held.
 _INSTALL = """\
 set -e
 mkdir -p "$HOME/.tpunb" && cd "$HOME/.tpunb"
-cat >source.$$
 exec 9>lock && flock 9
+rm -rf source.* staging
+trap 'rm -rf source.zip staging' EXIT
+cat >source.zip
+mkdir staging
 {environment}
-test -d src-{digest} || "$python" -m zipfile -e source.$$ src-{digest}
-rm source.$$
-printf '#!/bin/sh\\nPYTHONPATH="%s" exec "%s" -P -m tpunb "$@"\\n' "$PWD/src-{digest}" "$python" >tpunb
-chmod +x tpunb
+if ! test -f src-{digest}/.complete; then
+  "$python" -m zipfile -e source.zip staging/src
+  touch staging/src/.complete
+  test ! -e src-{digest} || mv src-{digest} staging/incomplete
+  mv staging/src src-{digest}
+fi
+printf '#!/bin/sh\\nPYTHONPATH="%s" exec "%s" -P -m tpunb "$@"\\n' "$PWD/src-{digest}" "$python" >staging/tpunb
+chmod +x staging/tpunb
+mv -f staging/tpunb tpunb
 {libtpu}
 "$python" -c 'import sys, importlib.metadata as m; print("versions", *sys.version_info[:2], m.version("ray"))'
 echo "address $SSH_CONNECTION"
