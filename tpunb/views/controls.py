@@ -9,10 +9,11 @@ from typing import Any
 
 from tpunb.views.view import View
 
-Options = Sequence[tuple[str, Any]]
+Options = Sequence[tuple[str, Any]]  # the entries of a dropdown, as (label, value)
 
 
 def widgets_wanted() -> bool:
+    """Returns whether this code runs in a Jupyter kernel, and the user has not turned widgets off."""
     from IPython import get_ipython
 
     in_kernel = hasattr(getattr(get_ipython(), "display_pub", None), "session")
@@ -20,12 +21,13 @@ def widgets_wanted() -> bool:
 
 
 def widget_bundle(widget: Any) -> dict[str, Any]:
-    """With no text, so that nothing shows where widgets don't."""
+    """Returns the display data for a widget. The text is empty, so a front end without widgets shows nothing."""
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     return {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
 
 
 def show_controls(*controls: Any) -> None:
+    """Displays widgets side by side."""
     import ipywidgets
     from IPython.display import display
 
@@ -34,9 +36,10 @@ def show_controls(*controls: Any) -> None:
 
 
 class ExplorableView(View):
-    """Each key of `choices()` names an attribute that the view reads as it draws."""
+    """A view with dropdowns below it. Choosing a value sets an attribute of the view and redraws the view."""
 
     def choices(self) -> dict[str, Options]:
+        """Returns the options of each dropdown, by the name of the attribute that the dropdown sets."""
         raise NotImplementedError
 
     def _ipython_display_(self) -> None:

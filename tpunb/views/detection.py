@@ -1,4 +1,4 @@
-"""Which environment this is, and the slices in sight."""
+"""The view of which environment this process is in, and which slices it can see."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def slices_table(slices: list[FoundSlice]) -> Table:
     rows = (
         (
             s.name,
-            "simulated " * s.simulated + s.type.name,
+            f"simulated {s.type.name}" if s.simulated else s.type.name,
             s.type.topology_name,
             f"{len(s.nodes)} of {s.type.hosts}",
             s.state,
@@ -24,7 +24,19 @@ def slices_table(slices: list[FoundSlice]) -> Table:
 
 
 class DetectionView(View):
-    """It has the fields of a Placement, and `.slices`."""
+    """The environment that `tpunb.detect` found, and the slices that can be seen from it.
+
+    An attribute is None if detection could not tell its value.
+
+    Attributes:
+        method: The name of the environment, or None if no environment was found.
+        coordinator_address: The address of the coordinator. For the "ray" method, this is the cluster's address.
+        process_count: The number of processes in the job.
+        process_id: The index of this process in the job.
+        local_process_id: The index of this process among the processes on this machine.
+        rejected: For each other environment, the reason why it was not chosen.
+        slices: The slices that were found in the Ray cluster.
+    """
 
     def __init__(self, found: Placement, slices: list[FoundSlice], trouble: str | None) -> None:
         self.method, self.coordinator_address, self.rejected = found.method, found.coordinator_address, found.rejected
@@ -35,6 +47,7 @@ class DetectionView(View):
         return f"Environment: {self.method or 'none found'}"
 
     def _lines(self) -> list[str]:
+        """Returns the known facts about the environment, and a hint if no slice was found."""
         facts = {
             "Address" if self.method == "ray" else "Coordinator": self.coordinator_address,
             "Processes": self.process_count,
@@ -51,11 +64,16 @@ class DetectionView(View):
         return list(filter(None, lines))
 
     def _others(self) -> Table:
+        """Returns the table of rejected environments."""
         return Table(("Not", "Because"), ((code(name), reason) for name, reason in self.rejected.items()))
 
     def body_text(self) -> str:
-        tables = [slices_table(self.slices).text()] if self.slices else []
-        return "\n".join([*self._lines(), *filter(None, [self._trouble]), *tables, "", self._others().text()])
+        lines = self._lines()
+        if self._trouble:
+            lines.append(self._trouble)
+        if self.slices:
+            lines.append(slices_table(self.slices).text())
+        return "\n".join([*lines, "", self._others().text()])
 
     def body_html(self) -> Sequence[object]:
         return [

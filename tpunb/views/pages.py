@@ -1,4 +1,4 @@
-"""Merged output as labelled text and displays."""
+"""Turns the ranks' merged output into labelled text and displays."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from tpunb.output.merge import Item
 from tpunb.output.records import Display
 
 PAGE_LINES = 100
-Merged = Iterable[tuple[list[int], Item]]
+Merged = Iterable[tuple[list[int], Item]]  # each item of output, after the ranks that produced it
 
 
 def label(ranks: list[int], text: str, labelled: bool) -> str:
+    """Puts the names of `ranks` before `text`, and indents later lines to match. Does nothing unless `labelled`."""
     if not labelled:
         return text
     prefix = f"[{name_ranks(ranks)}] "
@@ -21,7 +22,10 @@ def label(ranks: list[int], text: str, labelled: bool) -> str:
 
 
 def pieces(merged: Merged, labelled: bool) -> Iterator[tuple[str, Any]]:
-    """("stdout", "stderr" or "value", text), or ("display", a Display)."""
+    """Yields the output in order, as (kind, content) pairs.
+
+    The content is text if the kind is "stdout", "stderr" or "value". It is a Display if the kind is "display".
+    """
     for ranks, item in merged:
         if item.display is None:
             yield item.stream, label(ranks, item.text, labelled)
@@ -34,7 +38,7 @@ def pieces(merged: Merged, labelled: bool) -> Iterator[tuple[str, Any]]:
 
 
 def pages(merged: Merged, labelled: bool) -> list[Display]:
-    """Displays of a bounded size, so that redrawing one costs the same however long the output is."""
+    """Splits the output into displays of a limited size, so that the cost of a redraw doesn't grow with the output."""
     result: list[Display | list[str]] = []
     for kind, piece in pieces(merged, labelled):
         if kind == "display":

@@ -1,4 +1,4 @@
-"""Where the hosts are."""
+"""The view of where each host is in its code."""
 
 from __future__ import annotations
 
@@ -11,15 +11,22 @@ from tpunb.views.view import MONO, View, element, line
 
 
 def _frames(places: tuple[Place, ...]) -> list[str]:
-    """The user's frames, and of the libraries' only the innermost."""
+    """Describes each of the user's frames. Of the frames in libraries, only the innermost frame is described."""
     shown = [str(place) for place in places if place.is_user]
-    if places and not (last := places[-1]).is_user:
-        shown.append(f"inside {last.function} ({'/'.join(last.file.split('/')[-2:])}, line {last.line})")
+    if places and not places[-1].is_user:
+        last = places[-1]
+        short_file = "/".join(last.file.split("/")[-2:])
+        shown.append(f"inside {last.function} ({short_file}, line {last.line})")
     return shown
 
 
 def _describe(stack: Stack) -> str:
-    lines = [*_frames(stack.main), *filter(None, [stack.state])] or ["idle"]
+    """Describes a worker's main thread, and each other thread that is in the user's code."""
+    lines = _frames(stack.main)
+    if stack.state:
+        lines.append(stack.state)
+    if not lines:
+        lines.append("idle")
     for name, places in stack.threads:
         if any(place.is_user for place in places):
             lines += [f"thread {name}:", *(f"  {frame}" for frame in _frames(places))]
@@ -27,7 +34,11 @@ def _describe(stack: Stack) -> str:
 
 
 class StacksView(View):
-    """`.groups` maps a description of each place to the hosts that are there."""
+    """Where each host is in its code. Hosts that are at the same place are shown together.
+
+    Attributes:
+        groups: A dict from the description of a stack to the ranks that have that stack.
+    """
 
     def __init__(self, info: SliceInfo, stacks: list[Stack]) -> None:
         self.info = info

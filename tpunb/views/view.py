@@ -1,6 +1,7 @@
-"""What every view has in common: plain text, and static HTML that survives saving and sanitising.
+"""The base class of views, and the helpers that build their text and HTML.
 
-Styles are inline and colours come from the notebook's theme, with fallbacks for other front ends.
+The HTML is static, so that it survives saving and sanitising. Styles are inline. Colours come from the notebook's
+theme, with fallbacks for other front ends.
 """
 
 from __future__ import annotations
@@ -28,16 +29,18 @@ def host_colour(host: int) -> str:
 class Markup(str):
     """HTML that is already safe. Any other text is escaped where it is used."""
 
-    plain = ""  # how it reads in a table of text
+    plain = ""  # the same content without tags, for tables of plain text
 
 
 def markup(source: str, plain: str = "") -> Markup:
+    """Marks `source` as safe HTML. `plain` is the text to show where HTML can't be used."""
     result = Markup(source)
     result.plain = plain
     return result
 
 
 def escape(text: object) -> str:
+    """Returns `text` as safe HTML. Markup is returned unchanged."""
     if isinstance(text, Markup):
         return text
     # Front ends also read dollar signs as TeX, unless they are in separate elements.
@@ -45,10 +48,12 @@ def escape(text: object) -> str:
 
 
 def plain(text: object) -> str:
+    """Returns `text` as plain text, even if it is Markup."""
     return text.plain if isinstance(text, Markup) else str(text)
 
 
 def element(tag: str, style: str, *children: object) -> Markup:
+    """Builds an HTML element with an inline style. Children that are not Markup are escaped."""
     opening = f'<{tag} style="{style}">' if style else f"<{tag}>"
     return markup(f"{opening}{''.join(map(escape, children))}</{tag}>", "".join(map(plain, children)))
 
@@ -75,11 +80,13 @@ def host_badge(host: int) -> Markup:
 
 
 def callout(*children: object, colour: str = "#e69f00") -> Markup:
+    """Builds a box with a coloured left edge, for warnings and advice."""
     style = f"border-left:4px solid {colour};background-color:rgba(128,128,128,.12);padding:5px 10px;margin:6px 0"
     return element("div", style, *children)
 
 
 def meter(fraction: float, colour: str, width: int = 120) -> Markup:
+    """Builds a horizontal bar, `width` pixels wide, with `fraction` of it filled."""
     size = "display:inline-block;height:9px;vertical-align:middle"
     filled = element(
         "span", f"display:block;height:9px;width:{min(1, fraction) * width:.0f}px;background-color:{colour}"
@@ -88,18 +95,22 @@ def meter(fraction: float, colour: str, width: int = 120) -> Markup:
 
 
 def fold(summary: object, *children: object, is_open: bool = False) -> Markup:
+    """Builds a section that opens and closes when the reader clicks on `summary`."""
     head = element("summary", "cursor:pointer;margin:3px 0", summary)
     return markup(f"<details{' open' if is_open else ''}>{head}{''.join(map(escape, children))}</details>")
 
 
 def picture(png: bytes, description: str) -> Markup:
-    width = int.from_bytes(png[16:20]) // 2  # drawn at twice the size, for sharp screens
+    """Embeds a PNG in an image element. `description` is its alternative text."""
+    # These bytes of a PNG hold its width. Pictures are drawn at twice their size, to be sharp on dense screens.
+    width = int.from_bytes(png[16:20]) // 2
     source = base64.b64encode(png).decode()
     alt = html.escape(description)
     return markup(f'<img src="data:image/png;base64,{source}" alt="{alt}" width="{width}" style="max-width:100%">')
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> Markup:
+    """Builds an HTML table. `numeric` lists the columns to align right."""
     right = set(numeric)
 
     def row(tag: str, cells: Sequence[object]) -> Markup:
@@ -108,26 +119,36 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric:
         return element("tr", "background-color:transparent", *cells)
 
     style = "border-collapse:collapse;margin:4px 0;font-size:13px;table-layout:auto;color:inherit"
-    return element("table", style, *([row("th", header)] if header else []), *(row("td", cells) for cells in rows))
+    heading = [row("th", header)] if header else []
+    body = [row("td", cells) for cells in rows]
+    return element("table", style, *heading, *body)
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> str:
-    table = [[plain(cell) for cell in cells] for cells in ([header] if header else []) + list(rows)]
+    """Builds a table of plain text. `numeric` lists the columns to align right. Empty columns are left out."""
+    all_rows = [header, *rows] if header else list(rows)
+    table = [[plain(cell) for cell in cells] for cells in all_rows]
     widths = [max(map(len, column)) for column in zip(*table)]
     right = set(numeric)
-    return "\n".join(
-        "  ".join(c.rjust(w) if i in right else c.ljust(w) for i, (c, w) in enumerate(zip(cells, widths)) if w).rstrip()
-        for cells in table
-    )
+    lines = []
+    for cells in table:
+        padded = [
+            cell.rjust(width) if column in right else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(cells, widths))
+            if width
+        ]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 class Table:
-    """Rows that a view shows both ways."""
+    """A table that a view can show as text or as HTML. `numeric` lists the columns to align right."""
 
     def __init__(self, header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> None:
         self.header, self.rows, self.numeric = header, list(rows), tuple(numeric)
 
     def _first(self, limit: int) -> list[Sequence[object]]:
+        """Returns the first `limit` rows. If there are more, a last row says how many were left out."""
         more = [f"… {len(self.rows) - limit:,} more"] + [""] * (len(self.header) - 1)
         return self.rows if len(self.rows) <= limit else [*self.rows[:limit], more]
 
@@ -139,28 +160,37 @@ class Table:
 
 
 class View:
-    """Subclasses give a title, and their body as text and as HTML."""
+    """A result that shows itself as HTML in a notebook, and as plain text elsewhere.
+
+    A subclass supplies `title`, `body_text` and `body_html`.
+    """
 
     info: SliceInfo | None = None
 
     def title(self) -> str:
+        """Returns the heading of the view."""
         raise NotImplementedError
 
     def body_text(self) -> str:
+        """Returns everything below the heading, as plain text."""
         raise NotImplementedError
 
     def body_html(self) -> Sequence[object]:
+        """Returns everything below the heading, as a sequence of Markup and of text that will be escaped."""
         raise NotImplementedError
 
     def where(self) -> tuple[str, bool]:
-        """The slice that it is about, and whether that is simulated."""
+        """Returns the name of the slice that the view describes, and whether that slice is simulated."""
         return (self.info.title, self.info.simulated) if self.info else ("", False)
 
     def text(self) -> str:
+        """Returns the whole view as plain text."""
         name, _ = self.where()
-        return f"{self.title()}{f'  [{name}]' if name else ''}\n{self.body_text()}".rstrip()
+        where = f"  [{name}]" if name else ""
+        return f"{self.title()}{where}\n{self.body_text()}".rstrip()
 
     def html(self) -> str:
+        """Returns the whole view as HTML."""
         name, simulated = self.where()
         where = badge(name, "#f5d76e") if simulated else muted(name)
         heading = element("div", "margin:2px 0 5px", element("b", "margin-right:10px", self.title()), where)
@@ -168,6 +198,7 @@ class View:
         return str.__str__(element("div", style, heading, *self.body_html()))
 
     def bundle(self) -> dict[str, Any]:
+        """Returns the text and the HTML by MIME type, as IPython's `display` takes them."""
         return {"text/plain": self.text(), "text/html": self.html()}
 
     def _repr_html_(self) -> str:

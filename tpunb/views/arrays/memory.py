@@ -1,4 +1,4 @@
-"""Memory on each device, and what holds it."""
+"""The view of how much memory each device uses, and which variables hold that memory."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _GROUPS_SHOWN = 16
 
 @dataclass(frozen=True)
 class DeviceMemory:
+    """One device's memory. `used` and `capacity` are in bytes."""
+
     device: int
     host: int
     used: int
@@ -22,7 +24,14 @@ class DeviceMemory:
 
 
 class MemoryView(View):
-    """`.devices` has each one's `.used` and `.capacity`, and `.variables` maps names to bytes by device."""
+    """How much memory each device uses, and which variables hold that memory.
+
+    Attributes:
+        devices: A record per device, with `.device`, `.host`, `.used` and `.capacity`. Sizes are in bytes.
+        variables: For each variable's name, a dict from device id to bytes. The largest variable comes first.
+        measured: Whether the figures come from the runtime. If not, `used` is the size of the live arrays, and
+            `capacity` is the published figure for the TPU generation.
+    """
 
     info: SliceInfo
 
@@ -31,10 +40,11 @@ class MemoryView(View):
         self.measured = all(report.capacity for report in reports.values())
         generation = info.type.generation
         nominal = generation.hbm_bytes // generation.devices_per_chip
-        self.devices = [
-            DeviceMemory(d.id, d.host, reports[d.rank].used.get(d.id, 0), reports[d.rank].capacity.get(d.id, nominal))
-            for d in info.devices
-        ]
+        self.devices: list[DeviceMemory] = []
+        for device in info.devices:
+            report = reports[device.rank]
+            used, capacity = report.used.get(device.id, 0), report.capacity.get(device.id, nominal)
+            self.devices.append(DeviceMemory(device.id, device.host, used, capacity))
         variables: dict[str, dict[int, int]] = {}
         for report in reports.values():
             for name, sizes in report.holders.items():
@@ -45,20 +55,26 @@ class MemoryView(View):
         return "Device memory"
 
     def _source(self) -> str:
+        """Says where the figures come from."""
         if self.measured:
             return "Use and capacity are the runtime's own figures."
         return f"Use is the size of live arrays. Capacity is the published figure for {self.info.type.generation.name}."
 
     def _devices(self) -> Table:
-        few = len(self.info.hosts) <= 8
+        """Returns a table in which devices with the same use and capacity share a row."""
+        by_host = len(self.info.hosts) <= 8  # with few hosts, there is room to give each host its own rows
+        ordered = self.devices if by_host else sorted(self.devices, key=lambda device: -device.used)
         groups: dict[tuple, list[DeviceMemory]] = {}
-        for device in self.devices if few else sorted(self.devices, key=lambda device: -device.used):
-            groups.setdefault((few and device.host, format_bytes(device.used), device.capacity), []).append(device)
+        for device in ordered:
+            key = (device.host if by_host else None, format_bytes(device.used), device.capacity)
+            groups.setdefault(key, []).append(device)
         rows = []
-        for first, *others in groups.values():
-            hosts, share = {device.host for device in (first, *others)}, first.used / first.capacity
+        for group in groups.values():
+            first = group[0]
+            hosts = {device.host for device in group}
+            ids = [device.device for device in group]
+            share = first.used / first.capacity
             colour = host_colour(first.host) if len(hosts) == 1 else "#c5cad1"
-            ids = [device.device for device in (first, *others)]
             rows.append(
                 (
                     badge(name_hosts(hosts) if len(name_hosts(hosts)) < 40 else f"{len(hosts)} hosts", colour),
@@ -86,8 +102,10 @@ class MemoryView(View):
         return Table(("Held by", "A device", "Devices", "In all", ""), rows, numeric=(1, 2, 3))
 
     def body_text(self) -> str:
-        tables = [self._devices().text(_GROUPS_SHOWN), *([self._variables().text(20)] if self.variables else [])]
-        return "\n\n".join([self._source(), *tables])
+        blocks = [self._source(), self._devices().text(_GROUPS_SHOWN)]
+        if self.variables:
+            blocks.append(self._variables().text(20))
+        return "\n\n".join(blocks)
 
     def body_html(self) -> Sequence[object]:
         variables = self._variables().html(20) if self.variables else line("No arrays are on the devices.")

@@ -1,4 +1,4 @@
-"""The chips, and a logical mesh laid over them."""
+"""The view of a slice's chips, and of how a logical mesh lies on them."""
 
 from __future__ import annotations
 
@@ -12,33 +12,51 @@ from tpunb.views.controls import ExplorableView, Options
 from tpunb.views.view import Table, code, line, muted, picture, text_table
 
 PAGE_WIDTH = 900
-NOTHING = ""  # a dropdown can't hold None
+NOTHING = ""  # means that nothing is chosen, because a dropdown can't hold None
 
 
 def device_options(info: SliceInfo, among: Iterable[int]) -> Options:
+    """Returns the options of a dropdown that chooses one of the devices in `among`."""
     chosen = set(among)
     return [("none", NOTHING), *((f"{d.id} (host {d.host})", d.id) for d in info.devices if d.id in chosen)]
 
 
 def axis_options(mesh: MeshInfo | None) -> Options:
+    """Returns the options of a dropdown that chooses an axis of `mesh`."""
     return [("none", NOTHING), *((name, name) for name in (mesh.axis_names if mesh else ()))]
 
 
 def group_along(mesh: MeshInfo | None, axis: str, device: int | str) -> list[int]:
-    """The devices that a choice of axis and device picks out."""
+    """Returns the devices to highlight for the chosen axis and device.
+
+    With an axis, this is the group along that axis that contains `device`, or else the first group. Without an axis, it
+    is only the chosen device, if there is one.
+    """
     if mesh and axis in mesh.axis_names and (groups := mesh.groups((axis,))):
         return next((group for group in groups if device in group), groups[0])
     return [device] if isinstance(device, int) else []
 
 
 def _neighbours(axis: Axis) -> str:
+    """Says how far apart on the chips the neighbours along a mesh axis are."""
     if axis.crosses_slices:
         return "across slices"
-    return "none" if axis.size == 1 else f"up to {axis.hops} links apart" if axis.hops > 1 else "adjacent"
+    if axis.size == 1:
+        return "none"
+    return f"up to {axis.hops} links apart" if axis.hops > 1 else "adjacent"
 
 
 class MeshView(ExplorableView):
-    """`.devices` has each device's `.coords`, `.core` and `.host`; `.axes` says how each mesh axis lies."""
+    """The chips, hosts and links of a slice, and how a mesh lies on them.
+
+    Attributes:
+        devices: The slice's devices. Each has `.id`, `.host`, `.coords` (of its chip) and `.core`.
+        axes: How each axis of the mesh lies on the chips. Each has `.name`, `.size`, `.hosts`, `.hops`,
+            `.crosses_hosts` and `.crosses_slices`. The list is empty if there is no mesh.
+        mesh: The mesh, or None if only the chips are shown.
+        axis: The axis chosen in the dropdown, or "" for none.
+        device: The id of the device chosen in the dropdown, or "" for none.
+    """
 
     info: SliceInfo
 
@@ -55,17 +73,18 @@ class MeshView(ExplorableView):
         return f"Mesh({self.mesh})" if self.mesh else f"Chips of {self.info.name}"
 
     def _hardware(self) -> str:
+        """Describes the slice's chips, hosts and links in one sentence."""
         kind = self.info.type
         rings = [name for name, ring in zip("xyz", kind.wraparound or ()) if ring]
         wrap = f"wraps around in {', '.join(rings)}" if rings else "no wraparound"
-        two = ", two devices a chip" if kind.generation.devices_per_chip == 2 else ""
-        each = f"{self.info.slice_count} slices, joined by the data-centre network, each of " * (
-            self.info.slice_count > 1
-        )
-        return (
-            f"{each}{count_of(kind.chips, 'chip')} in {kind.topology_name} on {count_of(kind.hosts, 'host')}{two}; "
-            f"{'wraparound unknown' if kind.wraparound is None else wrap}."
-        )
+        if kind.wraparound is None:
+            wrap = "wraparound unknown"
+        text = f"{count_of(kind.chips, 'chip')} in {kind.topology_name} on {count_of(kind.hosts, 'host')}"
+        if kind.generation.devices_per_chip == 2:
+            text += ", two devices a chip"
+        if self.info.slice_count > 1:
+            text = f"{self.info.slice_count} slices, joined by the data-centre network, each of {text}"
+        return f"{text}; {wrap}."
 
     def _axes(self) -> Table:
         rows = (
@@ -79,32 +98,48 @@ class MeshView(ExplorableView):
         )
         return Table(("Axis", "Size", "Hosts", "Neighbours"), rows, numeric=[1])
 
+    def _text_grids(self) -> list[str]:
+        """Returns a grid of devices, as text, for each z layer of each slice."""
+        layers: dict[tuple[int, int], dict[int, dict[int, str]]] = {}  # labels by (slice, z), then by y, then by x
+        for device in self.devices:
+            x, y, z = device.coords
+            row = layers.setdefault((device.slice, z), {}).setdefault(y, {})
+            row[x] = f"{row[x]},{device.id}" if x in row else f"h{device.host}:{device.id}"
+        grids = []
+        for (number, z), rows in sorted(layers.items()):
+            heading = "host:device by x (across) and y (down)"
+            if self.info.slice_count > 1:
+                heading += f", slice {number}"
+            if self._has_z_layers():
+                heading += f", z = {z}"
+            cells = [[row[x] for x in sorted(row)] for _, row in sorted(rows.items())]
+            grids.append(f"{heading}\n{text_table((), cells)}")
+        return grids
+
+    def _has_z_layers(self) -> bool:
+        topology = self.info.type.topology
+        return len(topology) > 2 and topology[2] > 1
+
     def body_text(self) -> str:
-        blocks = [self._hardware(), *([self._axes().text()] if self.axes else [])]
+        blocks = [self._hardware()]
+        if self.axes:
+            blocks.append(self._axes().text())
         if len(self.devices) <= 64:
-            layers: dict[tuple[int, int], dict[int, dict[int, str]]] = {}
-            for device in self.devices:
-                x, y, z = device.coords
-                row = layers.setdefault((device.slice, z), {}).setdefault(y, {})
-                row[x] = f"{row[x]},{device.id}" if x in row else f"h{device.host}:{device.id}"
-            for (number, z), rows in sorted(layers.items()):
-                where = f", slice {number}" * (self.info.slice_count > 1) + f", z = {z}" * (
-                    self.info.type.topology[2:] > (1,)
-                )
-                grid = text_table((), ([row[x] for x in sorted(row)] for _, row in sorted(rows.items())))
-                blocks.append(f"host:device by x (across) and y (down){where}\n{grid}")
+            blocks += self._text_grids()
         return "\n\n".join(blocks)
 
     def png(self) -> bytes:
+        """Draws the devices, and each device's position along each mesh axis, as a PNG."""
         from tpunb.views.drawing.canvas import Canvas
         from tpunb.views.drawing.chips import ChipGrid, position_colour
 
         axes = [axis for axis in self.axes if axis.size > 1]
-        # Side by side if chips stay large enough to read, and otherwise in rows.
-        grids = ((n, ChipGrid(self.info, PAGE_WIDTH / n - 10)) for n in range(min(4, 1 + len(axes)), 0, -1))
-        roomy = min(44, ChipGrid(self.info, PAGE_WIDTH).pitch * 0.48)
-        per_row, grid = next(pair for pair in grids if pair[1].pitch >= roomy)
-        origins = [(n % per_row * (grid.width + 10), n // per_row * (grid.height + 8)) for n in range(1 + len(axes))]
+        panels = 1 + len(axes)
+        # Put as many panels in a row as leave the chips large enough to read.
+        grids = ((n, ChipGrid(self.info, PAGE_WIDTH / n - 10)) for n in range(min(4, panels), 0, -1))
+        least_pitch = min(44, ChipGrid(self.info, PAGE_WIDTH).pitch * 0.48)
+        per_row, grid = next((n, candidate) for n, candidate in grids if candidate.pitch >= least_pitch)
+        origins = [(n % per_row * (grid.width + 10), n // per_row * (grid.height + 8)) for n in range(panels)]
         canvas = Canvas()
         grid.draw(canvas, origins[0], "Devices", highlight=group_along(self.mesh, self.axis, self.device))
         positions = self.mesh.positions() if self.mesh else {}
@@ -115,15 +150,13 @@ class MeshView(ExplorableView):
         return canvas.png()
 
     def body_html(self) -> Sequence[object]:
-        kind = self.info.type
         key = ["Tinted blocks are hosts, and lines are links."]
-        key += ["Dotted links wrap around."] if any(kind.wraparound or ()) else []
-        key += ["Each chip also links to the same place in the next z layer."] if kind.topology[2:] > (1,) else []
-        key += (
-            ["Outlined: one group of devices that communicate along the axis."]
-            if any(a.size > 1 for a in self.axes)
-            else []
-        )
+        if any(self.info.type.wraparound or ()):
+            key.append("Dotted links wrap around.")
+        if self._has_z_layers():
+            key.append("Each chip also links to the same place in the next z layer.")
+        if any(axis.size > 1 for axis in self.axes):
+            key.append("Outlined: one group of devices that communicate along the axis.")
         chosen = group_along(self.mesh, self.axis, self.device)
         return [
             line(self._hardware()),
@@ -135,6 +168,7 @@ class MeshView(ExplorableView):
 
 
 def describe_choice(info: SliceInfo, chosen: list[int]) -> str:
+    """Returns a caption that names the highlighted devices and their hosts."""
     devices = [device for device in info.devices if device.id in set(chosen)]
     where = f", chip {devices[0].coords}" if len(devices) == 1 else ""
     return f"Highlighted: {name_hosts(chosen, 'device')} on {name_hosts(d.host for d in devices)}{where}"

@@ -1,4 +1,4 @@
-"""Which device holds which part of an array, or of every array in a pytree."""
+"""Views of which device holds which part of an array, or of every array in a pytree."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _ADVICE_SHOWN = 5
 
 
 def _advice_lines(advice: list[trees.Advice], name: str) -> list[str]:
+    """Returns a line for each of the first few pieces of advice, and one line that sums up the rest."""
     lines = [
         f"{item.path or name} {item.problem}. Sharded {item.suggestion}, it would save "
         f"{format_bytes(item.saved_bytes)} a device."
@@ -30,7 +31,18 @@ def _advice_lines(advice: list[trees.Advice], name: str) -> list[str]:
 
 
 class ShardingView(ExplorableView):
-    """`.shards` has each device's `.device`, `.host`, `.index` and `.nbytes`."""
+    """Which device holds which part of one array.
+
+    Attributes:
+        shards: A record per device, with `.device`, `.host`, `.index` and `.nbytes`.
+        shape: The shape of the whole array.
+        dtype: The name of the array's element type.
+        advice: A list of suggestions for sharding the array so that it takes less memory per device.
+        name: The expression or path that names the array.
+        layout: The array's shape, type and sharding.
+        axis: The mesh axis chosen in the dropdown, or "" for none.
+        device: The id of the device chosen in the dropdown, or "" for none.
+    """
 
     info: SliceInfo
 
@@ -44,8 +56,11 @@ class ShardingView(ExplorableView):
 
     @cached_property
     def shards(self) -> list[Shard]:
+        """The part of the array that each device holds, in order of device id."""
+
         def size(index: tuple[slice, ...]) -> int:
-            return -(-math.prod(b - a for a, b in bounds(index, self.shape)) * self.layout.bits // 8)
+            elements = math.prod(stop - start for start, stop in bounds(index, self.shape))
+            return -(-elements * self.layout.bits // 8)  # rounded up to whole bytes
 
         indices = self.layout.indices()
         return [Shard(i, self._hosts[i], indices[i], size(indices[i])) for i in sorted(indices) if i in self._hosts]
@@ -58,6 +73,7 @@ class ShardingView(ExplorableView):
         return f"{self.name}: {self.layout.type_name}, {self.layout.spec_name}"
 
     def _facts(self, arrow: str) -> list[str]:
+        """Returns lines about the array's size, its copies, and how each dimension is split."""
         layout = self.layout
         if layout.deleted:
             return ["It has been deleted, probably by donation, and holds no memory."]
@@ -70,17 +86,22 @@ class ShardingView(ExplorableView):
             copies = f"replicated over {', '.join(layout.replicated_over)} ({copies})"
         elif layout.kind == LayoutKind.PER_HOST:
             copies = "each process has an array of its own"
-        facts = [
-            f"{format_bytes(layout.nbytes)} in all; {format_bytes(layout.shard_bytes)} on "
-            f"{f'each of {layout.device_count:,} devices' if layout.device_count > 1 else 'one device'}, "
-            f"as {list(layout.shard_shape)}; {copies}.{' Abstract: nothing is allocated.' * layout.abstract}"
-        ]
+        devices = f"each of {layout.device_count:,} devices" if layout.device_count > 1 else "one device"
+        sizes = (
+            f"{format_bytes(layout.nbytes)} in all; {format_bytes(layout.shard_bytes)} on {devices}, "
+            f"as {list(layout.shard_shape)}; {copies}."
+        )
+        if layout.abstract:
+            sizes += " Abstract: nothing is allocated."
+        facts = [sizes]
         if any(size % ways for size, ways in zip(layout.shape, layout.ways)):
             facts.append("It doesn't divide evenly, so the last shards are padded to that shape.")
         dimensions = [layout.describe_dimension(dim, arrow) for dim in range(len(layout.shape))]
         if mesh := layout.mesh:
             dimensions.append(f"mesh {mesh}" + (f" (explicit: {', '.join(mesh.explicit)})" if mesh.explicit else ""))
-        return [*facts, *filter(None, ["; ".join(dimensions)])]
+        if dimensions:
+            facts.append("; ".join(dimensions))
+        return facts
 
     def _table(self) -> Table:
         holders: dict[str, list[Shard]] = {}
@@ -102,6 +123,7 @@ class ShardingView(ExplorableView):
         return "\n".join([*self._facts("->"), *_advice_lines(self.advice, self.name), *table])
 
     def png(self) -> bytes:
+        """Draws the array as tiles, next to the chips that hold them, as a PNG."""
         from tpunb.views.drawing.canvas import Canvas
         from tpunb.views.drawing.chips import ChipGrid
         from tpunb.views.drawing.tiles import draw_tiles
@@ -127,7 +149,19 @@ class ShardingView(ExplorableView):
 
 
 class TreeShardingView(ExplorableView):
-    """`.leaves` maps paths to the arrays' views, and `.rows` has them with repeated layers folded."""
+    """How every array in a pytree is sharded, and how much memory the arrays take per device.
+
+    Attributes:
+        leaves: A dict from each array's path to its ShardingView.
+        rows: The rows of the table, each with `.path`, `.layout` and `.count`. Repeated layers share one row.
+        nbytes: The total size of the arrays, without their replicas.
+        bytes_by_device: A dict from device id to the bytes that the pytree takes on that device.
+        advice: A list of suggestions for sharding arrays, with the largest saving first.
+        name: The expression that names the pytree.
+        leaf: The path of the array chosen in the dropdown, or "" for none.
+        axis: The mesh axis chosen in the dropdown, or "" for none.
+        device: The id of the device chosen in the dropdown, or "" for none.
+    """
 
     info: SliceInfo
 
@@ -143,6 +177,7 @@ class TreeShardingView(ExplorableView):
 
     @cached_property
     def leaves(self) -> dict[str, ShardingView]:
+        """The view of each array, by its path."""
         return {path: ShardingView(self.info, trees.short_path(path), a) for path, a in self._layouts.items()}
 
     def choices(self) -> dict[str, Options]:
@@ -159,9 +194,11 @@ class TreeShardingView(ExplorableView):
     def _totals(self) -> str:
         elements = sum(math.prod(layout.shape) for layout in self._layouts.values())
         total = f"{elements:,} elements, {format_bytes(self.nbytes)} in all"
-        if not (sizes := set(self.bytes_by_device.values())):
+        sizes = set(self.bytes_by_device.values())
+        if not sizes:
             return f"{total}."
-        return f"{total}; {'up to ' * (len(sizes) > 1)}{format_bytes(max(sizes))} a device."
+        up_to = "up to " if len(sizes) > 1 else ""
+        return f"{total}; {up_to}{format_bytes(max(sizes))} a device."
 
     def _table(self, rows: list[trees.Row]) -> Table:
         cells = (
@@ -181,19 +218,23 @@ class TreeShardingView(ExplorableView):
     def body_text(self) -> str:
         return "\n".join([self._totals(), self._table(self.rows).text(), *_advice_lines(self.advice, self.name)])
 
-    def body_html(self) -> Sequence[object]:
+    def _sections(self) -> dict[str, list[trees.Row]]:
+        """Groups the rows by the first part of their paths, if that makes a long table easier to read."""
         sections: dict[str, list[trees.Row]] = {}
         for row in self.rows:
             match = re.match(r"\[[^\]]*\]|[^.\[]*", row.path)
-            sections.setdefault(match[0] if match and len(self.rows) > 12 else "", []).append(row)
+            top = match[0] if match and len(self.rows) > 12 else ""
+            sections.setdefault(top, []).append(row)
         if len(sections) > 16 or len(sections) == 1:
-            sections = {self.name: self.rows}
+            return {self.name: self.rows}
+        return sections
+
+    def body_html(self) -> Sequence[object]:
         parts: list[object] = [line(self._totals()), *map(callout, _advice_lines(self.advice, self.name))]
-        for top, rows in sections.items():
+        for top, rows in self._sections().items():
             size = format_bytes(max(trees.bytes_by_device(rows).values(), default=None))
-            summary = element(
-                "span", "", code(top), muted(f" · {count_of(sum(r.count for r in rows), 'array')}, {size} a device")
-            )
+            arrays = count_of(sum(row.count for row in rows), "array")
+            summary = element("span", "", code(top), muted(f" · {arrays}, {size} a device"))
             parts.append(fold(summary, self._table(rows).html(1000), is_open=len(self.rows) <= 40))
         if self.leaf or self.axis or self.device != NOTHING:
             path = self.leaf or max(self._layouts, key=lambda path: self._layouts[path].nbytes)

@@ -1,4 +1,4 @@
-"""A picture measured in pixels, with y running down. It reads on a light or a dark page."""
+"""A surface to draw on, measured in pixels, with y running down. Its pictures suit both light and dark pages."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _POINTS_PER_PIXEL = 0.72
 
 
 def render(figure: Figure) -> bytes:
+    """Returns a figure as a PNG with a transparent background."""
     figure.patch.set_alpha(0)
     file = io.BytesIO()
     FigureCanvasAgg(figure).print_png(file, metadata={"Software": None})
@@ -25,11 +26,16 @@ def render(figure: Figure) -> bytes:
 
 
 def text_width(text: str, size: float) -> float:
+    """Estimates the width in pixels of the longest line of `text`, at a font size of `size` pixels."""
     return max(map(len, text.split("\n"))) * size * 0.62
 
 
 class Canvas:
-    """Boxes lie under lines that are `on_top` and over the others. It grows to fit what is drawn."""
+    """Collects boxes, lines, text and images, and renders them as a PNG. It grows to fit what is drawn.
+
+    A shape with a higher `layer` covers a shape with a lower one. By default, boxes cover lines. Images are at the
+    bottom, and text is at the top.
+    """
 
     def __init__(self) -> None:
         self._boxes: dict[float, list[tuple[list[Point], Any, Any, float]]] = {}
@@ -39,12 +45,14 @@ class Canvas:
         self.width = self.height = 1.0
 
     def _include(self, x: float, y: float) -> None:
+        """Grows the canvas so that it contains the point (x, y)."""
         self.width, self.height = max(self.width, x), max(self.height, y)
 
     def box(
         self, x: float, y: float, w: float, h: float, fill: str | None, alpha: float = 1,
         edge: str | None = None, weight: float = 1, layer: float = 2,
     ) -> None:  # fmt: skip
+        """Draws a rectangle whose top left corner is (x, y). `weight` is the width of its edge."""
         corners = [(x, y), (x + w, y), (x + w, y + h), (x, y + h)]
         box = corners, to_rgba(fill or "none", alpha), to_rgba(edge or "none"), weight * _POINTS_PER_PIXEL
         self._boxes.setdefault(layer, []).append(box)
@@ -60,10 +68,14 @@ class Canvas:
     def text(
         self, x: float, y: float, text: str, size: float = 11, colour: str = GREY, align: str = "center", **style: Any
     ) -> None:
+        """Draws text that is centred vertically on y. `align` says which part of the text is at x."""
         style |= {"fontsize": size * _POINTS_PER_PIXEL, "color": colour, "ha": align}
         self._texts.append((x, y, text, style))
         reach = text_width(text, size) * {"left": 1, "center": 0.5, "right": 0}[align]
-        self._include(*((x + size, y + reach) if style.get("rotation") else (x + reach, y + size * 0.7)))
+        if style.get("rotation"):
+            self._include(x + size, y + reach)
+        else:
+            self._include(x + reach, y + size * 0.7)
 
     def image(self, x: float, y: float, w: float, h: float, pixels: Any) -> None:
         self._images.append((pixels, (x, x + w, y + h, y)))

@@ -1,4 +1,4 @@
-"""Small line charts, side by side."""
+"""Draws small line charts, side by side."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _LEGEND_ENTRIES = 8
 
 @dataclass(frozen=True)
 class Curve:
+    """One line of a chart. `style` is a Matplotlib line style."""
+
     steps: np.ndarray
     values: np.ndarray
     colour: str
@@ -27,7 +29,10 @@ class Curve:
 
 
 def draw_curves(panels: dict[str, list[Curve]], end: int | None = None, always_legend: bool = False) -> bytes:
-    """`end` fixes the last step shown, so that the axes stand still while a run goes on."""
+    """Draws a chart for each title in `panels`, and returns them as one PNG.
+
+    `end` fixes the last step shown, so that the axes don't move while a run goes on.
+    """
     columns = min(3, max(2, len(panels))) if len(panels) != 4 else 2
     height, width = math.ceil(len(panels) / columns) * _ROW_HEIGHT, _WIDTH / columns
     figure = Figure((_WIDTH / 100, height / 100), dpi=200)
@@ -40,7 +45,8 @@ def draw_curves(panels: dict[str, list[Curve]], end: int | None = None, always_l
             steps, values = downsample(curve.steps, curve.values, 400)
             marker = "o" if len(steps) <= 20 else None
             axes.plot(steps, values, curve.style, color=curve.colour, lw=1.1, marker=marker, ms=2.2)
-            if (bad := ~np.isfinite(curve.values)).any():
+            bad = ~np.isfinite(curve.values)
+            if bad.any():  # mark the first NaN or Inf
                 axes.axvline(curve.steps[bad.argmax()], color="#d62f5b", lw=1, ls="--")
         if (always_legend or len(curves) > 1) and len(curves) <= _LEGEND_ENTRIES:
             lines = [line for line in axes.lines if line.get_color() != "#d62f5b"]
@@ -64,8 +70,9 @@ def draw_curves(panels: dict[str, list[Curve]], end: int | None = None, always_l
             weight="bold",
             parse_math=False,
         )
-        if (span := axes.get_xlim())[1] - span[0] < 1:  # a single step would get fractions of one
-            axes.set_xlim(round(span[1]) - 0.1, round(span[1]) + 1)
+        first_step, last_step = axes.get_xlim()
+        if last_step - first_step < 1:  # with a single step, the ticks would be fractions of a step
+            axes.set_xlim(round(last_step) - 0.1, round(last_step) + 1)
         if end:
             axes.set_xlim(right=max(end, axes.get_xlim()[0] + 1))
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
@@ -77,6 +84,7 @@ def draw_curves(panels: dict[str, list[Curve]], end: int | None = None, always_l
 
 
 def style_axes(axes: Any) -> None:
+    """Makes a chart transparent, with grey ticks and lines, so that it suits both light and dark pages."""
     axes.patch.set_alpha(0)
     axes.tick_params(colors=GREY, labelsize=7, length=2)
     axes.grid(True, "major", "y", color=GREY, alpha=0.22, lw=0.5)

@@ -17,6 +17,7 @@ _LEFT, _TOP = 62, 40
 
 
 def _fitting(width: float, height: float, *choices: str) -> tuple[str, float] | None:
+    """Returns the first text in `choices` that is readable in a box of this size, and its font size, or None."""
     for text in choices:
         size = min(11.5, (width - 10) / text_width(text, 1), (height - 2) / (1.3 * (text.count("\n") + 1)))
         if size >= (7 if text is choices[-1] else 8.5):
@@ -27,11 +28,13 @@ def _fitting(width: float, height: float, *choices: str) -> tuple[str, float] | 
 def draw_ticks(
     canvas: Canvas, layout: Layout, corner: Point, width: float, height: float, rows_too: bool = True
 ) -> None:
-    """The indices at which shards begin, along the top and the left of a box."""
+    """Writes the indices at which shards begin along the top of a box, and along its left side if `rows_too`."""
     for dim, length, is_top in zip(plane(layout), (height, width), (False, True)):
         if dim is None or not (is_top or rows_too):
             continue
-        ways, room = layout.ways[dim], text_width(str(layout.shape[dim]), 9) + 8 if is_top else 13
+        ways = layout.ways[dim]
+        room = text_width(str(layout.shape[dim]), 9) + 8 if is_top else 13
+        # Skip ticks evenly, until each label has enough room.
         every = next((n for n in range(1, ways + 1) if ways % n == 0 and n * length / ways >= room), ways)
         for tile in range(0, ways + 1, every):
             label, at = str(min(tile * layout.shard_shape[dim], layout.shape[dim])), tile * length / ways
@@ -42,6 +45,7 @@ def draw_ticks(
 
 
 def draw_dimension_labels(canvas: Canvas, layout: Layout, corner: Point, width: float, height: float) -> None:
+    """Writes how the rows and the columns are split, to the left of a box and above it."""
     rows, columns = plane(layout)
     for dim, is_top in ((rows, False), (columns, True)):
         if dim is not None:
@@ -58,7 +62,11 @@ def draw_dimension_labels(canvas: Canvas, layout: Layout, corner: Point, width: 
 def draw_tiles(
     canvas: Canvas, layout: Layout, hosts: Mapping[int, int], highlight: Collection[int], width: float
 ) -> None:
-    """Two dimensions are rows and columns, and each part of any other split dimension gets a panel."""
+    """Draws a tile for each shard. `hosts` maps each device to its host.
+
+    Two dimensions of the array are the rows and the columns. If other dimensions are split too, each of their parts
+    gets its own panel.
+    """
     rows, columns = plane(layout)
     others = [dim for dim, ways in enumerate(layout.ways) if ways > 1 and dim not in (rows, columns)]
     holders: dict[tuple[int, ...], list[int]] = {}
@@ -101,26 +109,29 @@ def _draw_tile(
     hosts: Mapping[int, int],
     highlight: Collection[int],
 ) -> None:
+    """Draws one tile in the colours of its hosts, with the most detailed label that fits."""
     x, y, w, h = box
     chosen = any(device in highlight for device in devices)
     owners = sorted({hosts[device] for device in devices if device in hosts})
-    # A stripe for each host that has a copy, while they can be told apart.
-    stripes = [host_colour(host) for host in owners] if 0 < len(owners) <= max(1, min(8, w / 4)) else ["#c5cad1"]
+    # Each host that has a copy gets a stripe, unless the stripes would be too many to tell apart.
+    most_stripes = max(1, min(8, w / 4))
+    stripes = [host_colour(host) for host in owners] if 0 < len(owners) <= most_stripes else ["#c5cad1"]
+    alpha = 0.7 if highlight and not chosen else 1
     for position, colour in enumerate(stripes):
-        canvas.box(
-            x + position * w / len(stripes), y, w / len(stripes), h, colour, 0.7 if highlight and not chosen else 1
-        )
-    canvas.box(*box, None, edge=INK if min(w, h) > 12 else GREY, weight=0.9 if min(w, h) > 12 else 0.25, layer=3)
+        canvas.box(x + position * w / len(stripes), y, w / len(stripes), h, colour, alpha)
+    is_large = min(w, h) > 12
+    canvas.box(*box, None, edge=INK if is_large else GREY, weight=0.9 if is_large else 0.25, layer=3)
     if chosen:
         canvas.box(*box, None, edge=ACCENT, weight=3 if min(w, h) > 16 else 1.5, layer=4)
     if devices:
         ids, copies = format_ranges(devices), f"{len(devices)} devices"
         where = name_hosts(owners)
-        named = f"device{'s' * (len(devices) > 1)} {ids}"
+        named = f"devices {ids}" if len(devices) > 1 else f"device {ids}"
         wrapped = textwrap.fill(named.replace(",", ", "), max(8, int(w / 7.5)), break_on_hyphens=False)
         choices = [f"{named}\n{where}", f"{wrapped}\n{where}", f"{ids}\n{where}", f"{named}, {where}"]
-        choices += (
-            [f"{copies}\n{where}", f"{copies}\n{len(owners)} hosts", f"×{len(devices)}"] if devices[1:] else [ids]
-        )
+        if len(devices) > 1:
+            choices += [f"{copies}\n{where}", f"{copies}\n{len(owners)} hosts", f"×{len(devices)}"]
+        else:
+            choices.append(ids)
         if label := _fitting(w, h, *choices):
             canvas.text(x + w / 2, y + h / 2, *label, INK)

@@ -1,4 +1,4 @@
-"""A collective's latency and bandwidth, by size and by mesh axis."""
+"""The view of a collective's latency and bandwidth, by size and by mesh axis."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tpunb.model.units import format_bytes, format_duration, format_quantity
 from tpunb.planning import costs
 from tpunb.views.view import LINE_COLOURS, Table, View, code, fold, line, muted, picture
 
+# HLO's name for each operation. The operations that are not listed are all-reduces.
 _KINDS = {
     "all_gather": "all-gather",
     "reduce_scatter": "reduce-scatter",
@@ -26,34 +27,44 @@ def _speed(rate: float) -> str:
 
 @dataclass(frozen=True)
 class Timing:
+    """One measurement of a collective, at one size and along one mesh axis."""
+
     axis: str
     nbytes: int  # the larger of a device's block and its result
     seconds: float
-    bandwidth: float  # the bytes that each device must send, a second
+    bandwidth: float  # the bytes that each device must send, divided by `seconds`
 
     @classmethod
     def of(cls, op: str, axis: str, members: int, block: int, seconds: float) -> Timing:
+        """Makes the Timing for a group of `members` devices, each of which started with `block` bytes."""
         result = {"all_gather": block * members, "reduce_scatter": block // members}.get(op, block)
         sent = costs.bytes_sent(_KINDS.get(op, "all-reduce"), result, members)
         return cls(axis, max(block, result), seconds, sent / seconds)
 
 
 class BenchView(View):
-    """`.timings` has each `.axis`, `.nbytes`, `.seconds` and `.bandwidth`; `.limits` is by axis, on hardware."""
+    """The measured latency and bandwidth of a collective, by size and by mesh axis.
+
+    Attributes:
+        timings: The measurements. Each has `.axis`, `.nbytes`, `.seconds` and `.bandwidth` (in bytes per second).
+        limits: A dict from mesh axis to the estimated highest bandwidth. An axis is missing if its limit is unknown.
+            The dict is empty on a simulated slice.
+    """
 
     info: SliceInfo
 
     def __init__(self, info: SliceInfo, op: str, mesh: MeshInfo, timings: list[Timing]) -> None:
         self.info, self._op, self.timings = info, op, timings
-        self._by_axis = {
-            axis: [t for t in timings if t.axis == axis] for axis in dict.fromkeys(t.axis for t in timings)
-        }
+        self._by_axis: dict[str, list[Timing]] = {}
+        for timing in timings:
+            self._by_axis.setdefault(timing.axis, []).append(timing)
         devices = {device.id: device for device in info.devices}
-        groups = {axis: [devices[number] for number in mesh.groups((axis,))[0]] for axis in self._by_axis}
-        limits = {
-            axis: costs.bandwidth(info.type, _KINDS.get(op, "all-reduce"), group) for axis, group in groups.items()
-        }
-        self.limits = {axis: limit for axis, limit in limits.items() if limit and not info.simulated}
+        self.limits: dict[str, float] = {}
+        for axis in self._by_axis:
+            first_group = [devices[number] for number in mesh.groups((axis,))[0]]
+            limit = costs.bandwidth(info.type, _KINDS.get(op, "all-reduce"), first_group)
+            if limit and not info.simulated:
+                self.limits[axis] = limit
 
     def title(self) -> str:
         return f"Timings of {self._op}"
@@ -86,6 +97,7 @@ class BenchView(View):
         return "\n\n".join([self._note(), self._summary().text(), self._all().text()])
 
     def png(self) -> bytes:
+        """Draws latency and bandwidth against size, with a line per mesh axis, as a PNG."""
         from matplotlib.figure import Figure
         from matplotlib.ticker import LogLocator, NullLocator
 

@@ -1,4 +1,4 @@
-"""The collectives in a compiled call."""
+"""The view of the collectives in a compiled call."""
 
 from __future__ import annotations
 
@@ -27,11 +27,12 @@ def name_axes(axes: tuple[str, ...]) -> str:
 
 
 def draw_bars(bars: dict[str, list[tuple[str, float]]]) -> bytes:
-    """Each bar is made of named parts, in seconds."""
+    """Draws stacked bars as a PNG. `bars` maps the name of each bar to its parts, as (name, seconds) pairs."""
     from tpunb.views.drawing.canvas import GREY, Canvas, text_width
 
     canvas, left = Canvas(), max(text_width(name, 12) for name in bars) + 4
-    scale = (760 - left) / (max(sum(seconds for _, seconds in parts) for parts in bars.values()) or 1)
+    totals = {name: sum(seconds for _, seconds in parts) for name, parts in bars.items()}
+    scale = (760 - left) / (max(totals.values()) or 1)
     for row, (name, parts) in enumerate(bars.items()):
         x, y = left + 8, 4 + 28 * row
         canvas.text(left, y + 11, name, 12, align="right", weight="bold")
@@ -40,9 +41,10 @@ def draw_bars(bars: dict[str, list[tuple[str, float]]]) -> bytes:
             if text_width(part, 10) < seconds * scale:
                 canvas.text(x + seconds * scale / 2, y + 11, part, 10, INK)
             x += max(1, seconds * scale)
-        canvas.text(x + 6, y + 11, format_duration(sum(seconds for _, seconds in parts)), 11, align="left")
+        canvas.text(x + 6, y + 11, format_duration(totals[name]), 11, align="left")
     x, y = left + 8, 28 * len(bars) + 8
-    for part in dict.fromkeys(part for parts in bars.values() for part, _ in parts if part):
+    legend = dict.fromkeys(part for parts in bars.values() for part, _ in parts if part)
+    for part in legend:
         canvas.box(x, y, 11, 11, _KIND_COLOURS.get(part, _OTHER), edge=GREY, weight=0.5)
         canvas.text(x + 16, y + 6, part, 10, align="left")
         x += text_width(part, 10) + 30
@@ -50,10 +52,14 @@ def draw_bars(bars: dict[str, list[tuple[str, float]]]) -> bytes:
 
 
 def _times(op: Collective) -> str:
-    return "unknown" if op.count is None else f"{'up to ' * op.conditional}{op.count:,}"
+    """Says how many times a collective runs."""
+    if op.count is None:
+        return "unknown"
+    return f"up to {op.count:,}" if op.conditional else f"{op.count:,}"
 
 
 def _source(op: Collective) -> object:
+    """Returns a table cell with the line of the user's code that caused a collective."""
     if op.source is None:
         return muted(op.origin or "unknown")
     where = f"{op.source.file.strip('<>').rpartition('/')[2]}, line {op.source.line}: "
@@ -62,7 +68,7 @@ def _source(op: Collective) -> object:
 
 
 class TrafficReport:
-    """The part that a live call and a plan share."""
+    """The report on a program's collectives. CommsView and PlanView both include it."""
 
     def __init__(self, kind: SliceType, traffic: Traffic) -> None:
         self._kind, self._traffic = kind, traffic
@@ -80,12 +86,18 @@ class TrafficReport:
             f"Estimated for a {self._kind.name}: {format_duration(self.seconds)} of collectives if none overlap, and "
             f"{format_duration(self.compute_seconds)} for {format_quantity(traffic.flops, ' ')}FLOP a device.",
         ]
-        lines += ["A loop of unknown length is counted once."] * traffic.has_open_loops
-        return lines + ["The FLOPs of custom kernels are unknown, and left out."] * traffic.has_kernels
+        if traffic.has_open_loops:
+            lines.append("A loop of unknown length is counted once.")
+        if traffic.has_kernels:
+            lines.append("The FLOPs of custom kernels are unknown, and left out.")
+        return lines
 
     def _notes(self) -> list[str]:
+        notes = self.surprises[:_SURPRISES_SHOWN]
         more = len(self.surprises) - _SURPRISES_SHOWN
-        return self.surprises[:_SURPRISES_SHOWN] + [f"… and {more} more, in .surprises."] * (more > 0)
+        if more > 0:
+            notes.append(f"… and {more} more, in .surprises.")
+        return notes
 
     def _axes(self) -> Table:
         rows = (
@@ -117,21 +129,30 @@ class TrafficReport:
         return f"Unread: {count_of(len(self._traffic.unread), 'instruction')}, left out of the figures."
 
     def text(self) -> str:
-        tables = [self._axes().text(), self._ops().text(40)] if self._traffic.ops else []
-        unread = ["\n  ".join([self._unread_heading(), *self._traffic.unread])] if self._traffic.unread else []
-        return "\n\n".join(["\n".join([*self._summary(), *self._notes()]), *tables, *unread])
+        blocks = ["\n".join([*self._summary(), *self._notes()])]
+        if self._traffic.ops:
+            blocks += [self._axes().text(), self._ops().text(40)]
+        if self._traffic.unread:
+            blocks.append("\n  ".join([self._unread_heading(), *self._traffic.unread]))
+        return "\n\n".join(blocks)
 
     def png(self) -> bytes:
+        """Draws the estimated time of computing, and of the collectives over each set of mesh axes, as a PNG."""
         bars = {"compute": [("", self.compute_seconds)]}
         for axes, ops in costs.by_axes(self._traffic.ops).items():
-            kinds = dict.fromkeys(op.kind for op in ops)
-            bars[name_axes(axes)] = [(k, costs.total_seconds(op for op in ops if op.kind == k) or 0) for k in kinds]
+            parts = []
+            for kind in dict.fromkeys(op.kind for op in ops):
+                seconds = costs.total_seconds(op for op in ops if op.kind == kind)
+                parts.append((kind, seconds or 0))
+            bars[name_axes(axes)] = parts
         return draw_bars(bars)
 
     def html(self, is_open: bool) -> list[object]:
+        """Returns the report as pieces of HTML. `is_open` says whether the table of collectives starts unfolded."""
         parts: list[object] = [*map(line, self._summary()), *map(callout, self._notes())]
         if self._traffic.ops:
-            parts += [picture(self.png(), "Estimated time, by mesh axis")] if self.seconds is not None else []
+            if self.seconds is not None:
+                parts.append(picture(self.png(), "Estimated time, by mesh axis"))
             parts += [self._axes().html(), fold("Each collective", self._ops().html(200), is_open=is_open)]
         if self._traffic.unread:
             lines = (element("div", MONO, text) for text in self._traffic.unread)
@@ -140,7 +161,20 @@ class TrafficReport:
 
 
 class CommsView(View):
-    """`.ops` has each collective's `.kind`, `.axes`, `.nbytes` and `.count`; `.totals` sums them by axes."""
+    """The collectives that the compiler put in a call, and their estimated cost.
+
+    Attributes:
+        ops: The collectives, with the most bytes first. Each has `.kind`, `.axes`, `.shape`, `.nbytes`, `.count`,
+            `.crosses_hosts`, `.seconds` and `.source`.
+        totals: A dict from a tuple of mesh axes to the `.count`, `.nbytes` and `.seconds` of the collectives over those
+            axes.
+        unread: The instructions that could not be read. They are left out of all the figures.
+        surprises: Messages about communication that is probably not intended.
+        flops: The FLOPs per device of the matrix products and convolutions.
+        seconds: The estimated time of all the collectives if none overlap, or None if it is unknown.
+        compute_seconds: The estimated time of `flops` at the chip's peak speed.
+        png: A function that draws the estimated times as a PNG.
+    """
 
     info: SliceInfo
 
@@ -155,10 +189,9 @@ class CommsView(View):
         return f"Collectives in {self._call}"
 
     def _caveat(self) -> str:
-        return (
-            "The CPU's compiler made this: it widens bf16, and fuses differently. %tpu_plan asks the TPU's."
-            * self.info.simulated
-        )
+        if not self.info.simulated:
+            return ""
+        return "The CPU's compiler made this: it widens bf16, and fuses differently. %tpu_plan asks the TPU's."
 
     def body_text(self) -> str:
         return f"{self._report.text()}\n{self._caveat()}"

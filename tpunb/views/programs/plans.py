@@ -1,4 +1,4 @@
-"""Whether a call fits a slice, and what it would cost there."""
+"""Views of whether a call fits a type of slice, and what the call would cost there."""
 
 from __future__ import annotations
 
@@ -15,7 +15,25 @@ _REMEDY = "Shard more of it, use a smaller batch or jax.checkpoint, donate the s
 
 
 class PlanView(View):
-    """`.fits`, `.peak_bytes` and `.hbm_bytes` are of one device. `.seconds` is a lower bound, set by `.bound`."""
+    """Whether a call fits in the memory of a type of slice, and how long it would take there.
+
+    If the program was too big to compile, `flops`, `seconds` and `bound` are None, and the lists are empty.
+
+    Attributes:
+        fits: Whether the program compiled, and its peak memory fits on a device.
+        peak_bytes: The most memory that the call needs per device.
+        hbm_bytes: The memory that one device has.
+        memory: The parts of the peak, in bytes: `.arguments`, `.temporaries`, `.outputs` and `.donated`.
+        flops: The FLOPs per device of the matrix products and convolutions.
+        ops: The collectives, as in CommsView.
+        unread: The instructions that could not be read. They are left out of all the figures.
+        surprises: Messages about communication that is probably not intended.
+        bounds: A dict from each limit on speed, such as "compute", to the least time in seconds that it allows.
+        bound: The key of the longest time in `bounds`.
+        seconds: The longest time in `bounds`. This is an estimated lower bound on the time of the call.
+        type: The type of slice that the plan is for.
+        mesh: The mesh that the call was compiled for.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.type, self.mesh, self.memory, self._compiler = plan.type, plan.mesh, plan.memory, plan.compiler
@@ -34,10 +52,13 @@ class PlanView(View):
         return f"Plan for {self.type.name} ({self.type.topology_name}): {'it fits' if self.fits else 'too big'}"
 
     def where(self) -> tuple[str, bool]:
+        """Returns a note about the compiler, in place of the name of a slice."""
         return f"compiled by {self._compiler}, not run", False
 
     def _need(self) -> str:
-        return f"{'' if self._report else 'at least '}{format_bytes(self.peak_bytes)} of {format_bytes(self.hbm_bytes)}"
+        need = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.hbm_bytes)}"
+        # The compiler stops early when a program is too big, so the real need may be higher.
+        return need if self._report else f"at least {need}"
 
     def _meter(self, width: int) -> object:
         return meter(self.peak_bytes / self.hbm_bytes, _FITS if self.fits else _TOO_BIG, width)
@@ -56,7 +77,10 @@ class PlanView(View):
         )
 
     def body_text(self) -> str:
-        lines = [*self._verdict(), *[_REMEDY] * (not self.fits), self._memory().text()]
+        lines = self._verdict()
+        if not self.fits:
+            lines.append(_REMEDY)
+        lines.append(self._memory().text())
         return "\n".join([*lines, "", self._report.text() if self._report else ""])
 
     def body_html(self) -> Sequence[object]:
@@ -71,7 +95,13 @@ class PlanView(View):
 
 
 class ComparisonView(View):
-    """`.plans` has one for each type, and `.smallest` is the one that fits on the fewest chips."""
+    """The plans for one call on several types of slice. It can be indexed and iterated like the list `plans`.
+
+    Attributes:
+        plans: A PlanView for each type of slice.
+        smallest: The plan that fits on the fewest chips, or None if no plan fits. In a tie, it is the plan with the
+            least memory per device.
+    """
 
     def __init__(self, plans: list[PlanView]) -> None:
         self.plans = plans
@@ -91,7 +121,13 @@ class ComparisonView(View):
         return f"The smallest that fits is {self.smallest.type.name}" if self.smallest else "None of these fits"
 
     def where(self) -> tuple[str, bool]:
+        """Returns a note about the compiler, in place of the name of a slice."""
         return self.plans[0].where()
+
+    def _fits_cell(self, plan: PlanView) -> object:
+        if plan is self.smallest:
+            return element("b", "", "yes, smallest")
+        return "yes" if plan.fits else "no"
 
     def _table(self) -> Table:
         rows = (
@@ -101,7 +137,7 @@ class ComparisonView(View):
                 code(plan.mesh),
                 plan._need(),
                 plan._meter(70),
-                element("b", "", "yes, smallest") if plan is self.smallest else "yes" if plan.fits else "no",
+                self._fits_cell(plan),
                 format_duration(plan.seconds),
                 plan.bound or "",
             )

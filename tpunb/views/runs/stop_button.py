@@ -5,11 +5,15 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-_POLLIN = 1
+_POLLIN = 1  # ZeroMQ's flag for incoming messages
 
 
 class StopButton:
-    """A busy kernel holds widgets' messages back until the cell ends, so this looks at them as they arrive."""
+    """A button that notices a click while a cell is running.
+
+    A busy kernel doesn't handle messages from widgets until the cell ends. So this class looks at each message as it
+    arrives, before the kernel queues it.
+    """
 
     def __init__(self) -> None:
         import ipywidgets
@@ -17,15 +21,17 @@ class StopButton:
 
         self.widget = ipywidgets.Button(description="Stop", icon="stop", tooltip="End the loop after this step")
         self._clicked = threading.Event()
-        self.widget.on_click(lambda _: self._clicked.set())  # from front ends that send it to another thread
-        kernel, key = getattr(get_ipython(), "kernel", None), self.widget.model_id.encode()
+        self.widget.on_click(lambda _: self._clicked.set())  # some front ends send clicks to another thread
+        kernel = getattr(get_ipython(), "kernel", None)
+        model_id = self.widget.model_id.encode()
         stream: Any = getattr(kernel, "shell_stream", None)
         self._stream = stream
         self._deliver: Any = getattr(self._stream, "_recv_callback", None)
-        self._has_reader = getattr(kernel, "shell_channel_thread", None) is not None  # from ipykernel 7
+        # From version 7, ipykernel has a thread that reads the stream.
+        self._has_reader = getattr(kernel, "shell_channel_thread", None) is not None
 
         def look(frames: list[Any]) -> Any:
-            if any(key in (data := bytes(frame)) and b'"click"' in data for frame in frames):
+            if any(model_id in data and b'"click"' in data for data in map(bytes, frames)):
                 self._clicked.set()
             return self._deliver(frames)
 
@@ -33,15 +39,16 @@ class StopButton:
             stream._recv_callback = look
 
     def take_click(self) -> bool:
-        """True once, after it was clicked."""
+        """Returns True on the first call after a click, and disables the button. Other calls return False."""
         if self._deliver and not self._has_reader:
-            self._stream.flush(_POLLIN)  # which only queues what it reads
+            self._stream.flush(_POLLIN)  # safe during a cell: the messages are only queued, not run
         if self.widget.disabled or not self._clicked.is_set():
             return False
         self.widget.description, self.widget.disabled = "Stopping…", True
         return True
 
     def close(self) -> None:
+        """Removes the button, and gives the kernel its own message handler back."""
         if self._deliver:
             self._stream._recv_callback = self._deliver
         self.widget.close()
