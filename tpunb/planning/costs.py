@@ -1,4 +1,4 @@
-"""Estimated times, from a generation's published figures. docs/planning.md gives the model and its limits."""
+"""Estimates times from a generation's published figures. docs/planning.md gives the model and its limits."""
 
 from __future__ import annotations
 
@@ -14,54 +14,74 @@ from tpunb.planning.records import Collective, Memory, Traffic
 HOP_SECONDS = 1e-6
 
 
-def _extents(kind: SliceType, group: Sequence[Device]) -> list[tuple[int, int, bool]]:
-    """For each physical axis that a group lies along: its chips there, the links it spans, and whether it is a ring."""
+@dataclass(frozen=True)
+class _Extent:
+    """How a group of devices lies along one physical axis of the slice."""
+
+    chips: int  # how many positions along the axis the group occupies
+    hops: int  # how many links lie between its farthest members
+    is_ring: bool  # whether the group fills an axis that wraps around
+
+    @property
+    def links(self) -> int:
+        """The number of links that a chip can send on along this axis. A ring is used in both directions."""
+        return 2 if self.is_ring else 1
+
+
+def _extents(kind: SliceType, group: Sequence[Device]) -> list[_Extent]:
+    """Returns an extent for each physical axis along which the group has more than one position."""
     extents = []
     for dim, (size, wraps) in enumerate(zip(kind.topology, kind.wraparound or (False,) * 3)):
-        if len(at := {device.coords[dim] for device in group}) > 1:
-            span = max(at) - min(at)
-            extents.append(
-                (
-                    len(at),
-                    min(span, size // 2, size - span if len(at) == 2 else size) if wraps else span,
-                    wraps and len(at) == size,
-                )
-            )
+        positions = {device.coords[dim] for device in group}
+        if len(positions) > 1:
+            span = max(positions) - min(positions)
+            if wraps:  # the other way round the ring may be shorter
+                other_way = size - span if len(positions) == 2 else size
+                span = min(span, size // 2, other_way)
+            extents.append(_Extent(len(positions), span, is_ring=wraps and len(positions) == size))
     return extents
 
 
 def hops(kind: SliceType, group: Sequence[Device]) -> int:
-    return sum(span for _, span, _ in _extents(kind, group))
+    """Returns the number of links that data crosses to get from one end of a group to the other."""
+    return sum(extent.hops for extent in _extents(kind, group))
 
 
 def bytes_sent(op: str, result_bytes: float, members: int) -> float:
-    """By each member, under the best algorithm."""
+    """Returns the bytes that each member of a group sends in a collective, with the best algorithm."""
     share = (members - 1) / members
-    return result_bytes * {"all-reduce": 2 * share, "reduce-scatter": members - 1, "collective-permute": 1}.get(
-        op, share
-    )
+    factors = {"all-reduce": 2 * share, "reduce-scatter": members - 1, "collective-permute": 1}
+    return result_bytes * factors.get(op, share)
 
 
 def bandwidth(kind: SliceType, op: str, group: Sequence[Device]) -> float | None:
-    """The most bytes a second that each member can send."""
-    if (link := kind.generation.link_bytes_per_second) is None or any(d.slice != group[0].slice for d in group):
+    """Returns the most bytes per second that each member of a group can send in the collective `op`.
+
+    The result is None if the speed of a link isn't published, or if the group spans several slices.
+    """
+    link = kind.generation.link_bytes_per_second
+    if link is None or any(device.slice != group[0].slice for device in group):
         return None
     cores, chips = kind.generation.devices_per_chip, len({device.coords for device in group})
-    if chips == 1 and len(group) > 1:  # no link is used, and nothing is faster than its memory
+    if chips == 1 and len(group) > 1:  # no link is used, so the speed of the chip's memory is the limit
         return kind.generation.hbm_bytes_per_second / cores
     link /= cores
-    if op == "collective-permute" or not (extents := _extents(kind, group)):
+    if op == "collective-permute":
         return link
-    links = float(sum(1 + is_ring for _, _, is_ring in extents))
+    extents = _extents(kind, group)
+    if not extents:
+        return link
+    links = float(sum(extent.links for extent in extents))
     if op.endswith("all-to-all"):  # half of all data crosses the middle of the longest axis
         share = (len(group) - 1) / len(group)
-        links = min(links, *(4 * (1 + is_ring) * share / along for along, _, is_ring in extents))
+        links = min(links, *(4 * extent.links * share / extent.chips for extent in extents))
     else:  # members on one chip combine their data, so that it leaves the chip once
         links *= (len(group) - 1) / (chips - 1)
     return link * links
 
 
 def collective_seconds(kind: SliceType, op: str, result_bytes: int, group: Sequence[Device]) -> float | None:
+    """Estimates the time of one collective, or returns None if the bandwidth is unknown."""
     if (speed := bandwidth(kind, op, group)) is None:
         return None
     latency = HOP_SECONDS * hops(kind, group) * (2 if op == "all-reduce" else 1)
@@ -69,22 +89,27 @@ def collective_seconds(kind: SliceType, op: str, result_bytes: int, group: Seque
 
 
 def compute_seconds(kind: SliceType, flops: float) -> float:
+    """Estimates the time that one device needs for `flops`, at its peak bf16 speed."""
     return flops * kind.generation.devices_per_chip / kind.generation.bf16_flops
 
 
 def total_seconds(ops: Iterable[Collective]) -> float | None:
+    """Adds up the estimated times of collectives. Returns None if any of the times is unknown."""
     times = [op.total_seconds for op in ops]
     return None if None in times else sum(filter(None, times))
 
 
 @dataclass(frozen=True)
 class AxisTotal:
+    """The totals for all the collectives over one set of mesh axes."""
+
     count: int
     nbytes: int
     seconds: float | None
 
 
 def by_axes(ops: Iterable[Collective]) -> dict[tuple[str, ...], list[Collective]]:
+    """Groups collectives by the mesh axes that they run over."""
     groups: dict[tuple[str, ...], list[Collective]] = {}
     for op in ops:
         groups.setdefault(op.axes, []).append(op)
@@ -92,14 +117,20 @@ def by_axes(ops: Iterable[Collective]) -> dict[tuple[str, ...], list[Collective]
 
 
 def totals(ops: Iterable[Collective]) -> dict[tuple[str, ...], AxisTotal]:
-    return {
-        axes: AxisTotal(sum(op.count or 1 for op in on), sum(op.total_bytes for op in on), total_seconds(on))
-        for axes, on in by_axes(ops).items()
-    }
+    """Adds up the collectives over each set of mesh axes."""
+    found = {}
+    for axes, group in by_axes(ops).items():
+        count = sum(op.count or 1 for op in group)
+        nbytes = sum(op.total_bytes for op in group)
+        found[axes] = AxisTotal(count, nbytes, total_seconds(group))
+    return found
 
 
 def bounds(kind: SliceType, traffic: Traffic, memory: Memory) -> dict[str, float]:
-    """Times that a step can't beat, however well they overlap, by what sets each."""
+    """Returns lower bounds on the time of a step, in seconds, by the name of the resource that sets each bound.
+
+    A step takes at least as long as the largest bound, even if all its work overlaps.
+    """
     generation = kind.generation
     touched = (memory.arguments + (memory.outputs or 0)) * generation.devices_per_chip
     found = {"compute": compute_seconds(kind, traffic.flops - traffic.conditional_flops)}
@@ -113,6 +144,7 @@ def bounds(kind: SliceType, traffic: Traffic, memory: Memory) -> dict[str, float
 
 
 def surprises(kind: SliceType, traffic: Traffic) -> list[str]:
+    """Returns messages about large gathers that could be avoided, and about collectives that outlast computing."""
     found = []
     for op in traffic.ops:
         what = f"{op.shape} ({format_bytes(op.nbytes)}) is gathered over {' × '.join(op.axes)}"

@@ -1,4 +1,4 @@
-"""The shape of a mesh for a slice that is being planned."""
+"""Reads the shape of a mesh, and fits it to the slice that a plan is for."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tpunb.model.generations import SliceType
 
 
 def parse_mesh(mesh: str | Mapping[str, int]) -> dict[str, int]:
-    """Reads `data=16,model=4`. One size may be -1, for whatever is left."""
+    """Reads axis sizes such as `data=16,model=4`. One size may be -1, which takes the devices that are left."""
     text = mesh if isinstance(mesh, str) else _spell(mesh)
     matches = [re.fullmatch(r"\s*([^\s=,]+)\s*=\s*(-1|[1-9][0-9]{0,5})\s*", part) for part in text.split(",")]
     sizes = {match[1]: int(match[2]) for match in matches if match}
@@ -27,7 +27,12 @@ def _spell(sizes: Mapping[str, int]) -> str:
 
 
 def fit_mesh(sizes: Mapping[str, int], kind: SliceType) -> dict[str, int]:
-    count, fixed = kind.hosts * kind.devices_per_host, math.prod(size for size in sizes.values() if size > 0)
+    """Returns `sizes` with any -1 replaced, so that the mesh has as many devices as the slice.
+
+    If the mesh can't fit, this raises a TpunbError that suggests a mesh that does.
+    """
+    count = kind.hosts * kind.devices_per_host
+    fixed = math.prod(size for size in sizes.values() if size > 0)
     fitted = {name: size if size > 0 else count // fixed for name, size in sizes.items()}
     if math.prod(fitted.values()) == count:
         return fitted
@@ -36,7 +41,8 @@ def fit_mesh(sizes: Mapping[str, int], kind: SliceType) -> dict[str, int]:
     for name in others:
         suggested[name] = math.gcd(abs(sizes[name]), left)
         left //= suggested[name]
+    needed = f"a multiple of {fixed}" if -1 in sizes.values() else str(fixed)
     raise TpunbError(
-        f"The mesh {_spell(sizes)} needs {'a multiple of ' * (-1 in sizes.values())}{fixed} devices, and a {kind.name} "
+        f"The mesh {_spell(sizes)} needs {needed} devices, and a {kind.name} "
         f"has {count}. Try --mesh {_spell({first: left} | suggested)}; a size of -1 takes whatever is left."
     )

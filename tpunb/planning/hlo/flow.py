@@ -1,4 +1,4 @@
-"""How often each instruction runs, and what becomes of its result."""
+"""Works out how often each instruction runs, and how its result is used."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 
 from tpunb.planning.hlo.text import Computation, Instruction, Module, arrays, shape_bytes
 
+# Opcodes whose result stands for the same value as their operand.
 _UNCHANGING = {"copy", "bitcast", "convert", "copy-start", "copy-done", "opt-barrier"}
+# Opcodes that may move values around, but compute nothing from them.
 _REARRANGING = _UNCHANGING | {
     "reshape",
     "transpose",
@@ -22,17 +24,18 @@ _MAX_DEPTH = 100
 
 @dataclass(frozen=True)
 class Scope:
-    """A computation, as one chain of calls reaches it."""
+    """A computation, together with the chain of calls that reached it."""
 
     computation: Computation
-    caller: Instruction | None = None
-    outer: Scope | None = None
-    count: int | None = 1
-    conditional: bool = False
+    caller: Instruction | None = None  # the instruction that calls the computation
+    outer: Scope | None = None  # the scope that `caller` is in
+    count: int | None = 1  # how many times the computation runs; None in a loop of unknown length
+    conditional: bool = False  # whether it is inside a branch, and so may not run
     depth: int = 0
 
 
 def walk(module: Module, scope: Scope | None = None) -> Iterator[tuple[Scope, Instruction]]:
+    """Yields every instruction that the program reaches, with its scope. It follows loops, branches and calls."""
     scope = scope or Scope(module.entry)
     for instruction in scope.computation.instructions.values():
         yield scope, instruction
@@ -48,11 +51,14 @@ def walk(module: Module, scope: Scope | None = None) -> Iterator[tuple[Scope, In
         elif opcode == "custom-call-start":  # as for a collective that a SparseCore carries out
             callees = instruction.callees("called_computations")
         conditional = scope.conditional or opcode == "conditional"
-        for callee in filter(None, map(module.computations.get, callees)) if scope.depth < _MAX_DEPTH else ():
-            yield from walk(module, Scope(callee, instruction, scope, count, conditional, scope.depth + 1))
+        if scope.depth < _MAX_DEPTH:
+            for name in callees:
+                if callee := module.computations.get(name):
+                    yield from walk(module, Scope(callee, instruction, scope, count, conditional, scope.depth + 1))
 
 
 def _source(computation: Computation, name: str) -> Instruction | None:
+    """Returns the instruction that produced the value `name`, looking back through copies and conversions."""
     found = computation.instructions.get(name)
     for _ in range(_MAX_DEPTH):
         if not (found and found.opcode in _UNCHANGING and found.operands):
@@ -62,7 +68,11 @@ def _source(computation: Computation, name: str) -> Instruction | None:
 
 
 def trip_count(module: Module, outer: Computation, loop: Instruction) -> int | None:
-    """The CPU's compiler states it. For the TPU's, this reads `for i in range(start, stop, step)` off the loop."""
+    """Returns how many times a `while` loop runs, or None if that can't be read.
+
+    The CPU's compiler states the count. The TPU's compiler doesn't, so this function looks for a counter that behaves
+    like `range(start, stop, step)`.
+    """
     if known := re.search(r'"known_trip_count":\{"n":"([0-9]+)"', loop.attributes):
         return int(known[1])
     try:
@@ -71,14 +81,16 @@ def trip_count(module: Module, outer: Computation, loop: Instruction) -> int | N
         assert start and start.opcode == "tuple" and body.root and test and test.attribute("direction") == "LT"
 
         def slot(value: Instruction | None) -> int:
+            """Returns the position in the loop's state that `value` is read from."""
             assert value and value.opcode == "get-tuple-element"
             return int(value.attribute("index") or "")
 
         def constant(computation: Computation, name: str) -> int:
+            """Returns the value of `name`, which must be the same integer in every iteration."""
             value = _source(computation, name)
             if value and value.opcode == "get-tuple-element" and computation is not outer:
                 assert body.root and slot(_source(body, body.root.operands[slot(value)])) == slot(value)
-                return constant(outer, start.operands[slot(value)])  # carried round the loop unchanged
+                return constant(outer, start.operands[slot(value)])  # the loop passes it on unchanged
             assert value and value.opcode == "constant"
             return int(value.arguments[0])
 
@@ -92,7 +104,11 @@ def trip_count(module: Module, outer: Computation, loop: Instruction) -> int | N
 
 
 def fate(module: Module, scope: Scope, instruction: Instruction) -> str:
-    """ "sliced" if only a device's own part of the result is ever used, and "returned" if it is only an output."""
+    """Says how the result of an instruction is used.
+
+    Returns "sliced" if only a device's own part of the result is ever used, "returned" if the result is only an output
+    of the program, and "" otherwise.
+    """
     ends = set(_ends(module, scope, instruction, shape_bytes(instruction.shape), 0))
     return ends.pop() if len(ends) == 1 else ""
 
@@ -101,7 +117,16 @@ def _dims(value: Instruction) -> list[tuple[int, ...]]:
     return [dims for _, dims in arrays(value.shape)]
 
 
+def _fused_computation(module: Module, fusion: Instruction) -> Computation | None:
+    name = "".join(fusion.callees("calls"))  # a fusion calls at most one computation
+    return module.computations.get(name)
+
+
 def _ends(module: Module, scope: Scope, value: Instruction, size: int, depth: int) -> Iterator[str]:
+    """Follows `value` to each of its final uses, and yields "sliced", "returned" or "" for each use.
+
+    `size` is the size in bytes of the result that the search started from.
+    """
     computation = scope.computation
     if depth > 12:
         yield ""
@@ -117,9 +142,12 @@ def _ends(module: Module, scope: Scope, value: Instruction, size: int, depth: in
         )
         if is_elementwise or user.opcode in _REARRANGING or (user.opcode == "tuple" and user is computation.root):
             yield from _ends(module, scope, user, size, depth + 1)
-        elif user.opcode == "fusion" and (fused := module.computations.get("".join(user.callees("calls")))):
+        elif user.opcode == "fusion" and (fused := _fused_computation(module, user)):
             inner = replace(scope, computation=fused, caller=user, outer=scope)
             parameter = fused.parameter(user.operands.index(value.name))
-            yield from _ends(module, inner, parameter, size, depth + 1) if parameter else [""]
+            if parameter:
+                yield from _ends(module, inner, parameter, size, depth + 1)
+            else:
+                yield ""
         else:
             yield "sliced" if user.opcode == "dynamic-slice" and shape_bytes(user.shape) < size else ""

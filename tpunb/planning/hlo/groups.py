@@ -1,10 +1,12 @@
-"""Which partitions a collective joins, however HLO spells it. Unreadable text raises ValueError."""
+"""Reads which partitions a collective joins, in any of HLO's notations. Unreadable text raises ValueError."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,47 +18,84 @@ _SPELLINGS = rf"\{{[0-9,{{}} ]*\}}|\[[0-9,]+\]<={_IOTA}|mesh\[[^\]]*\](?:, devic
 _REDUCING = ("all-reduce", "all-gather", "reduce-scatter")
 
 
+class _SubAxis(NamedTuple):
+    """A part of a mesh axis.
+
+    `start` is the product of the sizes of the parts that are major to this part. `stop` is `start` times this part's
+    own size. So a whole axis has a `start` of 1, and its size as `stop`.
+    """
+
+    name: str
+    start: int
+    stop: int
+
+
 def _numbers(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"[0-9]+", text)]
 
 
 def _iota(text: str, count: int) -> np.ndarray:
+    """Reads HLO's "iota" notation. `[2,4]T(1,0)` means the ids 0 to 7, reshaped to 2x4 and then transposed."""
     match = re.search(_IOTA, text)
-    if not match or math.prod(dims := _numbers(match[1])) > count:
+    if not match:
         raise ValueError(text)
-    return np.arange(math.prod(dims)).reshape(dims).transpose(_numbers(match[2] or "") or range(len(dims)))
+    dims = _numbers(match[1])
+    if math.prod(dims) > count:
+        raise ValueError(text)
+    order = _numbers(match[2] or "") or range(len(dims))
+    return np.arange(math.prod(dims)).reshape(dims).transpose(order)
 
 
 def device_order(text: str, count: int) -> np.ndarray:
-    """From a list, or from the dimensions and the transposition of a counting."""
+    """Reads device ids from a list or from iota notation. Text without ids means 0 to `count` - 1."""
     return _iota(text, count) if "[" in text else np.array(_numbers(text) or range(count))
 
 
 def _along_mesh(text: str, count: int) -> np.ndarray:
+    """Reads groups that are written as a mesh and some of its axes, such as `mesh['x'=2,'y'=4] {'y'}`.
+
+    The result has a row per group.
+    """
     head, _, chosen = text.rpartition(" {")
     sizes = {name: int(size) for name, size in re.findall(r"'?([\w.]+)'?=([0-9]+)", head.partition("]")[0])}
     if math.prod(sizes.values()) > count:
         raise ValueError(text)
     ids = device_order(head.partition("device_ids=")[2], math.prod(sizes.values()))
-    # A part of an axis is written 'x':(size of what is major to it)own size.
-    parts = [
-        (name, int(before or 1), int(before or 1) * int(size or sizes.get(name, 0)))
-        for name, before, size in re.findall(r"'?([\w.]+)'?(?::\(([0-9]+)\)([0-9]+))?", chosen)
-    ]
-    if any(name not in sizes or not 0 < start <= stop for name, start, stop in parts):
+    # A part of an axis is written 'x':(m)n. n is its size, and m is the size of the parts that are major to it.
+    parts = []
+    for name, major_size, own_size in re.findall(r"'?([\w.]+)'?(?::\(([0-9]+)\)([0-9]+))?", chosen):
+        start = int(major_size or 1)
+        parts.append(_SubAxis(name, start, start * int(own_size or sizes.get(name, 0))))
+    if any(part.name not in sizes or not 0 < part.start <= part.stop for part in parts):
         raise ValueError(text)
+
+    # Cut each axis where a chosen part starts or stops. Each piece becomes a dimension of the grid of ids.
     pieces = []
     for axis, size in sizes.items():
-        cuts = sorted({1, size, *(cut for name, *span in parts if name == axis for cut in span)})
-        pieces += [(axis, start, stop) for start, stop in zip(cuts, cuts[1:])]
-    inner = [pieces.index(p) for name, a, b in parts for p in pieces if p[0] == name and a <= p[1] and p[2] <= b]
-    grid = ids.reshape([stop // max(1, start) for _, start, stop in pieces])
-    size = math.prod(grid.shape[dim] for dim in inner)
-    return grid.transpose([dim for dim in range(len(pieces)) if dim not in inner] + inner).reshape(-1, size)
+        cuts = {1, size}
+        for part in parts:
+            if part.name == axis:
+                cuts |= {part.start, part.stop}
+        pieces += [_SubAxis(axis, start, stop) for start, stop in itertools.pairwise(sorted(cuts))]
+    grid = ids.reshape([piece.stop // max(1, piece.start) for piece in pieces])
+
+    # The members of a group differ only along the dimensions that are inside the chosen parts.
+    inner = []
+    for part in parts:
+        for dim, piece in enumerate(pieces):
+            if piece.name == part.name and part.start <= piece.start and piece.stop <= part.stop:
+                inner.append(dim)
+    outer = [dim for dim in range(len(pieces)) if dim not in inner]
+    group_size = math.prod(grid.shape[dim] for dim in inner)
+    return grid.transpose(outer + inner).reshape(-1, group_size)
 
 
 @functools.lru_cache(maxsize=256)
 def parse_groups(text: str, count: int) -> Groups:
+    """Reads groups that are written as lists, in iota notation, or as axes of a mesh.
+
+    `count` is the number of partitions in the program.
+    """
     if text.startswith("{"):
         groups = [_numbers(group) for group in re.findall(r"\{([0-9, ]+)\}", text)] or [list(range(count))]
     elif text.startswith("["):
@@ -70,13 +109,14 @@ def parse_groups(text: str, count: int) -> Groups:
 
 
 def groups_of(instruction: Instruction, count: int) -> Groups:
-    """A permutation's groups are its (source, target) pairs."""
+    """Returns the groups of partitions that a collective joins. For a permutation, these are (source, target) pairs."""
     if pairs := instruction.attribute("source_target_pairs", _SPELLINGS):
         return parse_groups(pairs, count)
-    if not (text := instruction.attribute("replica_groups", _SPELLINGS)):
+    text = instruction.attribute("replica_groups", _SPELLINGS)
+    if not text:
         raise ValueError("it names no groups")
     groups = parse_groups(text, count)
-    # Without global ids, these number replicas, and each takes in all its partitions.
+    # Without global ids, the numbers stand for replicas, and a replica includes all of its partitions.
     by_replica = instruction.attribute("channel_id") and not instruction.attribute("use_global_device_ids")
     if by_replica and instruction.opcode.startswith(_REDUCING) and groups == ((0,),):
         return (tuple(range(count)),)

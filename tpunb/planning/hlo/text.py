@@ -1,4 +1,4 @@
-"""HLO text as computations, instructions, shapes and source locations."""
+"""Parses HLO text into computations, instructions, shapes and source locations."""
 
 from __future__ import annotations
 
@@ -6,33 +6,50 @@ import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 _HEADING = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{\s*$")
 _INSTRUCTION = re.compile(r"\s*(ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\(")
 _ARRAY = re.compile(r"\b([a-z]+[0-9]*[a-z0-9]*)\[((?:<=)?[0-9]+(?:,(?:<=)?[0-9]+)*|)\]")
 _BRACKET = re.compile(r"[()\[\]{},]")
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
-Frame = tuple[str, int, str]  # file, line and function
+
+
+class Frame(NamedTuple):
+    """A place in the Python code that an instruction was traced from."""
+
+    file: str
+    line: int
+    function: str
 
 
 def arrays(shape: str) -> list[tuple[str, tuple[int, ...]]]:
-    """The type and the dimensions of each array in a shape, which may be a tuple."""
+    """Returns the element type and the dimensions of each array in a shape. The shape may be a tuple of arrays."""
     return [(kind, tuple(map(int, re.findall(r"[0-9]+", dims)))) for kind, dims in _ARRAY.findall(shape)]
 
 
 def shape_bytes(shape: str) -> int:
+    """Returns the total size of the arrays in a shape. Each array is rounded up to whole bytes."""
+
     def bits(kind: str) -> int:
-        width = re.match(r"[a-z]+([0-9]+)", kind)
-        return int(width[1]) if width else 8 * (kind == "pred")
+        if width := re.match(r"[a-z]+([0-9]+)", kind):
+            return int(width[1])
+        return 8 if kind == "pred" else 0
 
     return sum(-(-math.prod(dims) * bits(kind) // 8) for kind, dims in arrays(shape))
 
 
 def split_bracketed(text: str) -> tuple[list[str], str]:
-    """The items of a list whose opening bracket came just before `text`, and what follows its end."""
+    """Splits a list at its commas, and returns the items and the text after the closing bracket.
+
+    `text` starts just after the list's opening bracket.
+    """
     items, depth, start = [], 0, 0
     for mark in _BRACKET.finditer(text):
-        depth += (mark[0] in "([{") - (mark[0] in ")]}")
+        if mark[0] in "([{":
+            depth += 1
+        elif mark[0] in ")]}":
+            depth -= 1
         if depth < 0 or (depth == 0 and mark[0] == ","):
             items.append(text[start : mark.start()].strip())
             start = mark.end()
@@ -43,6 +60,8 @@ def split_bracketed(text: str) -> tuple[list[str], str]:
 
 @dataclass(eq=False)
 class Instruction:
+    """One line of a computation, of the form `name = shape opcode(arguments), attributes`."""
+
     name: str
     shape: str
     opcode: str
@@ -51,16 +70,20 @@ class Instruction:
 
     @cached_property
     def operands(self) -> list[str]:
+        """The names of the arguments, without their shapes."""
         return [re.split(r"[ %/]", argument)[-1] for argument in self.arguments]
 
     def attribute(self, name: str, value: str = r"[^\s,}]+") -> str | None:
+        """Returns the text of an attribute, or None if it is absent. `value` is a pattern that the text must match."""
         match = re.search(rf"(?<![\w\"]){name}=({value})", self.attributes)
         return match[1] if match else None
 
     def numbers(self, name: str) -> list[int]:
+        """Returns the integers in an attribute such as `dimensions={0,1}`."""
         return [int(n) for n in re.findall(r"[0-9]+", self.attribute(name, r"\{[0-9,]*\}") or "")]
 
     def callees(self, *names: str) -> list[str]:
+        """Returns the names of the computations that the attributes in `names` refer to."""
         lists = (self.attribute(name, r"\{[^}]*\}|%?[\w.\-]+") or "" for name in names)
         return [callee for text in lists for callee in re.findall(r"[\w.\-]+", text)]
 
@@ -70,15 +93,20 @@ class Instruction:
 
 @dataclass(eq=False)
 class Computation:
+    """A function in an HLO module. `root` is the instruction whose result the function returns."""
+
     name: str
     instructions: dict[str, Instruction] = field(default_factory=dict)
     root: Instruction | None = None
 
     @cached_property
     def users(self) -> dict[str, list[Instruction]]:
+        """The instructions that use each value, by the name of the value."""
         users: dict[str, list[Instruction]] = {}
         for instruction in self.instructions.values():
-            for operand in dict.fromkeys(instruction.operands if instruction.opcode != "constant" else ()):
+            if instruction.opcode == "constant":  # its argument is a literal, not a name
+                continue
+            for operand in dict.fromkeys(instruction.operands):
                 users.setdefault(operand, []).append(instruction)
         return users
 
@@ -88,10 +116,12 @@ class Computation:
 
 
 class Module:
+    """A parsed HLO program. `entry` is the computation where the program starts."""
+
     def __init__(self, text: str) -> None:
         self.computations: dict[str, Computation] = {}
         self.entry = Computation("")
-        self.skipped: list[str] = []  # lines that are neither instructions nor anything else known
+        self.skipped: list[str] = []  # the lines that could not be parsed
         self._tables: dict[str, dict[int, str]] = {name: {} for name in _TABLES}
         current: Computation | None = None
         table: dict[int, str] = {}
@@ -104,40 +134,44 @@ class Module:
                 table[int(row[1])] = row[2]
             elif current is None and (heading := _HEADING.match(line)):
                 current = self.computations[heading[2]] = Computation(heading[2])
-                self.entry = current if heading[1] else self.entry
+                if heading[1]:
+                    self.entry = current
             elif line.startswith("}") and current is not None:
                 current = None
             elif current is None or not _add_instruction(current, line):
                 self.skipped.append(line.strip())
 
     def frames(self, instruction: Instruction) -> list[Frame]:
-        """Where it was written, innermost first."""
+        """Returns the Python stack that an instruction was traced from, with the innermost frame first."""
         if file := instruction.attribute("source_file", r'"[^"]*"'):
-            return [(file.strip('"'), int(instruction.attribute("source_line", "[0-9]+") or 0), "")]
+            line = int(instruction.attribute("source_line", "[0-9]+") or 0)
+            return [Frame(file.strip('"'), line, "")]
         frames: list[Frame] = []
         number = int(instruction.attribute("stack_frame_id", "[0-9]{1,9}") or 0)
         while frame := self._row("StackFrames", number):
             place = self._row("FileLocations", frame.get("file_location_id", 0))
-            file, function = (
-                self._tables[table].get(place.get(key, 0), "").strip('"')
-                for table, key in (("FileNames", "file_name_id"), ("FunctionNames", "function_name_id"))
-            )
-            frames.append((file, place.get("line", 0), function.rpartition(".")[2]))
+            file = self._tables["FileNames"].get(place.get("file_name_id", 0), "").strip('"')
+            function = self._tables["FunctionNames"].get(place.get("function_name_id", 0), "").strip('"')
+            frames.append(Frame(file, place.get("line", 0), function.rpartition(".")[2]))
             number = min(number, frame.get("parent_frame_id", 0)) - 1  # a parent's id is printed one too high
         return frames
 
     def _row(self, table: str, number: int) -> dict[str, int]:
+        """Returns the `key=number` fields in a row of a source table. The result is empty if there is no such row."""
         return {key: int(value) for key, value in re.findall(r"(\w+)=([0-9]+)", self._tables[table].get(number, ""))}
 
 
 def _add_instruction(computation: Computation, line: str) -> bool:
-    if not (match := _INSTRUCTION.match(line)):
+    """Parses `line` and adds it to the computation. Returns False if the line is not an instruction."""
+    match = _INSTRUCTION.match(line)
+    if not match:
         return False
     try:
         arguments, attributes = split_bracketed(line[match.end() :])
     except ValueError:
         return False
-    instruction = computation.instructions[match[2]] = Instruction(match[2], match[3], match[4], arguments, attributes)
-    if match[1]:
+    is_root, name, shape, opcode = match.groups()
+    instruction = computation.instructions[name] = Instruction(name, shape, opcode, arguments, attributes)
+    if is_root:
         computation.root = instruction
     return True

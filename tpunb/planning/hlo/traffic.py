@@ -1,4 +1,4 @@
-"""The collectives in a compiled program."""
+"""Finds the collectives in a compiled program, and counts the program's FLOPs."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ _SUSPECT = re.compile(rf"\b(?:{_KINDS})(?:-start)?\(|replica_groups=|source_targ
 
 
 def _communicates(instruction: Instruction) -> bool:
+    """Returns whether an instruction seems to move data between devices, even if this module can't read it."""
     if instruction.opcode.endswith(("-done", "-update")):
         return False
     is_message = instruction.opcode in ("send", "recv") and not instruction.attribute("is_host_transfer")
@@ -35,18 +36,25 @@ def _communicates(instruction: Instruction) -> bool:
 
 
 def _result_shape(instruction: Instruction) -> str:
-    """A start's own shape is (operands, results, bookkeeping)."""
+    """Returns the shape of a collective's result.
+
+    The shape of most "-start" instructions is a tuple of the operands, the results and some bookkeeping.
+    """
     if instruction.opcode.endswith("-start") and instruction.opcode != "all-reduce-start":
-        return split_bracketed(instruction.shape[1:])[0][1]
+        items, _ = split_bracketed(instruction.shape[1:])
+        return items[1]
     return instruction.shape
 
 
 def _name_shape(shape: str) -> str:
+    """Writes a shape for people to read, such as `2 × f32[8,4] + s32[]`."""
     counts = Counter(f"{kind}[{','.join(map(str, dims))}]" for kind, dims in arrays(shape))
     return " + ".join(name if count == 1 else f"{count} × {name}" for name, count in counts.items())
 
 
 class _Reader:
+    """Turns the collective instructions of one compiled program into Collective records."""
+
     def __init__(self, compiled: Compiled, kind: SliceType, devices: Iterable[Device], is_user: Callable) -> None:
         self.module, self._mesh, self._kind, self._is_user = Module(compiled.hlo), compiled.mesh, kind, is_user
         by_id = {device.id: device for device in devices}
@@ -54,29 +62,35 @@ class _Reader:
         self._place = functools.cache(self._place_groups)
 
     def _place_groups(self, groups: Groups) -> tuple[tuple[str, ...], bool, list[Device]]:
-        """The mesh axes along which members differ, whether any group crosses hosts, and the widest group."""
+        """Works out where a collective's groups lie on the slice.
+
+        Returns the mesh axes along which the members of a group differ, whether any group crosses hosts, and the
+        devices of the group that is spread the widest.
+        """
         members = [member for group in groups for member in group]
         firsts = [group[0] for group in groups for _ in group]
         at, first_at = (np.unravel_index(ids, self._mesh.axis_sizes) for ids in (members, firsts))
         axes = tuple(name for name, a, b in zip(self._mesh.axis_names, at, first_at) if (a != b).any())
         placed = [[self._devices[member] for member in group] for group in groups]
         crosses = any(device.host != group[0].host for group in placed for device in group)
-        return (
-            axes,
-            crosses,
-            max(placed, key=lambda group: (len({d.slice for d in group}), costs.hops(self._kind, group))),
-        )
+        widest = max(placed, key=lambda group: (len({d.slice for d in group}), costs.hops(self._kind, group)))
+        return axes, crosses, widest
 
     def _source(self, *instructions: Instruction) -> Place | None:
+        """Returns the innermost line of the user's code that the instructions were traced from, if there is one."""
         frames = [frame for instruction in instructions for frame in self.module.frames(instruction)]
-        file, line, function = next((frame for frame in frames if self._is_user(frame[0])), ("", 0, ""))
-        return Place(file, line, function, linecache.getline(file, line).strip()) if file else None
+        frame = next((frame for frame in frames if self._is_user(frame.file)), None)
+        if frame is None or not frame.file:
+            return None
+        return Place(frame.file, frame.line, frame.function, linecache.getline(frame.file, frame.line).strip())
 
     def read(self, scope: flow.Scope, instruction: Instruction) -> Collective:
-        if not (match := _COLLECTIVE.fullmatch(instruction.opcode)):
+        """Describes one collective. Raises ValueError or LookupError if the instruction can't be read."""
+        match = _COLLECTIVE.fullmatch(instruction.opcode)
+        if not match:
             raise ValueError(instruction.opcode)
         kind, shape = match[1], _result_shape(instruction)
-        described = [instruction, *filter(None, [scope.caller])]
+        described = [instruction, scope.caller] if scope.caller else [instruction]
         if kind == "all-reduce" and scope.caller and scope.computation.name.startswith("all-reduce-scatter"):
             kind, shape = "reduce-scatter", scope.caller.shape
         if not arrays(shape):
@@ -85,28 +99,36 @@ class _Reader:
         names = (part.attribute("op_name", r'"[^"]*"') for part in described)
         origin = next(filter(None, names), "").strip('"')
         return Collective(
-            kind,
-            axes,
-            _name_shape(shape),
-            shape_bytes(shape),
-            scope.count,
-            crosses,
-            costs.collective_seconds(self._kind, kind, shape_bytes(shape), group),
-            self._source(*described),
-            origin.rpartition("/")[2] + (" (backward)" if "transpose(" in origin else ""),
-            flow.fate(self.module, scope, instruction) if kind == "all-gather" else "",
-            scope.conditional,
+            kind=kind,
+            axes=axes,
+            shape=_name_shape(shape),
+            nbytes=shape_bytes(shape),
+            count=scope.count,
+            crosses_hosts=crosses,
+            seconds=costs.collective_seconds(self._kind, kind, shape_bytes(shape), group),
+            source=self._source(*described),
+            origin=origin.rpartition("/")[2] + (" (backward)" if "transpose(" in origin else ""),
+            fate=flow.fate(self.module, scope, instruction) if kind == "all-gather" else "",
+            conditional=scope.conditional,
         )
 
 
 def read_traffic(
     compiled: Compiled, kind: SliceType, devices: Iterable[Device], is_user: Callable[[str], bool]
 ) -> Traffic:
-    """`is_user` says which files hold the user's code. Equal collectives from one line are one, with their count."""
+    """Returns the collectives and the FLOPs of a compiled program.
+
+    `is_user` says whether a file holds the user's code. Equal collectives from one line of code become one record, with
+    their total count.
+    """
     reader = _Reader(compiled, kind, devices, is_user)
     unread = [line[:300] for line in reader.module.skipped if _SUSPECT.search(line)]
-    unseen = {i: None for c in reader.module.computations.values() for i in c.instructions.values() if _communicates(i)}
-    communicating, chains = set(unseen), set()
+    # The instructions that communicate, until the walk reaches them. Any that are left are reported as unread.
+    unseen: dict[Instruction, None] = {}
+    for computation in reader.module.computations.values():
+        unseen.update(dict.fromkeys(filter(_communicates, computation.instructions.values())))
+    communicating = set(unseen)
+    chains: set[tuple[int, str]] = set()
     counts: dict[Collective, int] = {}
     flops, conditional_flops, has_kernels, has_open_loops = 0, 0, False, False
     for scope, instruction in flow.walk(reader.module):
@@ -114,13 +136,16 @@ def read_traffic(
         try:
             if instruction.opcode in ("dot", "convolution"):
                 own = flops_of(scope.computation, instruction) * (1 if scope.count is None else scope.count)
-                flops, conditional_flops = flops + own, conditional_flops + own * scope.conditional
+                flops += own
+                if scope.conditional:
+                    conditional_flops += own
                 has_open_loops |= scope.count is None
             elif instruction in communicating:
                 unseen.pop(instruction, None)
                 # A collective that is overlapped with computing is repeated in each fusion that carries it forward.
-                if chain := scope.outer and instruction.attribute("chain_id"):
-                    if (link := (id(scope.outer and scope.outer.caller), chain)) in chains:
+                if scope.outer and (chain := instruction.attribute("chain_id")):
+                    link = (id(scope.outer.caller), chain)
+                    if link in chains:
                         continue
                     chains.add(link)
                 op = reader.read(scope, instruction)
