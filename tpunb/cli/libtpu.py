@@ -22,7 +22,10 @@ _TIMEOUT_SECONDS = "15"  # for an index that doesn't answer; the installers woul
 
 
 def _install(requirement: str) -> str | None:
-    """Shows the download's progress. Returns the cause of a failure, in place of the installer's pages of errors."""
+    """Installs the requirement with uv or pip, showing the download's progress.
+
+    Returns None on success. On failure it returns a short cause, in place of the installer's pages of errors.
+    """
     not_served = f"the package index did not supply {requirement}"
     if uv := os.getenv("UV", shutil.which("uv")):  # an empty UV chooses pip
         command = [uv, "pip", "install", "--python", sys.executable, "--no-deps", requirement]
@@ -41,11 +44,12 @@ def _install(requirement: str) -> str | None:
 
 
 def _obtain() -> str | None:
-    """Installs the libtpu that the framework was built for. Returns the cause if it can't."""
+    """Installs the libtpu that the framework was built for. Returns None on success, or else the cause of failure."""
     framework = "torch_xla" if checks.installed_version("torch_xla") else "jax"
     if not libtpu_exists_here():
         return "it exists only for Linux on x86-64"
-    if (wanted := checks.libtpu_wanted(framework)) is None:
+    wanted = checks.libtpu_wanted(framework)
+    if wanted is None:
         return f"{framework} is not installed, or names no version of it"
     if is_wanted_libtpu(checks.installed_version("libtpu") or "", wanted):
         return None
@@ -53,7 +57,8 @@ def _obtain() -> str | None:
 
 
 def install_libtpu(args: Namespace) -> None:
-    if (cause := _obtain()) is None:
+    cause = _obtain()
+    if cause is None:
         print(f"libtpu {checks.installed_version('libtpu')} is installed.")
     elif machine.chip_paths():
         raise TpunbError(f"This machine's TPU chips need libtpu, and {cause}. Make it available, and try again.")

@@ -23,7 +23,7 @@ step = jax.jit(lambda w: w + 1, donate_argnums=0)
 
 
 class _Skipped(Exception):
-    pass
+    """A check does not apply to this slice. The message gives the reason."""
 
 
 def _expect(found: object, expected: object) -> None:
@@ -32,6 +32,7 @@ def _expect(found: object, expected: object) -> None:
 
 
 def _values(tpu: Slice) -> np.ndarray:
+    """Returns the values that the array `x` of `_SETUP` should hold."""
     return np.arange(8.0 * len(tpu.info.devices))
 
 
@@ -44,7 +45,8 @@ def chips_match_the_topology(tpu: Slice) -> None:
     if info.simulated:
         raise _Skipped("CPU devices have no coordinates")
     expected = {info.type.locate(host, n) for host in range(info.type.hosts) for n in range(info.type.devices_per_host)}
-    _expect(sorted(map(str, {(device.coords, device.core) for device in info.devices})), sorted(map(str, expected)))
+    found = {(device.coords, device.core) for device in info.devices}
+    _expect(sorted(map(str, found)), sorted(map(str, expected)))
 
 
 def memory_is_measured(tpu: Slice) -> None:
@@ -63,7 +65,9 @@ def a_pull_is_whole(tpu: Slice) -> None:
 
 def collectives_are_listed(tpu: Slice) -> None:
     view = tpu.comms("jnp.sum(x)")
-    _expect([[op.kind for op in view.ops] == ["all-reduce"] * (len(tpu.info.devices) > 1), not view.unread], [True] * 2)
+    expected_kinds = ["all-reduce"] if len(tpu.info.devices) > 1 else []
+    kinds_match = [op.kind for op in view.ops] == expected_kinds
+    _expect([kinds_match, not view.unread], [True, True])
 
 
 def the_guard_refuses_a_stray_launch(tpu: Slice) -> None:
@@ -78,11 +82,13 @@ def the_guard_refuses_a_stray_launch(tpu: Slice) -> None:
 
 def an_interrupt_keeps_donated_weights(tpu: Slice) -> None:
     tpu.run("w, n = step(x * 0) - 1, 0")
-    (press := threading.Timer(1.5, _thread.interrupt_main)).start()
+    press = threading.Timer(1.5, _thread.interrupt_main)
+    press.start()
     try:
         tpu.run("while True:\n    new = step(w); time.sleep(0.001)\n    w, n = new, n + 1")
     except KeyboardInterrupt:
         steps = tpu.eval("n")
+        # Every host's counter and every weight must equal the number of steps taken.
         _expect([*steps, *tpu.pull("w")], [steps[0]] * (len(steps) + len(_values(tpu))))
     finally:
         press.cancel()
@@ -107,6 +113,7 @@ _CHECKS: tuple[Callable[[Slice], None], ...] = (
 
 
 def selftest(address: str | None, simulate: str | None) -> bool:
+    """Connects, runs every check and prints its result. Returns whether no check failed."""
     failed = 0
     with tpunb.connect(address, simulate=simulate) as tpu:
         info = tpu.info

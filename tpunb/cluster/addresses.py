@@ -19,23 +19,26 @@ REACH_SECONDS = 5.0
 
 
 def parse_address(address: str) -> Address:
+    """Returns the host and port of a Ray address. The default port is 10001 for `ray://`, and otherwise 6379."""
     match = re.fullmatch(r"(ray://)?(?:\[([0-9a-fA-F:]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", address.strip())
     if not match or int(match[4] or 0) > 65535:
         raise ConnectError(
             f"Can't read {address!r} as a Ray address. Write HOST:6379 on a node of the cluster, "
             "or ray://HOST:10001 from elsewhere."
         )
-    return match[2] or match[3], int(match[4] or (10001 if match[1] else 6379))
+    client_scheme, ipv6_host, other_host, port = match.groups()
+    default_port = 10001 if client_scheme else 6379
+    return ipv6_host or other_host, int(port or default_port)
 
 
 def is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError):  # the host is a name, not an IP address
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself would retry a dead address for many minutes."""
+    """Raises a ConnectError if nothing listens at `address`. Ray itself would keep trying for many minutes."""
     try:
         socket.create_connection(parse_address(address), REACH_SECONDS).close()
     except OSError as error:
@@ -47,11 +50,11 @@ def check_reachable(address: str) -> None:
 
 
 def running_ray() -> str | None:
-    """The address of the cluster that `tpunb up` or `ray start` joined this machine to, if it is still up."""
+    """Returns the address of the cluster that this machine joined with `tpunb up` or `ray start`, if it is still up."""
     if address := LocalCluster.brought_up().address:
         return address
     root = os.getenv("RAY_TMPDIR") or os.getenv("TMPDIR") or "/tmp"
-    with contextlib.suppress(OSError, ConnectError):
+    with contextlib.suppress(OSError, ConnectError):  # `ray start` never ran here, or its cluster has ended
         address = Path(root, "ray", "ray_current_cluster").read_text().strip()
         check_reachable(address)
         return address
@@ -59,17 +62,22 @@ def running_ray() -> str | None:
 
 
 def route_to(host: str) -> tuple[str, str]:
-    """The IP address of `host`, and this machine's own on the way there. Nothing is sent to it."""
-    family, kind, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda found: found[0])
+    """Returns the IP address of `host`, and the address from which this machine would reach it. Nothing is sent."""
+    candidates = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = min(candidates, key=lambda candidate: candidate[0])  # IPv4 is preferred
     with socket.socket(family, kind) as probe:
         probe.connect(address)
         return str(address[0]), probe.getsockname()[0]
 
 
 def own_ip() -> str:
-    """The first that other machines might reach."""
-    with contextlib.suppress(OSError):
-        if not is_loopback(named := socket.gethostbyname(socket.gethostname())):
+    """Returns the first of this machine's IPv4 addresses that other machines might reach, or else 127.0.0.1."""
+    with contextlib.suppress(OSError):  # the machine's own name may not resolve
+        named = socket.gethostbyname(socket.gethostname())
+        if not is_loopback(named):
             return named
-    found = (a.address for addresses in psutil.net_if_addrs().values() for a in addresses if a.family == socket.AF_INET)
-    return next((ip for ip in found if not is_loopback(ip)), "127.0.0.1")
+    for interface in psutil.net_if_addrs().values():
+        for entry in interface:
+            if entry.family == socket.AF_INET and not is_loopback(entry.address):
+                return entry.address
+    return "127.0.0.1"

@@ -23,6 +23,8 @@ class NoSlices(ConnectError):
 
 @dataclass(frozen=True)
 class Node:
+    """A Ray node, with its labels, its total resources and the number of its TPU chips that are not reserved."""
+
     labels: dict[str, str]
     resources: dict[str, float]
     free_tpus: float
@@ -34,6 +36,8 @@ class Node:
 
 @dataclass(frozen=True)
 class FoundSlice:
+    """A slice in the Ray cluster, with those of its nodes that have joined."""
+
     name: str
     type: SliceType
     nodes: tuple[Node, ...]  # by worker id
@@ -44,6 +48,7 @@ class FoundSlice:
 
     @property
     def missing(self) -> list[int]:
+        """The worker ids of the hosts that have not joined Ray."""
         return sorted(set(range(self.type.hosts)) - {node.worker_id for node in self.nodes})
 
     @property
@@ -52,10 +57,13 @@ class FoundSlice:
 
     @property
     def state(self) -> str:
-        return "incomplete" if self.missing else "taken" if self.busy else "free"
+        if self.missing:
+            return "incomplete"
+        return "taken" if self.busy else "free"
 
     @property
     def incompleteness(self) -> str:
+        """A sentence that tells the user which hosts are missing."""
         return (
             f"Slice {self.name} ({self.type.name}) is incomplete: {len(self.nodes)} of {self.type.hosts} hosts have "
             f"joined Ray, and worker {format_ranges(self.missing)} has not."
@@ -66,6 +74,7 @@ class FoundSlice:
 
 
 def find_slices(nodes: Iterable[Node]) -> list[FoundSlice]:
+    """Groups the TPU nodes into slices by their labels. The slices are sorted by name."""
     by_name: dict[str, dict[int, Node]] = {}
     for node in nodes:
         if node.resources.get("TPU") and SLICE_NAME in node.labels and POD_TYPE in node.labels:
@@ -84,7 +93,10 @@ def find_slices(nodes: Iterable[Node]) -> list[FoundSlice]:
 
 
 def choose_slices(slices: list[FoundSlice], wanted: ConnectOptions) -> list[FoundSlice]:
-    """The first free, whole slices of one shape that match. Raises a ConnectError that says why there are none."""
+    """Returns the first free, complete slices that match `wanted` and have the same shape.
+
+    If there are not enough, it raises a ConnectError that says why.
+    """
     if not slices:
         raise NoSlices(
             f"This Ray cluster has no TPU slice that tpunb knows: no node has a TPU resource and the labels "
@@ -100,7 +112,8 @@ def choose_slices(slices: list[FoundSlice], wanted: ConnectOptions) -> list[Foun
         )
     free = [found for found in matching if found.state == "free"]
     for first in free:
-        if len(alike := [found for found in free if found.type == first.type]) >= wanted.num_slices:
+        alike = [found for found in free if found.type == first.type]
+        if len(alike) >= wanted.num_slices:
             return alike[: wanted.num_slices]
     if free:
         raise ConnectError(

@@ -15,7 +15,7 @@ def default_path() -> Path:
 
 
 def find() -> str | None:
-    """Where Ray looks, in its order."""
+    """Returns the token, or None if there is none. It looks in the same places as Ray, in the same order."""
     if token := os.getenv("RAY_AUTH_TOKEN", "").strip():
         return token
     named = os.getenv("RAY_AUTH_TOKEN_PATH")
@@ -30,7 +30,10 @@ def find() -> str | None:
 
 
 def create() -> str:
-    """Stores a new one where Ray will find it. Hosts that share a home directory all get the first."""
+    """Stores a new token where Ray will find it, and returns the token that is now in effect.
+
+    An existing file is never replaced, so hosts that share a home directory all get the token that was stored first.
+    """
     default_path().parent.mkdir(mode=0o700, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=default_path().parent) as file:
         print(secrets.token_hex(32), end="", file=file, flush=True)

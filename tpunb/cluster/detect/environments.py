@@ -1,4 +1,7 @@
-"""The environments that tpunb knows. They agree with JAX's detectors, without its import or its long waits."""
+"""The cluster environments that tpunb can detect.
+
+They give the same answers as JAX's detectors, without importing JAX and without its long waits.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +25,25 @@ _JOB_PORTS = 61440  # the last 4,096 ports are shared out by job id
 
 
 class ClusterEnv:
-    """Subclass it to teach `tpunb.detect` an environment. The methods are those of JAX's class of this name.
+    """A base class that you subclass to teach `tpunb.detect` a new kind of cluster.
 
-    Subclasses are tried before the built-in ones, the latest first. An opt-in one is tried only by its `name`.
+    Defining the subclass registers it in this process. Define `is_env_present`, `get_coordinator_address`,
+    `get_process_count`, `get_process_id` and, optionally, `get_local_process_id`. These are the methods of JAX's
+    class of the same name.
+
+    Subclasses are tried before the built-in environments, and the most recently defined is tried first. The class
+    attribute `name` is the value that `--method` takes; without it, the class's own name is used. A subclass that
+    sets `opt_in_only_method = True` is tried only when it is asked for by name.
+
+    Example:
+        class Pbs(tpunb.ClusterEnv):
+            name = "pbs"
+
+            @classmethod
+            def is_env_present(cls):
+                return "PBS_JOBID" in os.environ
+
+            # Also define get_coordinator_address, get_process_count and get_process_id.
     """
 
     name: ClassVar[str] = ""
@@ -40,46 +59,55 @@ class ClusterEnv:
 
     @classmethod
     def why_absent(cls) -> str | None:
-        """Optional. Say why this is not the environment, or return None if it is."""
+        """Returns why this process is not in this environment, or None if it is. Overriding this is optional."""
         return "its is_env_present() said no"
 
     @classmethod
     def is_env_present(cls) -> bool:
+        """Returns whether this process is running in this environment."""
         return cls.why_absent() is None
 
     @classmethod
     def get_coordinator_address(
         cls, timeout_secs: int | None = None, override_coordinator_port: str | None = None
     ) -> str:
-        """HOST:PORT of process 0."""
+        """Returns the address of process 0, as `HOST:PORT`."""
         raise NotImplementedError("it must define get_coordinator_address")
 
     @classmethod
     def get_process_count(cls) -> int | None:
+        """Returns the number of processes in the whole job."""
         raise NotImplementedError("it must define get_process_count")
 
     @classmethod
     def get_process_id(cls) -> int | None:
+        """Returns the number of this process in the whole job, counting from 0."""
         raise NotImplementedError("it must define get_process_id")
 
     @classmethod
     def get_local_process_id(cls) -> int | None:
-        """Among the processes on this machine."""
+        """Returns the number of this process among those on this machine, or None if it is unknown."""
         return None
 
 
 def _unset(*names: str) -> str | None:
+    """Returns a message that names the first of these variables that is not set, or None if all are set."""
     return next((f"{name} is not set" for name in names if name not in os.environ), None)
 
 
 def _number(name: str, text: str | None) -> int:
+    """Parses a whole number. `name` says where the text came from, for the error message."""
     if not (text or "").strip().isdigit():
         raise ConnectError(f"{name} is {text!r}, and should be a whole number. Correct it, or choose another --method.")
     return int(text or "")
 
 
 class _Described(ClusterEnv):
-    """One that gives its coordinator, and the names of the variables for its count, id and local id."""
+    """A base for the built-in environments.
+
+    A subclass defines `coordinator`. It also lists in `variables` the environment variables that hold the process
+    count, the process id and the local process id, in that order, or else it overrides `_read`.
+    """
 
     variables: ClassVar[tuple[str, ...]] = ()
 
@@ -96,7 +124,11 @@ class _Described(ClusterEnv):
 
     @classmethod
     def _read(cls, position: int) -> int | None:
-        return next((_number(name, os.getenv(name)) for name in cls.variables[position:]), None)
+        """Returns the process count (position 0), the process id (1) or the local process id (2), if it is known."""
+        if position >= len(cls.variables):
+            return None
+        name = cls.variables[position]
+        return _number(name, os.getenv(name))
 
     @classmethod
     def get_process_count(cls) -> int | None:
@@ -112,6 +144,8 @@ class _Described(ClusterEnv):
 
 
 class RayCluster(_Described):
+    """A Ray cluster that RAY_ADDRESS names, or that this machine has already joined."""
+
     name = "ray"
 
     @classmethod
@@ -131,24 +165,31 @@ class RayCluster(_Described):
 
 
 class OpenMpi(_Described):
+    """A job that Open MPI's `mpirun` started."""
+
     name = "ompi"
     variables = ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
 
     @classmethod
     def why_absent(cls) -> str | None:
-        if (reason := _unset(_MPIRUN)) and not _unset(*cls.variables):
+        reason = _unset(_MPIRUN)
+        if reason and not _unset(*cls.variables):
             return f"{reason}, as under Open MPI 5; use --method mpi4py"
         return reason
 
     @classmethod
     def coordinator(cls) -> tuple[str, int]:
         uri = os.environ[_MPIRUN]
-        if not (match := re.match(r"(\d+)\..*?(?:tcp://([^,:]+)|tcp6://\[([^,\]]+))", uri)):
+        match = re.match(r"(\d+)\..*?(?:tcp://([^,:]+)|tcp6://\[([^,\]]+))", uri)
+        if not match:
             raise ConnectError(f"Can't find mpirun's address in {uri!r}. Set JAX_COORDINATOR_ADDRESS.")
-        return match[2] or match[3], _JOB_PORTS + int(match[1]) // 4096 % 4096
+        job_id, ipv4_host, ipv6_host = match.groups()
+        return ipv4_host or ipv6_host, _JOB_PORTS + int(job_id) // 4096 % 4096
 
 
 class Slurm(_Described):
+    """A step of a Slurm job."""
+
     name = "slurm"
     variables = ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 
@@ -158,11 +199,15 @@ class Slurm(_Described):
 
     @classmethod
     def coordinator(cls) -> tuple[str, int]:
-        firsts = re.sub(r"\[(\w+)[^\]]*\]", r"\1", os.environ["SLURM_STEP_NODELIST"])
-        return firsts.partition(",")[0], _JOB_PORTS + _number("SLURM_JOB_ID", os.environ["SLURM_JOB_ID"]) % 4096
+        # Each range is reduced to its first node: "a[01-04],b[7,9]" becomes "a01,b7".
+        first_nodes = re.sub(r"\[(\w+)[^\]]*\]", r"\1", os.environ["SLURM_STEP_NODELIST"])
+        job_id = _number("SLURM_JOB_ID", os.environ["SLURM_JOB_ID"])
+        return first_nodes.partition(",")[0], _JOB_PORTS + job_id % 4096
 
 
 class Mpi4py(_Described):
+    """Any MPI job, as the mpi4py package sees it."""
+
     name = "mpi4py"
     opt_in_only_method = True
 
@@ -172,43 +217,55 @@ class Mpi4py(_Described):
 
     @classmethod
     def coordinator(cls) -> tuple[str, int]:
-        first = importlib.import_module("mpi4py.MPI").COMM_WORLD.bcast((socket.gethostname(), os.getpid()))
-        return first[0], _JOB_PORTS + first[1] % 4096
+        world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        first_host, first_pid = world.bcast((socket.gethostname(), os.getpid()))
+        return first_host, _JOB_PORTS + first_pid % 4096
 
     @classmethod
     def _read(cls, position: int) -> int:
-        world = (mpi := importlib.import_module("mpi4py.MPI")).COMM_WORLD
-        return int((world.size, world.rank)[position] if position < 2 else world.Split_type(mpi.COMM_TYPE_SHARED).rank)
+        mpi = importlib.import_module("mpi4py.MPI")
+        world = mpi.COMM_WORLD
+        if position < 2:
+            return int((world.size, world.rank)[position])
+        return int(world.Split_type(mpi.COMM_TYPE_SHARED).rank)
 
 
 class _TpuHosts(_Described):
+    """A base for the environments that run one process per TPU host, on one slice or on several."""
+
     @classmethod
     def peers(cls) -> tuple[list[str], int]:
-        """The hosts of this slice, and this one's place among them."""
+        """Returns the hosts of this slice, and the position of this host among them."""
         raise NotImplementedError
 
     @classmethod
     def coordinator(cls) -> tuple[str, int]:
-        return (machine.tpu_setting("MEGASCALE_COORDINATOR_ADDRESS") or cls.peers()[0][0]).partition(":")[0], _TPU_PORT
+        address = machine.tpu_setting("MEGASCALE_COORDINATOR_ADDRESS") or cls.peers()[0][0]
+        return address.partition(":")[0], _TPU_PORT
 
     @classmethod
     def get_process_count(cls) -> int:
-        return len(cls.peers()[0]) * _number("MEGASCALE_NUM_SLICES", machine.tpu_setting("MEGASCALE_NUM_SLICES") or "1")
+        hosts, _ = cls.peers()
+        slice_count = _number("MEGASCALE_NUM_SLICES", machine.tpu_setting("MEGASCALE_NUM_SLICES") or "1")
+        return len(hosts) * slice_count
 
     @classmethod
     def get_process_id(cls) -> int:
         hosts, worker = cls.peers()
-        return len(hosts) * _number("MEGASCALE_SLICE_ID", machine.tpu_setting("MEGASCALE_SLICE_ID") or "0") + worker
+        slice_id = _number("MEGASCALE_SLICE_ID", machine.tpu_setting("MEGASCALE_SLICE_ID") or "0")
+        return len(hosts) * slice_id + worker
 
 
 class GceTpu(_TpuHosts):
+    """A Cloud TPU VM, which the metadata server describes."""
+
     name = "gcetpu"
 
     @classmethod
     def why_absent(cls) -> str | None:
-        return machine.why_not_ask() or (
-            None if machine.metadata("agent-worker-number") else "the metadata is not a TPU VM's"
-        )
+        if reason := machine.why_not_ask():
+            return reason
+        return None if machine.metadata("agent-worker-number") else "the metadata is not a TPU VM's"
 
     @classmethod
     def peers(cls) -> tuple[list[str], int]:
@@ -218,6 +275,8 @@ class GceTpu(_TpuHosts):
 
 
 class GkeTpu(_TpuHosts):
+    """A TPU pod on Google Kubernetes Engine, which environment variables describe."""
+
     name = "gketpu"
 
     @classmethod
@@ -236,7 +295,10 @@ class GkeTpu(_TpuHosts):
 
 
 class KubernetesJob(_Described):
-    """An indexed Job or a JobSet. JAX's own detector asks the API server, in a process that can be given up on."""
+    """An indexed Kubernetes Job or a JobSet.
+
+    JAX's own detector asks the API server. It runs in a separate process, so that it can be given a time limit.
+    """
 
     name = "k8s"
     _answer: ClassVar[list[Any]] = []
@@ -248,6 +310,7 @@ class KubernetesJob(_Described):
 
     @classmethod
     def _ask(cls) -> list[Any]:
+        """Returns the coordinator's address, the process count and the process id. The answer is cached."""
         if not cls._answer:
             done = subprocess.run(
                 module_command("tpunb.backends.jax.kubernetes"), capture_output=True, text=True, timeout=60
@@ -263,11 +326,12 @@ class KubernetesJob(_Described):
 
     @classmethod
     def _read(cls, position: int) -> int | None:
-        return [*cls._ask()[1:], None][position]
+        _, count, process_id = cls._ask()
+        return (count, process_id, None)[position]
 
 
 class OverSsh(_Described):
-    """The order in which `tpunb up --ssh` was given its hosts."""
+    """Hosts that `tpunb up --ssh` started. They are numbered in the order in which they were given."""
 
     name = "ssh"
     variables = ("TPUNB_HOST_COUNT", "TPUNB_HOST_ID")
@@ -282,7 +346,7 @@ class OverSsh(_Described):
 
 
 class SingleHost(_Described):
-    """As on Colab and Kaggle."""
+    """One machine with its own TPU chips, as on Colab and Kaggle."""
 
     name = "single-host"
 

@@ -17,6 +17,7 @@ _GOOGLE_PCI_VENDOR = "0x1ae0"
 
 
 def chip_paths(root: str = "") -> list[str]:
+    """Returns the device files of this machine's TPU chips. `root` is put in front of every path that is read."""
     if accelerators := glob.glob(f"{root}/dev/accel[0-9]*"):
         return sorted(accelerators)
 
@@ -28,14 +29,17 @@ def chip_paths(root: str = "") -> list[str]:
 
 
 def why_not_ask() -> str | None:
-    """Metadata is asked for only where there are TPU chips, or at an address that the user set."""
+    """Returns why the metadata server must not be asked, or None if it may be.
+
+    It is asked only on a machine with TPU chips, or at an address that the user has set.
+    """
     if "TPU_SKIP_MDS_QUERY" in os.environ:
         return "TPU_SKIP_MDS_QUERY is set"
     return None if os.getenv("GCE_METADATA_IP") or chip_paths() else "this machine has no TPU chips"
 
 
 def metadata(attribute: str) -> str | None:
-    """None if it has no such attribute, or mustn't be asked."""
+    """Returns an attribute of this VM, or None if there is no such attribute or the server must not be asked."""
     if why_not_ask():
         return None
     host = os.getenv("GCE_METADATA_IP") or "metadata.google.internal"
@@ -43,9 +47,8 @@ def metadata(attribute: str) -> str | None:
         f"http://{host}/computeMetadata/v1/instance/attributes/{attribute}", headers={"Metadata-Flavor": "Google"}
     )
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=METADATA_SECONDS
-        ) as reply:
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with without_proxy.open(request, timeout=METADATA_SECONDS) as reply:
             return str(reply.read().decode().strip())
     except OSError as error:
         if isinstance(error, urllib.error.HTTPError) and error.code == 404:
@@ -57,21 +60,29 @@ def metadata(attribute: str) -> str | None:
 
 
 def tpu_setting(name: str, key: str | None = None) -> str | None:
-    """A variable, or else its line in the metadata's `tpu-env`."""
+    """Returns the environment variable `name`, or else the entry `key` (or `name`) of the metadata's `tpu-env`."""
     if name in os.environ:
         return os.environ[name]
-    rows = (line.partition(":") for line in (metadata("tpu-env") or "").splitlines())
-    return next((value.strip().strip("'") for found, _, value in rows if found.strip() == (key or name)), None)
+    for line in (metadata("tpu-env") or "").splitlines():
+        found, _, value = line.partition(":")
+        if found.strip() == (key or name):
+            return value.strip().strip("'")
+    return None
 
 
 @dataclass(frozen=True)
 class SliceHost:
+    """One host's place in a slice. `name` and `type` are those of the slice."""
+
     name: str
     type: SliceType
     worker_id: int
 
     def ray_environment(self) -> dict[str, str]:
-        """All four, or Ray would ask a metadata server for the rest of its labels."""
+        """Returns the variables from which Ray makes the node's labels.
+
+        All four are needed, or Ray would ask a metadata server for the missing ones.
+        """
         return {
             "TPU_NAME": self.name,
             "TPU_ACCELERATOR_TYPE": self.type.ray_name,
@@ -81,8 +92,12 @@ class SliceHost:
 
 
 def own_place(name: str, process_id: int, accelerator: str | None = None, topology: str | None = None) -> SliceHost:
-    """This machine's place in its slice. `name` and `process_id` stand in for what nothing else says."""
-    if not (type_name := accelerator or os.getenv("TPU_ACCELERATOR_TYPE") or metadata("accelerator-type")):
+    """Returns this machine's place in its slice.
+
+    `name` and `process_id` are used only if neither the environment nor the metadata gives a name or a worker id.
+    """
+    type_name = accelerator or os.getenv("TPU_ACCELERATOR_TYPE") or metadata("accelerator-type")
+    if not type_name:
         raise ConnectError(
             "This machine has TPU chips, but nothing says which. Set TPU_ACCELERATOR_TYPE, such as v5litepod-8."
         )

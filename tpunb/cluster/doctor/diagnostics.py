@@ -1,4 +1,4 @@
-"""What is wrong with some hosts, in words."""
+"""Turns facts about the hosts into findings that say what is wrong and what to do."""
 
 from __future__ import annotations
 
@@ -19,11 +19,16 @@ _AGAINST_NOTEBOOK = {
 
 
 def to_reach(listening: Sequence[list[Target]], position: int) -> list[Target]:
-    """Each host tries the first and the next, so that the check stays linear."""
-    return [target for other in {0, (position + 1) % len(listening)} - {position} for target in listening[other]]
+    """Returns the targets that the host at `position` should try to reach.
+
+    Each host tries only the first host and the next one, so the work grows linearly with the number of hosts.
+    """
+    others = {0, (position + 1) % len(listening)} - {position}
+    return [target for other in others for target in listening[other]]
 
 
 def describe_holder(holder: Holder) -> str:
+    """Says which process holds the chips, and what the user can do about it."""
     what = ", ".join(holder.paths)
     if not holder.pid:
         return f"another user's process holds {what}. Find it with `sudo lsof {holder.paths[0]}`, and end it"
@@ -34,10 +39,12 @@ def describe_holder(holder: Holder) -> str:
 
 
 def _comparable(name: str, version: str | None) -> str | None:
+    """Returns the part of a version that must match: major and minor for Python, and all of it for a package."""
     return ".".join(version.split(".")[:2]) if version and name == "Python" else version
 
 
 def _versions(hosts: Mapping[int, HostFacts], notebook: Mapping[str, str | None]) -> list[Finding]:
+    """Finds versions that differ among the hosts, or between the hosts and the notebook."""
     found = []
     for name in hosts[min(hosts)].versions:
         groups = group_by_value(
@@ -57,11 +64,12 @@ def _versions(hosts: Mapping[int, HostFacts], notebook: Mapping[str, str | None]
 
 
 def is_wanted_libtpu(version: str, wanted: str) -> bool:
-    """Whether `version` meets a framework's pin, such as `0.0.42.*`."""
+    """Returns whether `version` meets a framework's pin, such as `0.0.42.*`."""
     return fnmatch.fnmatch(f"{version}.0", f"{wanted.rstrip('.*')}.*")
 
 
 def _problems(facts: HostFacts) -> list[tuple[bool, str]]:
+    """Returns the problems of one host, each as whether it is fatal and its description."""
     found = [(True, describe_holder(holder)) for holder in facts.holders]
     libtpu = facts.versions.get("libtpu")
     if facts.chips and not libtpu:
@@ -83,7 +91,10 @@ def _problems(facts: HostFacts) -> list[tuple[bool, str]]:
 
 
 def findings(hosts: Mapping[int, HostFacts], notebook: Mapping[str, str | None]) -> list[Finding]:
-    """`hosts` is by worker id."""
+    """Returns everything that is wrong. A problem that several hosts share is reported once.
+
+    `hosts` maps worker ids to their facts, and `notebook` maps package names to the versions on this machine.
+    """
     workers: dict[tuple[bool, str], list[int]] = {}
     for worker, facts in hosts.items():
         for problem in _problems(facts):

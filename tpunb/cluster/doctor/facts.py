@@ -1,4 +1,4 @@
-"""Where a machine stands in its cluster, and what is wrong with it."""
+"""Records of a machine's place in its cluster, and of what is wrong with the machine."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Placement:
-    """None is unknown. `rejected` says of every other environment why it wasn't chosen."""
+    """A process's place in its cluster.
+
+    A field is None if its value is unknown. `method` names the environment that was detected, and `rejected` gives
+    the reason why each other environment was not chosen.
+    """
 
     method: str | None
     coordinator_address: str | None = None
@@ -19,6 +23,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Holder:
+    """A process that holds the files in `paths`, which libtpu needs. `pid` is 0 for another user's process."""
+
     pid: int
     command: str
     paths: tuple[str, ...]
@@ -26,9 +32,11 @@ class Holder:
 
 @dataclass(frozen=True)
 class HostFacts:
+    """The facts that `tpunb doctor` collects on one host."""
+
     hostname: str
-    versions: dict[str, str | None]  # None is not installed
-    libtpu_wanted: str | None = None  # by the framework, such as 0.0.42.*
+    versions: dict[str, str | None]  # None means that the package is not installed
+    libtpu_wanted: str | None = None  # the version that the framework asks for, such as 0.0.42.*
     proxies: tuple[str, ...] = ()
     chips: int = 0
     holders: tuple[Holder, ...] = ()
@@ -38,5 +46,7 @@ class HostFacts:
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem to show to the user. A finding that is not fatal is a warning."""
+
     is_fatal: bool
     text: str

@@ -48,13 +48,13 @@ exec(code)
 
 @dataclass(frozen=True)
 class Launch:
-    """What `python -u -c CODE ARG...` would be started with."""
+    """The code, arguments and surroundings with which `python -u -c CODE ARG...` would be started."""
 
     code: str
     args: list[str]
     env: dict[str, str]
     cwd: str | None
-    descriptors: dict[int, int]  # for each number in the new process, the one in the agent
+    descriptors: dict[int, int]  # maps each file descriptor of the new process to the agent's descriptor
 
 
 def start(address: str, env: dict[str, str], cwd: str) -> subprocess.Popen[bytes]:
@@ -71,7 +71,7 @@ def server_pid(address: str) -> int:
 
 
 class ForkedProcess:
-    """The agent's hold on a worker from the server. It has those parts of `Popen` that the agent uses."""
+    """The agent's handle for a worker that the server forked. It has the parts of `Popen` that the agent uses."""
 
     def __init__(self, monitor: Link, pid: int) -> None:
         self._monitor, self.pid = monitor, pid
@@ -84,7 +84,7 @@ class ForkedProcess:
                 return -signal.SIGKILL
 
     def terminate(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError):  # the worker has already ended
             os.kill(self.pid, signal.SIGTERM)
 
 
@@ -112,8 +112,12 @@ def fork(monitor: Link, launch: Launch) -> ForkedProcess | None:
 
 
 def _installed() -> list[object]:
-    """Changes when a package is upgraded, edited or added in a way that a running interpreter would miss."""
-    files = [path for module in list(sys.modules.values()) if (path := vars(module).get("__file__"))]
+    """Returns the paths and modification times of the imported modules and the installed packages.
+
+    The result changes when a package is upgraded, edited or added in a way that a running interpreter would miss.
+    """
+    module_files = [vars(module).get("__file__") for module in list(sys.modules.values())]
+    files = [path for path in module_files if path]
     ours = str(Path(PACKAGE_ROOT, "tpunb"))
     folders = [Path(folder) for folder in sys.path if folder]
     packages = [str(path) for folder in folders for kind in ("*.dist-info", "*.pth") for path in folder.glob(kind)]
@@ -156,8 +160,10 @@ def serve(descriptor: int) -> str:
 
 
 def _monitor(agent: Link, pid: int, received: list[int]) -> None:
+    """Tells the agent how the worker ended, or kills the worker if the agent goes first. It never returns."""
+
     def end_with_the_agent() -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # the worker may have ended, and the link may be closed
             agent.read_some()
             os.killpg(pid, signal.SIGKILL)
 
@@ -171,7 +177,8 @@ def _monitor(agent: Link, pid: int, received: list[int]) -> None:
 
 
 def _become(launch: Launch, received: list[int], changed: set[str]) -> None:
-    # They are first moved out of the way, as one may have arrived under the number that another needs.
+    """Gives this forked process the descriptors, environment, directory and arguments that `launch` asks for."""
+    # The descriptors are first moved out of the way, as one may have arrived under the number that another needs.
     spares = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, max(launch.descriptors) + 1) for descriptor in received]
     for descriptor in received:
         os.close(descriptor)

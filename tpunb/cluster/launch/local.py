@@ -33,10 +33,10 @@ if any(name.lower() in ("http_proxy", "https_proxy", "grpc_proxy") for name in o
 _NODE_SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_enable_metrics_collection": "0",
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # what stands in for Ray's agents ends by that pipe
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # the placeholder agents end when this pipe closes
     "RAY_worker_niceness": "0",  # at Ray's 15, a busy machine starves every actor
 }
-# Ray's own deadlines would end a slow start with a traceback, where tpunb's wait for as long as it makes progress.
+# Ray's own deadlines would end a slow start with a traceback. tpunb waits for as long as the start makes progress.
 _LONGER_DEADLINES = {
     "RAY_gcs_server_port_wait_time_s": "3600",
     "RAY_raylet_start_wait_time_s": "3600",
@@ -45,6 +45,7 @@ _LONGER_DEADLINES = {
 
 
 def _root() -> Path:
+    """Returns the private directory that holds this user's clusters, and creates it if necessary."""
     # Not under TMPDIR, which may be long: the paths of Unix sockets are limited to about 100 bytes.
     root = Path(f"/tmp/tpunb-{os.getuid()}")
     root.mkdir(mode=0o700, exist_ok=True)
@@ -55,22 +56,29 @@ def _root() -> Path:
 
 
 def _sweep() -> None:
-    """Removes the directories of clusters that had no chance to, as when a container was killed."""
+    """Removes the directories of clusters that ended without cleaning up, as when a container was killed."""
     for directory in _root().iterdir():
+        # The lock is refused while a cluster is running, and another process may remove the directory first.
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(directory, os.O_RDONLY))
+            descriptor = os.open(directory, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
             if directory.is_dir() and time.time() - directory.stat().st_mtime > 60:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(directory)
 
 
 def _launch_environment() -> dict[str, str]:
-    """What this process was started in. What a notebook has set since reaches no worker, as on a real cluster."""
+    """Returns the environment that this process was started with, and the current HOME and PATH.
+
+    Other variables that a notebook has set since then reach no worker, just as on a real cluster.
+    """
     kept = {name: os.environ[name] for name in ("HOME", "PATH") if name in os.environ}
     return psutil.Process().environ() | kept
 
 
 class LocalCluster:
+    """A handle for Ray nodes on this machine. A supervisor process owns them, and `directory` holds their state."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._process: subprocess.Popen[bytes] | None = None
@@ -96,7 +104,10 @@ class LocalCluster:
 
     @classmethod
     def brought_up(cls) -> LocalCluster:
-        """The node of `tpunb up`, which may not be running. Its directory is the same on all hosts, as Ray expects."""
+        """Returns the node of `tpunb up`, which may not be running.
+
+        The node's directory is the same on all hosts, as Ray expects.
+        """
         return cls(_root() / "up")
 
     def bring_up(self, node: dict[str, Any], worker_env: dict[str, str], token: str) -> None:
@@ -107,13 +118,13 @@ class LocalCluster:
         self._launch({"nodes": [node]}, worker_env, token)
 
     def _launch(self, plan: dict[str, Any], worker_env: dict[str, str], token: str) -> None:
+        """Writes the token and the plan into the directory, and starts the supervisor."""
         self.token_path.write_text(token)
         # Should Ray's usage reporter ever start, this file keeps it from asking cloud metadata servers.
         (self.directory / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         private = {"HOME": str(self.directory), "PYTHONUSERBASE": site.getuserbase()}
-        private["GRPC_ENABLE_FORK_SUPPORT"] = (
-            "0"  # or the process that Ray forks for a ray:// client often dies at once
-        )
+        # With fork support, the process that Ray forks for a ray:// client often dies at once.
+        private["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         restored = {key: os.environ.get(key) for key in private} | {"TPUNB_WORKING_DIRECTORY": os.getcwd()}
         for node in plan["nodes"]:
             node["env"]["TPUNB_WORKER_ENV"] = json.dumps(restored | worker_env | node.pop("worker_env", {}))
@@ -131,24 +142,28 @@ class LocalCluster:
 
     @classmethod
     def running(cls) -> Iterator[LocalCluster]:
+        """Yields this user's clusters on this machine that are up."""
         for ready in sorted(_root().glob("*/ready.json")):
-            if (cluster := cls(ready.parent)).address:
+            cluster = cls(ready.parent)
+            if cluster.address:
                 yield cluster
 
     def _read(self, name: str) -> dict[str, Any]:
+        """Returns the contents of a JSON file in the directory, or an empty dict if it can't be read."""
         try:
             return json.loads((self.directory / name).read_text())
         except OSError:
             return {}
 
     def _supervisor(self) -> psutil.Process | None:
+        """Returns the supervisor's process, or None if it is not running."""
         if self._process and self._process.poll() is not None:
             return None
+        # The process may have ended, and the file with its id may be missing or still empty.
         with contextlib.suppress(psutil.Error, OSError, ValueError):
-            process = psutil.Process(
-                self._process.pid if self._process else int((self.directory / "supervisor").read_text())
-            )
-            if self._process or str(self.directory) in process.cmdline():  # and not another that has its id since
+            pid = self._process.pid if self._process else int((self.directory / "supervisor").read_text())
+            process = psutil.Process(pid)
+            if self._process or str(self.directory) in process.cmdline():  # another process may have reused the id
                 return process
         return None
 
@@ -166,11 +181,12 @@ class LocalCluster:
 
     @property
     def address(self) -> str | None:
-        """None until it is ready."""
+        """The cluster's address, or None if the cluster is not ready."""
         return self._read("ready.json").get("address") if self.is_running else None
 
     @property
     def first_node(self) -> dict[str, Any]:
+        """The plan of the first node, or an empty dict if there is no plan."""
         return self._read("plan.json").get("nodes", [{}])[0]
 
     @property
@@ -179,11 +195,11 @@ class LocalCluster:
 
     @property
     def name(self) -> str | None:
-        """Of the connection that it was started for."""
+        """The name of the connection that the cluster was started for."""
         return self._read("plan.json").get("name")
 
     def driver_environment(self, base: Mapping[str, str] = os.environ) -> dict[str, str]:
-        """`base`, with the user's Ray settings replaced by this cluster's."""
+        """Returns a copy of `base` in which the user's Ray settings are replaced by this cluster's."""
         is_private = self.first_node.get("ip", "127.0.0.1") == "127.0.0.1"
         dropped = "RAY_" if is_private else ("RAY_AUTH_", "RAY_ADDRESS")
         env = {key: value for key, value in base.items() if not key.startswith(dropped)}
@@ -191,17 +207,20 @@ class LocalCluster:
         return env | (LOOPBACK_SETTINGS if is_private else _NO_REPORTS) | {"RAY_TMPDIR": str(self.directory)}
 
     def hand_to(self, pid: int) -> None:
-        """Makes the cluster end with that process."""
+        """Makes the process `pid` the cluster's owner. The cluster ends when its owner does."""
         (self.directory / "owner.tmp").write_text(json.dumps([pid, psutil.Process(pid).create_time()]))
         (self.directory / "owner.tmp").rename(self.directory / "owner")
 
     @property
     def progress(self) -> str:
-        """How far its start has got."""
+        """A phrase that says how far the cluster's start has got."""
         return self._read("progress.json").get("text", "loading Ray")
 
     def wait(self, seconds: float, tell: Callable[[str], None] = lambda progress: None) -> str:
-        """Returns its address once it is up. `tell` is given its progress, which may stand still for `seconds`."""
+        """Waits until the cluster is up, and returns its address.
+
+        `tell` is called with the progress. The wait fails if the progress stays the same for `seconds`.
+        """
         assert self._process and self._log
         patience = Patience(seconds)
         while (address := self.address) is None:
@@ -213,7 +232,8 @@ class LocalCluster:
                     f"Ray failed to start on this machine. {cause}\nCheck that there is free memory, and free space in "
                     "/tmp and /dev/shm, and that `import ray` works in this environment. Then connect again."
                 )
-            tell(progress := self.progress)
+            progress = self.progress
+            tell(progress)
             if patience.has_run_out(progress):
                 raise ConnectError(
                     f"Ray did not start on this machine: it made no progress for {seconds:g} s ({progress}). End other "
@@ -224,7 +244,7 @@ class LocalCluster:
 
     def stop(self) -> None:
         if supervisor := self._supervisor():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error):  # the supervisor may have just ended
                 supervisor.terminate()
             deadline = time.monotonic() + 10
             while time.monotonic() < deadline and self.directory.exists():

@@ -45,7 +45,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 class _LeanNode(Node):
-    """Ray's two agents take more time to start than all else on a node, so neither starts with it.
+    """A Ray node that starts without Ray's two agents, which take longer to start than everything else.
 
     The dashboard agent only serves the dashboard, which is off. The agent that builds runtime environments starts
     when something first asks for one, as Ray Train does.
@@ -58,7 +58,7 @@ class _LeanNode(Node):
         super().__init__(parameters, head=is_head, shutdown_at_exit=False)
 
     def start_api_server(self, **options: Any) -> None:
-        """Even with the dashboard off, this process would ask cloud metadata servers where it is."""
+        """Starts nothing. Even with the dashboard off, Ray's API server would query cloud metadata servers."""
 
     def start_gcs_server(self) -> None:
         threading.Thread(target=self._fail_if_it_ends, args=("gcs_server",), daemon=True).start()
@@ -89,6 +89,7 @@ class _LeanNode(Node):
             services.start_ray_process = start_process
 
     def _run_agent_on_demand(self, command: list[str], raylet_pid: int) -> None:
+        """Starts the agent for runtime environments when the first connection reaches its socket."""
         select.select([self._agent_socket], [], [])  # the caller stays in the socket's queue until the agent is up
         script = next(position for position, word in enumerate(command) if word.endswith(".py"))
         descriptor = self._agent_socket.fileno()
@@ -102,8 +103,11 @@ class _LeanNode(Node):
         _fail(f"Ray's agent for runtime environments has ended, with status {agent.wait()}.")  # as a raylet would
 
     def _fail_if_it_ends(self, kind: str) -> None:
-        """Ray itself would go on waiting for a process that has ended."""
-        while not (started := self.all_processes.get(kind)) or started[0].process.poll() is None:
+        """Ends the node when Ray's process of this kind ends. Ray itself would go on waiting for that process."""
+        while True:
+            started = self.all_processes.get(kind)
+            if started and started[0].process.poll() is not None:
+                break
             time.sleep(0.5)
         cause = self._last_error(kind) or "It logged no error."
         if not self.head:
@@ -111,7 +115,7 @@ class _LeanNode(Node):
         _fail(f"Ray's {kind} has ended, with status {started[0].process.returncode}. {cause}")
 
     def _last_error(self, kind: str) -> str:
-        """The last line that Ray's process logged as an error (E) or as critical (C), other than its stack."""
+        """Returns the last line that Ray's process logged as an error (E) or as critical (C), ignoring its stack."""
         texts = (path.read_text(errors="replace") for path in Path(self.get_logs_dir_path()).glob(f"{kind}*"))
         lines = (line for text in texts for line in text.splitlines() if " logging.cc:" not in line)
         errors = sorted(line for line in lines if line.split()[2:3] in (["E"], ["C"]))
@@ -142,7 +146,10 @@ def _fail(cause: str) -> NoReturn:
 
 
 def _wait_for_head(host: str, port: int) -> tuple[str, str]:
-    """Its address, and this machine's on the way there. Hosts start in any order, and a pod's name comes with it."""
+    """Waits until the head answers. Returns its address, and the IP address from which this machine reaches it.
+
+    Hosts start in any order, and the name of a Kubernetes pod resolves only once that pod exists.
+    """
     deadline = time.monotonic() + HEAD_WAIT_SECONDS
     while True:
         try:

@@ -23,8 +23,9 @@ _BASE_BYTES, _BYTES_PER_HOST = 600 * 2**20, 500 * 2**20
 
 
 def available_memory() -> int:
+    """Returns the bytes of memory that are free, within the container's limit if there is one."""
     available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # a container's limit, where it has one
+    with contextlib.suppress(OSError, ValueError):  # there may be no cgroup, or its limit may be "max"
         cgroup = Path("/sys/fs/cgroup")
         used = int(re.findall(r"^anon (\d+)", (cgroup / "memory.stat").read_text(), re.MULTILINE)[0])
         available = min(available, int((cgroup / "memory.max").read_text()) - used)
@@ -32,6 +33,8 @@ def available_memory() -> int:
 
 
 def check_memory(types: Sequence[SliceType], available: int) -> None:
+    """Raises a ConnectError if simulating these slices needs more than `available` bytes."""
+
     def need(hosts: int) -> int:
         return _BASE_BYTES + hosts * _BYTES_PER_HOST
 
@@ -47,6 +50,7 @@ def check_memory(types: Sequence[SliceType], available: int) -> None:
 
 
 def simulated_node(place: SliceHost) -> dict[str, Any]:
+    """Returns the plan of a Ray node that is labelled as a TPU host, but whose workers use CPU devices."""
     kind = place.type
     worker_env = {
         "JAX_PLATFORMS": "cpu",
@@ -64,6 +68,7 @@ def simulated_node(place: SliceHost) -> dict[str, Any]:
 
 
 def plan_nodes(types: Sequence[SliceType]) -> list[dict[str, Any]]:
+    """Returns the plans of a head without chips, followed by one node per host of each slice."""
     nodes: list[dict[str, Any]] = [{"cpus": 1, "resources": {}, "labels": {}, "env": {}}]
     for number, kind in enumerate(types):
         name = f"sim-{kind.name}" + (f"-{number}" if len(types) > 1 else "")
@@ -76,5 +81,6 @@ def start_simulation(nodes: list[dict[str, Any]], name: str | None = None) -> Lo
 
 
 def simulate(types: Sequence[SliceType], name: str | None = None) -> LocalCluster:
+    """Checks that the slices fit in memory, and begins to start them."""
     check_memory(types, available_memory())
     return start_simulation(plan_nodes(types), name)

@@ -46,7 +46,7 @@ if ! "$python" -m pip show pip >/dev/null 2>&1 && ! python{minor} -m venv --clea
 fi
 "$python" -m pip install --quiet --disable-pip-version-check {packages}"""
 # The script may be interrupted anywhere, so the source and the launcher get their final names only when complete.
-# Hosts may share a home directory, so files are written only while the lock is held.
+# Hosts may share a home directory, so the files are written only while the lock is held.
 _INSTALL = """\
 set -e
 mkdir -p "$HOME/.tpunb" && cd "$HOME/.tpunb"
@@ -74,14 +74,17 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Shell:
+    """A way to run a shell script on one host."""
+
     name: str
-    prefix: tuple[str, ...]  # of a command whose last word is the script
-    flag: str = ""
+    prefix: tuple[str, ...]  # the words of the command that come before the script
+    flag: str = ""  # joined to the front of the script, such as "--command="
 
     def command(self, script: str) -> list[str]:
         return [*self.prefix, f"{self.flag}sh -c {shlex.quote(script)}"]
 
     def run(self, script: str, data: bytes, seconds: float) -> tuple[bool, str]:
+        """Runs the script with `data` as its input. Returns whether it succeeded, and its output or what went wrong."""
         try:
             done = subprocess.run(
                 self.command(script), input=data, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=seconds
@@ -94,6 +97,7 @@ class Shell:
 
 
 def over_ssh(hosts: str, options: Sequence[str]) -> list[Shell]:
+    """Returns one shell per host in the comma-separated `hosts`. Each of `options` is passed to `ssh -o`."""
     names = [name.strip() for name in hosts.split(",")]
     for name in names:
         if not re.fullmatch(r"\w[\w.@:%-]*", name) or names.count(name) > 1:
@@ -103,9 +107,13 @@ def over_ssh(hosts: str, options: Sequence[str]) -> list[Shell]:
 
 
 def over_gcloud(name: str, zone: str | None, project: str | None, dry_run: bool) -> list[Shell]:
+    """Returns one shell per worker of a TPU VM. A dry run doesn't ask gcloud, and has one worker called "N"."""
     if not zone or not re.fullmatch(r"\w[\w@.-]*", name):
         raise ConnectError(f"Can't use --gcloud {name!r} with --zone {zone!r}. Give the TPU's name and its zone.")
-    tool, where = ("gcloud", "compute", "tpus", "tpu-vm"), (f"--zone={zone}", *[f"--project={project}"] * bool(project))
+    tool = ("gcloud", "compute", "tpus", "tpu-vm")
+    where = [f"--zone={zone}"]
+    if project:
+        where.append(f"--project={project}")
     workers: Sequence[object] = ["N"]
     if not dry_run:
         try:
@@ -122,35 +130,49 @@ def over_gcloud(name: str, zone: str | None, project: str | None, dry_run: bool)
 
 
 def _pins() -> list[str]:
+    """Returns the requirements for the hosts, pinned to this machine's versions where it has the packages."""
     pins = []
     for requirement in (*_REQUIRED, *_IF_INSTALLED):
         try:
             pins.append(f"{requirement}=={importlib.metadata.version(requirement.partition('[')[0])}")
         except importlib.metadata.PackageNotFoundError:
-            pins += [requirement] * (requirement in _REQUIRED)
+            if requirement in _REQUIRED:
+                pins.append(requirement)
     return pins
 
 
 def install_script(python: str | None, packages: Sequence[str]) -> str:
+    """Returns the script that installs tpunb on a host. The script reads the zipped source from its input.
+
+    If `python` is given, the script uses that interpreter and installs only `packages`. Otherwise it makes a virtual
+    environment with this machine's versions.
+    """
     version = platform.python_version()
     environment = _ENVIRONMENT.format(
         minor=version.rpartition(".")[0], version=version, packages=shlex.join([*_pins(), *packages])
     )
     if python:
         environment = f"python={shlex.quote(python)}"
-        environment += f'\n"$python" -m pip install --quiet {shlex.join(packages)}' * bool(packages)
-    libtpu = "" if python else "UV= ./tpunb install-libtpu --optional"  # with pip, as all else there
+        if packages:
+            environment += f'\n"$python" -m pip install --quiet {shlex.join(packages)}'
+    libtpu = "" if python else "UV= ./tpunb install-libtpu --optional"  # an empty UV chooses pip
     return _INSTALL.format(environment=environment, libtpu=libtpu, digest=archive()[0])
 
 
 class Hosts:
+    """A group of hosts on which tpunb is started or stopped together. A dry run only prints the commands."""
+
     def __init__(self, shells: list[Shell], dry_run: bool, say: Say) -> None:
         self._shells, self._dry_run, self._say = shells, dry_run, say
 
     def _run(self, doing: str, scripts: Sequence[str], data: bytes, seconds: float) -> list[str]:
-        """One script for each of the first hosts. Raises with every failure, once all have ended."""
+        """Runs the first script on the first host, and so on, and returns their outputs.
+
+        There may be fewer scripts than hosts. Once all scripts have ended, one ConnectError reports every failure.
+        """
         shells = self._shells[: len(scripts)]
-        self._say(f"{'# ' * self._dry_run}{doing} on {count_of(len(shells), 'host')}.")
+        comment_mark = "# " if self._dry_run else ""
+        self._say(f"{comment_mark}{doing} on {count_of(len(shells), 'host')}.")
         if self._dry_run:
             for shell, script in zip(shells, scripts):
                 self._say(shlex.join(shell.command(script)))
@@ -167,13 +189,15 @@ class Hosts:
         return [text for _, text in results]
 
     def up(self, flags: list[str], python: str | None, packages: Sequence[str], seconds: float) -> None:
+        """Installs tpunb on every host, runs `tpunb up` there with `flags`, and prints the cluster's status."""
         count = len(self._shells)
         self._run("Logging in", ["true"], b"", 300)  # alone, as gcloud hands out its key on first use
         script = install_script(python, packages)
         answers = self._run("Installing (tpunb's source is the input)", [script] * count, archive()[1], INSTALL_SECONDS)
         ours = " ".join([*platform.python_version_tuple()[:2], importlib.metadata.version("ray")])
         for shell, answer in zip(self._shells, answers):
-            if (match := re.search(r"(?m)^versions (\d+) (\d+) (\S+)", answer)) and " ".join(match.groups()) != ours:
+            match = re.search(r"(?m)^versions (\d+) (\d+) (\S+)", answer)
+            if match and " ".join(match.groups()) != ours:
                 raise ConnectError(
                     f"{shell.name} has Python {match[1]}.{match[2]} and Ray {match[3]}, and this machine has Python "
                     f"{ours.replace(' ', '.', 1).replace(' ', ' and Ray ')}. Drop --python, to have them installed."

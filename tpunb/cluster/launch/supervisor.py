@@ -26,8 +26,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def _is_alive(directory: Path) -> bool:
-    """Whether the owner is. The file is rewritten when a named connection takes the cluster over."""
-    if directory.name == "up":  # it has none
+    """Returns whether the cluster's owner is still running.
+
+    The owner's file is read every time, because it is rewritten when a named connection takes the cluster over.
+    """
+    if directory.name == "up":  # the node of `tpunb up` has no owner
         return directory.exists()
     try:
         pid, created = json.loads((directory / "owner").read_text())
@@ -38,6 +41,7 @@ def _is_alive(directory: Path) -> bool:
 
 
 def _next_to_speak(directory: Path, channels: list[Connection]) -> Any:
+    """Waits for a channel that has a message, and returns it. Exits if the cluster's owner ends first."""
     while not (ready := multiprocessing.connection.wait(channels, 0.1)):
         if not _is_alive(directory):
             sys.exit()
@@ -51,7 +55,7 @@ def _publish(path: Path, text: str) -> None:
 
 
 def _start_fork_server(nodes: list[dict[str, Any]]) -> None:
-    """Starts it in the environment of the first workers that will ask for it, if any will."""
+    """Starts the fork server, in the environment of the first node whose workers will use it, if there is one."""
     for node in nodes:
         env = worker_environment({**os.environ, **node["env"], **SAME_HASHES})
         if address := env.get(fork_server.ADDRESS_VARIABLE):
@@ -60,6 +64,7 @@ def _start_fork_server(nodes: list[dict[str, Any]]) -> None:
 
 
 def _supervise(directory: Path) -> None:
+    """Starts the nodes of the plan, publishes the address, and waits until the owner or all nodes have ended."""
     from tpunb.cluster.launch.ray_node import run_node
 
     plan = json.loads((directory / "plan.json").read_text())
@@ -75,7 +80,8 @@ def _supervise(directory: Path) -> None:
     while starting:
         progress = f"{len(channels) - len(starting)} of {len(channels)} nodes are up"
         _publish(directory / "progress.json", json.dumps({"text": progress}))
-        starting.remove(channel := _next_to_speak(directory, starting))
+        channel = _next_to_speak(directory, starting)
+        starting.remove(channel)
         address = channel.recv()
         if channel is channels[0]:  # the others need the head's address to begin
             for other in starting:
@@ -93,7 +99,7 @@ def _end_descendants() -> None:
         if not descendants:
             return
         for process in descendants:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error):  # the process may have ended since it was listed
                 process.kill()
         psutil.wait_procs(descendants, timeout=0.2)
 

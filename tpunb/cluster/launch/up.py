@@ -21,6 +21,7 @@ from tpunb.cluster.launch.simulate import simulated_node
 from tpunb.model.errors import ConnectError
 from tpunb.model.generations import parse_type
 from tpunb.model.hosts import join_address
+from tpunb.model.options import START_SECONDS
 from tpunb.model.patience import Patience
 
 HEAD_SECONDS = 20.0  # after which a host goes on waiting in the background
@@ -31,6 +32,8 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `tpunb up` that concern one host."""
+
     method: str | None = None
     coordinator: str | None = None
     process_count: int | None = None
@@ -43,17 +46,19 @@ class Options:
     slice: str | None = None
     port: int = 6379
     client_port: int = 10001
-    timeout: float = 180.0
+    timeout: float = START_SECONDS
 
 
 def hardware_node(place: machine.SliceHost) -> dict[str, Any]:
+    """Returns the plan of a Ray node on a host with real TPU chips."""
     env = place.ray_environment()
-    # Those are for Ray's labels. libtpu gets the machine's own values back.
+    # These variables are only for Ray's labels. Workers get the machine's own values back, for libtpu.
     node = {"cpus": os.cpu_count(), "resources": {"TPU": place.type.chips_per_host}, "labels": {}}
     return node | {"env": env, "worker_env": {name: os.getenv(name) for name in env}}
 
 
 def find_place(options: Options) -> Placement:
+    """Returns this host's place in the cluster, from the flags and the detected environment."""
     if options.head:
         return Placement("--head", options.coordinator or addresses.own_ip(), 1, 0)
     found = placement.place(
@@ -69,23 +74,24 @@ def find_place(options: Options) -> Placement:
 
 
 def _among_hosts(found: Placement) -> Placement:
-    """A launcher may start several tasks on each host."""
+    """Converts a place among tasks to a place among hosts. A launcher may start several tasks per host."""
     if found.method == "slurm" and {"SLURM_NODEID", "SLURM_STEP_NUM_NODES"} <= os.environ.keys():
         number, count = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_STEP_NUM_NODES"])
         return replace(found, process_id=number, process_count=count)
-    each = int(os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE", "1")) if found.method in ("ompi", "mpi4py") else 1
-    count_of_hosts = found.process_count and found.process_count // each
-    return replace(found, process_id=(found.process_id or 0) // each, process_count=count_of_hosts)
+    tasks_per_host = int(os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE", "1")) if found.method in ("ompi", "mpi4py") else 1
+    host_count = found.process_count and found.process_count // tasks_per_host
+    return replace(found, process_id=(found.process_id or 0) // tasks_per_host, process_count=host_count)
 
 
 def slice_name(coordinator: str) -> str:
-    """For a slice that has no name of its own. Ray would take two with one name for one."""
+    """Makes a name for a slice that has none, from its coordinator. Ray treats slices with the same name as one."""
     host = socket.gethostname() if addresses.is_loopback(coordinator) else coordinator
     name = re.sub(r"[^A-Za-z0-9]+", "-", f"slice-{host}").rstrip("-")
     return name if len(name) <= 50 else f"{name[:41]}-{zlib.crc32(host.encode()):08x}"
 
 
 def _describe_node(options: Options, found: Placement) -> tuple[dict[str, Any], str]:
+    """Returns the plan of this host's Ray node, and a phrase that describes its role to the user."""
     if options.head:
         return {"cpus": os.cpu_count(), "resources": {"TPU": 0}, "labels": {}, "env": {}}, "a head without chips"
     host, number = addresses.parse_address(found.coordinator_address or "localhost")[0], found.process_id or 0
@@ -97,20 +103,22 @@ def _describe_node(options: Options, found: Placement) -> tuple[dict[str, Any], 
         place = machine.own_place(name, number, options.accelerator, options.topology)
     else:
         raise ConnectError("This host has no TPU chips. To try a cluster on CPU devices, add --simulate TYPE.")
-    if options.slice or (
-        place.name in (name, f"sim-{place.type.name}") and (found.process_count or 1) > place.type.hosts
-    ):
-        several = f"-{number // place.type.hosts}" if (found.process_count or 1) > place.type.hosts else ""
-        place = machine.SliceHost((options.slice or place.name) + several, place.type, place.worker_id)
+    name_is_made_up = place.name in (name, f"sim-{place.type.name}")
+    has_several_slices = (found.process_count or 1) > place.type.hosts
+    if options.slice or (name_is_made_up and has_several_slices):
+        suffix = f"-{number // place.type.hosts}" if has_several_slices else ""
+        place = machine.SliceHost((options.slice or place.name) + suffix, place.type, place.worker_id)
     if not re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", place.name, re.ASCII):
         raise ConnectError(
             f"{place.name!r} can't name a slice in Ray. Give --slice up to 63 letters, digits and dashes."
         )
-    node = (simulated_node if options.simulate else hardware_node)(place)
-    return node, f"worker {place.worker_id} of {place.name} ({'simulated ' * bool(options.simulate)}{place.type.name})"
+    node = simulated_node(place) if options.simulate else hardware_node(place)
+    type_name = f"simulated {place.type.name}" if options.simulate else place.type.name
+    return node, f"worker {place.worker_id} of {place.name} ({type_name})"
 
 
 def _head_ip(host: str, seconds: float) -> str:
+    """Returns the IP address at which the head should listen. Waits up to `seconds` for `host` to resolve."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -126,6 +134,7 @@ def _head_ip(host: str, seconds: float) -> str:
 
 
 def _check_free(ip: str, port: int, flag: str) -> None:
+    """Raises a ConnectError if the head can't listen at this address. `flag` is the flag that sets the port."""
     try:
         socket.create_server((ip, port), family=socket.AF_INET6 if ":" in ip else socket.AF_INET).close()
     except (OSError, OverflowError) as error:
@@ -136,6 +145,7 @@ def _check_free(ip: str, port: int, flag: str) -> None:
 
 
 def _token(is_head: bool, say: Say) -> str:
+    """Returns the cluster's token. If there is none, the head makes one and the other hosts wait for it."""
     if token := tokens.find() or machine.metadata("tpunb-token"):
         return token
     if is_head:
@@ -154,10 +164,12 @@ def _token(is_head: bool, say: Say) -> str:
 
 
 def last_log(node: LocalCluster) -> str:
+    """Returns the end of the node's log."""
     return node.log_path.read_text(errors="replace").strip()[-1500:] if node.log_path.exists() else ""
 
 
 def _wait(node: LocalCluster, options: Options, say: Say) -> None:
+    """Waits until the node is up. If its head doesn't answer, returns early and leaves the node waiting."""
     start, head = time.monotonic(), node.first_node.get("join")
     patience = Patience(options.timeout)
     if head:
@@ -177,7 +189,7 @@ def _wait(node: LocalCluster, options: Options, say: Say) -> None:
 
 
 def up(options: Options, found: Placement, token: str | None, say: Say) -> LocalCluster:
-    """Returns this host's node, which may still be waiting for its head."""
+    """Starts this host's node unless it is running, and returns it. The node may still be waiting for its head."""
     node = LocalCluster.brought_up()
     with node.directory.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -190,7 +202,8 @@ def up(options: Options, found: Placement, token: str | None, say: Say) -> Local
             plan |= {"role": plan_role, "client_port": options.client_port}
             plan["env"]["TPUNB_NODE_VERSION"] = tpunb.__version__
             host = addresses.parse_address(options.join or found.coordinator_address or "")[0]
-            if is_head := found.process_id == 0 and not options.join:
+            is_head = found.process_id == 0 and not options.join
+            if is_head:
                 plan |= {"ip": _head_ip(host, HEAD_SECONDS), "port": options.port}
                 _check_free(plan["ip"], options.port, "--port")
                 _check_free(plan["ip"], options.client_port, "--client-port")
@@ -204,6 +217,7 @@ def up(options: Options, found: Placement, token: str | None, say: Say) -> Local
 
 
 def connect_lines(node: LocalCluster) -> str:
+    """Returns the text that tells the user how to connect a notebook to this cluster."""
     first = node.first_node
     host, port = first.get("join") or (first["ip"], first["port"])
     return (
