@@ -1,4 +1,4 @@
-"""`TrainerCallback`."""
+"""A callback that makes the `Trainer` of Transformers work with tpunb and with XLA's FSDP."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ from tpunb.torch.sharding import WRAPPERS, fsdp
 
 
 def _is_ours(trainer: Any) -> bool:
+    """Returns whether the trainer uses XLA's FSDP and has tpunb's callback."""
     callbacks = trainer.callback_handler.callbacks
     return bool(trainer.is_fsdp_xla_enabled) and any(isinstance(callback, TrainerCallback) for callback in callbacks)
 
 
 def _wrap(trainer: Any, model: Any) -> Any:
+    """Wraps the model with `fsdp`, as the trainer's `fsdp_config` asks, and then creates the optimizer."""
     config = trainer.args.fsdp_config
     if world.per_chip or not config["xla_fsdp_v2"]:
         raise TpunbError(
@@ -46,7 +48,7 @@ def _wrap(trainer: Any, model: Any) -> Any:
 
 
 def _load_under_plain_names(model: Any, weights: dict[str, Any], *_: Any, **__: Any) -> Any:
-    """`load_state_dict` for a wrapped model, of weights that were saved without the wrappers' names."""
+    """Does `load_state_dict` for a wrapped model, with weights that were saved without the wrappers' names."""
     own = model.state_dict(keep_vars=True)
     loaded = {id(tensor): weights[plain_name(name)] for name, tensor in own.items() if plain_name(name) in weights}
     # A tied weight is saved under one of its names.
@@ -56,7 +58,10 @@ def _load_under_plain_names(model: Any, weights: dict[str, Any], *_: Any, **__: 
 
 
 def _shard_like_parameters(optimizer: Any) -> None:
-    """An optimizer's state comes from a checkpoint whole, and would take as much memory on every device."""
+    """Shards an optimizer's state in the same way as its parameters.
+
+    The state comes from a checkpoint unsharded, and would otherwise take its full size on every device.
+    """
     for parameter, state in optimizer.state.items():
         for value in state.values():
             if is_on_device(value) and value.shape == parameter.shape:
@@ -65,20 +70,19 @@ def _shard_like_parameters(optimizer: Any) -> None:
 
 @functools.cache
 def _mend_trainer() -> None:
-    """Under XLA's FSDP, Trainer makes no optimizer, unties weights, and saves and loads them by the wrappers' names.
+    """Patches the `Trainer` class, once, so that it works under XLA's FSDP.
 
-    A callback isn't given its trainer, so the class is changed, for those trainers that have this callback.
+    Unpatched, it makes no optimizer, unties weights, and saves and loads them under the wrappers' names. The class is
+    patched because a callback is not given its trainer. Trainers without this callback behave as before.
     """
     wrap_model, save_model = transformers.Trainer._wrap_model, transformers.Trainer.save_model
     load_model = transformers.Trainer._load_from_checkpoint
     load_optimizer = transformers.Trainer._load_optimizer_and_scheduler
 
     def wrap(trainer: Any, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:
-        return (
-            _wrap(trainer, model)
-            if training and _is_ours(trainer)
-            else wrap_model(trainer, model, training, *args, **kwargs)
-        )
+        if training and _is_ours(trainer):
+            return _wrap(trainer, model)
+        return wrap_model(trainer, model, training, *args, **kwargs)
 
     def save(trainer: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         if _is_ours(trainer):
@@ -106,7 +110,23 @@ def _mend_trainer() -> None:
 
 
 class TrainerCallback(transformers.TrainerCallback):
-    """Reports a Trainer's logs to the dashboard, makes its steps places to stop, and makes XLA's FSDP work in it."""
+    """Connects a Transformers `Trainer` to tpunb's dashboard, and makes XLA's FSDP work in it.
+
+    Under `%%tpu_train`, the trainer's logs go to the dashboard, and the run can be stopped after any step. The
+    callback also replaces fused AdamW, which has no kernel for XLA, with plain AdamW, and turns pinned memory off.
+
+    If the trainer uses XLA's FSDP, it wraps the model with `tpunb.torch.fsdp` and saves it with `tpunb.torch.export`.
+    Only host 0 writes the weights, so `resume_from_checkpoint` needs an `output_dir` that all hosts share.
+
+    Raises:
+        TpunbError: when training starts with XLA's FSDP and the connection is `--per-chip`, `xla_fsdp_v2` is off,
+            or `load_best_model_at_end` is set.
+
+    Example:
+        args = transformers.TrainingArguments("out", fsdp=True, fsdp_config={"xla": True, "xla_fsdp_v2": True})
+        trainer = transformers.Trainer(model, args, train_dataset=data, callbacks=[tpunb.torch.TrainerCallback()])
+        trainer.train()
+    """
 
     def __init__(self) -> None:
         _mend_trainer()
@@ -126,10 +146,11 @@ class TrainerCallback(transformers.TrainerCallback):
             control.should_training_stop = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
-        if "train_runtime" not in (logs or {}):  # the summary at the end
-            report_numbers(
-                {name: value for name, value in (logs or {}).items() if name != "epoch"}, state.global_step - 1
-            )
+        logs = logs or {}
+        if "train_runtime" in logs:  # this is the summary at the end, not a step
+            return
+        values = {name: value for name, value in logs.items() if name != "epoch"}
+        report_numbers(values, state.global_step - 1)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._pacer:

@@ -1,4 +1,4 @@
-"""`export`."""
+"""Writes a model's whole weights to one directory, however the model is sharded."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tpunb.training.collectives import Peers, tally
 
 
 def _aliases(model: Any) -> Iterator[tuple[str, str]]:
-    """FSDP v1 drops the further names of a tied weight."""
+    """Yields each further name of a tied weight together with its first name. FSDP v1 keeps only the first."""
     names = {id(module): plain_name(f"{name}.").lstrip(".") for name, module in model.named_modules()}
     for module in model.modules():
         shared = (*vars(module).get("shared_full_param_infos", ()), *vars(module).get("_shared_param_infos", ()))
@@ -32,13 +32,18 @@ def _aliases(model: Any) -> Iterator[tuple[str, str]]:
 
 
 def _consolidate(model: Any) -> dict[str, Any]:
-    """On rank 0. One tensor at a time is whole on the devices."""
+    """Returns the whole weights of an FSDP v1 model on rank 0, and an empty dict on the other ranks.
+
+    All ranks must call it. Only one tensor at a time is whole on the devices.
+    """
     parts: list[dict[str, Any]] = [{} for _ in range(world.count)]
     for name, tensor in model.state_dict().items():
         is_shard = "_fsdp_shard" in name
         whole = (xm.all_gather(tensor) if is_shard else tensor).cpu()
-        for part, piece in zip(parts, whole.chunk(world.count) if is_shard else [whole]) if world.rank == 0 else ():
-            part[name] = piece
+        if world.rank == 0:
+            pieces = whole.chunk(world.count) if is_shard else [whole]
+            for part, piece in zip(parts, pieces):
+                part[name] = piece
     if world.rank:
         return {}
     weights = {
@@ -48,6 +53,10 @@ def _consolidate(model: Any) -> dict[str, Any]:
 
 
 def _gather(model: Any) -> dict[str, Any]:
+    """Returns the weights of a model that is not under FSDP v1, on the CPU and under their plain names.
+
+    All ranks must call it, but only rank 0 gets tensors. The others keep just the sizes, to save memory.
+    """
     copies: dict[int, Any] = {}
     weights = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -60,6 +69,7 @@ def _gather(model: Any) -> dict[str, Any]:
 
 
 def _write(inner: Any, weights: dict[str, Any], directory: Path, tokenizer: Any) -> None:
+    """Writes the weights with `save_pretrained` if the unwrapped model `inner` has it, and otherwise as `model.pt`."""
     directory.mkdir(parents=True, exist_ok=True)
     if hasattr(inner, "save_pretrained"):
         inner.save_pretrained(directory, state_dict=weights)
@@ -70,16 +80,35 @@ def _write(inner: Any, weights: dict[str, Any], directory: Path, tokenizer: Any)
 
 
 def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> str:
-    """Has rank 0 write the whole weights, under their original names, into the directory `path`. All ranks call it.
+    """Writes a model's whole weights, under their original names, into one directory.
 
-    A Transformers model is written for `from_pretrained`, and any other as a state dict, `model.pt`.
+    All ranks must call it, and rank 0 does the writing. A Transformers model is written in the form that
+    `from_pretrained` reads. Any other model is written as a state dict, in `model.pt`.
+
+    Args:
+        model: The module to export. If it is under FSDP, give the outermost wrapper, which `tpunb.torch.fsdp` returns.
+        path: A directory on the disk of rank 0's host, or a URL such as `gs://bucket/final`.
+        tokenizer: A tokenizer or processor to save into the same directory, with its `save_pretrained`.
+
+    Returns:
+        The path as a string, with `~` expanded.
+
+    Raises:
+        TpunbError: when the directory can't be written, or when an FSDP v1 wrapper is inside `model` but not
+            around it.
+
+    Example:
+        tpunb.torch.export(model, "gs://bucket/final", tokenizer)
     """
-    peers, url, inner, failure = Peers("torch.export()"), os.path.expanduser(path), model, None
+    peers = Peers("torch.export()")
+    url = os.path.expanduser(path)
     tally("torch.export()", None)
     torch_xla.sync(wait=True)
     weights = _consolidate(model) if isinstance(model, XlaFullyShardedDataParallel) else _gather(model)
+    inner = model
     while isinstance(inner, WRAPPERS) or type(inner).__name__ == "XlaFlattenParamsWrapper":
         inner = inner.module
+    failure = None
     try:
         if world.rank == 0 and "://" in url:
             with tempfile.TemporaryDirectory() as directory:

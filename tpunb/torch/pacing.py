@@ -1,4 +1,4 @@
-"""`tpunb.steps()` for a loop that a library owns."""
+"""Gives a training loop that a library owns the same step boundaries and reports as `tpunb.steps()`."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from tpunb.training.loop import steps
 
 
 class Pacer:
+    """Advances `tpunb.steps()` from a library's callbacks. There is no end unless `stop` is positive and finite."""
+
     def __init__(self, start: int, stop: float) -> None:
         self._stop = int(stop) if 0 < stop < math.inf else None
         self._steps: Any = steps(start, self._stop)
         self._step: int | None = next(self._steps, None)
 
     def reach(self, done: int) -> bool:
-        """Meets the other ranks once that many steps are done. Returns False if the run was asked to stop."""
+        """Meets the other ranks now that `done` steps are done. Returns False if the run was asked to stop."""
         while self._step is not None and self._step < done:
             self._step = next(self._steps, None)
         return self._step is not None or (self._stop is not None and done >= self._stop)
@@ -30,12 +32,14 @@ class Pacer:
 
 
 def report_numbers(values: Mapping[str, Any], step: int) -> None:
-    if recorder := require_runtime("report()").own_recorder:
-        numbers = {
-            name: value
-            for name, value in values.items()
-            if name not in RESERVED
-            and (isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1))
-        }
-        if numbers:
-            recorder.report(numbers | {"step": max(0, step)})
+    """Reports the numbers and one-element tensors among `values`, if a run is being recorded."""
+    recorder = require_runtime("report()").own_recorder
+    if not recorder:
+        return
+    numbers = {name: value for name, value in values.items() if name not in RESERVED and _is_number(value)}
+    if numbers:
+        recorder.report(numbers | {"step": max(0, step)})
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)

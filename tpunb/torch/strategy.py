@@ -1,4 +1,4 @@
-"""`LightningStrategy`."""
+"""A Lightning strategy that trains in the processes that tpunb has already started."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tpunb.training.batches import shard_batches
 
 
 class _Accelerator(XLAAccelerator):
-    """The process is attached already, and has one device."""
+    """An accelerator that reports one device and looks for no others, as the process is already attached."""
 
     is_available = staticmethod(lambda: True)
     auto_device_count = staticmethod(lambda: 1)
@@ -33,6 +33,8 @@ class _Accelerator(XLAAccelerator):
 
 
 class _Environment(XLAEnvironment):
+    """Tells Lightning the ranks of tpunb's processes, and that it must not start any of its own."""
+
     creates_processes_externally = True
 
     def world_size(self) -> int:
@@ -49,6 +51,8 @@ class _Environment(XLAEnvironment):
 
 
 class _Reporter(Callback):
+    """Reports the loss and the logged metrics to the dashboard, and lets the run stop after any step."""
+
     _pacer: Pacer | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -76,7 +80,7 @@ class _Reporter(Callback):
 
 
 class _Loader:
-    """Lightning has already given each rank its own part."""
+    """Puts a loader's batches on the devices. It doesn't split them, as Lightning has given each rank its part."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -92,11 +96,28 @@ class _Loader:
 
 
 class LightningStrategy(XLAStrategy):
-    """Trains in the attached processes, and reports to the dashboard: `Trainer(strategy=LightningStrategy())`."""
+    """A Lightning strategy for data-parallel training in the processes that are attached to the slice.
+
+    Leave `accelerator` and `devices` out of the `Trainer`'s arguments. Under `%%tpu_train`, the loss and the logged
+    metrics go to the dashboard, and the run can be stopped after any step.
+
+    Args:
+        sync_module_states: Whether to give every rank the weights and buffers of rank 0 when the trainer sets up.
+        **options: Further arguments for Lightning's `XLAStrategy`, other than `accelerator`.
+
+    Raises:
+        TpunbError: when the trainer sets up with `sync_module_states` on, and the ranks have built different models.
+
+    Example:
+        trainer = lightning.Trainer(strategy=tpunb.torch.LightningStrategy(), max_steps=1000)
+        trainer.fit(module, loader)
+    """
 
     def __init__(self, sync_module_states: bool = True, **options: Any) -> None:
         super().__init__(accelerator=_Accelerator(), sync_module_states=False, **options)
-        self.cluster_environment, self._start_alike, self._launched = _Environment(), sync_module_states, True
+        self.cluster_environment = _Environment()
+        self._start_alike = sync_module_states
+        self._launched = True
         rank_zero_only.rank = world.rank
 
     def _configure_launcher(self) -> None:
@@ -117,10 +138,11 @@ class LightningStrategy(XLAStrategy):
         ties, debugging = tied_weights(self.lightning_module), os.getenv("PT_XLA_DEBUG")
         super().teardown()
         self._launched = True
-        os.environ.update({"PT_XLA_DEBUG": debugging} if debugging and not self.debug else {})
-        for first, *others in ties:  # moving back to the CPU has undone them
+        if debugging and not self.debug:  # Lightning's teardown has removed the variable
+            os.environ["PT_XLA_DEBUG"] = debugging
+        for (first_owner, first_name), *others in ties:  # moving back to the CPU has untied the weights
             for owner, name in others:
-                setattr(owner, name, getattr(*first))
+                setattr(owner, name, getattr(first_owner, first_name))
 
     def process_dataloader(self, dataloader: Any) -> Any:
         return dataloader if isinstance(dataloader, _Loader) else _Loader(dataloader)
@@ -135,7 +157,7 @@ class LightningStrategy(XLAStrategy):
         name = str(getattr(reduce_op, "name", reduce_op) or "sum").lower()
         tensor = torch.as_tensor(output, device=None if torch.is_tensor(output) else self.root_device)
         if tensor.is_xla and not world.per_chip and torch.is_tensor(output):
-            return tensor  # under SPMD it is of the whole batch already
+            return tensor  # under SPMD, a device tensor already covers the whole batch
         reduced = collectives.reduce(tensor.float() if tensor.dtype == torch.bfloat16 else tensor, name)
         return torch.as_tensor(reduced).to(tensor.device)
 

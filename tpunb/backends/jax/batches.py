@@ -1,4 +1,7 @@
-"""A host's rows, put on its own devices without a launch, and then moved to where they are wanted."""
+"""Makes global arrays from each host's rows of a batch.
+
+The rows are first put on the host's own devices, which launches no program. Then they move to the wanted sharding.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from tpunb.model.errors import TpunbError
 
 @functools.lru_cache(maxsize=256)
 def _staging(target: Sharding, shape: tuple[int, ...]) -> Sharding:
-    """A sharding in which each host holds just its own rows: `target` itself, if it is one."""
+    """Returns a sharding in which each host holds only its own rows. That is `target` itself, if it qualifies."""
     hosts = jax.process_count()
     rows = shape[0] // hosts
     spans = {d: index[0].indices(shape[0])[:2] for d, index in target.devices_indices_map(shape).items()}
@@ -32,6 +35,7 @@ def _staging(target: Sharding, shape: tuple[int, ...]) -> Sharding:
 
 
 def _stage(path: Any, leaf: Any, target: Sharding) -> jax.Array:
+    """Puts this host's rows of one leaf on its devices, as its part of a global array."""
     name, local = f"batch{jax.tree_util.keystr(path)}", np.asarray(leaf)
     if not local.ndim or local.dtype.kind in "OSUMm":
         raise TpunbError(f"{name} is {local.dtype}{list(local.shape)}. Every leaf of a batch must be rows of numbers.")
@@ -45,9 +49,10 @@ def _stage(path: Any, leaf: Any, target: Sharding) -> jax.Array:
     try:
         target.shard_shape(shape)
     except (ValueError, AssertionError):
+        mesh_shape = dict(target.mesh.shape) if hasattr(target, "mesh") else ""
         raise TpunbError(
             f"{name} has {rows} rows on each of {hosts} hosts, and the global shape {list(shape)} doesn't divide "
-            f"as {getattr(target, 'spec', target)} over {dict(target.mesh.shape) if hasattr(target, 'mesh') else ''}. "
+            f"as {getattr(target, 'spec', target)} over {mesh_shape}. "
             "Choose another batch size, or drop a short last batch."
         ) from None
     offset = jax.process_index() * rows
@@ -61,6 +66,7 @@ def _stage(path: Any, leaf: Any, target: Sharding) -> jax.Array:
 
 
 def stage_batches(batches: Iterable[Any], shardings: Any, prefetch: int, peers: Peers) -> Prefetcher:
+    """Checks the shardings, and starts to stage the batches on a thread."""
     for target in jax.tree.leaves(shardings) or [shardings]:
         if not isinstance(target, Sharding):
             raise TpunbError(

@@ -1,4 +1,4 @@
-"""One collective, run on an array's shards."""
+"""Runs one collective on an array's shards, or times it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ Step = Callable[[Any], Any]
 
 
 def _whole_op(op: str, axes: tuple[str, ...], members: int, dim: int, shift: int) -> Step:
+    """Returns a function that applies the collective over all of `axes` at once, inside a `shard_map`."""
     if op == "ppermute":
         return lambda x: lax.ppermute(x, axes, [(n, (n + shift) % members) for n in range(members)])
     if op == "reduce_scatter":
@@ -36,13 +37,17 @@ def _partition_spec(spec: list[list[str]]) -> Any:
 
 
 def run_collective(op: str, array: Any, axes: tuple[str, ...], dim: int | None, shift: int) -> Any:
+    """Runs the collective `op` on `array` over the mesh axes `axes`, and returns the resulting global array.
+
+    `dim` is the dimension to split or join; if it is None, one is chosen. `shift` is the distance for `ppermute`.
+    """
     mesh, block = array.sharding.mesh, array.sharding.shard_shape(array.shape)
     members = math.prod(mesh.shape[axis] for axis in axes)
     before = arrays.spec_of(array.sharding, array.ndim)
-    homes = {axis: d for d, names in enumerate(before) for axis in names if axis in axes}  # major first
+    # An axis's home is the dimension that it splits now. Major axes come first.
+    homes = {axis: d for d, names in enumerate(before) for axis in names if axis in axes}
     after = [[axis for axis in names if op == "ppermute" or axis not in axes] for names in before]
     if op in ("reduce_scatter", "all_to_all"):
-        # An all-to-all moves the axes to another dimension, and a reduce-scatter leaves them where they are.
         fitting = [d for d, size in enumerate(block) if size % members == 0 and dim in (None, d)]
         if not fitting:
             where = "no dimension" if dim is None else f"dimension {dim}"
@@ -50,7 +55,12 @@ def run_collective(op: str, array: Any, axes: tuple[str, ...], dim: int | None, 
                 f"{op} splits each device's {list(block)} block {members} ways, and {where} of it "
                 f"{'divides' if dim is None else 'does not divide'} so. Use another array, axis or --dim."
             )
-        dim = min(fitting, key=lambda d: (d in homes.values()) == (op == "all_to_all"))
+        # An all-to-all moves the axes to another dimension, and a reduce-scatter leaves them where they are.
+        if op == "all_to_all":
+            preferred = [d for d in fitting if d not in homes.values()]
+        else:
+            preferred = [d for d in fitting if d in homes.values()]
+        dim = (preferred or fitting)[0]
     elif op == "all_gather" and not array.ndim:
         raise TpunbError("all_gather joins blocks along a dimension, and a scalar has none. Use EXPR[None].")
     minor_first = [*reversed(homes), *(axis for axis in axes if axis not in homes)]
@@ -59,7 +69,8 @@ def run_collective(op: str, array: Any, axes: tuple[str, ...], dim: int | None, 
         steps = [functools.partial(lax.all_gather, axis_name=a, axis=homes.get(a, 0), tiled=True) for a in minor_first]
     elif op == "all_to_all":
         assert dim is not None
-        if staying := [axis for axis, home in homes.items() if home == dim and set(homes.values()) != {dim}]:
+        staying = [axis for axis, home in homes.items() if home == dim]
+        if staying and set(homes.values()) != {dim}:
             minor_first = [axis for axis in minor_first if axis not in staying]  # they split that dimension already
             after[dim] = list(before[dim])
         exchange = functools.partial(lax.all_to_all, split_axis=dim, tiled=True)
@@ -78,7 +89,10 @@ def run_collective(op: str, array: Any, axes: tuple[str, ...], dim: int | None, 
 
 
 def collective_timer(op: str, value: Any, axes: tuple[str, ...], elements: int) -> Callable[[int], float]:
-    """A function that times so many collectives on float32 blocks, in one program so that dispatch doesn't count."""
+    """Returns a function that runs the collective a given number of times, and returns the seconds per run.
+
+    Each device's block has `elements` float32 values. All runs are in one program, so that dispatch is paid only once.
+    """
     found = value if isinstance(value, Mesh) else getattr(value, "sharding", value).mesh
     mesh = Mesh(found.devices, found.axis_names)
     step = _whole_op(op, axes, math.prod(mesh.shape[axis] for axis in axes), 0, 1)

@@ -16,13 +16,14 @@ from tpunb.backends.jax import arrays, private
 from tpunb.model.errors import TpunbError
 from tpunb.planning.records import Compiled
 
-# Part of every cache's key. A real call must not get an executable that only one host compiled, with other metadata.
+# This is part of every cache key. A real call must not get an executable that only one host compiled for inspection.
 _only_looking = jax.make_user_context(False)
 _WITH_SOURCES = {"jax_traceback_in_locations_limit": 30, "jax_compilation_cache_include_metadata_in_key": True}
 
 
 @contextlib.contextmanager
 def _apart() -> Iterator[None]:
+    """Makes JAX record source lines, and keeps what is compiled meanwhile apart from the caches of real calls."""
     before = {name: getattr(jax.config, name) for name in _WITH_SOURCES}
     try:
         for name, value in _WITH_SOURCES.items():
@@ -35,7 +36,10 @@ def _apart() -> Iterator[None]:
 
 
 def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple, dict[str, Any]]:
-    """The call of the jitted function inside a partial or a method, which keeps its donation."""
+    """Rewrites a call of a partial or a method as a call of the jitted function inside it.
+
+    Jitting the outer callable instead would lose the inner function's buffer donation.
+    """
     while isinstance(function, functools.partial) and not hasattr(function, "lower"):
         function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
     if isinstance(function, types.MethodType) and hasattr(function.__func__, "lower"):
@@ -44,11 +48,13 @@ def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tup
 
 
 def lower(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Lowers a call, and jits the function first if it is not jitted."""
     function, args, kwargs = unbind(function, args, kwargs)
     if not callable(function):
         raise TpunbError(f"What is called is a {type(function).__name__}. Call a function, as in step(state, batch).")
     with _apart():
-        lowered = (function if hasattr(function, "lower") else jax.jit(function)).lower(*args, **kwargs)
+        jitted = function if hasattr(function, "lower") else jax.jit(function)
+        lowered = jitted.lower(*args, **kwargs)
     return getattr(lowered, "lowered", lowered)  # Flax wraps it
 
 
@@ -58,7 +64,7 @@ def compile_lowered(lowered: Any) -> Any:
 
 
 def mesh_of(shardings: Any, devices: list[Any]) -> MeshInfo:
-    """The first mesh that has the program's devices, in its order."""
+    """Returns the first mesh of `shardings` that has exactly `devices`, in order, or else a mesh with one axis."""
     for sharding in jax.tree.leaves(shardings):
         mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
         if isinstance(mesh, Mesh) and list(mesh.devices.flat) == devices:
@@ -72,6 +78,10 @@ def describe(compiled: Any) -> Compiled:
 
 
 def compile_call(function: Any, args: tuple, kwargs: dict[str, Any], wanted: bool) -> Compiled | None:
+    """Returns the compiled program of a call. If `wanted` is false, it only lowers the call and returns None.
+
+    A function that is already compiled is described in either case.
+    """
     if isinstance(function, jax.stages.Compiled):
         return describe(function)
     lowered = lower(function, args, kwargs)  # on every host, in case tracing launches something

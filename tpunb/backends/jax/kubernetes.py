@@ -1,4 +1,4 @@
-"""Prints what JAX's detector makes of this pod."""
+"""Prints this pod's coordinator address, process count and process id as JSON, using JAX's Kubernetes detector."""
 
 from __future__ import annotations
 

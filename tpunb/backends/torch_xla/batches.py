@@ -1,4 +1,4 @@
-"""Each rank's part of a DataLoader, on the devices."""
+"""Splits a DataLoader's batches among the ranks, and puts each rank's batches on its devices."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ from tpunb.model.errors import TpunbError
 
 
 def _own_batches(loader: Any, peers: Peers) -> Iterable[Any]:
-    """Rank r takes batches r, r + n, and so on, of one order. Only whole rounds of equal batches are kept."""
+    """Returns this rank's share of a DataLoader. Of n ranks, rank r takes batches r, r + n, and so on.
+
+    All ranks must draw the batches in the same order. Unless the dataset is an `IterableDataset`, a round of n batches
+    is dropped if it is incomplete or ends with a short batch.
+    """
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if peers.count == 1 or isinstance(sampler, DistributedSampler):
         return loader
@@ -38,7 +42,10 @@ def _own_batches(loader: Any, peers: Peers) -> Iterable[Any]:
         return itertools.islice(loader, peers.rank, None, peers.count)
     source = "sampler" if loader.batch_sampler is None else "batch_sampler"
     generator = getattr(sampler, "generator", None)
-    seed, state = peers.broadcast((int(torch.randint(2**62, ())), generator and generator.get_state()))
+    # All ranks shuffle with rank 0's random state.
+    own_seed = int(torch.randint(2**62, ()))
+    own_state = generator.get_state() if generator else None
+    seed, state = peers.broadcast((own_seed, own_state))
     if generator:
         generator.set_state(state)
     with torch.random.fork_rng(devices=[]):
@@ -53,24 +60,28 @@ def _own_batches(loader: Any, peers: Peers) -> Iterable[Any]:
 
     def own() -> Iterator[Any]:
         batches = itertools.chain(first, order)
-        while len(group := list(itertools.islice(batches, peers.count))) == peers.count:
+        while True:
+            group = list(itertools.islice(batches, peers.count))
+            if len(group) != peers.count:
+                return
             if loader.batch_size is None or len(group[-1]) == loader.batch_size:
                 yield group[peers.rank]
 
-    with contextlib.suppress(TypeError):
-        if loader.batch_size and (dropped := len(sampler) % (loader.batch_size * peers.count)):
+    with contextlib.suppress(TypeError):  # a sampler need not have a length, and then there is no note
+        dropped = len(sampler) % (loader.batch_size * peers.count) if loader.batch_size else 0
+        if dropped:
             peers.note(
                 f"{dropped:,} of {len(sampler):,} rows are dropped in an epoch, so that all ranks get equal batches."
             )
     split = copy.copy(loader)
-    vars(split).update({source: own()}, _iterator=None, persistent_workers=False)  # its setters forbid this
+    vars(split).update({source: own()}, _iterator=None, persistent_workers=False)  # DataLoader's setters forbid it
     return split
 
 
 class _Rows:
-    """An input sharding for tensors of any rank, in which each host gives the rows of its own devices."""
+    """An input sharding for tensors with any number of dimensions. Each host gives the rows of its own devices."""
 
-    is_widened = True
+    is_widened = True  # tells the guard in gloo.py that `_finish` gathers the whole batch
 
     def __init__(self, minibatch: bool = True) -> None:
         count = xr.global_runtime_device_count()
@@ -82,6 +93,7 @@ class _Rows:
 
 
 def _as_tensors(batch: Any) -> Any:
+    """Converts a batch's numeric NumPy arrays to tensors. Under SPMD, checks that the rows divide among the devices."""
     local = xr.addressable_runtime_device_count()
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -97,12 +109,15 @@ def _as_tensors(batch: Any) -> Any:
 
 
 def _finish(batch: Any, sharding: Any) -> Any:
+    """Gives a batch on the devices its wanted sharding. In a simulation, it first gathers all hosts' rows."""
+
     def place(tensor: Any, spec: Any) -> Any:
         if world.widen and tensor.ndim:
             (tensor,) = xm.send_cpu_data_to_device(world.widen(tensor), tensor.device, _Rows(minibatch=False))
         if spec is not None and tensor.ndim:
             tensor = tensor + 0  # a result can take another sharding than its input has
-            xs.mark_sharding(tensor, spec.mesh, (*spec.partition_spec, *[None] * tensor.ndim)[: tensor.ndim])
+            padded_spec = (*spec.partition_spec, *[None] * tensor.ndim)
+            xs.mark_sharding(tensor, spec.mesh, padded_spec[: tensor.ndim])
         return tensor
 
     if isinstance(sharding, dict):
@@ -113,7 +128,13 @@ def _finish(batch: Any, sharding: Any) -> Any:
 def stage_batches(
     batches: Iterable[Any], sharding: Any, prefetch: int, peers: Peers
 ) -> Callable[[], StagedBatch | None]:
-    specs = list(sharding.values()) if isinstance(sharding, dict) else [sharding] * (sharding is not None)
+    """Starts to load batches onto the devices. Returns a function that gives the next one, or None after the last."""
+    if isinstance(sharding, dict):
+        specs = list(sharding.values())
+    elif sharding is None:
+        specs = []
+    else:
+        specs = [sharding]
     if specs and (world.per_chip or not all(isinstance(spec, xs.ShardingSpec) for spec in specs)):
         raise TpunbError(
             f"shard_batches() can't use {sharding!r}. Under SPMD give a ShardingSpec, a dict of them, or nothing; "
@@ -125,16 +146,17 @@ def stage_batches(
     on_devices = iter(loader)
 
     def take() -> StagedBatch | None:
-        if (batch := next(on_devices, None)) is None:
+        batch = next(on_devices, None)
+        if batch is None:
             return None
-        # Per chip, each rank compiles for its own shapes.
+        # Under --per-chip each rank compiles for its own shapes, so they need not agree.
         leaves = () if world.per_chip else pytree.tree_leaves_with_path(batch)
         shapes = (
             f"{pytree.keystr(path)} {list(leaf.shape)}" for path, leaf in leaves if isinstance(leaf, torch.Tensor)
         )
         return StagedBatch(", ".join(shapes), functools.partial(_finish, batch, sharding))
 
-    # Closing waits for the user's source, which may be stalled.
+    # Closing happens on a thread, because it waits for the user's source, which may be stalled.
     closing = threading.Thread(target=loader._parallel_loader.close, name="tpunb-batches", daemon=True)
     weakref.finalize(take, closing.start).atexit = False
     return take

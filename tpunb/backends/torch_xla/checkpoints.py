@@ -31,7 +31,7 @@ _COMMIT_SECONDS = 3600.0
 
 
 class _Place:
-    """As much of a path as is needed, on any of fsspec's file systems."""
+    """A path on any of fsspec's file systems, with the few methods of `Path` that checkpoints need."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -53,6 +53,7 @@ class _Place:
         self.write(text.encode())
 
     def write(self, data: bytes) -> None:
+        """Writes the file under a temporary name and then renames it, so that no reader sees a part of it."""
         self.system.pipe_file(f"{self.path}.tmp", data)
         self.system.mv(f"{self.path}.tmp", self.path)
 
@@ -64,6 +65,7 @@ class _Place:
 
 
 def _wait_for(condition: Callable[[], bool], what: str) -> None:
+    """Polls until `condition` is true, for at most an hour. `what` names the thing awaited, for the error message."""
     start = time.monotonic()
     while not condition():
         if (waited := time.monotonic() - start) > _COMMIT_SECONDS:
@@ -72,6 +74,8 @@ def _wait_for(condition: Callable[[], bool], what: str) -> None:
 
 
 class DistributedStore:
+    """Stores torch checkpoints, with one directory per step. Each rank writes its own parts, on a thread."""
+
     def __init__(self, directory: str) -> None:
         self.directory = _Place(directory)
         self._saving: tuple[int, Future[None]] | None = None
@@ -81,6 +85,7 @@ class DistributedStore:
         self.reload()
 
     def reload(self) -> None:
+        """Reads the list of finished steps from the directory again."""
         numbers = (int(name) for name in self.directory.names() if name.isdigit())
         self._steps = sorted(step for step in numbers if (self.directory / step / _MARK).exists())
 
@@ -88,10 +93,12 @@ class DistributedStore:
         return list(self._steps)
 
     def saved_once(self, state: Any) -> dict[str, Any]:
+        """Returns the values of `state` that each rank has a copy of, but of which only one copy is saved."""
         states.flatten(state)  # which refuses what can't be saved
         return states.saved_once(state)
 
     def save(self, step: int, state: Any) -> None:
+        """Copies the state to host memory, and starts to write it in the background. All ranks must call it."""
         self.wait()
         torch_xla.sync(wait=True)
         xm.wait_device_ops()
@@ -118,8 +125,10 @@ class DistributedStore:
         writer.set_up_storage_writer(is_first)
         plan = planner.finish_plan(writer.prepare_global_plan(plans)[self._peers.rank])
         self._steps.append(step)
-        dropped, self._steps = self._steps[: -(self._keep or 0) or 0], self._steps[-(self._keep or 0) :]
-        self._saving = step, (done := Future[None]())
+        first_kept = -self._keep if self._keep else 0
+        dropped, self._steps = self._steps[:first_kept], self._steps[first_kept:]
+        done = Future[None]()
+        self._saving = step, done
 
         def write() -> None:
             place.mkdir()
@@ -139,16 +148,25 @@ class DistributedStore:
             try:
                 done.set_result(write())  # type: ignore[func-returns-value]
             except Exception as error:
-                with contextlib.suppress(Exception):  # even an empty file tells the others not to wait
+                # Even an empty file tells the other ranks not to wait.
+                with contextlib.suppress(Exception):  # the storage may fail again, and the first error is the cause
                     place.system.touch((place / "failed").path, truncate=False)
                 done.set_exception(error)
 
         threading.Thread(target=run, name="tpunb-checkpoint", daemon=True).start()
 
     def _commit(self, place: _Place, finish: Callable[[list[Any]], None], dropped: list[int]) -> None:
+        """Waits for every rank's part, marks the step as finished or failed, and removes the `dropped` steps.
+
+        Only rank 0 runs this. Old steps are removed only if the new one was saved.
+        """
         names = [f"part-{rank}" for rank in range(self._peers.count)]
-        others = f"the other ranks' parts of {place.url}"
-        _wait_for(lambda: set(names) <= (seen := set(place.names())) or "failed" in seen, others)
+
+        def all_written_or_failed() -> bool:
+            present = set(place.names())
+            return set(names) <= present or "failed" in present
+
+        _wait_for(all_written_or_failed, f"the other ranks' parts of {place.url}")
         if (place / "failed").exists():
             return None
         parts = [pickle.loads((place / name).read()) for name in names]
@@ -163,6 +181,7 @@ class DistributedStore:
             (self.directory / step).unlink()
 
     def wait(self) -> None:
+        """Waits for the save that is in progress, and raises its error if it failed."""
         if self._saving:
             step, done = self._saving
             error, self._saving = done.exception(), None
@@ -171,8 +190,10 @@ class DistributedStore:
                 raise error
 
     def restore(self, step: int, like: Any) -> Any:
+        """Loads a step into the modules, optimizers and tensors of `like`, and returns the restored state."""
         place = self.directory / step
-        if (version := json.loads((place / _MARK).read())["version"]) > VERSION:
+        version = json.loads((place / _MARK).read())["version"]
+        if version > VERSION:
             raise TpunbError(f"{place.url} has format version {version}, and this tpunb reads {VERSION}. Upgrade it.")
 
         def load(targets: dict[str, Any]) -> dict[str, Any]:

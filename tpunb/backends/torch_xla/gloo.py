@@ -1,4 +1,7 @@
-"""For CPU devices only, whose collectives silently stay in their process. Here they go over gloo, or raise."""
+"""Makes torch_xla's collectives work across the processes of a simulated slice.
+
+On CPU devices, collectives silently stay inside their own process. Here they go over gloo instead, or raise an error.
+"""
 
 from __future__ import annotations
 
@@ -31,12 +34,13 @@ _REDUCTIONS = {
     "and": torch.all,
     "or": torch.any,
 }
-_NATIVE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute", "send", "recv")
+_REPLACED = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
+_NATIVE = (*_REPLACED, "send", "recv")
 _OF_TORCH = (
     *("all_reduce", "all_reduce_coalesced", "all_gather", "all_gather_into_tensor", "all_to_all", "all_to_all_single"),
     *("broadcast", "reduce", "reduce_scatter", "reduce_scatter_tensor", "gather", "scatter", "send", "recv"),
 )
-_PATIENCE = datetime.timedelta(days=1)  # tpunb says who waits for whom
+_PATIENCE = datetime.timedelta(days=1)  # gloo need not time out, as tpunb says who waits for whom
 Groups = list[list[int]] | None
 
 
@@ -47,11 +51,14 @@ def _join(store: Any, seat: ProcessConfig) -> Any:
 
 
 def _connect(seat: ProcessConfig) -> Any:
+    """Returns a gloo process group that has all the processes of the slice."""
     host, port = seat.coordinator
     if ipaddress.ip_address(host).is_loopback:  # a TCPStore would ask the name server what 127.0.0.1 is called
         path = Path(tempfile.gettempdir(), f"tpunb-gloo-{seat.start_id}")
-        (store := dist.FileStore(str(path))).set_timeout(_PATIENCE)
-        (group := _join(store, seat)).barrier().wait()
+        store = dist.FileStore(str(path))
+        store.set_timeout(_PATIENCE)
+        group = _join(store, seat)
+        group.barrier().wait()
         path.unlink(missing_ok=True)
         return group
     options = {}
@@ -62,15 +69,20 @@ def _connect(seat: ProcessConfig) -> Any:
 
 
 class _Collectives:
-    """With the signatures of `xla_model`'s. All are made of one gather, as speed is no aim here."""
+    """Replacements for the collectives of `xla_model`, with the same signatures.
+
+    All of them are built on `gather`, because speed does not matter in a simulation.
+    """
 
     def __init__(self, seat: ProcessConfig) -> None:
         self._group, self._rank, self._count = _connect(seat), seat.process_id, seat.count
 
     def _members(self, groups: Groups) -> list[int]:
+        """Returns the ranks in this rank's group, or all ranks if there are no groups."""
         return next(group for group in groups if self._rank in group) if groups else list(range(self._count))
 
     def gather(self, tensor: Any, groups: Groups = None) -> list[Any]:
+        """Returns a CPU copy of the tensor from each rank in this rank's group. Every rank must call it."""
         ours = tensor.detach().cpu().contiguous()
         data = ours.reshape(-1).view(torch.uint8)
         parts = [torch.empty_like(data) for _ in range(self._count)]
@@ -126,6 +138,7 @@ class _Collectives:
 
 
 def _each(compute: Callable[[Any], Any], value: Any, output: Any) -> Any:
+    """Applies `compute` to a tensor, or to each tensor of a list. Results are copied into `output` if it is given."""
     if not isinstance(value, torch.Tensor):
         return [_each(compute, tensor, out) for tensor, out in zip(value, output or [None] * len(value))]
     result = compute(value).to(value.device)
@@ -137,6 +150,8 @@ def _refuse(name: str, instead: str, *_: Any, **__: Any) -> None:
 
 
 def _only_on_cpu(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps one of torch's collectives so that it refuses XLA tensors."""
+
     @functools.wraps(original)
     def checked(*args: Any, **kwargs: Any) -> Any:
         if any(getattr(leaf, "is_xla", False) for leaf in torch.utils._pytree.tree_leaves((args, kwargs))):
@@ -147,6 +162,8 @@ def _only_on_cpu(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _guard_minibatches(send: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `send_cpu_data_to_device` so that it refuses minibatch shardings, except that of `shard_batches`."""
+
     def checked(data: Any, device: Any, input_sharding: Any = None) -> Any:
         if getattr(input_sharding, "minibatch", False) and not hasattr(input_sharding, "is_widened"):
             _refuse("A minibatch sharding", "tpunb.shard_batches")
@@ -156,11 +173,15 @@ def _guard_minibatches(send: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def stand_in(seat: ProcessConfig) -> str:
-    """Call it before the runtime starts. Returns what the banner should say."""
+    """Sets up the CPU devices, and replaces torch_xla's collectives and its answers about ranks.
+
+    It must be called before the runtime starts. It returns a note for the connection's banner.
+    """
     os.environ["CPU_NUM_DEVICES"] = str(1 if seat.per_chip else seat.type.devices_per_host)
     if seat.count == 1:
         return ""
-    collectives, per_host = _Collectives(seat), seat.type.devices_per_host if seat.per_chip else 1
+    collectives = _Collectives(seat)
+    per_host = seat.type.devices_per_host if seat.per_chip else 1
     answers = {"process_index": seat.process_id, "process_count": seat.count, "host_index": seat.process_id // per_host}
     functional = torch.distributed._functional_collectives
     for module, names in (
@@ -173,13 +194,11 @@ def stand_in(seat: ProcessConfig) -> str:
         answers |= {"world_size": seat.count, "global_device_count": seat.count, "global_ordinal": seat.process_id}
         answers |= {"local_ordinal": seat.local, "local_process_count": per_host, "local_device_count": per_host}
         xm.get_local_ordinal = lambda *_: seat.local
-        for name in _NATIVE[:5]:
+        for name in _REPLACED:
             setattr(xm, name, getattr(collectives, name))
         for name in dir(torch_xla._XLAC):
             if name.removeprefix("_xla_").startswith(_NATIVE):
-                setattr(
-                    torch_xla._XLAC, name, functools.partial(_refuse, name, f"xla_model's {', '.join(_NATIVE[:5])}")
-                )
+                setattr(torch_xla._XLAC, name, functools.partial(_refuse, name, f"xla_model's {', '.join(_REPLACED)}"))
     else:
         world.copies, world.widen = seat.count, lambda tensor: torch.cat(collectives.gather(tensor))
         xm.send_cpu_data_to_device = _guard_minibatches(xm.send_cpu_data_to_device)

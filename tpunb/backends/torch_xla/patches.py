@@ -15,21 +15,28 @@ from torch_xla.distributed.spmd import xla_sharding
 
 
 def spare_sharded_gradients() -> None:
-    """FSDP has reduced them already, and each rank's belong to other weights."""
+    """Makes `xm.reduce_gradients` skip the parameters that FSDP v1 has sharded.
+
+    FSDP has already reduced their gradients, and each rank's gradients belong to a different part of the weights.
+    """
     reduce_all = xm.reduce_gradients
 
     def reduce_gradients(optimizer: Any, *args: Any, **kwargs: Any) -> None:
         listed = [p for group in optimizer.param_groups for p in group["params"]]
-        if len(whole := [p for p in listed if not hasattr(p, "_is_sharded")]) == len(listed):
+        whole = [p for p in listed if not hasattr(p, "_is_sharded")]
+        if len(whole) == len(listed):
             reduce_all(optimizer, *args, **kwargs)
         elif whole:
-            reduce_all(torch.optim.SGD(whole), *args, **kwargs)
+            reduce_all(torch.optim.SGD(whole), *args, **kwargs)  # this optimizer only lists the parameters
 
     xm.reduce_gradients = reduce_gradients
 
 
 def keep_indices_out_of_barriers() -> None:
-    """FSDP v1 puts a module's inputs through one, and then a lookup by a vector of indices aborts the process."""
+    """Makes `xm.optimization_barrier_` skip one-dimensional tensors that are not floating-point.
+
+    FSDP v1 puts a module's inputs through a barrier. After that, a lookup by a vector of indices aborts the process.
+    """
     barrier = xm.optimization_barrier_
 
     def without_indices(given: list[Any]) -> None:
@@ -40,8 +47,9 @@ def keep_indices_out_of_barriers() -> None:
 
 
 def import_jax_only_for_its_users() -> None:
-    """Sharding a tensor and tracing import JAX and torchax, in case the caller uses them. tpunb installs JAX.
+    """Makes torch_xla use JAX and torchax only if something else has already imported them.
 
+    torch_xla imports both when it shards a tensor or traces, in case the caller uses them, and tpunb installs JAX.
     torchax then registers "jax" as torch's accelerator, which breaks pinned memory and the memory statistics.
     """
 
@@ -54,7 +62,7 @@ def import_jax_only_for_its_users() -> None:
 
 
 class _ReportingSource:
-    """A loader's source of batches, whose error goes to the queue that the loader's reader raises from."""
+    """Wraps a loader's source of batches, and puts its error in the queue from which the loader's reader raises."""
 
     def __init__(self, source: Any, errors: queue.Queue[Exception]) -> None:
         self._source, self._errors = source, errors
@@ -70,7 +78,10 @@ class _ReportingSource:
 
 
 def raise_errors_of_device_loaders() -> None:
-    """An error in the data kills the thread of an `MpDeviceLoader`, and the loop takes that for the end of the data."""
+    """Makes an `MpDeviceLoader` raise an error in its data in the loop that reads it.
+
+    Otherwise the error kills the loader's thread, and the loop takes that for the end of the data.
+    """
     load = ParallelLoader._loader_worker
 
     def load_and_report(loader: Any) -> None:

@@ -1,4 +1,4 @@
-"""A training state as named tensors and other values, whatever wraps its modules."""
+"""Converts a training state to named tensors and other values, and back. The names ignore FSDP's wrappers."""
 
 from __future__ import annotations
 
@@ -21,11 +21,14 @@ OBJECTS = "(objects)"
 
 
 class Mismatch(Exception):
-    pass
+    """The state that was given does not have the structure or the shapes of the state that was saved."""
 
 
 class _Part(torch.Tensor):
-    """This rank's rows of a parameter that FSDP v1 has padded and split. torch's planners take only tensors."""
+    """This rank's rows of a parameter that FSDP v1 has padded and split.
+
+    It subclasses `Tensor` because torch's checkpoint planners accept only tensors.
+    """
 
     def __new__(cls, shard: Any) -> Any:
         return torch.empty(0).as_subclass(cls)
@@ -43,33 +46,37 @@ class _Part(torch.Tensor):
     def __create_write_items__(self, name: str, _: Any) -> list[Any]:
         data = TensorWriteData(self._chunk, TensorProperties.create_from_tensor(self._rows), self._size)
         item = WriteItem(MetadataIndex(name, self._chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-        return [item] * bool(len(self._rows))
+        return [item] if len(self._rows) else []
 
     def __create_chunk_list__(self) -> list[Any]:
-        return [self._chunk] * bool(len(self._rows))
+        return [self._chunk] if len(self._rows) else []
 
     def __get_tensor_shard__(self, index: Any) -> Any:
         return self._rows
 
 
 def on_host(tensor: Any) -> Any:
+    """Returns a tensor on the CPU. A shard of FSDP v1 becomes a `_Part`, which knows its place in the whole."""
     return _Part(tensor) if hasattr(tensor, "_is_sharded") else tensor.detach().cpu()
 
 
 def _items(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the path and the value of each leaf in nested mappings, lists and tuples."""
     if isinstance(state, Mapping | list | tuple):
-        for key, child in state.items() if isinstance(state, Mapping) else enumerate(state):
+        children = state.items() if isinstance(state, Mapping) else enumerate(state)
+        for key, child in children:
             yield from _items(child, f"{path}[{key!r}]")
     else:
         yield path, state
 
 
 def flatten(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its tensors, and everything else. A tied weight appears once."""
+    """Splits a state into its tensors and its other values, both by name. A module's tied weight appears once."""
     found: dict[str, Any] = {}
     objects: dict[str, Any] = {}
     for path, item in _items(state):
         if isinstance(item, torch.nn.Module):
+            # The order is reversed so that a tied weight keeps its first name.
             own = {
                 id(t): (f"{path}.{tensors.plain_name(name)}", t)
                 for name, t in reversed(item.state_dict(keep_vars=True).items())
@@ -81,12 +88,17 @@ def flatten(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             entries = objects[path] = {"groups": groups, "state": []}
             for position, parameter, key, value in tensors.named_state(item):
                 owner = names.get(id(parameter), str(position))
+                full_name = f"{path}.state{owner}.{key}"
                 if torch.is_tensor(value):
-                    found[f"{path}.state{owner}.{key}"] = value
-                    value = (
-                        ("like parameter" if value.shape == parameter.shape else "device") if value.is_xla else "cpu"
-                    )
-                entries["state"].append((owner, key, f"{path}.state{owner}.{key}" in found, value))
+                    found[full_name] = value
+                    # In place of the tensor, the entry says how `_fresh_state` should allocate it.
+                    if not value.is_xla:
+                        value = "cpu"
+                    elif value.shape == parameter.shape:
+                        value = "like parameter"
+                    else:
+                        value = "device"
+                entries["state"].append((owner, key, full_name in found, value))
         elif "_fsdp_shard" in path:
             raise TpunbError(f"state{path} is one rank's part of a weight. Give the module, not its state_dict().")
         elif torch.is_tensor(item):
@@ -97,7 +109,7 @@ def flatten(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def saved_once(state: Any) -> dict[str, Any]:
-    """What each rank has for itself, outside modules and optimizers."""
+    """Returns the values outside modules and optimizers that each rank has its own copy of, by path."""
     found: dict[str, Any] = {}
     for path, item in _items(state):
         if torch.is_tensor(item) and not hasattr(item, "_is_sharded") and (world.per_chip or not item.is_xla):
@@ -108,7 +120,10 @@ def saved_once(state: Any) -> dict[str, Any]:
 
 
 def _parameter_names(state: Any) -> dict[int, str]:
-    """So that an optimizer's state finds its parameters also when the model is wrapped in another way."""
+    """Maps the `id` of each parameter in the state's modules to its name without wrappers.
+
+    With these names, an optimizer's state finds its parameters even if the model is wrapped in another way.
+    """
     modules = ((path, item) for path, item in _items(state) if isinstance(item, torch.nn.Module))
     return {
         id(p): f"{path}.{tensors.plain_name(name)}" for path, module in modules for name, p in module.named_parameters()
@@ -116,6 +131,7 @@ def _parameter_names(state: Any) -> dict[int, str]:
 
 
 def _zeros_like(parameter: Any, dtype: Any) -> Any:
+    """Returns zeros with the shape and the sharding of `parameter`."""
     zeros = torch.zeros_like(parameter, dtype=dtype, requires_grad=False)
     if hasattr(parameter, "_is_sharded"):
         zeros._is_sharded, zeros._orig_size = True, parameter._orig_size
@@ -127,7 +143,7 @@ def _zeros_like(parameter: Any, dtype: Any) -> Any:
 def _fresh_state(
     optimizer: Any, path: str, saved: dict[str, Any], names: dict[int, str], stored: dict[str, Any]
 ) -> dict:
-    """Room for what was saved. An optimizer has no state before its first step."""
+    """Allocates the optimizer state that a checkpoint is loaded into. An optimizer has none before its first step."""
     listed = (p for group in optimizer.param_groups for p in group["params"])
     parameters = {names.get(id(p), str(position)): p for position, p in enumerate(listed)}
     state: dict[Any, dict[str, Any]] = {}
@@ -145,7 +161,10 @@ def _fresh_state(
 
 
 def restore(like: Any, stored: dict[str, Any], objects: dict[str, Any], load: Callable[[dict], Any]) -> Any:
-    """Fills modules, optimizers and tensors in place, once everything is known to fit."""
+    """Fills the modules, optimizers and tensors of `like` in place, and returns the restored state.
+
+    If the checkpoint doesn't fit, it raises `Mismatch` before it changes anything.
+    """
     found, own_objects = flatten(like)
     if odd := own_objects.keys() ^ objects.keys():
         raise Mismatch(f"only one of them has state{min(odd)}")
@@ -176,11 +195,13 @@ def restore(like: Any, stored: dict[str, Any], objects: dict[str, Any], load: Ca
 
 
 def _rebuild(like: Any, path: str, objects: dict[str, Any], fresh: dict[str, dict]) -> Any:
+    """Returns a state with the structure of `like`, into which the saved values other than tensors are put."""
     if isinstance(like, Mapping):
         return {key: _rebuild(child, f"{path}[{key!r}]", objects, fresh) for key, child in like.items()}
     if isinstance(like, list | tuple):
         children = [_rebuild(child, f"{path}[{n}]", objects, fresh) for n, child in enumerate(like)]
-        return getattr(like, "_make", type(like))(children)
+        make = getattr(like, "_make", type(like))  # a named tuple is made from a list with `_make`
+        return make(children)
     if path in fresh:
         like.state.clear()
         like.state.update(fresh[path])

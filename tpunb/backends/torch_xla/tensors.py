@@ -1,4 +1,4 @@
-"""XLA tensors, and the modules and optimizers that hold them, as records."""
+"""Describes XLA tensors, and the modules and optimizers that hold them, as plain records."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _WRAPPERS = re.compile(r"(?:_orig_module|_fsdp_wrapped_module|_fpw_module|_fsdp_
 
 
 def plain_name(name: str) -> str:
-    """As it was before FSDP wrapped its module."""
+    """Returns the name that a parameter or module had before FSDP wrapped it."""
     return _WRAPPERS.sub("", name.replace("_FSDP_SHARD_SEPARATOR_", "."))
 
 
@@ -41,6 +41,7 @@ def is_on_device(value: Any) -> bool:
 
 
 def unwrap(tensor: Any) -> Any:
+    """Returns the tensor inside an `XLAShardedTensor`. Any other value is returned as it is."""
     return tensor.global_tensor if isinstance(tensor, xs.XLAShardedTensor) else tensor
 
 
@@ -50,6 +51,7 @@ def numpy_dtype(tensor: Any) -> np.dtype:
 
 
 def to_numpy(value: Any) -> np.ndarray:
+    """Converts a value to a NumPy array. A tensor goes through its bytes, as `numpy()` refuses types like bfloat16."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     tensor = unwrap(value).detach().cpu().contiguous()
@@ -57,18 +59,23 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def is_pending(tensor: Any) -> bool:
+    """Returns whether the tensor's computation has been recorded but has not run yet."""
     return bool(torch_xla._XLAC._check_tensor_need_materialization([tensor])[0])
 
 
 def settle(tensor: Any) -> Any:
-    """A computed tensor has no sharding, and no shards, until its program has run."""
-    if is_pending(tensor := unwrap(tensor)):
+    """Runs the tensor's pending computation, and returns it unwrapped. Until then it has no sharding or shards."""
+    tensor = unwrap(tensor)
+    if is_pending(tensor):
         torch_xla.sync(wait=True)
     return tensor
 
 
 def named_state(optimizer: Any) -> Iterator[tuple[int, Any, str, Any]]:
-    """The position of each parameter, the parameter, and each name and value of its state."""
+    """Yields each entry of an optimizer's state, as the parameter's position, the parameter, a name and a value.
+
+    State that has the shape of an FSDP v1 shard is marked as sharded too.
+    """
     for position, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
         for name, value in optimizer.state.get(parameter, {}).items():
             if hasattr(parameter, "_is_sharded") and is_on_device(value) and value.shape == parameter.shape:
@@ -77,6 +84,7 @@ def named_state(optimizer: Any) -> Iterator[tuple[int, Any, str, Any]]:
 
 
 def leaves(value: Any, depth: int = 8) -> list[tuple[str, Any]]:
+    """Returns the path and the tensor for each XLA tensor inside `value`, down to `depth` levels of nesting."""
     children: Any = ()
     if isinstance(value, torch.Tensor):
         return [("", value)] if is_on_device(value) else []
@@ -94,12 +102,13 @@ def leaves(value: Any, depth: int = 8) -> list[tuple[str, Any]]:
         children = ((f"[{position}]", child) for position, child in enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         children = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    return [
-        (step + path, leaf) for step, child in (children if depth else ()) for path, leaf in leaves(child, depth - 1)
-    ]
+    if not depth:
+        return []
+    return [(step + path, leaf) for step, child in children for path, leaf in leaves(child, depth - 1)]
 
 
 def across_copies(mesh: MeshInfo) -> MeshInfo:
+    """Adds an axis for the hosts in a simulation, where each host has its own copy of the mesh."""
     if world.copies == 1:
         return mesh
     ids = tuple(copy * len(world.local_ids) + device for copy in range(world.copies) for device in mesh.device_ids)
@@ -112,6 +121,7 @@ def mesh_info(mesh: Any) -> MeshInfo:
 
 
 def default_mesh() -> MeshInfo:
+    """Returns the global mesh under SPMD if one is set, and otherwise a mesh with all devices along one axis."""
     if not world.per_chip and (mesh := xs.get_global_mesh()) is not None:
         return mesh_info(mesh)
     count = world.count if world.per_chip else xr.global_runtime_device_count()
@@ -119,19 +129,32 @@ def default_mesh() -> MeshInfo:
 
 
 def _axes_giving(mesh: MeshInfo, tile_of: dict[int, int]) -> tuple[str, ...] | None:
+    """Returns the mesh axes, major first, that give each device the tile that `tile_of` says. None if no axes do."""
     positions, sizes = mesh.positions(), mesh.shape
-    long = [axis for axis in mesh.axis_names if sizes[axis] > 1]
-    for axes in (order for count in range(len(long) + 1) for order in itertools.permutations(long, count)):
-        tiles = {d: functools.reduce(lambda tile, a: tile * sizes[a] + at[a], axes, 0) for d, at in positions.items()}
-        if tiles == tile_of:
-            return axes
+    long_axes = [axis for axis in mesh.axis_names if sizes[axis] > 1]
+
+    def tile_at(position: Mapping[str, int], axes: tuple[str, ...]) -> int:
+        tile = 0
+        for axis in axes:
+            tile = tile * sizes[axis] + position[axis]
+        return tile
+
+    for count in range(len(long_axes) + 1):
+        for axes in itertools.permutations(long_axes, count):
+            if {device: tile_at(position, axes) for device, position in positions.items()} == tile_of:
+                return axes
     return None
 
 
 @functools.lru_cache(maxsize=256)
 def _read_sharding(text: str, rank: int, mesh: MeshInfo) -> tuple[MeshInfo, Spec]:
-    """A tensor keeps only its tiles. They are named after the global mesh if they lie along it."""
-    if not (match := re.search(r"devices=\[([\d,]+)\](\S+?)[ }]", text)):
+    """Converts the XLA sharding text of a tensor with `rank` dimensions to a mesh and a partition spec.
+
+    XLA records only the tiles, without axis names. If the tiles lie along the axes of `mesh`, those axes are used.
+    Otherwise a mesh is made up from the tiles.
+    """
+    match = re.search(r"devices=\[([\d,]+)\](\S+?)[ }]", text)
+    if not match:
         return mesh, ((),) * rank
     tiles = tuple(map(int, match[1].split(",")))
     ids = device_order(match[2], math.prod(tiles)).reshape(-1).tolist()
@@ -141,10 +164,12 @@ def _read_sharding(text: str, rank: int, mesh: MeshInfo) -> tuple[MeshInfo, Spec
         return mesh, tuple(axes or () for axes in spec)
     names = [f"tiles{dim}" if dim < rank else "copies" for dim in range(len(tiles))]
     kept = {name: size for name, size in zip(names, tiles) if size > 1}
-    return MeshInfo(tuple(kept), tuple(kept.values()), tuple(ids)), tuple((n,) * (n in kept) for n in names[:rank])
+    tile_mesh = MeshInfo(tuple(kept), tuple(kept.values()), tuple(ids))
+    return tile_mesh, tuple((name,) if name in kept else () for name in names[:rank])
 
 
 def layout(leaf: Any) -> Layout:
+    """Returns how a tensor is laid out over the devices. Any pending computation of it is run first."""
     tensor = settle(leaf)
     shape, dtype, bits = tuple(tensor.shape), numpy_dtype(tensor).name, 8 * tensor.element_size()
     if not world.per_chip:
@@ -157,6 +182,8 @@ def layout(leaf: Any) -> Layout:
 
 
 class XlaTensor:
+    """An XLA tensor, behind the interface through which tpunb reads the arrays of any backend."""
+
     is_deleted = False
 
     def __init__(self, tensor: Any) -> None:
@@ -165,11 +192,14 @@ class XlaTensor:
         self._indices = self._layout.indices()
 
     def _firsts(self, devices: Any) -> set[int]:
-        """Among `devices`, the first to hold each part."""
-        return set({bounds(self._indices[device], self.shape): device for device in sorted(devices)[::-1]}.values())
+        """Returns, for each distinct part of the tensor, the lowest of `devices` that holds that part."""
+        descending = sorted(devices)[::-1]  # so that the lowest device is the last to be stored
+        holders = {bounds(self._indices[device], self.shape): device for device in descending}
+        return set(holders.values())
 
     @property
     def is_whole(self) -> bool:
+        """Whether this process's devices hold every part of the tensor."""
         return len(self._firsts(world.local_ids)) == len(self._firsts(self._indices))
 
     def is_ready(self) -> bool:
@@ -184,7 +214,7 @@ class XlaTensor:
         def copies() -> dict[int, Any]:
             if world.per_chip or math.prod(self._layout.ways) == 1:
                 return dict.fromkeys(world.local_ids, self._tensor.detach().cpu())
-            offset = world.local_ids[0] * (world.copies > 1)
+            offset = world.local_ids[0] if world.copies > 1 else 0
             shards = xs.wrap_if_sharded(self._tensor.detach()).local_shards
             return {offset + int(shard.shard_device.partition(":")[2]): shard.data for shard in shards}
 

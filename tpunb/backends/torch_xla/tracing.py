@@ -1,4 +1,7 @@
-"""The program that a call would launch. torch_xla only records a call, so this makes it and then undoes it."""
+"""Finds the program that a call would launch.
+
+torch_xla records operations only while they are called, so this module makes the call and then undoes its effects.
+"""
 
 from __future__ import annotations
 
@@ -19,17 +22,19 @@ from tpunb.planning.records import Compiled
 
 
 def instances(kind: type) -> list[Any]:
+    """Returns every object of this class, or of a subclass, that the garbage collector tracks."""
     return [found for found in gc.get_objects() if issubclass(type(found), kind)]
 
 
 def live_tensors() -> list[Any]:
+    """Returns the plain XLA tensors and parameters that exist in this process."""
     plain = [found for found in instances(torch.Tensor) if type(found) in (torch.Tensor, torch.nn.Parameter)]
     return [tensor for tensor in plain if tensor.is_xla]
 
 
 @contextlib.contextmanager
 def _undone() -> Iterator[None]:
-    """Puts back tensors, gradients, optimizers and random state."""
+    """Restores tensors, gradients, optimizers and random state when the block ends."""
     torch_xla.sync(wait=True)
     live = [tensor for tensor in live_tensors() if tensor.is_leaf and not tensors.is_pending(tensor)]
     gradients = [(tensor, tensor.grad) for tensor in live if tensor.requires_grad]
@@ -37,10 +42,10 @@ def _undone() -> Iterator[None]:
         (optimizer, {p: dict(s) for p, s in optimizer.state.items()}) for optimizer in instances(torch.optim.Optimizer)
     ]
     kept = (value for _, state in states for values in state.values() for value in values.values())
-    others = [*(grad for _, grad in gradients), *kept]  # which may have no Python object of their own, or be on the CPU
-    copies = [
-        (t, t._version, t.detach().clone()) for t in {id(t): t for t in (*live, *others)}.values() if torch.is_tensor(t)
-    ]
+    # Gradients may have no Python object of their own, and an optimizer's state may be on the CPU.
+    others = [*(grad for _, grad in gradients), *kept]
+    unique = {id(value): value for value in (*live, *others)}.values()
+    copies = [(tensor, tensor._version, tensor.detach().clone()) for tensor in unique if torch.is_tensor(tensor)]
     seed = xm.get_rng_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -59,6 +64,7 @@ def _undone() -> Iterator[None]:
 
 
 def compile_call(function: Any, args: tuple, kwargs: dict[str, Any], wanted: bool) -> Compiled | None:
+    """Records a call and undoes it. Returns the program that it would launch, or None if `wanted` is false."""
     with _undone(), mock.patch.object(torch_xla._XLAC, "_xla_step_marker"), warnings.catch_warnings(action="ignore"):
         debugging = torch_xla._XLAC._get_ir_debug()
         torch_xla._XLAC._set_ir_debug(True)  # for source lines

@@ -12,20 +12,22 @@ import torch_xla.runtime as xr
 
 @dataclass
 class World:
+    """The mode of the connection and this process's place in it. The backend fills it in when it starts."""
+
     per_chip: bool = False
     rank: int = 0
     count: int = 1
     local_ids: tuple[int, ...] = ()  # tpunb's ids of this process's devices
-    # Under SPMD, into how many separate meshes the slice falls. It is 1 on hardware.
+    # The number of separate SPMD meshes in the slice: 1 on hardware, and one per host in a simulation.
     copies: int = 1
-    widen: Any = None  # gives such a mesh the whole batch
+    widen: Any = None  # in a simulation, a function that gathers all hosts' rows of a batch
 
 
 world = World()
 
 
 def global_mesh() -> Any:
-    """The user's, or else one with all devices along `fsdp`."""
+    """Returns the global mesh. If the user has set none, it sets one that has all devices along the axis `fsdp`."""
     if xs.get_global_mesh() is None:
         count = xr.global_runtime_device_count()
         xs.set_global_mesh(xs.Mesh(np.arange(count), (count,), ("fsdp",)))
