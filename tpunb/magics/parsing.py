@@ -1,4 +1,4 @@
-"""A magic's line: flags first, then code that is passed on untouched."""
+"""Parses a magic's line. Flags come first, and any code after them is passed on untouched."""
 
 from __future__ import annotations
 
@@ -19,18 +19,22 @@ Argument = tuple[str, dict[str, Any]]
 
 
 def argument(name: str, help: str, **options: Any) -> Argument:
+    """Declares an argument of a magic. `options` are passed to argparse's `add_argument`."""
     return name, {"help": help, **options}
 
 
 def switch(name: str, help: str) -> Argument:
+    """Declares a flag that takes no value."""
     return argument(name, help, action="store_true")
 
 
 class _HelpShown(Exception):
-    pass
+    """The parser has printed its help, so the magic must not run."""
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises exceptions where argparse would exit the process."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.prog}: {message}. See {self.prog} --help.")
 
@@ -40,7 +44,10 @@ class _Parser(argparse.ArgumentParser):
 
 @dataclass(frozen=True)
 class Magic:
-    """`rest` names the code that ends the line, such as "EXPR"; in brackets if it is optional."""
+    """One magic: the function that runs it, and the arguments that it takes.
+
+    `rest` names the code that ends the line, such as "EXPR". The name is in brackets if that code is optional.
+    """
 
     name: str
     kind: str  # "line", "cell" or "line_cell"
@@ -60,6 +67,7 @@ class Magic:
         return parser
 
     def parse(self, line: str, expand: Callable[[str], str] = str) -> argparse.Namespace:
+        """Parses a line. `expand` is applied to each word of the arguments, but never to the code at the end."""
         words, rest = self._split(line)
         args = self.parser.parse_args([expand(word) for word in words])
         if self.rest:
@@ -69,6 +77,7 @@ class Magic:
         return args
 
     def _split(self, line: str) -> tuple[list[str], str]:
+        """Splits a line into the words for argparse and the code that follows them."""
         flags = {name: options.get("action") != "store_true" for name, options in self.arguments if name[0] == "-"}
         flags |= {"--help": False, "-h": False}
         positionals = sum(name[0] != "-" for name, _ in self.arguments)
@@ -100,6 +109,8 @@ class Magic:
         return words, rest
 
     def bind(self, shell: Any) -> Callable[..., Any]:
+        """Returns the function to register with IPython, which parses the line and runs the magic in `shell`."""
+
         @no_var_expand  # IPython would also expand braces and dollar signs in the code
         def run(line: str, cell: str | None = None) -> Any:
             try:
@@ -121,6 +132,8 @@ MAGICS: list[Magic] = []
 
 
 def magic(*arguments: Argument, kind: str = "line", rest: str | None = None) -> Callable[[Any], Any]:
+    """Returns a decorator that adds a function to `MAGICS`, as a magic with the function's name."""
+
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         MAGICS.append(Magic(function.__name__, kind, function, arguments, rest))
         return function
@@ -129,12 +142,12 @@ def magic(*arguments: Argument, kind: str = "line", rest: str | None = None) -> 
 
 
 def flags(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags that were given, as keywords."""
+    """Returns the parsed arguments as keywords, without `rest` and without those that are None."""
     return {name: value for name, value in vars(args).items() if value is not None and name != "rest"}
 
 
 def split_names(words: list[str]) -> list[str]:
-    """Names may be separated by spaces or commas."""
+    """Returns the names in `words`, which may be separated by spaces or by commas."""
     return [name for word in words for name in word.split(",") if name]
 
 

@@ -10,6 +10,8 @@ from tpunb.model.hosts import Naming
 
 
 class PostMortem(pdb.Pdb):
+    """A pdb session on the traceback of an error. It returns its output as text, and never reads any input."""
+
     def __init__(self, error: BaseException | None, host: int) -> None:
         if error is None or error.__traceback__ is None:
             raise TpunbError(
@@ -23,7 +25,7 @@ class PostMortem(pdb.Pdb):
         self.print_stack_entry(self.stack[self.curindex])
 
     def obey(self, command: str) -> tuple[str, bool]:
-        """What the command printed, and whether it ends the session."""
+        """Runs one pdb command. Returns what it printed, and whether it ends the session."""
         # There is nothing left to step through, and these would start tracing the worker.
         resumes = {"c", "cont", "continue", "n", "next", "s", "step", "r", "return", "unt", "until"}
         finished = command.strip() in {*resumes, "q", "quit", "exit"}

@@ -1,4 +1,7 @@
-"""Keeps enum members themselves through a reload. They compare by identity, so new ones would equal no old value."""
+"""Keeps the same enum member objects through a reload.
+
+Members compare by identity, so a new member would not be equal to a value from before the reload.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +13,35 @@ from typing import Any
 
 
 def _enums(owner: Any, module: str, prefix: str = "") -> Iterator[Any]:
+    """Yields the enums that `module` defines inside `owner`, including those that are nested in classes."""
     for cls in list(vars(owner).values()):
         if issubclass(type(cls), type) and (cls.__module__, cls.__qualname__) == (module, prefix + cls.__name__):
-            yield from [cls] if issubclass(cls, enum.Enum) else _enums(cls, module, f"{cls.__qualname__}.")
+            if issubclass(cls, enum.Enum):
+                yield cls
+            else:
+                yield from _enums(cls, module, f"{cls.__qualname__}.")
 
 
 def _members(cls: Any) -> list[Any]:
-    """With the combinations of flags that have been used."""
+    """Returns an enum's members, including the combinations of flags that have been used."""
     return [*cls.__members__.values(), *cls._value2member_map_.values()]
 
 
 def _adopt(cls: Any, earlier: dict[str, Any], undo: list[tuple[Any, type, dict[str, Any]]]) -> None:
+    """Replaces the members of the new enum `cls` with the `earlier` members of the same names, where possible.
+
+    The previous class and attributes of each member that is changed are appended to `undo`.
+    """
     if issubclass(cls, enum.Flag):
         for member in earlier.values():
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError):  # the new enum may no longer have these flags
                 cls(member._value_)  # combinations are made when they are first used
     kept = {}
     for new in _members(cls):
         old = earlier.get(new._name_)
         if old is None or (cls._member_type_ is not object and old._value_ != new._value_):  # an int can't change
             continue
-        with contextlib.suppress(TypeError):  # its bases have changed
+        with contextlib.suppress(TypeError):  # the class can't be replaced if the enum's bases have changed
             state = old, type(old), dict(vars(old))
             old.__class__ = cls
             undo.append(state)
@@ -41,20 +52,26 @@ def _adopt(cls: Any, earlier: dict[str, Any], undo: list[tuple[Any, type, dict[s
     for name, attribute in list(vars(cls).items()):
         if id(attribute) in kept:
             type.__setattr__(cls, name, kept[id(attribute)])
-        elif isinstance(attribute, enum.property) and id(member := getattr(attribute, "member", None)) in kept:
-            attribute.member = kept[id(member)]
+        elif isinstance(attribute, enum.property):
+            member = getattr(attribute, "member", None)
+            if id(member) in kept:
+                attribute.member = kept[id(member)]
 
 
 @contextlib.contextmanager
 def members_kept(module: ModuleType) -> Iterator[None]:
-    """Each enum that `module` defines meanwhile takes over its forerunner's members, before any code can use it."""
+    """Makes each enum that `module` defines during the block take over the members of its previous version.
+
+    That happens when the class is created, before any code can use it. If the block raises, the members are put back.
+    """
     name = module.__name__
     earlier = {cls.__qualname__: {member._name_: member for member in _members(cls)} for cls in _enums(module, name)}
     create: Any = enum.EnumType.__new__
     undo: list[tuple[Any, type, dict[str, Any]]] = []
 
     def create_and_adopt(*args: Any, **options: Any) -> Any:
-        if (cls := create(*args, **options)).__module__ == name:
+        cls = create(*args, **options)
+        if cls.__module__ == name:
             _adopt(cls, earlier.get(cls.__qualname__, {}), undo)
         return cls
 

@@ -11,11 +11,15 @@ BLANK: Bundle = {"text/plain": ""}
 
 
 def shell() -> Any:
+    """Returns the running IPython shell, or None if there is none. It never imports IPython."""
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def can_redraw() -> bool:
-    """False also under %%capture, which keeps every frame."""
+    """Returns whether a display can be updated in place.
+
+    That is false in a terminal, and also under %%capture, which would keep every frame.
+    """
     return hasattr(getattr(shell(), "display_pub", None), "session")
 
 
@@ -38,7 +42,7 @@ def clear() -> None:
 
 
 def cell_run() -> tuple[str | None, str | None]:
-    """The front end's id for the cell that is running, and the id of this run of it."""
+    """Returns the front end's id for the cell that is running, and the id of this run of the cell."""
     parent = getattr(shell(), "parent_header", None) or {}
     return parent.get("metadata", {}).get("cellId"), parent.get("header", {}).get("msg_id")
 
@@ -51,6 +55,7 @@ class Slot:
         self._shown: tuple[Bundle, Bundle] | None = None
 
     def draw(self, data: Bundle, metadata: Bundle | None = None) -> None:
-        if (frame := (data, metadata or {})) != self._shown:
+        frame = (data, metadata or {})
+        if frame != self._shown:
             shell().display_pub.publish(*frame, transient={"display_id": self._id}, update=self._shown is not None)
             self._shown = frame

@@ -25,6 +25,8 @@ _UPDATABLE_DISPLAYS = 256
 
 
 class LiveOutput:
+    """Collects the output of one request from all ranks, and shows it with the shared lines merged."""
+
     def __init__(self, ranks: Iterable[int], labelled: bool, owners: OrderedDict[str, LiveOutput]) -> None:
         """`owners` maps display ids to the outputs that show them, so that a later cell can update one."""
         self._items: dict[int, list[Item]] = {rank: [] for rank in ranks}
@@ -39,10 +41,13 @@ class LiveOutput:
 
     @property
     def wait(self) -> float:
-        """How long until `draw` has something to do, at most 0.1 s."""
-        return 0.1 if self._due is None or not self._changed else min(0.1, max(0, self._due - time.monotonic()))
+        """The number of seconds until `draw` has something to do, and at most 0.1."""
+        if self._due is None or not self._changed:
+            return 0.1
+        return min(0.1, max(0, self._due - time.monotonic()))
 
     def add(self, rank: int | None, record: Any) -> None:
+        """Takes in one record of output from a rank. Nothing is shown until `draw` is called."""
         self._changed = True
         if isinstance(record, Notice):
             self._notice = record.text
@@ -57,7 +62,8 @@ class LiveOutput:
         elif isinstance(record, Display) and record.update:
             if owner := self._owners.get(record.display_id or ""):
                 owner._update(rank, record)
-                self._updated |= {owner} - {self}
+                if owner is not self:
+                    self._updated.add(owner)
         elif isinstance(record, Display):
             self._items[rank].append(display_item(record))
             if record.display_id:
@@ -66,11 +72,14 @@ class LiveOutput:
                     self._owners.popitem(last=False)
 
     def _update(self, rank: int, display: Display) -> None:
-        for position, item in enumerate(items := self._items.get(rank, [])):
+        """Replaces this rank's displays that have the same display id as `display`."""
+        items = self._items.get(rank, [])
+        for position, item in enumerate(items):
             if item.display and item.display.display_id == display.display_id:
                 items[position] = display_item(display)
 
     def draw(self, final: bool = False) -> None:
+        """Shows what has changed, if a redraw is due. With `final`, it shows everything without waiting."""
         if not (self._changed or (final and self._due)):
             return
         if final:
@@ -100,6 +109,10 @@ class LiveOutput:
                 earlier._redraw()
 
     def _take_shared(self, keep_updatable: bool) -> Merged:
+        """Removes and returns the leading items that all ranks have in common.
+
+        With `keep_updatable`, it stops at the first display that may be updated later.
+        """
         ranks, shared = list(self._items), []
         for first, *others in zip(*self._items.values()):
             if any(other.key != first.key for other in others) or (keep_updatable and _is_updatable(first)):
@@ -110,11 +123,13 @@ class LiveOutput:
         return shared
 
     def _write_all(self) -> None:
+        """Writes all pending items as ordinary output, which can't be changed afterwards."""
         self._write(merge(self._items))
         self._items, self._due = {rank: [] for rank in self._items}, None
-        # Its first line counts seconds, and is no news.
-        if self._notice and self._notice.partition("\n")[2] != self._printed_notice:
-            self._printed_notice = self._notice.partition("\n")[2]
+        # The notice's first line counts seconds, so a change in that line alone is not printed.
+        details = self._notice.partition("\n")[2]
+        if self._notice and details != self._printed_notice:
+            self._printed_notice = details
             frontend.write("stderr", self._notice + "\n")
 
     def _write(self, merged: Merged) -> None:
@@ -129,13 +144,17 @@ class LiveOutput:
                     frontend.show(display.data, display.metadata)
 
     def _redraw(self) -> None:
+        """Draws all pending items in displays that are updated in place, and blanks the displays left over."""
         merged = [*merge(self._items), *merge_unfinished(self._unfinished)]
         frames = pages(merged, self._labelled)
         if self._notice:
             frames.append(Display({"text/plain": f"\x1b[33m{self._notice}\x1b[0m"}))
         self._slots += [frontend.Slot() for _ in range(len(frames) - len(self._slots))]
         for slot, frame in itertools.zip_longest(self._slots, frames):
-            slot.draw(*((frame.data, frame.metadata) if frame else (frontend.BLANK,)))
+            if frame:
+                slot.draw(frame.data, frame.metadata)
+            else:
+                slot.draw(frontend.BLANK)
 
 
 def _is_updatable(item: Item) -> bool:

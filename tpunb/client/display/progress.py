@@ -12,10 +12,12 @@ from tpunb.views.view import View
 
 
 class Progress:
+    """Shows a list of stages with their times. Where a display can't be redrawn, it prints each new stage instead."""
+
     wait = 0.1
 
     def __init__(self, title: str, in_turn: bool = True) -> None:
-        """Stages that are not `in_turn` run side by side, each until its detail is "done"."""
+        """With `in_turn`, a stage ends when the next begins. Otherwise each runs until its detail is "done"."""
         self.title, self._in_turn = title, in_turn
         self._ends: dict[str, float] = {}
         self.started = time.monotonic()
@@ -33,7 +35,8 @@ class Progress:
             self._ends = dict.fromkeys(self._stages, now) | self._ends
         elif not self._in_turn and record.detail == "done":
             self._ends[record.name] = now
-        self._stages[record.name] = self._stages.get(record.name, (now,))[0], record.detail
+        start = self._stages[record.name][0] if record.name in self._stages else now
+        self._stages[record.name] = start, record.detail
 
     def draw(self, final: bool = False) -> None:
         rows = [
@@ -54,6 +57,7 @@ class Progress:
             self._slot.draw(frontend.BLANK)
 
     def finish(self, view: View) -> None:
+        """Shows `view` in place of the list of stages."""
         if self._slot:
             self._slot.draw(view.bundle())
         else:
