@@ -1,4 +1,4 @@
-"""How arrays lie on devices."""
+"""Records that describe how arrays lie on devices."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from tpunb.model.errors import TpunbError
 
 Index = tuple[slice, ...]
 Spec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
-STAND_IN_AXIS = "(hosts)"  # where a simulated host computes all of what a real one would share
+# The mesh axis across simulated hosts that each compute all of the work that real hosts would share.
+STAND_IN_AXIS = "(hosts)"
 
 
 class LayoutKind(enum.StrEnum):
@@ -36,22 +37,24 @@ _KIND_NAMES = {
 
 @dataclass(frozen=True)
 class MeshInfo:
+    """A mesh of devices, described without any framework's objects."""
+
     axis_names: tuple[str, ...]
     axis_sizes: tuple[int, ...]
     device_ids: tuple[int, ...]  # row-major; empty for an abstract mesh
-    explicit: tuple[str, ...] = ()
+    explicit: tuple[str, ...] = ()  # the names of the axes whose type is explicit
 
     @property
     def shape(self) -> dict[str, int]:
         return dict(zip(self.axis_names, self.axis_sizes))
 
     def positions(self) -> dict[int, dict[str, int]]:
-        """Each device's place along each axis."""
+        """Returns each device's position along each axis, by device id and then by axis name."""
         places = itertools.product(*map(range, self.axis_sizes))
         return {device: dict(zip(self.axis_names, place)) for device, place in zip(self.device_ids, places)}
 
     def groups(self, axes: tuple[str, ...]) -> list[list[int]]:
-        """The sets of devices that differ only along `axes`, each in the order of those axes."""
+        """Returns the groups of devices that differ only along `axes`. Each group is ordered along those axes."""
         groups: dict[tuple[int, ...], list[tuple[list[int], int]]] = {}
         for device, at in self.positions().items():
             others = tuple(at[name] for name in self.axis_names if name not in axes)
@@ -59,6 +62,7 @@ class MeshInfo:
         return [[device for _, device in sorted(group)] for group in groups.values()]
 
     def check_axes(self, axes: tuple[str, ...]) -> None:
+        """Raises TpunbError unless `axes` names one or more axes of this mesh, each once."""
         if not axes or len(set(axes)) < len(axes) or not set(axes) <= set(self.axis_names):
             given = f"Can't use {','.join(axes)!r} as axes" if axes else "No axis was named"
             raise TpunbError(f"{given}. Give --axis one or more of {', '.join(self.axis_names)}, each once.")
@@ -69,7 +73,7 @@ class MeshInfo:
 
 @dataclass(frozen=True)
 class ShardingInfo:
-    """Stands for a sharding inside a pulled value."""
+    """A description that takes the place of a sharding inside a pulled value."""
 
     description: str
     mesh: MeshInfo | None = None
@@ -86,21 +90,24 @@ class Shard:
 
 @dataclass(frozen=True)
 class Layout:
-    """An array's metadata. A named sharding has `mesh` and `spec`, and any other has `placed`."""
+    """An array's shape, type and place on the devices, without its values.
+
+    An array with a named sharding has `mesh` and `spec`. Any other array has `placed` instead.
+    """
 
     shape: tuple[int, ...]
     dtype: str
-    bits: int
+    bits: int  # per element
     kind: LayoutKind
     mesh: MeshInfo | None = None
     spec: Spec = ()
-    placed: tuple[tuple[int, Index], ...] = ()
+    placed: tuple[tuple[int, Index], ...] = ()  # (device id, the part that the device holds) pairs
     deleted: bool = False
     abstract: bool = False
 
     @cached_property
     def ways(self) -> tuple[int, ...]:
-        """Into how many parts each dimension is split."""
+        """The number of parts that each dimension is split into."""
         if self.mesh:
             sizes = self.mesh.shape
             return tuple(math.prod(sizes[axis] for axis in axes) for axes in self.spec)
@@ -109,6 +116,7 @@ class Layout:
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
+        """The shape of one shard. It is rounded up where a dimension doesn't divide evenly."""
         return tuple(-(-size // ways) for size, ways in zip(self.shape, self.ways))
 
     @property
@@ -129,16 +137,18 @@ class Layout:
 
     @property
     def replicas(self) -> int:
+        """The number of devices that hold each part of the array."""
         return max(1, self.device_count // math.prod(self.ways))
 
     @property
     def replicated_over(self) -> tuple[str, ...]:
+        """The mesh axes that have more than one device and that split no dimension."""
         used = {axis for axes in self.spec for axis in axes}
         sizes = self.mesh.shape if self.mesh else {}
         return tuple(axis for axis, size in sizes.items() if size > 1 and axis not in used)
 
     def indices(self) -> dict[int, Index]:
-        """The part of the array that each device holds."""
+        """Returns the part of the array that each device holds, by device id."""
         if not self.mesh:
             return dict(self.placed)
         sizes, steps = self.mesh.shape, self.shard_shape
@@ -155,13 +165,14 @@ class Layout:
         return {device: tuple(part(d, at) for d in dimensions) for device, at in self.mesh.positions().items()}
 
     def is_like(self, other: Layout) -> bool:
-        """Whether both have one shape and type, and the same part on every device."""
+        """Returns whether both arrays have the same shape and type, and the same part on every device."""
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return False
         same_spec = self.mesh is not None and (self.mesh, self.spec) == (other.mesh, other.spec)
-        return (self.shape, self.dtype) == (other.shape, other.dtype) and (
-            same_spec or self.indices() == other.indices()
-        )
+        return same_spec or self.indices() == other.indices()
 
     def describe_dimension(self, dim: int, arrow: str = "→") -> str:
+        """Says how one dimension is split, such as `dim 0 → data, 4 ways`."""
         if self.ways[dim] == 1:
             return f"dim {dim}: {self.shape[dim]}, not split"
         axes = " × ".join(self.spec[dim]) + ", " if self.mesh else ""
@@ -169,10 +180,12 @@ class Layout:
 
     @property
     def type_name(self) -> str:
+        """The element type and the shape as text, such as `float32[8, 4]`."""
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
     @property
     def spec_name(self) -> str:
+        """The sharding as short text, such as `P(data, None)`, `replicated` or `one device`."""
         if self.mesh:
             parts = [f"({', '.join(axes)})" if len(axes) > 1 else "".join(axes) or "None" for axes in self.spec]
             return f"P({', '.join(parts)})" if any(self.spec) else "replicated"
@@ -182,7 +195,7 @@ class Layout:
 
 
 def bounds(index: Index, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
-    """An index as (start, stop) pairs, which can be hashed and compared."""
+    """Returns an index as (start, stop) pairs, which can be hashed and compared."""
     return tuple(part.indices(size)[:2] for part, size in zip(index, shape))
 
 

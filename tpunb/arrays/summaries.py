@@ -1,4 +1,4 @@
-"""What hosts report about the values in their shards, and about memory."""
+"""Records in which hosts report the values in their shards, and their use of memory."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from tpunb.arrays.layout import Index, Layout
 
 @dataclass(frozen=True)
 class Stats:
-    """`min`, `max`, `mean` and `std` are of the finite values, and NaN if there are none."""
+    """Statistics of some values. Adding two Stats gives the statistics of both sets of values together.
+
+    `finite`, `nan` and `inf` are counts. `min`, `max`, `mean` and `std` cover only the finite values, and are NaN if
+    there are none.
+    """
 
     finite: int = 0
     nan: int = 0
@@ -38,7 +42,11 @@ class Stats:
 
 @dataclass(frozen=True)
 class Patch:
-    """A shard's part of a heat map: sums, finite counts and other counts, as an array (3, rows, columns)."""
+    """One shard's part of a heat map. `row` and `column` are the position of its first cell in the whole map.
+
+    `totals` is an array of shape (3, rows, columns). For each cell, it has the sum of the finite values, the count of
+    the finite values, and the count of the other values.
+    """
 
     row: int
     column: int
@@ -47,25 +55,29 @@ class Patch:
 
 @dataclass(frozen=True)
 class ShardValues:
+    """A summary of the values in one device's shard."""
+
     device: int
     index: Index
     stats: Stats
-    digest: bytes
-    patch: Patch | None  # only first replicas have one
+    digest: bytes  # a hash of the values, for comparing replicas
+    patch: Patch | None  # only the first replica of each part has a patch
 
 
 @dataclass(frozen=True)
 class ArrayPreview:
-    """One rank's part of the summary of a cell's last expression."""
+    """One rank's part of the summary that is shown when a cell's last expression is an array."""
 
     layout: Layout
     corners: list[tuple[Index, Any]]
-    stats: Stats | None  # None if the array is too large to read unasked
+    stats: Stats | None  # None if the array is too large to read unless the user asks
 
 
 @dataclass(frozen=True)
 class HostMemory:
+    """One worker's report of the memory on its devices, in bytes."""
+
     used: dict[int, int]  # by device
     capacity: dict[int, int] = field(default_factory=dict)  # empty unless the runtime measures memory
-    # For each holder of arrays, its bytes by device. Names of one buffer are one holder.
+    # For each holder of arrays, its bytes by device. Several names for one buffer count as one holder.
     holders: dict[str, dict[int, int]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Statistics, heat maps and selections, worked out shard by shard."""
+"""Computes statistics, heat maps and selections of an array, one shard at a time."""
 
 from __future__ import annotations
 
@@ -14,24 +14,26 @@ from tpunb.arrays.summaries import Patch, Stats
 from tpunb.planning.records import Block
 
 _CHUNK = 2**20
-# The positions wanted along one dimension, rising.
+# The positions wanted along one dimension, in increasing order.
 Positions = range | np.ndarray
 
 
 def _real(values: np.ndarray) -> np.ndarray:
+    """Converts values to float64. Complex numbers become their magnitudes."""
     return np.abs(values).astype(np.float64) if values.dtype.kind == "c" else values.astype(np.float64)
 
 
 def statistics(values: np.ndarray) -> Stats:
-    """In float64, a chunk at a time. Complex numbers count by their magnitude."""
+    """Computes statistics in float64, one chunk at a time to save memory. Complex numbers count by magnitude."""
     total, flat = Stats(), values.reshape(-1)
     with np.errstate(all="ignore"):
         for start in range(0, flat.size, _CHUNK):
             raw = flat[start : start + _CHUNK]
             chunk = _real(raw)
-            finite = chunk if (is_finite := np.isfinite(chunk)).all() else chunk[is_finite]
+            is_finite = np.isfinite(chunk)
+            finite = chunk if is_finite.all() else chunk[is_finite]
             nan = int(np.isnan(chunk).sum()) if finite is not chunk else 0
-            total += Stats(0, nan, chunk.size - finite.size - nan)
+            total += Stats(nan=nan, inf=chunk.size - finite.size - nan)
             if finite.size:
                 exact = raw if raw.dtype.kind in "iu" else finite  # float64 would round large integers
                 mean = float(finite.mean())
@@ -41,81 +43,104 @@ def statistics(values: np.ndarray) -> Stats:
 
 
 def digest(values: np.ndarray) -> bytes:
+    """Returns a hash of an array's bytes, so that replicas can be compared without sending them."""
     return hashlib.sha1(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data).digest()
 
 
 def plane(layout: Layout) -> tuple[int | None, int | None]:
-    """The dimensions that a picture shows as rows and columns: split ones first, then long ones."""
+    """Chooses the two dimensions that a picture shows as rows and columns.
+
+    It prefers split dimensions, then dimensions longer than 1, and then later dimensions. A vector has None for its
+    rows, and a scalar has None for both.
+    """
     ranked = sorted(range(len(layout.shape)), key=lambda d: (layout.ways[d] > 1, layout.shape[d] > 1, d))
     rows, columns = [None, None, *sorted(ranked[-2:])][-2:]
     return rows, columns
 
 
 def heat_shape(layout: Layout, resolution: int) -> tuple[int, int]:
+    """Returns the numbers of rows and columns in an array's heat map. Each is at most `resolution`."""
     rows, columns = (1 if dim is None else min(layout.shape[dim], resolution) for dim in plane(layout))
     return rows, columns
 
 
 def patch(layout: Layout, index: Index, values: np.ndarray, resolution: int) -> Patch | None:
+    """Computes one shard's part of the heat map, or None for an empty shard. The shard holds `values` at `index`."""
     if not values.size:
         return None
     dims, spans = plane(layout), bounds(index, layout.shape)
-    cells = [
+    # For each row and each column of the shard, the row or the column of the heat map that it falls in.
+    row_cells, column_cells = (
         np.zeros(1, int) if dim is None else np.arange(*spans[dim]) * count // layout.shape[dim]
         for dim, count in zip(dims, heat_shape(layout, resolution))
-    ]
+    )
     shown = [dim for dim in dims if dim is not None]
     grid = np.moveaxis(values, shown, range(len(shown)))[(None,) * (2 - len(shown))]
-    column_starts = np.flatnonzero(np.diff(cells[1], prepend=-1))
-    totals = np.zeros((3, cells[0][-1] - cells[0][0] + 1, len(column_starts)))
-    step = max(1, _CHUNK // (values.size // len(cells[0])))
+    column_starts = np.flatnonzero(np.diff(column_cells, prepend=-1))
+    totals = np.zeros((3, row_cells[-1] - row_cells[0] + 1, len(column_starts)))
+    step = max(1, _CHUNK // (values.size // len(row_cells)))
     with np.errstate(all="ignore"):
-        for start in range(0, len(cells[0]), step):
+        for start in range(0, len(row_cells), step):
             block = _real(grid[start : start + step])
             block = block.reshape(*block.shape[:2], -1)
             finite = np.isfinite(block)
             counts = finite.sum(2)
             layers = np.stack([np.where(finite, block, 0).sum(2), counts, block.shape[2] - counts])
-            rows = cells[0][start : start + step] - cells[0][0]
-            np.add.at(totals.swapaxes(0, 1), rows, np.add.reduceat(layers, column_starts, axis=2).swapaxes(0, 1))
-    return Patch(int(cells[0][0]), int(cells[1][0]), totals)
+            rows = row_cells[start : start + step] - row_cells[0]
+            by_column = np.add.reduceat(layers, column_starts, axis=2)
+            np.add.at(totals.swapaxes(0, 1), rows, by_column.swapaxes(0, 1))
+    return Patch(int(row_cells[0]), int(column_cells[0]), totals)
 
 
 def heat_map(layout: Layout, patches: Iterable[Patch], resolution: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's mean of finite values, and whether it holds any others."""
+    """Joins patches into two grids: the mean of each cell's finite values, and whether the cell holds NaN or Inf."""
     totals = np.zeros((3, *heat_shape(layout, resolution)))
     for part in patches:
         _, rows, columns = part.totals.shape
         totals[:, part.row : part.row + rows, part.column : part.column + columns] += part.totals
+    sums, finite_counts, other_counts = totals
     with np.errstate(all="ignore"):
-        return totals[0] / totals[1], totals[2] > 0
+        return sums / finite_counts, other_counts > 0
 
 
 def thumbnail(values: np.ndarray, side: int = 16) -> Block:
-    """Its last dimension is the columns."""
+    """Returns a small array as it is, and a large array as a grid of means with at most `side` rows and columns.
+
+    The array's last dimension becomes the columns of the grid.
+    """
     if values.size <= side * side:
         return Block(values.shape, values.copy(), True)
     grid = values.reshape(-1, values.shape[-1])
     layout = Layout(grid.shape, "", 0, LayoutKind.SINGLE)
     whole = patch(layout, (slice(None),) * 2, grid, side)
-    return Block(values.shape, heat_map(layout, filter(None, [whole]), side)[0], False)
+    means, _ = heat_map(layout, [whole] if whole else [], side)
+    return Block(values.shape, means, False)
 
 
 def corner_positions(shape: tuple[int, ...]) -> tuple[list[Positions], int]:
-    """The elements that a summary prints, and how many of them come from each end of a long dimension."""
-    edge = 3 if len(shape) <= 2 else 2 if len(shape) == 3 else 1
-    edge = max(shape, default=0) if math.prod(shape) <= 64 else edge
+    """Returns the positions that a summary prints along each dimension, and how many come from each end."""
+    if math.prod(shape) <= 64:  # small enough to print in full
+        edge = max(shape, default=0)
+    elif len(shape) <= 2:
+        edge = 3
+    elif len(shape) == 3:
+        edge = 2
+    else:
+        edge = 1
     return [range(n) if n <= 2 * edge else np.r_[:edge, n - edge : n] for n in shape], edge
 
 
 def intersect(wanted: Sequence[Positions], index: Index, shape: tuple[int, ...]) -> tuple[Index, tuple] | None:
-    """Where a shard's share of `wanted` goes in the result, and the index that takes it from the shard."""
+    """Finds the elements of `wanted` that are in the shard at `index`. Returns None if there are none.
+
+    Otherwise it returns two indices: where those elements go in the result, and where they are in the shard.
+    """
     target, source = [], []
     for positions, (start, stop) in zip(wanted, bounds(index, shape)):
         if isinstance(positions, range):
-            first, last = (
-                len(range(positions.start, min(end, positions.stop), positions.step)) for end in (start, stop)
-            )
+            # Count the wanted positions that come before each end of the shard.
+            first = len(range(positions.start, min(start, positions.stop), positions.step))
+            last = len(range(positions.start, min(stop, positions.stop), positions.step))
         else:
             first, last = map(int, np.searchsorted(positions, (start, stop)))
         if first >= last:
@@ -131,7 +156,7 @@ def intersect(wanted: Sequence[Positions], index: Index, shape: tuple[int, ...])
 
 
 def plan_selection(key: Any, shape: tuple[int, ...]) -> tuple[list[Positions], tuple]:
-    """Splits a NumPy index into the positions to fetch and the index that finishes the job on them."""
+    """Splits a NumPy index into the positions to fetch, and an index to apply to the fetched values."""
     key = key if isinstance(key, tuple) else (key,)
     parts: list[Any] = []
     for part in key:
@@ -146,13 +171,15 @@ def plan_selection(key: Any, shape: tuple[int, ...]) -> tuple[list[Positions], t
         flat += part.nonzero() if is_mask else [part]
 
     def consumes(part: Any) -> bool:
+        """Returns whether this part of an index uses up one dimension of the array."""
         return isinstance(part, slice) or (isinstance(part, np.ndarray) and part.dtype != bool)
 
     wanted: list[Positions] = []
     finish: list[Any] = []
     for part in flat:
         if part is Ellipsis:
-            wanted += map(range, shape[len(wanted) :][: len(shape) - sum(map(consumes, flat))])
+            covered = len(shape) - sum(map(consumes, flat))  # how many dimensions the ellipsis stands for
+            wanted += map(range, shape[len(wanted) :][:covered])
         elif isinstance(part, slice):
             span = range(shape[len(wanted)])[part]
             wanted.append(span if span.step > 0 else span[::-1])

@@ -15,7 +15,7 @@ Coords = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Generation:
-    """Published figures, per chip. `None` is unknown."""
+    """The published figures of a TPU generation, per chip. `None` means that a figure is unknown."""
 
     name: str
     ray_name: str
@@ -25,7 +25,7 @@ class Generation:
     max_chips: int
     hbm_bytes: int
     bf16_flops: float
-    link_bytes_per_second: float | None  # one link, one way
+    link_bytes_per_second: float | None  # for one link, in one direction
     hbm_bytes_per_second: float
 
 
@@ -48,7 +48,20 @@ _SMALL_CUBES = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
 
 @dataclass(frozen=True)
 class SliceType:
-    """A generation in one topology, such as v6e in 4x4."""
+    """A TPU generation in one topology, such as v6e in 4x4.
+
+    Attributes:
+        generation: The generation, with its published figures per chip.
+        topology: The number of chips along each physical axis, such as (4, 4).
+        chips_per_host: The number of chips on each host.
+        chips: The number of chips in the slice.
+        hosts: The number of hosts in the slice.
+        devices_per_host: The number of devices on each host. Some generations have two devices per chip.
+        name: The name of the type, such as "v5e-16".
+        ray_name: The name that Ray uses for the type, such as "v5litepod-16".
+        topology_name: The topology as text, such as "4x4".
+        wraparound: Whether each physical axis is a ring, or None if that isn't published.
+    """
 
     generation: Generation
     topology: Coords
@@ -80,7 +93,7 @@ class SliceType:
 
     @property
     def wraparound(self) -> tuple[bool, ...] | None:
-        """Whether each axis is a ring; `None` where that isn't published."""
+        """Whether each physical axis is a ring, or None if that isn't published."""
         if self.generation.name in ("v2", "v3"):
             return None
         if self.generation.dimensions == 2:
@@ -88,15 +101,17 @@ class SliceType:
         return (all(size % 4 == 0 for size in self.topology),) * 3
 
     def locate(self, host: int, local_device: int) -> tuple[Coords, int]:
-        """The chip coordinates (x, y, z) and the core of a host's n-th device, as libtpu lays them out."""
+        """Returns the chip coordinates (x, y, z) and the core of one of a host's devices, in libtpu's order."""
         bounds = (*self.topology, 1)[:3]
-        block = bounds if self.hosts == 1 else (2, 2, 1)
+        block = bounds if self.hosts == 1 else (2, 2, 1)  # the shape of one host's chips
         chip, core = divmod(local_device, self.generation.devices_per_chip)
-        corner = _unravel(host, tuple(size // step for size, step in zip(bounds, block)))
-        return tuple(c * step + o for c, step, o in zip(corner, block, _unravel(chip, block))), core
+        host_grid = tuple(size // step for size, step in zip(bounds, block))
+        host_at, chip_at = _unravel(host, host_grid), _unravel(chip, block)
+        return tuple(place * step + offset for place, step, offset in zip(host_at, block, chip_at)), core
 
 
 def _unravel(index: int, bounds: Coords) -> Coords:
+    """Turns an index into (x, y, z) coordinates in a grid of size `bounds`. x changes fastest."""
     return index % bounds[0], index // bounds[0] % bounds[1], index // (bounds[0] * bounds[1])
 
 
@@ -105,7 +120,7 @@ def _spell(topology: Coords) -> str:
 
 
 def topologies(generation: Generation) -> list[Coords]:
-    """Every topology of a generation, by size. Among those of one size the usual one comes first."""
+    """Returns every topology of a generation, smallest first. Among topologies of one size, the usual one is first."""
     if generation.dimensions == 2:
         absent = ((1, 1), (2, 4)) if generation.cores_in_name == 2 else ()
         return [t for t in _FLAT if t not in absent and math.prod(t) <= generation.max_chips]
@@ -131,7 +146,10 @@ def parse_generation(text: str) -> tuple[Generation, int | None]:
 
 
 def parse_type(text: str, topology: str | None = None, chips_per_host: int | None = None) -> SliceType:
-    """Reads `v6e-16`, `v5litepod-16` or `TPU-V6E` with a topology. Raises ConnectError for other text."""
+    """Reads a type such as `v6e-16` or `v5litepod-16`, or a generation such as `TPU-V6E` with a topology.
+
+    Raises ConnectError if there is no such type.
+    """
     generation, number = parse_generation(text)
     known = topologies(generation)
 
@@ -153,12 +171,14 @@ def parse_type(text: str, topology: str | None = None, chips_per_host: int | Non
     elif matching := [shape for shape in known if size(shape) == number]:
         shape = matching[0]
     else:
-        nearest = sorted(sorted({size(shape) for shape in known}, key=lambda n: abs(n - number))[:3])
-        names = ", ".join(f"{generation.name}-{n}" for n in nearest)
+        sizes = {size(shape) for shape in known}
+        nearest = sorted(sizes, key=lambda n: abs(n - number))[:3]
+        names = ", ".join(f"{generation.name}-{n}" for n in sorted(nearest))
         raise ConnectError(f"There is no {text}. The nearest sizes are {names}.")
     chips = math.prod(shape)
     one_host = chips <= (8 if generation.cores_in_name == 1 else 4)
-    return SliceType(generation, shape, min(chips, chips_per_host or (chips if one_host else 4)))
+    usual_per_host = chips if one_host else 4
+    return SliceType(generation, shape, min(chips, chips_per_host or usual_per_host))
 
 
 def _parse_topology(text: str, generation: Generation, known: list[Coords]) -> Coords:

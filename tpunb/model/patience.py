@@ -1,4 +1,4 @@
-"""A deadline for work that may be slow, and that must not be cut off while it moves."""
+"""A deadline for work that may be slow, and that must not be cut off while it makes progress."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class Patience:
-    """Runs out when `seconds` have passed without any sign of progress."""
+    """A timer that runs out when `seconds` have passed without any sign of progress."""
 
     def __init__(self, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.seconds, self._clock = seconds, clock
@@ -15,7 +15,10 @@ class Patience:
         self._moved_at = clock()
 
     def has_run_out(self, progress: object) -> bool:
-        """`progress` is any value that changes when the work moves on, such as a count of finished parts."""
+        """Returns whether `progress` has stayed the same for too long.
+
+        `progress` is any value that changes when the work advances, such as a count of finished parts.
+        """
         if progress != self._progress:
             self._progress, self._moved_at = progress, self._clock()
         return self._clock() - self._moved_at > self.seconds

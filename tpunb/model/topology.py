@@ -1,4 +1,4 @@
-"""How a logical mesh lies on the chips."""
+"""Works out how a logical mesh lies on the chips."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from tpunb.model.hosts import SliceInfo
 
 @dataclass(frozen=True)
 class Axis:
+    """How one mesh axis lies on the chips. A group is a set of devices that differ only along this axis."""
+
     name: str
     size: int
-    hosts: int  # the most that one of its groups touches
-    hops: int  # the most links between two neighbours along it
+    hosts: int  # the largest number of hosts in one group
+    hops: int  # the largest number of links between two neighbours in a group
     crosses_slices: bool = False
 
     @property
@@ -24,6 +26,7 @@ class Axis:
 
 
 def distance(kind: SliceType, a: Coords, b: Coords) -> int:
+    """Returns the number of links on the shortest path between two chips of one slice."""
     rings = kind.wraparound or (False,) * len(kind.topology)
     gaps = (abs(p - q) for p, q in zip(a, b))
     return sum(min(gap, size - gap) if ring else gap for gap, size, ring in zip(gaps, kind.topology, rings))
@@ -37,5 +40,6 @@ def describe_axes(info: SliceInfo, mesh: MeshInfo) -> list[Axis]:
         hosts = max(len({device.host for device in group}) for group in groups)
         pairs = (pair for group in groups for pair in itertools.pairwise(group))
         hops = max((distance(info.type, a.coords, b.coords) for a, b in pairs if a.slice == b.slice), default=0)
-        axes.append(Axis(name, size, hosts, hops, any(d.slice != group[0].slice for group in groups for d in group)))
+        crosses_slices = any(device.slice != group[0].slice for group in groups for device in group)
+        axes.append(Axis(name, size, hosts, hops, crosses_slices))
     return axes

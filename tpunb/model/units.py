@@ -1,4 +1,4 @@
-"""Sizes and durations, read from and written for people."""
+"""Parses and formats sizes and durations as people write them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _BYTES = {"": 1, "b": 1} | {
 
 
 def _parse(value: str | float, units: dict[str, int], kind: str, examples: str) -> float:
+    """Reads a positive number with one of `units`. `kind` and `examples` are for the error message."""
     match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?)\s*([a-z]*)\s*", str(value).lower())
     if not match or match[2] not in units or float(match[1]) == 0:
         raise TpunbError(f"Can't read {value!r} as a {kind}. Write a positive one, such as {examples}.")
@@ -22,10 +23,12 @@ def _parse(value: str | float, units: dict[str, int], kind: str, examples: str) 
 
 
 def parse_duration(value: str | float) -> float:
+    """Reads a duration such as `90`, `30s` or `2h`, and returns it in seconds."""
     return _parse(value, _SECONDS, "duration", "90, 30s, 20m or 2h")
 
 
 def parse_bytes(value: str | float) -> int:
+    """Reads a size, and returns it in bytes. `MB` is a power of 1000, and `MiB` and `M` are powers of 1024."""
     return int(_parse(value, _BYTES, "size", "500MB or 8GiB"))
 
 
@@ -53,11 +56,14 @@ def format_duration(seconds: float | None) -> str:
 
 
 def count_of(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    """Writes a count with its noun in the singular or the plural, such as `1 host` or `1,024 hosts`."""
+    if count != 1:
+        noun = plural or f"{noun}s"
+    return f"{count:,} {noun}"
 
 
 def format_quantity(value: float, gap: str = "") -> str:
-    """With a metric prefix: `12.3k`."""
+    """Writes a number with a metric prefix, such as `12.3k`. `gap` goes between the number and the prefix."""
     for prefix in ("", "k", "M", "G", "T", "P", "E"):
         if abs(value) < 999.5 or prefix == "E":
             break

@@ -1,4 +1,4 @@
-"""Several hosts' output as one: what they share appears once, and the rest in host order."""
+"""Merges the output of several hosts. Output that they share appears once, and the rest is in host order."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tpunb.model.grouping import group_by_value
 from tpunb.output.records import Display
 
-# One host's lines stay together up to this many, so that a growing log moves only its last block.
+# Up to this many of one host's lines stay together, so that only the last block moves when a log grows.
 BLOCK_LINES = 40
 _BAR_TIMES = re.compile(r" \[(?:\d+:)?\d\d:\d\d(?:<[\d:?]+)?, +[\d.?]+[^,\]/]*/[^,\]]+(?=[,\]])")
 _BAR_COUNT = re.compile(r"(?:\s*\d+%\|[^|]*\| )?([\d.]+)\S* \[")
@@ -18,7 +19,7 @@ _BAR_COUNT = re.compile(r"(?:\s*\d+%\|[^|]*\| )?([\d.]+)\S* \[")
 
 @dataclass
 class Item:
-    """A line of a stream, or a display. Items with one key are the same output."""
+    """One piece of output: a line of a stream, or a display. Items with equal keys count as the same output."""
 
     key: Hashable
     stream: str = ""
@@ -26,8 +27,23 @@ class Item:
     display: Display | None = None
 
 
+class _Track(NamedTuple):
+    """Ranks whose whole output is the same, and the keys of that output in order."""
+
+    keys: tuple[Hashable, ...]
+    ranks: list[int]
+
+
+class _Bar(NamedTuple):
+    """A progress bar as it stands on one rank."""
+
+    done: float
+    rank: int
+    item: Item
+
+
 def line_item(stream: str, text: str) -> Item:
-    # Progress bars that differ only in their clocks are one bar.
+    # Progress bars that differ only in their times and rates get the same key.
     if "]" in text and _BAR_TIMES.search(text):
         text = text.rstrip()
         return Item((stream, _BAR_TIMES.sub("", text)), stream, text)
@@ -39,48 +55,61 @@ def display_item(display: Display) -> Item:
 
 
 def merge(outputs: Mapping[int, Sequence[Item]]) -> list[tuple[list[int], Item]]:
-    """Every rank's items, each rank's in its own order, with the ranks that share each."""
-    tracks = list(group_by_value({r: tuple(i.key for i in items) for r, items in outputs.items()}).items())
-    ahead = [Counter(keys) for keys, _ in tracks]
-    holders = Counter(key for counts in ahead for key in counts)
-    cursors = [0] * len(tracks)
-    fronts: dict[Hashable, list[int]] = {}
-    for track, (keys, _) in enumerate(tracks):
-        if keys:
-            fronts.setdefault(keys[0], []).append(track)
+    """Merges the ranks' items into one list of (ranks, item) pairs.
+
+    Each rank's items stay in their own order. An item that several ranks share appears once, where that order allows.
+    """
+    keys_by_rank = {rank: tuple(item.key for item in items) for rank, items in outputs.items()}
+    tracks = [_Track(keys, ranks) for keys, ranks in group_by_value(keys_by_rank).items()]
+    ahead = [Counter(track.keys) for track in tracks]  # per track, how many times each key is still to come
+    holders = Counter(key for counts in ahead for key in counts)  # per key, how many tracks still have it to come
+    cursors = [0] * len(tracks)  # per track, the position of its next item
+    fronts: dict[Hashable, list[int]] = {}  # per key, the numbers of the tracks whose next item has that key
+    for number, track in enumerate(tracks):
+        if track.keys:
+            fronts.setdefault(track.keys[0], []).append(number)
     merged: list[tuple[list[int], Item]] = []
 
     def emit(key: Hashable) -> None:
+        """Adds the item with this key to the result, and advances every track that is at that item."""
         sharing = sorted(fronts.pop(key))
-        item = outputs[tracks[sharing[0]][1][0]][cursors[sharing[0]]]
-        merged.append((sorted(rank for track in sharing for rank in tracks[track][1]), item))
-        for track in sharing:
-            cursors[track] += 1
-            ahead[track][key] -= 1
-            holders[key] -= not ahead[track][key]
-            if cursors[track] < len(tracks[track][0]):
-                fronts.setdefault(tracks[track][0][cursors[track]], []).append(track)
+        first = sharing[0]
+        item = outputs[tracks[first].ranks[0]][cursors[first]]
+        ranks = sorted(rank for number in sharing for rank in tracks[number].ranks)
+        merged.append((ranks, item))
+        for number in sharing:
+            cursors[number] += 1
+            ahead[number][key] -= 1
+            if not ahead[number][key]:
+                holders[key] -= 1
+            keys = tracks[number].keys
+            if cursors[number] < len(keys):
+                next_key = keys[cursors[number]]
+                fronts.setdefault(next_key, []).append(number)
 
     while fronts:
         before = len(merged)
-        for track, (keys, _) in enumerate(tracks):
+        for number, track in enumerate(tracks):
             for _ in range(BLOCK_LINES):
-                if cursors[track] == len(keys):
+                if cursors[number] == len(track.keys):
                     break
-                key = keys[cursors[track]]
-                # Wait for ranks that print this later; and leave a shared item to its lowest rank.
-                if len(fronts[key]) < holders[key] or any(other < track for other in fronts[key]):
+                key = track.keys[cursors[number]]
+                # Wait for ranks that print this item later. A shared item is emitted in its lowest rank's turn.
+                if len(fronts[key]) < holders[key] or any(other < number for other in fronts[key]):
                     break
                 emit(key)
-        if len(merged) == before:  # the ranks print shared lines in different orders
+        if len(merged) == before:  # every track is waiting, because the ranks print shared lines in different orders
             emit(min(fronts, key=lambda key: min(fronts[key])))
     return merged
 
 
 def merge_unfinished(lines: Mapping[int, Iterable[tuple[str, str]]]) -> list[tuple[list[int], Item]]:
-    """As `merge`, but a moving progress bar shows once, as it stands on the slowest rank."""
+    """Merges the lines that each rank has not finished yet, given as (stream, text) pairs.
+
+    This works like `merge`, except that a moving progress bar appears once, as it stands on the slowest rank.
+    """
     plain: dict[int, list[Item]] = {rank: [] for rank in lines}
-    bars: dict[tuple[str, int], list[tuple[float, int, Item]]] = {}
+    bars: dict[tuple[str, int], list[_Bar]] = {}  # by title, and by position among the bars with that title
     for rank, rows in lines.items():
         seen: Counter[str] = Counter()
         for stream, text in rows:
@@ -88,8 +117,11 @@ def merge_unfinished(lines: Mapping[int, Iterable[tuple[str, str]]]) -> list[tup
                 title = text[: count.start()].strip()
                 seen[title] += 1
                 done = float(count[1]) if count[1].replace(".", "", 1).isdigit() else 0.0
-                bars.setdefault((title, seen[title]), []).append((done, rank, line_item(stream, text)))
+                bars.setdefault((title, seen[title]), []).append(_Bar(done, rank, line_item(stream, text)))
             else:
                 plain[rank].append(line_item(stream, text))
-    slowest = [([rank for _, rank, _ in bar], min(bar, key=lambda b: b[:2])[2]) for bar in bars.values()]
-    return merge(plain) + slowest
+    merged = merge(plain)
+    for copies in bars.values():
+        slowest = min(copies, key=lambda bar: (bar.done, bar.rank))
+        merged.append(([bar.rank for bar in copies], slowest.item))
+    return merged

@@ -17,25 +17,35 @@ _NOISE = re.compile(
 
 
 class NativeLogFilter:
-    """For one native stream. Gloo's threads write a message piece by piece, so messages interleave."""
+    """Filters one stream of native output.
+
+    Gloo's threads write each message piece by piece, so several messages can be mixed together. The filter therefore
+    removes pieces, and counts the messages that are not finished.
+    """
 
     def __init__(self) -> None:
-        self._open = 0
+        self._open = 0  # how many Gloo messages have started and not yet ended
 
     def strip(self, text: str) -> str:
+        """Returns the next chunk of the stream, `text`, without the start-up messages."""
         kept, position = [], 0
         while position < len(text):
             if not self._open:
                 start = text.find(_GLOO_START, position)
-                kept.append(text[position : start if start >= 0 else None])
                 if start < 0:
+                    kept.append(text[position:])
                     break
+                kept.append(text[position:start])
                 position = start
             if piece := _GLOO_PIECE.match(text, position):
-                self._open += (piece[0] == _GLOO_START) - (piece[0] == "\n")
+                if piece[0] == _GLOO_START:
+                    self._open += 1
+                elif piece[0] == "\n":
+                    self._open -= 1
                 position = piece.end()
             else:
-                end = text.find("\n", position) + 1 or len(text)
+                newline = text.find("\n", position)
+                end = newline + 1 if newline >= 0 else len(text)
                 kept.append(text[position:end])
                 position = end
         return _NOISE.sub("", "".join(kept))
