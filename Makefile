@@ -9,7 +9,7 @@ LIBTPU ?= yes
 BIN := $(VENV)/bin
 
 .PHONY: lab lab-torch demo lint test-quick test test-all test-newest test-newest-jax test-oldest \
-	test-torch bench stress
+	test-torch reference bench stress
 
 # $(call create,ENVIRONMENT,PYTHON) and $(call install,ENVIRONMENT)
 create = test -x $(1)/bin/python || $(if $(UV),"$(UV)" venv --seed --python $(2),$(2) -m venv) $(1)
@@ -100,6 +100,9 @@ lab-torch: .venv-torch/.ready
 
 test-torch: .venv-torch/.ready
 	.venv-torch/bin/pytest tests/torch_xla $(PYTEST_FLAGS)
+
+reference: $(VENV)/.dev
+	$(BIN)/python docs/make_reference.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks

@@ -9,7 +9,6 @@ import multiprocessing
 import resource
 import threading
 import time
-import types
 
 import psutil
 
@@ -19,11 +18,15 @@ from tpunb.client.session.session import Session
 from tpunb.client.slice import Slice
 from tpunb.controller.actor import Controller
 from tpunb.controller.fleet.rank_handle import RankHandle
-from tpunb.guard.votes import Offer
+from tpunb.guard.channel import Ballot
+from tpunb.guard.votes import Launch, Verdict
 from tpunb.model.generations import parse_type
 from tpunb.model.hosts import Host, SliceInfo
 from tpunb.output.records import Text
+from tpunb.protocol.gateway import GetContact
+from tpunb.protocol.hosts import AgentHello, Heartbeat, RequestDone, RunRequest, VoterHello
 from tpunb.protocol.requests import Reply
+from tpunb.transport.identity import Identity
 from tpunb.transport.link import Link
 
 VOTES = 10
@@ -31,39 +34,46 @@ WORK = {"pass": "an empty cell", "print": "12 lines a host", "vote": "a vote"}
 
 
 def control(info, pipe):
-    controller = Controller("127.0.0.1")
-    fleet = controller._fleet
-    fleet.members = [RankHandle(rank, rank, ticket=str(rank), rank=rank) for rank in range(len(info.hosts))]
-    fleet.by_ticket, fleet.info = {member.ticket: member for member in fleet.members}, info
-    pipe.send(controller.contact())
+    controller = Controller("127.0.0.1", Identity.create())
+    fleet = controller.connection.fleet
+    fleet.ranks = [RankHandle(rank, rank, ticket=str(rank), rank=rank) for rank in range(len(info.hosts))]
+    fleet.by_ticket, fleet.info = {handle.ticket: handle for handle in fleet.ranks}, info
+    pipe.send(controller.get_contact(GetContact()))
     threading.Event().wait()
 
 
-def answer(count, address, secret, pipe):
-    def dial(*greeting):
-        (link := Link.dial(address, secret)).send((None, *greeting))
+def answer(count, contact, pipe):
+    def dial(hello):
+        link = Link.dial(contact.address, contact.identity)
+        link.send(hello)
         return link
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    agents = [dial("agent", (str(rank), "127.0.0.1")) for rank in range(count)]
-    voters = [dial("voter", (rank,)) for rank in range(count)]
-    offer, beaten = tuple(Offer("launch", None, bytes(16), (("<cell 1>", 1),), "step")), time.monotonic()
+    voters = [dial(VoterHello(rank)) for rank in range(count)]
+    agents = [dial(AgentHello(str(rank), ("127.0.0.1", 0))) for rank in range(count)]
+    launch, sequence, beaten = Launch(None, (("<cell 1>", 1),), "step", bytes(16)), 0, time.monotonic()
     pipe.send("ready")
     while True:
-        request = [agent.receive() for agent in agents][0][2][0]
-        for _ in range(VOTES * (request.args["code"] == "vote")):
+        message = [agent.receive() for agent in agents][0]
+        if not isinstance(message, RunRequest):
+            continue
+        request = message.request
+        for _ in range(VOTES if request.source == "vote" else 0):
+            sequence += 1
             for voter in voters:
-                voter.send((None, "offer", (request.id, offer)))
-            assert all(voter.receive()[0] == "go" for voter in voters)
+                voter.send(Ballot(request.id, sequence, launch))
+            assert all(voter.receive().verdict is Verdict.GO for voter in voters)
         for rank, agent in enumerate(agents):
             records = []
-            if request.args["code"] == "print":
-                records = [Text("stdout", tuple(f"line {n}" + f" of {rank}" * (n % 6 == 3) for n in range(12)))]
-            agent.send((None, "done", (request.id, records, Reply())))
+            if request.source == "print":
+                records = [
+                    Text("stdout", tuple(f"line {n} of {rank}" if n % 6 == 3 else f"line {n}" for n in range(12)))
+                ]
+            agent.send(RequestDone(request.id, records, Reply()))
         if time.monotonic() - beaten > 1:
             beaten = time.monotonic()
             for agent in agents:
-                agent.send((None, "beat", (0.0,)))
+                agent.send(Heartbeat(0.0))
 
 
 @contextlib.contextmanager
@@ -79,11 +89,13 @@ def light_slice(count):
             stack.callback(process.kill)
             return ours.recv()
 
-        address, secret, pid = start(control, info)
-        start(answer, count, address, secret)
-        session = Session(Remote(types.SimpleNamespace(), address, secret, None, False), None, pid)
-        session.info = info
-        yield Slice(session), psutil.Process(pid)
+        contact = start(control, info)
+        start(answer, count, contact)
+        remote = Remote(lambda address: Link.dial(address, contact.identity), contact.address)
+        session = Session(remote, contact.pid, None, close_gateway=lambda: None)
+        stack.callback(session.close, release=False)
+        session.refresh()
+        yield Slice(session), psutil.Process(contact.pid)
 
 
 def measure(tpu, controller, code):

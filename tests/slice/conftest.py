@@ -10,6 +10,7 @@ import pytest
 import tpunb
 from tests.support.kernel import Kernel
 from tests.support.slices import PRELUDE, simulated_cluster
+from tpunb.protocol.notebook import ReadSetupCells
 
 # Saved variables are kept outside the namespace, where tests would see them.
 SAVING = """
@@ -31,7 +32,9 @@ class SharedConnection:
         self.address, self._tpu = address, None
 
     def prepare(self, setup):
-        if self._tpu and len(self._tpu._session.remote.call("info")[1]) > 1:  # setup cells can't be taken back
+        if self._tpu and self._tpu.closed:
+            self.release()
+        if self._tpu and len(self._tpu._session.remote.call(ReadSetupCells())) > 1:  # setup cells can't be taken back
             self.release()
         if not self._tpu:
             self._tpu = tpunb.connect(self.address)

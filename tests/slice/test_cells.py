@@ -278,3 +278,25 @@ def test_the_next_cell_tells_of_a_background_run_that_failed(kernel):
     kernel.run("%%tpu_train --background --name doomed\n1 / 0")
     wait_until(lambda: "The run doomed has failed" in kernel.run("pass").text)
     assert not kernel.run("pass").text
+
+
+@pytest.mark.parametrize("code", ["\n\n1 / 0", "  \n\n    1 / 0", "\nif True:\n    1 / 0"])
+def test_blank_lines_at_the_start_count_in_line_numbers(kernel, code):
+    assert re.search(r"line 3, in <module>\n +1 / 0", kernel.run(f"%%tpu\n{code}", fails=True).traceback)
+
+
+def test_a_huge_last_value_is_cut_and_says_so(kernel):
+    text = kernel.run("%%tpu\n'a' + 'x' * 20_000_000 + 'z'").text
+    assert len(text) < 101_000 and "'axx" in text and "xxz'" in text and "19,900,004 characters left out" in text
+
+
+def test_the_internal_log_shows_and_saves(kernel, tmp_path):
+    assert re.search(
+        "(?s)── controller ──.*Attached to.*── host 3 ──.*Started a worker", kernel.run("%tpu_logs --internal").text
+    )
+    kernel.run(f"%tpu_logs --internal --hosts 1 --save {tmp_path}")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "internal-controller.log",
+        "internal-host-1.log",
+        "internal-notebook.log",
+    ]

@@ -91,3 +91,23 @@ for step in tpunb.steps(6):
 """)
     assert os.listdir(tmp_path) == ["3"] and "Saved step 3 after the preemption notice" in repr(run.dashboard())
     assert (tpu.pull("checkpoints.restore({'w': x})[0]['w']") == X + 4).all()
+
+
+def test_text_and_empty_arrays_are_kept_and_other_objects_are_refused_by_name(tpu, tmp_path):
+    tpu.run(f"""
+checkpoints = tpunb.Checkpoints("{tmp_path}")
+empty = {{"device": jnp.zeros((0, 3)), "numpy": np.zeros((2, 0), np.int8), "sharded": put(np.zeros((8, 0), np.float32), "data")}}
+checkpoints.save(0, {{"w": x, "name": "größer", "none": "", "raw": b"\\0\\xff", **empty}})
+state, _ = checkpoints.restore({{"w": y, "name": "", "none": "longer", "raw": b"", **empty}})
+assert state["sharded"].sharding == empty["sharded"].sharding
+""")
+    state = tpu.pull("state")
+    assert (state["name"], state["none"], state["raw"]) == ("größer", "", b"\0\xff") and (state["w"] == X).all()
+    assert [state[name].shape for name in ("device", "numpy", "sharded")] == [(0, 3), (2, 0), (8, 0)]
+    for leaf, kind in (
+        ("len", "of type builtin_function"),
+        ("object()", "of type object"),
+        ("np.array(['a'])", "an array of <U1"),
+    ):
+        with pytest.raises(tpunb.RemoteError, match=rf"Can't save state\['odd'\], which is {kind}"):
+            tpu.run(f"checkpoints.save(1, {{'w': x, 'odd': {leaf}}})")

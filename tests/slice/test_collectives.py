@@ -71,8 +71,8 @@ def test_bad_collectives(tpu, args, message):
 
 
 def test_bench_sweeps_sizes_and_claims_no_limit_in_a_simulation(tpu, monkeypatch):
-    monkeypatch.setattr("tpunb.client.collectives._BENCH_BYTES", [1024, 4096])
-    monkeypatch.setattr("tpunb.client.collectives._SLOWEST_SECONDS", 60)
+    monkeypatch.setattr("tpunb.client.programs.collectives._BENCH_BYTES", [1024, 4096])
+    monkeypatch.setattr("tpunb.client.programs.collectives._SLOWEST_SECONDS", 60)
     view = tpu.collective("psum", "mesh", bench=True)
     assert [(t.axis, t.nbytes) for t in view.timings] == [(a, n) for a in ("data", "model") for n in (1024, 4096)]
     assert all(t.bandwidth * t.seconds == pytest.approx(1.5 * t.nbytes) for t in view.timings)

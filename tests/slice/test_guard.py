@@ -216,3 +216,19 @@ fresh()(x)
     assert list(tmp_path.glob("0/*")) and not list(tmp_path.glob("1/*"))  # only process 0 writes
     tpu.run("\nr = fresh()(x)\ncompilation_cache.set_cache_dir(None); compilation_cache.reset_cache()")
     assert tpu.eval("float(r)") == [6048.0] * 4
+
+
+def test_a_signal_handler_that_raises_during_a_vote_spoils_no_later_cell(tpu):
+    with pytest.raises(tpunb.RemoteError, match="TimeoutError: too slow") as caught:
+        tpu.run("""
+import signal
+def give_up(*_): raise TimeoutError("too slow")
+x.sum(), y.sum()
+signal.signal(signal.SIGALRM, give_up)
+if host == 0: signal.setitimer(signal.ITIMER_REAL, 0.2)
+else: time.sleep(0.6)
+x.sum()
+""")
+    assert caught.value.hosts == (0,)
+    for _ in range(3):
+        assert tpu.eval("float(y.sum()), float(x.sum())") == [(201600.0, 2016.0)] * 4

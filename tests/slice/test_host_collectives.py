@@ -1,5 +1,7 @@
 """`tpunb.barrier`, `broadcast`, `all_gather` and `reduce`."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -39,3 +41,17 @@ reduced = {op: tpunb.reduce(tree, op) for op in ("sum", "mean", "avg", "min", "m
 def test_misused_collectives_fail_and_do_not_hang(tpu, code, error, message):
     with pytest.raises(error, match=message):
         tpu.run(code)
+
+
+def test_large_values_go_from_host_to_host_and_not_through_the_controller(tpu):
+    def peak():
+        with open(f"/proc/{tpu._session.controller_pid}/status") as status:
+            return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read())[1])
+
+    size, before = 32 * 2**20, peak()
+    tpu.run(f"""
+mine = np.full({size}, host + 1, np.uint8)
+sums = [int(part.sum()) for part in (tpunb.broadcast(mine, src=2), *tpunb.all_gather(mine[: 2**20] if host else 0 * mine[:1]), tpunb.reduce(mine[: 2**20], "max"))]
+""")
+    assert tpu.eval("sums") == [[3 * size, 0, 2 * 2**20, 3 * 2**20, 4 * 2**20, 4 * 2**20]] * 4
+    assert peak() - before < size / 2

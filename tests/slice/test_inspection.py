@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tpunb
+from tpunb.arrays.assembly import Export
 
 
 def from_jax(tpu, expr):
@@ -158,16 +159,15 @@ def test_frames_of_a_failed_cell_are_named_and_can_be_freed(tpu):
 
 def test_a_handle_moves_only_what_is_asked_for_and_frees_its_value(tpu, monkeypatch):
     data = np.arange(2048 * 4096, dtype=np.float32).reshape(2048, 4096)
-    before, moved, download = used_without_garbage(tpu), [], tpu._session.download
+    before, moved, rebuild = used_without_garbage(tpu), [], Export._from_parcel
     ref = tpu.ref("put(np.arange(2048 * 4096, dtype=np.float32).reshape(2048, 4096), None, 'model')")
     whole = tpu.ref("put(np.arange(2048 * 4096, dtype=np.float32).reshape(2048, 4096))")
 
-    def counting(*args):
-        parcel = download(*args)
+    def counting(parcel):
         moved.append(sum(memoryview(buffer).nbytes for buffer in parcel.buffers))
-        return parcel
+        return rebuild(parcel)
 
-    monkeypatch.setattr(tpu._session, "download", counting)
+    monkeypatch.setattr(Export, "_from_parcel", counting)
     assert (ref.shape, ref.dtype) == (data.shape, data.dtype)
     for key in [(5, 7), np.s_[100:3:-7, ::1000], np.s_[[3, 2000], None, -5:], np.s_[...]]:
         for handle in (ref, whole):

@@ -9,8 +9,8 @@ import pytest
 
 import tpunb
 from tests.support.packages import write_wheel
-from tests.support.processes import free_port, survivors
-from tpunb.cluster.launch.local import LocalCluster
+from tests.support.processes import free_port, kill_gateway, survivors
+from tpunb.cluster.local.local_cluster import LocalCluster
 
 # The slice is not used, but this process can hold only one connection.
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -43,6 +43,9 @@ def test_a_host_from_tpunb_up_serves_a_ray_client_and_installs_a_package(tmp_pat
         wheel, offline = write_wheel(tmp_path, "tiny", "1.0", "VALUE = 7"), {"PIP_NO_INDEX": "1"}
         with tpunb.connect(address, pip=str(wheel), env=offline) as tpu:
             assert tpu.eval("__import__('tiny').VALUE, __import__('jax').device_count()") == [(7, 4)]
+            tpu.run("kept = 3")
+            kill_gateway()  # which carries all of this connection's sockets
+            assert tpu.eval("kept") == [3]
     finally:
         stopped = command("down")
     assert "Stopped this host's node" in stopped

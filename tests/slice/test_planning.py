@@ -5,7 +5,11 @@ import functools
 import pytest
 
 import tpunb
+from tests.support import REPOSITORY
 from tests.support.needs import needs_libtpu
+from tests.support.plan_target import job
+from tpunb.client.programs.plans import compile_plans
+from tpunb.planning.libtpu import has_libtpu
 
 
 @needs_libtpu
@@ -66,3 +70,21 @@ def test_a_plan_takes_a_cells_classes_methods_and_wrapped_functions(tpu):
 def test_bad_plans(tpu, args, message):
     with pytest.raises(tpunb.TpunbError, match=message):
         tpu.plan(*args)
+
+
+def test_plans_compile_on_a_host_beside_a_busy_worker(tpu):
+    """The compiler is a stand-in, so this needs no libtpu. Orders go down one topic, and news comes up another."""
+    tpu.run(f"sys.path.append({str(REPOSITORY)!r})")
+    run = tpu.train("time.sleep(600)", background=True)
+    plans = compile_plans([job("int(7)"), job("import os\nos.getppid()")], tpu._session)
+    assert [plan.memory.arguments for plan in plans] == [7, tpu.info.hosts[0].pid]
+    with pytest.raises(tpunb.RemoteError, match="invalid literal"):
+        compile_plans([job("int('x')")], tpu._session)
+    assert run.state == "running" and run.stop().state == "stopped"
+    tpu.run("sys.path.pop();")
+
+
+@pytest.mark.skipif(has_libtpu(), reason="it is about a host without libtpu")
+def test_a_host_without_libtpu_says_how_to_get_it(tpu):
+    with pytest.raises(tpunb.TpunbError, match="on the host has no libtpu. Run `tpunb install-libtpu` there"):
+        tpu.plan("v6e-4", "jnp.sum(x)")

@@ -47,5 +47,5 @@ def test_restart_frees_hosts_that_are_stopped_or_hung_in_a_collective(tpu):
 
     with pytest.raises(KeyboardInterrupt, match="host 3: running, .*SIGSTOP"), ctrl_c(stopped, 0.5, 0.5):
         tpu.run(f"host == 3 and os.kill(os.getpid(), {signal.SIGSTOP.value}), float(x.sum())", guard=False)
-    assert tpu.status().hosts[3].state == "busy"
+    assert tpu.status().hosts[3].state == "stopped"
     recovers(tpu)

@@ -104,3 +104,22 @@ def test_limits(tpu, project):
         tpu.sync(max_bytes="4KiB")
     with pytest.raises(tpunb.TpunbError, match="There is no .*missing to sync"):
         tpu.sync("missing")
+
+
+def test_every_call_that_evaluates_code_sees_an_edit(tpu, project):
+    @tpunb.colocated
+    def scaled(array):
+        return __import__("model").scale(array)
+
+    handle = tpu.ref("x")
+    scaled(handle).wait()  # later calls are posted
+    calls = [
+        lambda: tpu.inspect("model.scale(x)").stats.min,
+        lambda: tpu.ref("model.scale(x)")[0, 0],
+        lambda: scaled(handle)[0, 0],
+        lambda: len(tpu.sharding("[x] * model.scale(0)").leaves),
+        lambda: tpu.mesh("Mesh(jax.devices(), f'axis{model.scale(0)}')").axes[0].name.removeprefix("axis"),
+    ]
+    for version, call in enumerate(calls, 2):
+        write(project, {"model.py": MODEL.format(version=version)})
+        assert int(call()) == version

@@ -1,6 +1,8 @@
 """Runs on a live slice."""
 
 import gc
+import shutil
+from unittest import mock
 
 import psutil
 import pytest
@@ -8,6 +10,8 @@ import pytest
 import tpunb
 from tests.support.processes import ctrl_c, wait_until
 from tests.support.slices import BLOCKS
+from tpunb.client.runs import catalog, store
+from tpunb.protocol.runs import ReadRunLog
 
 SETUP = BLOCKS + "step_fn = jax.jit(lambda w, rate: (w + rate, w.mean()), donate_argnums=0)"
 
@@ -63,7 +67,15 @@ def test_functions_of_no_argument_and_of_one(tpu):
 
 @pytest.mark.parametrize(
     ("report", "message"),
-    [("loss=x", r"'loss' has shape \[8, 8\]"), ("host=1", "can't be called 'host'"), ("loss=[1]", "is a list")],
+    [
+        ("loss=x", r"'loss' has shape \[8, 8\]"),
+        ("host=1", "can't be called 'host'"),
+        ("loss=[1]", "is a list"),
+        ("a=10**400", "too large for a float"),
+        ("step=10**30", "whole number up to"),
+        ("z=np.clongdouble(1)", "one real number"),
+        ("v=np.zeros((), 'i4,i4')", "one real number"),
+    ],
 )
 def test_a_bad_report_fails_the_run_and_keeps_the_earlier_ones(tpu, report, message):
     with pytest.raises(tpunb.RemoteError, match=message):
@@ -157,5 +169,69 @@ def test_runs_keep_their_own_logs_and_no_descriptors(tpu):
     runs = [tpu.train(f"tpunb.report(n={n})") for n in range(12)]
     assert controller.num_fds() < before + 6
     for n, run in enumerate(runs):
-        assert tpu._session.remote.call("run_log", run._id, 0) == (run.path.read_bytes().partition(b"\n")[2], True)
+        log = tpu._session.remote.call(ReadRunLog(run._id, 0))
+        assert log.is_last and log.data == run.path.read_bytes().partition(b"\n")[2]
         assert {row["n"] for row in run.metrics} == {n}
+
+
+def test_every_kind_of_numpy_number_can_be_reported(tpu):
+    kinds = ["longdouble", "float16", "uint64", "int8", "bool"]
+    run = tpu.train(
+        f"tpunb.report({{kind: np.ones(1, kind)[0] for kind in {kinds}}}, array=np.ones(1, 'longdouble'), bf=jnp.bfloat16(1))"
+    )
+    assert [column(run, name, host=3) for name in (*kinds, "array", "bf")] == [[1]] * 7
+
+
+def test_a_steps_iterator_goes_on_in_later_cells_also_after_an_interrupt(tpu):
+    tpu.run("from itertools import islice\nit = tpunb.steps(10**9)\nfirst = list(islice(it, 3))")
+    assert tpu.eval("first, list(islice(it, 2))") == [([0, 1, 2], [3, 4])] * 4
+    with (
+        pytest.raises(KeyboardInterrupt),
+        ctrl_c(lambda: "looping" in tpunb.runs() and tpunb.runs()["looping"].metrics),
+    ):
+        tpu.train("for step in it: tpunb.report(n=step)", name="looping")
+    assert column(tpunb.runs()["looping"], "n")[0] == 5 and tpu.eval("next(it) - step") == [1] * 4
+    assert tpu.eval("__import__('signal').getsignal(15) == 0") == [True] * 4  # no notice is swallowed between cells
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for step, batch in zip(tpunb.steps(9), 'abcd'): pass",
+        "for batch, step in zip('abcd', tpunb.steps(9)): pass",
+        "def f():\n    for pair in tqdm(zip(tpunb.steps(9), 'abcd'), disable=True): tpunb.report(n=1)\nf()",
+        "for step in islice(tpunb.steps(9), 4): pass",
+        "for step in tpunb.steps(9):\n    if step == 3: break",
+    ],
+)
+def test_only_the_steps_that_ran_are_counted(tpu, loop):
+    run = tpu.train(f"from itertools import islice\nfrom tqdm import tqdm\n{loop}\ntpunb.report(after=1)")
+    assert run.dashboard().figures.done == 4 and [row["step"] for row in run.metrics if "after" in row] == [3] * 4
+
+
+def test_the_dashboard_keeps_up_with_a_flood_of_output(tpu):
+    run = tpu.train(
+        "for step in tpunb.steps(None):\n    if step < 30: print(*range(100 * step, 100 * step + 100), sep='\\n')\n    time.sleep(0.01)",
+        background=True,
+    )
+    wait_until(lambda: repr(run.dashboard()).endswith("] 2999"))
+    assert run.state == "running" and repr(run.stop().dashboard()).endswith("] 2999")
+
+
+def test_a_background_run_stays_in_reach_whatever_happens_to_its_file_or_the_network(tpu, tmp_path, monkeypatch):
+    monkeypatch.delenv("TPUNB_RUNS")
+    monkeypatch.chdir(tmp_path)
+    run = tpu.train("for step in tpunb.steps(None): tpunb.report(n=step); time.sleep(0.01)", background=True)
+    wait_until(
+        lambda: b'"metrics"' in run.path.read_bytes()
+    )  # nothing has asked for it: the controller's news brought it
+    with run._lock:
+        shutil.rmtree(tmp_path / ".tpunb")
+    with monkeypatch.context() as outage:
+        outage.setattr(tpu._session.remote, "call", mock.Mock(side_effect=tpunb.ConnectError("no network")))
+        assert run.state == "unfinished"
+    (tmp_path / "sub").mkdir()
+    monkeypatch.chdir("sub")
+    assert catalog.find(None, running=True) is run and run.stop().state == "stopped"
+    monkeypatch.chdir(tmp_path)
+    assert column(tpunb.Run(*store.stored()[0]), "n", host=2) == list(range(tpu.pull("step") + 1))

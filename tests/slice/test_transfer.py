@@ -1,5 +1,6 @@
 """Moving values between the notebook and the hosts."""
 
+import enum
 import threading
 
 import numpy as np
@@ -135,3 +136,25 @@ def test_a_class_that_comes_home_keeps_its_methods(tpu):
     original = Local.method
     tpu.push({"thing": Local()})
     assert type(tpu.pull("thing")) is Local and Local.method is original
+
+
+def test_a_jax_ref_is_pulled_and_inspected_as_its_contents(tpu):
+    tpu.run("counter = jax.new_ref(x * 1)\ncounter[...] += 1")
+    expected = np.arange(1, 65).reshape(8, 8)
+    np.testing.assert_array_equal(tpu.pull("{'counter': counter}")["counter"], expected)
+    assert tpu.inspect("counter").stats.max == 64 and tpu.ref("counter")[2, 3] == expected[2, 3]
+
+
+def test_a_key_of_a_class_from_the_notebook_reaches_into_a_handle(tpu):
+    Part = enum.IntEnum("Part", ["FIRST", "SECOND"], start=0, module="__main__")
+    assert tpu.ref("[x, y]")[Part.SECOND][0, 1] == 100
+
+
+def test_a_pull_costs_the_controller_no_call_per_host(tpu, monkeypatch):
+    tpu.run("wide = put(np.ones((8, 2**16), np.float32), 'data')")
+    calls, call = [], tpu._session.remote.call
+    monkeypatch.setattr(
+        tpu._session.remote, "call", lambda message, **options: calls.append(message) or call(message, **options)
+    )
+    assert tpu.pull("wide").sum() == 8 * 2**16
+    assert {type(message).__name__ for message in calls} <= {"Submit", "ReadJournal", "ReadTopics", "Post"}

@@ -73,3 +73,9 @@ def slow_python(directory, before):
     (python := directory / "python").write_text(f'#!/bin/sh\n{before}\nexec {sys.executable} "$@"')
     python.chmod(0o755)
     return str(python)
+
+
+def kill_gateway():
+    (gateway,) = [child for child in psutil.Process().children() if "tpunb.gateway" in " ".join(child.cmdline())]
+    gateway.kill()
+    wait_until(lambda: not survivors([gateway]))

@@ -7,7 +7,7 @@ import sys
 
 from tpunb.model.generations import parse_type
 from tpunb.model.hosts import Device, Host, SliceInfo
-from tpunb.planning.compiler_process import OFFLINE
+from tpunb.planning.compilers import OFFLINE
 
 
 def slice_info(name):

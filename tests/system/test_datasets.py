@@ -1,7 +1,7 @@
 """Ray datasets that were made outside the run."""
 
 from tests.support.kernel import Kernel
-from tpunb.cluster.launch.local import LocalCluster
+from tpunb.cluster.local.local_cluster import LocalCluster
 
 
 def test_datasets_made_in_the_notebook_or_on_a_host(cluster):

@@ -1,12 +1,18 @@
 """Connections that outlive their kernel."""
 
+import shutil
+import subprocess
+import sys
+
 import psutil
+import pytest
 
 import tpunb
+from tests.support import REPOSITORY
 from tests.support.kernel import Kernel
 from tests.support.processes import survivors, wait_until
 from tests.support.slices import PRELUDE
-from tpunb.cluster.launch.local import LocalCluster
+from tpunb.cluster.local.local_cluster import LocalCluster
 
 
 def test_a_named_simulation_survives_its_kernel_and_is_released_when_idle():
@@ -37,3 +43,44 @@ def test_a_named_simulation_survives_its_kernel_and_is_released_when_idle():
         assert "stays up" in third.run("%tpu_disconnect").text
         assert survivors(processes)
         wait_until(lambda: not survivors(processes) and not cluster.directory.exists(), 30)
+
+
+def test_the_handles_of_a_notebook_that_has_left_or_died_are_freed(cluster):
+    def held():
+        return [name for name in tpu.memory().variables if "handles" in name]
+
+    make = "tpu.ref('__import__(\"jax\").numpy.ones(2**20)')"
+    try:
+        with tpunb.connect(cluster, name="handles") as tpu:
+            handle = eval(make)
+            assert held() and handle.shape
+        code = f"import os, tpunb; tpu = tpunb.connect('{cluster}', name='handles'); handle = {make}; os._exit(0)"
+        subprocess.run([sys.executable, "-c", code], check=True)
+        with tpunb.connect(cluster, name="handles") as tpu:
+            assert not held()
+    finally:
+        tpunb.connect(cluster, name="handles").disconnect(release=True)
+
+
+@pytest.mark.parametrize("can_say_its_build", [True, False])
+def test_a_connection_of_another_version_is_refused_plainly_and_can_be_released(cluster, tmp_path, can_say_its_build):
+    shutil.copytree(REPOSITORY / "tpunb", tmp_path / "tpunb")
+    (tmp_path / "tpunb" / "version.py").write_text('__version__ = "0.0.7"')
+    if not can_say_its_build:  # as the first release can't
+        shipping = tmp_path / "tpunb" / "cluster" / "shipping.py"
+        shipping.write_text(shipping.read_text().replace("tpunb_build", "other_name"))
+    code = f"import tpunb; tpu = tpunb.connect('{cluster}', name='old'); print(*(h.pid for h in tpu.info.hosts))"
+    workers = [
+        psutil.Process(int(pid)) for pid in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).split()
+    ]
+    theirs = r"tpunb 0\.0\.7" if can_say_its_build else "an earlier build"
+    with pytest.raises(tpunb.ConnectError, match=f"'old' was started by {theirs}.*%tpu_disconnect --release") as caught:
+        tpunb.connect(cluster, name="old")
+    assert len(survivors(workers)) == 4
+    if can_say_its_build:
+        caught.value.release()
+    else:
+        with Kernel() as kernel:
+            kernel.run(f"%tpu_connect --name old {cluster}", fails=True)
+            assert "Released the connection 'old'" in kernel.run("%tpu_disconnect --release").text
+    wait_until(lambda: not survivors(workers))

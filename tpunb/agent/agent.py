@@ -1,4 +1,4 @@
-"""The actor that holds a host's chips and looks after its worker. It runs no user code."""
+"""The actor that holds a host's chips and looks after its worker. It runs no user code, so it always answers."""
 
 from __future__ import annotations
 
@@ -8,27 +8,36 @@ import os
 import shutil
 import signal
 import socket
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 import ray
 
-from tpunb.agent import pip_env
 from tpunb.agent.capture import Capture
 from tpunb.agent.log_buffer import LogBuffer
-from tpunb.agent.worker_process import WorkerProcess, node_environment
+from tpunb.agent.pip_env import PipEnvironments
+from tpunb.agent.worker_process import WorkerLaunch, WorkerProcess
+from tpunb.backends.specs import JAX
 from tpunb.cluster.doctor import checks
 from tpunb.cluster.doctor.diagnostics import describe_holder
-from tpunb.cluster.launch import fork_server
+from tpunb.cluster.doctor.examiner import ListenOnPorts, StopListening, TryPorts
+from tpunb.cluster.local import fork_server
 from tpunb.model.errors import ConnectError
 from tpunb.model.hosts import Address, join_address
 from tpunb.model.stacks import Stack
-from tpunb.process.starting import PACKAGE_ROOT
-from tpunb.protocol.requests import Request
+from tpunb.model.status import HostUsage
+from tpunb.process import log
+from tpunb.process.background import log_errors, start_event_loop
+from tpunb.process.environment import node_environment
+from tpunb.process.source import PACKAGE_ROOT
+from tpunb.protocol import hosts
+from tpunb.transport.blob_store import BlobStore
+from tpunb.transport.blobs import DropBlobs
+from tpunb.transport.identity import Identity
 from tpunb.transport.link import Link
+from tpunb.transport.messages import Call, handles
 from tpunb.transport.peer import Peer
 from tpunb.transport.serialization import remember_source
 
@@ -39,10 +48,10 @@ _LAST_OUTPUT_BYTES = 32_000
 
 
 class Agents:
-    """One for each of the host's workers."""
+    """The Ray actor. It has one agent for each of the host's workers."""
 
-    def __init__(self, ip: str, controller: Address, secret: bytes, tickets: list[str], key: str) -> None:
-        self._agents = [Agent(ip, controller, secret, ticket, key) for ticket in tickets]
+    def __init__(self, ip: str, controller: Address, identity: Identity, tickets: list[str], key: str) -> None:
+        self._agents = [Agent(ip, controller, identity, ticket, key) for ticket in tickets]
         signal.signal(signal.SIGTERM, self._pass_on)
 
     def _pass_on(self, *_: Any) -> None:
@@ -52,149 +61,178 @@ class Agents:
 
 
 class Agent:
-    def __init__(self, ip: str, controller: Address, secret: bytes, ticket: str, key: str) -> None:
+    """Answers the controller for one rank, on an event loop of its own."""
+
+    def __init__(self, ip: str, controller: Address, identity: Identity, ticket: str, key: str) -> None:
         self._ip, self._ports = ip, checks.Ports(ip)
-        self._log = LogBuffer()
+        self._output, self._blobs = LogBuffer(), BlobStore(ip, identity)
+        self._pip = PipEnvironments(PACKAGE_ROOT, connection=key)
         self._worker: WorkerProcess | None = None
-        self._loading_pid: int | None = None  # the process in or under which a start is installing or importing
+        self._loading: Callable[[], list[psutil.Process]] | None = None  # lists what a start is installing or importing
         self._ray_address = ray.get_runtime_context().gcs_address
-        # For synced code. It has one name on all hosts, so that their tracebacks are the same.
-        self._directory = f"{PACKAGE_ROOT}/synced-{key}"
+        # It has one name on all hosts, so that their tracebacks are the same.
+        self._sync_directory = f"{PACKAGE_ROOT}/synced-{key}"
         try:
-            link = Link.dial(controller, secret)
+            link = Link.dial(controller, identity)
         except OSError as error:
             raise ConnectError(
                 f"{socket.gethostname()} has no way to the head's port {join_address(*controller)} ({error}). "
                 "Allow all TCP between the cluster's nodes."
             ) from None
-        threading.Thread(target=asyncio.run, args=(self._serve(link, ticket),), daemon=True).start()
+        start_event_loop("agent", self._serve(link, ticket))
 
     def notify_preemption(self) -> None:
         if self._worker:
             self._worker.notify_preemption()
 
     async def _serve(self, link: Link, ticket: str) -> None:
-        loop = asyncio.get_running_loop()
-        _, self._controller = await loop.create_connection(lambda: Peer(self), sock=link.sock)
-        self._controller.notify("agent", ticket, self._ip)
-        while not self._controller.closed:
-            self._controller.notify("beat", self._loading_seconds())
-            await asyncio.sleep(BEAT_SECONDS)
-        await self.on_kill(self._controller)
-        os._exit(0)
+        try:
+            self._controller = Peer(link.sock, self)
+            self._controller.send(hosts.AgentHello(ticket, self._blobs.address))
+            while not self._controller.closed:
+                with log_errors("sending a heartbeat"):
+                    self._controller.send(hosts.Heartbeat(self._loading_seconds()))
+                await asyncio.sleep(BEAT_SECONDS)
+            await self._stop_worker()
+        finally:
+            os._exit(0)  # without a controller, nothing else would give the chips back
 
     def _loading_seconds(self) -> float:
         """The CPU time that shows a slow start to be moving. Once loaded, a worker may spin while it is stuck."""
-        seconds = 0.0
-        with contextlib.suppress(psutil.Error):  # it has just ended
-            if self._loading_pid:
-                loading = psutil.Process(self._loading_pid)
-                processes = loading.children(recursive=True) + ([] if loading.pid == os.getpid() else [loading])
-                seconds = sum(sum(process.cpu_times()[:2]) for process in processes)
-        return seconds
+        try:
+            times = [process.cpu_times() for process in self._loading()] if self._loading else []
+        except psutil.Error:  # one has just ended
+            return 0.0
+        return sum(spent.user + spent.system for spent in times)
 
     @contextlib.contextmanager
-    def _loading_in(self, pid: int) -> Iterator[None]:
-        self._loading_pid = pid
+    def _loading_in(self, processes: Callable[[], list[psutil.Process]]) -> Iterator[None]:
+        self._loading = processes
         try:
             yield
         finally:
-            self._loading_pid = None
+            self._loading = None
 
-    async def on_install(self, _: Peer, python: str | None, packages: tuple[str, ...], env: dict[str, str]) -> str:
-        with self._loading_in(os.getpid()):
-            return await asyncio.to_thread(pip_env.install, python, packages, node_environment() | env, self._directory)
+    # Starting and stopping.
 
-    def on_listen(self, _: Peer) -> list[Address]:
+    @handles(hosts.InstallPackages)
+    async def install(self, message: hosts.InstallPackages) -> str:
+        with self._loading_in(lambda: psutil.Process().children(recursive=True)):
+            env = node_environment() | message.env
+            return await asyncio.to_thread(self._pip.install, message.python, message.packages, env)
+
+    @handles(ListenOnPorts)
+    def listen_on_ports(self, _: ListenOnPorts) -> list[Address]:
         return self._ports.listen()
 
-    async def on_reach(self, _: Peer, targets: list[Address]) -> tuple[str, ...]:
-        return await asyncio.to_thread(checks.unreachable, targets)
+    @handles(TryPorts)
+    async def try_ports(self, message: TryPorts) -> tuple[str, ...]:
+        return await asyncio.to_thread(checks.unreachable, message.targets)
 
-    def on_stop_listening(self, _: Peer) -> None:
+    @handles(StopListening)
+    def stop_listening(self, _: StopListening) -> None:
         self._ports.close()
 
-    async def on_spawn(self, _: Peer, python: str | None, given: dict[str, str | None], settings: dict) -> Any:
-        """Starts a fresh worker, and returns its greeting once it has imported the framework."""
-        await self.on_kill(self._controller)
-        await self._wait_for_chips()
-        capture = Capture(self._log, settings["head_lines"], self._controller.notify)
-        started_at = self._log.end
-        # RAY_ADDRESS is so that Ray Data finds this cluster.
-        merged = {**node_environment(), "RAY_ADDRESS": self._ray_address, **given}
-        env = {name: value for name, value in merged.items() if value is not None}
-        if (peers := settings.pop("peers")) and any(checks.is_proxy(name) for name in env):
-            env["no_grpc_proxy"] = f"{peers},{env.get('no_grpc_proxy') or env.get('no_proxy', '')}".strip(",")
-        server = None
-        if (address := env.pop(fork_server.ADDRESS_VARIABLE, None)) and python is None and settings["backend"] == "jax":
-            with self._loading_in(fork_server.server_pid(address)):
-                server = await asyncio.to_thread(fork_server.connect, address)
-        settings |= {"ip": self._ip, "directory": self._directory}
+    @handles(hosts.SpawnWorker)
+    async def spawn_worker(self, message: hosts.SpawnWorker) -> hosts.Greeting:
+        await self._stop_worker()
+        await _wait_for_chips()
+        env = self._worker_environment(message)
+        server_address, server = env.pop(fork_server.ADDRESS_VARIABLE, None), None
+        if server_address and message.python is None and message.backend == JAX.name:
+            with self._loading_in(lambda: _family(fork_server.server_pid(server_address))):
+                server = await asyncio.to_thread(fork_server.connect, server_address)
+        capture, first_byte = Capture(self._output, message.head_lines, self._controller.send), self._output.end
+
+        def report_exit(cause: str) -> None:
+            log.logger.warning("The worker is gone: %s.", cause)
+            last = self._output.read(max(first_byte, self._output.end - _LAST_OUTPUT_BYTES), _LAST_OUTPUT_BYTES)
+            self._controller.send(hosts.WorkerExited(cause, last.data.decode(errors="replace")))
+
+        launch = WorkerLaunch(message.backend, message.python, env, self._sync_directory, server)
         try:
-            worker = WorkerProcess(capture, python, env, settings, server)
+            worker = self._worker = WorkerProcess(launch, capture, self._blobs, report_exit)
         except OSError as error:
             capture.close()
             raise ConnectError(f"Can't start a worker on {socket.gethostname()}: {error}. Check --python.") from None
+        log.logger.info("Started a worker as process %d.", worker.pid)
+        with self._loading_in(lambda: _family(worker.pid)):
+            return await worker.call(hosts.Greet())
 
-        def on_exit(cause: str) -> None:
-            start = max(started_at, self._log.end - _LAST_OUTPUT_BYTES)
-            output = self._log.read(start, _LAST_OUTPUT_BYTES)[1].decode(errors="replace")
-            self._controller.notify("exited", cause, output)
+    def _worker_environment(self, message: hosts.SpawnWorker) -> dict[str, str]:
+        # RAY_ADDRESS is so that Ray Data finds this cluster.
+        merged = {**node_environment(), "RAY_ADDRESS": self._ray_address, **message.env}
+        env = {name: value for name, value in merged.items() if value is not None}
+        if any(checks.is_proxy(name) for name in env):
+            exempt = env.get("no_grpc_proxy") or env.get("no_proxy", "")
+            env["no_grpc_proxy"] = ",".join([*message.peers, exempt]).strip(",")
+        return env
 
-        self._worker = worker
-        await worker.watch(on_exit)
-        with self._loading_in(worker.pid):
-            return await self.on_ask(self._controller, "greet")
+    @handles(hosts.StopWorker)
+    async def stop_worker(self, _: hosts.StopWorker) -> None:
+        await self._stop_worker()
 
-    async def _wait_for_chips(self) -> None:
-        # The kernel frees them a few seconds after their owner exits, and libtpu doesn't retry.
-        deadline = time.monotonic() + CHIPS_FREE_SECONDS
-        while holders := await asyncio.to_thread(checks.holders):
-            if time.monotonic() > deadline - (CHIPS_FREE_SECONDS - HOLDER_SECONDS) * bool(holders[0].pid):
-                raise ConnectError(" ".join(f"On {socket.gethostname()}, {describe_holder(h)}." for h in holders))
-            await asyncio.sleep(0.2)
-
-    async def on_kill(self, _: Peer) -> None:
+    async def _stop_worker(self) -> None:
         if self._worker:
             await self._worker.kill()
         self._ports.close()
-        shutil.rmtree(self._directory, ignore_errors=True)
+        self._blobs.clear()
+        shutil.rmtree(self._sync_directory, ignore_errors=True)
 
-    async def on_ask(self, _: Peer, method: str, *args: Any) -> Any:
+    # Work.
+
+    @handles(hosts.RunRequest)
+    def run_request(self, message: hosts.RunRequest) -> None:
         assert self._worker
-        try:
-            return await self._worker.peer.call(method, *args)
-        except ConnectionError:
-            await asyncio.sleep(2)  # let the report of its exit, which has the cause, arrive first
-            raise ConnectError("The worker has ended. Run %tpu_restart.") from None
+        self._worker.peer.send(message)
+        if message.request.source is not None:  # to show its lines even when the worker can't
+            remember_source(message.request.filename, message.request.source.splitlines(keepends=True))
 
-    def on_request(self, _: Peer, request: Request) -> None:
-        assert self._worker
-        self._worker.peer.notify("request", request)
-        if request.is_cell:  # to show its lines even when the worker can't
-            remember_source(request.filename, request.args["code"].lstrip("\n").splitlines(keepends=True))
+    @handles(hosts.ForWorker)
+    def pass_on(self, message: hosts.ForWorker) -> Any:
+        if self._worker is None:
+            raise ConnectError("This host has no worker. Run %tpu_restart.")
+        if isinstance(message, Call):
+            return self._worker.call(message)
+        return self._worker.peer.send(message)
 
-    def on_tell(self, _: Peer, method: str, *args: Any) -> None:
-        assert self._worker
-        self._worker.peer.notify(method, *args)
+    @handles(DropBlobs)
+    def drop_blobs(self, message: DropBlobs) -> None:
+        self._blobs.drop(message.owner)
 
-    async def on_stack(self, _: Peer) -> Stack:
+    # Questions.
+
+    @handles(hosts.ReadStack)
+    async def read_stack(self, _: hosts.ReadStack) -> Stack:
         return await self._worker.stack() if self._worker else Stack(state="it has no worker yet")
 
-    def on_log(self, _: Peer, start: int, size: int) -> tuple[int, bytes]:
-        """A negative `start` counts from the end."""
-        return self._log.read(start if start >= 0 else self._log.end + start, size)
+    @handles(hosts.ReadUsage)
+    async def read_usage(self, _: hosts.ReadUsage) -> HostUsage:
+        ram_total = psutil.virtual_memory().total
+        return await self._worker.usage(ram_total) if self._worker else HostUsage(ram_total)
 
-    async def on_usage(self, _: Peer) -> dict[str, Any]:
-        memory = psutil.virtual_memory()
-        usage: dict[str, Any] = {"ram_total": memory.total}
-        if worker := self._worker:
-            with contextlib.suppress(psutil.Error, TimeoutError, ConnectionError):
-                worker.watched.cpu_percent()
-                await asyncio.sleep(0.1)
-                usage |= {
-                    "cpu_percent": worker.watched.cpu_percent(),
-                    "ram": worker.watched.memory_info().rss,
-                }
-                usage |= await asyncio.wait_for(worker.peer.call("usage"), 1)
-        return usage
+    @handles(hosts.ReadLog)
+    def read_log(self, message: hosts.ReadLog) -> hosts.LogPart:
+        return self._output.read(message.start, message.size)
+
+    @handles(hosts.ReadLogTail)
+    async def read_log_tail(self, message: hosts.ReadLogTail) -> bytes:
+        return await asyncio.to_thread(self._output.tail, message.count, message.text)
+
+    @handles(hosts.ReadHostLog)
+    def read_host_log(self, _: hosts.ReadHostLog) -> str:
+        return log.recent()
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    process = psutil.Process(pid)
+    return [process, *process.children(recursive=True)]
+
+
+async def _wait_for_chips() -> None:
+    """The kernel frees the chips a few seconds after their owner exits, and libtpu doesn't retry."""
+    start = time.monotonic()
+    while holders := await asyncio.to_thread(checks.holders):
+        if time.monotonic() - start > (HOLDER_SECONDS if holders[0].pid else CHIPS_FREE_SECONDS):
+            raise ConnectError(" ".join(f"On {socket.gethostname()}, {describe_holder(h)}." for h in holders))
+        await asyncio.sleep(0.2)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 import codecs
 import os
+import pickle
 from collections.abc import Callable
-from typing import Any
 
 from tpunb.agent.log_buffer import LogBuffer
 from tpunb.output.native_log_filter import NativeLogFilter
-from tpunb.output.records import Display
+from tpunb.output.records import Clear, Display
 from tpunb.output.transcript import Transcript
+from tpunb.process import log
 from tpunb.protocol import pipe
-from tpunb.protocol.requests import Reply
+from tpunb.protocol.hosts import RequestDone, RequestOutput
+from tpunb.protocol.topics import Publication
+from tpunb.transport.messages import dispatch, handles
 
 BATCH_SECONDS = 0.015
 FLOOD_BATCH_SECONDS = 0.25
@@ -29,9 +32,11 @@ _STREAMS = {
 
 
 class Capture:
-    def __init__(self, log: LogBuffer, head_lines: int, notify: Callable[..., None]) -> None:
+    """Reads one worker's pipes. `send` takes messages for the controller."""
+
+    def __init__(self, kept: LogBuffer, head_lines: int, send: Callable[[object], None]) -> None:
         self.mark = pipe.new_mark()
-        self._log, self._head_lines, self._notify = log, head_lines, notify
+        self._kept, self._head_lines, self._send = kept, head_lines, send
         self._reader = pipe.PipeReader(self.mark)
         self._decoders = {kind: codecs.getincrementaldecoder("utf-8")("replace") for kind in _STREAMS}
         self._filters = {pipe.NATIVE: NativeLogFilter(), _NATIVE_STDERR: NativeLogFilter()}
@@ -49,9 +54,9 @@ class Capture:
         for _ in range(16):  # bounded, as a process that it left behind may keep writing
             if not self._read_stdout() | self._read_stderr():
                 break
-        self._log.write(crash.encode())
+        self._kept.write(crash.encode())
         for request_id, transcript in self._open:
-            self._notify("output", request_id, transcript.drain(final=True))
+            self._send(RequestOutput(request_id, transcript.drain(final=True)))
         self._open.clear()
         for fd in (self._out, self._err):
             self._loop.remove_reader(fd)
@@ -62,7 +67,10 @@ class Capture:
         data = _read(self._out)
         for kind, payload in self._reader.feed(data):
             if kind == pipe.MESSAGE:
-                getattr(self, "_on_" + payload[0])(*payload[1:])
+                try:
+                    dispatch(self, pickle.loads(payload))
+                except Exception:
+                    log.logger.exception("Can't handle a message of the worker's.")
             else:
                 self._write(kind, payload)
         return bool(data)
@@ -72,8 +80,8 @@ class Capture:
             self._write(_NATIVE_STDERR, data)
         return bool(data)
 
-    def _write(self, kind: int, data: bytes) -> None:
-        self._log.write(data)
+    def _write(self, kind: int, data: bytes | bytearray) -> None:
+        self._kept.write(data)
         text = self._decoders[kind].decode(data)
         if kind in self._filters:
             text = self._filters[kind].strip(text)
@@ -81,9 +89,10 @@ class Capture:
             transcript.write(_STREAMS[kind], text, kind in (pipe.STDOUT_BLOCK, pipe.STDERR_BLOCK))
 
     def _transcript(self) -> Transcript | None:
+        """Where output goes now. If that is a request, this also sees to it that the output is sent soon."""
         if not self._open:
             return self._between
-        transcript = self._open[-1][1]
+        _, transcript = self._open[-1]
         if self._timer is None:
             delay = FLOOD_BATCH_SECONDS if transcript.flooding else BATCH_SECONDS
             self._timer = self._loop.call_later(delay, self._flush)
@@ -93,37 +102,47 @@ class Capture:
         self._timer = None
         for request_id, transcript in self._open:
             if records := transcript.drain():
-                self._notify("output", request_id, records)
+                self._send(RequestOutput(request_id, records))
 
-    def _on_ready(self) -> None:
+    @handles(pipe.Ready)
+    def _on_ready(self, _: pipe.Ready) -> None:
         self._read_stderr()
         self._between = Transcript(self._head_lines)
 
-    def _on_begin(self, request_id: str, shows_output: bool) -> None:
+    @handles(pipe.Began)
+    def _on_began(self, message: pipe.Began) -> None:
         transcript = Transcript(self._head_lines)
-        if shows_output and self._between and not self._open:
+        if message.shows_earlier_output and self._between and not self._open:
             transcript, self._between = self._between, transcript
-        self._open.append((request_id, transcript))
+        self._open.append((message.request_id, transcript))
         self._transcript()
 
+    @handles(Display)
     def _on_display(self, display: Display) -> None:
         if transcript := self._transcript():
             transcript.display(display)
 
-    def _on_clear(self, wait: bool) -> None:
+    @handles(Clear)
+    def _on_clear(self, clear: Clear) -> None:
         if transcript := self._transcript():
-            transcript.clear(wait)
+            transcript.clear(clear.wait)
 
-    def _on_done(self, reply: Reply) -> None:
+    @handles(pipe.Ended)
+    def _on_ended(self, message: pipe.Ended) -> None:
         self._read_stderr()
         request_id, transcript = self._open.pop()
         if self._timer and not self._open:
             self._timer.cancel()
             self._timer = None
-        self._notify("done", request_id, transcript.drain(final=True), reply)
+        self._send(RequestDone(request_id, transcript.drain(final=True), message.reply))
 
-    def _on_forward(self, *message: Any) -> None:
-        self._notify(*message)
+    @handles(Publication)
+    def _on_publication(self, publication: Publication) -> None:
+        self._send(publication)
+
+    @handles(pipe.Logged)
+    def _on_logged(self, message: pipe.Logged) -> None:
+        log.keep(message.record)
 
 
 def _read(fd: int) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -12,44 +13,34 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from tpunb.agent.capture import Capture
-from tpunb.cluster.launch import fork_server
+from tpunb.cluster.local import fork_server
+from tpunb.model.errors import ConnectError
 from tpunb.model.stacks import Stack
+from tpunb.model.status import HostUsage
+from tpunb.process.background import start_thread
+from tpunb.process.entry_points import WORKER
 from tpunb.process.frames import parse_dump
-from tpunb.process.starting import PACKAGE_ROOT, worker_environment
+from tpunb.process.source import PACKAGE_ROOT
+from tpunb.protocol.hosts import ReadDeviceUsage, ReadStack, WorkerSettings
+from tpunb.transport.blob_store import BlobStore
 from tpunb.transport.link import Link
+from tpunb.transport.messages import Call
 from tpunb.transport.peer import Peer
 
+Result = TypeVar("Result")
 DUMP_SIGNAL = signal.SIGUSR2
-_BOOT = """\
-import sys
-sys.path.insert(0, sys.argv[1])
-import tpunb
-del sys.path[0]
-from tpunb.worker.main import main
-main(sys.argv[2])
-"""
-
-
-def node_environment() -> dict[str, str]:
-    """The environment that this Ray node was started in, before Ray edited it for an actor."""
-    try:
-        environment = psutil.Process(int(os.environ["RAY_RAYLET_PID"])).environ()
-    except (KeyError, psutil.Error):
-        environment = dict(os.environ)
-    if environment.pop("RAY_LD_PRELOAD_ON_WORKERS", None) == "0":
-        environment.pop("LD_PRELOAD", None)  # Ray's allocator, which it meant for the raylet alone
-    return worker_environment(environment)
 
 
 def _oom_kills() -> int:
-    with contextlib.suppress(OSError):
+    """How many processes the kernel has killed for lack of memory."""
+    with contextlib.suppress(OSError):  # only Linux has this file
         if match := re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text()):
             return int(match[1])
     return 0
@@ -79,39 +70,52 @@ def _start_interpreter(python: str, launch: fork_server.Launch) -> subprocess.Po
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class WorkerLaunch:
+    backend: str
+    python: str | None  # None is the agent's own
+    env: dict[str, str]
+    sync_directory: str
+    fork_server: Link | None  # which is asked for the process before an interpreter is started
+
+
 class WorkerProcess:
-    peer: Peer
+    """Create it on the agent's event loop. `on_exit` is told the cause if the worker ends without being killed."""
 
     def __init__(
-        self, capture: Capture, python: str | None, env: dict[str, str], settings: dict, server: Link | None
+        self, launch: WorkerLaunch, capture: Capture, blobs: BlobStore, on_exit: Callable[[str], None]
     ) -> None:
-        """`server` is a link to a fork server, which is asked for the process before an interpreter is started."""
         self._capture = capture
+        self._on_exit: Callable[[str], None] | None = on_exit
         self._dumps = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._oom_kills = _oom_kills()
-        self._socket, theirs = socket.socketpair()
-        settings = settings | {"link": theirs.fileno(), "dumps": self._dumps.fileno()}
-        settings["mark"] = capture.mark.hex()
-        descriptors = {1: capture.stdout, 2: capture.stderr} | {fd: fd for fd in (settings["link"], settings["dumps"])}
-        cwd = env.pop("TPUNB_WORKING_DIRECTORY", None)
-        launch = fork_server.Launch(_BOOT, [PACKAGE_ROOT, json.dumps(settings)], env, cwd, descriptors)
-        with theirs:
-            forked = fork_server.fork(server, launch) if server else None
-            self._process = forked or _start_interpreter(python or sys.executable, launch)
-        self.pid = self._process.pid
-        self.watched = psutil.Process(self.pid)
         self._ended = asyncio.Event()
-        self._on_exit: Callable[[str], None] | None = None
-
-    async def watch(self, on_exit: Callable[[str], None]) -> None:
-        self._on_exit = on_exit
+        ours, theirs = socket.socketpair()
+        with theirs, blobs.open_door() as door:
+            inherited = theirs.fileno(), door.fileno(), self._dumps.fileno()
+            ip, blob_port = blobs.address
+            settings = WorkerSettings(
+                launch.backend, ip, blob_port, launch.sync_directory, capture.mark.hex(), *inherited
+            )
+            args = [PACKAGE_ROOT, json.dumps(dataclasses.asdict(settings))]
+            descriptors = {1: capture.stdout, 2: capture.stderr} | {number: number for number in inherited}
+            env = dict(launch.env)
+            cwd = env.pop("TPUNB_WORKING_DIRECTORY", None)
+            command = fork_server.Launch(WORKER.code, args, env, cwd, descriptors)
+            forked = fork_server.fork(launch.fork_server, command) if launch.fork_server else None
+            self._process = forked or _start_interpreter(launch.python or sys.executable, command)
+        self.pid = self._process.pid
+        self.peer = Peer(ours, handler=None)  # a worker only answers here; all else comes through its pipe
+        self._watched = psutil.Process(self.pid)
         loop = asyncio.get_running_loop()
-        _, self.peer = await loop.create_unix_connection(lambda: Peer(None), sock=self._socket)
+        start_thread("reaper", lambda: loop.call_soon_threadsafe(self._exited, self._process.wait()))
 
-        def wait() -> None:
-            loop.call_soon_threadsafe(self._exited, self._process.wait())
-
-        threading.Thread(target=wait, daemon=True).start()
+    async def call(self, call: Call[Result]) -> Result:
+        try:
+            return await self.peer.call(call)
+        except ConnectionError:
+            await asyncio.sleep(2)  # so that the report of its exit, which has the cause, arrives first
+            raise ConnectError("The worker has ended. Run %tpu_restart.") from None
 
     def _exited(self, status: int) -> None:
         self._kill_group()
@@ -124,7 +128,9 @@ class WorkerProcess:
             self._on_exit(explain_exit(status, _oom_kills() > self._oom_kills))
 
     def _kill_group(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with contextlib.suppress(
+            ProcessLookupError, PermissionError
+        ):  # the group is empty; macOS says so with the latter
             os.killpg(self.pid, signal.SIGKILL)
 
     def notify_preemption(self) -> None:
@@ -137,19 +143,35 @@ class WorkerProcess:
             self._kill_group()
             await self._ended.wait()
 
+    def _is_stopped(self) -> bool:
+        return self._watched.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
     async def stack(self) -> Stack:
+        """Where the worker is, also when it can't say so itself."""
         if self._ended.is_set():
             return Stack(state="its process has ended")
-        with contextlib.suppress(TimeoutError, ConnectionError):
-            return await asyncio.wait_for(self.peer.call("stack"), 1)
+        with contextlib.suppress(TimeoutError, ConnectionError):  # then it is found out from outside, below
+            return await asyncio.wait_for(self.peer.call(ReadStack()), 1)
         try:
-            if self.watched.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            if self._is_stopped():
                 return Stack(state=f"its process ({self.pid}) is stopped, by SIGSTOP or a debugger")
             # Reading frames without the GIL is only safe while they can't change, as now.
             self._dumps.truncate(0)
-            self.watched.send_signal(DUMP_SIGNAL)
+            self._watched.send_signal(DUMP_SIGNAL)
             await asyncio.sleep(0.3)
             self._dumps.seek(0)
             return Stack(parse_dump(self._dumps.read()), state="native code holds the GIL")
         except (psutil.Error, ValueError):
             return Stack(state="its process has ended")
+
+    async def usage(self, ram_total: int) -> HostUsage:
+        usage = HostUsage(ram_total)
+        with contextlib.suppress(psutil.Error, TimeoutError, ConnectionError):  # what can't be read shows as unknown
+            self._watched.cpu_percent()  # which measures from this call to the next
+            await asyncio.sleep(0.1)
+            usage = HostUsage(
+                ram_total, self._watched.memory_info().rss, self._watched.cpu_percent(), self._is_stopped()
+            )
+            if not usage.is_stopped:
+                usage = dataclasses.replace(usage, devices=await asyncio.wait_for(self.peer.call(ReadDeviceUsage()), 1))
+        return usage

@@ -31,15 +31,18 @@ class Export:
     arrays: list[tuple[Hashable, tuple[int, ...], np.dtype]] = field(default_factory=list)
     pieces: list[tuple[Hashable, Index, np.ndarray]] = field(default_factory=list)
 
-    def to_parcel(self) -> Parcel:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Export._from_parcel, (self._to_parcel(),)  # as raw bytes, which suits every dtype and copies nothing
+
+    def _to_parcel(self) -> Parcel:
         structure = self.structure or Parcel(b"", [], {})
         layout = [(key, index, piece.shape, piece.dtype) for key, index, piece in self.pieces]
         raw = [np.ascontiguousarray(piece).reshape(-1).view(np.uint8) for _, _, piece in self.pieces]
-        body = pickle.dumps((structure.body, self.arrays, layout))
+        body = pickle.dumps((bytes(structure.body), self.arrays, layout))
         return Parcel(body, [*raw, *structure.buffers], structure.sources)
 
     @classmethod
-    def from_parcel(cls, parcel: Parcel) -> Export:
+    def _from_parcel(cls, parcel: Parcel) -> Export:
         body, arrays, layout = pickle.loads(parcel.body)
         pieces = [
             (key, index, np.frombuffer(raw, np.uint8).view(dtype).reshape(shape))
@@ -59,7 +62,7 @@ class Assembly:
         self._filled: dict[Hashable, int] = {}
 
     def add(self, rank: int, export: Export) -> None:
-        """Give it the ranks that hold the structure first."""
+        """Takes one rank's share. The ranks that hold the structure must be added first."""
         if export.structure:
             self._owners[rank] = Export(export.structure, export.arrays)
             self._shapes |= {key: shape for key, shape, _ in export.arrays}
@@ -75,6 +78,7 @@ class Assembly:
             self._filled[key] = self._filled.get(key, 0) + piece.size
 
     def value(self, rank: int) -> Any:
+        """The whole value as that rank has it, with NumPy arrays in the place of device arrays."""
         export, arrays = self._owners[rank], []
         for key, shape, dtype in export.arrays:
             if self._filled.get(key, 0) != np.prod(shape):
@@ -89,3 +93,7 @@ class Assembly:
             return unpack(export.structure, self._name)
         finally:
             _arrays.reset(token)
+
+    def values(self) -> list[Any]:
+        """The whole value of each rank that gave a structure, in the order of the ranks."""
+        return [self.value(rank) for rank in sorted(self._owners)]

@@ -9,8 +9,8 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from tpunb.arrays.assembly import Export, assembled
+from tpunb.arrays.reader import ArrayReader, DeviceArray
 from tpunb.arrays.shards import deleted_message, wait_until_ready
-from tpunb.backends.protocol import Backend, DeviceArray
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Device
 from tpunb.model.units import format_bytes
@@ -18,16 +18,16 @@ from tpunb.transport.serialization import children, pack
 
 
 def export(
-    backend: Backend, devices: Mapping[int, Device], rank: int, value: Any, name: str, owner: bool, limit: int
+    reader: ArrayReader, devices: Mapping[int, Device], rank: int, value: Any, name: str, owner: bool, limit: int
 ) -> Export:
-    """An owner sends the value's structure. Every rank sends its shards, each replica once overall."""
+    """This rank's share of `value`. An `owner` gives the structure. All give their shards, one replica of each."""
     found: list[tuple[Any, DeviceArray]] = []
 
     def reduce(part: Any) -> Any:
-        if (array := backend.as_array(part)) is not None:
+        if (array := reader.as_array(part)) is not None:
             found.append((part, array))
             return assembled, (len(found) - 1,)
-        record = backend.as_record(part, devices)
+        record = reader.as_record(part, devices)
         return None if record is None else (copy.copy, (record,))
 
     result = Export()
@@ -68,6 +68,7 @@ def export(
 
 
 def _paths(value: Any, wanted: set[int]) -> dict[int, str]:
+    """The shortest path within `value` to each object whose id is in `wanted`."""
     paths: dict[int, str] = {}
     level, seen = [("", value)], set()
     while level and len(paths) < len(wanted):

@@ -5,23 +5,20 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tpunb.arrays.layout import Index, Layout
+from tpunb.arrays.reader import ArrayReader, DeviceArray
 from tpunb.arrays.values import Positions, intersect
-from tpunb.backends.protocol import DeviceArray
 from tpunb.model.errors import TpunbError
-
-if TYPE_CHECKING:
-    from tpunb.worker.main import Worker
 
 READY_SECONDS = 30.0
 
 
-def array_leaves(worker: Worker, value: Any, expr: str) -> list[tuple[str, Any]]:
-    if leaves := worker.backend.leaves(value):
+def array_leaves(reader: ArrayReader, value: Any, expr: str) -> list[tuple[str, Any]]:
+    if leaves := reader.leaves(value):
         return leaves
     kind = type(value).__name__
     remedy = "Put it on the devices first." if kind in ("ndarray", "Tensor") else "Name an array, or a pytree of them."
@@ -35,19 +32,20 @@ def deleted_message(name: str) -> str:
     )
 
 
-def concrete(worker: Worker, leaf: Any, name: str) -> DeviceArray:
-    if (array := worker.backend.as_array(leaf)) is None:
+def concrete(reader: ArrayReader, leaf: Any, name: str) -> DeviceArray:
+    if (array := reader.as_array(leaf)) is None:
         raise TpunbError(f"{name} is abstract, and has no values. %tpu_sharding can describe it.")
     if array.is_deleted:
         raise TpunbError(deleted_message(name))
     return array
 
 
-def data_layout(worker: Worker, leaf: Any, array: DeviceArray) -> Layout:
+def data_layout(reader: ArrayReader, leaf: Any) -> Layout:
     """The layout of the data that is read, which for PRNG keys has a further dimension."""
-    layout = worker.backend.layout(leaf)
-    if not (extra := len(array.shape) - len(layout.shape)):
+    layout, array = reader.layout(leaf), reader.as_array(leaf)
+    if array is None or len(array.shape) == len(layout.shape):
         return layout
+    extra = len(array.shape) - len(layout.shape)
     return dataclasses.replace(
         layout,
         shape=array.shape,

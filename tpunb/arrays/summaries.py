@@ -81,3 +81,12 @@ class HostMemory:
     capacity: dict[int, int] = field(default_factory=dict)  # empty unless the runtime measures memory
     # For each holder of arrays, its bytes by device. Several names for one buffer count as one holder.
     holders: dict[str, dict[int, int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Block:
+    """What a device holds: its values, or the means of a coarse grid over them."""
+
+    shape: tuple[int, ...]
+    values: Any
+    is_exact: bool

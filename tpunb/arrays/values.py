@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpunb.arrays.layout import Index, Layout, LayoutKind, bounds
-from tpunb.arrays.summaries import Patch, Stats
-from tpunb.planning.records import Block
+from tpunb.arrays.summaries import Block, Patch, Stats
 
 _CHUNK = 2**20
 # The positions wanted along one dimension, in increasing order.

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tpunb.backends.protocol import StagedBatch
+from tpunb.backends.training import StagedBatch
 
 Staged = StagedBatch | Exception | None  # None marks the end of the batches
 

@@ -10,15 +10,16 @@ import sys
 import time
 from argparse import Namespace
 
-from tpunb.client.detect import ask_cluster
-from tpunb.cluster import addresses
+from tpunb.client.session.connector import ask_cluster
 from tpunb.cluster.launch import ssh
 from tpunb.cluster.launch import up as bring_up
-from tpunb.cluster.launch.local import LocalCluster
 from tpunb.cluster.launch.simulate import simulate as start_simulated
+from tpunb.cluster.local.local_cluster import LocalCluster
+from tpunb.cluster.local.running import running_ray
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import parse_type
 from tpunb.model.units import count_of
+from tpunb.protocol.notebook import ListSlices
 from tpunb.views.detection import slices_table
 
 
@@ -37,7 +38,7 @@ def simulate(args: Namespace) -> None:
     say(f"Starting a simulated {', '.join(kind.name for kind in types)}: {hosts}, with CPU devices.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     cluster = start_simulated(types)
-    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:  # Ctrl-C is how it ends
         stack.callback(cluster.stop)
         say(
             f"Ready. In a notebook on this machine, run:\n\n    %tpu_connect {cluster.wait(args.timeout)}\n\n"
@@ -86,7 +87,7 @@ def up(args: Namespace) -> None:
     if args.block or found.method == "slurm" or os.getpid() == 1:
         say("Staying in the foreground. Ctrl-C or SIGTERM stops this host's node.")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:  # Ctrl-C is how it ends
             stack.callback(node.stop)
             _stay(node)
             if log := bring_up.last_log(node):
@@ -111,13 +112,11 @@ def status(args: Namespace) -> None:
         time.sleep(0.2)
     if node.is_running:
         say(f"This host is {node.first_node['role']}{'' if node.address else ', and has not joined its head yet'}.")
-    if not (address := args.address or os.getenv("RAY_ADDRESS") or addresses.running_ray()):
+    if not (address := args.address or os.getenv("RAY_ADDRESS") or running_ray()):
         log = "" if node.is_running else bring_up.last_log(node)
-        raise TpunbError(
-            "No Ray cluster is in sight. Run `tpunb up`, or give an address."
-            + f"\nThe last node here said:\n{log}" * bool(log)
-        )
-    slices = ask_cluster(address, "slices", max(0, deadline - time.monotonic()))
+        last_words = f"\nThe last node here said:\n{log}" if log else ""
+        raise TpunbError(f"No Ray cluster is in sight. Run `tpunb up`, or give an address.{last_words}")
+    slices = ask_cluster(address, ListSlices(max(0, deadline - time.monotonic())))
     say(slices_table(slices).text() if slices else "The cluster has no TPU slice.")
     if args.wait and (not slices or any(found.missing for found in slices)):
         raise TpunbError(f"Not all hosts have joined within {args.wait:g} s. Run `tpunb status` on those that haven't.")

@@ -8,13 +8,14 @@ import sys
 from argparse import Namespace
 
 from tpunb.cli.clusters import say
-from tpunb.client.detect import ask_cluster
-from tpunb.cluster import addresses
+from tpunb.client.session.connector import ask_cluster
 from tpunb.cluster.detect import placement
 from tpunb.cluster.doctor import checks
 from tpunb.cluster.doctor.diagnostics import findings
 from tpunb.cluster.doctor.facts import HostFacts
+from tpunb.cluster.local.running import running_ray
 from tpunb.model.errors import TpunbError
+from tpunb.protocol.notebook import ExamineSlices
 from tpunb.views.view import Table
 
 
@@ -36,15 +37,17 @@ def doctor(args: Namespace) -> None:
     here = dataclasses.replace(checks.facts(), holders=checks.holders())
     say(f"Environment: {placement.place().method or 'none found'}\n")
     well = []
-    if address := None if args.simulate else args.address or os.getenv("RAY_ADDRESS") or addresses.running_ray():
+    if address := None if args.simulate else args.address or os.getenv("RAY_ADDRESS") or running_ray():
         try:
-            if not (slices := ask_cluster(address, "examine")):
+            slices = ask_cluster(address, ExamineSlices())
+            if not slices:
                 say(f"PROBLEM: the cluster at {address} has no TPU slice. Run `tpunb up` on its hosts, or scale it up.")
                 well.append(False)
-            for found, hosts in slices:
+            for examined in slices:
+                found = examined.found
                 if found.missing:
                     say(f"PROBLEM: {found.incompleteness} Run `tpunb status` there.")
-                well += [_report(str(found), hosts, here), not found.missing]
+                well += [_report(str(found), examined.hosts, here), not found.missing]
         except TpunbError as error:
             say(f"PROBLEM: {error}\n")
             well.append(False)

@@ -16,7 +16,7 @@ from tpunb.cluster.detect import machine
 from tpunb.cluster.doctor import checks
 from tpunb.cluster.doctor.diagnostics import is_wanted_libtpu
 from tpunb.model.errors import TpunbError
-from tpunb.planning.compiler_process import libtpu_exists_here
+from tpunb.planning.libtpu import libtpu_exists_here
 
 _TIMEOUT_SECONDS = "15"  # for an index that doesn't answer; the installers would wait for minutes
 

@@ -14,9 +14,10 @@ from typing import Any
 from tpunb.arrays.layout import Layout
 from tpunb.client.connect import current
 from tpunb.client.refs import Held, Ref
-from tpunb.client.session.session import Posted, Session, new_id
+from tpunb.client.session.session import Posted, Session
 from tpunb.model.errors import TpunbError
-from tpunb.protocol.requests import Request
+from tpunb.ops.colocated import CallColocated, InstallColocated, PredictOutputs
+from tpunb.protocol.requests import new_id
 from tpunb.runtime import handles
 from tpunb.transport.serialization import Parcel, children, pack, unpack
 
@@ -24,7 +25,28 @@ _KNOWN_SIGNATURES = 128
 
 
 def colocated(target: Callable[..., Any]) -> Any:
-    """Makes a function run on the hosts that hold its handles, or a class keep one instance on each."""
+    """Makes a function run on the hosts that hold its arguments, or a class keep one instance on each host.
+
+    Use it as a decorator in the notebook. You call the result with handles from `tpu.ref`, and the function gets the
+    arrays that they stand for. It must return device arrays, which come back as handles. After the first call with one
+    kind of arguments, later calls return at once, and their errors surface when a result is used.
+
+    Args:
+        target: The function or the class.
+
+    Returns:
+        A function with a `specialize` method, or a class whose methods are such functions.
+
+    Raises:
+        TpunbError: `target` can't be called.
+
+    Example:
+        @tpunb.colocated
+        def double(x):
+            return 2 * x
+
+        doubled = double(tpu.ref("x"))
+    """
     if not callable(target):
         raise TpunbError(f"@tpunb.colocated goes on a function or a class, not on a {type(target).__name__}.")
     if not inspect.isclass(target):
@@ -33,7 +55,7 @@ def colocated(target: Callable[..., Any]) -> Any:
 
     class Instance:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            resident = _Resident(target.__name__, (target, args, kwargs), is_call=True)
+            resident = _Resident(target.__name__, (target, args, kwargs), is_class=True)
             for name, _ in inspect.getmembers(target, inspect.isroutine):
                 if not name.startswith("__") or name == "__call__":
                     vars(self)[name] = ColocatedFunction(resident, name)
@@ -49,23 +71,27 @@ def colocated(target: Callable[..., Any]) -> Any:
 class _Resident:
     """A function or an instance that goes to each host once, when it is first needed there."""
 
-    def __init__(self, name: str, value: Any, is_call: bool = False) -> None:
-        self.name, self._value, self._is_call = name, value, is_call
+    def __init__(self, name: str, value: Any, is_class: bool = False) -> None:
+        self.name, self._value, self._is_class = name, value, is_class
         self._held: Held | None = None
         self._ranks: set[int] = set()
 
     def key_on(self, session: Session, ranks: tuple[int, ...]) -> str:
+        """The key under which these ranks hold it. It is sent to those that don't yet."""
         if self._held is None or self._held._is_stale:
             self._held, self._ranks = Held(session, new_id(), self.name, None), set()
         if missing := tuple(rank for rank in ranks if rank not in self._ranks):
-            value = session.upload(pack(self._value, self.name), missing)
-            session.request("keep", missing, key=self._held._key, value=value, name=self.name, call=self._is_call)
+            session.run(
+                InstallColocated(self._held._key, pack(self._value, self.name), self.name, self._is_class), missing
+            )
             self._ranks |= set(missing)
         return self._held._key
 
 
 @dataclass(eq=False)
 class ColocatedFunction:
+    """What `tpunb.colocated` makes of a function or of a method."""
+
     _resident: _Resident
     _method: str | None = None
     in_specs: Any = None
@@ -84,10 +110,23 @@ class ColocatedFunction:
     def specialize(
         self, in_specs: Any = None, out_specs_fn: Callable[..., Any] | None = None, devices: Iterable[Any] | None = None
     ) -> ColocatedFunction:
-        """A copy with some of its behaviour fixed. Each of the three can be given only once.
+        """Makes a copy of the function with some of its behaviour fixed. Each argument can be given only once.
 
-        `in_specs` is `(args, kwargs)` with a handle's `.spec`, or anything with a shape and a dtype, for each
-        array. `out_specs_fn` runs on the hosts, with abstract arguments. `devices` are ids or device records.
+        Args:
+            in_specs: The only arguments that it may be called with, as `(args, kwargs)`. Each array is given as a
+                handle's `spec`, or as anything with a shape and a dtype.
+            out_specs_fn: A function that gets abstract arguments on the hosts, and returns abstract results. With it,
+                even the first call returns at once.
+            devices: The devices to run on, as ids or as records from `tpu.info.devices`.
+
+        Returns:
+            The specialised function.
+
+        Raises:
+            TpunbError: An argument has been given before.
+
+        Example:
+            load = load_shards.specialize(devices=tpu.info.devices)
         """
         ids = None if devices is None else tuple(getattr(device, "id", device) for device in devices)
         given = {"in_specs": in_specs, "out_specs_fn": out_specs_fn, "devices": ids}
@@ -113,7 +152,6 @@ class ColocatedFunction:
         found = _specs((args, kwargs))
         self._check_in_specs(found)
         devices, ranks = self._place(session, refs)
-        common: dict[str, Any] = {"name": self._name, "devices": devices}
         function = self._resident.key_on(session, ranks)
         layouts = [layout for ref in refs for _, layout in ref._leaves]
         signature = (function, tuple(found), *((a.type_name, a.spec_name, a.mesh, a.device_ids) for a in layouts))
@@ -123,25 +161,24 @@ class ColocatedFunction:
             if len(self._known) >= _KNOWN_SIGNATURES:
                 self._known.clear()
             if self.out_specs_fn:
-                call = session.upload(pack((self.out_specs_fn, args, kwargs), "out_specs_fn"), ranks)
-                self._learn(signature, session, session.request("predict", ranks, call=call, **common))
-        known = self._known.get(signature)
-        common |= {"function": function, "method": self._method, "expected": known and known[1]}
-        request = Request(new_id(), "colocated", common | {"arguments": session.upload(arguments, ranks)}, ranks)
+                call = pack((self.out_specs_fn, args, kwargs), "out_specs_fn")
+                self._learn(signature, session.run(PredictOutputs(call, self._name, devices), ranks))
+        expected = self._known[signature][1] if signature in self._known else None
+        op = CallColocated(new_id(), function, self._method, arguments, self._name, devices, expected)
         posted: Posted | None = None
-        if known:
-            posted = session.post(request, [ref._source for ref in refs if ref._source])
-            posted.has_handles = bool(known[1])
+        if expected is None:
+            self._learn(signature, {rank: found for rank, found in session.run(op, ranks).items() if found})
         else:
-            self._learn(signature, session, session.values(*session.submit(request)))
+            inputs = [ref._source for ref in refs if ref._source]
+            posted = session.post(op, ranks, self._name, inputs, has_handles=bool(expected))
 
         def handle(path: str, layout: Layout) -> Ref:
-            return Ref(session, request.id + path, f"{self._name}(…){path}", ranks, [("", layout)], posted)
+            return Ref(session, op.key + path, f"{self._name}(…){path}", ranks, [("", layout)], posted)
 
         return _rebuild(self._known[signature][0], handle)
 
-    def _learn(self, signature: Any, session: Session, replies: dict[int, Any]) -> None:
-        structures = {rank: session.download(rank, reply) for rank, reply in replies.items()}
+    def _learn(self, signature: Any, structures: dict[int, Parcel]) -> None:
+        """Remembers what a call with this kind of arguments returns, once all ranks turn out to agree on it."""
         by_rank: dict[int, dict[str, Layout]] = {rank: {} for rank in structures}
         for rank, structure in structures.items():
             _rebuild(structure, by_rank[rank].setdefault)
@@ -196,7 +233,7 @@ def _rebuild(structure: Parcel, make: Callable[[str, Layout], Any]) -> Any:
 
 
 def _specs(value: Any, path: str = "") -> dict[str, Any]:
-    """By path, the layouts of the handles in nested arguments, and any other specs."""
+    """Finds the handles and the specs in nested arguments, and gives their layouts by path."""
     if isinstance(value, Ref):
         return {path + below: layout for below, layout in value._leaves}
     if isinstance(value, Layout) or (hasattr(value, "shape") and not hasattr(value, "__array__")):

@@ -10,40 +10,85 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tpunb.backends import DEBUG_VARIABLES, check_backend
-from tpunb.client import planning
+from tpunb.backends.specs import find_backend
 from tpunb.client.display.progress import Progress
+from tpunb.client.programs import plans
 from tpunb.client.runs import catalog
-from tpunb.client.session.connector import Connector, which_slice
+from tpunb.client.session.connector import Connector, OtherVersionError, which_slice
 from tpunb.client.session.session import Session
 from tpunb.client.slice import Slice
 from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.options import ConnectOptions
 from tpunb.model.units import parse_duration
+from tpunb.process.log import logger
+from tpunb.protocol.notebook import CheckHosts, CheckLease, ReadOptions, SetIdleLimit
 from tpunb.views.programs.plans import ComparisonView, PlanView
 from tpunb.views.status import ConnectionView
 
-_current: tuple[Slice, str | None, ConnectOptions] | None = None
+
+@dataclasses.dataclass(frozen=True)
+class Connection:
+    tpu: Slice
+    address: str  # of its cluster
+    options: ConnectOptions  # that it was started with
+
+
+_latest: Connection | None = None
+_refused: OtherVersionError | None = None  # if that is how the latest attempt to connect ended
+
+
+def current_connection() -> Connection | None:
+    return _latest if _latest and not _latest.tpu.closed else None
+
+
+def take_refused() -> OtherVersionError | None:
+    """The error of the latest attempt to connect, if it met another version of tpunb. It is given only once."""
+    global _refused
+    error, _refused = _refused, None
+    return error
 
 
 def current() -> Slice:
-    """The slice that this process is connected to."""
-    if _current is None or _current[0].closed:
+    """Gives the slice that this process is connected to, as the magics use it.
+
+    Returns:
+        The slice from the latest `%tpu_connect` or `tpunb.connect`.
+
+    Raises:
+        ConnectError: There is no connection.
+
+    Example:
+        tpu = tpunb.current()
+    """
+    if (connection := current_connection()) is None:
         raise ConnectError("Not connected to a slice. Run %tpu_connect, or tpunb.connect(), first.")
-    return _current[0]
-
-
-def current_place() -> tuple[str | None, str] | None:
-    """The address and the slice's name, if there is a connection."""
-    return (_current[1], _current[0].info.name) if _current and not _current[0].closed else None
+    return connection.tpu
 
 
 def plan(
-    type: planning.Types, code: str, mesh: planning.MeshShape = None, variables: Mapping[str, Any] | None = None
+    type: plans.Types, code: str, mesh: plans.MeshShape = None, variables: Mapping[str, Any] | None = None
 ) -> PlanView | ComparisonView:
-    """Compiles the last line of `code`, a call, where `jax.devices()` are a `type`'s. It needs no connection."""
-    session = _current[0]._session if _current and not _current[0].closed else None
-    return planning.plan_cell(type, code, mesh, variables or {}, session)
+    """Compiles a call for a slice that you don't have, to see whether it fits. It needs no connection.
+
+    Args:
+        type: A slice type such as `"v5p-128"`, or several to compare, as a list or separated by commas.
+        code: Python whose last line is the call. While it runs, `jax.devices()` are the devices of that slice.
+        mesh: The sizes of a mesh's axes, such as `"data=-1,model=4"`, where -1 takes the devices that are left. The
+            code gets that mesh as the variable `mesh`.
+        variables: Values that the code may use, by name.
+
+    Returns:
+        The plan; or, for several types, a comparison of their plans.
+
+    Raises:
+        TpunbError: Neither this machine nor a connected host has libtpu, or the compiler refuses the call.
+        RemoteError: The code raised an exception.
+
+    Example:
+        tpunb.plan("v6e-16", "import jax\\njax.numpy.sum(jax.ShapeDtypeStruct((1024, 1024), 'float32'))").fits
+    """
+    connection = current_connection()
+    return plans.plan_cell(type, code, mesh, variables or {}, connection.tpu._session if connection else None)
 
 
 def connect(
@@ -65,13 +110,44 @@ def connect(
     per_chip: bool = False,
     debug: bool = False,
 ) -> Slice:
-    """Reserves a whole slice and starts the framework on it. If that fails, nothing is left running.
+    """Reserves a whole slice, and starts the framework on all of its hosts.
 
-    Asking again for the slice that is already connected returns it, with its variables.
+    If that fails, nothing is left running. Asking again for the slice that is already connected returns it, with its
+    variables.
+
+    Args:
+        address: The Ray cluster, as `HOST:6379`, or as `ray://HOST:10001` from outside its network. Without one, tpunb
+            tries `RAY_ADDRESS`, a Ray cluster on this machine, this machine's own chips, and last a simulation.
+        simulate: A slice type to simulate with CPU devices on this machine, such as `"v6e-16"`.
+        accelerator: Take only a slice of this type or generation, such as `"v5p-32"` or `"v5p"`.
+        topology: Take only a slice of this shape, such as `"4x4"`.
+        slice: Take only the slice of this name, or the slices of these names, separated by commas.
+        backend: The framework to start: `"jax"` or `"torch_xla"`. With None a new connection starts JAX, and one that
+            exists keeps its own.
+        name: Makes the connection outlive this process. Connecting with the same name comes back to it.
+        idle: How long a named connection may go unused before it is released, in seconds or as text such as `"30m"`.
+            With None it is one hour.
+        takeover: Whether to take a named connection from another notebook that holds it.
+        env: Environment variables for the workers, as a dict or as a list of `"NAME=VALUE"`.
+        python: The interpreter that the workers run. With None it is the one that runs Ray there.
+        timeout: How long each stage of connecting may go without progress, in seconds or as text such as `"10m"`.
+        pip: Packages to install for the workers, in an environment of their own.
+        num_slices: How many slices of one type to join. With None it is one, or as many as `slice` names.
+        per_chip: With torch_xla, whether to start one process per chip in place of SPMD.
+        debug: Whether the framework should say why it compiles.
+
+    Returns:
+        The connected slice, which `tpunb.current()` also gives from now on.
+
+    Raises:
+        ConnectError: No slice could be found, reserved or started, or this process is connected to a different one.
+
+    Example:
+        with tpunb.connect(simulate="v6e-16") as tpu:
+            tpu.run("import jax; print(jax.process_index())")
     """
-    global _current
-    chose_backend, backend = backend is not None, backend or ConnectOptions.backend
-    check_backend(backend, per_chip)
+    global _latest, _refused
+    spec = find_backend(backend or ConnectOptions.backend, per_chip)
     packages = (pip,) if isinstance(pip, str) else tuple(pip)
     if odd := [package for package in packages if not package or package.startswith("-")]:
         raise ConnectError(f"--pip takes a package, not {odd[0]!r}. Give pip's options as --env PIP_NAME=VALUE.")
@@ -87,47 +163,53 @@ def connect(
         raise ConnectError(f"{name!r} can't name a connection. Use up to 64 letters, digits, dots and dashes.")
     if idle is not None and name is None:
         raise ConnectError("--idle is for a connection that outlives its kernel. Add --name NAME.")
-    wanted = dataclasses.replace(
+    options = dataclasses.replace(
         which_slice(accelerator if simulate is None else simulate, topology, simulate is not None),
         slice=slice,
-        backend=backend,
-        chose_backend=chose_backend,
+        backend=spec.name,
+        chose_backend=backend is not None,
         name=name,
         idle=parse_duration(ConnectOptions.idle if idle is None else idle),
-        env=({DEBUG_VARIABLES[backend]: "1"} if debug else {}) | _parse_env(env or {}),
+        env=({spec.debug_variable: "1"} if debug else {}) | _parse_env(env or {}),
         python=python,
         pip=packages,
         num_slices=num_slices,
         per_chip=per_chip,
         timeout=None if timeout is None else parse_duration(timeout),
     )
-    if _current and not _current[0].closed and (kept := _keep(*_current, address, wanted, simulate is not None)):
-        if idle is not None:
-            kept._session.remote.call("set_idle", wanted.idle)
-        return kept
+    _refused, present = None, current_connection()
+    try:
+        if not (present and _keep(present, address, options, simulate is not None)):
+            present = _latest = _connect(address, options, simulate is not None, takeover)
+    except TpunbError as error:
+        logger.warning("Can't connect: %s", error)
+        _refused = error if isinstance(error, OtherVersionError) else None
+        raise
+    if idle is not None:
+        present.tpu._session.remote.call(SetIdleLimit(options.idle))
+    return present.tpu
+
+
+def _connect(address: str | None, options: ConnectOptions, simulate: bool, takeover: bool) -> Connection:
     progress = Progress("Connecting")
     with contextlib.ExitStack() as undo:
-        session, address, is_new = Connector(wanted, takeover, progress, undo).attach(
-            address, wanted.type if simulate is not None else None
-        )
-        had = None if is_new else session.remote.call("wanted")
-        if is_new := had is None:
+        attached = Connector(options, takeover, progress, undo).attach(address, options.type if simulate else None)
+        session = attached.session
+        earlier = None if attached.is_new else session.remote.call(ReadOptions())
+        if earlier is None:
             undo.callback(session.close, release=True)
-            session.start(wanted, progress)
+            session.start(options, progress)
+            if session.cluster and options.name:
+                session.cluster.hand_to(session.controller_pid)
         else:
             session.resume(progress)
-            _check_same_slice(session, had, wanted)
-            if idle is not None:
-                session.remote.call("set_idle", wanted.idle)
+            _check_same_slice(session, earlier, options)
             catalog.adopt(session)
-        if session.cluster and name and is_new:
-            session.cluster.hand_to(session.controller_pid)
         undo.pop_all()
-    tpu = Slice(session)
-    _current = tpu, address, had or wanted
-    how = "Connected" if is_new else "Reattached"
-    progress.finish(ConnectionView(session.info, f"{how} in {time.monotonic() - progress.started:.1f} s"))
-    return tpu
+    event = f"{'Reattached' if earlier else 'Connected'} in {time.monotonic() - progress.started:.1f} s"
+    logger.info("%s to %s (%s) at %s.", event, session.info.name, session.info.title, attached.address)
+    progress.finish(ConnectionView(session.info, event))
+    return Connection(Slice(session), attached.address, earlier or options)
 
 
 def _parse_env(env: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
@@ -138,48 +220,48 @@ def _parse_env(env: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
     return dict(setting.split("=", 1) for setting in settings)
 
 
-def _fits(session: Session, had: ConnectOptions, wanted: ConnectOptions) -> bool:
+def _fits(session: Session, had: ConnectOptions, options: ConnectOptions) -> bool:
+    """Whether a slice that was started with the options `had` is one that `options` allow."""
     info = session.info
     return (
-        wanted.generation in (None, info.type.generation.name)
-        and (wanted.type is None or wanted.type.name == info.type.name)
-        and wanted.topology in (None, info.type.topology_name)
-        and wanted.slice in (None, info.name)
-        and wanted.env in ({}, had.env)
-        and wanted.python in (None, had.python)
-        and wanted.pip in ((), had.pip)
-        and wanted.num_slices in (1, had.num_slices)
-        and (not wanted.chose_backend or (wanted.backend, wanted.per_chip) == (had.backend, had.per_chip))
+        options.generation in (None, info.type.generation.name)
+        and (options.type is None or options.type.name == info.type.name)
+        and options.topology in (None, info.type.topology_name)
+        and options.slice in (None, info.name)
+        and options.env in ({}, had.env)
+        and options.python in (None, had.python)
+        and options.pip in ((), had.pip)
+        and options.num_slices in (1, had.num_slices)
+        and (not options.chose_backend or (options.backend, options.per_chip) == (had.backend, had.per_chip))
     )
 
 
-def _check_same_slice(session: Session, had: ConnectOptions, wanted: ConnectOptions) -> None:
-    if not _fits(session, had, wanted):
+def _check_same_slice(session: Session, had: ConnectOptions, options: ConnectOptions) -> None:
+    if not _fits(session, had, options):
         raise ConnectError(
-            f"The connection {wanted.name!r} already holds {session.info.name} ({session.info.title}), with "
+            f"The connection {options.name!r} already holds {session.info.name} ({session.info.title}), with "
             "other settings. Connect with --name alone and release it, or choose another name."
         )
 
 
-def _keep(
-    tpu: Slice, at: str | None, had: ConnectOptions, address: str | None, wanted: ConnectOptions, sim: bool
-) -> Slice | None:
-    """The present connection if it is what is wanted, and None if it is dead."""
-    session = tpu._session
+def _keep(present: Connection, address: str | None, options: ConnectOptions, simulate: bool) -> bool:
+    """Returns True if the present connection is what is asked for, and False if it is dead. Otherwise it raises."""
+    session = present.tpu._session
     try:
-        session.check_lease()
+        session.remote.call(CheckLease())
     except TpunbError:
-        tpu.disconnect()
-        return None
-    same_place = address in (None, at) and wanted.name in (None, had.name) and (not sim or session.info.simulated)
-    # A simulation that was started here never stands in for a slice that has been named.
-    named = wanted.generation or wanted.slice or (os.getenv("RAY_ADDRESS") and not wanted.name)
-    stands_in = named and not sim and session.info.simulated and session.cluster
-    if stands_in or not (same_place and _fits(session, had, wanted)):
+        present.tpu.disconnect()
+        return False
+    is_same_cluster = address in (None, present.address) and (session.info.simulated or not simulate)
+    is_same_name = options.name in (None, present.options.name)
+    # A simulation that was started here never stands in for a slice that has been asked for.
+    asks_for_slice = options.generation or options.slice or (os.getenv("RAY_ADDRESS") and not options.name)
+    would_stand_in = asks_for_slice and not simulate and session.info.simulated and session.cluster
+    if would_stand_in or not (is_same_cluster and is_same_name and _fits(session, present.options, options)):
         raise ConnectError(
             f"Already connected to {session.info.name} ({session.info.title}), with other settings. To change "
             "them, run %tpu_disconnect first; the variables on the hosts go with the connection."
         )
-    session.remote.call("check_hosts")
+    session.remote.call(CheckHosts())
     Progress("").finish(ConnectionView(session.info, "Still connected, with all variables"))
-    return tpu
+    return True

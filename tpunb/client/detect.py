@@ -2,35 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import sys
-from typing import Any
 
 from tpunb.cluster.detect.environments import RayCluster
 from tpunb.cluster.detect.placement import place
+from tpunb.cluster.slices import FoundSlice
 from tpunb.model.errors import TpunbError
-from tpunb.model.options import ConnectOptions
 from tpunb.views.detection import DetectionView
-
-
-def ask_cluster(address: str | None, method: str, *args: Any) -> Any:
-    """Through the present connection if `address` is None, and otherwise through a controller made for the question."""
-    # Imported late, as detecting on a laptop should take no time.
-    from tpunb.client.display.progress import Progress
-    from tpunb.client.session.connector import Connector
-
-    if address is None:
-        return _connections().current()._session.remote.call(method, *args, patience=120, at_once=False)
-    with contextlib.ExitStack() as undo:
-        undo.callback((progress := Progress("Looking at the cluster")).clear)
-        session, _, _ = Connector(ConnectOptions(), False, progress, undo).attach(address, None)
-        progress.stage("Asking the cluster")
-        return session.remote.call(method, *args, patience=120, at_once=False)
-
-
-def _connections() -> Any:
-    return importlib.import_module("tpunb.client.connect")
 
 
 def detect(
@@ -41,14 +19,39 @@ def detect(
     process_id: int | None = None,
     local_process_id: int | None = None,
 ) -> DetectionView:
-    """Says which environment this is, why it is none of the others, and which slices are in sight."""
+    """Says which kind of cluster this machine is in, why it is none of the others, and which slices are in sight.
+
+    Args:
+        method: The one environment to try, such as `"slurm"`. With None, each is tried in turn.
+        coordinator_address: The address of process 0's host, in place of what is detected.
+        process_count: The number of processes, in place of what is detected.
+        process_id: This process's number, in place of what is detected.
+        local_process_id: This process's number on its own host, in place of what is detected.
+
+    Returns:
+        A view with those five values as attributes, and with `rejected` and `slices`.
+
+    Raises:
+        TpunbError: There is no environment called `method`.
+
+    Example:
+        tpunb.detect().slices
+    """
     found = place(method, coordinator_address, process_count, process_id, local_process_id)
-    slices, trouble = [], None
+    may_be_connected = "tpunb.client.connect" in sys.modules
     try:
-        if "tpunb.client.connect" in sys.modules and _connections().current_place():
-            slices = ask_cluster(None, "slices")
-        elif found.method == "ray":
-            slices = ask_cluster(RayCluster.get_coordinator_address(), "slices")
+        slices = _visible_slices(found.method) if may_be_connected or found.method == "ray" else []
     except TpunbError as error:
-        trouble = str(error)
-    return DetectionView(found, slices, trouble)
+        return DetectionView(found, [], str(error))
+    return DetectionView(found, slices, None)
+
+
+def _visible_slices(method: str | None) -> list[FoundSlice]:
+    # Imported late, as detecting on a laptop should take no time.
+    from tpunb.client.connect import current_connection
+    from tpunb.client.session.connector import ask_cluster
+    from tpunb.protocol.notebook import ListSlices
+
+    if connection := current_connection():
+        return connection.tpu._session.remote.call(ListSlices())
+    return ask_cluster(RayCluster.get_coordinator_address(), ListSlices()) if method == "ray" else []

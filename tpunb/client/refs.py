@@ -9,60 +9,72 @@ from typing import Any
 import numpy as np
 
 from tpunb.arrays import trees
-from tpunb.arrays.assembly import Export
 from tpunb.arrays.layout import Layout, LayoutKind
 from tpunb.arrays.values import plan_selection
-from tpunb.client.session import transfer
-from tpunb.client.session.session import Posted, Session, new_id
+from tpunb.client.session.session import Posted, Ranks, Session
+from tpunb.client.values import MAX_BYTES, assemble
 from tpunb.model.errors import TpunbError
 from tpunb.model.units import count_of, format_bytes, parse_bytes
+from tpunb.ops.handles import FetchHeld, HoldChild, HoldValue, SelectHeld
+from tpunb.protocol.requests import new_id
 from tpunb.runtime.handles import lookup
+from tpunb.transport.serialization import pack
 
 
 class Held:
-    """A value on some hosts, which they free when this is dropped."""
+    """A value on some hosts, which they free when this object is dropped."""
 
-    def __init__(self, session: Session, key: str, name: str, ranks: transfer.Ranks) -> None:
+    def __init__(self, session: Session, key: str, name: str, ranks: Ranks) -> None:
         self._session, self._key, self._name, self._ranks = session, key, name, ranks
-        self._generation = session.generation
-        weakref.finalize(self, session.drop, key)
+        self._start_id = session.info.start_id
+        weakref.finalize(self, session.dropped.add, key)
 
     @property
     def _is_stale(self) -> bool:
-        return self._session.closed or self._generation != self._session.generation
+        return self._session.closed or self._start_id != self._session.info.start_id
 
     def _check(self) -> None:
         if self._is_stale:
             raise TpunbError(f"The handle to `{self._name}` is from before a restart or a disconnect. Make a new one.")
 
 
-def fetch(value: Held, max_bytes: str | int = transfer.MAX_BYTES) -> Any:
-    owner, name = (value._ranks or (0,))[0], f"`{value._name}`"
-    args = {"key": value._key, "name": name, "owner": owner, "limit": parse_bytes(max_bytes)}
-    return transfer.assemble(
-        value._session, value._session.request("fetch", value._ranks, True, **args), [owner], name
-    )[0]
+def fetch(value: Held, max_bytes: str | int = MAX_BYTES) -> Any:
+    """A held value as its first rank has it, with NumPy arrays."""
+    owner, name = value._ranks[0] if value._ranks else 0, f"`{value._name}`"
+    op = FetchHeld(value._key, name, owner, parse_bytes(max_bytes))
+    return assemble(value._session, op, name, value._ranks, owner=owner).value(owner)
+
+
+def hold(session: Session, op: HoldValue | HoldChild, name: str, ranks: Ranks) -> Ref:
+    """Runs an operation that holds a value, and returns the handle to it."""
+    ref = Ref(session, op.key, name, ranks, [])  # first, so that a failure on one host frees the value on the others
+    ref._leaves = trees.combine(session.run(op, ranks), f"`{name}`")
+    return ref
 
 
 class Ref(Held):
-    """An array on the hosts, sliced as a NumPy array is; or a pytree, whose keys and attributes are handles.
+    """A handle to an array or a pytree that stays on the hosts. You get one from `tpu.ref`.
 
-    Pushed to the hosts, or passed to `call` or a colocated function, it arrives as its value.
+    Slicing the handle of an array fetches that part as a NumPy array, and `np.asarray(handle)` fetches all of it. The
+    keys and the attributes of a pytree's handle are handles too. A handle that is pushed to the hosts, or passed to
+    `tpu.call` or to a colocated function, arrives as its value. Dropping the handle frees the value.
+
+    Example:
+        params = tpu.ref("state.params")
+        params["embedding"][:4, :8]
     """
 
     def __init__(
-        self, session: Session, key: str, name: str, ranks: transfer.Ranks, leaves: trees.Leaves,
+        self,
+        session: Session,
+        key: str,
+        name: str,
+        ranks: Ranks,
+        leaves: trees.Leaves,
         source: Posted | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(session, key, name, ranks)
         self._leaves, self._source = leaves, source
-
-    @classmethod
-    def request(cls, session: Session, key: str, title: str, op: str, ranks: transfer.Ranks, **args: Any) -> Ref:
-        ref = cls(session, key, title, ranks, [])  # first, so that a failure on one host frees it on the others
-        replies = transfer.receive_all(session, session.request(op, ranks, key=key, **args))
-        ref._leaves = trees.combine(replies, f"`{title}`")
-        return ref
 
     @property
     def _is_array(self) -> bool:
@@ -73,23 +85,27 @@ class Ref(Held):
 
     @property
     def spec(self) -> Any:
-        """Its shape, type and sharding. Of a pytree, this and the next two are dicts by path."""
+        """The array's shape, dtype and sharding as one record. For a pytree it is a dict of those, by path."""
         return self._of_each(lambda layout: layout)
 
     @property
     def shape(self) -> Any:
+        """The array's shape. For a pytree it is a dict of those, by path."""
         return self._of_each(lambda layout: layout.shape)
 
     @property
     def dtype(self) -> Any:
+        """The array's NumPy dtype. For a pytree it is a dict of those, by path."""
         return self._of_each(_numpy_dtype)
 
     @property
     def ndim(self) -> Any:
+        """The array's number of dimensions. For a pytree it is a dict of those, by path."""
         return self._of_each(lambda layout: len(layout.shape))
 
     @property
     def nbytes(self) -> int:
+        """The size of the whole value in bytes, without its replicas."""
         return sum(layout.nbytes for _, layout in self._leaves)
 
     def __repr__(self) -> str:
@@ -102,7 +118,18 @@ class Ref(Held):
         return lookup, (self._key,)
 
     def wait(self) -> Ref:
-        """Waits for the call that makes it, and raises that call's error."""
+        """Waits for the colocated call that makes the value.
+
+        Returns:
+            The handle itself.
+
+        Raises:
+            RemoteError: That call raised an exception.
+            TpunbError: The handle is from before a restart or a disconnect.
+
+        Example:
+            scaled = scale(tpu.ref("x")).wait()
+        """
         self._check()
         if self._source:
             self._session.settle(self._source)
@@ -110,8 +137,21 @@ class Ref(Held):
                 raise self._source.error
         return self
 
-    def get(self, max_bytes: str | int = transfer.MAX_BYTES) -> Any:
-        """The whole value, with NumPy arrays."""
+    def get(self, max_bytes: str | int = MAX_BYTES) -> Any:
+        """Fetches the whole value.
+
+        Args:
+            max_bytes: The size above which it refuses, in bytes or as text such as `"8GiB"`.
+
+        Returns:
+            The value, with NumPy arrays in the place of device arrays.
+
+        Raises:
+            TpunbError: The value is too large, or the handle is from before a restart or a disconnect.
+
+        Example:
+            weights = tpu.ref("state.params").get()
+        """
         self.wait()
         return fetch(self, max_bytes)
 
@@ -139,10 +179,8 @@ class Ref(Held):
 
     def _child(self, step: Any, is_attribute: bool, name: str) -> Ref:
         self.wait()
-        return Ref.request(
-            self._session, new_id(), name, "child", self._ranks,
-            parent=self._key, step=step, is_attribute=is_attribute, name=name,
-        )  # fmt: skip
+        op = HoldChild(new_id(), self._key, pack(step, f"the key of {name}"), is_attribute, name)
+        return hold(self._session, op, name, self._ranks)
 
     def __getitem__(self, key: Any) -> Any:
         if not self._is_array:
@@ -150,16 +188,15 @@ class Ref(Held):
         self.wait()
         wanted, finish = plan_selection(key, self.shape)
         shape = tuple(map(len, wanted))
-        if (size := math.prod(shape) * self.dtype.itemsize) > parse_bytes(transfer.MAX_BYTES):
+        if (size := math.prod(shape) * self.dtype.itemsize) > parse_bytes(MAX_BYTES):
             raise TpunbError(
-                f"That part of `{self._name}` is {format_bytes(size)}, over the limit of {transfer.MAX_BYTES}. "
+                f"That part of `{self._name}` is {format_bytes(size)}, over the limit of {MAX_BYTES}. "
                 "Take less at a time, or all of it with .get(max_bytes=...)."
             )
         result = np.empty(shape, self.dtype)
         ranks = (self._ranks or (0,))[:1] if self.spec.kind == LayoutKind.PER_HOST else self._ranks
-        shares = self._session.request("select", ranks, key=self._key, name=f"`{self._name}`", wanted=wanted)
-        for rank, share in shares.items():
-            for _, index, piece in Export.from_parcel(self._session.download(rank, share)).pieces:
+        for _, share in self._session.stream(SelectHeld(self._key, f"`{self._name}`", wanted), ranks):
+            for _, index, piece in share.pieces:
                 result[index] = piece
         return result[finish]
 

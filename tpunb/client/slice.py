@@ -5,45 +5,77 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, overload
 
-from tpunb.client.collectives import Communicating
+from tpunb.client import inspection, refs
 from tpunb.client.display import frontend
 from tpunb.client.display.progress import Progress
-from tpunb.client.inspection import Seeing
+from tpunb.client.logs import read_internal, read_output
+from tpunb.client.programs import collectives, plans
+from tpunb.client.refs import Ref
 from tpunb.client.runs import starting
 from tpunb.client.runs.run import Run
-from tpunb.client.session import transfer
-from tpunb.client.session.logs import read_logs
-from tpunb.client.session.session import Hosts, Session
+from tpunb.client.session.session import Session
 from tpunb.client.sync import watcher
+from tpunb.client.values import (
+    MAX_BYTES,
+    call_function,
+    check_expression,
+    check_name,
+    evaluate,
+    pull_value,
+    push_values,
+)
 from tpunb.model.errors import TpunbError
-from tpunb.model.hosts import SliceInfo
+from tpunb.model.hosts import Hosts, SliceInfo
+from tpunb.ops.cells import Complete, Completions, Debug, RunCell
+from tpunb.ops.handles import HoldValue
+from tpunb.ops.inspection import DescribeMesh
+from tpunb.ops.memory import MeasureMemory
+from tpunb.ops.per_shard import RunPerShard
+from tpunb.ops.programs.calls import ListCollectives
+from tpunb.protocol import notebook
+from tpunb.protocol.requests import new_id
 from tpunb.protocol.setup_cells import SetupCell
-from tpunb.views.logs import LogsView
+from tpunb.views.arrays.inspection import InspectionView, TreeInspectionView
+from tpunb.views.arrays.memory import MemoryView
+from tpunb.views.arrays.mesh import MeshView
+from tpunb.views.arrays.sharding import ShardingView, TreeShardingView
+from tpunb.views.logs import InternalLogsView, LogsView
+from tpunb.views.programs.bench import BenchView
+from tpunb.views.programs.collective import CollectiveView
+from tpunb.views.programs.comms import CommsView
+from tpunb.views.programs.plans import ComparisonView, PlanView
 from tpunb.views.stacks import StacksView
 from tpunb.views.status import ConnectionView, StatusView
 
 
-class Slice(Seeing, Communicating):
-    """A connected slice, from `tpunb.connect()`. Leaving a `with` block disconnects it.
+class Slice:
+    """A connected slice. You get one from `tpunb.connect` or `tpunb.current`. Leaving a `with` block disconnects it.
 
-    `hosts` is a selection such as "0,2-3", a number or a list of numbers; None is all. `ranks` selects processes
-    in the same way, and differs only under `per_chip`.
+    A method that takes an expression evaluates it once on every host, among the variables of `%%tpu` cells. Any method
+    that reaches the hosts can raise `HostLostError` if one of them is gone, and `ConnectError` if the connection is.
+
+    Example:
+        with tpunb.connect() as tpu:
+            tpu.run("import jax.numpy as jnp; x = jnp.arange(4)")
+            x = tpu.pull("x")
     """
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        # The front end's id for the latest run of a notebook cell that made setup cells, and how many it made before.
         self._last_setup: tuple[str | None, int] = None, 0
 
     @property
     def info(self) -> SliceInfo:
-        """Its `.name`, `.type`, `.hosts` and `.devices`, and whether it is `.simulated`."""
+        """The description of the slice: its name, its type, its hosts and its devices."""
         return self._session.info
 
     @property
     def closed(self) -> bool:
+        """Whether this object has been disconnected."""
         return self._session.closed
 
     def __enter__(self) -> Slice:
@@ -55,19 +87,37 @@ class Slice(Seeing, Communicating):
     def __repr__(self) -> str:
         return f"<tpunb.Slice {self.info.name}: {self.info.title}{', closed' if self.closed else ''}>"
 
+    # Running code and moving values.
+
     def run(
         self, code: str, hosts: Hosts = None, *, ranks: Hosts = None, setup: bool = False, guard: bool = True
     ) -> None:
-        """Runs a cell on the hosts and shows its output. A `setup` cell is replayed by `restart`."""
+        """Runs a cell on the hosts, and shows its output. Its variables stay there.
+
+        Args:
+            code: The cell. It may use IPython's syntax, such as `!ls` and `%time`.
+            hosts: The hosts to run it on: a number, a list of numbers, or text such as `"0,2-3"`. None means all.
+            ranks: The processes to run it on, in the same form. They differ from the hosts only under `per_chip`.
+            setup: Whether to remember the cell, so that `restart(replay=True)` and a run's retry run it again.
+            guard: Whether the hosts must agree before they launch a program.
+
+        Raises:
+            RemoteError: The code raised an exception on some host.
+            DivergenceError: The hosts were about to launch different programs, so none of them did.
+
+        Example:
+            tpu.run("print(jax.local_devices())", hosts="0-1")
+        """
         if not isinstance(code, str):
             raise TpunbError(f"run takes code as text, not a {type(code).__name__}. For a function, use call.")
         chosen = self._session.ranks(hosts, ranks)
-        self._show_arrays(self._session.request("cell", chosen, guard, code=code))
+        inspection.show_previews(self._session, self._session.run(RunCell(code), chosen, guard))
         if setup:
             cell_id, run_id = frontend.cell_run()
-            part = self._last_setup[1] + 1 if cell_id and run_id == self._last_setup[0] else 0
+            last_run_id, last_part = self._last_setup
+            part = last_part + 1 if cell_id and run_id == last_run_id else 0
             self._last_setup = run_id, part
-            self._session.remote.call("remember", SetupCell(code, cell_id, chosen, guard, part))
+            self._session.remote.call(notebook.RememberSetupCell(SetupCell(code, cell_id, chosen, guard, part)))
 
     def eval(
         self,
@@ -76,31 +126,284 @@ class Slice(Seeing, Communicating):
         *,
         ranks: Hosts = None,
         guard: bool = True,
-        max_bytes: str | int = transfer.MAX_BYTES,
+        max_bytes: str | int = MAX_BYTES,
     ) -> list[Any]:
-        """Each rank's value of an expression, with device arrays as NumPy arrays."""
-        return transfer.evaluate(self._session, expr, self._session.ranks(hosts, ranks), guard, max_bytes)
+        """Evaluates an expression on the hosts, and fetches the value from each of them.
+
+        Args:
+            expr: The expression.
+            hosts: The hosts to evaluate it on, as for `run`.
+            ranks: The processes to evaluate it on, as for `run`.
+            guard: Whether the hosts must agree before they launch a program.
+            max_bytes: The size above which a value is refused, in bytes or as text such as `"8GiB"`.
+
+        Returns:
+            Each rank's value, in the order of the ranks, with NumPy arrays in the place of device arrays.
+
+        Raises:
+            RemoteError: The expression raised an exception, or its value is too large or can't be sent.
+
+        Example:
+            tpu.eval("jax.process_index()")  # [0, 1, 2, 3]
+        """
+        return evaluate(self._session, expr, self._session.ranks(hosts, ranks), guard, max_bytes)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Each rank's result of `function(*args, **kwargs)`."""
-        return transfer.call(self._session, function, args, kwargs)
+        """Calls a function of the notebook on every host.
+
+        Args:
+            function: The function. It can use the hosts' variables too.
+            *args: Its arguments. A handle arrives as the value that it stands for.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            Each rank's result, in the order of the ranks, with NumPy arrays in the place of device arrays.
+
+        Raises:
+            RemoteError: The function raised an exception.
+            TpunbError: The function or an argument can't be sent.
+
+        Example:
+            tpu.call(os.listdir, "/data")
+        """
+        return call_function(self._session, function, args, kwargs)
 
     def push(self, values: Mapping[str, Any], hosts: Hosts = None, *, ranks: Hosts = None) -> None:
-        """Copies values to the hosts, as variables."""
-        transfer.push(self._session, values, self._session.ranks(hosts, ranks))
+        """Copies values to the hosts, where they become variables.
+
+        Args:
+            values: The values, by the names that they get.
+            hosts: The hosts to copy them to, as for `run`.
+            ranks: The processes to copy them to, as for `run`.
+
+        Raises:
+            TpunbError: A name is not a variable's, or a value can't be sent.
+
+        Example:
+            tpu.push({"learning_rate": 3e-4})
+        """
+        push_values(self._session, values, self._session.ranks(hosts, ranks))
 
     def pull(
-        self, expr: str, host: int | None = None, *, rank: int | None = None, max_bytes: str | int = transfer.MAX_BYTES
+        self, expr: str, host: int | None = None, *, rank: int | None = None, max_bytes: str | int = MAX_BYTES
     ) -> Any:
-        """An expression's value on host 0, or another. Arrays that span hosts come back whole, as NumPy arrays."""
-        return transfer.pull(self._session, expr, self._rank_of(host, rank), max_bytes)
+        """Fetches the value of an expression from one host. Arrays that span hosts come back whole.
+
+        Args:
+            expr: The expression.
+            host: The host whose value to take. None means host 0.
+            rank: The process whose value to take, under `per_chip`.
+            max_bytes: The size above which the value is refused, in bytes or as text such as `"8GiB"`.
+
+        Returns:
+            The value, with NumPy arrays in the place of device arrays.
+
+        Raises:
+            RemoteError: The expression raised an exception, or its value is too large or can't be sent.
+
+        Example:
+            weights = tpu.pull("state.params")
+        """
+        return pull_value(self._session, expr, self._rank_of(host, rank), max_bytes)
 
     def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int = watcher.MAX_BYTES, off: bool = False) -> None:
-        """Ships the modules in `paths`, or in this directory, and then their changes before each request."""
+        """Ships local modules to the hosts. From then on, edits are sent and reloaded before any code runs there.
+
+        Args:
+            *paths: The directories or files. With none, it is the current directory.
+            max_bytes: The total size above which it refuses, in bytes or as text such as `"50MiB"`.
+            off: Whether to stop sending edits instead. The hosts keep what they have.
+
+        Raises:
+            TpunbError: A path doesn't exist, or the files are too large.
+
+        Example:
+            tpu.sync("src")
+        """
         if off:
-            self._session.before_request = None
+            self._session.sync_code = None
         else:
             watcher.start(self._session, paths or (".",), max_bytes)
+
+    def ref(self, expr: str) -> Ref:
+        """Makes a handle to an array or a pytree, which stays on the hosts.
+
+        Args:
+            expr: An expression whose value holds device arrays.
+
+        Returns:
+            The handle.
+
+        Raises:
+            RemoteError: The expression raised an exception, or its value holds no device array.
+
+        Example:
+            tpu.ref("w")[:4, :4]
+        """
+        return refs.hold(self._session, HoldValue(new_id(), check_expression(expr)), expr, None)
+
+    def per_shard(self, code: str, inputs: Iterable[str], outputs: Iterable[str] = ()) -> None:
+        """Runs code on the hosts once for each shard of some arrays, with the shards as NumPy arrays.
+
+        Args:
+            code: The code.
+            inputs: The names of the arrays. Within the code, each name means one device's shard.
+            outputs: The names that the code assigns and that are to become global arrays, sharded as the first input
+                is.
+
+        Raises:
+            RemoteError: The code raised an exception, or the shards of an output differ in shape or type.
+
+        Example:
+            tpu.per_shard("y = np.sort(x, axis=1)", inputs=["x"], outputs=["y"])
+        """
+        inputs = [inputs] if isinstance(inputs, str) else list(inputs)
+        outputs = [outputs] if isinstance(outputs, str) else list(outputs)
+        if not inputs:
+            raise TpunbError("No inputs were named. Name at least one array, whose shards the code runs on.")
+        for name in (*inputs, *outputs):
+            check_name(name)
+        self._session.run(RunPerShard(code, inputs, outputs))
+
+    # Looking at arrays and programs.
+
+    def mesh(self, expr: str | None = None) -> MeshView:
+        """Draws the slice's chips, hosts and links, and how the axes of a mesh lie on them.
+
+        Args:
+            expr: An expression for a mesh, a sharding or an array. With None, only the slice is drawn.
+
+        Returns:
+            The view.
+
+        Raises:
+            RemoteError: The expression raised an exception, or its value has no mesh.
+
+        Example:
+            tpu.mesh("mesh")
+        """
+        return MeshView(self.info, self._session.run(DescribeMesh(check_expression(expr)))[0] if expr else None)
+
+    def sharding(self, expr: str) -> ShardingView | TreeShardingView:
+        """Shows which device holds which part of an array, or of each array in a pytree. It reads no data.
+
+        Args:
+            expr: An expression for an array or a pytree. The arrays may be abstract.
+
+        Returns:
+            The view of one array, or that of a pytree.
+
+        Raises:
+            RemoteError: The expression raised an exception, or its value holds no device array.
+
+        Example:
+            tpu.sharding("state.params")
+        """
+        return inspection.sharding(self._session, expr)
+
+    def inspect(self, expr: str) -> InspectionView | TreeInspectionView:
+        """Shows the values in an array or a pytree: statistics, NaNs, and replicas that disagree.
+
+        The hosts compute them.
+
+        Args:
+            expr: An expression for an array or a pytree.
+
+        Returns:
+            The view of one array, or that of a pytree.
+
+        Raises:
+            RemoteError: The expression raised an exception, or an array in it is abstract or has been deleted.
+
+        Example:
+            tpu.inspect("grads").problems()
+        """
+        return inspection.inspect(self._session, expr)
+
+    def memory(self) -> MemoryView:
+        """Shows each device's memory, and the variables that hold it.
+
+        Returns:
+            The view.
+
+        Example:
+            tpu.memory().variables
+        """
+        return MemoryView(self.info, self._session.run(MeasureMemory()))
+
+    def collective(
+        self,
+        op: str,
+        expr: str,
+        axis: str | Iterable[str] | None = None,
+        *,
+        out: str | None = None,
+        dim: int | None = None,
+        shift: int = 1,
+        bench: bool = False,
+    ) -> CollectiveView | BenchView:
+        """Runs one collective on an array, and draws what each device held before and after.
+
+        Args:
+            op: One of `psum`, `pmean`, `pmax`, `pmin`, `all_gather`, `reduce_scatter`, `all_to_all` and `ppermute`.
+            expr: An expression for an array on a mesh.
+            axis: The mesh axes to run it over, as a list or separated by commas. With `bench`, None means each axis.
+            out: A name under which the hosts keep the result.
+            dim: The dimension that is joined or split. With None it is chosen from the array's sharding.
+            shift: How many places `ppermute` moves each block.
+            bench: Whether to time the collective at many sizes instead.
+
+        Returns:
+            The view of the collective; or, with `bench`, that of its timings.
+
+        Raises:
+            TpunbError: There is no such collective, axis or dimension, or the backend is not JAX.
+
+        Example:
+            tpu.collective("psum", "x", axis="data")
+        """
+        return collectives.collective(self._session, op, expr, axis, out, dim, shift, bench)
+
+    def comms(self, call: str) -> CommsView:
+        """Lists the collectives that the compiler puts into a call. The call is compiled, and not run.
+
+        Args:
+            call: The call, as code.
+
+        Returns:
+            The view.
+
+        Raises:
+            RemoteError: `call` is not a call, or it can't be compiled.
+
+        Example:
+            tpu.comms("train_step(state, batch)")
+        """
+        traffic = self._session.run(ListCollectives(check_expression(call)))[0]
+        assert traffic
+        return CommsView(self.info, call.strip(), traffic)
+
+    def plan(self, type: plans.Types, call: str, mesh: plans.MeshShape = None) -> PlanView | ComparisonView:
+        """Compiles a call for another slice, to see whether it fits there. Its arguments keep their partition specs.
+
+        Args:
+            type: A slice type such as `"v5p-128"`, or several to compare, as a list or separated by commas.
+            call: The call, as code.
+            mesh: The sizes of the other slice's mesh, such as `"data=-1,model=4"`, where -1 takes the devices that are
+                left. With None, the first axis of the present mesh grows or shrinks.
+
+        Returns:
+            The plan; or, for several types, a comparison of their plans.
+
+        Raises:
+            TpunbError: Host 0 has no libtpu, the mesh doesn't fit the slice, or the function is tied to the live mesh.
+
+        Example:
+            tpu.plan("v6e-64,v5p-128", "train_step(state, batch)")
+        """
+        return plans.plan_call(self._session, type, call, mesh)
+
+    # Training.
 
     def train(
         self,
@@ -116,75 +419,196 @@ class Slice(Seeing, Communicating):
         tokens_per_step: float | None = None,
         flops_per_step: float | None = None,
     ) -> Run:
-        """Runs a training loop with a live dashboard: a function of no argument or of `config`, or a cell's code.
+        """Runs a training loop on the hosts, with a live dashboard, and stores its metrics.
 
-        Each of `datasets` is a Ray dataset, a function that makes one on the cluster, or the name of a variable
-        on host 0. All are split across the hosts, unless `dataset_config` lists only some.
+        Args:
+            fn: The loop: a function of no argument or of `config`, or the code of a cell.
+            config: The value to call `fn` with.
+            datasets: Datasets by name, for `tpunb.dataset`. Each is a Ray dataset, a function that makes one on the
+                cluster, or the name of a variable on host 0.
+            dataset_config: The names of the datasets to split among the hosts, or Ray's `DataConfig`. With None, all
+                are split.
+            name: The name to store the run under. With None it is `run`. A name that is taken gets a number.
+            background: Whether to return at once. Other cells then run between two steps of the loop.
+            retries: How many times to restart the slice and run the loop again after a host is lost.
+            guard: Whether the hosts must agree before they launch a program.
+            tokens_per_step: The tokens in one step, with which the dashboard shows throughput.
+            flops_per_step: The floating-point operations in one step, with which the dashboard shows utilisation.
+
+        Returns:
+            The run.
+
+        Raises:
+            RemoteError: The loop raised an exception.
+            TpunbError: Another run is still going.
+
+        Example:
+            run = tpu.train(loop, {"steps": 1000}, name="baseline", retries=2)
         """
-        body = {"code": fn} if isinstance(fn, str) else {"function": starting.pack_loop(fn, config)}
+        loop = fn if isinstance(fn, str) else starting.pack_loop(fn, config)
         sources = starting.dataset_sources(datasets, dataset_config)
         return starting.train(
-            self._session, body, sources, name, background, retries, guard, tokens_per_step, flops_per_step
+            self._session, loop, sources, name, background, retries, guard, tokens_per_step, flops_per_step
         )
 
-    def _rank_of(self, host: int | None, rank: int | None) -> int:
-        ranks = (
-            self._session.ranks([host or 0])
-            if rank is None
-            else self._session.ranks(None if host is None else [host], [rank])
-        )
-        assert ranks
-        return ranks[0]
+    # Looking after the hosts.
 
     def status(self, watch: bool = False) -> StatusView | None:
-        """The hosts' state and load, also while work is running. `watch` redraws it until interrupted."""
-        self._session.refresh()
+        """Shows each host's state and load. It answers also while work is running.
+
+        Args:
+            watch: Whether to keep redrawing the view until you interrupt.
+
+        Returns:
+            The view; or, with `watch`, None.
+
+        Example:
+            tpu.status().hosts[0].state
+        """
+
+        def read() -> StatusView:
+            self._session.refresh()
+            status = self._session.remote.call(notebook.ReadStatus())
+            return StatusView(self.info, status.hosts, status.running)
+
         if not watch:
-            return StatusView(self.info, *self._session.remote.call("status"))
+            return read()
         draw = frontend.Slot().draw if frontend.can_redraw() else frontend.show
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt):  # which is how watching ends
             while True:
-                draw(StatusView(self.info, *self._session.remote.call("status")).bundle())
+                draw(read().bundle())
                 time.sleep(1)
         return None
 
     def stacks(self) -> StacksView:
-        """Where each host is, even one that holds the GIL."""
-        return StacksView(self.info, self._session.remote.call("stacks"))
+        """Shows where in the code each host is, even one that is stuck in native code.
+
+        Returns:
+            The view.
+
+        Example:
+            tpu.stacks()
+        """
+        return StacksView(self.info, self._session.remote.call(notebook.ReadStacks()))
+
+    @overload
+    def logs(
+        self,
+        hosts: Hosts = None,
+        *,
+        ranks: Hosts = None,
+        tail: int | None = None,
+        grep: str | None = None,
+        internal: Literal[False] = False,
+    ) -> LogsView: ...
+
+    @overload
+    def logs(
+        self,
+        hosts: Hosts = None,
+        *,
+        ranks: Hosts = None,
+        tail: int | None = None,
+        grep: str | None = None,
+        internal: bool,
+    ) -> LogsView | InternalLogsView: ...
 
     def logs(
-        self, hosts: Hosts = None, *, ranks: Hosts = None, tail: int | None = None, grep: str | None = None
-    ) -> LogsView:
-        """Maps each host to all that it has printed; or to the last `tail` lines that contain `grep`."""
+        self,
+        hosts: Hosts = None,
+        *,
+        ranks: Hosts = None,
+        tail: int | None = None,
+        grep: str | None = None,
+        internal: bool = False,
+    ) -> LogsView | InternalLogsView:
+        """Fetches what the hosts have printed, including the lines that a cell's output left out.
+
+        Args:
+            hosts: The hosts to ask, as for `run`.
+            ranks: The processes to ask, as for `run`.
+            tail: How many of each host's last lines to keep. Lines over 10,000 bytes are then cut. None means all.
+            grep: Text that a line must contain.
+            internal: Whether to fetch tpunb's own log instead, as for a bug report.
+
+        Returns:
+            A dict of each rank's text. With `internal`, the keys are `"notebook"`, `"controller"`, `"host 0"`, etc.
+
+        Raises:
+            TpunbError: A host doesn't answer.
+
+        Example:
+            print(tpu.logs(grep="WARNING")[0])
+        """
         chosen = self._session.ranks(hosts, ranks) or range(len(self.info.hosts))
-        return LogsView(self.info, {rank: read_logs(self._session, rank, tail, grep) for rank in chosen})
+        if internal:
+            return read_internal(self._session, chosen, tail, grep)
+        return LogsView(self.info, {rank: read_output(self._session, rank, tail, grep) for rank in chosen})
 
     def debug(self, host: int | None = None, *, rank: int | None = None) -> None:
-        """Opens pdb on a host's last exception; by default, on the first host that raised."""
+        """Opens pdb on a host's last exception.
+
+        Args:
+            host: The host. With None it is the first host that raised.
+            rank: The process, under `per_chip`.
+
+        Raises:
+            RemoteError: That host has no exception.
+
+        Example:
+            tpu.debug(host=2)
+        """
         rank = self._session.last_raised if (host, rank) == (None, None) else self._rank_of(host, rank)
         command = None
         while True:
-            text, finished = self._session.request("debug", (rank,), command=command)[rank]
-            frontend.write("stdout", text)
-            if finished:
+            output = self._session.run(Debug(command), (rank,))[rank]
+            frontend.write("stdout", output.text)
+            if output.is_finished:
                 return
             try:
                 command = input(f"(pdb, {self.info.rank_noun} {rank}) ")
-            except (EOFError, KeyboardInterrupt, NotImplementedError):  # the last: a front end without input
+            except (EOFError, KeyboardInterrupt, NotImplementedError):  # the last is from a front end without input
                 command = "quit"
 
     def restart(self, replay: bool = False) -> None:
-        """Starts fresh processes, whatever state the old ones are in. `replay` reruns the setup cells."""
+        """Starts fresh processes on the slice, whatever state the old ones are in. All variables are lost.
+
+        Args:
+            replay: Whether to run the setup cells again afterwards.
+
+        Raises:
+            ConnectError: The processes could not be started, or a lost slice has no replacement.
+
+        Example:
+            tpu.restart(replay=True)
+        """
         progress = Progress(f"Restarting {self.info.title}")
         self._session.start(None, progress)
         progress.finish(ConnectionView(self.info, f"Restarted in {time.monotonic() - progress.started:.1f} s"))
-        for cell in self._session.remote.call("info")[1] if replay else ():
-            self._session.request("cell", cell.ranks, cell.guard, code=cell.code)
+        if replay:
+            for cell in self._session.remote.call(notebook.ReadSetupCells()):
+                self._session.run(RunCell(cell.code), cell.ranks, cell.guard)
 
     def disconnect(self, release: bool = False) -> None:
-        """Lets go of the slice. A named connection stays up, with its variables, unless released."""
+        """Lets go of the slice. A connection without a name ends, and a named one stays up with its variables.
+
+        Args:
+            release: Whether to end a named connection too.
+
+        Example:
+            tpu.disconnect(release=True)
+        """
         self._session.close(release or self.info.connection is None)
 
-    def _complete(self, code: str, cursor: int) -> tuple[int, list[str]]:
+    def _rank_of(self, host: int | None, rank: int | None) -> int:
+        """The one rank that a user means by a host, a rank, both or neither."""
+        if rank is None:
+            ranks = self._session.ranks([host or 0])
+        else:
+            ranks = self._session.ranks(None if host is None else [host], [rank])
+        assert ranks
+        return ranks[0]
+
+    def _complete(self, code: str) -> Completions:
         # A host's first completion imports modules, which can take seconds when its cores are busy.
-        return self._session.remote.call("ask", 0, 5, "ask", "complete", code, cursor, patience=6)
+        return self._session.run_aside(Complete(code), seconds=5)

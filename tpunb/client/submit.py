@@ -9,14 +9,15 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tpunb.client import connect
+from tpunb.client.connect import current_connection
 from tpunb.client.display.progress import Progress
 from tpunb.client.runs import starting
 from tpunb.client.runs.run import Run
-from tpunb.client.session import connector
-from tpunb.model.errors import Interrupted, TpunbError, needs_extra
+from tpunb.client.session.connector import Connector, which_slice
+from tpunb.model.errors import Interrupted, needs_extra
 from tpunb.model.units import parse_duration
-from tpunb.run_log.entries import Job
+from tpunb.protocol.requests import new_id
+from tpunb.protocol.runs import FindJobSlice, Job, ReadJobResult, StartJob
 from tpunb.transport.serialization import pack
 
 
@@ -37,44 +38,67 @@ def submit(
     tokens_per_step: float | None = None,
     flops_per_step: float | None = None,
 ) -> Run:
-    """Runs `fn` under Ray Train's JaxTrainer on a free slice. The Run's `.result` is Ray's Result.
+    """Runs a training function as a Ray Train job, with `JaxTrainer`, on a slice that is free.
 
-    The cluster is `address`, else the connected one, else the one that `connect` would choose.
+    Args:
+        fn: The training function. It takes no argument, or one, which is `config`.
+        config: The value to call `fn` with.
+        datasets: Ray datasets by name, or functions that make them on the cluster. `tpunb.dataset` gives a host's part.
+        address: The Ray cluster. With None it is the connected one, or else the one that `tpunb.connect` would choose.
+        simulate: A slice type to simulate with CPU devices on this machine, such as `"v6e-16"`.
+        accelerator: Take only a slice of this type or generation.
+        topology: Take only a slice of this shape.
+        dataset_config: The names of the datasets to split among the hosts, or Ray's `DataConfig`. With None, all are
+            split.
+        run_config: Ray Train's `RunConfig`, for its storage and its retries.
+        name: The name to store the run under. With None it is that of `run_config`, or else `run`.
+        background: Whether to return at once, and not at the job's end.
+        timeout: How long to wait for a free slice, in seconds or as text such as `"10m"`.
+        tokens_per_step: The tokens in one step, with which the dashboard shows throughput.
+        flops_per_step: The floating-point operations in one step, with which the dashboard shows utilisation.
+
+    Returns:
+        The run. Its `result` is Ray Train's `Result`.
+
+    Raises:
+        ConnectError: No slice is free.
+        RemoteError: The function raised an exception, or the job failed.
+
+    Example:
+        run = tpunb.submit(loop, {"steps": 1000}, accelerator="v6e-16")
     """
     with needs_extra("train", "tpunb.submit"):
         if importlib.util.find_spec("pyarrow") is None:
             raise ModuleNotFoundError(name="pyarrow")
-    wanted = connector.which_slice(accelerator if simulate is None else simulate, topology, simulate is not None)
-    wanted = dataclasses.replace(wanted, timeout=None if timeout is None else parse_duration(timeout))
-    own_slice = None
-    if simulate is None and (held := connect.current_place()) and address in (None, held[0]):
-        address, own_slice = held
+    options = which_slice(accelerator if simulate is None else simulate, topology, simulate is not None)
+    options = dataclasses.replace(options, timeout=None if timeout is None else parse_duration(timeout))
+    own_slice, connection = None, current_connection()
+    if simulate is None and connection and address in (None, connection.address):
+        address, own_slice = connection.address, connection.tpu.info.name
     sources = starting.dataset_sources(datasets, dataset_config)
-    job = Job(starting.pack_loop(fn, config), sources, pack(run_config, "run_config").copy(), wanted, own_slice)
+    job = Job(starting.pack_loop(fn, config), sources, pack(run_config, "run_config").copy(), options, own_slice)
     progress = Progress("Submitting")
     with contextlib.ExitStack() as undo:
-        session, _, _ = connector.Connector(wanted, False, progress, undo).attach(
-            address, wanted.type if simulate else None
-        )
+        session = Connector(options, False, progress, undo).attach(address, options.type if simulate else None).session
         progress.stage("Finding a free slice")
-        found = session.remote.call("job_slice", job, patience=60 + (wanted.timeout or 0), at_once=False)
+        found = session.remote.call(FindJobSlice(job), patience=60 + (options.timeout or 0), is_slow=True)
         progress.clear()
         name = getattr(run_config, "name", None) if name is None else name
-        path, header = starting.create_run(name, found.type, found.simulated, tokens_per_step, flops_per_step)
-        run = starting.begin(session, path, header, "job", job, found, header)
+        path, header = starting.create_run(new_id(), name, found.type, found.simulated, tokens_per_step, flops_per_step)
+        run = starting.begin(session, path, header, StartJob(job, found, header))
 
         def collect() -> None:
-            result = session.remote.call("read", run._id, 0, 0)[2].value
+            result = session.remote.call(ReadJobResult(header["id"]))
             run._get_result = lambda: result and pickle.loads(result)
             if background:
                 session.close(release=True)
 
         run._on_end = collect
-        outcome, interrupted = starting.attend(session, run, background, None)
+        ending = starting.attend(session, run, background, None)
         if background:
             undo.pop_all()
-    if interrupted:
+    if ending.interrupted:
         raise Interrupted(f"Stopped {run.name} at the end of a step.")
-    if isinstance(outcome.error, TpunbError):
-        raise outcome.error
+    if ending.outcome.error:
+        raise ending.outcome.error
     return run

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import os
 import re
 import socket
-from pathlib import Path
 
 import psutil
 
-from tpunb.cluster.launch.local import LocalCluster
 from tpunb.model.errors import ConnectError
 from tpunb.model.hosts import Address
 
@@ -47,18 +44,6 @@ def check_reachable(address: str) -> None:
             f"Nothing answers at {address} ({cause}). Check the address, that Ray is running there "
             "(`ray status`), and that no firewall is in the way."
         ) from None
-
-
-def running_ray() -> str | None:
-    """Returns the address of the cluster that this machine joined with `tpunb up` or `ray start`, if it is still up."""
-    if address := LocalCluster.brought_up().address:
-        return address
-    root = os.getenv("RAY_TMPDIR") or os.getenv("TMPDIR") or "/tmp"
-    with contextlib.suppress(OSError, ConnectError):  # `ray start` never ran here, or its cluster has ended
-        address = Path(root, "ray", "ray_current_cluster").read_text().strip()
-        check_reachable(address)
-        return address
-    return None
 
 
 def route_to(host: str) -> tuple[str, str]:

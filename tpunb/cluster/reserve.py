@@ -15,12 +15,15 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tpunb.cluster import shipping
 from tpunb.cluster.doctor.diagnostics import to_reach
+from tpunb.cluster.doctor.examiner import Examine, ListenOnPorts
 from tpunb.cluster.doctor.facts import HostFacts
+from tpunb.cluster.shipping import Actor
 from tpunb.cluster.slices import SLICE_NAME, WORKER_ID, FoundSlice, Node, find_slices
 from tpunb.model.errors import ConnectError
 from tpunb.model.generations import SliceType
+from tpunb.process.background import log_errors
+from tpunb.process.entry_points import EXAMINER, EntryPoint
 
 
 def visible_slices() -> list[FoundSlice]:
@@ -34,7 +37,7 @@ def visible_slices() -> list[FoundSlice]:
 
 def may_autoscale() -> bool:
     """Whether KubeRay or Ray's launcher manages this head node. Ray itself doesn't say if nodes can be added."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # only the launcher leaves this file
         if "available_node_types" in Path("~/ray_bootstrap_config.yaml").expanduser().read_text():
             return True
     return "RAY_CLUSTER_NAME" in os.environ
@@ -51,14 +54,14 @@ def demand(kind: SliceType, count: int) -> Iterator[None]:
 
 
 async def examine(found: FoundSlice) -> dict[int, HostFacts]:
-    """By worker id. It reserves nothing, so it also works on a slice that is in use."""
-    actors = [
-        shipping.create_actor("tpunb.cluster.doctor.checks", "Examiner", label_selector=_selector(n))
-        for n in found.nodes
-    ]
+    """Checks each host of a slice, and gives the findings by worker id.
+
+    It reserves nothing, so it also works on a slice that is in use.
+    """
+    actors = [Actor.create(EXAMINER, label_selector=_selector(node)) for node in found.nodes]
     try:
-        listening = await asyncio.wait_for(asyncio.gather(*(actor.call.remote("listen") for actor in actors)), 60)
-        calls = (actor.call.remote("examine", to_reach(listening, n)) for n, actor in enumerate(actors))
+        listening = await asyncio.wait_for(asyncio.gather(*(actor.ask_async(ListenOnPorts()) for actor in actors)), 60)
+        calls = (actor.ask_async(Examine(to_reach(listening, n))) for n, actor in enumerate(actors))
         facts = await asyncio.wait_for(asyncio.gather(*calls), 30)
     except (TimeoutError, ray.exceptions.RayError) as error:
         raise ConnectError(
@@ -67,7 +70,7 @@ async def examine(found: FoundSlice) -> dict[int, HostFacts]:
         ) from None
     finally:
         for actor in actors:
-            ray.kill(actor)
+            actor.kill()
     # On a slice that is taken, the chips are meant to be held.
     return {n.worker_id: dataclasses.replace(f, holders=()) if found.busy else f for n, f in zip(found.nodes, facts)}
 
@@ -85,7 +88,7 @@ class Reservation:
     def __init__(self, slices: list[FoundSlice]) -> None:
         self.slices = slices
         self.nodes = [node for found in slices for node in found.nodes]
-        self._actors: dict[int, Any] = {}
+        self._actors: dict[int, Actor] = {}
         # Taking the head resource too keeps Ray Train from claiming this slice and then waiting for it.
         bundles = [
             {name: amount for name, amount in node.resources.items() if name == "TPU" or _is_head(name)}
@@ -97,20 +100,20 @@ class Reservation:
     def wait(self, seconds: int) -> bool:
         return bool(self._group.wait(seconds))
 
-    def start_actor(self, node: int, module: str, name: str, *args: Any) -> Any:
-        actor = shipping.create_actor(
-            module,
-            name,
+    def start_actor(self, node: int, entry_point: EntryPoint, *args: Any) -> Any:
+        actor = Actor.create(
+            entry_point,
             *args,
             resources={"TPU": self.nodes[node].resources["TPU"]},
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, node),
         )
         self._actors[node] = actor
-        return actor.__ray_ready__.remote()
+        return actor.ready()
 
     def cause_of_death(self, node: int) -> str | None:
+        """Why a node's actor has died, if Ray knows more than that it has."""
         try:
-            ray.get(self._actors[node].__ray_ready__.remote(), timeout=1)
+            ray.get(self._actors[node].ready(), timeout=1)
         except ray.exceptions.RayError as error:
             for sign, cause in (
                 ("low on memory", "Ray killed it, as its node ran low on memory"),
@@ -122,7 +125,7 @@ class Reservation:
         return None
 
     def release(self) -> None:
-        with contextlib.suppress(ray.exceptions.RayError):
+        with log_errors("releasing the slice"):
             remove_placement_group(self._group)  # which also ends its actors
 
 

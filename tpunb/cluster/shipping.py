@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import io
+import pickle
 import zipfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
-from tpunb.process.starting import archive
+from tpunb.process.entry_points import EntryPoint
+from tpunb.process.source import archive, build
+from tpunb.transport.messages import Call, encode
+
+Result = TypeVar("Result")
 
 
 def installer() -> Callable[[str, bytes], None]:
@@ -47,16 +51,60 @@ def _actor_class() -> Any:
     install = installer()
 
     class Tpunb:
-        def __init__(self, digest: str, data: bytes, module: str, name: str, *args: Any) -> None:
-            install(digest, data)
-            self.served = getattr(importlib.import_module(module), name)(ray.util.get_node_ip_address(), *args)
+        """Its arguments and results are bytes, as Ray's proxy for `ray://` would try to unpickle anything else."""
 
-        def call(self, method: str, *args: Any) -> Any:
-            return getattr(self.served, method)(*args)
+        def __init__(self, build: str, digest: str, data: bytes, start: bytes) -> None:
+            self._build = build
+            install(digest, data)
+            entry_point, args = pickle.loads(start)
+            self._handler = entry_point.load()(ray.util.get_node_ip_address(), *args)
+
+        def tpunb_build(self) -> str:
+            """Every later version must keep this method as it is, since all versions ask it of each other."""
+            return self._build
+
+        def handle(self, message: bytes) -> bytes:
+            from tpunb.transport import messages  # which can be imported only now
+
+            return messages.encode(messages.dispatch(self._handler, pickle.loads(message)))
 
     return ray.remote(Tpunb)
 
 
-def create_actor(module: str, name: str, /, *args: Any, **options: Any) -> Any:
-    """An actor round `module.name(node_ip, *args)`, whose methods `actor.call` reaches."""
-    return _actor_class().options(num_cpus=0, **options).remote(*archive(), module, name, *args)
+class Actor:
+    """A Ray actor round one of tpunb's classes, whose `@handles` methods answer the calls."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    @classmethod
+    def create(cls, entry_point: EntryPoint, /, *args: Any, **options: Any) -> Actor:
+        """The class is given its node's address, and then `args`. The options are Ray's."""
+        actor_class = _actor_class().options(num_cpus=0, **options)
+        return cls(actor_class.remote(build(), *archive(), encode((entry_point, args))))
+
+    @classmethod
+    def find(cls, name: str) -> Actor | None:
+        try:
+            return cls(ray.get_actor(name))
+        except ValueError:
+            return None
+
+    def build(self, seconds: float) -> str | None:
+        """The build of tpunb that the actor runs. None means one from before actors could say so."""
+        if not hasattr(self._handle, "tpunb_build"):
+            return None
+        return ray.get(self._handle.tpunb_build.remote(), timeout=seconds)
+
+    def ask(self, call: Call[Result], seconds: float | None = None) -> Result:
+        return pickle.loads(ray.get(self._handle.handle.remote(encode(call)), timeout=seconds))
+
+    async def ask_async(self, call: Call[Result]) -> Result:
+        return pickle.loads(await self._handle.handle.remote(encode(call)))
+
+    def ready(self) -> Any:
+        """A Ray reference that is ready once the actor has started, and that raises if the actor is dead."""
+        return self._handle.__ray_ready__.remote()
+
+    def kill(self) -> None:
+        ray.kill(self._handle)

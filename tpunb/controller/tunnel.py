@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import threading
 import time
 import uuid
 
 from tpunb.model.hosts import Address
+from tpunb.process.background import start_thread
 from tpunb.transport.link import tune
 
 POLL_SECONDS = 5.0
@@ -18,10 +18,12 @@ _CHUNK = 4 * 2**20
 
 
 class Tunnels:
+    """The open sockets, by key. Ray's threads call its methods, and may block in them."""
+
     def __init__(self) -> None:
         self._sockets: dict[str, socket.socket] = {}
         self._used_at: dict[str, float] = {}
-        threading.Thread(target=self._close_abandoned, daemon=True).start()
+        start_thread("tunnels", self._close_abandoned)
 
     def open(self, address: Address) -> str:
         key = uuid.uuid4().hex
@@ -34,7 +36,7 @@ class Tunnels:
         self._sockets[key].sendall(data)
 
     def read(self, key: str) -> bytes | None:
-        """None if nothing came in time, and empty at the end."""
+        """The next bytes. It gives None if nothing came in time, and no bytes once the socket is closed."""
         try:
             sock = self._sockets[key]
             self._used_at[key] = time.monotonic()
@@ -47,7 +49,7 @@ class Tunnels:
     def close(self, key: str) -> None:
         self._used_at.pop(key, None)
         if sock := self._sockets.pop(key, None):
-            with sock, contextlib.suppress(OSError):
+            with sock, contextlib.suppress(OSError):  # the other end has closed it first
                 sock.shutdown(socket.SHUT_RDWR)
 
     def _close_abandoned(self) -> None:

@@ -1,36 +1,152 @@
 """The Ray driver of one connection, in a process of its own beside the notebook.
 
-Ray's settings and token are global to a process, its start can't be interrupted, and it ends a
-driver that loses its cluster. None of that may happen to a kernel.
+Ray's settings and token are global to a process, its start can't be interrupted, and it ends a driver that loses its
+cluster. None of that may happen to a kernel. The controller doesn't depend on the gateway, which can be replaced.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import socket
 import sys
-import tempfile
 import threading
 import time
-from typing import Any
+from typing import NoReturn
 
 import ray
 
-from tpunb.cluster import shipping
 from tpunb.cluster.reserve import may_autoscale
+from tpunb.cluster.shipping import Actor
+from tpunb.gateway.tunnel import serve_tunnels
 from tpunb.model.errors import ConnectError
-from tpunb.protocol.requests import GatewayStep
+from tpunb.process import log
+from tpunb.process.background import log_errors, start_thread
+from tpunb.process.entry_points import CONTROLLER
+from tpunb.process.source import build
+from tpunb.protocol.gateway import (
+    FoundController,
+    GatewayStep,
+    GetContact,
+    JoinCluster,
+    JoinResult,
+    KillController,
+    NoTpus,
+    OtherVersion,
+)
+from tpunb.transport.door import Door
+from tpunb.transport.identity import Identity
 from tpunb.transport.link import Link
+from tpunb.transport.messages import FrameKind
 
 NAMESPACE = "tpunb"
+_SETTLE_SECONDS = 10.0  # for a controller that is starting or ending
+_EXIT_SECONDS = 3.0
 
 
-def _join(address: str) -> None:
+class Gateway:
+    """Joins the cluster for one notebook, and then waits for the notebook's orders and for its end."""
+
+    def __init__(self, notebook: Link, tunnel_door: Door) -> None:
+        self._notebook, self._tunnel_door = notebook, tunnel_door
+        self._controller: Actor | None = None
+        self._ends_with_notebook = False
+        self._ending = threading.Lock()
+
+    def run(self) -> NoReturn:
+        start_thread("parent", self._end_when_orphaned, os.getppid())
+        try:
+            self._join_and_tell(self._notebook.receive())
+            while isinstance(self._notebook.receive(), KillController):
+                assert self._controller
+                self._controller.kill()
+                self._notebook.send(None)
+        except ConnectionError:
+            log.logger.info("The notebook has hung up.")
+        self._end()
+
+    def _end_when_orphaned(self, parent: int) -> None:
+        """A child that the kernel forked would keep the notebook's socket open after the kernel's death."""
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        self._end()
+
+    def _end_when_hung_up_on(self) -> None:
+        """Ends a controller that is still starting if the user interrupts. The main thread is waiting for it then."""
+        with contextlib.suppress(ConnectionError):  # which is a hang-up too
+            if self._notebook.sock.recv(1, socket.MSG_PEEK):
+                return
+        self._end()
+
+    def _end(self) -> NoReturn:
+        self._ending.acquire()  # only one thread goes on from here
+        threading.Timer(_EXIT_SECONDS, os._exit, [0]).start()
+        with log_errors("leaving the cluster"):
+            if self._controller and self._ends_with_notebook:
+                self._controller.kill()
+            ray.shutdown()
+        os._exit(0)
+
+    def _join_and_tell(self, order: JoinCluster) -> None:
+        try:
+            self._notebook.send(self._join(order))
+        except ConnectError as error:
+            self._notebook.send(error, FrameKind.ERROR)
+        except Exception as error:
+            log.logger.exception("Can't start the controller.")
+            message = f"Can't start tpunb on the cluster at {order.address}: {error}"
+            self._notebook.send(ConnectError(message), FrameKind.ERROR)
+
+    def _join(self, order: JoinCluster) -> JoinResult:
+        self._notebook.send(GatewayStep.JOINING)
+        _init_ray(order.address)
+        if order.only_with_tpus and not ray.cluster_resources().get("TPU") and not may_autoscale():
+            return NoTpus()
+        self._notebook.send(GatewayStep.STARTING)
+        self._ends_with_notebook = not order.is_named
+        result = self._find_controller(order) if order.is_named or not order.may_create else None
+        if result is None and not order.may_create:
+            raise ConnectError("The connection has ended. Run %tpu_connect again.")
+        result = result or self._create_controller(order)
+        assert self._controller
+        start_thread("tunnels", serve_tunnels, self._tunnel_door, self._controller)
+        return result
+
+    def _find_controller(self, order: JoinCluster) -> FoundController | OtherVersion | None:
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while time.monotonic() < deadline and (actor := Actor.find(f"connection {order.name}")):
+            try:
+                theirs = actor.build(_SETTLE_SECONDS)
+                self._controller = actor
+                if theirs != build():
+                    return OtherVersion(theirs or "an earlier build")
+                if contact := actor.ask(GetContact(), _SETTLE_SECONDS):
+                    return FoundController(contact, is_new=False)
+            except ray.exceptions.RayError as error:
+                log.logger.info("The controller is starting or ending: %s", error)
+            time.sleep(0.2)
+        return None
+
+    def _create_controller(self, order: JoinCluster) -> FoundController:
+        start_thread("notebook", self._end_when_hung_up_on)
+        self._controller = Actor.create(
+            CONTROLLER,
+            Identity.create(),
+            name=f"connection {order.name}",
+            lifetime="detached",
+            resources={"node:__internal_head__": 0.001},  # on the head node, whose loss would end the cluster anyway
+            max_concurrency=256,
+        )
+        contact = self._controller.ask(GetContact())
+        assert contact
+        return FoundController(contact, is_new=True)
+
+
+def _init_ray(address: str) -> None:
     try:
         ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level="ERROR")
     except Exception as error:
+        log.logger.exception("Ray could not attach.")
         text = f"{type(error).__name__}: {error}"
         if "authenticat" in text.lower() or "token" in text.lower():
             raise ConnectError(
@@ -44,110 +160,7 @@ def _join(address: str) -> None:
         ) from None
 
 
-def _controller(name: str | None) -> tuple[Any, Any, bool]:
-    """The actor, how to reach it, and whether it is new."""
-    for _ in range(50 if name else 0):
-        try:
-            actor = ray.get_actor(f"connection {name}")
-        except ValueError:
-            break
-        with contextlib.suppress(ray.exceptions.RayError):
-            if contact := ray.get(actor.call.remote("contact"), timeout=10):
-                return actor, contact, False
-        time.sleep(0.2)  # it is starting or ending
-    options = {"name": f"connection {name}", "lifetime": "detached"} if name else {}
-    # On the head node, whose loss would end the cluster anyway.
-    actor = shipping.create_actor(
-        "tpunb.controller.actor",
-        "Controller",
-        resources={"node:__internal_head__": 0.001},
-        max_concurrency=256,
-        **options,
-    )
-    return actor, ray.get(actor.call.remote("contact")), True
-
-
-def _carry(actor: Any, sock: socket.socket) -> None:
-    """Joins a local socket to one that the controller opens on the cluster."""
-
-    def tunnel(*args: Any) -> Any:
-        return ray.get(actor.call.remote("tunnel", *args))
-
-    def downstream(key: str) -> None:
-        with contextlib.suppress(Exception):
-            while (data := tunnel("read", key)) != b"":
-                sock.sendall(data or b"")
-        with contextlib.suppress(OSError):
-            sock.shutdown(socket.SHUT_RDWR)
-
-    link = Link(sock)
-    with contextlib.suppress(Exception), contextlib.closing(link):
-        key = tunnel("open", link.receive())
-        threading.Thread(target=downstream, args=(key,), daemon=True).start()
-        try:
-            while data := link.read_some():
-                tunnel("write", key, data)
-        finally:
-            tunnel("close", key)
-
-
-def _open_tunnel(actor: Any, directory: str) -> str:
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(path := os.path.join(directory, "tunnel"))
-    listener.listen()
-
-    def accept() -> None:
-        while True:
-            threading.Thread(target=_carry, args=(actor, listener.accept()[0]), daemon=True).start()
-
-    threading.Thread(target=accept, daemon=True).start()
-    return path
-
-
-def _serve(notebook: Link, directory: str) -> None:
-    address, name, only_with_tpus = notebook.receive()
-
-    def announce(step: GatewayStep) -> None:
-        notebook.send(step)
-        notebook.receive()
-
-    try:
-        announce(GatewayStep.JOINING)
-        _join(address)
-        if only_with_tpus and not ray.cluster_resources().get("TPU") and not may_autoscale():
-            notebook.send(None)
-            return
-        announce(GatewayStep.STARTING)
-        actor, contact, is_new = _controller(name)
-        tunnel = _open_tunnel(actor, directory) if address.startswith("ray://") else None
-        notebook.send((*contact, tunnel, is_new))
-    except ConnectError as error:
-        notebook.send(error)
-    except Exception as error:
-        notebook.send(ConnectError(f"Can't start tpunb on the cluster at {address}: {error}"))
-    notebook.receive()  # until the notebook hangs up
-
-
 def main() -> None:
-    directory = tempfile.mkdtemp(prefix="tpunb-")
-    parent = os.getppid()
-
-    def end() -> None:
-        shutil.rmtree(directory, ignore_errors=True)
-        os._exit(0)
-
-    def watch_parent() -> None:  # a child that the kernel forked would keep the socket open
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        end()
-
-    threading.Thread(target=watch_parent, daemon=True).start()
-    with contextlib.suppress(ConnectionError):
-        _serve(Link(socket.socket(fileno=int(sys.argv[1]))), directory)
-    threading.Timer(3, end).start()
-    ray.shutdown()
-    end()
-
-
-if __name__ == "__main__":
-    main()
+    log.send_to(lambda record: print(record, file=sys.stderr, flush=True))  # the notebook logs all that this prints
+    notebook, tunnel_door = map(int, sys.argv[1:])
+    Gateway(Link(socket.socket(fileno=notebook)), Door.inherited(tunnel_door)).run()

@@ -1,150 +1,229 @@
-"""The decider: whether the ranks of one request may launch, must not, or stop for an interrupt."""
+"""Decides whether the ranks of one request may go on, must not, or stop for an interrupt.
+
+It is pure logic: it has no socket and no clock, and calls nothing. `star.py` connects it to the ranks.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+import dataclasses
+from collections.abc import Collection, Iterable
 
-from tpunb.guard.votes import Answer, Boundary, Divergence, Group, Offer
+from tpunb.guard.votes import (
+    Answer,
+    Boundary,
+    Divergence,
+    Exchange,
+    ExchangeKind,
+    Group,
+    Pause,
+    Proposal,
+    Reason,
+    Step,
+    Verdict,
+    Vote,
+)
 
-Answers = list[tuple[Collection[int], Answer]]
-# How long hosts that could stop wait for the others to reach the same place.
+Answers = list[tuple[Collection[int], Answer]]  # each answer, with the ranks that get it
+# How long ranks that could stop wait for the others to reach the same place.
 CATCH_UP_SECONDS = 1.5
+_STOP, _REFUSE = Answer(Verdict.STOP), Answer(Verdict.REFUSE)
+_GO_AND_TRY_AGAIN = Answer(Verdict.GO, interrupting=True)
 
 
 class Decider:
-    """Every method returns the answers that are now due. A rank has one offer open at a time."""
+    """The state of one request's votes. A rank has one vote open at a time.
+
+    The votes of one group make up a round, which ends when all of its ranks have voted. Methods that can end a wait
+    return the answers that are now due.
+    """
 
     def __init__(self, ranks: Iterable[int], world_size: int) -> None:
         self.ranks = frozenset(ranks)
-        self.interrupting = False
-        self.at_boundary: Callable[[bool], Boundary] = Boundary  # is told whether a rank was preempted
-        self.rounds: dict[Group, dict[int, Offer]] = {}
-        self.paused: dict[int, Offer] = {}
-        self.left: set[int] = set()
-        self.progress = 0  # how many rounds were agreed
         self._world = range(world_size)
-        self._finished = False  # some rank ran to the request's end
-        self._reason: str | None = None
-        self._refused: dict[int, Offer] = {}
-        self._stopping = False
-        self._first_pause: float | None = None
+        self._rounds: dict[Group, dict[int, Proposal]] = {}
+        self._paused: dict[int, Pause] = {}
+        self._left: set[int] = set()
+        self._agreed_rounds = 0
+        self._has_seen_steps = False
+        self._next_boundary = Boundary()
+        self._interrupting = self._stopping = False
+        self._one_has_finished = False
+        self._first_pause_at: float | None = None
+        self._reason: Reason | None = None
+        self._refused: dict[int, Proposal] = {}
+
+    @property
+    def agreed_rounds(self) -> int:
+        return self._agreed_rounds
+
+    @property
+    def has_seen_steps(self) -> bool:
+        return self._has_seen_steps
 
     @property
     def divergence(self) -> Divergence | None:
         return Divergence(self._reason, dict(self._refused)) if self._reason else None
 
-    def members(self, group: Group) -> Collection[int]:
-        return self._world if group is None else group
+    @property
+    def waiting(self) -> dict[int, Proposal]:
+        """The ranks that wait for others to agree, with what they proposed."""
+        return {rank: proposal for votes in self._rounds.values() for rank, proposal in votes.items()}
 
-    def offer(self, rank: int, offer: Offer, now: float) -> Answers:
-        if self._stopping or (self._reason and offer.kind == "pause"):
-            return [((rank,), Answer("stop"))]
+    @property
+    def paused(self) -> set[int]:
+        """The ranks that are ready to stop."""
+        return set(self._paused)
+
+    def set_next_boundary(self, boundary: Boundary) -> None:
+        """Says what the ranks are to do whenever they next agree on a step."""
+        self._next_boundary = boundary
+
+    def interrupt(self) -> None:
+        """Has the ranks stop at their next step, and look for another place meanwhile."""
+        self._interrupting = True
+
+    def vote(self, rank: int, vote: Vote, now: float) -> Answers:
+        if self._stopping:
+            return [((rank,), _STOP)]
+        if isinstance(vote, Pause):
+            return self._pause(rank, vote, now)
         if self._reason:
             # Nothing launches after a refusal, or code that caught it could pair up wrongly.
-            self._refused.setdefault(rank, offer)
-            return [((rank,), Answer("refuse"))]
-        if offer.kind == "pause":
-            if any(rank in self.members(group) for group in self.rounds):
-                return [((rank,), Answer("go", True))]  # another rank is already past this place
-            self.paused[rank] = offer
-            return self._settle_pauses(now)
-        return self._join_round(rank, offer)
+            self._refused.setdefault(rank, vote)
+            return [((rank,), _REFUSE)]
+        return self._join_round(rank, vote)
 
-    def _join_round(self, rank: int, offer: Offer) -> Answers:
-        answers: Answers = []
-        members = self.members(offer.group)
-        offers = self.rounds.setdefault(offer.group, {})
-        offers[rank] = offer
-        if len(offers) == 1:
-            if not self.ranks.issuperset(members):
-                return self._refuse("absent")
-            if any(other in members for other in self.left):
-                return self._refuse("left")
-            if self.paused:
-                answers = self._resume([other for other in self.paused if other in members])
-        first = next(iter(offers.values()))
-        if (offer.kind, offer.identity) != (first.kind, first.identity):
-            return self._refuse("program")
-        if offer.site != first.site:
-            return self._refuse("line")
-        if len(offers) == len(members):
-            del self.rounds[offer.group]
-            self.progress += 1
-            answer = self._conclude(offer.kind, members, offers)
-            if offer.kind == "collect":  # only the first gets the payloads
-                head, *rest = members
-                return [*answers, ((head,), answer), (rest, answer._replace(payload=[]))]
-            answers.append((members, answer))
-        return answers
-
-    def _conclude(self, kind: str, members: Collection[int], offers: dict[int, Offer]) -> Answer:
-        payload: Any = None
-        if kind == "step":
-            if self.interrupting:
-                self.interrupting = False
-                return Answer("stop")
-            payload = tuple(self.at_boundary(any(offer.payload for offer in offers.values())))
-        elif kind in ("gather", "collect"):
-            payload = [given for member in members if (given := offers[member].payload) is not None]
-        elif kind == "tally":
-            payload = {}
-            for member in members:
-                payload.setdefault(offers[member].payload, member)
-        return Answer("go", self.interrupting, payload)
+    def withdraw(self, rank: int) -> None:
+        """Forgets the rank's open vote."""
+        self._paused.pop(rank, None)
+        for group, votes in list(self._rounds.items()):
+            votes.pop(rank, None)
+            if not votes:
+                del self._rounds[group]
 
     def leave(self, rank: int, finished: bool, now: float) -> Answers:
-        self.left.add(rank)
-        self._finished |= finished
-        if any(rank in self.members(group) for group in self.rounds):
-            return self._refuse("left")
+        """Notes that a rank has left the request: by running to its end if `finished`, and otherwise by an error."""
+        self._left.add(rank)
+        self._one_has_finished |= finished
+        if self._is_awaited(rank):
+            return self._refuse(Reason.LEFT)
         return self._settle_pauses(now)
 
     def break_cycles(self) -> Answers:
-        """Refuses rounds that wait for each other. It reads every open round, so call it now and then."""
-        waits_in = {rank: group for group, offers in self.rounds.items() for rank in offers}
+        """Refuses rounds that wait for each other. It reads every open round, so call it only now and then."""
+        if len(self._rounds) < 2:
+            return []
+        round_of = {rank: group for group, votes in self._rounds.items() for rank in votes}
         needs = {
-            group: {waits_in[rank] for rank in self.members(group) if rank in waits_in} - {group}
-            for group in self.rounds
+            group: {round_of[rank] for rank in self._members(group) if rank in round_of} - {group}
+            for group in self._rounds
         }
         while free := {group for group, needed in needs.items() if not needed}:
             needs = {group: needed - free for group, needed in needs.items() if group not in free}
-        return self._refuse("cycle") if needs else []
+        return self._refuse(Reason.CYCLE) if needs else []
 
     def let_catch_up(self, statement: int) -> Answers:
-        """Resumes paused ranks that aren't past a rank that is blocked in `statement`, perhaps waiting for them."""
-        return self._resume([rank for rank, offer in self.paused.items() if offer.identity[0] <= statement])
+        """Resumes the paused ranks that are not past `statement`, where another is blocked and may need them."""
+        return self._resume([rank for rank, pause in self._paused.items() if pause.statement <= statement])
 
     def stop(self) -> Answers:
-        """Stops every rank at its next offer, wherever that is."""
+        """Stops every rank at its next vote, wherever that is."""
         self._stopping = True
-        waiting = [*self.paused, *(rank for offers in self.rounds.values() for rank in offers)]
-        self.paused, self.rounds = {}, {}
-        return [(waiting, Answer("stop"))]
+        ranks = [*self._paused, *self.waiting]
+        self._paused, self._rounds = {}, {}
+        return [(ranks, _STOP)]
 
-    def _refuse(self, reason: str) -> Answers:
-        self._reason = reason
-        self._refused = {rank: offer for offers in self.rounds.values() for rank, offer in offers.items()}
-        answers: Answers = [(list(self._refused), Answer("refuse")), (list(self.paused), Answer("stop"))]
-        self.paused, self.rounds = {}, {}
+    def _members(self, group: Group) -> Collection[int]:
+        return self._world if group is None else group
+
+    def _is_awaited(self, rank: int) -> bool:
+        return any(rank in self._members(group) for group in self._rounds)
+
+    def _join_round(self, rank: int, proposal: Proposal) -> Answers:
+        answers: Answers = []
+        members = self._members(proposal.group)
+        votes = self._rounds.setdefault(proposal.group, {})
+        votes[rank] = proposal
+        if len(votes) == 1:
+            if not self.ranks.issuperset(members):
+                return self._refuse(Reason.ABSENT)
+            if any(other in members for other in self._left):
+                return self._refuse(Reason.LEFT)
+            if self._paused:
+                answers = self._resume([other for other in self._paused if other in members])
+        first = next(iter(votes.values()))
+        if type(proposal) is not type(first) or proposal.identity != first.identity:
+            return self._refuse(Reason.PROGRAM)
+        if proposal.site != first.site:
+            return self._refuse(Reason.LINE)
+        if len(votes) == len(members):
+            del self._rounds[proposal.group]
+            self._agreed_rounds += 1
+            answers += self._conclude(members, votes)
         return answers
+
+    def _conclude(self, members: Collection[int], votes: dict[int, Proposal]) -> Answers:
+        go = Answer(Verdict.GO, self._interrupting)
+        match next(iter(votes.values())):
+            case Step() if self._interrupting:
+                self._interrupting = False
+                return [(members, _STOP)]
+            case Step():
+                self._has_seen_steps = True
+                preempted = any(isinstance(vote, Step) and vote.preempted for vote in votes.values())
+                boundary = dataclasses.replace(self._next_boundary, preempted=preempted)
+                return [(members, Answer(Verdict.GO, boundary=boundary))]
+            case Exchange(kind=kind):
+                given = {rank: vote.value for rank, vote in sorted(votes.items()) if isinstance(vote, Exchange)}
+                return _distribute(kind, given, go)
+        return [(members, go)]
+
+    def _refuse(self, reason: Reason) -> Answers:
+        self._reason, self._refused = reason, self.waiting
+        answers: Answers = [(list(self._refused), _REFUSE), (list(self._paused), _STOP)]
+        self._paused, self._rounds = {}, {}
+        return answers
+
+    def _pause(self, rank: int, pause: Pause, now: float) -> Answers:
+        if self._reason:
+            return [((rank,), _STOP)]
+        if self._is_awaited(rank):  # another rank is already past this place
+            return [((rank,), _GO_AND_TRY_AGAIN)]
+        self._paused[rank] = pause
+        return self._settle_pauses(now)
 
     def _resume(self, ranks: list[int]) -> Answers:
         for rank in ranks:
-            del self.paused[rank]
-        return [(ranks, Answer("go", True))]
+            del self._paused[rank]
+        return [(ranks, _GO_AND_TRY_AGAIN)]
 
     def _settle_pauses(self, now: float) -> Answers:
-        if not self.paused or len(self.paused) + len(self.left) < len(self.ranks):
+        """Once every rank has paused or left, lets those that are behind catch up, or else stops them all."""
+        if not self._paused or len(self._paused) + len(self._left) < len(self.ranks):
             return []
-        if self._first_pause is None:
-            self._first_pause = now
-        if now - self._first_pause < CATCH_UP_SECONDS:
-            # A pause's identity is (statement, -safety), so the greatest is the furthest and safest.
-            ahead = max(offer.identity for offer in self.paused.values())
-            behind = [rank for rank, offer in self.paused.items() if self._finished or offer.identity < ahead]
+        if self._first_pause_at is None:
+            self._first_pause_at = now
+        if now - self._first_pause_at < CATCH_UP_SECONDS:
+            furthest = max(pause.position for pause in self._paused.values())
+            behind = [
+                rank for rank, pause in self._paused.items() if self._one_has_finished or pause.position < furthest
+            ]
             if behind:
                 return self._resume(behind)
-        ranks, self.paused = list(self.paused), {}
-        self.interrupting = False  # what the user's handlers launch from here on is agreed as usual
-        return [(ranks, Answer("stop"))]
+        ranks, self._paused = list(self._paused), {}
+        self._interrupting = False  # what the user's handlers launch from here on is agreed as usual
+        return [(ranks, _STOP)]
+
+
+def _distribute(kind: ExchangeKind, given: dict[int, object], go: Answer) -> Answers:
+    """The answers to an exchange. `given` has each rank's value, in the order of the ranks."""
+    ranks = list(given)
+    if kind is ExchangeKind.TALLY:
+        first_givers: dict[object, int] = {}
+        for rank, value in given.items():
+            first_givers.setdefault(value, rank)
+        return [(ranks, dataclasses.replace(go, values=first_givers))]
+    with_values = dataclasses.replace(go, values=[value for value in given.values() if value is not None])
+    if kind is ExchangeKind.COLLECT:
+        return [(ranks[:1], with_values), (ranks[1:], dataclasses.replace(go, values=[]))]
+    return [(ranks, with_values)]

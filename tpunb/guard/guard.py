@@ -1,67 +1,74 @@
-"""A worker's side of agreement: it offers what it is about to do, and waits for the answer."""
+"""A rank's side of the guard: it votes on what it is about to do, and acts on the answer."""
 
 from __future__ import annotations
 
 import threading
 import time
-from typing import Any
 
-from tpunb.backends.protocol import Backend, Program
-from tpunb.guard.interrupts import Interrupts
+from tpunb.guard.channel import VoteChannel
+from tpunb.guard.interrupts import Framework, Interrupts
 from tpunb.guard.request_state import RequestState
-from tpunb.guard.votes import Answer, Offer, Safety
+from tpunb.guard.votes import Answer, Launch, Pause, Program, Proposal, Safety, Verdict, Vote
 from tpunb.model.errors import DivergenceError
-from tpunb.process.frames import call_site
-from tpunb.transport.link import Link
+from tpunb.process.frames import call_site, never_interrupt
+
+never_interrupt(__file__)
 
 
 class Guard:
-    def __init__(self, backend: Backend, link: Link, world_size: int) -> None:
-        self.interrupts = Interrupts(backend, self._may_stop)
+    """Create it on the thread that runs user code. Only that thread votes."""
+
+    def __init__(self, framework: Framework, channel: VoteChannel, world_size: int) -> None:
+        self.interrupts = Interrupts(framework, self._may_stop)
         self.waited = 0.0  # seconds spent waiting for other ranks
-        self._link = link
-        self._alone = world_size == 1
-        self._main_thread = threading.get_ident()
+        self._channel = channel
+        self._is_alone = world_size == 1
+        self._thread = threading.get_ident()
 
     @property
-    def activation(self) -> RequestState | None:
-        """The running request, if this is its own thread."""
-        return self.interrupts.activation if threading.get_ident() == self._main_thread else None
+    def state(self) -> RequestState | None:
+        """The state of the running request, or None on any other thread than the request's own."""
+        return self.interrupts.state if threading.get_ident() == self._thread else None
 
     def before_launch(self, program: Program) -> None:
-        activation = self.activation
-        if activation is None or not activation.request.guard:
+        """A backend calls this just before it launches a program that spans hosts."""
+        state = self.state
+        if state is None or not state.is_guarded:
             return
-        if activation.asked_at is not None:
+        if state.asked_at is not None:
             self.interrupts.before_launch()
-        self.agree(activation, Offer("launch", program.ranks, program.identity, call_site(), program.what))
+        self.agree(state, Launch(program.ranks, call_site(), program.what, program.identity))
         self.interrupts.launched_at = time.monotonic()
 
-    def agree(self, activation: RequestState, offer: Offer) -> Any:
-        """Returns the round's payload once all have offered the same. Raises if they haven't."""
-        answer = self._exchange(activation, offer)
-        if answer.verdict == "refuse":
-            activation.refused = True
-            raise DivergenceError(f"The hosts did not all reach {offer.what}, so none of them ran it.")
-        if answer.verdict == "stop":
+    def agree(self, state: RequestState, proposal: Proposal) -> Answer:
+        """Returns once all ranks of the group have proposed the same. It raises if they haven't, or must stop."""
+        state.raise_deferred_error()
+        answer = self._exchange(state, proposal)
+        if answer.verdict is Verdict.REFUSE:
+            state.refused = True
+            raise DivergenceError(f"The hosts did not all reach {proposal.what}, so none of them ran it.")
+        if answer.verdict is Verdict.STOP:
             self.interrupts.stop()
         if answer.interrupting:
-            self.interrupts.ask(activation)
+            self.interrupts.ask(state)
             self.interrupts.watch_frames()
-        return answer.payload
+        return answer
 
-    def _may_stop(self, activation: RequestState, safety: Safety) -> bool:
-        if self._alone:
-            return True
-        pause = Offer("pause", None, (activation.statement, -safety), (), "a place to stop")
-        return self._exchange(activation, pause).verdict == "stop"
+    def _may_stop(self, state: RequestState, safety: Safety) -> bool:
+        return self._is_alone or self._exchange(state, Pause(state.statement, safety)).verdict is Verdict.STOP
 
-    def _exchange(self, activation: RequestState, offer: Offer) -> Answer:
-        was_interruptible, activation.interruptible = activation.interruptible, False
+    def _exchange(self, state: RequestState, vote: Vote) -> Answer:
+        was_interruptible, state.interruptible = state.interruptible, False
         start = time.perf_counter()
         try:
-            self._link.send((None, "offer", (activation.request.id, tuple(offer))))
-            return Answer(*self._link.receive())
+            return self._channel.exchange(state.id, vote)
+        except BaseException as error:  # usually from a signal handler of the user's, such as a timeout
+            answer = self._channel.withdraw(state.id)
+            if answer is None or answer.verdict is not Verdict.GO or isinstance(vote, Pause):
+                raise
+            # The other ranks have been told to go ahead, and would hang without this one.
+            self.interrupts.raise_at_next_line(state, error)
+            return answer
         finally:
             self.waited += time.perf_counter() - start
-            activation.interruptible = was_interruptible
+            state.interruptible = was_interruptible

@@ -7,6 +7,7 @@ will do. Each place is only proposed: the decider has the ranks stop together or
 
 from __future__ import annotations
 
+import enum
 import inspect
 import signal
 import sys
@@ -14,12 +15,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-from tpunb.backends.protocol import Backend
 from tpunb.guard.request_state import RequestState
 from tpunb.guard.votes import Safety
 from tpunb.process import frames
+from tpunb.process.background import start_thread
 
 # Seconds after an interrupt from which a place will do. "Clean" is with no donated buffer in reach.
 BLOCKED_OUTSIDE_LOOPS = 0.2
@@ -30,18 +31,36 @@ ANYWHERE = 10.0
 
 _TICK_SECONDS = 0.05
 _TICK_SIGNAL = signal.SIGUSR1  # libraries replace the handler of SIGINT
-_NEVER_INTERRUPTED = tuple(
-    f"{frames.PACKAGE}{name}.py"
-    for name in ("guard/interrupts", "guard/guard", "process/frames", "worker/main", "runtime/shell")
-)
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
+frames.never_interrupt(__file__)
+
+
+class Urgency(enum.Enum):
+    """How long an interrupt may wait for a safe place."""
+
+    SAFE = enum.auto()  # the user's first Ctrl-C
+    SOON = enum.auto()  # the ranks have diverged, so the request has failed anyway
+    NOW = enum.auto()  # the user has pressed again, or a host is lost
+
+
+class Framework(Protocol):
+    """What must be known of a framework to judge a place."""
+
+    def is_framework(self, frame: FrameType) -> bool: ...
+
+    def is_launching(self, frame: FrameType) -> bool: ...
+
+    def holds_donated(self, value: Any) -> bool: ...
 
 
 class Interrupts:
-    def __init__(self, backend: Backend, may_stop: Callable[[RequestState, Safety], bool]) -> None:
-        self.activation: RequestState | None = None
+    """Stops the running request when it is asked to. `may_stop` puts a place to the vote."""
+
+    def __init__(self, framework: Framework, may_stop: Callable[[RequestState, Safety], bool]) -> None:
+        self.state: RequestState | None = None
         self.launched_at = 0.0
-        self._backend, self._may_stop = backend, may_stop
+        self._framework, self._may_stop = framework, may_stop
         self._deciding = False
         self._seen: tuple[int, int] | None = None
         self._still_ticks = 0
@@ -49,52 +68,59 @@ class Interrupts:
         self._wake = threading.Event()
 
     def listen(self) -> None:
-        """Call it on the main thread."""
+        """Starts to listen for interrupts. Only the main thread can."""
         signal.signal(_TICK_SIGNAL, self._on_tick)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block signals, and pass that on
-        threading.Thread(target=self._tick, name="tpunb-ticker", daemon=True).start()
+        start_thread("ticker", self._tick)
 
-    def ask(self, activation: RequestState, mode: str = "safe") -> None:
-        """Any thread may call this. `mode` is "safe", "soon" (the ranks have diverged) or "now"."""
-        if mode == "safe" and activation.was_asked:
+    def ask(self, state: RequestState, urgency: Urgency = Urgency.SAFE) -> None:
+        """Asks a request to stop. Any thread may call this."""
+        if urgency is Urgency.SAFE and state.was_asked:
             return
-        activation.was_asked = True
-        activation.forced |= mode == "now"
-        activation.asked_at = time.monotonic() - (0 if mode == "safe" else CLEAN_ANYWHERE)
+        state.was_asked = True
+        state.forced |= urgency is Urgency.NOW
+        state.asked_at = time.monotonic() - (0 if urgency is Urgency.SAFE else CLEAN_ANYWHERE)
         self._wake.set()
 
-    def switch(self, activation: RequestState | None) -> None:
-        self.activation = activation
+    def raise_at_next_line(self, state: RequestState, error: BaseException) -> None:
+        """Keeps `error` until the user's current line is done. The next vote, or the request's end, also raises it."""
+        state.deferred_error = error
+        self.watch_frames()
+
+    def switch(self, state: RequestState | None) -> None:
+        """Makes `state` the running request."""
+        self.state = state
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
-        if activation and activation.asked_at is not None:
+        if state and state.asked_at is not None:
             self._wake.set()
 
     def stop(self) -> NoReturn:
-        if activation := self.activation:
-            activation.was_asked = True
+        if state := self.state:
+            state.was_asked = True
             # A forced interrupt comes again, in case the code swallows it.
-            activation.asked_at = time.monotonic() + 1 if activation.forced else None
+            state.asked_at = time.monotonic() + 1 if state.forced else None
         raise KeyboardInterrupt
 
     def before_statement(self, names: tuple[str, ...]) -> None:
-        if activation := self.activation:
-            activation.statement += 1
-            activation.names = names
-            if activation.asked_at is not None:
-                if activation.statement == 1 or not activation.step_loops or self._waited(activation) >= 0:
+        """The shell calls this before each top-level statement, with the variables that the statement uses."""
+        if state := self.state:
+            state.statement += 1
+            state.names = names
+            if state.asked_at is not None:
+                if state.statement == 1 or not state.loops or self._waited(state) >= 0:
                     self.propose(Safety.TOP_LEVEL)
                 self.watch_frames()
 
     def before_launch(self) -> None:
-        assert self.activation
-        waited = self._waited(self.activation)
+        assert self.state
+        waited = self._waited(self.state)
         if waited >= ANYWHERE or (waited >= CLEAN_ANYWHERE and self._is_clean(sys._getframe())):
             self.propose(Safety.LAUNCH)
 
     def propose(self, safety: Safety) -> None:
-        activation = self.activation
-        if activation and activation.asked_at is not None and self._may_stop(activation, safety):
+        state = self.state
+        if state and state.asked_at is not None and self._may_stop(state, safety):
             self.stop()
 
     def watch_frames(self) -> None:
@@ -103,55 +129,61 @@ class Interrupts:
             for frame in frames.user_frames(sys._getframe()):
                 frame.f_trace = self._on_line
 
-    def _waited(self, activation: RequestState) -> float:
-        if activation.asked_at is None:
+    def _waited(self, state: RequestState) -> float:
+        """Seconds since the interrupt. It is negative while no place but a step's end will do."""
+        if state.asked_at is None:
             return -1.0
         # A step's end is the best place, so it gets time to come.
-        patience = 3 + 2 * activation.step_seconds if activation.step_loops else 0
-        return time.monotonic() - activation.asked_at - (0 if activation.forced else patience)
+        patience = 3 + 2 * state.step_seconds if state.loops else 0
+        return time.monotonic() - state.asked_at - (0 if state.forced else patience)
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         return self._on_line if frames.is_user_file(frame.f_code.co_filename) else None
 
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
-        activation = self.activation
-        if activation is None or activation.asked_at is None:
+        state = self.state
+        if state and state.deferred_error is not None:
+            if event == "line":
+                state.raise_deferred_error()
+            return self._on_line
+        if state is None or state.asked_at is None:
             sys.settrace(None)
             return None
         # An exception would end a generator for good, and it may be the user's source of data.
         if event == "line" and not frame.f_code.co_flags & _SUSPENDS:
-            self._decide(activation, self._judge_line, frame)
+            self._decide(state, self._judge_line, frame)
         return self._on_line
 
     def _tick(self) -> None:
         main = threading.main_thread().ident or 0
         while self._wake.wait():
             self._wake.clear()
-            while (activation := self.activation) and activation.asked_at is not None:
+            while (state := self.state) and state.asked_at is not None:
                 signal.pthread_kill(main, _TICK_SIGNAL)
                 time.sleep(_TICK_SECONDS)
 
     def _on_tick(self, signum: int, frame: FrameType | None) -> None:
-        activation = self.activation
-        if activation and activation.asked_at is not None and activation.interruptible and frame:
+        state = self.state
+        if state and state.asked_at is not None and state.interruptible and frame:
             self.watch_frames()
-            self._decide(activation, self._judge_moment, frame)
+            self._decide(state, self._judge_moment, frame)
 
-    def _decide(self, activation: RequestState, judge: Callable[..., Safety | None], frame: FrameType) -> None:
-        if self._deciding or not activation.interruptible:
+    def _decide(self, state: RequestState, judge: Callable[..., Safety | None], frame: FrameType) -> None:
+        if self._deciding or not state.interruptible:
             return
         self._deciding = True
         try:
-            if (safety := judge(activation, frame)) is not None:
+            if (safety := judge(state, frame)) is not None:
                 self.propose(safety)
         finally:
             self._deciding = False
 
-    def _judge_line(self, activation: RequestState, frame: FrameType) -> Safety | None:
+    def _judge_line(self, state: RequestState, frame: FrameType) -> Safety | None:
+        """How safe the start of this line is, if it will do as a place to stop. Only the head of a loop can."""
         if all(first != frame.f_lineno for first, _ in frames.loops(frame.f_code)):
             return None
         self._still_ticks, self._loop_seen_at = 0, time.monotonic()
-        waited = self._waited(activation)
+        waited = self._waited(state)
         if sum(map(frames.loop_depth, frames.user_frames(frame))) == 1:
             if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
                 return Safety.TOP_LEVEL if waited >= 0 else None
@@ -159,18 +191,19 @@ class Interrupts:
                 return Safety.LOOP
         return Safety.LOOP if waited >= CLEAN_LOOP and not self._donated([frame]) else None
 
-    def _judge_moment(self, activation: RequestState, frame: FrameType) -> Safety | None:
+    def _judge_moment(self, state: RequestState, frame: FrameType) -> Safety | None:
+        """Whether the place where a tick found the main thread will do, as it may once the thread is blocked."""
         stack = list(frames.walk(frame))
-        if frame.f_code.co_filename in _NEVER_INTERRUPTED or any(map(self._backend.is_launching, stack)):
+        if not frames.may_interrupt(frame) or any(map(self._framework.is_launching, stack)):
             return None
         seen = id(frame), frame.f_lasti
         self._still_ticks = self._still_ticks + 1 if seen == self._seen else 0
         self._seen = seen
-        waited = self._waited(activation)
-        if waited >= ANYWHERE or (activation.forced and waited >= 0):
+        waited = self._waited(state)
+        if waited >= ANYWHERE or (state.forced and waited >= 0):
             return Safety.ANYWHERE
         # Waiting for a device is part of a step, which will end at a better place.
-        blocked = self._still_ticks >= 2 and not any(map(self._backend.is_framework, stack))
+        blocked = self._still_ticks >= 2 and not any(map(self._framework.is_framework, stack))
         if not blocked:
             needed = CLEAN_ANYWHERE if time.monotonic() - self.launched_at > 1 else ANYWHERE
         elif not any(map(frames.loop_depth, frames.user_frames(frame))):
@@ -183,7 +216,7 @@ class Interrupts:
         return not self._donated(frames.user_frames(frame))
 
     def _donated(self, among: Iterable[FrameType]) -> bool:
-        return any(self._backend.holds_donated(value) for frame in among for value in _variables(frame))
+        return any(self._framework.holds_donated(value) for frame in among for value in _variables(frame))
 
 
 def _variables(frame: FrameType) -> list[Any]:

@@ -10,14 +10,14 @@ from tpunb.magics.parsing import argument, flags, magic, switch
 
 
 @magic(
-    argument("address", "of the Ray cluster: HOST:6379, or ray://HOST:10001", nargs="?", metavar="ADDRESS"),
+    argument("address", "the address of the Ray cluster: HOST:6379, or ray://HOST:10001", nargs="?", metavar="ADDRESS"),
     argument("--simulate", "simulate a slice of this type on CPU, such as v6e-16", metavar="TYPE"),
     argument("--accelerator", "take only a slice of this type or generation", metavar="TYPE"),
     argument("--topology", "take only a slice of this shape, such as 4x4", metavar="SHAPE"),
     argument("--slice", "take only the slice of this name, or these: a,b", metavar="NAME"),
     argument("--num-slices", "join this many slices of one type", type=int, metavar="N"),
     argument("--backend", "the framework to start: jax, or torch_xla", metavar="NAME"),
-    switch("--per-chip", "with torch_xla, one process a chip in place of SPMD"),
+    switch("--per-chip", "with torch_xla, start one process per chip in place of SPMD"),
     switch("--debug", "have the framework say why it compiles"),
     argument("--name", "make the connection outlive the kernel, or come back to it", metavar="NAME"),
     argument("--idle", "release a named connection after this long unused (1h)", metavar="DURATION"),
@@ -25,7 +25,7 @@ from tpunb.magics.parsing import argument, flags, magic, switch
     argument("--env", "set a variable in the workers; can be repeated", action="append", metavar="K=V"),
     argument("--pip", "install a package for the workers; can be repeated", action="append", metavar="PKG"),
     argument("--python", "the interpreter that the workers run", metavar="PATH"),
-    argument("--timeout", "how long each stage of connecting may take", metavar="SECONDS"),
+    argument("--timeout", "how long each stage of connecting may go without progress", metavar="SECONDS"),
 )
 def tpu_connect(shell: Any, args: Namespace) -> None:
     """Reserve a whole slice and start the framework on it."""
@@ -53,12 +53,16 @@ def tpu_restart(shell: Any, args: Namespace) -> None:
 @magic(switch("--release", "end a named connection too"))
 def tpu_disconnect(shell: Any, args: Namespace) -> None:
     """Let go of the slice. A named connection stays up unless it is released."""
+    from tpunb.client import connect  # here, so that loading the extension is quick
+
     shell.meta["tpunb"].auto = False
-    try:
-        tpu = tpunb.current()
-    except tpunb.ConnectError:
-        print("Not connected.")
-        return
+    if connect.current_connection() is None:
+        refused = connect.take_refused() if args.release else None
+        if refused:
+            refused.release()
+            return print(f"Released the connection {refused.name!r}, which another version of tpunb had started.")
+        return print("Not connected.")
+    tpu = tpunb.current()
     tpu.disconnect(args.release)
     stays = not tpu._session.released
     after = f"It stays up as --name {tpu.info.connection}." if stays else "It is released."

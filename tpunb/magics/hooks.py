@@ -10,19 +10,25 @@ from typing import Any
 import IPython
 
 import tpunb
+from tpunb.magics.parsing import MAGICS
 
 _STAYS_LOCAL = re.compile(
     r"^\s*(?:[\w.,\[\] ]+=\s*)?%%?tpu(?:_\w+)?\b|^%(?:re|un)?load_ext\s+tpunb|^\??%%?(?:tpu|local)",
     re.MULTILINE,
 )
-_REMOTE_CELL = re.compile(r"\s*%%tpu(?:_train|_colocated)?\b.*\n")
-_REMOTE_LINE = re.compile(r"%tpu(?:_(?:pull|mesh|sharding|inspect|collective|comms|plan))? (?=[^\n]*\Z)")
 
 
 class Hooks:
+    """Creating it installs the hooks in `shell`."""
+
     def __init__(self, shell: Any) -> None:
         self.auto = False
         self._shell = shell
+        cells = "|".join(magic.name for magic in MAGICS if magic.cell_runs_on_hosts)
+        lines = "|".join(magic.name for magic in MAGICS if magic.rest)
+        # What comes before code for the hosts: the first line of a cell, or the start of the line with the cursor.
+        self._remote_cell = re.compile(rf"\s*%%(?:{cells})\b.*\n")
+        self._remote_line = re.compile(rf"%(?:{lines}) (?=[^\n]*\Z)")
         self._depth = 0  # magics such as %time transform code too, and it must stay where its cell is
         self._events = {"pre_run_cell": self._enter, "post_run_cell": self._leave}
         for event, callback in self._events.items():
@@ -56,20 +62,23 @@ class Hooks:
         return self.auto and bool(cell.strip()) and not _STAYS_LOCAL.search(cell)
 
     def _remote_names(self, text: str, token: str) -> list[str] | None:
-        """For the text before the cursor. None if it isn't code for the hosts."""
-        if match := _REMOTE_CELL.match(text) or _REMOTE_LINE.search(text):
+        """Completions for the text before the cursor. None means that the text is not code for the hosts."""
+        if match := self._remote_cell.match(text) or self._remote_line.search(text):
             text = text[match.end() :]
         elif not self._goes_to_hosts(text) or token.startswith("%"):
             return None
         try:
-            start, names = tpunb.current()._complete(text, len(text))
+            found = tpunb.current()._complete(text)
         except tpunb.TpunbError:
             return None
         # IPython replaces its own idea of the token, which may begin before or after the host's.
-        return [(text[:start] + name)[len(text) - len(token) :] for name in names]
+        return [(text[: found.start] + name)[len(text) - len(token) :] for name in found.names]
 
     def complete_on_old_ipython(self, token: str) -> list[str]:
-        """It shows a matcher only the line, so the cell comes from the kernel's request."""
+        """Completes under IPython before 8.6.
+
+        That shows a matcher only the line, so the cell comes from the kernel's request.
+        """
         frames = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "do_complete")
         request = next(frames, {"code": self._shell.Completer.text_until_cursor})
         return self._remote_names(request["code"][: request.get("cursor_pos")], token) or []

@@ -37,6 +37,7 @@ def tpu_memory(shell: Any, args: Namespace) -> Any:
     argument("--inputs", "arrays whose shards the cell sees", nargs="+", required=True, metavar="NAME"),
     argument("--outputs", "variables that become global arrays", nargs="+", default=[], metavar="NAME"),
     kind="cell",
+    cell_runs_on_hosts=True,
 )
 def tpu_colocated(shell: Any, args: Namespace, cell: str) -> None:
     """Run a cell on the hosts once for each local shard, with the inputs as NumPy arrays."""

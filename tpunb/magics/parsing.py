@@ -54,6 +54,7 @@ class Magic:
     function: Callable[..., Any]
     arguments: tuple[Argument, ...]
     rest: str | None
+    cell_runs_on_hosts: bool  # so that names in it are completed from theirs
 
     @functools.cached_property
     def parser(self) -> _Parser:
@@ -131,11 +132,13 @@ def _expand(shell: Any, word: str) -> str:
 MAGICS: list[Magic] = []
 
 
-def magic(*arguments: Argument, kind: str = "line", rest: str | None = None) -> Callable[[Any], Any]:
+def magic(
+    *arguments: Argument, kind: str = "line", rest: str | None = None, cell_runs_on_hosts: bool = False
+) -> Callable[[Any], Any]:
     """Returns a decorator that adds a function to `MAGICS`, as a magic with the function's name."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        MAGICS.append(Magic(function.__name__, kind, function, arguments, rest))
+        MAGICS.append(Magic(function.__name__, kind, function, arguments, rest, cell_runs_on_hosts))
         return function
 
     return register
@@ -153,5 +156,5 @@ def split_names(words: list[str]) -> list[str]:
 
 HOSTS = argument("--hosts", "only these hosts, such as 0,2-3", metavar="HOSTS")
 RANKS = argument("--ranks", "only these processes, under --per-chip", metavar="RANKS")
-RANK = argument("--rank", "the same, by process, under --per-chip", type=int, metavar="N")
+RANK = argument("--rank", "choose by process and not by host, under --per-chip", type=int, metavar="N")
 NO_GUARD = switch("--no-guard", "launch programs without the hosts agreeing first")

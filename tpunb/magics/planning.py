@@ -33,7 +33,7 @@ def tpu_comms(shell: Any, args: Namespace) -> Any:
 
 @magic(
     argument("--mesh", "the target's mesh, such as data=16,model=4; -1 takes what is left", metavar="AXES"),
-    argument("type", "such as v5p-128, or a list to compare: v6e-16,v6e-64", metavar="TYPE"),
+    argument("type", "the slice's type, such as v5p-128, or a list to compare: v6e-16,v6e-64", metavar="TYPE"),
     kind="line_cell",
     rest="[CALL]",
 )

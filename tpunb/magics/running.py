@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from IPython.core.error import UsageError
 
 import tpunb
 from tpunb.magics.parsing import HOSTS, NO_GUARD, RANK, RANKS, argument, flags, magic, split_names, switch
+from tpunb.model.units import count_of
 
 
 @magic(
@@ -19,6 +21,7 @@ from tpunb.magics.parsing import HOSTS, NO_GUARD, RANK, RANKS, argument, flags, 
     NO_GUARD,
     kind="line_cell",
     rest="[CODE]",
+    cell_runs_on_hosts=True,
 )
 def tpu(shell: Any, args: Namespace, cell: str | None) -> None:
     """Run a cell, or a line of code, on the hosts. Variables persist there."""
@@ -88,22 +91,30 @@ def tpu_stacks(shell: Any, args: Namespace) -> Any:
     RANKS,
     argument("--tail", "only the last N lines of each host (200, unless saving)", type=int, metavar="N"),
     argument("--grep", "only lines that contain this text", metavar="TEXT"),
-    argument("--save", "write them to DIR/host-N.log instead", metavar="DIR"),
+    argument("--save", "write them to files in this directory instead", metavar="DIR"),
+    switch("--internal", "show tpunb's own log, for a bug report; it needs no connection"),
 )
 def tpu_logs(shell: Any, args: Namespace) -> Any:
     """Show what the hosts have printed, including what a cell left out."""
+    from tpunb.client import connect, logs  # here, so that loading the extension is quick
+
     tail = 200 if args.tail is None and args.save is None else args.tail
-    logs = tpunb.current().logs(args.hosts, ranks=args.ranks, tail=tail, grep=args.grep)
+    found: Mapping[Any, str]
+    if args.internal and connect.current_connection() is None:
+        found = logs.read_internal(None, (), tail, args.grep)
+    else:
+        found = tpunb.current().logs(args.hosts, ranks=args.ranks, tail=tail, grep=args.grep, internal=args.internal)
     if args.save is None:
-        return logs
+        return found
+    prefix = "internal" if args.internal else tpunb.current().info.rank_noun
     directory = Path(args.save).expanduser()
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        for host, text in logs.items():
-            (directory / f"{tpunb.current().info.rank_noun}-{host}.log").write_text(text, encoding="utf-8")
+        for key, text in found.items():
+            (directory / f"{prefix}-{key}.log".replace(" ", "-")).write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Can't write to {directory}: {error.strerror}. Choose another directory.") from None
-    print(f"Wrote {len(logs)} logs to {directory}.")
+    print(f"Wrote {count_of(len(found), 'log')} to {directory}.")
     return None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from argparse import Namespace
 from typing import Any
 
@@ -11,23 +10,31 @@ from IPython.core.error import UsageError
 import tpunb
 from tpunb.magics.parsing import NO_GUARD, argument, magic, switch
 
-_RUN = argument("run", "its name; by default, the one that is going", nargs="?", metavar="RUN")
-
-
-def _runs() -> Any:
-    return importlib.import_module("tpunb.client.runs.catalog")
+_RUN = argument("run", "the run's name; by default, the one that is going", nargs="?", metavar="RUN")
 
 
 @magic(
-    argument("--name", "what to store the run as (run)", metavar="NAME"),
+    argument("--name", "the name to store the run under (run)", metavar="NAME"),
     switch("--background", "free the notebook; other cells then run between two steps"),
-    argument("--retries", "after a lost host, restart and run the cell again", type=int, default=0, metavar="N"),
+    argument(
+        "--retries",
+        "after a lost host, restart and run the cell again, up to N times (0)",
+        type=int,
+        default=0,
+        metavar="N",
+    ),
     argument("--dataset", "split this Ray dataset across the hosts", action="append", default=[], metavar="NAME=VAR"),
     argument("--whole", "give every host all of this dataset", action="append", default=[], metavar="NAME"),
-    argument("--tokens-per-step", "to show throughput", type=float, metavar="N"),
-    argument("--flops-per-step", "to show throughput and, on a TPU, utilisation", type=float, metavar="N"),
+    argument("--tokens-per-step", "the tokens in one step, to show throughput", type=float, metavar="N"),
+    argument(
+        "--flops-per-step",
+        "the operations in one step, to show throughput and, on a TPU, utilisation",
+        type=float,
+        metavar="N",
+    ),
     NO_GUARD,
     kind="cell",
+    cell_runs_on_hosts=True,
 )
 def tpu_train(shell: Any, args: Namespace, cell: str) -> None:
     """Run a training loop on the hosts, with a live dashboard. Variables persist there."""
@@ -55,16 +62,22 @@ def tpu_train(shell: Any, args: Namespace, cell: str) -> None:
 @magic(_RUN)
 def tpu_watch(shell: Any, args: Namespace) -> None:
     """Show a run's dashboard, live until it ends. Interrupting stops only the watching."""
-    _runs().find(args.run).watch()
+    from tpunb.client.runs import catalog  # here, so that loading the extension is quick
+
+    catalog.find(args.run).watch()
 
 
 @magic(_RUN)
 def tpu_stop(shell: Any, args: Namespace) -> Any:
     """End a run's loop at the same step on all hosts."""
-    return _runs().find(args.run, running=True).stop().dashboard()
+    from tpunb.client.runs import catalog  # here, so that loading the extension is quick
+
+    return catalog.find(args.run, running=True).stop().dashboard()
 
 
-@magic(argument("runs", "to overlay; with none, list all", nargs="*", metavar="RUN"))
+@magic(argument("runs", "the runs to overlay; with none, all are listed", nargs="*", metavar="RUN"))
 def tpu_runs(shell: Any, args: Namespace) -> Any:
     """List the stored runs, or overlay some. It needs no connection."""
-    return _runs().compare(args.runs)
+    from tpunb.client.runs import catalog  # here, so that loading the extension is quick
+
+    return catalog.compare(args.runs)

@@ -10,7 +10,10 @@ _WIDTH = 110
 
 
 def _render(error: BaseException) -> list[str]:
-    """JupyterLab would break long lines inside words. Tracebacks, indented lines and lines to copy stay as they are."""
+    """An error's lines for IPython, wrapped because JupyterLab would break long ones inside words.
+
+    Tracebacks, indented lines and lines to copy stay as they are.
+    """
     name, lines = type(error).__name__, f"{type(error).__name__}: {error}".split("\n")
     if "Traceback (most recent" not in str(error):
         wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
@@ -19,7 +22,7 @@ def _render(error: BaseException) -> list[str]:
 
 
 class TpunbError(Exception):
-    """Base of every tpunb error. The message gives the cause and the remedy."""
+    """The base of every tpunb error, and the error for bad input. Its message gives the cause and the remedy."""
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows these lines instead of a traceback through tpunb's own frames.
@@ -30,6 +33,10 @@ class ConnectError(TpunbError):
     """A slice could not be found, reserved, started or reached."""
 
 
+class LeaseLostError(ConnectError):
+    """Another notebook has taken the connection over."""
+
+
 class _HostsError(TpunbError):
     def __init__(self, message: str, hosts: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -37,15 +44,30 @@ class _HostsError(TpunbError):
 
 
 class RemoteError(_HostsError):
-    """User code raised on `.hosts`. The message holds one traceback for each distinct error."""
+    """Code raised an exception on some hosts, or they couldn't do what was asked. Each distinct error is shown once.
+
+    Attributes:
+        hosts: The numbers of those hosts.
+        ranks: The numbers of their processes, which differ from the hosts' only under `per_chip`.
+    """
 
 
 class DivergenceError(_HostsError):
-    """The hosts were not about to launch the same program, so none of them did."""
+    """Some hosts were about to launch a program that the others were not, so none of them did.
+
+    Attributes:
+        hosts: The numbers of those hosts.
+        ranks: The numbers of their processes, which differ from the hosts' only under `per_chip`.
+    """
 
 
 class HostLostError(_HostsError):
-    """The processes on `.hosts` are gone, and the slice needs a restart."""
+    """The processes of some hosts are gone, and the slice needs a restart.
+
+    Attributes:
+        hosts: The numbers of those hosts.
+        ranks: The numbers of their processes, which differ from the hosts' only under `per_chip`.
+    """
 
 
 class Interrupted(KeyboardInterrupt):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import Coords, SliceType
 
 Address = tuple[str, int]  # an IP address and a port
+Hosts = str | int | Iterable[int] | None  # a user's selection, such as "0,2-3"; None means all
 
 
 @dataclass(frozen=True)
 class Device:
+    """One device of the framework: a chip, or one of a chip's two cores."""
+
     id: int
     host: int
     rank: int
@@ -33,7 +36,7 @@ class Host:
     hostname: str
     address: str
     pid: int
-    bulk_port: int
+    bulk_port: int  # of its agent's blob store
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,19 @@ class ProcessConfig:
 
 @dataclass(frozen=True)
 class SliceInfo:
+    """The description of a connected slice, from `tpu.info`.
+
+    Attributes:
+        name: The slice's name in its cluster.
+        type: Its type, with `name`, `generation`, `topology`, `chips` and `hosts`.
+        simulated: Whether its devices are CPUs that stand for a TPU's.
+        framework: The name and the version of the framework that runs on it.
+        hosts: A record for each rank, with `host`, `rank`, `worker_id`, `hostname`, `address` and `pid`.
+        devices: A record for each device, with `id`, `host`, `rank`, `kind`, `coords`, `core` and `slice`.
+        connection: The name of the connection, if it has one.
+        slice_count: How many slices of that type are joined.
+    """
+
     name: str
     type: SliceType
     simulated: bool
@@ -63,17 +79,21 @@ class SliceInfo:
     slice_count: int = 1
     backend: str = "jax"
     stand_in: str = ""  # what the simulation replaces, beyond the devices
+    start_id: str = field(default="", repr=False)  # changes with every restart
 
     @property
     def host_count(self) -> int:
+        """The number of hosts, over all slices."""
         return self.type.hosts * self.slice_count
 
     @property
     def rank_noun(self) -> str:
+        """What messages call a process: `host`, or `rank` if a host has several."""
         return "host" if len(self.hosts) == self.host_count else "rank"
 
     @property
     def title(self) -> str:
+        """The slice's type as views show it, such as `simulated v6e-16`."""
         name = f"{self.slice_count} × {self.type.name}" if self.slice_count > 1 else self.type.name
         return f"simulated {name}" if self.simulated else name
 
@@ -83,7 +103,7 @@ def join_address(host: str, port: int | str) -> str:
 
 
 def format_ranges(numbers: Iterable[int]) -> str:
-    """`[0, 2, 3, 4]` gives `0,2-4`."""
+    """Writes numbers as ranges. For example, `[0, 2, 3, 4]` gives `0,2-4`."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:
@@ -94,7 +114,7 @@ def format_ranges(numbers: Iterable[int]) -> str:
 
 
 def name_hosts(numbers: Iterable[int], noun: str = "host") -> str:
-    """`host 2`, or `hosts 0-3`."""
+    """Names some hosts, as in `host 2` or `hosts 0-3`."""
     distinct = set(numbers)
     return f"{noun}{'s' if len(distinct) != 1 else ''} {format_ranges(distinct)}"
 

@@ -10,6 +10,8 @@ Site = tuple[tuple[str, int], ...]
 
 @dataclass(frozen=True)
 class Place:
+    """One frame of a stack: a line of code, and the function that it is in."""
+
     file: str
     line: int
     function: str

@@ -1,84 +1,83 @@
-"""What a request can ask of a worker. Each operation takes the worker, the request and its arguments."""
+"""Running a cell, and what goes with writing one: completing its names and debugging its error."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tpunb.arrays.export import export
-from tpunb.ops import handles, inspection, programs
-from tpunb.ops.expressions import evaluate, receive, send
-from tpunb.ops.per_shard import run_per_shard
-from tpunb.protocol.requests import Request
+from tpunb.arrays.summaries import ArrayPreview
+from tpunb.ops.base import Op, SideOp
+from tpunb.ops.inspection import preview
 from tpunb.runtime.debugger import PostMortem
-from tpunb.training.recording import train
-from tpunb.transport.serialization import Claim, Parcel, pack
 
 if TYPE_CHECKING:
-    from tpunb.worker.main import Worker
+    from tpunb.ops.context import OpContext, WorkerParts
 
 
-def _cell(worker: Worker, request: Request, code: str) -> Parcel | Claim | None:
-    """Returns this rank's part of each array that the notebook must put together to show."""
-    glimpses = []
+@dataclass(frozen=True)
+class RunCell(Op[list[ArrayPreview] | None]):
+    """Runs a cell. If its last expression is an array that spans hosts, each rank gives its part of a summary."""
 
-    def show_whole(value: Any) -> bool:
-        if glimpse := inspection.glimpse(worker, value):
-            glimpses.append(glimpse)
-        return glimpse is not None
+    code: str
 
-    worker.shell.run(code, request.filename, show_whole)
-    return send(worker, pack(glimpses, "the last expression")) if glimpses else None
+    shows_earlier_output = True
+    reports_dead_threads = True
 
+    @property
+    def source(self) -> str:
+        return self.code
 
-def _pull(worker: Worker, request: Request, expr: str, owner: int | None, limit: int) -> Parcel | Claim:
-    value = evaluate(worker, request, expr)
-    owns = owner in (None, worker.rank)
-    share = export(worker.backend, worker.devices, worker.rank, value, f"`{expr}`", owns, limit)
-    return send(worker, share.to_parcel())
+    def run(self, host: OpContext) -> list[ArrayPreview] | None:
+        previews = []
 
+        def show_from_all_hosts(value: Any) -> bool:
+            if found := preview(host.arrays, value):
+                previews.append(found)
+            return found is not None
 
-def _call(worker: Worker, request: Request, call: Parcel | Claim, name: str, limit: int) -> Parcel | Claim:
-    function, args, kwargs = receive(worker, call, name)
-    value = function(*args, **kwargs)
-    share = export(worker.backend, worker.devices, worker.rank, value, f"the result of {name}", True, limit)
-    return send(worker, share.to_parcel())
+        host.shell.run(self.code, host.request.filename, show_from_all_hosts)
+        return previews or None
 
 
-def _push(worker: Worker, request: Request, values: Parcel | Claim, name: str) -> None:
-    worker.shell.user_ns.update(receive(worker, values, name))
+@dataclass(frozen=True)
+class Completions:
+    start: int  # where in the code the names begin
+    names: list[str]
 
 
-def _sync(worker: Worker, request: Request, **changes: Any) -> tuple[str, ...]:
-    reloaded, failures = worker.synced.update(namespace=worker.shell.user_ns, **changes)
-    if reloaded:
-        worker.backend.forget_compiled()
-    return failures
+@dataclass(frozen=True)
+class Complete(SideOp[Completions]):
+    """Lists the names that could continue `code`."""
+
+    code: str
+
+    def run(self, host: WorkerParts) -> Completions:
+        return Completions(*host.shell.complete_code(self.code, len(self.code)))
 
 
-def _debug(worker: Worker, request: Request, command: str | None) -> tuple[str, bool]:
-    if command is None or worker.debugger is None:
-        worker.debugger = PostMortem(worker.failures.last, worker.info.hosts[worker.rank].host)
-    text, finished = worker.debugger.obey(command or "")
-    if finished:
-        worker.debugger = None
-    return text, finished
+@dataclass(frozen=True)
+class DebugOutput:
+    text: str
+    is_finished: bool
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "cell": _cell,
-    "pull": _pull,
-    "call": _call,
-    "push": _push,
-    "sync": _sync,
-    "debug": _debug,
-    "train": train,
-    "per_shard": run_per_shard,
-    **inspection.OPERATIONS,
-    **handles.OPERATIONS,
-    **programs.OPERATIONS,
-}
-# These also show what threads printed since the last of them.
-SHOW_OUTPUT = {"cell", "train"}
-# The user waits for these, and so sees a warning that comes with them. A run has such warnings in its log.
-REPORT_DEAD_THREADS = {"cell", "call", "pull", "per_shard"}
+class _DebugSession:
+    debugger: PostMortem | None = None
+
+
+@dataclass(frozen=True)
+class Debug(Op[DebugOutput]):
+    """Gives pdb one command. Without a command, it opens pdb on the rank's last exception."""
+
+    command: str | None
+
+    runs_user_code = False  # it looks at frames of the code as it was
+
+    def run(self, host: OpContext) -> DebugOutput:
+        session = host.state(_DebugSession)
+        if self.command is None or session.debugger is None:
+            session.debugger = PostMortem(host.runtime.failures.last, host.runtime.hosts[host.rank])
+        output = DebugOutput(*session.debugger.obey(self.command or ""))
+        if output.is_finished:
+            session.debugger = None
+        return output

@@ -14,7 +14,8 @@ from tpunb.output.records import Display
 # Up to this many of one host's lines stay together, so that only the last block moves when a log grows.
 BLOCK_LINES = 40
 _BAR_TIMES = re.compile(r" \[(?:\d+:)?\d\d:\d\d(?:<[\d:?]+)?, +[\d.?]+[^,\]/]*/[^,\]]+(?=[,\]])")
-_BAR_COUNT = re.compile(r"(?:\s*\d+%\|[^|]*\| )?([\d.]+)\S* \[")
+_BAR_COUNT = re.compile(r"(?:\s*\d+%\|[^|]*\| )?([\d.]+)([kMGT]?)\S* \[")
+_BAR_SCALES = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 
 
 @dataclass
@@ -116,7 +117,7 @@ def merge_unfinished(lines: Mapping[int, Iterable[tuple[str, str]]]) -> list[tup
             if _BAR_TIMES.search(text) and (count := _BAR_COUNT.search(text)):
                 title = text[: count.start()].strip()
                 seen[title] += 1
-                done = float(count[1]) if count[1].replace(".", "", 1).isdigit() else 0.0
+                done = float(count[1]) * _BAR_SCALES[count[2]] if count[1].replace(".", "", 1).isdigit() else 0.0
                 bars.setdefault((title, seen[title]), []).append(_Bar(done, rank, line_item(stream, text)))
             else:
                 plain[rank].append(line_item(stream, text))

@@ -16,13 +16,15 @@ class Text:
 
 @dataclass(frozen=True)
 class Unfinished:
-    """What follows a host's finished output for now, as (stream, line). Each replaces the last."""
+    """Output that may still change, such as a progress bar, as pairs of a stream and a line. Each replaces the last."""
 
     lines: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
 class Display:
+    """Something that a cell has displayed, by MIME type. With `update`, it replaces the display with its id."""
+
     data: dict[str, Any]
     metadata: dict[str, Any] = field(default_factory=dict)
     display_id: str | None = None
@@ -31,6 +33,8 @@ class Display:
 
 @dataclass(frozen=True)
 class Clear:
+    """The cell has cleared its output. With `wait`, that happens only when more output comes."""
+
     wait: bool = False
 
 
@@ -49,4 +53,20 @@ class Stage:
     detail: str = ""
 
 
+@dataclass(frozen=True)
+class Dropped:
+    """Records were dropped here, as too many had gone unread."""
+
+    count: int
+
+
 Output = Text | Unfinished | Display | Clear
+
+
+def size_of(record: object) -> int:
+    """About how many bytes a record holds, if it is of a kind that can be large."""
+    if isinstance(record, Text):
+        return sum(map(len, record.lines))
+    if isinstance(record, Display):
+        return sum(len(data) for data in record.data.values() if isinstance(data, str))
+    return 0

@@ -84,7 +84,7 @@ class Transcript:
         return self._past_head > 0
 
     def write(self, stream: str, text: str, together: bool = False) -> None:
-        """`together` says that the lines belong together, as those of a printed matrix do."""
+        """Takes text that the host has written. `together` says that its lines belong together, as a matrix's do."""
         self._begin_output(stream)
         if together and not self.flooding:
             text = text[:-1].replace("\n", _GLUE) + text[-1:]

@@ -1,27 +1,28 @@
-"""The main program of a scratch process, which compiles one plan."""
+"""The main program of a compiler process, which compiles one plan. `compilers.py` starts it."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
-import importlib
+import io
 import os
-import pickle
+import socket
 import sys
-import threading
 import traceback
 import types
 from collections.abc import Callable
-from pathlib import Path
 
 from tpunb.model.errors import RemoteError, TpunbError
 from tpunb.planning.calls import parse_cell
 from tpunb.planning.hlo.traffic import read_traffic
-from tpunb.planning.records import Plan, PlanJob
+from tpunb.planning.records import CompilerNews, Plan, PlanJob
+from tpunb.process.background import start_thread
 from tpunb.process.frames import is_user_file
+from tpunb.transport.link import Link
 from tpunb.transport.serialization import remember_source, unpack
 
 _CELL = "<plan>"
+_OUTPUT_CHARS = 20_000
 _HINT = (
     "\nNothing can run on the target's devices. Jitted calls and jax.device_put give abstract results there; make "
     "other arrays with jax.ShapeDtypeStruct or jax.eval_shape."
@@ -30,12 +31,13 @@ _HINT = (
 
 def _plan(job: PlanJob, stage: Callable[[str], None]) -> Plan:
     stage("loading the compiler")
-    target = importlib.import_module("tpunb.backends.jax.planning.target").Target(job.type, job.mesh, job.explicit)
+    target = job.target.load()(job.type, job.mesh, job.explicit)
     sys.modules["__main__"] = module = types.ModuleType("__main__")
     namespace = vars(module)
-    if job.cell is None:
+    if job.call:
         call = target.open(unpack(job.call, "the call"))
     else:
+        assert job.cell and job.variables
         stage("running the cell")
         variables = unpack(job.variables, "the notebook's variables")
         namespace |= variables if isinstance(variables, dict) else variables.open()
@@ -58,21 +60,24 @@ def _explain(error: BaseException, job: PlanJob) -> TpunbError:
     return RemoteError(f"Planning for {job.type.name} failed:\n{text}{_HINT if ran and job.cell else ''}")
 
 
+def _end_with_parent(parent: Link) -> None:
+    """The parent sends nothing after the job, so this read returns only when the parent is gone."""
+    try:
+        parent.read_some()
+    finally:
+        os._exit(1)
+
+
 def main() -> None:
-    directory = Path(sys.argv[1])
-    parent = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    threading.Thread(target=lambda: os.read(parent, 1) or os._exit(1), daemon=True).start()
-    sys.path[:], job = pickle.loads((directory / "job").read_bytes())
-
-    def stage(name: str) -> None:
-        (directory / "stage.tmp").write_text(name)
-        (directory / "stage.tmp").rename(directory / "stage")
-
-    with (directory / "output").open("w") as output, contextlib.redirect_stdout(output):
+    parent = Link(socket.socket(fileno=int(sys.argv[1])))
+    parent.sock.set_inheritable(False)
+    sys.path[:] = parent.receive()
+    job: PlanJob = parent.receive()
+    start_thread("parent", _end_with_parent, parent)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
         try:
-            result: Plan | TpunbError = _plan(job, stage)
+            result: Plan | TpunbError = _plan(job, lambda stage: parent.send(CompilerNews(job.id, stage)))
         except BaseException as error:
             result = _explain(error, job)
-    (directory / "result").write_bytes(pickle.dumps(result))
+    parent.send(CompilerNews(job.id, "done", output.getvalue()[-_OUTPUT_CHARS:], result))
     os._exit(0)

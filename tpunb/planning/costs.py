@@ -120,7 +120,7 @@ def totals(ops: Iterable[Collective]) -> dict[tuple[str, ...], AxisTotal]:
     """Adds up the collectives over each set of mesh axes."""
     found = {}
     for axes, group in by_axes(ops).items():
-        count = sum(op.count or 1 for op in group)
+        count = sum(1 if op.count is None else op.count for op in group)
         nbytes = sum(op.total_bytes for op in group)
         found[axes] = AxisTotal(count, nbytes, total_seconds(group))
     return found

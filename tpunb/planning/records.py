@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from tpunb.arrays.layout import MeshInfo
+from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
 from tpunb.model.stacks import Place
+from tpunb.process.entry_points import EntryPoint
+from tpunb.transport.serialization import Parcel
 
 OPS = ("psum", "pmean", "pmax", "pmin", "all_gather", "reduce_scatter", "all_to_all", "ppermute")
 
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective in a compiled program."""
+
     kind: str  # as HLO spells it
     axes: tuple[str, ...]
     shape: str
@@ -45,6 +49,8 @@ class Compiled:
 
 @dataclass(frozen=True)
 class Traffic:
+    """What a compiled program sends between devices, and how much it computes."""
+
     mesh: MeshInfo
     ops: tuple[Collective, ...]
     unread: tuple[str, ...]
@@ -56,7 +62,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on one device. None is unknown, as the compiler stops at a program that is too big."""
+    """Bytes on one device. None means unknown, as the compiler stops at a program that is too big."""
 
     capacity: int
     arguments: int
@@ -71,18 +77,22 @@ class Memory:
 
 @dataclass(frozen=True)
 class PlanJob:
-    """A `cell` whose last line is the call, or a `call` that a backend has packed."""
+    """What to compile for one slice and one mesh: a `cell` whose last line is a call, or else a live `call`."""
 
+    id: str
+    target: EntryPoint  # the framework's class that compiles for a slice that isn't there
     type: SliceType
     mesh: dict[str, int] | None
+    explicit: tuple[str, ...] = ()  # the mesh's axes that are of JAX's explicit type
     cell: str | None = None
-    variables: Any = None  # a parcel, for the cell
-    call: Any = None  # a parcel
-    explicit: tuple[str, ...] = ()  # of the mesh's axes
+    variables: Parcel | None = None  # that the cell reads
+    call: Parcel | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What the compiler made of a call for one slice."""
+
     type: SliceType
     mesh: MeshInfo
     memory: Memory
@@ -91,9 +101,10 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Block:
-    """What a device holds: its values, or the means of a coarse grid over them."""
+class CompilerNews:
+    """A job has reached a stage. The last news of a job has its result."""
 
-    shape: tuple[int, ...]
-    values: Any
-    is_exact: bool
+    job_id: str
+    stage: str
+    output: str = ""  # what its cell printed
+    result: Plan | TpunbError | None = None

@@ -6,6 +6,7 @@ import ast
 import dis
 import functools
 import gc
+import itertools
 import linecache
 import os
 import re
@@ -15,13 +16,31 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from tpunb.model.stacks import Place, Site, Stack
 
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (PACKAGE, "<frozen", "<string>", sysconfig.get_path("stdlib") + os.sep)
 _LOOKING = threading.Lock()
+_request_starts: set[int] = set()  # the ids of code objects, which are slow to hash
+_never_interrupted = {__file__}
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def starts_requests(function: Function) -> Function:
+    """Marks the function under which requests run. A request's stack ends there."""
+    _request_starts.add(id(function.__code__))
+    return function
+
+
+def never_interrupt(filename: str) -> None:
+    """A module calls this with its `__file__` if an interrupt must never be raised in its own code."""
+    _never_interrupted.add(filename)
+
+
+def may_interrupt(frame: FrameType) -> bool:
+    return frame.f_code.co_filename not in _never_interrupted
 
 
 @functools.lru_cache(maxsize=4096)
@@ -36,8 +55,8 @@ def is_user_file(filename: str) -> bool:
 
 
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
-    """From `frame` outwards, as far as the start of the request that it belongs to."""
-    while frame and not (frame.f_code.co_name == "serve" and frame.f_code.co_filename.startswith(PACKAGE)):
+    """Gives `frame` and its callers, as far as the start of the request that it belongs to."""
+    while frame and id(frame.f_code) not in _request_starts:
         yield frame
         frame = frame.f_back
 
@@ -47,6 +66,7 @@ def user_frames(frame: FrameType | None) -> list[FrameType]:
 
 
 def call_site() -> Site:
+    """The lines of the user's code that have led to the current call."""
     frames = reversed(user_frames(sys._getframe(1)))
     return tuple((_user_file(frame.f_code.co_filename) or "", frame.f_lineno) for frame in frames)
 
@@ -112,4 +132,20 @@ def _loops(code: CodeType, filename: str) -> tuple[tuple[int, int], ...]:
 
 
 def loop_depth(frame: FrameType) -> int:
+    """In how many loops of its own function the frame's current line is."""
     return sum(first <= (frame.f_lineno or 0) <= last for first, last in loops(frame.f_code))
+
+
+def variables_of_ending_loop(frame: FrameType) -> list[Any] | None:
+    """If `frame` is asking a `for` loop's iterator for more, the values that the loop's variables got last."""
+    instructions = itertools.dropwhile(lambda i: i.offset < frame.f_lasti, dis.get_instructions(frame.f_code))
+    current = next(instructions, None)
+    if current is None or current.opname != "FOR_ITER":
+        return None
+    names: list[str] = []
+    for instruction in instructions:
+        if instruction.opname.startswith("STORE"):  # from Python 3.13, one instruction may have two names
+            names += instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+        elif not instruction.opname.startswith(("UNPACK", "EXTENDED_ARG")):
+            break
+    return [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]

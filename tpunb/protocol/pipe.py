@@ -9,21 +9,52 @@ from __future__ import annotations
 
 import io
 import os
-import pickle
 import select
 import sys
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from tpunb.transport.link import HEADER, encode
+from tpunb.protocol.requests import Reply
+from tpunb.transport.messages import HEADER, FrameKind, encode, frame
 
 MARK_BYTES = 8
 _ROOM = select.PIPE_BUF - MARK_BYTES - 3
 NATIVE, STDOUT, STDERR, STDOUT_BLOCK, STDERR_BLOCK, _FIRST, _NEXT, MESSAGE = range(8)
 
 
+# The messages. A worker also sends `Display` and `Clear` records, and publications. `agent/capture.py` handles them
+# all.
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The worker has started. What it has printed so far belongs to no cell."""
+
+
+@dataclass(frozen=True)
+class Began:
+    request_id: str
+    shows_earlier_output: bool
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The request that began last has ended."""
+
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class Logged:
+    """A record of tpunb's own log."""
+
+    record: str
+
+
 def new_mark() -> bytes:
+    """The random bytes with which each of a worker's frames begins."""
     return b"\xfe" + os.urandom(MARK_BYTES - 1).replace(b"\xfe", b"\xfd")  # 0xfe is never in UTF-8
 
 
@@ -40,8 +71,8 @@ class PipeWriter:
         else:
             os.write(self._fd, self._mark + (kind << 16 | len(data)).to_bytes(3) + data)
 
-    def send(self, *message: Any) -> None:
-        data = encode(message)
+    def send(self, message: object) -> None:
+        data = frame(FrameKind.ONE_WAY, 0, encode(message))
         with self._lock:
             self.write(_FIRST, data[:_ROOM])
             if len(data) > _ROOM:
@@ -83,8 +114,8 @@ class PipeReader:
         self._rest = b""
         self._message = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[tuple[int, Any]]:
-        """Yields (kind, bytes) for text and (MESSAGE, message). Neighbouring plain writes are joined."""
+    def feed(self, data: bytes) -> Iterator[tuple[int, bytearray]]:
+        """Gives each piece of text with its kind, and each message's pickle with MESSAGE. Plain writes are joined."""
         run_kind, run = NATIVE, bytearray()
         for kind, payload in self._split(self._rest + data):
             if run and (kind != run_kind or kind > STDERR):
@@ -98,8 +129,9 @@ class PipeReader:
                 self._message.clear()
             message = self._message
             message += payload
-            if len(message) == HEADER.size + HEADER.unpack_from(message)[0]:
-                yield MESSAGE, pickle.loads(message[HEADER.size :])
+            _, _, size = HEADER.unpack_from(message)
+            if len(message) == HEADER.size + size:
+                yield MESSAGE, message[HEADER.size :]
         if run:
             yield run_kind, run
 

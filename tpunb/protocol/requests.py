@@ -1,69 +1,103 @@
-"""Requests, the agreements that hosts reach while they run one, and how one ends."""
+"""A request, which carries one operation to the workers, and how it ends."""
 
 from __future__ import annotations
 
 import enum
+import os
 from dataclasses import dataclass, field
-from typing import Any
 
 from tpunb.guard.votes import Divergence
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread, Place
+from tpunb.transport.blobs import Payload
 
 
-class GatewayStep(enum.Enum):
-    """What a gateway is doing on its way to a controller."""
+class Replay(enum.Enum):
+    """Whether the controller runs a request again whenever it has started fresh workers."""
 
-    LOADING = "loading Ray"
-    JOINING = "joining the cluster"
-    STARTING = "starting tpunb on the head node"
+    NEVER = enum.auto()
+    AFTER_EARLIER = enum.auto()  # after the requests that it replays already
+    INSTEAD_OF_EARLIER = enum.auto()
 
 
 @dataclass
 class Request:
+    """The envelope of an operation. The controller and the agents read the envelope, and only workers open `body`."""
+
     id: str
-    op: str  # a key of `host.operations.OPERATIONS`
-    args: dict[str, Any]
-    ranks: tuple[int, ...] | None = None  # None is all
+    session: str  # of the notebook that sent it
+    name: str  # of the operation, for messages
+    body: Payload
+    ranks: tuple[int, ...] | None = None  # None means all
     guard: bool = True
-    background: bool = False
-    number: int = 0  # given by the controller; names the cell's file on every host
-
-    @property
-    def is_run(self) -> bool:
-        return self.op == "train"
-
-    @property
-    def is_cell(self) -> bool:
-        return "code" in self.args
+    source: str | None = None  # the code, if the operation runs a cell
+    is_run: bool = False
+    background: bool = False  # other requests may run between its steps
+    replay: Replay = Replay.NEVER
+    number: int = 0  # of the cell; the controller gives it, so that it is the same on every host
 
     @property
     def filename(self) -> str:
-        return f"<cell {self.number}>" if self.is_cell else "<expression>"
+        """What tracebacks call the request's code."""
+        return "<expression>" if self.source is None else f"<cell {self.number}>"
+
+    @property
+    def blob_owner(self) -> str:
+        return blob_owner(self.session, self.id)
+
+
+def new_id() -> str:
+    """A random id, for a request, a run or a handle."""
+    return os.urandom(8).hex()
+
+
+def blob_owner(session: str, request_id: str) -> str:
+    """The owner of a request's blobs. It begins with the session, so that all of a session's can be dropped at once."""
+    return f"{session}/{request_id}"
+
+
+class FailureKind(enum.Enum):
+    ERROR = enum.auto()  # user code raised
+    USAGE = enum.auto()  # tpunb couldn't do what was asked, and says why
+    MISSING = enum.auto()  # an expression names a variable that the rank lacks
+    REFUSED = enum.auto()  # the guard refused a launch
+    INTERRUPTED = enum.auto()
 
 
 @dataclass(frozen=True)
 class Failure:
     """How a request went wrong on one rank."""
 
-    kind: str  # "error", "usage" or "missing" (tpunb's own complaints), "refused" or "interrupted"
+    kind: FailureKind
     headline: str
     traceback: str = ""
     places: tuple[Place, ...] = ()
     # Variables left holding a donated buffer, each with an expression for its latest value, if any.
     donated: tuple[tuple[str, str | None], ...] = ()
 
+    @property
+    def was_stopped(self) -> bool:
+        """Whether the rank was stopped from outside, and did not fail by itself."""
+        return self.kind in (FailureKind.REFUSED, FailureKind.INTERRUPTED)
+
 
 @dataclass(frozen=True)
 class Reply:
-    value: Any = None
+    """How a request ended on one rank."""
+
+    result: Payload | None = None  # None if the operation returned None, or failed
     failure: Failure | None = None
     dead_threads: tuple[DeadThread, ...] = ()  # since the last reply that carried them
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a request ended on all of its ranks."""
+
     replies: dict[int, Reply] = field(default_factory=dict)
     divergence: Divergence | None = None
-    error: TpunbError | None = None  # the request could not run to its end
-    value: Any = None  # of work that the controller did itself
+    error: TpunbError | None = None  # the request could not run to its end, as when a host was lost
+
+    @property
+    def failures(self) -> dict[int, Failure]:
+        return {rank: reply.failure for rank, reply in self.replies.items() if reply.failure}

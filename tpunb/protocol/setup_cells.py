@@ -17,7 +17,7 @@ class SetupCell:
 
 
 def remember(cells: list[SetupCell], new: SetupCell) -> list[SetupCell]:
-    """`cells` with `new` in place of its old version, or else at the end."""
+    """Gives `cells` with `new` in the place of its old version, or else at the end."""
     old = [position for position, cell in enumerate(cells) if _is_edit(cell, new)]
     if not old:
         return [*cells, new]
@@ -26,6 +26,7 @@ def remember(cells: list[SetupCell], new: SetupCell) -> list[SetupCell]:
 
 
 def _is_edit(old: SetupCell, new: SetupCell) -> bool:
+    """Whether `new` is a later version of the cell `old`."""
     if old.cell_id or new.cell_id:
         return old.cell_id == new.cell_id
     # Without ids, an edit is a cell that defines all the same names and doesn't build on their values.

@@ -1,15 +1,15 @@
-"""What a run is started with, and the lines of its log."""
+"""The lines of a run's log. Each is a JSON object: first the header, and then entries, each with a `type`."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
-from tpunb.model.options import ConnectOptions
 from tpunb.model.stacks import DeadThread
 
 FORMAT, VERSION = "tpunb-run", 1
+MAX_STEP = 2**63 - 1
+Header = dict[str, Any]
 
 _NUMBER, _MAYBE = (int, float), (int, float, type(None))
 # The fields that readers rely on. A list stands for a list of its one type.
@@ -42,6 +42,9 @@ def is_well_formed(entry: dict[str, Any]) -> bool:
     fields = _ENTRIES.get(str(entry.get("type")), {})
     if not has_fields(entry, fields) or not isinstance(entry.get("rank", 0), int):
         return False
+    steps = [*entry["step"]] if "step" in fields else [entry[name] for name in ("start", "stop") if name in fields]
+    if any(step is not None and not abs(step) <= MAX_STEP for step in steps):
+        return False
     columns = [entry[name] for name, kind in fields.items() if isinstance(kind, list)]
     columns += entry["values"].values() if "values" in fields else ()
     return all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
@@ -53,19 +56,3 @@ def dead_thread_entry(rank: int, death: DeadThread) -> dict[str, Any]:
 
 def encode_entry(entry: dict[str, Any]) -> bytes:
     return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
-
-
-@dataclass(frozen=True)
-class DatasetSource:
-    kind: str  # "variable" on host 0, a "function" that makes it, Ray's "lineage", or Arrow "blocks"
-    value: Any
-    split: bool = True
-
-
-@dataclass(frozen=True)
-class Job:
-    function: Any  # a parcel of the function and its config
-    sources: dict[str, DatasetSource]
-    run_config: Any  # a parcel
-    wanted: ConnectOptions
-    own_slice: str | None  # that the submitting notebook holds

@@ -13,7 +13,7 @@ _RECENT_SECONDS, _RECENT_STEPS = 30.0, 50
 
 @dataclass(frozen=True)
 class Figures:
-    """None is unknown."""
+    """How far a run has got, and how fast it goes. None means unknown."""
 
     done: int | None  # the next step
     stop: int | None
@@ -57,10 +57,10 @@ def figures(history: History) -> Figures:
             # The mean, as a loop runs ahead of the devices in some steps and waits for them in others.
             step_seconds = float(seconds[recent].mean()) if len(recent) else None
     nans = []
-    for name, ranks in history.metrics.items():
-        for series in ranks.values():
-            steps, values = series.columns()
-            if (bad := ~np.isfinite(values)).any():
+    for name, metric in history.metrics.items():
+        for steps, values in metric.distinct().values():
+            bad = ~np.isfinite(values)
+            if bad.any():
                 first = bad.argmax()
                 nans.append((int(steps[first]), f"{name} became {'NaN' if np.isnan(values[first]) else 'infinite'}"))
     stop = history.loop[1] if history.loop else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,12 +13,14 @@ import numpy as np
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread
 from tpunb.run_log.entries import FORMAT, HEADER, VERSION, has_fields, is_well_formed
+from tpunb.run_log.series import Metric, Series
 
 _OUTPUT_LINES = 12
+_RECENT_TIMINGS = 1000
 
 
 def entries(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """Skips a line that a crash left unfinished or damaged."""
+    """Reads the lines of a log. It skips one that a crash left unfinished or damaged."""
     for line in lines:
         try:
             entry = json.loads(line)
@@ -63,7 +64,7 @@ def _span(loop: dict[str, Any]) -> tuple[int, float]:
 
 
 def rows(log: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Every report. A retry replaces those of the steps that it runs again."""
+    """A row for every report in a log. A retry replaces those of the steps that it runs again."""
     earlier: list[dict[str, Any]] = []
     current: list[dict[str, Any]] = []
     reruns = _Reruns()
@@ -82,39 +83,14 @@ def rows(log: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(earlier + current, key=lambda row: (row["step"], row["rank"], row["time"]))
 
 
-class Series:
-    """Columns of numbers that grow; the first is the step."""
-
-    def __init__(self, width: int) -> None:
-        self._columns = [array("d") for _ in range(width)]
-        self._settled = 0  # rows from earlier attempts
-
-    def extend(self, *columns: Iterable[float]) -> None:
-        for ours, theirs in zip(self._columns, columns):
-            ours.extend(theirs)
-
-    def __len__(self) -> int:
-        return len(self._columns[0])
-
-    def columns(self) -> list[np.ndarray]:
-        return [np.array(column) for column in self._columns]
-
-    def begin_attempt(self) -> None:
-        self._settled = len(self)
-
-    def rewind(self, start: int, stop: float) -> None:
-        if self._settled:
-            columns = self.columns()
-            drop = (start <= columns[0]) & (columns[0] < stop) & (np.arange(len(self)) < self._settled)
-            self._columns = [array("d", column[~drop].tobytes()) for column in columns]
-            self._settled -= int(drop.sum())
-
-
 class History:
+    """What a dashboard needs of a run, built up one entry at a time."""
+
     def __init__(self, header: dict[str, Any]) -> None:
         self.header = header
-        self.metrics: dict[str, dict[int, Series]] = {}  # by name, then rank: step and value
+        self.metrics: dict[str, Metric] = {}
         self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting and compiling
+        self.unfinished_output: dict[int, tuple[str, ...]] = {}  # by rank, of a live run; it follows `output`
         self.memory: dict[int, tuple[int | None, int | None]] = {}
         self.output: dict[int, deque[str]] = {}
         self.counters: dict[int, dict[str, int]] = {}
@@ -125,30 +101,37 @@ class History:
         self.version = 0  # counts the entries that change a curve
         self._reruns = _Reruns()
 
-    def _metric_series(self) -> list[Series]:
-        return [series for ranks in self.metrics.values() for series in ranks.values()]
+    def last_output(self) -> dict[int, list[str]]:
+        """The latest lines of each rank."""
+        ranks = sorted(self.output.keys() | self.unfinished_output.keys())
+        return {
+            rank: [*self.output.get(rank, ()), *self.unfinished_output.get(rank, ())][-_OUTPUT_LINES:] for rank in ranks
+        }
 
     def add(self, entry: dict[str, Any]) -> None:
         kind, rank = entry.get("type"), entry.get("rank", 0)
         for span in self._reruns.begun_by(entry):
-            for series in self._metric_series():
-                series.rewind(*span)
+            for metric in self.metrics.values():
+                metric.rewind(*span)
         if kind == "metrics":
             for name, values in entry["values"].items():
                 points = [(s, v) for s, v in zip(entry["step"], values) if isinstance(v, int | float)]
                 if points:
-                    self.metrics.setdefault(name, {}).setdefault(rank, Series(2)).extend(*zip(*points))
+                    self.metrics.setdefault(name, Metric()).extend(rank, *zip(*points))
         elif kind == "steps":
             columns = (entry[name] for name in ("step", "seconds", "waiting", "compiling"))
-            self.timings.setdefault(rank, Series(4)).extend(*columns)
+            # Rank 0 stands for the run. The others' steps only show who waits for whom at present.
+            self.timings.setdefault(rank, Series(4, keep=_RECENT_TIMINGS if rank else None)).extend(*columns)
         elif kind == "loop":
             self.loop = entry["start"], entry["stop"]
             if rank in self.timings:
                 self.timings[rank].rewind(*_span(entry))
         elif kind == "attempt":
             self.notes.append(f"Retry {entry['number']}. {entry['cause']}")
-            for series in (*self.timings.values(), *self._metric_series()):
+            for series in self.timings.values():
                 series.begin_attempt()
+            for metric in self.metrics.values():
+                metric.begin_attempt()
         elif kind == "memory":
             self.memory[rank] = entry["bytes"], entry["capacity"]
         elif kind == "counters":

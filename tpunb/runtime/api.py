@@ -8,29 +8,91 @@ from tpunb.runtime.context import require_runtime
 
 
 def host_index() -> int:
-    """This machine's number. With one process a host, it is the framework's process index."""
+    """Says which host this code runs on.
+
+    Returns:
+        The host's number, from 0. With one process per host, it is the framework's process index.
+
+    Raises:
+        TpunbError: It was called in the notebook, and not on a host.
+
+    Example:
+        if tpunb.host_index() == 0:
+            print(loss)
+    """
     runtime = require_runtime("host_index()")
     return runtime.hosts[runtime.rank]
 
 
 def host_count() -> int:
+    """Says how many hosts the connection has.
+
+    Returns:
+        The number of hosts, over all slices.
+
+    Raises:
+        TpunbError: It was called in the notebook, and not on a host.
+
+    Example:
+        my_files = files[tpunb.host_index() :: tpunb.host_count()]
+    """
     return len(set(require_runtime("host_count()").hosts))
 
 
 def rank() -> int:
-    """This process's number."""
+    """Says which process this code runs in.
+
+    Returns:
+        The process's number, from 0. It differs from `host_index()` only under `per_chip`.
+
+    Raises:
+        TpunbError: It was called in the notebook, and not on a host.
+
+    Example:
+        rng = np.random.default_rng(tpunb.rank())
+    """
     return require_runtime("rank()").rank
 
 
 def world_size() -> int:
+    """Says how many processes the connection has.
+
+    Returns:
+        The number of ranks.
+
+    Raises:
+        TpunbError: It was called in the notebook, and not on a host.
+
+    Example:
+        my_batch_size = batch_size // tpunb.world_size()
+    """
     return len(require_runtime("world_size()").hosts)
 
 
 def kept() -> dict[str, dict[str, Any]]:
-    """Local variables, by function name, from the last cell that stopped with a donated variable."""
+    """Gives the local variables of the last cell that stopped while a variable held a donated buffer.
+
+    The error of such a cell says which of them to take.
+
+    Returns:
+        For each function that was running, by its name, a dict of its local variables.
+
+    Raises:
+        TpunbError: It was called in the notebook, and not on a host.
+
+    Example:
+        state = tpunb.kept()["train"]["new_state"]
+    """
     return require_runtime("kept()").failures.kept
 
 
 def forget() -> None:
-    """Drops the frames kept for `kept()` and `%tpu_debug`, and so the arrays that only they hold."""
+    """Drops the frames that are kept for `kept()` and `%tpu_debug`, and so frees the arrays that only they hold.
+
+    Raises:
+        TpunbError: It was called in the notebook, and not on a host.
+
+    Example:
+        tpunb.forget()
+    """
     require_runtime("forget()").failures.forget()

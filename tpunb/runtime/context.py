@@ -2,61 +2,81 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Callable
+from typing import Any
 
+from tpunb.backends.base import Backend
+from tpunb.guard.channel import VoteChannel
+from tpunb.guard.guard import Guard
+from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
+from tpunb.runtime.dead_threads import DeadThreads
+from tpunb.runtime.failures import Failures
+from tpunb.runtime.recorder import Recorder
+from tpunb.transport.blobs import LocalBlobs
+from tpunb.transport.serialization import share_classes
 
-if TYPE_CHECKING:
-    from tpunb.backends.protocol import Backend
-    from tpunb.guard.guard import Guard
-    from tpunb.guard.request_state import RequestState
-    from tpunb.run_log.recorder import Recorder
-    from tpunb.runtime.dead_threads import DeadThreads
-    from tpunb.runtime.failures import Failures
+_current: Runtime | None = None
 
 
 class Runtime:
-    """What the `tpunb.*` host calls need. A worker is one, and so is a process of a Ray Train job."""
+    """What the `tpunb.*` calls on a host need. A worker has one, and so has each process of a Ray Train job."""
 
-    backend: Backend
-    guard: Guard
-    failures: Failures
-    dead_threads: DeadThreads
-    rank: int
-    hosts: tuple[int, ...]  # of each rank
-    recorder: Recorder | None = None  # while a run is going
-    datasets: dict[str, Any] = {}
+    def __init__(
+        self,
+        backend: Backend,
+        rank: int,
+        hosts: tuple[int, ...],
+        votes: VoteChannel,
+        blobs: LocalBlobs,
+        dead_threads: DeadThreads,
+        namespace: dict[str, Any],
+    ) -> None:
+        self.backend, self.rank, self.blobs, self.dead_threads = backend, rank, blobs, dead_threads
+        self.hosts = hosts  # the host of each rank
+        self.namespace = namespace  # the variables of cells
+        self.guard = Guard(backend, votes, len(hosts))
+        self.failures = Failures(backend, namespace)
+        self.serve_next_request: Callable[[], None] | None = None  # only a worker has requests
+        # While a run is going:
+        self.recorder: Recorder | None = None
+        self.datasets: dict[str, Any] = {}
 
-    def serve(self) -> None:
-        """Runs the next request that is waiting."""
-        raise NotImplementedError
+    def install(self) -> str | None:
+        """Makes this the process's runtime, and has the guard see launches. Returns a warning if that falls short."""
+        global _current
+        _current = self
+        if len(self.hosts) == 1 or self.backend.launches is None:
+            return None
+        return self.backend.launches.install(self.guard.before_launch)
 
-    def share_classes(self, activation: RequestState) -> None:
-        """Has the classes that its cell has defined so far count as the same on all hosts."""
+    def share_classes(self, state: RequestState) -> None:
+        """Has the classes that a request has defined so far count as the same on all hosts."""
+        share_classes(self.namespace, state.id, state.classes)
 
     @property
     def own_recorder(self) -> Recorder | None:
-        """None in a cell that runs between two steps, which is no part of the run."""
-        activation = self.guard.activation
-        return self.recorder if activation is None or activation.request.is_run else None
+        """The run's recorder. It is None in a cell that runs between two steps, which is no part of the run."""
+        state = self.guard.state
+        return self.recorder if state is None or state.is_run else None
 
     def own_thread(self, call: str) -> RequestState:
-        if (activation := self.guard.activation) is None:
+        """The running request's state. Raises, naming `call`, on any other thread than the request's."""
+        if (state := self.guard.state) is None:
             raise TpunbError(f"tpunb.{call} waits for the other hosts, so call it on the cell's own thread.")
-        return activation
+        return state
 
     def note(self, text: str) -> None:
         """Tells the user something that all hosts know."""
         if (recorder := self.own_recorder) is None:
-            print(text)
+            sys.stdout.write(f"{text}\n")
         elif self.rank == 0:
             recorder.write({"type": "note", "text": text})
 
 
-runtime: Runtime | None = None
-
-
 def require_runtime(call: str) -> Runtime:
-    if runtime is None:
+    """This process's runtime. Raises, naming `call`, in a process that is not on a host."""
+    if _current is None:
         raise TpunbError(f"tpunb.{call} works on the hosts. Use it in a %%tpu cell, or under tpu.call or tpu.train.")
-    return runtime
+    return _current

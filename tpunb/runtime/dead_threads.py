@@ -64,7 +64,7 @@ class DeadThreads:
             self._tell_listener(death)
 
     def _wait_for_the_dying(self) -> None:
-        """A thread often wakes the cell from a `finally` block, just before it dies.
+        """Gives threads a moment to die, as one often wakes the cell from a `finally` block just before it does.
 
         One that stays in an `except` block for other reasons is waited for only once.
         """

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from IPython.core.error import UsageError
-
-from tpunb.backends.protocol import Backend
+from tpunb.backends.base import Backend
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import DivergenceError, TpunbError
 from tpunb.process import frames
-from tpunb.protocol.requests import Failure
+from tpunb.process.log import logger
+from tpunb.protocol.requests import Failure, FailureKind
 
 _TRACEBACK_CHARS = 20_000
 
@@ -25,7 +24,7 @@ class MissingName(TpunbError):
 
 
 def headline(error: BaseException) -> str:
-    """Its type and the first line of its message."""
+    """The error's type and the first line of its message."""
     try:
         return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
     except Exception:  # its __str__ is the user's code
@@ -33,6 +32,8 @@ def headline(error: BaseException) -> str:
 
 
 class Failures:
+    """Keeps the last exception for `%tpu_debug`, and local variables for `tpunb.kept()`."""
+
     def __init__(self, backend: Backend, namespace: dict[str, Any]) -> None:
         self.last: BaseException | None = None
         self.kept: dict[str, dict[str, Any]] = {}
@@ -42,15 +43,18 @@ class Failures:
         self.last, self.kept = None, {}
         gc.collect()  # frames and their exception refer to each other
 
-    def describe(self, error: BaseException, activation: RequestState) -> Failure:
+    def describe(self, error: BaseException, state: RequestState) -> Failure:
         try:
-            return self._describe(error, activation)
+            return self._describe(error, state)
         except Exception:  # the user's objects can raise when they are merely looked at
-            return Failure("error", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+            logger.exception("Can't describe an error in full.")
+            return Failure(FailureKind.ERROR, type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
 
-    def _describe(self, error: BaseException, activation: RequestState) -> Failure:
+    def _describe(self, error: BaseException, state: RequestState) -> Failure:
+        from IPython.core.error import UsageError  # late, as the notebook and the controller import this module too
+
         stack = list(traceback.walk_tb(error.__traceback__))
-        donated = self._rescue([frame for frame, _ in stack], activation.names)
+        donated = self._rescue([frame for frame, _ in stack], state.names)
         places = tuple(
             frames.place(frame.f_code.co_filename, line, frame.f_code.co_name)
             for frame, line in stack
@@ -59,13 +63,13 @@ class Failures:
         # Lightning answers an interrupt with sys.exit.
         if (
             isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
-            and activation.was_asked
+            and state.was_asked
         ):
-            return Failure("interrupted", "KeyboardInterrupt", "", places, donated)
-        if isinstance(error, DivergenceError) and activation.refused:
-            return Failure("refused", str(error), "", places, donated)
+            return Failure(FailureKind.INTERRUPTED, "KeyboardInterrupt", "", places, donated)
+        if isinstance(error, DivergenceError) and state.refused:
+            return Failure(FailureKind.REFUSED, str(error), "", places, donated)
         if isinstance(error, TpunbError | UsageError) and not places:
-            return Failure("missing" if isinstance(error, MissingName) else "usage", str(error))
+            return Failure(FailureKind.MISSING if isinstance(error, MissingName) else FailureKind.USAGE, str(error))
         for link in _chain(error):
             BaseException.with_traceback(link, _without_plumbing(link.__traceback__))  # also if it is frozen
         self.last = error
@@ -74,7 +78,7 @@ class Failures:
             text += "\n(The host keeps running. %tpu_disconnect ends the connection.)"
         if len(text) > _TRACEBACK_CHARS:
             text = f"{text[: _TRACEBACK_CHARS // 2]}\n…\n{text[-_TRACEBACK_CHARS // 2 :]}"
-        return Failure("error", headline(error), text.replace("tpunb.model.errors.", ""), places, donated)
+        return Failure(FailureKind.ERROR, headline(error), text.replace("tpunb.model.errors.", ""), places, donated)
 
     def _rescue(self, stack: list[FrameType], names: tuple[str, ...]) -> tuple[tuple[str, str | None], ...]:
         """Names the variables that were caught between a donation and its assignment."""
@@ -82,7 +86,8 @@ class Failures:
         used = dict.fromkeys((*names, *(name for frame in users for name in frame.f_code.co_names)))
         variables = {name: self._namespace[name] for name in used if name in self._namespace}
         donated = [name for name, value in variables.items() if self._backend.holds_donated(value)]
-        if not donated:
+        donation = self._backend.donation
+        if not donated or donation is None:
             return ()
         scopes = {
             frame.f_code.co_name: dict(frame.f_locals)
@@ -94,10 +99,10 @@ class Failures:
             for function, scope in scopes.items()
             for name, value in scope.items()
         ] + [(name, name, value) for name, value in variables.items()]
-        intact = [(n, code, self._backend.signature(v)) for n, code, v in candidates if self._is_intact(v)]
+        intact = [(n, code, donation.signature(v)) for n, code, v in candidates if self._is_intact(v)]
         rescued = []
         for name in donated:
-            signature = self._backend.signature(variables[name])
+            signature = donation.signature(variables[name])
             alike = sorted((other != name, i) for i, (other, _, s) in enumerate(intact) if s == signature)
             rescued.append((name, intact[alike[0][1]][1] if alike else None))
         # A slip in the cell that takes the value back must not replace the frames that hold it.

@@ -32,19 +32,32 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from tpunb.model.errors import TpunbError
-from tpunb.output.records import Display
+from tpunb.output.records import Clear, Display
+from tpunb.process.frames import never_interrupt
+
+never_interrupt(__file__)
+TEXT_CHARS = 100_000  # the most of one value's text that goes to the page
 
 
 class _Publisher(DisplayPublisher):
     def publish(self, data: dict, metadata: dict | None = None, *_: Any, **options: Any) -> None:
         # A widget's model lives in this process, where no front end can reach it.
         data = {kind: value for kind, value in data.items() if "jupyter.widget" not in kind}
+        if isinstance(data.get("text/plain"), str):
+            data["text/plain"] = _shorten(data["text/plain"])
         plain_data, plain_metadata = json.loads(json.dumps((data, metadata or {}), default=_to_json))
         display_id = (options.get("transient") or {}).get("display_id")
-        self.shell.send("display", Display(plain_data, plain_metadata, display_id, bool(options.get("update"))))
+        self.shell.send(Display(plain_data, plain_metadata, display_id, bool(options.get("update"))))
 
     def clear_output(self, wait: bool = False) -> None:
-        self.shell.send("clear", bool(wait))
+        self.shell.send(Clear(bool(wait)))
+
+
+def _shorten(text: str) -> str:
+    if len(text) <= TEXT_CHARS:
+        return text
+    note = f"… {len(text) - TEXT_CHARS:,} characters left out; %tpu_pull gives a whole value …"
+    return f"{text[: TEXT_CHARS // 2]}\n{note}\n{text[-TEXT_CHARS // 2 :]}"
 
 
 def _to_json(value: Any) -> Any:
@@ -54,10 +67,11 @@ def _to_json(value: Any) -> Any:
 
 
 def _is_silenced(code: str) -> bool:
+    """Whether the cell ends in a semicolon, which hides its last value."""
     if ";" not in code:
         return False
     last = ""
-    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # a cell with magics is not plain Python
         for token in tokenize.generate_tokens(io.StringIO(code).readline):
             last = token.string if token.string.strip() and token.type != tokenize.COMMENT else last
     return last == ";"
@@ -83,23 +97,32 @@ class _Compiler(CachingCompiler):
 
 
 class HostShell(InteractiveShell):
-    send: Callable[..., None]
+    send: Callable[[Display | Clear], None]
     before_statement: Callable[[tuple[str, ...]], None]
     cell: tuple[str, Callable[[Any], bool]] = "", lambda value: False
     # An error that a magic such as %run or %%capture caught, and only showed. It must fail the cell.
     _swallowed: BaseException | None = None
 
     def system(self, command: str) -> None:
-        """IPython's own either forks, which JAX's threads don't survive, or swallows interrupts."""
+        """Runs a `!` line.
+
+        IPython's own way either forks, which JAX's threads don't survive, or swallows interrupts.
+        """
         process = subprocess.Popen(self.var_expand(command, depth=1), shell=True, executable=shutil.which("bash"))
         try:
             self.user_ns["_exit_code"] = process.wait()
         except KeyboardInterrupt:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error):  # it has ended by itself
                 for started in (*psutil.Process(process.pid).children(recursive=True), process):
                     started.kill()
                 process.wait()
             raise
+
+    def transform_cell(self, raw_cell: str) -> str:
+        """Turns a cell into Python, and puts back the blank lines at its start so that line numbers stay right."""
+        lines = raw_cell.splitlines()
+        blank_lines = next((number for number, line in enumerate(lines) if line.strip()), 0)
+        return "\n" * blank_lines + super().transform_cell(raw_cell)
 
     def run(self, code: str, filename: str, intercept: Callable[[Any], bool] = lambda value: False) -> None:
         """Runs a cell, and raises what it raised. `intercept` may take over showing its last expression."""
@@ -138,7 +161,7 @@ class HostShell(InteractiveShell):
         return (found[0].start if found else cursor), [completion.text for completion in found[:500]]
 
     def showtraceback(self, *args: Any, **kwargs: Any) -> None:
-        """The notebook shows a cell's error, once for all hosts. Others, as in a repr, show here."""
+        """Keeps a cell's error for the notebook to show once for all hosts. Prints others, such as a repr's."""
         if any(frame.function in ("catch_format_error", "trigger") for frame in inspect.stack(0)[1:3]):
             sys.excepthook(*sys.exc_info())
         else:
@@ -194,7 +217,7 @@ class _TextBars(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(module).update(tqdm=text.tqdm, tqdm_notebook=text.tqdm, trange=text.trange, tnrange=text.trange)
 
 
-def create_shell(send: Callable[..., None]) -> HostShell:
+def create_shell(send: Callable[[Display | Clear], None]) -> HostShell:
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     config = Config()
     config.HistoryManager.enabled = False

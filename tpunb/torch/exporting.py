@@ -19,7 +19,7 @@ from tpunb.backends.torch_xla.tensors import plain_name
 from tpunb.backends.torch_xla.world import world
 from tpunb.model.errors import TpunbError
 from tpunb.torch.sharding import WRAPPERS
-from tpunb.training.collectives import Peers, tally
+from tpunb.training.exchanges import Peers, tally
 
 
 def _aliases(model: Any) -> Iterator[tuple[str, str]]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tpunb.run_log.recorder import RESERVED
 from tpunb.runtime.context import require_runtime
+from tpunb.runtime.recorder import RESERVED
 from tpunb.training.loop import steps
 
 

@@ -18,7 +18,7 @@ from tpunb.arrays.values import digest
 from tpunb.backends.torch_xla import tensors
 from tpunb.backends.torch_xla.world import global_mesh, world
 from tpunb.model.errors import TpunbError
-from tpunb.training.collectives import Peers, tally
+from tpunb.training.exchanges import Peers, tally
 
 WRAPPERS = (XlaFullyShardedDataParallel, SpmdFullyShardedDataParallel)
 Layers = str | type | Iterable[str | type] | None

@@ -6,6 +6,7 @@ import os
 import time
 import uuid
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from tpunb.arrays.values import digest
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import name_ranks
 from tpunb.runtime.context import require_runtime
-from tpunb.training.collectives import Peers, tally
+from tpunb.training.exchanges import Peers, flush_together, tally
 
 _VISIBLE_SECONDS = 3.0  # a network file system may show a new file late
 _open: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
@@ -25,9 +26,24 @@ def _fingerprint(part: Any) -> bytes | str:
 
 
 class Checkpoints:
-    """Sharded, asynchronous and atomic checkpoints in a directory that all hosts share. All hosts make each call.
+    """Saves and restores sharded checkpoints. A save goes on in the background, and is either complete or absent.
 
-    `save` keeps every `every`-th step, and the last `keep` of those stay (all, with None).
+    All hosts must make each call. JAX's checkpoints are plain Orbax ones, and torch's are distributed checkpoints.
+
+    Args:
+        dir: A directory that all hosts share, such as a `gs://` path.
+        every: `save` keeps one step in so many.
+        keep: How many of the latest checkpoints stay. With None, all do.
+
+    Raises:
+        TpunbError: The directory can't be written, or the hosts don't share it.
+
+    Example:
+        checkpoints = tpunb.Checkpoints("gs://bucket/run", every=500)
+        state, start = checkpoints.restore(state)
+        for step in tpunb.steps(start, 10_000):
+            state = train_step(state, next(batches))
+            checkpoints.save(step, state)
     """
 
     def __init__(self, dir: str | os.PathLike[str], every: int = 1, keep: int | None = 3) -> None:
@@ -37,16 +53,17 @@ class Checkpoints:
                 raise TpunbError(f"Checkpoints' {name} must be a whole number from 1 up, not {value!r}.")
         path = os.fspath(dir)
         self.dir, self.every = path if "://" in path else os.path.abspath(os.path.expanduser(path)), every
-        self._store = self._runtime.backend.checkpoint_store(self.dir)
+        self._store = self._runtime.backend.training.checkpoint_store(self.dir)
         self._skipped: tuple[int, Any] | None = None
         self._save_next = False
         self._saved: int | None = None
         self._finish_saves()  # opening clears away whatever is half written
-        key = (peers := Peers("Checkpoints")).broadcast(uuid.uuid4().hex)
+        peers = Peers("Checkpoints")
+        key = peers.broadcast(uuid.uuid4().hex)
         self._check_shared(f".tpunb-probe-{key}")
         self._store.open(keep, key, peers)
         _open.add(self)
-        self._enlist()
+        self._observe()
 
     def _finish_saves(self) -> None:
         for other in list(_open):
@@ -54,7 +71,10 @@ class Checkpoints:
                 other._store.wait()
 
     def _check_alike(self, step: int, state: Any) -> None:
-        parts = self._store.saved_once(state) if len(self._runtime.hosts) > 1 else {}
+        """Raises if the ranks differ in a part of `state` of which only one rank's would be saved."""
+        parts = self._store.saved_once(state)
+        if len(self._runtime.hosts) == 1:
+            return
         digests = frozenset((path, _fingerprint(part)) for path, part in parts.items())
         if len(answers := tally(f"Checkpoints.save({step})", digests)) > 1:
             (first, _), (second, rank), *_ = answers.items()
@@ -64,6 +84,7 @@ class Checkpoints:
             )
 
     def _check_shared(self, name: str) -> None:
+        """Raises unless every rank can see a file of this name that rank 0 writes."""
         directory, is_first = self._store.directory, self._runtime.rank == 0
         if is_first:
             try:
@@ -88,20 +109,33 @@ class Checkpoints:
                 "shared file system."
             )
 
-    def _enlist(self) -> None:
-        """Has the running cell tell it of step boundaries, and wait for its save before ending."""
-        enlisted = self._runtime.own_thread("Checkpoints").checkpoints
-        if self not in enlisted:
-            enlisted.append(self)
+    def _observe(self) -> None:
+        """Has the running request tell this of its steps and of its end."""
+        observers = self._runtime.own_thread("Checkpoints").observers
+        if _Observer(self) not in observers:
+            observers.append(_Observer(self))
 
     @property
     def steps(self) -> list[int]:
-        """Those that are saved, or being saved."""
+        """The steps that are saved, or are being saved."""
         return self._store.steps()
 
     def restore(self, state: Any) -> tuple[Any, int]:
-        """The latest checkpoint, sharded as `state` is, and the step to go on from; with none, `(state, 0)`."""
-        self._enlist()
+        """Reads the latest checkpoint, if there is one.
+
+        Args:
+            state: A state of the same structure. The restored arrays get its shardings and its dtypes.
+
+        Returns:
+            The restored state and the step to go on from. If there is no checkpoint, they are `state` and 0.
+
+        Raises:
+            TpunbError: The checkpoint doesn't have the structure or the shapes of `state`.
+
+        Example:
+            state, start = checkpoints.restore(state)
+        """
+        self._observe()
         self._finish_saves()
         tally("Checkpoints.restore()", None)  # so that no host looks while another is still saving
         self._store.reload()
@@ -117,8 +151,26 @@ class Checkpoints:
         return restored, latest + 1
 
     def save(self, step: int, state: Any, force: bool = False) -> bool:
-        """Call it after every step, with the state that the step produced. Returns whether it began a save."""
-        self._enlist()
+        """Saves the state if a checkpoint is due.
+
+        Call it after every step, so that it can also save before a preemption.
+
+        Args:
+            step: The step that has just ended.
+            state: The state that the step produced: a pytree of arrays, numbers and text, or a model or an optimizer.
+            force: Whether to save even if no checkpoint is due.
+
+        Returns:
+            Whether it began a save.
+
+        Raises:
+            TpunbError: The directory has this step or a later one, or a part of `state` can't be saved or differs
+                between the hosts.
+
+        Example:
+            checkpoints.save(step, state)
+        """
+        self._observe()
         step, urgent = int(step), self._save_next
         if step == self._saved:
             return False
@@ -130,9 +182,7 @@ class Checkpoints:
                 f"Can't save step {step}: {self.dir} already has step {latest}. Go on from it, with "
                 "`state, start = checkpoints.restore(state)`, or choose another directory."
             )
-        if self._runtime.backend.is_lazy:
-            tally(f"Checkpoints.save({step})", None)
-            self._runtime.backend.flush()
+        flush_together(f"Checkpoints.save({step})")
         if recorder := self._runtime.recorder:  # a run that resumes from here must already have these reports
             recorder.flush()
             recorder.urgent = True
@@ -145,13 +195,31 @@ class Checkpoints:
         return True
 
     def wait(self) -> None:
-        """Returns once the save in progress is complete. A cell also waits for that before it ends."""
+        """Waits until the save in progress is complete. A cell also waits for that before it ends.
+
+        Example:
+            checkpoints.wait()
+        """
         self._skipped = None
         self._store.wait()
 
-    def at_boundary(self, preempted: bool) -> None:
+    def _at_boundary(self, preempted: bool) -> None:
+        """After a preemption notice, saves the step that was skipped, or else the next."""
         skipped, self._skipped = self._skipped, None  # held no longer, or it would double the state's memory
         if preempted:
             self._save_next = True
             if skipped and not self._runtime.backend.holds_donated(skipped[1]):
                 self.save(*skipped)
+
+
+@dataclass(frozen=True)
+class _Observer:
+    """The `StepObserver` of some checkpoints."""
+
+    checkpoints: Checkpoints
+
+    def at_boundary(self, preempted: bool) -> None:
+        self.checkpoints._at_boundary(preempted)
+
+    def at_request_end(self) -> None:
+        self.checkpoints.wait()

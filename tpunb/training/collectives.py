@@ -2,94 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from tpunb.guard.votes import Offer
+from tpunb.guard.votes import ExchangeKind
 from tpunb.model.errors import TpunbError
-from tpunb.process.frames import call_site
 from tpunb.runtime.context import require_runtime
-from tpunb.transport.serialization import pack, unpack
+from tpunb.training.exchanges import Peers, flush_together, gather, tally
 
 _REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "avg": np.mean, "min": np.min, "max": np.max}
 
 
-def _meet(kind: str, what: str, payload: Any) -> Any:
-    runtime = require_runtime(what)
-    activation = runtime.own_thread(what)
-    site = call_site() if activation.request.guard else ()
-    return runtime.guard.agree(activation, Offer(kind, None, what, site, f"tpunb.{what}", payload))
-
-
-def tally(what: str, value: Hashable) -> dict[Any, int]:
-    """The distinct values among the ranks, each with the first rank that gave it."""
-    return _meet("tally", what, value)
-
-
-def _gather(what: str, value: Any, gives: bool = True, kind: str = "gather") -> list[Any]:
-    (runtime := require_runtime(what)).share_classes(runtime.own_thread(what))
-    parcels = _meet(kind, what, pack(value, f"the argument of {what}").copy() if gives else None)
-    return [unpack(parcel, f"the result of {what}") for parcel in parcels]
-
-
-class Peers:
-    """Plain exchanges for tpunb's own use, under the name of the call that the user made."""
-
-    def __init__(self, what: str) -> None:
-        runtime, self._what = require_runtime(what), what
-        self.rank, self.count, self.note = runtime.rank, len(runtime.hosts), runtime.note
-
-    def all_gather(self, value: Any) -> list[Any]:
-        return _gather(self._what, value)
-
-    def broadcast(self, value: Any) -> Any:
-        return _gather(self._what, value, gives=self.rank == 0)[0]
-
-
-def _flush_together(what: str) -> None:
-    if (backend := require_runtime(what).backend).is_lazy:
-        tally(what, None)
-        backend.flush()
-
-
 def barrier() -> None:
-    """Returns once every rank has called it."""
+    """Waits until every rank has called it.
+
+    Raises:
+        DivergenceError: Some rank did not make the same call.
+
+    Example:
+        tpunb.barrier()
+    """
     tally("barrier()", None)
 
 
 def broadcast(obj: Any = None, src: int = 0) -> Any:
-    """Rank `src`'s `obj`, on every rank."""
+    """Gives one rank's Python value to every rank.
+
+    Args:
+        obj: The value. Only that of rank `src` is used.
+        src: The rank whose value is sent.
+
+    Returns:
+        A copy of that value.
+
+    Raises:
+        DivergenceError: Some rank did not make the same call.
+        TpunbError: There is no rank `src`, or the value can't be pickled.
+
+    Example:
+        seed = tpunb.broadcast(random.randrange(2**32))
+    """
     runtime = require_runtime("broadcast()")
     if src not in range(len(runtime.hosts)):
         raise TpunbError(f"There is no rank {src!r} to broadcast from. Choose one from 0 to {len(runtime.hosts) - 1}.")
-    _flush_together(f"broadcast(src={src})")
-    return _gather(f"broadcast(src={src})", obj, gives=runtime.rank == src)[0]
+    flush_together(f"broadcast(src={src})")
+    return gather(f"broadcast(src={src})", obj, gives=runtime.rank == src)[0]
 
 
 def all_gather(obj: Any, sync_grads: bool = False) -> list[Any]:
-    """Every rank's `obj`, by rank, on every rank. With `sync_grads`, gradients flow back to each rank's tensor."""
-    peers = Peers(what := "all_gather()")
-    if (gathered := require_runtime(what).backend.gather_array(obj, sync_grads, peers)) is not None:
+    """Gives every rank's Python value to every rank.
+
+    Args:
+        obj: This rank's value.
+        sync_grads: For a torch tensor, whether gradients flow back to each rank's own.
+
+    Returns:
+        The values, in the order of the ranks.
+
+    Raises:
+        DivergenceError: Some rank did not make the same call.
+        TpunbError: The value can't be pickled.
+
+    Example:
+        counts = tpunb.all_gather(len(my_files))
+    """
+    what = "all_gather()"
+    peers, gradients = Peers(what), require_runtime(what).backend.gradients
+    if sync_grads and gradients is None:
+        raise TpunbError("sync_grads is for torch tensors. In JAX, use jax.lax.all_gather inside shard_map.")
+    gathered = gradients.gather_array(obj, sync_grads, peers) if gradients else None
+    if gathered is not None:
         return gathered
-    _flush_together(what)
+    flush_together(what)
     return peers.all_gather(obj)
 
 
 def reduce(value: Any, op: str = "sum") -> Any:
-    """Combines numbers, arrays or pytrees of them across ranks. Arrays come back as NumPy arrays."""
+    """Combines numbers, arrays or pytrees of them over all ranks.
+
+    Args:
+        value: This rank's value. It must have the same structure and shapes on all ranks.
+        op: One of `sum`, `mean`, `avg` (the same as `mean`), `min` and `max`.
+
+    Returns:
+        The combined value, on every rank. Arrays come back as NumPy arrays.
+
+    Raises:
+        DivergenceError: Some rank did not make the same call.
+        TpunbError: The values differ in structure, hold something other than numbers, or already span the hosts.
+
+    Example:
+        totals = tpunb.reduce({"correct": correct, "seen": seen})
+    """
     if op not in _REDUCTIONS:
         raise TpunbError(f"There is no reduction {op!r}. Use one of {', '.join(_REDUCTIONS)}.")
-    backend = require_runtime("reduce()").backend
+    what, arrays = f"reduce({op})", require_runtime("reduce()").backend.arrays
     leaves: dict[str, np.ndarray] = {}
 
     def collect(path: str, leaf: Any) -> None:
-        if (array := backend.as_array(leaf)) and not array.is_whole:
+        if (array := arrays.as_array(leaf)) and not array.is_whole:
             raise TpunbError(
                 f"reduce(): value{path} spans hosts, so it is already global. Reduce it with the framework."
             )
-        leaves[path] = backend.to_numpy(leaf)
+        leaves[path] = arrays.to_numpy(leaf)
         # As a plain array, it would lose its mask or its labels.
         if leaves[path].dtype.kind in "OSUMm" or isinstance(leaf, np.ma.MaskedArray) or hasattr(leaf, "iloc"):
             raise TpunbError(
@@ -105,17 +121,18 @@ def reduce(value: Any, op: str = "sum") -> Any:
         result = _REDUCTIONS[op](stacked.astype(np.float32) if narrow else stacked, axis=0)
         return result.astype(stacked.dtype) if narrow else result
 
-    _flush_together(what := f"reduce({op})")
-    backend.map_leaves(collect, value)
-    if len(shapes := tally(what, tuple(sorted((path, leaf.shape) for path, leaf in leaves.items())))) > 1:
+    flush_together(what)
+    arrays.map_leaves(collect, value)
+    shapes = tally(what, tuple(sorted((path, leaf.shape) for path, leaf in leaves.items())))
+    if len(shapes) > 1:
         (ours, _), (theirs, rank), *_ = shapes.items()
         raise TpunbError(f"reduce() needs one structure, but rank 0 gave {dict(ours)} and rank {rank} {dict(theirs)}.")
     # Rank 0 alone gets every value, or the traffic would grow with the square of the ranks.
-    everyone = _gather(what, leaves, kind="collect")
+    everyone = gather(what, leaves, kind=ExchangeKind.COLLECT)
     combined = {path: combine([given[path] for given in everyone]) for path in leaves} if everyone else None
     results = Peers(what).broadcast(combined)
 
     def restore(path: str, leaf: Any) -> Any:
         return np.asarray(results[path]).item() if type(leaf) in (bool, int, float, complex) else results[path]
 
-    return backend.map_leaves(restore, value)
+    return arrays.map_leaves(restore, value)

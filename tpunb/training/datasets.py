@@ -8,14 +8,30 @@ from collections.abc import Iterator
 from typing import Any
 
 from tpunb.model.errors import TpunbError, needs_extra
-from tpunb.run_log.entries import DatasetSource
+from tpunb.protocol.runs import DatasetSource, SourceKind
 from tpunb.runtime.context import Runtime, require_runtime
-from tpunb.training.collectives import broadcast, tally
+from tpunb.training.collectives import broadcast
+from tpunb.training.exchanges import tally
 from tpunb.transport.serialization import unpack
 
 
-def dataset(name: str) -> Shard:
-    """This host's part of one of the run's datasets. Each pass over it is an epoch."""
+def dataset(name: str) -> DatasetPart:
+    """Gives this host's part of one of the run's datasets.
+
+    Args:
+        name: The name under which the run was given the dataset.
+
+    Returns:
+        An object like Ray's `DataIterator`. Each pass over its `iter_batches()` or `iter_rows()` is one epoch, in which
+        every host gets the same number of rows.
+
+    Raises:
+        TpunbError: The run has no dataset of this name.
+
+    Example:
+        for batch in tpunb.dataset("train").iter_batches(batch_size=32):
+            ...
+    """
     runtime = require_runtime("dataset()")
     if name not in runtime.datasets:
         raise TpunbError(
@@ -26,20 +42,20 @@ def dataset(name: str) -> Shard:
 
 
 def build(name: str, source: DatasetSource, namespace: dict[str, Any]) -> Any:
-    """The dataset itself. This process must be attached to Ray."""
+    """Makes a dataset from its source. This process must be attached to Ray."""
     import ray.data
 
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    if source.kind == "variable":
+    if source.kind is SourceKind.VARIABLE:
         if source.value not in namespace:
             raise TpunbError(f"There is no `{source.value}` for the dataset {name!r}, in the notebook or on host 0.")
         made = namespace[source.value]
-    elif source.kind == "lineage":
+    elif source.kind is SourceKind.LINEAGE:
         made = ray.data.Dataset.deserialize_lineage(source.value)
     else:
         made = unpack(source.value, f"the dataset {name!r}")
-        made = ray.data.from_arrow(made) if source.kind == "blocks" else made
+        made = ray.data.from_arrow(made) if source.kind is SourceKind.BLOCKS else made
     made = made() if callable(made) else made
     if not isinstance(made, ray.data.Dataset):
         raise TpunbError(
@@ -49,7 +65,7 @@ def build(name: str, source: DatasetSource, namespace: dict[str, Any]) -> Any:
 
 
 def counted(data: Any) -> tuple[Any, Any]:
-    """`data`, and an actor that counts the rows that pass. Ray's equal split doesn't say how many it drops."""
+    """Gives `data` with an actor that counts the rows that pass, as Ray's equal split doesn't say how many it drops."""
     import ray
 
     class Rows:
@@ -71,8 +87,8 @@ def counted(data: Any) -> tuple[Any, Any]:
     return data.map_batches(count_rows, batch_size=None, batch_format=None, zero_copy_batch=True), counter
 
 
-def attach(runtime: Runtime, sources: dict[str, DatasetSource], namespace: dict[str, Any]) -> dict[str, Shard]:
-    """Rank 0 drives each dataset, and hands the others their iterators."""
+def attach(runtime: Runtime, sources: dict[str, DatasetSource], namespace: dict[str, Any]) -> dict[str, DatasetPart]:
+    """Gives this rank its part of each dataset. Rank 0 drives the datasets, and hands the others their iterators."""
     if not sources:
         return {}
     with needs_extra("train", "A dataset"):
@@ -92,11 +108,11 @@ def attach(runtime: Runtime, sources: dict[str, DatasetSource], namespace: dict[
             parts = data.streaming_split(count, equal=True) if source.split else [data.materialize().iterator()] * count
         theirs = broadcast([ray.cloudpickle.dumps(part) for part in parts[1:]])
         iterator = pickle.loads(theirs[runtime.rank - 1]) if runtime.rank else parts[0]
-        shards[name] = Shard(runtime, name, iterator, source.split, counter, keep_alive=parts)
+        shards[name] = DatasetPart(runtime, name, iterator, source.split, counter, keep_alive=parts)
     return shards
 
 
-class Shard:
+class DatasetPart:
     """A `ray.data.DataIterator` whose epochs report the rows that they leave out."""
 
     def __init__(
@@ -113,7 +129,7 @@ class Shard:
         return f"<this host's part of the dataset {self._name!r}>"
 
     def iter_batches(self, **options: Any) -> _Epochs:
-        """As Ray's. Every host gets the same number of rows, and so of batches."""
+        """Takes the options of Ray's `iter_batches`. Every host gets the same number of rows, and so of batches."""
         return _Epochs(self, "iter_batches", options)
 
     def iter_rows(self) -> _Epochs:
@@ -123,7 +139,7 @@ class Shard:
         import ray
 
         # Ray starts an epoch once all hosts ask for it, where the guard couldn't see one that never does.
-        if self._is_split and self._runtime.guard.activation:
+        if self._is_split and self._runtime.guard.state:
             tally(f"dataset({self._name!r})", None)
         if self._counter:
             ray.get(self._counter.take.remote())  # the rows of an epoch that was left early
@@ -143,7 +159,9 @@ class Shard:
 
 
 class _Epochs:
-    def __init__(self, shard: Shard, method: str, options: dict[str, Any]) -> None:
+    """An iterable that makes one pass over a dataset each time it is iterated over."""
+
+    def __init__(self, shard: DatasetPart, method: str, options: dict[str, Any]) -> None:
         self._args = shard, method, options
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,121 +1,220 @@
-"""`steps()` and `report()`."""
+"""`tpunb.steps` and `tpunb.report`."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import signal
 import sys
-import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 from tpunb.guard.request_state import RequestState
-from tpunb.guard.votes import Boundary, Offer
+from tpunb.guard.votes import Boundary, Step
 from tpunb.model.errors import TpunbError
 from tpunb.model.units import count_of
-from tpunb.process.frames import call_site
+from tpunb.process import frames
+from tpunb.run_log.entries import MAX_STEP
 from tpunb.runtime.context import Runtime, require_runtime
-
-_preempted = threading.Event()
+from tpunb.runtime.recorder import Recorder
+from tpunb.training import preemption
 
 
 def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-    """Records numbers for the current step. A device scalar is read later, so the loop doesn't wait for it."""
+    """Records metrics for the current step of a run.
+
+    A scalar on a device is read later, so the loop doesn't wait for it. Outside a run this warns and records nothing.
+
+    Args:
+        metrics: Metrics by name, for names that can't be keywords.
+        **more: Metrics by name. Each is a real number, an array with one element, a piece of text or None. The name
+            `step` says which step the report belongs to; inside `tpunb.steps` that is known already.
+
+    Raises:
+        TpunbError: A value is none of those things, or a metric is called `host`, `rank` or `time`.
+
+    Example:
+        for step in tpunb.steps(1000):
+            state, loss = train_step(state, next(batches))
+            tpunb.report(loss=loss)
+    """
     runtime = require_runtime("report()")
+    state = runtime.guard.state
     if recorder := runtime.own_recorder:
         recorder.report({**(metrics or {}), **more})
-    elif (activation := runtime.guard.activation) and not activation.warned:
-        activation.warned = True
+    elif state and not state.warned_of_reports:
+        state.warned_of_reports = True
         print("tpunb.report() records nothing outside a run. Use %%tpu_train.", file=sys.stderr)
 
 
-def steps(start: int | None, stop: int | None | Any = ..., /) -> Iterator[int]:
-    """As `range(stop)` or `range(start, stop)`; with a `stop` of None it has no end.
+def steps(start: int | None, stop: int | None | EllipsisType = ..., /) -> Iterator[int]:
+    """Counts the steps of a training loop, as `range(stop)` or `range(start, stop)` does.
 
-    Between two steps all hosts meet. That is where they stop, and where cells run beside a background run.
+    Between two steps all hosts meet. That is where they stop for an interrupt, and where other cells run beside a
+    background run. A later cell can go on with an iterator that an earlier one has left unfinished.
+
+    Args:
+        start: The first step. If it is the only argument, it is `stop` instead, and the first step is 0.
+        stop: The step before which the loop ends. With None the loop has no end.
+
+    Returns:
+        An iterator over the numbers of the steps.
+
+    Raises:
+        TpunbError: An argument is not a whole number.
+        DivergenceError: The hosts did not all reach the same step.
+
+    Example:
+        state, start = checkpoints.restore(state)
+        for step in tpunb.steps(start, 10_000):
+            state = train_step(state, next(batches))
     """
     runtime = require_runtime("steps()")
-    first, end = (0, start) if stop is ... else (start, stop)
+    first, end = (0, start) if isinstance(stop, EllipsisType) else (start, stop)
     if not hasattr(first, "__index__") or not (end is None or hasattr(end, "__index__")):
         raise TpunbError(f"steps() takes whole numbers, not {first!r} and {end!r}. Convert them with int().")
-    return _loop(runtime, int(first or 0), None if end is None else int(end))
+    if max(abs(first or 0), abs(end or 0)) > MAX_STEP:
+        raise TpunbError(f"steps() counts only as far as {MAX_STEP:,}. For a loop without an end, use steps(None).")
+    return _Steps(runtime, int(first or 0), None if end is None else int(end))
 
 
-def _loop(runtime: Runtime, start: int, stop: int | None) -> Iterator[int]:
-    activation, guard, backend = runtime.own_thread("steps()"), runtime.guard, runtime.backend
-    # Only a run's outermost loop is its progress.
-    recorder = runtime.recorder if activation.request.is_run and not activation.step_loops else None
-    if recorder and not activation.loop_was_stopped:
-        recorder.write({"type": "loop", "start": start, "stop": stop})
-    numbers: Iterable[int] = itertools.count(start) if stop is None else range(start, stop)
-    activation.step_loops += 1
-    try:
-        with _preemption_notices():
-            goes_on = _meet(runtime, activation, start, stop)[0]
-            if not goes_on and activation.step_loops == 1 and activation.loop_was_stopped:
-                guard.interrupts.stop()  # or a loop over epochs would go round without steps
-            for step in numbers if goes_on else ():
-                began, waited, compiled = time.perf_counter(), guard.waited, backend.compile_seconds()
-                if recorder:
-                    recorder.step, recorder.urgent = step, False
-                aside = waited_aside = compiling = 0.0
-                try:
-                    yield step
-                    activation.step_seconds = time.perf_counter() - began
-                    compiling = backend.compile_seconds() - compiled
-                    goes_on, aside, waited_aside, compiled_by_then = _meet(runtime, activation, step + 1, stop)
-                    compiling = compiled_by_then - compiled
-                finally:
-                    if recorder:
-                        seconds = time.perf_counter() - began - aside
-                        recorder.time_step(step, seconds, guard.waited - waited - waited_aside, compiling)
-                if not goes_on:
-                    break
-            activation.loop_was_stopped |= not goes_on
-    finally:
-        activation.step_loops -= 1
+@dataclass(frozen=True)
+class _Clocks:
+    """A reading of the three clocks by which a step is timed, in seconds."""
+
+    wall: float
+    waiting: float  # for other ranks
+    compiling: float
+
+    @classmethod
+    def read(cls, runtime: Runtime) -> _Clocks:
+        return cls(time.perf_counter(), runtime.guard.waited, runtime.backend.training.compile_seconds())
 
 
-def _meet(runtime: Runtime, activation: RequestState, step: int, stop: int | None) -> tuple[bool, float, float, float]:
-    """Returns whether to go on; the time that went on other cells, in all and in waiting; and the compile clock."""
-    guard, request = runtime.guard, activation.request
-    site = call_site() if request.guard else ()
-    what = "the end of steps()" if step == stop else f"step {step}"
-    first_met: tuple[float, float, float] | None = None
-    while True:
-        readings = runtime.backend.readings
-        described = f"{what}, with {count_of(readings, 'device value')} reported" if readings else what
-        offer = Offer("step", request.ranks, (step, readings), site, described, _preempted.is_set())
-        runtime.backend.readings = 0  # or a refusal would repeat in the next loop
-        boundary = Boundary(*guard.agree(activation, offer))
-        runtime.backend.flush()
-        first_met = first_met or (time.perf_counter(), guard.waited, runtime.backend.compile_seconds())
-        if boundary.preempted:
-            _preempted.clear()
-            runtime.note(f"A preemption notice came before step {step}.")
-        for checkpoints in activation.checkpoints:
-            checkpoints.at_boundary(boundary.preempted)
-        if boundary.serving is None:
-            return not boundary.end, time.perf_counter() - first_met[0], guard.waited - first_met[1], first_met[2]
-        if not boundary.serving or runtime.rank in boundary.serving:
-            runtime.serve()
+class _Steps:
+    """The iterator of `steps`. It is not a generator, which an interrupt would end for good."""
+
+    def __init__(self, runtime: Runtime, start: int, stop: int | None) -> None:
+        self._runtime, self._next, self._stop = runtime, start, stop
+        self._is_over = self._is_meeting = False
+        # While the loop is part of a request:
+        self._state: RequestState | None = None
+        self._recorder: Recorder | None = None
+        self._stop_listening: Callable[[], None] | None = None
+        self._step_began: _Clocks | None = None  # until that step has been timed
+
+    def __iter__(self) -> _Steps:
+        return self
+
+    def __next__(self) -> int:
+        if self._is_over:
+            raise StopIteration
+        state = self._runtime.own_thread("steps()")
+        if self._is_meeting:
+            raise TpunbError("This steps() iterator belongs to the background run. Make another with tpunb.steps().")
+        is_first_here = state is not self._state
+        try:
+            if is_first_here:
+                self._enter(state)
+            must_end = self._meet(state).end
+            if must_end and is_first_here and len(state.loops) == 1 and state.loop_was_stopped:
+                self._runtime.guard.interrupts.stop()  # or a loop over epochs would go round without steps
+        except BaseException:
+            self.suspend()
+            raise
+        state.loop_was_stopped |= must_end
+        if must_end or (self._stop is not None and self._next >= self._stop):
+            self.close()
+            raise StopIteration
+        if self._recorder:
+            self._recorder.begin_step(self._next)
+        self._step_began = _Clocks.read(self._runtime)
+        self._next += 1
+        return self._next - 1
+
+    def _enter(self, state: RequestState) -> None:
+        self.suspend()
+        is_outermost = not state.loops  # only that loop is a run's progress
+        self._state, self._recorder = state, self._runtime.recorder if state.is_run and is_outermost else None
+        state.loops.add(self)
+        self._stop_listening = preemption.listen()  # SIGTERM is a notice only while a next boundary can act on it
+        if self._recorder and not state.loop_was_stopped:
+            self._recorder.write({"type": "loop", "start": self._next, "stop": self._stop})
+
+    def _meet(self, state: RequestState) -> Boundary:
+        """Meets the other ranks, and runs the requests that wait for this boundary."""
+        runtime = self._runtime
+        if self._step_began:
+            state.step_seconds = time.perf_counter() - self._step_began.wall
+        self._is_meeting = True
+        try:
+            while True:
+                boundary = self._vote(state)
+                self._time_step()  # now, as what follows is no part of the step
+                if boundary.preempted:
+                    preemption.notice.clear()
+                    runtime.note(f"A preemption notice came before step {self._next}.")
+                for observer in state.observers:
+                    observer.at_boundary(boundary.preempted)
+                if boundary.serving is None:
+                    return boundary
+                if runtime.serve_next_request and (not boundary.serving or runtime.rank in boundary.serving):
+                    runtime.serve_next_request()
+        finally:
+            self._is_meeting = False
+
+    def _vote(self, state: RequestState) -> Boundary:
+        lazy = self._runtime.backend.lazy
+        readings = lazy.take_readings() if lazy else 0
+        what = "the end of steps()" if self._next == self._stop else f"step {self._next}"
+        if readings:
+            what += f", with {count_of(readings, 'device value')} reported"
+        site = frames.call_site() if state.is_guarded else ()
+        vote = Step(state.ranks, site, what, self._next, readings, preemption.notice.is_set())
+        boundary = self._runtime.guard.agree(state, vote).boundary
+        assert boundary
+        if lazy:
+            lazy.flush()
+        return boundary
+
+    def _time_step(self) -> None:
+        began, self._step_began = self._step_began, None
+        if began and self._recorder:
+            now = _Clocks.read(self._runtime)
+            waiting, compiling = now.waiting - began.waiting, now.compiling - began.compiling
+            self._recorder.time_step(self._next - 1, now.wall - began.wall, waiting, compiling)
+
+    def suspend(self) -> None:
+        self._time_step()
+        if self._state:
+            self._state.loops.discard(self)
+        if self._stop_listening:
+            self._stop_listening()
+        self._state = self._recorder = self._stop_listening = None
+
+    def close(self) -> None:
+        """Ends the loop for good, as a generator's `close` does."""
+        self._is_over = True
+        self.suspend()
+
+    def __del__(self) -> None:
+        if self._step_began and self._recorder and self._last_step_was_discarded(self._recorder):
+            self._step_began, self._recorder.step = None, self._next - 2
+        self.suspend()
+
+    def _last_step_was_discarded(self, recorder: Recorder) -> bool:
+        """Whether the last number never reached the loop's body, as when `zip(steps(n), batches)` runs out of batches.
+
+        The `for` statement then drops this iterator while its variables still have their earlier values.
+        """
+        callers = frames.user_frames(sys._getframe())
+        variables = frames.variables_of_ending_loop(callers[0]) if callers else None
+        if variables is None or recorder.has_reported_in_step:
+            return False
+        return not _contains(tuple(variables), self._next - 1)
 
 
-def listen_for_preemption() -> Any:
-    return signal.signal(signal.SIGTERM, lambda *_: _preempted.set())
-
-
-@contextlib.contextmanager
-def _preemption_notices() -> Iterator[None]:
-    """SIGTERM is a notice only while there is a next boundary to act on it."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = listen_for_preemption()
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():  # the collector may close a loop elsewhere
-            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+def _contains(value: object, step: int) -> bool:
+    if isinstance(value, tuple):
+        return any(_contains(part, step) for part in value)
+    return type(value) is int and value == step

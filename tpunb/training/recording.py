@@ -1,51 +1,39 @@
-"""One attempt at a run, on one rank."""
+"""What surrounds a training loop on one rank, under a connection or under Ray Train."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tpunb.protocol.requests import Request
-from tpunb.run_log.entries import DatasetSource, dead_thread_entry
-from tpunb.run_log.recorder import Recorder
+from tpunb.protocol.runs import RunEntry
+from tpunb.run_log.entries import dead_thread_entry
 from tpunb.runtime.context import Runtime
-from tpunb.runtime.handles import held
-from tpunb.training import datasets
+from tpunb.runtime.recorder import Recorder
 from tpunb.transport.serialization import Parcel, unpack
-
-if TYPE_CHECKING:
-    from tpunb.worker.main import Worker
 
 
 @contextlib.contextmanager
-def recording(runtime: Runtime, send: Callable[[dict[str, Any]], None], first_step: int = 0) -> Iterator[None]:
-    activation = runtime.own_thread("train")
-    runtime.recorder = Recorder(runtime.backend, runtime.rank, runtime.hosts[runtime.rank], send, first_step)
-    runtime.dead_threads.listen(lambda death: send(dead_thread_entry(runtime.rank, death)))
+def recording(runtime: Runtime, send: Callable[[RunEntry], None], first_step: int = 0) -> Iterator[Recorder]:
+    """Records the reports, the step times and the dead threads of the code inside it."""
+    state = runtime.own_thread("train")
+    recorder = Recorder(runtime.backend, state.id, runtime.rank, runtime.hosts[runtime.rank], send, first_step)
+    runtime.recorder = recorder
+    runtime.dead_threads.listen(lambda death: recorder.write(dead_thread_entry(runtime.rank, death)))
     try:
-        yield
+        yield recorder
     finally:
+        state.suspend_loops()
         runtime.dead_threads.take()  # they are in the run's log
         runtime.dead_threads.listen(None)
-        recorder, runtime.recorder, runtime.datasets = runtime.recorder, None, {}
-        recorder.close(wait=not activation.forced)
+        runtime.recorder, runtime.datasets = None, {}
+        recorder.close(wait=not state.forced)
 
 
 def call_loop(function: Parcel) -> Any:
     """Calls a function of no argument or one, as Ray Train does."""
     loop, config = unpack(function, "the training function")
-    return loop({} if config is None else config) if inspect.signature(loop).parameters else loop()
-
-
-def train(
-    worker: Worker, request: Request, run: str, sources: dict[str, DatasetSource],
-    code: str | None = None, function: Parcel | None = None,
-) -> None:  # fmt: skip
-    with recording(worker, lambda entry: worker.pipe.send("forward", "record", request.id, entry)):
-        worker.datasets = datasets.attach(worker, sources, worker.shell.user_ns)
-        if function:
-            held[run] = call_loop(function)
-        else:
-            worker.shell.run(code or "", request.filename)
+    if not inspect.signature(loop).parameters:
+        return loop()
+    return loop({} if config is None else config)

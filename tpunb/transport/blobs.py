@@ -1,121 +1,160 @@
-"""Bulk data, which goes straight between the notebook and the workers."""
+"""Blobs: parcels too large for a message. This module names them and moves them; `blob_store.py` holds them.
+
+A blob goes straight between the notebook and the agents, and never through the controller.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import socket
-import threading
-import time
 import uuid
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tpunb.model.errors import TpunbError
-from tpunb.model.hosts import Address
+from tpunb.model.hosts import Address, join_address
+from tpunb.transport.door import Door
 from tpunb.transport.link import Link
-from tpunb.transport.serialization import Claim, Parcel
+from tpunb.transport.messages import Call
+from tpunb.transport.serialization import Parcel
 
+INLINE_BYTES = 256 * 1024  # a parcel up to this size travels inside its message
 STALL_SECONDS = 60.0
-UNCLAIMED_SECONDS = 600.0
-_CHUNK = 8 * 2**20
+_CHUNK_BYTES = 8 * 2**20
 Dial = Callable[[Address], Link]
 
 
-def _send(link: Link, parcel: Parcel) -> None:
+@dataclass(frozen=True)
+class BlobId:
+    """Stands for a parcel that waits in a blob store."""
+
+    owner: str  # a blob lasts until it is taken, or until its owner is dropped
+    key: str
+    nbytes: int
+    address: Address | None  # of the store that has it; None if each receiver's own store has a copy
+
+    @classmethod
+    def create(cls, owner: str, parcel: Parcel, address: Address | None) -> BlobId:
+        return cls(owner, uuid.uuid4().hex, parcel.nbytes, address)
+
+
+Payload = Parcel | BlobId
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Announces a parcel, whose raw bytes follow."""
+
+    body: int
+    buffers: list[int]
+    sources: dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class PutBlob:
+    """Has a store keep the parcel that follows, and pass it on. The store answers once all have it."""
+
+    blob: BlobId
+    onward: Sequence[Address] = ()
+
+
+@dataclass(frozen=True)
+class GetBlob(Call[Sizes]):
+    blob: BlobId
+    take: bool  # whether the store then forgets it
+
+
+@dataclass(frozen=True)
+class DropBlobs(Call[None]):
+    """Drops the blobs whose owner begins with this text, also those that are still on their way."""
+
+    owner: str
+
+
+class TransferFailed(TpunbError):
+    """A blob store didn't answer, or its connection broke."""
+
+    def __init__(self, address: Address, cause: str) -> None:
+        super().__init__(address, cause)
+        self.address, self.cause = address, cause
+
+    def __str__(self) -> str:
+        return f"A transfer with {join_address(*self.address)} broke off ({self.cause})."
+
+
+def send_parcel(link: Link, parcel: Parcel) -> None:
     parts = [memoryview(part) for part in (parcel.body, *parcel.buffers)]
-    link.send(([part.nbytes for part in parts], parcel.sources))
+    link.send(Sizes(parts[0].nbytes, [part.nbytes for part in parts[1:]], parcel.sources))
     for part in parts:
         # A socket's timeout covers one whole call, and only a stall should time out.
-        for start in range(0, part.nbytes, _CHUNK):
-            link.sock.sendall(part[start : start + _CHUNK])
+        for start in range(0, part.nbytes, _CHUNK_BYTES):
+            link.sock.sendall(part[start : start + _CHUNK_BYTES])
 
 
-def _receive(link: Link) -> Parcel:
-    (body_size, *sizes), sources = link.receive()
-    body = link.read(body_size)
-    buffers = [np.empty(size, np.uint8) for size in sizes]
+def receive_parcel(link: Link, sizes: Sizes) -> Parcel:
+    body = link.read(sizes.body)
+    buffers = [np.empty(size, np.uint8) for size in sizes.buffers]
     for buffer in buffers:
         link.read_into(buffer.data)
-    return Parcel(body, buffers, sources)
+    return Parcel(body, buffers, sizes.sources)
 
 
-def deliver(dial: Dial, addresses: Sequence[Address], claim: Claim, parcel: Parcel) -> None:
-    """Leaves `parcel` in every depot. The caller sends it once, and the depots pass it down a tree."""
-    with contextlib.closing(dial(addresses[0])) as link:
-        link.sock.settimeout(STALL_SECONDS)
-        link.send(("put", claim, addresses[1:]))
-        _send(link, parcel)
-        link.sock.settimeout(None)
-        if problem := link.receive():
-            raise ConnectionError(problem)
+def _put(link: Link, order: PutBlob, parcel: Parcel) -> None:
+    link.send(order)
+    send_parcel(link, parcel)
+    link.sock.settimeout(None)  # the stores further down the tree watch for their own stalls
+    link.receive()
 
 
-def collect(dial: Dial, address: Address, claim: Claim) -> Parcel:
-    with contextlib.closing(dial(address)) as link:
-        link.sock.settimeout(STALL_SECONDS)
-        link.send(("get", claim, ()))
-        return _receive(link)
+@contextlib.contextmanager
+def _connected(dial: Dial, address: Address) -> Iterator[Link]:
+    try:
+        with contextlib.closing(dial(address)) as link:
+            link.sock.settimeout(STALL_SECONDS)
+            yield link
+    except OSError as error:
+        raise TransferFailed(address, "it doesn't answer" if isinstance(error, TimeoutError) else str(error)) from None
 
 
-def discard(dial: Dial, address: Address, claim: Claim) -> None:
-    with contextlib.suppress(OSError), contextlib.closing(dial(address)) as link:
-        link.send(("drop", claim, ()))
+def deliver(dial: Dial, addresses: Sequence[Address], blob: BlobId, parcel: Parcel) -> None:
+    """Leaves `parcel` in all these stores. The caller sends it once, and the stores pass it down a tree."""
+    with _connected(dial, addresses[0]) as link:
+        _put(link, PutBlob(blob, addresses[1:]), parcel)
 
 
-class Depot:
-    """Holds a worker's parcels until they are claimed, and serves them from threads of its own."""
+def fetch(dial: Dial, blob: BlobId, take: bool) -> Parcel:
+    """Gets a blob from the store that its id names."""
+    assert blob.address
+    with _connected(dial, blob.address) as link:
+        return receive_parcel(link, link.call(GetBlob(blob, take)))
 
-    def __init__(self, ip: str, secret: bytes) -> None:
-        self._secret = secret
-        self._parcels: dict[Claim, tuple[float, Parcel]] = {}
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-        self._listener = socket.create_server((ip, 0), family=family)
-        self._listener.settimeout(UNCLAIMED_SECONDS / 10)
-        self.port: int = self._listener.getsockname()[1]
-        threading.Thread(target=self._listen, name="tpunb-depot", daemon=True).start()
 
-    def keep(self, parcel: Parcel, claim: Claim | None = None) -> Claim:
-        claim = claim or Claim(uuid.uuid4().hex)
-        self._parcels[claim] = time.monotonic(), parcel
-        return claim
+class LocalBlobs:
+    """A worker's access to its own host's store, and through that to the stores of other hosts."""
 
-    def take(self, claim: Claim) -> Parcel:
-        if claim not in self._parcels:
-            raise TpunbError(f"The data waited over {UNCLAIMED_SECONDS:.0f} s and was dropped. Send it again.")
-        return self._parcels.pop(claim)[1]
+    def __init__(self, door: Door, address: Address) -> None:
+        self._door, self._address = door, address
 
-    def _listen(self) -> None:
-        while True:
-            with contextlib.suppress(OSError):
-                link = Link(self._listener.accept()[0])
-                threading.Thread(target=self._serve, args=(link,), name="tpunb-depot", daemon=True).start()
-            for claim, (since, _) in list(self._parcels.items()):
-                if time.monotonic() - since > UNCLAIMED_SECONDS:
-                    self._parcels.pop(claim, None)
+    def _link(self) -> contextlib.closing[Link]:
+        return contextlib.closing(Link(self._door.knock()))
 
-    def _serve(self, link: Link) -> None:
-        with contextlib.suppress(OSError, TpunbError), contextlib.closing(link):
-            link.admit(self._secret)
-            action, claim, onward = link.receive()
-            if action == "put":
-                parcel = _receive(link)
-                self.keep(parcel, claim)
-                link.send(self._pass_on(onward, claim, parcel))
-            elif action == "get":
-                _send(link, self.take(claim))
-            else:
-                self.take(claim)
+    def share(self, parcel: Parcel, owner: str, inline_bytes: int = INLINE_BYTES) -> Payload:
+        """What to put into a message for `parcel`: a copy if it is small, and otherwise the id of a new blob."""
+        if parcel.nbytes <= inline_bytes:
+            return parcel.copy()
+        blob = BlobId.create(owner, parcel, self._address)
+        with self._link() as link:
+            _put(link, PutBlob(blob), parcel)
+        return blob
 
-    def _pass_on(self, addresses: Sequence[Address], claim: Claim, parcel: Parcel) -> str | None:
-        def dial(address: Address) -> Link:
-            return Link.dial(address, self._secret)
+    def open(self, payload: Payload, take: bool) -> Parcel:
+        """The parcel that `payload` is, or stands for."""
+        if isinstance(payload, Parcel):
+            return payload
+        with self._link() as link:
+            return receive_parcel(link, link.call(GetBlob(payload, take)))
 
-        branches = [branch for start in range(3) if (branch := addresses[start::3])]
-        try:
-            with ThreadPoolExecutor(3, "tpunb-depot") as pool:
-                list(pool.map(lambda branch: deliver(dial, branch, claim, parcel), branches))
-        except OSError as error:
-            return str(error)
-        return None
+    def drop(self, owner: str) -> None:
+        with self._link() as link:
+            link.call(DropBlobs(owner))

@@ -1,32 +1,29 @@
-"""A blocking connection that carries pickled messages once both ends have proved a shared secret."""
+"""The blocking end of a connection between two of tpunb's processes. `peer.py` has the asyncio end."""
 
 from __future__ import annotations
 
-import hmac
-import os
+import contextlib
 import pickle
 import socket
-import struct
-from typing import Any
+import ssl
+from typing import Any, NamedTuple, TypeVar
 
 from tpunb.model.hosts import Address
+from tpunb.transport.identity import Identity
+from tpunb.transport.messages import HEADER, Call, FrameKind, encode, frame
 
-HEADER = struct.Struct("!Q")
-NONCE_BYTES = PROOF_BYTES = 32
 HANDSHAKE_SECONDS = 10.0
+Result = TypeVar("Result")
 
 
-def prove(secret: bytes, role: bytes, nonce: bytes) -> bytes:
-    return hmac.digest(secret, role + nonce, "sha256")
+class Frame(NamedTuple):
+    kind: FrameKind
+    token: int
+    body: bytearray
 
 
-def encode(message: Any) -> bytes:
-    body = pickle.dumps(message, protocol=5)
-    return HEADER.pack(len(body)) + body
-
-
-def tune(sock: Any) -> None:
-    """Sends small messages at once, and notices a vanished peer in about a minute."""
+def tune(sock: socket.socket) -> None:
+    """Has a TCP socket send small messages at once, and notice a vanished peer in about a minute."""
     if sock.family == socket.AF_UNIX:
         return
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -36,65 +33,93 @@ def tune(sock: Any) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
+def listen(ip: str) -> socket.socket:
+    """A socket that listens on a free port of this address."""
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    return socket.create_server((ip, 0), family=family, backlog=4096)
+
+
 class Link:
+    """Carries pickled messages, for one thread at a time.
+
+    A link over the network comes from `dial` or `admit`, which set up TLS before any message is read. The constructor
+    alone is for a socket that only a process and its own child can reach.
+    """
+
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
-        self._reader = sock.makefile("rb")
         tune(sock)
 
     @classmethod
-    def dial(cls, address: Address, secret: bytes, tunnel: str | None = None) -> Link:
-        """Connects to `address`, directly or through the tunnel at that Unix socket."""
-        if tunnel is None:
-            link = cls(socket.create_connection(address, HANDSHAKE_SECONDS))
-        else:
-            link = cls(socket.socket(socket.AF_UNIX))
+    def dial(cls, address: Address, identity: Identity) -> Link:
+        return cls.secure(socket.create_connection(address, HANDSHAKE_SECONDS), identity)
+
+    @classmethod
+    def secure(cls, sock: socket.socket, identity: Identity) -> Link:
+        """Makes the caller's half of the TLS handshake on a connected socket."""
+        return cls._shake_hands(sock, identity.caller, is_listener=False)
+
+    @classmethod
+    def admit(cls, sock: socket.socket, identity: Identity) -> Link:
+        """Makes the listener's half of the TLS handshake on an accepted socket."""
+        return cls._shake_hands(sock, identity.listener, is_listener=True)
+
+    @classmethod
+    def _shake_hands(cls, sock: socket.socket, context: ssl.SSLContext, is_listener: bool) -> Link:
+        with sock:  # TLS takes the descriptor over, so this closes only one that it didn't get to
+            tune(sock)
+            sock.settimeout(HANDSHAKE_SECONDS)
+            secured = context.wrap_socket(sock, server_side=is_listener, do_handshake_on_connect=False)
         try:
-            if tunnel is not None:
-                link.sock.settimeout(HANDSHAKE_SECONDS)
-                link.sock.connect(tunnel)
-                link.send(address)
-            nonce = os.urandom(NONCE_BYTES)
-            link.sock.sendall(prove(secret, b"caller", link.read(NONCE_BYTES)) + nonce)
-            if not hmac.compare_digest(link.read(PROOF_BYTES), prove(secret, b"listener", nonce)):
-                raise ConnectionError("the other end doesn't know this connection's secret")
+            secured.do_handshake()
+        except ssl.SSLCertVerificationError:
+            secured.close()
+            raise ConnectionRefusedError("the other end doesn't know this connection's secret") from None
         except BaseException:
-            link.close()
+            secured.close()
             raise
-        link.sock.settimeout(None)
-        return link
+        secured.settimeout(None)
+        return cls(secured)
 
-    def admit(self, secret: bytes) -> None:
-        """The listener's half of the handshake."""
-        self.sock.settimeout(HANDSHAKE_SECONDS)
-        nonce = os.urandom(NONCE_BYTES)
-        self.sock.sendall(nonce)
-        proof, theirs = self.read(PROOF_BYTES), self.read(NONCE_BYTES)
-        if not hmac.compare_digest(proof, prove(secret, b"caller", nonce)):
-            raise ConnectionError("the caller doesn't know this connection's secret")
-        self.sock.sendall(prove(secret, b"listener", theirs))
-        self.sock.settimeout(None)
-
-    def send(self, message: Any) -> None:
-        self.sock.sendall(encode(message))
+    def send(self, message: object, kind: FrameKind = FrameKind.ONE_WAY, token: int = 0) -> None:
+        self.sock.sendall(frame(kind, token, encode(message)))
 
     def receive(self) -> Any:
-        (size,) = HEADER.unpack(self.read(HEADER.size))
-        return pickle.loads(self.read(size))
+        """The next message. If the other end has sent an error, that is raised."""
+        kind, _, body = self.receive_frame()
+        if kind is FrameKind.ERROR:
+            raise pickle.loads(body)
+        return pickle.loads(body)
 
-    def read(self, size: int) -> bytes:
-        data = self._reader.read(size)
-        if len(data) != size:
-            raise ConnectionError("the connection was closed")
+    def call(self, call: Call[Result]) -> Result:
+        """Sends `call`, and waits for its result. After any error but a TpunbError, the link must be closed."""
+        self.send(call, FrameKind.CALL)
+        return self.receive()
+
+    def receive_frame(self) -> Frame:
+        kind, token, size = HEADER.unpack(self.read(HEADER.size))
+        return Frame(FrameKind(kind), token, self.read(size))
+
+    def read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self.read_into(memoryview(data))
         return data
 
-    def read_some(self) -> bytes:
-        return self._reader.read1(4 * 2**20)
-
     def read_into(self, buffer: memoryview) -> None:
-        if self._reader.readinto(buffer) != buffer.nbytes:
-            raise ConnectionError("the connection was closed")
+        """Fills `buffer`. Nothing beyond it is read, so `select` on a plain socket shows whether more has come."""
+        while buffer:
+            count = self.sock.recv_into(buffer, min(buffer.nbytes, 2**30))
+            if not count:
+                raise ConnectionError("the connection was closed")
+            buffer = buffer[count:]
+
+    def read_some(self) -> bytes:
+        return self.sock.recv(4 * 2**20)
+
+    def hang_up(self) -> None:
+        """Wakes the thread that is waiting on this link, with an error. Any thread may call this."""
+        with contextlib.suppress(OSError):  # it is closed already
+            socket.socket.shutdown(self.sock, socket.SHUT_RDWR)  # not TLS's own, which isn't safe across threads
 
     def close(self) -> None:
-        self._reader.close()
         self.sock.close()

@@ -1,4 +1,8 @@
-"""Users' values, pickled with their large buffers kept apart so that nothing copies them."""
+"""Turns values into parcels and back, with their large buffers kept apart so that nothing copies them.
+
+`pack` and `unpack` are for users' values, which may hold functions and classes from cells. `wrap` and `unwrap` are for
+tpunb's own records, which may hold such parcels.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ import types
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +23,17 @@ import cloudpickle
 
 from tpunb.model.errors import TpunbError
 
-INLINE_BYTES = 256 * 1024
 _ANONYMOUS = "<dynamic-code>"
+_outer_buffers: ContextVar[list[Any]] = ContextVar("outer_buffers")
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()  # that were defined here, and have been sent
 _received_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 @dataclass
 class Parcel:
-    body: bytes
+    """A pickled value. A process can pass it on without being able to unpickle it."""
+
+    body: Any  # the pickle, as bytes or another buffer
     buffers: list[Any]
     sources: dict[str, list[str]]  # of the cells that its functions were written in, for tracebacks
 
@@ -35,14 +42,8 @@ class Parcel:
         return len(self.body) + sum(memoryview(buffer).nbytes for buffer in self.buffers)
 
     def copy(self) -> Parcel:
-        return Parcel(self.body, [bytearray(buffer) for buffer in self.buffers], self.sources)
-
-
-@dataclass(frozen=True)
-class Claim:
-    """Stands for a parcel too large for a message, which waits in a worker's depot."""
-
-    key: str
+        """A parcel that no longer shares memory with its value, and so can be put into a message."""
+        return Parcel(bytes(self.body), [bytearray(buffer) for buffer in self.buffers], self.sources)
 
 
 class _MainGlobals(dict[str, Any]):
@@ -53,12 +54,12 @@ class _MainGlobals(dict[str, Any]):
 
 
 def _named(code: types.CodeType, filename: str) -> types.CodeType:
-    """cloudpickle drops the file's name, which tracebacks and the guard need."""
+    """Gives code its file back. cloudpickle drops the file's name, which tracebacks and the guard need."""
     return code.replace(co_filename=filename)
 
 
 def _fill_class(fill: Callable[[type, Any], Any], cls: type, state: Any) -> None:
-    """A class that comes home keeps its methods. The copies would have copies of their globals."""
+    """Fills a class that has arrived, unless it was defined here: copies of its methods would have other globals."""
     if cls not in _own_classes:
         _received_classes.add(cls)
         fill(cls, state)
@@ -72,7 +73,8 @@ def share_classes(namespace: Mapping[str, Any], request_id: str, seen: Counter[s
     for cls in [value for value in list(namespace.values()) if issubclass(type(value), type)]:
         is_a_cells = getattr(cls, "__module__", None) == "__main__" and isinstance(cls, Hashable)
         if is_a_cells and cls not in _own_classes and cls not in _received_classes:
-            seen[name := cls.__qualname__] += 1
+            name = cls.__qualname__
+            seen[name] += 1
             _own_classes.add(cls)
             cloudpickle.cloudpickle._lookup_class_or_track(f"{request_id}/{name}/{seen[name]}", cls)
             share_classes(vars(cls), request_id, seen)
@@ -131,6 +133,7 @@ def _pack(value: Any, reduce: Callable[[Any], Any] | None) -> Parcel:
 
 
 def _blame(value: Any, reduce: Callable[[Any], Any] | None) -> tuple[str, Any]:
+    """The innermost part of `value` that can't be pickled, and the path to it."""
     path, seen = "", {id(value)}
     while len(seen) < 20:
         for step, child in children(value):
@@ -159,6 +162,7 @@ def children(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def unpack(parcel: Parcel, name: str) -> Any:
+    """Rebuilds the value that `pack` made `parcel` of. Errors call the value `name`."""
     for filename, lines in parcel.sources.items():
         if filename not in linecache.cache:
             remember_source(filename, lines)
@@ -176,3 +180,33 @@ def unpack(parcel: Parcel, name: str) -> Any:
             f"Can't receive {name}: rebuilding it raised {type(error).__name__}: {error}. "
             "Send plain data, such as the arrays that it holds."
         ) from error
+
+
+def _inner_parcel(start: int, stop: int, sources: dict[str, list[str]]) -> Parcel:
+    body, *buffers = _outer_buffers.get()[start:stop]
+    return Parcel(body, buffers, sources)
+
+
+def wrap(record: object) -> Parcel:
+    """Pickles one of tpunb's own records. The parcels inside it become the new parcel's buffers, uncopied."""
+    file = io.BytesIO()
+    buffers: list[Any] = []
+
+    def set_aside(inner: Parcel) -> tuple[Any, ...]:
+        start = len(buffers)
+        buffers.extend([inner.body, *inner.buffers])
+        return _inner_parcel, (start, len(buffers), inner.sources)
+
+    pickler = pickle.Pickler(file, protocol=5)
+    pickler.dispatch_table = {Parcel: set_aside}
+    pickler.dump(record)
+    return Parcel(file.getvalue(), buffers, {})
+
+
+def unwrap(parcel: Parcel) -> Any:
+    """Rebuilds the record that `wrap` made `parcel` of. The parcels inside it stay packed."""
+    token = _outer_buffers.set(parcel.buffers)
+    try:
+        return pickle.loads(parcel.body)
+    finally:
+        _outer_buffers.reset(token)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tpunb.cluster.doctor.facts import Placement
+from tpunb.cluster.detect.placement import Placement
 from tpunb.cluster.slices import FoundSlice
 from tpunb.views.view import Table, View, callout, code, fold, line
 

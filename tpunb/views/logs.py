@@ -31,3 +31,13 @@ class LogsView(dict[int, str]):
 
     def _repr_pretty_(self, printer: object, cycle: bool) -> None:
         printer.text(repr(self))  # type: ignore[attr-defined]
+
+
+class InternalLogsView(dict[str, str]):
+    """Maps `notebook`, `controller` and each `host N` to tpunb's own log there."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"── {name} ──\n{text.rstrip() or 'Nothing was logged.'}" for name, text in self.items())
+
+    def _repr_pretty_(self, printer: object, cycle: bool) -> None:
+        printer.text(repr(self))  # type: ignore[attr-defined]

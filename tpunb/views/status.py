@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from tpunb.model.hosts import SliceInfo
+from tpunb.model.hosts import SliceInfo, name_ranks
+from tpunb.model.status import HostStatus
 from tpunb.model.units import count_of, format_bytes, format_duration
 from tpunb.views.view import Table, View, callout, element, host_badge, line, muted
 
@@ -15,9 +14,10 @@ SIMULATED = "No TPU is in use: these are CPU devices on one machine. Results are
 
 def _summary(info: SliceInfo) -> str:
     kind = info.type
+    shape = f"{info.slice_count} slices of {kind.topology_name}" if info.slice_count > 1 else kind.topology_name
     return (
         f"{count_of(info.host_count, 'host')}, {count_of(kind.chips * info.slice_count, 'chip')} in "
-        f"{f'{info.slice_count} slices of ' * (info.slice_count > 1)}{kind.topology_name}, "
+        f"{shape}, "
         f"{count_of(len(info.devices), 'device')}, {info.framework}"
     )
 
@@ -57,7 +57,9 @@ class ConnectionView(View):
         lines = [f"{self.info.name}: {_summary(self.info)}"]
         if name := self.info.connection:
             lines.append(f"It outlives this kernel. Come back with %tpu_connect --name {name}")
-        return lines + [self.info.stand_in] * bool(self.info.stand_in)
+        if self.info.stand_in:
+            lines.append(self.info.stand_in)
+        return lines
 
     def body_text(self) -> str:
         banner = [f"SIMULATED. {SIMULATED}"] if self.info.simulated else []
@@ -68,33 +70,22 @@ class ConnectionView(View):
         return [*map(line, self._lines()), *banner, *map(callout, self.info.warnings)]
 
 
-@dataclass(frozen=True)
-class HostStatus:
-    """None is unknown."""
-
-    host: int
-    rank: int
-    state: str
-    cpu_percent: float | None = None
-    ram: int | None = None
-    ram_total: int | None = None
-    device_bytes: int | None = None
-    device_capacity: int | None = None
-    duty_cycle: float | None = None
-
-
 def _share(used: int | None, total: int | None) -> str:
     return format_bytes(used) + (f" of {format_bytes(total)}" if used is not None and total else "")
 
 
 class StatusView(View):
-    """`.hosts` has a record for each host, and `.running` the title and age of what is running."""
+    """The state and the load of each host.
+
+    Attributes:
+        hosts: A record for each rank, with its `state`, `cpu_percent`, `ram`, `device_bytes` and `duty_cycle`.
+        running: The title of each request that is running, with its age in seconds.
+    """
 
     info: SliceInfo
 
-    def __init__(self, info: SliceInfo, usages: list[dict[str, Any]], running: list[tuple[str, float]]) -> None:
-        self.info, self.running = info, running
-        self.hosts = [HostStatus(host.host, host.rank, **usage) for host, usage in zip(info.hosts, usages)]
+    def __init__(self, info: SliceInfo, hosts: list[HostStatus], running: list[tuple[str, float]]) -> None:
+        self.info, self.hosts, self.running = info, hosts, running
 
     def title(self) -> str:
         return f"Status of {self.info.name}"
@@ -102,6 +93,8 @@ class StatusView(View):
     def _activity(self) -> str:
         if any(host.state.startswith("lost") for host in self.hosts):
             return "A host is lost. Run %tpu_restart."
+        if stopped := [host.rank for host in self.hosts if host.state == "stopped"]:
+            return f"SIGSTOP or a debugger has stopped {name_ranks(stopped)}. Send SIGCONT, or run %tpu_restart."
         running = [f"{title} for {format_duration(round(seconds))}" for title, seconds in self.running]
         return f"Running {', '.join(running)}." if running else "Nothing is running."
 
@@ -120,14 +113,14 @@ class StatusView(View):
             "Duty cycle",
         )
         # On a large slice only the first rows are shown, and trouble must be among them.
-        order = sorted(zip(self.info.hosts, self.hosts), key=lambda pair: not pair[1].state.startswith("lost"))
+        order = sorted(zip(self.info.hosts, self.hosts), key=lambda pair: pair[1].state in ("idle", "busy"))
         rows = (
             (
                 element(
                     "span",
                     "white-space:nowrap",
                     host_badge(host.host),
-                    f" rank {host.rank}" * (self.info.rank_noun == "rank"),
+                    f" rank {host.rank}" if self.info.rank_noun == "rank" else "",
                 ),
                 host.worker_id,
                 host.hostname,

@@ -15,20 +15,24 @@ from typing import Any
 import ray.train
 import ray.train.collective
 
-from tpunb.agent.worker_process import node_environment
-from tpunb.backends import load_backend
-from tpunb.guard.guard import Guard
+from tpunb.backends.specs import JAX
+from tpunb.guard.channel import VoteChannel
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Address
-from tpunb.protocol.requests import Reply, Request
-from tpunb.run_log.recorder import RESERVED
-from tpunb.runtime import context
+from tpunb.process.environment import node_environment
+from tpunb.protocol.requests import Reply
+from tpunb.protocol.runs import JobWorkerDone, JobWorkerHello, RunEntry
+from tpunb.runtime.context import Runtime
 from tpunb.runtime.dead_threads import DeadThreads
-from tpunb.runtime.failures import Failures
-from tpunb.training.datasets import Shard
-from tpunb.training.loop import listen_for_preemption
+from tpunb.runtime.recorder import RESERVED, Recorder
+from tpunb.training import preemption
+from tpunb.training.datasets import DatasetPart
 from tpunb.training.recording import call_loop, recording
+from tpunb.transport.blob_store import BlobStore
+from tpunb.transport.blobs import LocalBlobs
+from tpunb.transport.door import Door
+from tpunb.transport.identity import Identity
 from tpunb.transport.link import Link
 from tpunb.transport.serialization import Parcel
 
@@ -38,12 +42,15 @@ def prepare() -> None:
     if "TPUNB_WORKER_ENV" in os.environ:
         os.environ.update(node_environment())
         os.chdir(os.environ.pop("TPUNB_WORKING_DIRECTORY"))
-    load_backend("jax").listen_only_on(ray.util.get_node_ip_address())
-    if threading.current_thread() is threading.main_thread():  # Ray runs the loop on another, which can't listen
-        listen_for_preemption()
+    jobs = JAX.load().jobs
+    assert jobs
+    jobs.listen_only_on(ray.util.get_node_ip_address())
+    preemption.listen()  # here, as Ray runs the loop on a thread that can't
 
 
 class _Tee(io.TextIOBase):
+    """Standard output, copied into the run's log."""
+
     def __init__(self, original: Any, send: Callable[[dict[str, Any]], None]) -> None:
         self._original, self._send, self._rest = original, send, ""
 
@@ -55,16 +62,16 @@ class _Tee(io.TextIOBase):
 
 
 @contextlib.contextmanager
-def _rays_reports_too(runtime: context.Runtime) -> Iterator[None]:
+def _rays_reports_too(recorder: Recorder) -> Iterator[None]:
+    """Has `ray.train.report` also report to tpunb's dashboard."""
     original = ray.train.report
     homes: tuple[Any, ...] = ray.train, sys.modules[original.__module__]
 
     @functools.wraps(original)
     def report(metrics: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        assert runtime.recorder
         numbers = {name: value for name, value in metrics.items() if _is_number(value) and name not in RESERVED}
         with contextlib.suppress(TpunbError):  # Ray takes reports that a dashboard can't
-            runtime.recorder.report(numbers)
+            recorder.report(numbers)
         return original(metrics, *args, **kwargs)
 
     for home in homes:
@@ -80,50 +87,52 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or getattr(value, "size", None) == 1
 
 
-def run(controller: Address, secret: bytes, function: Parcel, datasets: dict[str, tuple[bool, Any]]) -> Any:
-    """`datasets` says of each whether it is split, and gives its counter of rows."""
-    runtime = context.runtime = context.Runtime()
-    runtime.backend = load_backend("jax")
-    runtime.rank, count = runtime.backend.place()
-    runtime.hosts = tuple(range(count))
-    runtime.failures = Failures(runtime.backend, {})
-    runtime.dead_threads = DeadThreads()
+def run(controller: Address, identity: Identity, function: Parcel, datasets: dict[str, tuple[bool, Any]]) -> Any:
+    """Runs the training function.
+
+    `datasets` says of each dataset whether it is split, and gives its counter of rows.
+    """
+    backend = JAX.load()
+    assert backend.jobs
+    rank, count = backend.jobs.place()
     attempt = ray.train.collective.broadcast_from_rank_zero(uuid.uuid4().hex)
-    votes, records, sending = Link.dial(controller, secret), Link.dial(controller, secret), threading.Lock()
-    for link in (records, votes):
-        link.send((0, "job_worker", (attempt, runtime.rank, count, link is votes)))
-        first_step = link.receive()[2]
+    reports, sending = Link.dial(controller, identity), threading.Lock()
+    first_step = reports.call(JobWorkerHello(attempt, rank, count, is_for_votes=False))
 
-    def tell(*message: Any) -> None:
+    def dial_for_votes() -> Link:
+        link = Link.dial(controller, identity)
+        link.call(JobWorkerHello(attempt, rank, count, is_for_votes=True))
+        return link
+
+    def send(entry: RunEntry) -> None:
         with sending:
-            records.send((None, message[0], message[1:]))
+            reports.send(entry)
 
-    def send(entry: dict[str, Any]) -> None:
-        tell("record", {"rank": runtime.rank} | entry)
-
-    runtime.guard = Guard(runtime.backend, votes, count)
-    runtime.guard.interrupts.activation = activation = RequestState(Request(attempt, "train", {}))
-    warning = runtime.backend.guard_launches(runtime.guard.before_launch) if count > 1 else None
-    reply = Reply()
+    store = BlobStore(ray.util.get_node_ip_address(), identity)  # a job has no agents to keep one
+    votes, blobs = VoteChannel(dial_for_votes), LocalBlobs(Door(store.open_door()), store.address)
+    runtime = Runtime(backend, rank, tuple(range(count)), votes, blobs, DeadThreads(), {})
+    state = RequestState(attempt, is_run=True)
+    runtime.guard.interrupts.switch(state)
+    warning, reply = runtime.install(), Reply()
     try:
         with (
-            recording(runtime, send, first_step),
-            _rays_reports_too(runtime),
-            contextlib.redirect_stdout(_Tee(sys.stdout, send)),
+            recording(runtime, send, first_step) as recorder,
+            _rays_reports_too(recorder),
+            contextlib.redirect_stdout(_Tee(sys.stdout, recorder.write)),
         ):
             if warning:
                 runtime.note(warning)
             runtime.datasets = {
-                name: Shard(runtime, name, ray.train.get_dataset_shard(name), split, None if runtime.rank else counter)
+                name: DatasetPart(runtime, name, ray.train.get_dataset_shard(name), split, None if rank else counter)
                 for name, (split, counter) in datasets.items()
             }
             result = call_loop(function)
-            activation.finish()
+            state.finish()
             return result
     except BaseException as error:
-        reply = Reply(failure=runtime.failures.describe(error, activation))
+        reply = Reply(failure=runtime.failures.describe(error, state))
         raise
     finally:
-        records.send((0, "done", (reply,)))
-        records.receive()  # so that everything has arrived before Ray ends this process
+        with sending:
+            reports.call(JobWorkerDone(reply))  # its answer shows that all has arrived, before Ray ends this process
         votes.close()

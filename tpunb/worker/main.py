@@ -15,182 +15,180 @@ import sys
 import threading
 import zlib
 from pathlib import Path
-from typing import Any
 
-from tpunb.backends import load_backend
-from tpunb.backends.protocol import Joined
+from tpunb.backends.base import Backend, Joined
+from tpunb.backends.specs import find_backend
 from tpunb.cluster.doctor import checks
-from tpunb.guard.guard import Guard
-from tpunb.guard.request_state import RequestState
-from tpunb.model.hosts import Address, Device, Naming, ProcessConfig, SliceInfo
+from tpunb.guard.channel import VoteChannel
+from tpunb.model.hosts import Naming, SliceInfo
 from tpunb.model.stacks import Stack
-from tpunb.ops import programs
-from tpunb.ops.cells import OPERATIONS, REPORT_DEAD_THREADS, SHOW_OUTPUT
-from tpunb.process import frames
-from tpunb.protocol.pipe import PipeWriter
-from tpunb.protocol.requests import Reply, Request
-from tpunb.runtime import context
+from tpunb.model.status import DeviceUsage
+from tpunb.ops.base import SideOp
+from tpunb.ops.context import WorkerParts
+from tpunb.process import frames, log
+from tpunb.process.background import log_errors, start_thread
+from tpunb.protocol import hosts, pipe
+from tpunb.protocol.topics import WorkerTopics
+from tpunb.runtime.context import Runtime
 from tpunb.runtime.dead_threads import DeadThreads
-from tpunb.runtime.failures import Failures
 from tpunb.runtime.reloader import Reloader
 from tpunb.runtime.shell import create_shell
-from tpunb.transport.blobs import Depot
-from tpunb.transport.link import Link
-from tpunb.transport.peer import portable
-from tpunb.transport.serialization import share_classes
+from tpunb.transport.blobs import LocalBlobs
+from tpunb.transport.door import Door
+from tpunb.transport.link import Frame, Link, listen
+from tpunb.transport.messages import FrameKind, as_sendable, dispatch, handles
+from tpunb.transport.serialization import Parcel, unwrap, wrap
+from tpunb.worker.inbox import Inbox
 
 _PR_SET_PDEATHSIG = 1
+_START_CALLS = hosts.Greet, hosts.JoinSlice, hosts.TakePlace  # in the order in which they come
 
 
-class Worker(context.Runtime):
-    depot: Depot
-    info: SliceInfo
-    devices: dict[int, Device]
+class Worker:
+    """Answers the agent. A thread reads its messages, and the main thread starts the framework and runs requests."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.pipe = PipeWriter(bytes.fromhex(settings["mark"]))
-        self.pipe.capture_streams()
-        self.dead_threads = DeadThreads()
-        self.shell = create_shell(self.pipe.send)
-        self.debugger: Any = None
-        self.synced = Reloader(Path(settings["directory"]))
+    def __init__(self, settings: hosts.WorkerSettings) -> None:
         self._settings = settings
-        self._agent = Link(socket.socket(fileno=settings["link"]))
+        self._pipe = pipe.PipeWriter(bytes.fromhex(settings.pipe_mark))
+        self._pipe.capture_streams()
+        log.send_to(lambda record: self._pipe.send(pipe.Logged(record)))
+        self._dead_threads = DeadThreads()
+        self._shell = create_shell(self._pipe.send)
+        self._agent = Link(socket.socket(fileno=settings.agent_socket))
         self._agent.sock.set_inheritable(False)
+        self._blobs = LocalBlobs(Door.inherited(settings.blob_door), (settings.ip, settings.blob_port))
         self._sending = threading.Lock()
-        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._activations: dict[str, RequestState] = {}
-
-    @property
-    def is_between_steps(self) -> bool:
-        return self.recorder is not None
-
-    def share_classes(self, activation: RequestState) -> None:
-        share_classes(self.shell.user_ns, activation.request.id, activation.classes)
+        self._start_calls: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
+        # Each of the three start calls sets one of these.
+        self._backend: Backend
+        self._rank: int
+        self._inbox: Inbox | None = None
 
     def run(self) -> None:
-        threading.Thread(target=self._listen, name="tpunb-inbox", daemon=True).start()
-        for _ in ("greet", "join", "adopt"):  # the framework starts on the main thread
-            self._answer(*self._inbox.get())
-        self.pipe.send("ready")
+        start_thread("listener", self._listen)
+        for _ in _START_CALLS:
+            self._answer(*self._start_calls.get())
+        self._pipe.send(pipe.Ready())
         while True:
-            self.serve()
+            self._started.serve_next()
 
-    def serve(self) -> None:
-        """Runs the inbox's next request. `steps()` also calls this, between two steps."""
-        activation: RequestState = self._inbox.get()
-        request, interrupts = activation.request, self.guard.interrupts
-        if outer := interrupts.activation:
-            self.share_classes(outer)
-        self.pipe.send("begin", request.id, request.op in SHOW_OUTPUT)
-        interrupts.switch(activation)
-        try:
-            try:
-                activation.interruptible = True
-                try:
-                    reply = Reply(OPERATIONS[request.op](self, request, **request.args))
-                finally:
-                    activation.finish()
-            finally:
-                activation.interruptible = False
-                self.share_classes(activation)
-        except BaseException as error:
-            reply = Reply(failure=self.failures.describe(error, activation))
-        del self._activations[request.id]
-        if os.getpid() != self._pid:
-            os._exit(0)  # a child that user code forked has come to the end of the cell
-        if request.op in REPORT_DEAD_THREADS and (deaths := self.dead_threads.take()):
-            reply = dataclasses.replace(reply, dead_threads=deaths)
-        self.pipe.send("done", reply)
-        interrupts.switch(outer)
+    @property
+    def _started(self) -> Inbox:
+        assert self._inbox, "the worker has not finished starting"
+        return self._inbox
 
     def _listen(self) -> None:
         try:
             while True:
-                token, method, args = self._agent.receive()
-                if token is None:
-                    getattr(self, "on_" + method)(*args)
-                elif method in ("greet", "join", "adopt"):
-                    self._inbox.put((token, method, args))
-                else:
-                    threading.Thread(target=self._answer, args=(token, method, args), name="tpunb-side").start()
-        except ConnectionError:
+                self._route(self._agent.receive_frame())
+        finally:
             os.killpg(0, signal.SIGKILL)  # the agent is gone, so nobody else would end this group
 
-    def _answer(self, token: int, method: str, args: tuple) -> None:
+    def _route(self, frame: Frame) -> None:
+        if frame.kind is FrameKind.ONE_WAY:
+            with log_errors("handling a message"):
+                dispatch(self, pickle.loads(frame.body))
+            return
         try:
-            message = token, "return", getattr(self, "on_" + method)(*args)
+            call = pickle.loads(frame.body)
         except Exception as error:
-            message = token, "raise", portable(error)
+            return self._reply(frame.token, FrameKind.ERROR, as_sendable(error))
+        if isinstance(call, _START_CALLS):  # a framework must start on the main thread
+            self._start_calls.put((frame.token, call))
+        else:
+            start_thread("side", self._answer, frame.token, call)
+
+    def _answer(self, token: int, call: object) -> None:
+        try:
+            self._reply(token, FrameKind.RESULT, dispatch(self, call))
+        except Exception as error:
+            self._reply(token, FrameKind.ERROR, as_sendable(error))
+
+    def _reply(self, token: int, kind: FrameKind, value: object) -> None:
         with self._sending:
-            self._agent.send(message)
+            self._agent.send(value, kind, token)
 
-    def on_greet(self) -> dict[str, Any]:
-        self._pid = os.getpid()
-        self.backend = load_backend(self._settings["backend"])
-        ip = self._settings["ip"]
-        with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
-            probe.bind((ip, 0))
-            port = probe.getsockname()[1]
+    @handles(hosts.Greet)
+    def greet(self, _: hosts.Greet) -> hosts.Greeting:
+        spec = find_backend(self._settings.backend)
+        self._backend = spec.load()
+        with listen(self._settings.ip) as probe:
+            free_port = probe.getsockname()[1]
         process_id = os.environ.get("TPUNB_PROCESS_ID")
-        return {
-            "pid": self._pid,
-            "facts": checks.facts(self._settings["backend"]),
-            "port": port,
-            "process_id": process_id,
-        }
+        facts = checks.facts(spec.distribution)
+        return hosts.Greeting(os.getpid(), facts, free_port, int(process_id) if process_id else None)
 
-    def on_join(self, seat: ProcessConfig, secret: bytes) -> tuple[Joined, int]:
-        self.depot = Depot(seat.ip, secret)
-        joined = self.backend.join(seat)
-        self.rank = joined.rank
-        return joined, self.depot.port
+    @handles(hosts.JoinSlice)
+    def join_slice(self, message: hosts.JoinSlice) -> Joined:
+        joined = self._backend.join(message.config)
+        self._rank = joined.rank
+        log.logger.info("Rank %d has started %s with %d devices.", joined.rank, joined.framework, len(joined.devices))
+        return joined
 
-    def on_adopt(self, packed_info: bytes, controller: Address, secret: bytes) -> str | None:
-        """Takes up its place in the slice. Returns a warning if the guard is weaker than it should be."""
-        info = pickle.loads(zlib.decompress(packed_info))
-        self.info, Naming.rank = info, info.rank_noun
-        self.devices = {device.id: device for device in info.devices}
-        link = Link.dial(controller, secret)
-        link.send((None, "voter", (self.rank,)))
-        self.guard = Guard(self.backend, link, len(info.hosts))
-        self.failures = Failures(self.backend, self.shell.user_ns)
-        self.shell.before_statement = self.guard.interrupts.before_statement
-        self.shell.user_ns["tpunb"] = sys.modules["tpunb"]
-        self.hosts = tuple(host.host for host in info.hosts)
-        self.guard.interrupts.listen()
-        context.runtime = self
-        return self.backend.guard_launches(self.guard.before_launch) if len(info.hosts) > 1 else None
+    @handles(hosts.TakePlace)
+    def take_place(self, message: hosts.TakePlace) -> str | None:
+        info: SliceInfo = pickle.loads(zlib.decompress(message.packed_info))
+        Naming.rank = info.rank_noun
 
-    def on_request(self, request: Request) -> None:
-        self._activations[request.id] = activation = RequestState(request)
-        self._inbox.put(activation)
+        def dial_controller() -> Link:
+            link = Link.dial(message.controller, message.identity)
+            link.send(hosts.VoterHello(self._rank))
+            return link
 
-    def on_interrupt(self, request_id: str, mode: str) -> None:
-        if activation := self._activations.get(request_id):
-            self.guard.interrupts.ask(activation, mode)
+        runtime = Runtime(
+            self._backend,
+            self._rank,
+            tuple(host.host for host in info.hosts),
+            VoteChannel(dial_controller),
+            self._blobs,
+            self._dead_threads,
+            self._shell.user_ns,
+        )
+        devices = {device.id: device for device in info.devices}
+        reloader = Reloader(Path(self._settings.sync_directory))
+        parts = WorkerParts(runtime, info, devices, self._shell, reloader, WorkerTopics(self._pipe.send), {})
+        self._inbox = Inbox(parts, self._pipe)
+        runtime.serve_next_request = self._inbox.serve_next
+        runtime.namespace["tpunb"] = sys.modules["tpunb"]
+        runtime.guard.interrupts.listen()
+        self._shell.before_statement = runtime.guard.interrupts.before_statement
+        return runtime.install()
 
-    def on_stack(self) -> Stack:
-        if not context.runtime:
+    @handles(hosts.RunRequest)
+    def queue_request(self, message: hosts.RunRequest) -> None:
+        self._started.put(message.request)
+
+    @handles(hosts.InterruptRequest)
+    def interrupt(self, message: hosts.InterruptRequest) -> None:
+        self._started.interrupt(message.request_id, message.urgency)
+
+    @handles(hosts.Deliver)
+    def deliver(self, message: hosts.Deliver) -> None:
+        self._started.parts.topics.deliver(message.publication)
+
+    @handles(hosts.RunSideOp)
+    def run_side_op(self, message: hosts.RunSideOp) -> Parcel:
+        op: SideOp[object] = unwrap(message.body)
+        return wrap(op.run(self._started.parts)).copy()
+
+    @handles(hosts.ReadStack)
+    def read_stack(self, _: hosts.ReadStack) -> Stack:
+        if self._inbox is None:
             return frames.current_stack()
-        activation = self.guard.interrupts.activation
-        return dataclasses.replace(frames.current_stack(), statement=activation.statement) if activation else Stack()
+        state = self._inbox.parts.runtime.guard.interrupts.state
+        return dataclasses.replace(frames.current_stack(), statement=state.statement) if state else Stack()
 
-    def on_complete(self, code: str, cursor: int) -> tuple[int, list[str]]:
-        return self.shell.complete_code(code, cursor)
-
-    on_scratch = staticmethod(programs.tend_scratch)
-
-    def on_usage(self) -> dict[str, Any]:
-        return self.backend.usage()
+    @handles(hosts.ReadDeviceUsage)
+    def read_device_usage(self, _: hosts.ReadDeviceUsage) -> DeviceUsage:
+        return self._backend.usage() if self._inbox else DeviceUsage()  # asking sooner would start the runtime
 
 
-def main(settings_json: str) -> None:
-    settings = json.loads(settings_json)
+def main() -> None:
+    settings = hosts.WorkerSettings(**json.loads(sys.argv[1]))
     sys.argv = [""]
     if sys.platform == "linux":  # works even while native code holds the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    faulthandler.enable(settings["dumps"], all_threads=False)  # the report of a crash has it, not the cell's output
-    faulthandler.register(signal.SIGUSR2, settings["dumps"])
-    signal.signal(signal.SIGINT, lambda *_: None)  # interrupts come as requests, to all hosts at once
+    faulthandler.enable(settings.dump_file, all_threads=False)  # the report of a crash has it, not the cell's output
+    faulthandler.register(signal.SIGUSR2, settings.dump_file)
+    signal.signal(signal.SIGINT, lambda *_: None)  # interrupts come as messages, to all hosts at once
     Worker(settings).run()

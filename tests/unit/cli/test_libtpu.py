@@ -17,7 +17,7 @@ import pytest
 
 from tests.support import REPOSITORY
 from tests.support.packages import metadata, write_wheel
-from tpunb.planning.compiler_process import libtpu_exists_here
+from tpunb.planning.libtpu import libtpu_exists_here
 
 pytestmark = pytest.mark.skipif(not libtpu_exists_here(), reason="libtpu exists only for Linux on x86-64")
 UV = shutil.which("uv", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")

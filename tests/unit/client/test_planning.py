@@ -12,8 +12,8 @@ import tpunb
 from tests.support.needs import needs_libtpu
 from tests.support.processes import ctrl_c
 from tests.support.programs import KNOWN, PRELUDE, bytes_by_kind
-from tpunb.client import planning
-from tpunb.planning.compiler_process import OFFLINE
+from tpunb.client.programs import plans
+from tpunb.planning.compilers import OFFLINE
 
 
 @needs_libtpu
@@ -64,6 +64,6 @@ def test_a_cell_that_fails_or_is_interrupted_leaves_nothing(tmp_path):
 
 
 def test_without_libtpu_it_says_what_to_do(monkeypatch):
-    monkeypatch.setattr(planning, "has_libtpu", lambda: False)
+    monkeypatch.setattr(plans, "has_libtpu", lambda: False)
     with pytest.raises(tpunb.TpunbError, match="needs the TPU compiler.*on the cluster"):
-        planning.plan_cell("v6e-4", "f()", None, {}, None)
+        plans.plan_cell("v6e-4", "f()", None, {}, None)

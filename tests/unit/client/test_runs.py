@@ -35,7 +35,7 @@ def test_version_1_opens_whole(directory):
     run = tpunb.runs()["old"]
     assert run.state == "finished"
     np.testing.assert_array_equal(run.to_pandas()[["step", "loss"]], [[0, 9], [1, 8], [2, 7], [3, np.nan]])
-    np.testing.assert_array_equal(run._load().metrics["loss"][0].columns()[1], [9, 8, 7, np.nan])
+    np.testing.assert_array_equal(run._load().metrics["loss"].distinct()[0][1], [9, 8, 7, np.nan])
     shown = figures(run._load())
     assert (shown.done, shown.step_seconds, shown.compile_seconds, shown.first_nan) == (
         4,
@@ -108,6 +108,37 @@ def test_a_warm_up_loop_in_a_retry_cancels_nothing(directory):
     run = tpunb.runs()["old"]
     assert (
         [row["loss"] for row in run.metrics[:3]]
-        == run._load().metrics["loss"][0].columns()[1][:3].tolist()
+        == run._load().metrics["loss"].distinct()[0][1][:3].tolist()
         == [9, 8, 7]
     )
+
+
+def test_a_renamed_or_copied_file_is_reached_by_its_own_name(directory):
+    (directory / "first try.jsonl").write_text(VERSION_1)
+    assert list(tpunb.runs()) == ["old"] and catalog.find("first try").state == "finished"
+    (directory / "old.jsonl").write_text(VERSION_1.replace('"ab"', '"cd"').replace("9.0,8.0", "1.0,8.0"))
+    (directory / "old copy.jsonl").write_text(VERSION_1)
+    first_losses = {name: run.metrics[0]["loss"] for name, run in tpunb.runs().items()}
+    assert first_losses == {"first try": 9, "old": 1, "old copy": 9} and catalog.find("old copy").name == "old copy"
+
+
+@pytest.mark.parametrize("call", ["wait", "stop"])
+def test_a_run_that_another_notebook_has_going_can_be_neither_stopped_nor_waited_for(directory, call):
+    (directory / "old.jsonl").write_text(VERSION_1[: VERSION_1.index('{"type":"end')])
+    with pytest.raises(tpunb.TpunbError, match="no recorded end, and this notebook is not connected"):
+        getattr(tpunb.runs()["old"], call)()
+
+
+@pytest.mark.parametrize("number", ["70.0", "[2,3]", '"stop":4'])
+def test_a_number_too_large_for_a_float_spoils_no_listing(directory, number):
+    huge = number.replace("70.0", "1" + "0" * 400).replace("3", "3" + "0" * 400).replace(":4", ":4" + "0" * 400)
+    (directory / "old.jsonl").write_text(VERSION_1.replace(number, huge))
+    assert "finished" in repr(catalog.compare([])) and "old" in tpunb.runs()["old"].dashboard().html()
+
+
+def test_a_run_whose_file_has_gone_says_so(directory):
+    (directory / "old.jsonl").write_text(VERSION_1)
+    run = tpunb.runs()["old"]
+    run.path.unlink()
+    with pytest.raises(tpunb.TpunbError, match="Can't read the run's file .*No such file"):
+        run.to_pandas()

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.processes import survivors, wait_until
-from tpunb.cluster.launch import fork_server
+from tpunb.cluster.local import fork_server
 
 
 @pytest.fixture(scope="module")

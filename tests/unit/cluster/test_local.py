@@ -5,7 +5,7 @@ import pytest
 
 import tpunb
 from tests.support.processes import survivors
-from tpunb.cluster.launch.local import LocalCluster
+from tpunb.cluster.local.local_cluster import LocalCluster
 
 
 def failed_start(node, seconds):

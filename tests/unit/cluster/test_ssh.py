@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import REPOSITORY
 from tpunb.cluster.launch import ssh
-from tpunb.process.starting import archive
+from tpunb.process.source import archive
 
 
 def test_up_installs_every_dependency():

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 from tests.support.processes import wait_until
-from tpunb.process.starting import module_command
+from tpunb.process.entry_points import SUPERVISOR
 
 STUBBORN_IMPORT = """
 import pathlib, time
@@ -20,7 +20,7 @@ while True:
 def test_sigterm_ends_it_even_inside_an_import_that_swallows_exceptions(tmp_path):
     (tmp_path / "ray.py").write_text(STUBBORN_IMPORT)
     (directory := tmp_path / "cluster").mkdir()
-    command = module_command("tpunb.cluster.launch.supervisor", str(directory))
+    command = SUPERVISOR.command(str(directory))
     with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as supervisor:
         try:
             wait_until((tmp_path / "importing").exists)

@@ -1,11 +1,13 @@
 """The decider, under every order of arrival."""
 
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tpunb.guard.decider import CATCH_UP_SECONDS, Decider
-from tpunb.guard.votes import Answer, Boundary, Offer
+from tpunb.guard.votes import Answer, Boundary, Exchange, ExchangeKind, Launch, Pause, Reason, Safety, Step, Verdict
 
 RANKS = range(4)
 launches = st.tuples(st.sets(st.sampled_from(RANKS), min_size=2).map(lambda s: tuple(sorted(s))), st.sampled_from("ab"))
@@ -13,39 +15,39 @@ launches = st.tuples(st.sets(st.sampled_from(RANKS), min_size=2).map(lambda s: t
 
 def play(programs, rng, interrupt_after=None):
     """Runs each rank's launches and pauses. Returns what each launched, and the divergence."""
-    agreement = Decider(RANKS, len(RANKS))
+    decider = Decider(RANKS, len(RANKS))
     todo = {rank: list(program) for rank, program in enumerate(programs)}
     launched, waiting, knows = {rank: [] for rank in RANKS}, {}, set()
     moves = 0
     while todo:
         moves += 1
         if moves == interrupt_after:
-            agreement.interrupting = True
-        if agreement.interrupting and rng.random() < 0.3:
+            decider.interrupt()
+        if moves >= (interrupt_after or math.inf) and rng.random() < 0.3:
             knows.add(rng.choice(RANKS))
         if ready := [rank for rank in todo if rank not in waiting]:
             rank = rng.choice(ready)
             if not todo[rank]:
                 del todo[rank]
-                answers = agreement.leave(rank, True, 0)
+                answers = decider.leave(rank, True, 0)
             elif (step := todo[rank].pop(0)) == "pause" and rank not in knows:
                 continue
             else:
                 waiting[rank] = step
-                offer = Offer("pause", None, (1, 0), (), "") if step == "pause" else Offer("launch", *step, (), "")
-                answers = agreement.offer(rank, offer, 0)
+                vote = Pause(1, Safety.LOOP) if step == "pause" else Launch(step[0], (), "", step[1])
+                answers = decider.vote(rank, vote, 0)
         else:
-            answers = agreement.break_cycles()
+            answers = decider.break_cycles()
             assert answers, "every rank waits, and nothing is decided"
         for ranks, answer in answers:
             for rank in ranks:
                 step = waiting.pop(rank)
                 knows |= {rank} if answer.interrupting else set()
-                if answer.verdict != "go":
+                if answer.verdict is not Verdict.GO:
                     todo[rank] = []
                 elif step != "pause":
                     launched[rank].append(step)
-    return launched, agreement.divergence
+    return launched, decider.divergence
 
 
 @given(st.lists(launches, max_size=12), st.randoms())
@@ -71,11 +73,9 @@ def test_an_interrupted_loop_stops_after_a_whole_iteration(moment, rng):
     assert divergence is None and count % 2 == 0 and count < 60
 
 
-def offer_all(agreement, kind, payloads):
-    """Each rank's answer, which none gets before the last has offered."""
-    *early, last = (
-        agreement.offer(rank, Offer(kind, None, "same", (), "", payload), 0) for rank, payload in enumerate(payloads)
-    )
+def cast_all(decider, votes):
+    """Each rank's answer, which none gets before the last has voted."""
+    *early, last = (decider.vote(rank, vote, 0) for rank, vote in enumerate(votes))
     assert not any(early)
     return {rank: answer for ranks, answer in last for rank in ranks}
 
@@ -83,36 +83,50 @@ def offer_all(agreement, kind, payloads):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        ("gather", [["a", "b", "a"]] * 4),
-        ("collect", [["a", "b", "a"], [], [], []]),
-        ("tally", [{"a": 0, "b": 1, None: 2}] * 4),
+        (ExchangeKind.GATHER, [["a", "b", "a"]] * 4),
+        (ExchangeKind.COLLECT, [["a", "b", "a"], [], [], []]),
+        (ExchangeKind.TALLY, [{"a": 0, "b": 1, None: 2}] * 4),
     ],
 )
 def test_rounds_that_carry_values(kind, expected):
-    answers = offer_all(Decider(RANKS, 4), kind, ["a", "b", None, "a"])
-    assert answers == {rank: Answer("go", False, payload) for rank, payload in enumerate(expected)}
+    answers = cast_all(Decider(RANKS, 4), [Exchange(None, (), "", kind, value) for value in ("a", "b", None, "a")])
+    assert answers == {rank: Answer(Verdict.GO, values=payload) for rank, payload in enumerate(expected)}
 
 
 def test_a_step_tells_all_ranks_of_one_ranks_preemption_and_carries_out_an_interrupt_once():
-    agreement = Decider(RANKS, 4)
+    decider = Decider(RANKS, 4)
 
     def step(*preempted):
-        (answer,) = set(offer_all(agreement, "step", preempted).values())
+        (answer,) = set(cast_all(decider, [Step(None, (), "", 0, 0, flag) for flag in preempted]).values())
         return answer
 
-    assert step(False, False, True, False) == Answer("go", False, Boundary(preempted=True))
-    agreement.interrupting = True
-    assert step(*[False] * 4) == Answer("stop")
-    assert step(*[False] * 4) == Answer("go", False, Boundary(preempted=False))
+    assert step(False, False, True, False) == Answer(Verdict.GO, boundary=Boundary(preempted=True))
+    decider.interrupt()
+    assert step(*[False] * 4) == Answer(Verdict.STOP)
+    assert step(*[False] * 4) == Answer(Verdict.GO, boundary=Boundary(preempted=False))
 
 
 def test_a_rank_that_is_behind_may_catch_up_only_for_so_long():
-    agreement = Decider(range(2), 2)
+    decider = Decider(range(2), 2)
 
     def pause(rank, statement, now):
-        return agreement.offer(rank, Offer("pause", None, (statement, 0), (), ""), now)
+        return decider.vote(rank, Pause(statement, Safety.LOOP), now)
 
     assert pause(0, statement=5, now=100) == []
-    assert pause(1, statement=1, now=100) == [([1], Answer("go", True))]
-    assert pause(1, statement=2, now=100 + 0.9 * CATCH_UP_SECONDS) == [([1], Answer("go", True))]
-    assert pause(1, statement=3, now=100 + 1.1 * CATCH_UP_SECONDS) == [([0, 1], Answer("stop"))]
+    assert pause(1, statement=1, now=100) == [([1], Answer(Verdict.GO, True))]
+    assert pause(1, statement=2, now=100 + 0.9 * CATCH_UP_SECONDS) == [([1], Answer(Verdict.GO, True))]
+    assert pause(1, statement=3, now=100 + 1.1 * CATCH_UP_SECONDS) == [([0, 1], Answer(Verdict.STOP))]
+
+
+def test_a_withdrawn_vote_neither_counts_nor_blocks_the_next():
+    decider, first, second = Decider(range(2), 2), Launch(None, (), "", b"1"), Launch(None, (), "", b"2")
+    assert decider.vote(0, first, 0) == []
+    decider.withdraw(0)
+    assert decider.vote(1, second, 0) == []
+    assert decider.vote(0, second, 0) == [(range(2), Answer(Verdict.GO))]
+
+
+def test_proposals_of_different_classes_never_match():
+    decider = Decider(range(2), 2)
+    cast_all(decider, [Launch(None, (), "", b""), Step(None, (), "", 0, 0, False)])
+    assert decider.divergence.reason is Reason.PROGRAM

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from IPython.core.error import UsageError
 
 import tpunb
-from tests.support import REPOSITORY
 from tpunb.magics import parsing
 
 MAGICS = {magic.name: magic for magic in parsing.MAGICS}
@@ -47,14 +46,12 @@ def test_any_line_parses_or_is_a_usage_error(name, parts):
 
 
 @pytest.mark.parametrize("name", MAGICS)
-def test_help_and_the_reference_list_every_flag(name, capsys):
+def test_help_lists_every_flag(name, capsys):
     magic = MAGICS[name]
     assert magic.bind(None)("--help") is None
     shown = capsys.readouterr().out
-    reference = (REPOSITORY / "docs" / "reference.md").read_text().splitlines()
-    (row,) = [row for row in reference if row.startswith("| `%") and row.split("`")[1].split()[0].lstrip("%") == name]
     for flag, _ in magic.arguments:
-        assert not flag.startswith("-") or (flag in shown and flag in row)
+        assert not flag.startswith("-") or flag in shown
 
 
 NEEDS_NO_SLICE = {

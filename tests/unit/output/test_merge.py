@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tqdm import tqdm
 
-from tpunb.output.merge import line_item, merge
+from tpunb.output.merge import line_item, merge, merge_unfinished
 from tpunb.output.native_log_filter import NativeLogFilter
 
 
@@ -45,3 +45,9 @@ def test_only_clocks_and_native_chatter_are_ignored():
     assert [ranks for ranks, _ in merged(*bars)] == [[0, 1]]
     python, native = (f"I1225 08:00:00.1 77 train.{kind}:3] hello\n" for kind in ("py", "cc"))
     assert NativeLogFilter().strip(python + native) == python
+
+
+def test_the_slowest_of_bars_with_scaled_counts_is_shown():
+    bars = [" 60%|###  | 1.20k/2.00k [00:01<00:01, 1.2kit/s]", " 45%|##   | 900/2.00k [00:01<00:01, 900it/s]"]
+    ((ranks, item),) = merge_unfinished({rank: [("stderr", bar)] for rank, bar in enumerate(bars)})
+    assert (ranks, item.text) == ([0, 1], bars[1])

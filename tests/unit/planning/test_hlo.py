@@ -14,7 +14,7 @@ from tests.support.programs import KNOWN, PRELUDE, bytes_by_kind
 from tests.support.topologies import slice_info
 from tpunb.arrays.layout import MeshInfo
 from tpunb.planning import costs
-from tpunb.planning.compiler_process import OFFLINE
+from tpunb.planning.compilers import OFFLINE
 from tpunb.planning.hlo.traffic import read_traffic
 from tpunb.planning.records import Compiled
 

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tpunb.process import frames
+
 # A collection runs other code, such as JAX's callback, and then another thread may start. Here that happens at once.
 LOOK = """
 import _thread, gc, sys, threading, time
@@ -31,3 +33,28 @@ print(len(found), gc.isenabled())
 @pytest.mark.parametrize("look", ["frames.current_stack().threads", "dead_threads._handling_exceptions()"])
 def test_a_garbage_collection_cannot_deadlock_it(look):
     assert subprocess.check_output([sys.executable, "-c", LOOK.format(look)], text=True, timeout=20) == "8 True\n"
+
+
+def test_the_variables_of_a_loop_that_is_asking_for_more():
+    seen = []
+
+    class Numbers:
+        def __init__(self):
+            self.left = [(1, ("a", "b")), (0, ("c", "d"))]
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop()
+
+        def __del__(self):
+            seen.append(frames.variables_of_ending_loop(sys._getframe(1)))
+
+    for _number, (_first, _second) in Numbers():
+        pass
+    for _ in Numbers():
+        break
+    assert seen == [[1, "a", "b"], None]

@@ -1,6 +1,7 @@
 """A worker's pipe to its agent."""
 
 import os
+import pickle
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,5 +22,7 @@ def test_the_pipe_keeps_messages_and_native_bytes_in_order(writes, chunk):
     reader, got = pipe.PipeReader(mark), b""
     with open(read_end, "rb") as file:
         while data := file.read(chunk):
-            got += b"".join(b"<" + part[0] + b">" if kind == pipe.MESSAGE else part for kind, part in reader.feed(data))
+            got += b"".join(
+                b"<" + pickle.loads(part) + b">" if kind == pipe.MESSAGE else part for kind, part in reader.feed(data)
+            )
     assert got == b"".join(b"<" + data + b">" if is_message else data for is_message, data in writes) + b"<end>"

@@ -1,20 +1,24 @@
-"""JAX's arrays, meshes and shardings, read without launching anything."""
+"""JAX's arrays, meshes and shardings, read without launching anything.
+
+This module is the backend's `ArrayReader`, its `ArrayBuilder` and its `Donation`.
+"""
 
 from __future__ import annotations
 
 import functools
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from tpunb.arrays.layout import Index, Layout, LayoutKind, MeshInfo, Spec
+from tpunb.arrays.layout import Index, Layout, LayoutKind, MeshInfo, ShardingInfo, Spec
+from tpunb.arrays.reader import DeviceArray, LocalShard
 from tpunb.backends.jax import private
-from tpunb.backends.protocol import LocalShard
+from tpunb.model.hosts import Device
 
 _SLICE_ON_DEVICE_BYTES = 16 * 2**20  # below this, compiling a slice costs more than copying the shard
 _SKIMMED_LENGTH = 100
@@ -23,6 +27,11 @@ _OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarr
 
 def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def _contents(value: Any) -> Any:
+    """The array that a `jax.Ref` holds at the moment. Any other value is its own contents."""
+    return private.ref_buffer(value) if type(value) is jax.Ref else value
 
 
 def is_key(value: Any) -> bool:
@@ -70,7 +79,7 @@ class JaxArray:
 
 
 def is_on_slice(array: Any) -> bool:
-    """Whether it is in the accelerators' memory, and not in the host's."""
+    """Whether the array is in the accelerators' memory, and not in the host's."""
     devices = array.sharding.addressable_devices
     if not devices or (device := next(iter(devices))).platform != jax.default_backend():
         return False
@@ -104,7 +113,10 @@ def _looks_like_plain_data(value: Any) -> bool:
 
 
 def leaves(value: Any, depth: int = 3, skim: bool = False) -> list[tuple[str, Any]]:
-    """`skim` passes over long containers with no array at either end, such as a corpus."""
+    """The arrays in `value`, with their paths.
+
+    `skim` passes over long containers with no array at either end, such as a corpus.
+    """
     try:
         flat = jax.tree_util.tree_flatten_with_path(value, _looks_like_plain_data if skim else None)[0]
     except Exception:  # a cycle, or keys that can't be sorted
@@ -115,8 +127,8 @@ def leaves(value: Any, depth: int = 3, skim: bool = False) -> list[tuple[str, An
     for path, leaf in flat:
         if issubclass(type(leaf), _OPAQUE):
             continue
-        if is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
-            found.append((jax.tree_util.keystr(path), leaf))
+        if is_array(_contents(leaf)) or isinstance(leaf, jax.ShapeDtypeStruct):
+            found.append((jax.tree_util.keystr(path), _contents(leaf)))
         elif depth and type(leaf).__dictoffset__:
             prefix = jax.tree_util.keystr(path)
             for name, child in list(vars(leaf).items()):
@@ -139,6 +151,7 @@ def spec_of(sharding: NamedSharding, rank: int = 0) -> Spec:
 
 
 def layout(leaf: Any) -> Layout:
+    leaf = _contents(leaf)
     shape, abstract = tuple(leaf.shape), not is_array(leaf)
     packed = not is_key(leaf) and jax.default_backend() != "cpu"  # a CPU device gives int4 a whole byte
     bits = jax.dtypes.itemsize_bits(leaf.dtype) if packed else leaf.dtype.itemsize * 8
@@ -154,3 +167,54 @@ def layout(leaf: Any) -> Layout:
         return describe(LayoutKind.NAMED, mesh_info(sharding.mesh), spec_of(sharding, len(shape))[: len(shape)])
     placed = tuple((device.id, index) for device, index in sharding.devices_indices_map(shape).items())
     return describe(LayoutKind.SINGLE if len(placed) == 1 else LayoutKind.COMPILER, placed=placed)
+
+
+def as_array(value: Any) -> DeviceArray | None:
+    value = _contents(value)
+    return JaxArray(value) if is_array(value) else None
+
+
+def as_record(value: Any, devices: Mapping[int, Device]) -> Any:
+    if isinstance(value, jax.Device):
+        if value.platform == jax.default_backend():
+            return devices[value.id]
+        return Device(value.id, value.process_index, value.process_index, value.device_kind)
+    if isinstance(value, Mesh | AbstractMesh):
+        return mesh_info(value)
+    if isinstance(value, NamedSharding):
+        return ShardingInfo(str(value.spec), mesh_info(value.mesh), spec_of(value))
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return layout(value)
+    return ShardingInfo(repr(value)) if isinstance(value, Sharding) else None
+
+
+def mesh(value: Any) -> MeshInfo | None:
+    for candidate in (value, *(leaf.sharding for _, leaf in leaves(value))):
+        mesh = candidate.mesh if isinstance(candidate, NamedSharding) else candidate
+        if isinstance(mesh, Mesh):
+            return mesh_info(mesh)
+    return None
+
+
+def map_leaves(function: Callable[[str, Any], Any], value: Any) -> Any:
+    return jax.tree_util.tree_map_with_path(lambda path, leaf: function(jax.tree_util.keystr(path), leaf), value)
+
+
+def abstract(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+
+
+def live_arrays() -> list[DeviceArray]:
+    return [JaxArray(array) for array in jax.live_arrays()]
+
+
+def holds_donated(value: Any) -> bool:
+    return any(is_array(leaf) and leaf.is_deleted() for _, leaf in leaves(value, skim=True))
+
+
+def signature(value: Any) -> Hashable:
+    return tuple((path, leaf.shape, str(leaf.dtype)) for path, leaf in leaves(value, skim=True))
+
+
+def to_numpy(leaf: Any) -> np.ndarray:
+    return np.asarray(leaf)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tpunb.backends.prefetch import Prefetcher
-from tpunb.backends.protocol import Peers, StagedBatch
+from tpunb.backends.training import Peers, StagedBatch
 from tpunb.model.errors import TpunbError
 
 

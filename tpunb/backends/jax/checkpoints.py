@@ -7,23 +7,61 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpunb.backends.jax import private
 from tpunb.backends.jax.arrays import is_array, is_key
-from tpunb.backends.protocol import Peers
+from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError, needs_extra
 
 
 def _is_local(leaf: Any) -> bool:
-    """Orbax refuses an array that each host has for itself, such as a count that no step has touched yet."""
+    """Whether each host has this array for itself, as with a count that no step has touched. Orbax refuses those."""
     return is_array(leaf) and leaf.is_fully_addressable and (jax.process_count() > 1 or not leaf.committed)
 
 
+def _is_empty(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and 0 in getattr(leaf, "shape", ())
+
+
+def _stand_in(leaf: Any) -> np.ndarray | None:
+    """A small array for a leaf that Orbax refuses: the bytes of a text, or the shape of an empty array."""
+    if isinstance(leaf, str | bytes):
+        data = leaf.encode("utf-8", "surrogatepass") if isinstance(leaf, str) else leaf
+        return np.frombuffer(data + b"\0", np.uint8)  # with one more byte, so that it is never empty itself
+    return np.array(leaf.shape, np.int64) if _is_empty(leaf) else None
+
+
+def _from_stand_in(path: Any, like: Any, stored: np.ndarray) -> Any:
+    if isinstance(like, str | bytes):
+        data = stored.tobytes()[:-1]
+        return data.decode("utf-8", "surrogatepass") if isinstance(like, str) else data
+    if stored.tolist() != list(like.shape):
+        raise ValueError(f"state{jax.tree_util.keystr(path)} is {list(like.shape)}, and was saved with another shape")
+    return (
+        jax.numpy.zeros(like.shape, like.dtype, device=like.sharding)
+        if isinstance(like, jax.ShapeDtypeStruct)
+        else like
+    )
+
+
+def _check_storable(path: Any, leaf: Any) -> None:
+    is_numpy_numbers = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMm"
+    if not (is_array(leaf) or is_numpy_numbers or isinstance(leaf, int | float | str | bytes)):
+        kind = f"an array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"of type {type(leaf).__name__}"
+        raise TpunbError(
+            f"Can't save state{jax.tree_util.keystr(path)}, which is {kind}. A checkpoint holds arrays of numbers, "
+            "numbers and text. Convert it, or leave it out of the state."
+        )
+
+
 def _to_stored(leaf: Any) -> Any:
+    if (stand_in := _stand_in(leaf)) is not None:
+        return stand_in
     leaf = jax.random.key_data(leaf) if is_array(leaf) and is_key(leaf) else leaf
     return np.array(leaf) if _is_local(leaf) or isinstance(leaf, np.generic) else leaf
 
 
 def _to_abstract(leaf: Any) -> Any:
-    if _is_local(leaf) or not (is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
+    if _is_local(leaf) or _is_empty(leaf) or not (is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
         return _to_stored(leaf)
     stored = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
     if leaf.sharding is None:
@@ -32,10 +70,12 @@ def _to_abstract(leaf: Any) -> Any:
 
 
 def _from_stored(path: Any, like: Any, stored: Any) -> Any:
+    if isinstance(like, str | bytes) or _is_empty(like):
+        return _from_stand_in(path, like, stored)
     if not (is_array(like) or isinstance(like, jax.ShapeDtypeStruct)):
         return stored
     if is_key(like):
-        stored = jax.random.wrap_key_data(stored, impl=like.dtype._impl)
+        stored = jax.random.wrap_key_data(stored, impl=private.key_impl(like))
     if stored.shape != like.shape:
         raise ValueError(
             f"state{jax.tree_util.keystr(path)} is {list(like.shape)}, and was saved as {list(stored.shape)}"
@@ -70,6 +110,7 @@ class OrbaxStore:
         self._manager.reload()
 
     def saved_once(self, state: Any) -> dict[str, Any]:
+        jax.tree_util.tree_map_with_path(_check_storable, state)
         leaves = jax.tree_util.tree_leaves_with_path(state)
         return {jax.tree_util.keystr(path): _to_stored(a) for path, a in leaves if _is_local(a) or not is_array(a)}
 
@@ -83,7 +124,8 @@ class OrbaxStore:
         try:
             with jax.set_mesh(None):
                 abstract = jax.tree.map(_to_abstract, like)
-                stored = self._manager.restore(step, args=self._ocp.args.StandardRestore(boxed := _boxed(abstract)))
+                boxed = _boxed(abstract)
+                stored = self._manager.restore(step, args=self._ocp.args.StandardRestore(boxed))
                 return jax.tree_util.tree_map_with_path(
                     _from_stored, like, stored if boxed is abstract else stored["value"]
                 )
@@ -98,5 +140,5 @@ class OrbaxStore:
 
 
 def _boxed(state: Any) -> Any:
-    """Orbax saves trees, not bare arrays."""
+    """Puts a bare array into a dict, as Orbax saves only trees."""
     return {"value": state} if jax.tree_util.all_leaves([state]) else state

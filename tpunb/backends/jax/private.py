@@ -16,8 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpunb.backends.protocol import Program
-from tpunb.guard.votes import as_group
+from tpunb.guard.votes import Program, as_group
 
 BeforeLaunch = Callable[[Program], None]
 # From this version, hosts whose executables differ only in their source locations hang in a collective.
@@ -33,8 +32,18 @@ def bind_cpu_collectives(ip: str) -> None:
 
 
 def key_data(key: Any) -> Any:
-    """`jax.random.key_data` without a trace."""
+    """Does what `jax.random.key_data` does, without tracing a program."""
     return key._base_array
+
+
+def ref_buffer(ref: Any) -> Any:
+    """The array inside a `jax.Ref`. Reading it as `ref[...]` would launch a program."""
+    return ref._refs._buf
+
+
+def key_impl(key: Any) -> Any:
+    """The implementation of a PRNG key. `jax.random.key_impl` doesn't take abstract keys."""
+    return key.dtype._impl
 
 
 def live_bytes() -> int | None:
@@ -77,7 +86,7 @@ class _VotingLayout:
 
 
 class _CheckingLayout:
-    """Matches no input, so C++ dispatch hands that input to `shard_args`, where a hook checks it."""
+    """A layout that matches no input. So C++ dispatch hands the input to `shard_args`, where a hook checks it."""
 
     def __init__(self, vote: Callable[[], None] | None = None) -> None:
         from jax._src.lib import xla_client
@@ -88,6 +97,8 @@ class _CheckingLayout:
 
 
 class LaunchHooks:
+    """Patches JAX so that `before_launch` is called before every launch of a program that spans hosts."""
+
     def __init__(self, before_launch: BeforeLaunch) -> None:
         from jax._src import pjit
         from jax._src.interpreters import pxla
@@ -155,7 +166,7 @@ class LaunchHooks:
         return executable
 
     def _program(self, call: Any) -> Program | None:
-        """None for a program that this rank needn't agree on: a local one, or other ranks'."""
+        """Describes a launch for the guard. Gives None if it needs no vote: a local program, or other ranks'."""
         if call not in self._programs:
             self._programs[call] = self._identify(call)
         return self._programs[call]
@@ -226,7 +237,10 @@ class LaunchHooks:
 
 
 def _checking(shard_arg: Callable[..., Any], shard_args: Callable[..., Any]) -> tuple[Any, Any]:
-    """Both are hooked, since a function that was jitted earlier holds the first as it was."""
+    """Wraps JAX's two functions that shard arguments, so that they check an input and vote.
+
+    Both are needed, since a function that was jitted earlier holds the first as it was.
+    """
 
     @functools.wraps(shard_arg)
     def check(array: Any, sharding: Any, layout: Any) -> Any:
@@ -261,7 +275,7 @@ def _with_arguments(program: Program, args: Any) -> Program:
 
 
 def devices_of(program: Any) -> list[Any]:
-    """Of a lowered or a compiled program, by partition."""
+    """The devices of a lowered or a compiled program, in the order of its partitions."""
     if isinstance(program, jax.stages.Lowered):
         return list(program._lowering._device_list or ())
     return list(program._executable._unloaded_executable.device_list)
@@ -306,7 +320,7 @@ def pytree_functions(kind: type) -> tuple[Any, Any] | None:
 
 
 def _dataclass_functions(kind: type, fields: list[str]) -> tuple[Any, Any]:
-    """`fields` has those that are children first, and then the static ones."""
+    """The functions that flatten and rebuild a registered dataclass. `fields` has its children first."""
     blank: Any = object.__new__(kind)
     for name in fields:
         object.__setattr__(blank, name, None)
@@ -323,7 +337,7 @@ def _dataclass_functions(kind: type, fields: list[str]) -> tuple[Any, Any]:
 
 
 def reduce_jitted(value: Any) -> Any:
-    """A jitted function's own pickle can be called, but not lowered."""
+    """Pickles a jitted function so that it can still be lowered, which its own pickle can't. Gives None for others."""
     return (_rejit, (value._fun, value._jit_info)) if type(value).__name__ == "PjitFunction" else None
 
 

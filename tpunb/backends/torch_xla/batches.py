@@ -21,8 +21,8 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-from tpunb.backends.protocol import Peers, StagedBatch
 from tpunb.backends.torch_xla.world import world
+from tpunb.backends.training import Peers, StagedBatch
 from tpunb.model.errors import TpunbError
 
 

@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 import torch.distributed.checkpoint as dcp
@@ -20,9 +20,9 @@ import torch_xla.experimental.distributed_checkpoint as xc
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
 
-from tpunb.backends.protocol import Peers
 from tpunb.backends.torch_xla import states
 from tpunb.backends.torch_xla.world import world
+from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError
 
 FORMAT, VERSION = "tpunb-torch-checkpoint", 1
@@ -73,12 +73,18 @@ def _wait_for(condition: Callable[[], bool], what: str) -> None:
         time.sleep(min(1, 0.01 + waited / 10))
 
 
+class _Save(NamedTuple):
+    step: int
+    replaces: list[int]
+    done: Future[None]
+
+
 class DistributedStore:
     """Stores torch checkpoints, with one directory per step. Each rank writes its own parts, on a thread."""
 
     def __init__(self, directory: str) -> None:
         self.directory = _Place(directory)
-        self._saving: tuple[int, Future[None]] | None = None
+        self._saving: _Save | None = None
 
     def open(self, keep: int | None, key: str, peers: Peers) -> None:
         self._keep, self._peers = keep, peers
@@ -128,7 +134,7 @@ class DistributedStore:
         first_kept = -self._keep if self._keep else 0
         dropped, self._steps = self._steps[:first_kept], self._steps[first_kept:]
         done = Future[None]()
-        self._saving = step, done
+        self._saving = _Save(step, dropped, done)
 
         def write() -> None:
             place.mkdir()
@@ -183,10 +189,10 @@ class DistributedStore:
     def wait(self) -> None:
         """Waits for the save that is in progress, and raises its error if it failed."""
         if self._saving:
-            step, done = self._saving
-            error, self._saving = done.exception(), None
-            if error:
-                self._steps.remove(step)
+            save = self._saving
+            error, self._saving = save.done.exception(), None
+            if error:  # the older steps that it would have replaced are still there
+                self._steps = sorted({*self._steps, *save.replaces} - {save.step})
                 raise error
 
     def restore(self, step: int, like: Any) -> Any:

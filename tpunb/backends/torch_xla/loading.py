@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tpunb.model.errors import ConnectError
 
 if TYPE_CHECKING:
-    from tpunb.backends.protocol import Backend
+    from tpunb.backends.base import Backend
 
 
 def create() -> Backend:

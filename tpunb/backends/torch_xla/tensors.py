@@ -18,7 +18,7 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
 from tpunb.arrays.layout import STAND_IN_AXIS, Index, Layout, LayoutKind, MeshInfo, Spec, bounds
-from tpunb.backends.protocol import LocalShard
+from tpunb.arrays.reader import LocalShard
 from tpunb.backends.torch_xla.world import world
 from tpunb.planning.hlo.groups import device_order
 

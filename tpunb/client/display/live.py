@@ -15,7 +15,7 @@ from typing import Any
 
 from tpunb.client.display import frontend
 from tpunb.output.merge import Item, display_item, line_item, merge, merge_unfinished
-from tpunb.output.records import Clear, Display, Notice, Text, Unfinished
+from tpunb.output.records import Clear, Display, Dropped, Notice, Text, Unfinished
 from tpunb.views.pages import Merged, pages, pieces
 
 SETTLE_SECONDS = 0.05
@@ -51,6 +51,10 @@ class LiveOutput:
         self._changed = True
         if isinstance(record, Notice):
             self._notice = record.text
+        elif isinstance(record, Dropped):
+            note = line_item("stdout", f"… {record.count:,} outputs were dropped unread; %tpu_logs has their text …")
+            for items in self._items.values():
+                items.append(note)
         elif rank is None:
             return
         elif isinstance(record, Text):

@@ -1,70 +1,107 @@
-"""Finds runs: those stored here, and those that a connection has."""
+"""Finds runs: those that are stored here, and those that a connection has."""
 
 from __future__ import annotations
 
 import difflib
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tpunb.client.display import frontend
 from tpunb.client.runs import store
 from tpunb.client.runs.run import Run
-from tpunb.client.session.session import Session
 from tpunb.model.errors import TpunbError
+from tpunb.protocol.runs import ListRuns
+from tpunb.run_log.entries import Header
 from tpunb.views.runs.comparison import RunsView
 
-# By id: those that this process is keeping up to date. A run that has ended must not keep its result on the devices.
-live: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
-# By id, the paths and headers of those in the background, where nobody would see them fail.
-unattended: dict[str, tuple[Path, dict[str, Any]]] = {}
+if TYPE_CHECKING:  # listing stored runs doesn't need it
+    from tpunb.client.session.session import Session
+
+# By id, the runs that this process has followed. It is weak, as a run that has ended holds its result on the devices.
+_followed: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
+# By id, the files of background runs, whose failure nobody would see.
+_unattended: dict[str, tuple[Path, Header]] = {}
 
 
-def announce_failures() -> None:
-    for key, (path, header) in list(unattended.items()):
-        if not (run := live.get(key) or Run(path, header))._session:
-            del unattended[key]
-            if path.exists() and run.state == "failed":
-                frontend.write("stderr", f"The run {run.name} has failed. %tpu_watch {run.name} shows why.\n")
-            elif path.exists() and run._load().dead_threads:
-                frontend.write("stderr", f"A thread died in the run {run.name}. %tpu_watch {run.name} shows why.\n")
+def follow(session: Session, path: Path, header: Header) -> Run:
+    """The run with this header, kept up to date from `session`."""
+    run_id = header["id"]
+    run = _followed[run_id] = _followed.get(run_id) or Run(path, header)
+    run._follow(session)
 
-
-def follow(run: Run, session: Session) -> None:
-    live[key := run._id] = run
-
-    def before_close(released: bool) -> None:
-        if still := live.get(key):
-            still._abandon() if released else still._copy()
+    def before_close(is_released: bool) -> None:
+        if still := _followed.get(run_id):
+            still._leave(is_released)
 
     session.before_close.append(before_close)
+    return run
 
 
 def adopt(session: Session) -> None:
     """Catches up on the runs of a connection that this kernel has come back to."""
-    on_disk = {header["id"]: (path, header) for path, header in store.stored()}
-    for header in session.remote.call("run_headers"):
-        path, stored = on_disk.get(header["id"]) or store.create(header)
-        run = Run(path, stored, session)
-        follow(run, session)
-        run._copy()
-        run._keep_copying()
+    # Of a file and its copies, the one under the run's own name is taken.
+    stored = sorted(store.stored(), key=lambda found: store.name_of(found[0]) == found[1]["name"])
+    by_id = {header["id"]: (path, header) for path, header in stored}
+    for header in session.remote.call(ListRuns()):
+        path, stored_header = by_id.get(header["id"]) or store.create(header)
+        follow(session, path, stored_header)._copy()
+
+
+def leave_unattended(run: Run) -> None:
+    _unattended[run._id] = run.path, run._history.header
+
+
+def announce_failures() -> None:
+    """Tells of trouble with background runs. It is called before each cell."""
+    for run_id, (path, header) in list(_unattended.items()):
+        run = _followed.get(run_id) or Run(path, header)
+        run._warn_of_disk()
+        if run._session:
+            continue
+        del _unattended[run_id]
+        if run.path.exists() and run.state == "failed":
+            frontend.write("stderr", f"The run {run.name} has failed. %tpu_watch {run.name} shows why.\n")
+        elif run.path.exists() and run._load().dead_threads:
+            frontend.write("stderr", f"A thread died in the run {run.name}. %tpu_watch {run.name} shows why.\n")
 
 
 def runs() -> dict[str, Run]:
-    """Every run in this directory's store, by name, oldest first. It needs no connection."""
-    return {header["name"]: live.get(header["id"]) or Run(path, header) for path, header in store.stored()}
+    """Lists the runs that are stored in this directory, and any that is going. It needs no connection.
+
+    Runs are stored under `.tpunb/runs`, or under the directory that the variable `TPUNB_RUNS` names. If a file was
+    renamed or copied and two runs would have one name, the name of its file is used.
+
+    Returns:
+        The runs by name, the oldest first.
+
+    Example:
+        tpunb.runs()["baseline"].to_pandas()
+    """
+    stored = store.stored()
+    uses = Counter(header["name"] for _, header in stored) + Counter(store.name_of(path) for path, _ in stored)
+    found: dict[str, Run] = {}
+    for path, header in stored:
+        name = header["name"] if uses[header["name"]] == 1 else store.name_of(path)
+        followed = _followed.get(header["id"])
+        found[name] = followed if followed and followed.path == path else Run(path, header | {"name": name})
+    for run in list(_followed.values()):  # its file may be elsewhere, as after a change of directory
+        if run._session and run not in found.values():
+            found[f"{run.name} (live)" if run.name in found else run.name] = run
+    return found
 
 
 def find(name: str | None, running: bool = False) -> Run:
-    """Without a name: the run that is going, or else the latest."""
+    """The run of this name. Without a name it is the run that is going, or else, unless `running`, the latest."""
     known = runs()
     if name is None:
-        going = [run for run in known.values() if run._session and run.state == "running"]
-        if choices := going or ([] if running else list(known.values())):
-            return choices[-1]
+        going = [run for run in known.values() if run._session and run._load().end is None]
+        if going or (known and not running):
+            return (going or list(known.values()))[-1]
         raise TpunbError("No run is going." if running else "There are no runs yet. Start one with %%tpu_train.")
+    known = {store.name_of(run.path): run for run in known.values()} | known
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1)
         remedy = f"Did you mean {close[0]!r}?" if close else "%tpu_runs lists them."
@@ -73,6 +110,6 @@ def find(name: str | None, running: bool = False) -> Run:
 
 
 def compare(names: Iterable[str]) -> RunsView:
-    """The named runs, overlaid; with no names, a table of all."""
+    """The named runs, overlaid. With no names, a table of all runs."""
     chosen = {name: find(name) for name in names}
     return RunsView({name: (run._load(), run.state) for name, run in (chosen or runs()).items()}, bool(chosen))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -10,112 +9,204 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tpunb.client.display import frontend
+from tpunb.client.runs.live_dashboard import LiveDashboard
+from tpunb.client.runs.log_copy import LogCopy
 from tpunb.model import errors
 from tpunb.model.errors import Interrupted, TpunbError, needs_extra
+from tpunb.process.log import logger
+from tpunb.protocol.runs import RUN_NEWS, ReadRunLog, RunLogPart, StopRun
 from tpunb.run_log import history
-from tpunb.run_log.entries import encode_entry
-from tpunb.views.controls import widget_bundle, widgets_wanted
+from tpunb.run_log.entries import Header, encode_entry
 from tpunb.views.runs.dashboard import CurveCache, Dashboard, state_title
-from tpunb.views.runs.stop_button import StopButton
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # opening a stored run needs neither
+    import pandas
+
     from tpunb.client.session.session import Session
-
-REDRAW_SECONDS = 0.5
 
 
 class Run:
-    """Its file is a copy of the log that the controller keeps, brought up to date while there is a connection."""
+    """A training run, with its metrics and its state.
 
-    def __init__(self, path: Path, header: dict[str, Any], session: Session | None = None) -> None:
+    You get one from `tpu.train`, `tpunb.submit` or `tpunb.runs`, and don't create it yourself. Each run is stored in a
+    file, which tpunb keeps up to date while the notebook is connected.
+
+    Attributes:
+        name: The name under which it is stored.
+
+    Example:
+        run = tpu.train(loop, background=True)
+        run.wait()
+        run.to_pandas().plot(x="step", y="loss")
+    """
+
+    def __init__(self, path: Path, header: Header, session: Session | None = None) -> None:
         self.name: str = header["name"]
-        self.path = path
-        self._id, self._session = header["id"], session
-        self._header_bytes = len(encode_entry(header))
+        self._id: str = header["id"]
+        self._file = LogCopy(path, header)
         self._history, self._read_to = history.History(header), 0
         self._curves = CurveCache()
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # the topics' thread copies the log too
         self._get_result: Callable[[], Any] | None = None
         self._on_end: Callable[[], None] | None = None
-        self._cut_off: str | None = None
+        self._session: Session | None = None  # until the end of the log has been copied
+        self._unsubscribe: Callable[[], None] | None = None
+        self._cut_off: str | None = None  # why the last attempt to copy failed
+        self._has_warned_of_disk = False
+        if session:
+            self._follow(session)
 
-    def _copy(self) -> None:
+    @property
+    def path(self) -> Path:
+        """The run's file."""
+        return self._file.path
+
+    # Keeping the file up to date.
+
+    def _follow(self, session: Session) -> None:
+        """Copies the run's log from this session's controller, now and whenever there is news."""
+
+        def on_news(run_id: str) -> None:
+            if run_id == self._id:
+                self._copy(quiet=True)
+
         with self._lock:
-            while session := self._session:
-                try:
-                    size = self.path.stat().st_size - self._header_bytes
-                    data, is_last = session.remote.call("run_log", self._id, size)
-                    with self.path.open("ab") as file:
-                        file.write(data)
-                except (TpunbError, OSError) as error:
-                    self._session, self._cut_off = None, str(error)
-                    return
-                if is_last:
-                    self._session = None
-                    with contextlib.suppress(TpunbError):
-                        session.refresh()  # a retry has started new processes
-                        if self._on_end:
-                            self._on_end()
-                if len(data) < 2**20:
-                    return
+            self._stop_following()
+            self._file.forget_progress()
+            self._session, self._cut_off = session, None
+            self._unsubscribe = session.topics.subscribe(RUN_NEWS, on_news)
 
-    def _keep_copying(self) -> None:
-        def copy() -> None:
-            while self._session:
-                time.sleep(REDRAW_SECONDS)
-                self._copy()
+    def _stop_following(self) -> None:
+        if self._unsubscribe:
+            self._unsubscribe()
+        self._session = self._unsubscribe = None
 
-        threading.Thread(target=copy, name="tpunb-run", daemon=True).start()
+    def _copy(self, quiet: bool = False) -> None:
+        """Brings the file up to date.
 
-    def _abandon(self) -> None:
-        """Records that the connection was released under it."""
-        self._copy()
+        If that fails, the run stays attached to its session, and the next call tries again.
+        """
         with self._lock:
-            if self._session:
-                self._session = None
-                with self.path.open("ab") as file:
-                    file.write(encode_entry({"type": "end", "time": time.time(), "state": "stopped"}))
+            if (session := self._session) is None:
+                return self._file.append(b"")  # which saves what a full disk has refused
+
+            def read(offset: int) -> RunLogPart:
+                return session.remote.call(
+                    ReadRunLog(self._id, offset), patience=2 if self._cut_off else 40, quiet=quiet
+                )
+
+            try:
+                last = self._file.catch_up(read)
+            except (TpunbError, OSError) as error:
+                logger.warning("Can't copy the log of the run %s: %s", self.name, error)
+                self._cut_off = str(error)
+                return
+            self._cut_off, self._history.unfinished_output = None, last.unfinished
+            if last.is_last:
+                self._stop_following()
+                self._after_end(session)
+
+    def _after_end(self, session: Session) -> None:
+        try:
+            session.refresh()  # a retry has started new processes
+            if self._on_end:
+                self._on_end()
+        except TpunbError as error:
+            logger.warning("Can't finish following the run %s: %s", self.name, error)
+
+    def _leave(self, is_released: bool) -> None:
+        """Takes the last copy before its session closes. If the slice is released, that is the run's end."""
+        with self._lock:
+            self._copy()
+            if self._session and is_released:
+                self._file.append(encode_entry({"type": "end", "time": time.time(), "state": "stopped"}))
+            self._stop_following()
+
+    def _warn_of_disk(self) -> None:
+        if self._file.disk_error and not self._has_warned_of_disk:
+            frontend.write(
+                "stderr",
+                f"Warning: can't write to {self.path}: {self._file.disk_error}. The rest of the run "
+                f"{self.name} is only in this kernel's memory. Make room, and then read the run's .state or .metrics "
+                "to have it saved.\n",
+            )
+        self._has_warned_of_disk = self._file.disk_error is not None
 
     def _load(self) -> history.History:
         with self._lock:
             self._copy()
-            with self.path.open("rb") as file:
-                file.seek(self._read_to)
-                for line in file:
-                    if line.endswith(b"\n"):
-                        self._read_to += len(line)
-                        for entry in history.entries([line]):
-                            self._history.add(entry)
+            self._warn_of_disk()
+            if self._history.end is None:
+                for line in self._file.lines(self._read_to):
+                    self._read_to += len(line)
+                    for entry in history.entries([line]):
+                        self._history.add(entry)
             return self._history
+
+    def _state_of(self, loaded: history.History) -> str:
+        if loaded.end:
+            return loaded.end["state"]
+        return "running" if self._session and not self._cut_off else "unfinished"
+
+    # What users call.
 
     @property
     def state(self) -> str:
-        """One of running, finished, stopped, interrupted and failed; or unfinished, if no end was stored."""
-        end = self._load().end
-        return end["state"] if end else "running" if self._session else "unfinished"
+        """One of `running`, `finished`, `stopped`, `interrupted` and `failed`; or `unfinished`, if no end is known."""
+        with self._lock:
+            return self._state_of(self._load())
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """A dict for each report on each rank, by step: the reported keys, `step`, `host`, `rank` and `time`."""
-        self._copy()
-        with self.path.open("rb") as file:
-            return history.rows(history.entries(file))
+        """A dict for each report of each rank, by step.
+
+        It has the reported keys, and `step`, `host`, `rank` and `time`.
+        """
+        with self._lock:
+            self._copy()
+            self._warn_of_disk()
+            return history.rows(history.entries(self._file.lines()))
 
     @property
     def result(self) -> Any:
-        """Ray's `Result` for a submitted job; otherwise what the function returned on host 0."""
+        """What the training function returned on host 0, or Ray's `Result` for a job. Reading it waits for the end."""
         self.wait()
         if self._get_result is None:
             raise TpunbError(f"{self.name} has no result here. Only the Run from tpu.train or tpunb.submit has one.")
         return self._get_result()
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> pandas.DataFrame:
+        """Makes a table of the run's metrics.
+
+        Returns:
+            A `pandas.DataFrame` with a row for each dict of `metrics`.
+
+        Raises:
+            TpunbError: pandas is not installed.
+
+        Example:
+            run.to_pandas().groupby("step").loss.mean()
+        """
         with needs_extra("train", "Run.to_pandas"):
             import pandas
         return pandas.DataFrame(self.metrics)
 
     def wait(self, timeout: float | None = None) -> Run:
-        """Returns once it has ended, and raises its error if it failed."""
+        """Waits until the run has ended.
+
+        Args:
+            timeout: The most seconds to wait. With None there is no limit.
+
+        Returns:
+            The run itself.
+
+        Raises:
+            TimeoutError: The run is still going after `timeout`.
+            TpunbError: The run has failed, and this is its error; or this notebook is not connected to it.
+
+        Example:
+            tpu.train(loop, background=True).wait()
+        """
         start, announced = time.monotonic(), False
         while self.state == "running":
             if timeout is not None and time.monotonic() - start > timeout:
@@ -124,23 +215,50 @@ class Run:
                 frontend.write("stderr", f"Waiting for the run {self.name} to end. Interrupt to stop waiting.\n")
                 announced = True
             time.sleep(0.05)
-        end = self._history.end or {}
-        if self._cut_off and not end:
-            raise TpunbError(f"Lost track of {self.name} before it ended. {self._cut_off}")
-        if end.get("state") == "failed":
+        end = self._history.end
+        if end is None:
+            raise self._out_of_reach()
+        if end["state"] == "failed":
             kind = getattr(errors, end["error"], TpunbError)
             raise (kind if issubclass(kind, TpunbError) else TpunbError)(end["message"])
         return self
 
+    def _out_of_reach(self) -> TpunbError:
+        if self._cut_off:
+            return TpunbError(f"Lost track of {self.name} before it ended. {self._cut_off}")
+        return TpunbError(
+            f"The run {self.name} has no recorded end, and this notebook is not connected to it. If it is still going, "
+            "use the notebook that started it, or come back to its connection with %tpu_connect --name NAME."
+        )
+
     def stop(self, wait: bool = True) -> Run:
-        """Ends its `steps()` loop at the same boundary on all hosts. The code after the loop still runs."""
+        """Ends the run's `tpunb.steps` loop at the same step on all hosts. The code after the loop still runs.
+
+        Args:
+            wait: Whether to return only once the run has ended.
+
+        Returns:
+            The run itself.
+
+        Raises:
+            TpunbError: The run has no recorded end, and this notebook is not connected to it.
+
+        Example:
+            run.stop()
+        """
         if session := self._session:
-            session.remote.call("stop_run", self._id)
+            session.remote.call(StopRun(self._id))
+        elif self.state == "unfinished":
+            raise self._out_of_reach()
         return self.wait() if wait else self
 
     def watch(self) -> None:
-        """Shows its live dashboard until it ends. Interrupting stops the watching, not the run."""
-        board = LiveDashboard(self, with_output=True)
+        """Shows the run's dashboard, live until the run ends. Interrupting stops the watching, and not the run.
+
+        Example:
+            tpunb.runs()["baseline"].watch()
+        """
+        board = self._live_dashboard(with_output=True)
         try:
             while self.state == "running":
                 board.draw()
@@ -150,37 +268,26 @@ class Run:
         finally:
             board.draw(final=True)
 
+    def _live_dashboard(self, with_output: bool) -> LiveDashboard:
+        return LiveDashboard(lambda: self.dashboard(with_output), stop=lambda: self.stop(wait=False))
+
     def dashboard(self, with_output: bool = True) -> Dashboard:
-        return Dashboard(self._load(), self.state, self._curves, with_output)
+        """Makes the run's dashboard as it stands now.
+
+        Args:
+            with_output: Whether to include the last lines that the hosts printed, and the error if the run failed.
+
+        Returns:
+            A view that shows itself as the last expression of a cell.
+
+        Example:
+            run.dashboard()
+        """
+        with self._lock:
+            loaded = self._load()
+            return Dashboard(loaded, self._state_of(loaded), self._curves, with_output)
 
     def __repr__(self) -> str:
-        return f"<tpunb.Run {self.name}: {state_title(self._load(), self.state)}>"
-
-
-class LiveDashboard:
-    def __init__(self, run: Run, with_output: bool) -> None:
-        self._run, self._with_output = run, with_output
-        self._slots = (frontend.Slot(), frontend.Slot()) if frontend.can_redraw() else None
-        self._button: StopButton | None = None
-        self._due = 0.0 if self._slots else time.monotonic() + REDRAW_SECONDS
-
-    def draw(self, final: bool = False) -> None:
-        start = time.monotonic()
-        run = self._run
-        if self._button and not final and self._button.take_click():
-            run.stop(wait=False)
-        if not final and start < self._due:
-            return
-        if not self._slots:  # a terminal gets only the last frame
-            run._copy()
-            if final:
-                frontend.write("stderr", run.dashboard(self._with_output).text() + "\n")
-        else:
-            self._slots[0].draw(run.dashboard(self._with_output).bundle())
-            if final and self._button:
-                self._slots[1].draw(frontend.BLANK)
-                self._button.close()
-            elif not final and not self._due and widgets_wanted():
-                self._button = StopButton()
-                self._slots[1].draw(widget_bundle(self._button.widget))
-        self._due = time.monotonic() + max(REDRAW_SECONDS, min(3, 5 * (time.monotonic() - start)))
+        with self._lock:
+            loaded = self._load()
+            return f"<tpunb.Run {self.name}: {state_title(loaded, self._state_of(loaded))}>"

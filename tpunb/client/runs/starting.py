@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import math
 import numbers
 import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from tpunb.client.display import frontend
 from tpunb.client.display.live import LiveOutput
 from tpunb.client.refs import Held, fetch
 from tpunb.client.runs import catalog, store
-from tpunb.client.runs.run import LiveDashboard, Run
-from tpunb.client.session.follow import follow
-from tpunb.client.session.session import Session, new_id
+from tpunb.client.runs.run import Run
+from tpunb.client.session.follow import Ending, follow
+from tpunb.client.session.session import Session
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
-from tpunb.protocol.requests import Outcome, Request
-from tpunb.run_log.entries import FORMAT, VERSION, DatasetSource
-from tpunb.transport.serialization import Parcel, pack
+from tpunb.ops.train import Train
+from tpunb.protocol.notebook import ReadJournal
+from tpunb.protocol.requests import Outcome, new_id
+from tpunb.protocol.runs import DatasetSource, SourceKind, StartRun
+from tpunb.run_log.entries import FORMAT, VERSION, Header
+from tpunb.transport.messages import Call
+from tpunb.transport.serialization import Parcel, pack, wrap
 
 
 def pack_loop(function: Callable[..., Any], config: Any) -> Parcel:
@@ -37,7 +43,10 @@ def pack_loop(function: Callable[..., Any], config: Any) -> Parcel:
 
 
 def dataset_sources(datasets: Mapping[str, Any] | None, dataset_config: Any) -> dict[str, DatasetSource]:
-    """`dataset_config` is Ray's DataConfig, or what its `datasets_to_split` takes: "all", or a list of names."""
+    """Says how the hosts are to make each dataset.
+
+    `dataset_config` is Ray's DataConfig, or what its `datasets_to_split` takes: "all", or a list of names.
+    """
     datasets = datasets or {}
     to_split = getattr(dataset_config, "_datasets_to_split", "all" if dataset_config is None else dataset_config)
     to_split = list(datasets) if to_split == "all" else to_split
@@ -46,23 +55,24 @@ def dataset_sources(datasets: Mapping[str, Any] | None, dataset_config: Any) -> 
     return {name: DatasetSource(*_source(name, data), name in to_split) for name, data in datasets.items()}
 
 
-def _source(name: str, data: Any) -> tuple[str, Any]:
+def _source(name: str, data: Any) -> tuple[SourceKind, Any]:
     if isinstance(data, str):
-        return "variable", data
+        return SourceKind.VARIABLE, data
     if callable(data):
-        return "function", pack(data, f"the dataset {name!r}").copy()
+        return SourceKind.FUNCTION, pack(data, f"the dataset {name!r}").copy()
     if "ray.data" not in sys.modules or not isinstance(data, sys.modules["ray.data"].Dataset):
         raise TpunbError(
             f"The dataset {name!r} is a {type(data).__name__}. Give a ray.data.Dataset or a function that makes "
             "one; for other data, use tpunb.shard_batches."
         )
     if data.has_serializable_lineage():
-        return "lineage", data.serialize_lineage()
+        return SourceKind.LINEAGE, data.serialize_lineage()
     # Its rows are in this notebook's Ray, which need not be the slice's.
-    return "blocks", pack(list(data.iter_batches(batch_size=None, batch_format="pyarrow")), name).copy()
+    return SourceKind.BLOCKS, pack(list(data.iter_batches(batch_size=None, batch_format="pyarrow")), name).copy()
 
 
 def create_run(
+    run_id: str,
     name: str | None,
     kind: SliceType,
     simulated: bool,
@@ -70,12 +80,13 @@ def create_run(
     flops_per_step: float | None,
     slices: int = 1,
     ranks: int | None = None,
-) -> tuple[Any, dict[str, Any]]:
+) -> tuple[Path, Header]:
+    """Makes the file of a new run."""
     rates = {"tokens_per_step": tokens_per_step, "flops_per_step": flops_per_step}
     for key, value in rates.items():
         if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
             raise TpunbError(f"{key} must be a positive number, not {value!r}.")
-    header = {"format": FORMAT, "version": VERSION, "id": new_id(), "name": "run" if name is None else name}
+    header = {"format": FORMAT, "version": VERSION, "id": run_id, "name": "run" if name is None else name}
     header |= {
         "time": time.time(),
         "slice": f"{slices} × {kind.name}" if slices > 1 else kind.name,
@@ -90,7 +101,7 @@ class _RunOutput:
     """The dashboard, with what the hosts print under it."""
 
     def __init__(self, run: Run, output: LiveOutput | None) -> None:
-        self._board, self._output = LiveDashboard(run, with_output=output is None), output
+        self._board, self._output = run._live_dashboard(with_output=output is None), output
 
     @property
     def wait(self) -> float:
@@ -106,48 +117,50 @@ class _RunOutput:
             self._output.draw(final)
 
 
-def begin(session: Session, path: Any, header: dict[str, Any], *call: Any) -> Run:
-    """Makes the `call` that starts the run."""
+def begin(session: Session, path: Path, header: Header, start: Call[None]) -> Run:
+    """Makes the call that starts a run, and follows the run from then on."""
     try:
-        session.remote.call(*call)
+        session.remote.call(start)
     except TpunbError:
         path.unlink()
         raise
-    run = Run(path, header, session)
-    catalog.follow(run, session)
-    run._keep_copying()
-    return run
+    return catalog.follow(session, path, header)
 
 
-def attend(session: Session, run: Run, background: bool, output: LiveOutput | None) -> tuple[Outcome, bool]:
-    if background:
-        catalog.unattended[run._id] = run.path, run._history.header
-        frontend.write(
-            "stdout", f"{run.name} is running in the background. %tpu_watch shows it, and %tpu_stop ends it.\n"
-        )
-        return Outcome(), False
-    return follow(session.remote, run._id, ("read", run._id, 0), _RunOutput(run, output))
+def attend(session: Session, run: Run, background: bool, output: LiveOutput | None) -> Ending:
+    """Shows a run until it ends. For one in the background, it only says that the run has begun."""
+    if not background:
+        return follow(session.remote, run._id, ReadJournal(run._id), _RunOutput(run, output))
+    catalog.leave_unattended(run)
+    frontend.write("stdout", f"{run.name} is running in the background. %tpu_watch shows it, and %tpu_stop ends it.\n")
+    run._copy()  # in case it has ended before anyone listened for its news
+    return Ending(Outcome(), interrupted=False)
 
 
 def train(
-    session: Session, body: dict[str, Any], sources: dict[str, DatasetSource], name: str | None, background: bool,
-    retries: int, guard: bool, tokens_per_step: float | None, flops_per_step: float | None,
-) -> Run:  # fmt: skip
+    session: Session,
+    loop: str | Parcel,
+    sources: dict[str, DatasetSource],
+    name: str | None,
+    background: bool,
+    retries: int,
+    guard: bool,
+    tokens_per_step: float | None,
+    flops_per_step: float | None,
+) -> Run:
     if not isinstance(retries, int) or retries < 0:
         raise TpunbError(f"retries must be a whole number from 0 up, not {retries!r}.")
+    op, info = Train(new_id(), loop, sources), session.info
     session.settle()
-    if session.before_request:
-        session.before_request()
-    info = session.info
+    session.prepare_for(op)
     path, header = create_run(
-        name, info.type, info.simulated, tokens_per_step, flops_per_step, info.slice_count, len(info.hosts)
+        op.run_id, name, info.type, info.simulated, tokens_per_step, flops_per_step, info.slice_count, len(info.hosts)
     )
-    args = body | {"run": header["id"], "sources": sources}
-    request = Request(header["id"], "train", args, guard=guard, background=background)
-    run = begin(session, path, header, "train", request, header, retries)
-    if "function" in body:
-        result = Held(session, run._id, f"the result of {run.name}", None)
+    # It goes inside its request whatever its size, as a retry sends it again.
+    request = op.in_envelope(op.run_id, session.remote.session_id, wrap(op).copy(), guard=guard)
+    run = begin(session, path, header, StartRun(dataclasses.replace(request, background=background), header, retries))
+    if isinstance(loop, Parcel):
+        result = Held(session, op.run_id, f"the result of {run.name}", None)
         run._get_result = lambda: fetch(result)
-    outcome, interrupted = attend(session, run, background, session.output(None))
-    session.values(outcome, interrupted)
+    session.raise_if_failed(attend(session, run, background, session.output(None)))
     return run

@@ -7,11 +7,10 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from tpunb.model.errors import TpunbError
-from tpunb.run_log.entries import encode_entry
+from tpunb.run_log.entries import Header, encode_entry
 from tpunb.run_log.history import check_header, entries
 
 
@@ -19,18 +18,23 @@ def directory() -> Path:
     return Path(os.getenv("TPUNB_RUNS") or ".tpunb/runs").expanduser().absolute()
 
 
-def create(header: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+def name_of(path: Path) -> str:
+    """The name of the run that would be stored at `path`."""
+    return unquote(path.stem)
+
+
+def create(header: Header, folder: Path | None = None) -> tuple[Path, Header]:
     """Starts a file. If the name is taken, the run gets the next of `name-2`, `name-3` and so on."""
-    name = header["name"]
+    name, folder = header["name"], folder or directory()
     if not isinstance(name, str) or not re.fullmatch(r"\S(.*\S)?", name) or not name.isprintable():
         raise TpunbError(f"{name!r} can't name a run. Use printable text without spaces at its ends.")
     if len(quote(name, safe="")) > 200:
         raise TpunbError(f"The run's name {name[:30]!r}… is too long for a file. Shorten it.")
     try:
-        directory().mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):
             header = header | {"name": name if number == 1 else f"{name}-{number}"}
-            path = directory() / f"{quote(header['name'], safe='')}.jsonl"
+            path = folder / f"{quote(header['name'], safe='')}.jsonl"
             try:
                 with path.open("xb") as file:
                     file.write(encode_entry(header))
@@ -38,19 +42,32 @@ def create(header: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
             except FileExistsError:
                 continue
     except OSError as error:
-        raise TpunbError(f"Can't store runs in {directory()}: {error.strerror}. Set TPUNB_RUNS to another.") from None
+        raise TpunbError(f"Can't store runs in {folder}: {error.strerror}. Set TPUNB_RUNS to another.") from None
     return path, header
 
 
-def read_header(path: Path) -> dict[str, Any]:
+def read_header(path: Path) -> Header:
     with path.open("rb") as file:
         header = next(entries([file.readline()]), {})
     check_header(header, str(path))
     return header
 
 
-def stored() -> list[tuple[Path, dict[str, Any]]]:
-    """Oldest first. A file that can't be read is named, and hides no other."""
+def holds(path: Path, run_id: str) -> bool:
+    """Whether `path` is the file of this run, or one so damaged that it is no run's."""
+    try:
+        return read_header(path)["id"] == run_id
+    except TpunbError:
+        return True
+    except FileNotFoundError:
+        return False
+
+
+def stored() -> list[tuple[Path, Header]]:
+    """The path and the header of each stored run, the oldest first.
+
+    A file that can't be read is named, and hides no other.
+    """
     found = []
     for path in directory().glob("*.jsonl"):
         try:

@@ -7,18 +7,23 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tpunb.client.session.remote import Remote
 from tpunb.model.errors import Interrupted
+from tpunb.protocol.notebook import Interrupt, Page, ReadJournal
 from tpunb.protocol.outcomes import still_running
 from tpunb.protocol.requests import Outcome
+from tpunb.transport.messages import Call
 
 
 class Sink(Protocol):
+    """Takes the events of a journal, and shows them."""
+
     @property
     def wait(self) -> float:
-        """The longest that it may go without a call to `draw`."""
+        """The most seconds that the sink may go without a call to `draw`."""
 
     def add(self, rank: int | None, record: Any) -> None: ...
 
@@ -47,30 +52,36 @@ def _counted_interrupts() -> Iterator[list[float]]:
 
 @contextlib.contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """For starting a process and noting that it must be ended, with nothing between the two."""
+    """Holds back Ctrl-C, so that a process can be started and noted for ending with nothing between the two."""
     with _counted_interrupts() as presses:
         yield
     if presses:
         raise KeyboardInterrupt
 
 
-def follow(remote: Remote, request_id: str, opening: tuple, sink: Sink) -> tuple[Outcome, bool]:
-    """Makes the `opening` call, and returns the outcome and whether the user interrupted."""
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    interrupted: bool  # whether the user pressed Ctrl-C meanwhile
+
+
+def follow(remote: Remote, request_id: str, opening: Call[Page], sink: Sink) -> Ending:
+    """Makes the `opening` call, and then reads the journal of `request_id` into `sink` until the work has ended."""
     interrupts = 0
     with _counted_interrupts() as presses:
         try:
-            cursor, events, outcome = remote.call(*opening, 0.03)
+            page = remote.call(opening)
             while True:
-                for event in events:
-                    sink.add(*event)
-                if outcome is not None:
-                    return outcome, bool(interrupts or presses)
+                for rank, record in page.events:
+                    sink.add(rank, record)
+                if page.outcome is not None:
+                    return Ending(page.outcome, interrupted=bool(interrupts or presses))
                 sink.draw()
                 if presses:
                     interrupts += len(presses)
                     presses.clear()
-                    if places := remote.call("interrupt", request_id, interrupts > 1):
+                    if places := remote.call(Interrupt(request_id, force=interrupts > 1)):
                         raise Interrupted(still_running(places))
-                cursor, events, outcome = remote.call("read", request_id, cursor, sink.wait)
+                page = remote.call(ReadJournal(request_id, page.cursor, sink.wait))
         finally:
             sink.draw(final=True)

@@ -1,38 +1,39 @@
-"""One notebook's use of a connection: it sends requests, shows their output and raises their errors."""
+"""One notebook's use of a connection: it sends operations, shows their output and raises their errors."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import queue
-import threading
-import time
+import dataclasses
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tpunb.client.display import frontend
 from tpunb.client.display.live import LiveOutput
 from tpunb.client.display.progress import Progress
-from tpunb.client.session.follow import Sink, follow
-from tpunb.client.session.remote import Remote
-from tpunb.cluster.launch.local import LocalCluster
+from tpunb.client.session import transfers
+from tpunb.client.session.dropping import DroppedHandles
+from tpunb.client.session.follow import Ending, follow
+from tpunb.client.session.remote import RECONNECT_SECONDS, Remote
+from tpunb.client.session.topics import NotebookTopics
+from tpunb.cluster.local.local_cluster import LocalCluster
 from tpunb.model.errors import DivergenceError, HostLostError, Interrupted, RemoteError, TpunbError
-from tpunb.model.hosts import Address, Naming, SliceInfo, parse_hosts
+from tpunb.model.hosts import Hosts, Naming, SliceInfo, parse_hosts
 from tpunb.model.options import ConnectOptions
+from tpunb.ops.base import Op, SideOp
+from tpunb.ops.handles import DropHandles
+from tpunb.process.log import logger
+from tpunb.protocol import notebook
+from tpunb.protocol.hosts import RunSideOp
 from tpunb.protocol.outcomes import describe_dead_threads, error_for
-from tpunb.protocol.requests import Outcome, Request
-from tpunb.transport import blobs
-from tpunb.transport.serialization import INLINE_BYTES, Claim, Parcel
+from tpunb.protocol.requests import Replay, Request, blob_owner, new_id
+from tpunb.transport.blobs import INLINE_BYTES, BlobId, Payload
+from tpunb.transport.serialization import unwrap, wrap
 
 MAX_POSTED = 256
-_RUN_USER_CODE = {"cell", "call", "push", "pull", "per_shard", "keep", "comms", "portable"}
-Hosts = str | int | Iterable[int] | None
-
-
-def new_id() -> str:
-    return os.urandom(8).hex()
+Ranks = tuple[int, ...] | None  # None means all
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -40,59 +41,65 @@ class Posted:
     """A request that nobody has waited for yet."""
 
     request: Request
+    title: str
     inputs: list[Posted]  # that made its arguments
+    has_handles: bool  # through which its error will surface
     is_settled: bool = False
     error: BaseException | None = None
-    has_handles: bool = True  # through which its error will surface
 
 
 class Session:
-    info: SliceInfo
+    """Only the user's thread runs operations. `refresh`, `close` and `dropped` are also for tpunb's own threads."""
 
-    def __init__(self, remote: Remote, cluster: LocalCluster | None, controller_pid: int) -> None:
-        self.remote, self.cluster, self.controller_pid = remote, cluster, controller_pid
+    def __init__(
+        self, remote: Remote, controller_pid: int, cluster: LocalCluster | None, close_gateway: Callable[[], None]
+    ) -> None:
+        self.remote, self.controller_pid = remote, controller_pid
+        self.cluster = cluster  # if it runs on this machine for this connection alone
+        self.topics = NotebookTopics(remote)
+        self.dropped = DroppedHandles(self._send_dropped)
         self.closed = self.released = False
         self.last_raised = 0  # the first rank of the last error
         self.before_close: list[Callable[[bool], None]] = []  # each is told whether the slice is released
-        self.before_request: Callable[[], None] | None = None
-        self.generation = 0  # handles don't survive a restart
+        self.sync_code: Callable[[], None] | None = None  # sends edits to synced files
+        self._info: SliceInfo | None = None
+        self._close_gateway = close_gateway
         self._posted: deque[Posted] = deque()
-        self._dropped: deque[str] = deque()
-        self._drop_signal: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        threading.Thread(target=self._free_when_idle, name="tpunb-handles", daemon=True).start()
         self._display_owners: OrderedDict[str, LiveOutput] = OrderedDict()
 
-    def start(self, wanted: ConnectOptions | None, progress: Progress) -> None:
-        """Starts the slice, or restarts it if `wanted` is None."""
+    # The slice.
+
+    @property
+    def info(self) -> SliceInfo:
+        assert self._info, "the slice has not been started"
+        return self._info
+
+    def refresh(self) -> bool:
+        """Learns of a restart, such as one that a run's retry made. Returns whether there was one."""
+        info = self.remote.call(notebook.DescribeSlice(self._info.start_id if self._info else None))
+        if info:
+            self._info, Naming.rank = info, info.rank_noun
+        return info is not None
+
+    def start(self, options: ConnectOptions | None, progress: Progress) -> None:
+        """Starts the slice, or restarts it if `options` is None."""
         request_id = new_id()
-        self.generation += 1
         self._posted.clear()
-        outcome, interrupted = follow(self.remote, request_id, ("start", request_id, wanted), progress)
-        if outcome.value is not None:
-            self.info, Naming.rank = outcome.value, outcome.value.rank_noun
-        if interrupted:
+        ending = follow(self.remote, request_id, notebook.StartSlice(request_id, options), progress)
+        self.refresh()
+        if ending.interrupted:
             raise Interrupted(
                 "Stopped connecting. Nothing is left reserved or running."
-                if wanted
+                if options
                 else "Stopped restarting. The slice is still reserved: run %tpu_restart again."
             )
-        if outcome.value is None:
-            raise outcome.error or TpunbError("The start was cancelled by another restart.")
+        if ending.outcome.error:
+            raise ending.outcome.error
 
     def resume(self, progress: Progress) -> None:
-        if (info := self.remote.call("info")[0]) is None:
+        """Takes up a slice that an earlier notebook has started. If it has no workers, they are started."""
+        if not self.refresh():
             self.start(None, progress)
-        else:
-            self.info, Naming.rank = info, info.rank_noun
-
-    def refresh(self) -> None:
-        """Learns of a restart that a run's retry made."""
-        if (info := self.remote.call("info")[0]) and info.hosts != self.info.hosts:
-            self.info = info
-            self.generation += 1
-
-    def check_lease(self) -> None:
-        self.remote.call("check")
 
     def close(self, release: bool) -> None:
         if self.closed:
@@ -100,125 +107,152 @@ class Session:
         self.closed = True
         for callback in self.before_close:
             callback(release)
-        self._drop_signal.put(False)
+        self.dropped.close()
+        self.topics.close()
         try:
-            self.remote.call("leave", release, patience=12)
-        except TpunbError:  # it is already gone, or now another notebook's
-            release = not (hasattr(self, "info") and self.info.connection)
+            self.remote.call(notebook.Leave(release), patience=12)
+        except TpunbError as error:  # it is already gone, or now another notebook's
+            logger.info("Can't leave the connection: %s", error)
+            release = not (self._info and self._info.connection)
         finally:
             self.remote.close()
+            self._close_gateway()
         self.released = release
         if release and self.cluster:
             self.cluster.stop()
 
-    def ranks(self, hosts: Hosts, ranks: Hosts = None) -> tuple[int, ...] | None:
-        """Those that both selections allow. None is all."""
+    def ranks(self, hosts: Hosts, ranks: Hosts = None) -> Ranks:
+        """The ranks that are in both of a user's selections."""
         if hosts is None and ranks is None:
             return None
-        chosen = set(range(len(self.info.hosts)) if ranks is None else parse_hosts(ranks, len(self.info.hosts), "rank"))
-        machines = set(range(self.info.host_count) if hosts is None else parse_hosts(hosts, self.info.host_count))
+        rank_count, host_count = len(self.info.hosts), self.info.host_count
+        chosen = set(range(rank_count) if ranks is None else parse_hosts(ranks, rank_count, "rank"))
+        machines = set(range(host_count) if hosts is None else parse_hosts(hosts, host_count))
         if found := tuple(host.rank for host in self.info.hosts if host.host in machines and host.rank in chosen):
             return found
         raise TpunbError(f"None of the ranks {ranks} is on the hosts {hosts}. Give only one of the two.")
 
-    def output(self, ranks: tuple[int, ...] | None) -> LiveOutput:
+    # Operations.
+
+    def run(self, op: Op[Result], ranks: Ranks = None, guard: bool = True) -> dict[int, Result]:
+        """Runs an operation and shows its output. Returns each rank's result, or raises if it failed anywhere."""
+        return dict(self.stream(op, ranks, guard))
+
+    def stream(
+        self, op: Op[Result], ranks: Ranks = None, guard: bool = True, first: int = 0
+    ) -> Generator[tuple[int, Result], None, None]:
+        """As `run`, but gives the results one at a time, so that large ones are not all in memory at once.
+
+        Rank `first` comes first, and the others in their order. Equal results may be one object.
+        """
+        self.settle()
+        self.prepare_for(op)
+        request_id = new_id()
+        may_have_blobs = True
+        try:
+            request = self._envelope(op, request_id, ranks, guard)
+            ending = follow(self.remote, request_id, notebook.Submit(request), self.output(ranks))
+            replies = ending.outcome.replies
+            payloads = [request.body, *(reply.result for reply in replies.values())]
+            may_have_blobs = any(isinstance(payload, BlobId) for payload in payloads)
+            if deaths := {rank: reply.dead_threads for rank, reply in replies.items() if reply.dead_threads}:
+                frontend.write("stderr", f"Warning: {describe_dead_threads(deaths, Naming.rank)}\n")
+            replies = {
+                r: reply for r, reply in replies.items() if not (reply.failure and op.tolerates(r, reply.failure))
+            }
+            self.raise_if_failed(Ending(dataclasses.replace(ending.outcome, replies=replies), ending.interrupted))
+            order = sorted(replies, key=lambda rank: (rank != first, rank))
+            yield from self._open_results({rank: replies[rank].result for rank in order})
+        except BaseException:
+            if may_have_blobs:
+                self._abandon(request_id)
+            raise
+
+    def run_aside(self, op: SideOp[Result], rank: int = 0, seconds: float = 10.0) -> Result:
+        """Has one worker answer a question at once, whatever it is doing."""
+        call = notebook.AskAgent(rank, RunSideOp(wrap(op).copy()), seconds)
+        return unwrap(self.remote.call(call, patience=min(RECONNECT_SECONDS, seconds + 2)))
+
+    def prepare_for(self, op: Op[object]) -> None:
+        """Sends what the hosts must know before they run `op`."""
+        self.dropped.flush()
+        if self.sync_code and op.runs_user_code:
+            self.sync_code()
+
+    def _envelope(self, op: Op[object], request_id: str, ranks: Ranks, guard: bool = True) -> Request:
+        parcel, session_id = wrap(op), self.remote.session_id
+        body: Payload
+        if parcel.nbytes <= INLINE_BYTES or op.replay is not Replay.NEVER:  # a blob doesn't survive a restart
+            body = parcel.copy()
+        else:
+            self.refresh()
+            hosts = self.info.hosts if ranks is None else [self.info.hosts[rank] for rank in ranks]
+            body = transfers.upload(self.remote, self.info, hosts, parcel, blob_owner(session_id, request_id))
+        return op.in_envelope(request_id, session_id, body, ranks, guard)
+
+    def _open_results(self, payloads: dict[int, Payload | None]) -> Iterator[tuple[int, Any]]:
+        seen: dict[bytes, Any] = {}
+        for rank, parcel in zip(payloads, transfers.download(self.remote, self.info, payloads.values())):
+            if parcel is None or parcel.buffers:
+                yield rank, parcel and unwrap(parcel)
+            else:
+                body = bytes(parcel.body)
+                if body not in seen:
+                    seen[body] = unwrap(parcel)
+                yield rank, seen[body]
+
+    def _abandon(self, request_id: str) -> None:
+        with contextlib.suppress(TpunbError):  # the blobs then go when the session ends
+            self.remote.call(notebook.Abandon(request_id), patience=2, quiet=True)
+
+    def output(self, ranks: Ranks) -> LiveOutput:
         count = len(self.info.hosts)
         return LiveOutput(ranks or range(count), count > 1, self._display_owners)
 
-    def submit(self, request: Request, sink: Sink | None = None) -> tuple[Outcome, bool]:
-        self.settle()
-        self._send_drops()
-        if self.before_request and request.op in _RUN_USER_CODE:
-            self.before_request()
-        outcome, interrupted = follow(self.remote, request.id, ("submit", request), sink or self.output(request.ranks))
-        if deaths := {rank: reply.dead_threads for rank, reply in outcome.replies.items() if reply.dead_threads}:
-            frontend.write("stderr", f"Warning: {describe_dead_threads(deaths, Naming.rank)}\n")
-        return outcome, interrupted
+    def raise_if_failed(self, ending: Ending) -> None:
+        error = error_for(ending.outcome, ending.interrupted, len(self.info.hosts))
+        if isinstance(error, RemoteError):
+            self.last_raised = error.ranks[0]
+        if isinstance(error, RemoteError | DivergenceError | HostLostError):
+            error.hosts = tuple(sorted({self.info.hosts[rank].host for rank in error.ranks}))
+        if error:
+            raise error
 
-    def post(self, request: Request, inputs: list[Posted]) -> Posted:
-        """Queues a request and returns at once. Its output shows, and its error is kept, when it is settled."""
+    # Operations that nobody waits for.
+
+    def post(self, op: Op[object], ranks: Ranks, title: str, inputs: list[Posted], has_handles: bool) -> Posted:
+        """Queues an operation and returns at once. Its output shows, and its error is kept, when it is settled."""
         if len(self._posted) >= MAX_POSTED:
             self.settle(self._posted[MAX_POSTED // 2])
-        self._send_drops()
-        self.remote.call("post", request, True)
-        self._posted.append(posted := Posted(request, inputs))
-        return posted
+        self.prepare_for(op)
+        request_id = new_id()
+        try:
+            request = self._envelope(op, request_id, ranks)
+            self.remote.call(notebook.Post(request, keep_journal=True))
+        except BaseException:
+            self._abandon(request_id)
+            raise
+        self._posted.append(Posted(request, title, inputs, has_handles))
+        return self._posted[-1]
 
     def settle(self, last: Posted | None = None) -> None:
         """Waits for posted requests, in order, up to `last`."""
         while self._posted and not (last and last.is_settled):
             posted = self._posted.popleft()
             request, posted.is_settled = posted.request, True
-            outcome, interrupted = follow(self.remote, request.id, ("read", request.id, 0), self.output(request.ranks))
-            error = error_for(outcome, interrupted, len(self.info.hosts))
-            posted.error = error and next((source.error for source in posted.inputs if source.error), error)
+            ending = follow(self.remote, request.id, notebook.ReadJournal(request.id), self.output(request.ranks))
+            error = error_for(ending.outcome, ending.interrupted, len(self.info.hosts))
+            if error:  # an input's error is the real cause
+                posted.error = next((source.error for source in posted.inputs if source.error), error)
+            if error and isinstance(request.body, BlobId):
+                self._abandon(request.id)
             posted.inputs = []
-            if interrupted:
+            if ending.interrupted:
                 raise error or Interrupted()
             if error and not posted.has_handles:
-                frontend.write("stderr", f"An earlier call of {request.args['name']} failed: {error}\n")
+                frontend.write("stderr", f"An earlier call of {posted.title} failed: {error}\n")
 
-    def drop(self, key: str) -> None:
-        """Frees a handle's value. It takes no lock, as the garbage collector calls it."""
-        self._dropped.append(key)
-        self._drop_signal.put(True)
-
-    def _send_drops(self) -> None:
-        keys = []
-        with contextlib.suppress(IndexError):
-            while True:
-                keys.append(self._dropped.popleft())
-        if keys:
-            self.remote.call("post", Request(new_id(), "drop", {"keys": keys}), False)
-
-    def _free_when_idle(self) -> None:
-        while self._drop_signal.get():
-            if self._dropped:
-                time.sleep(0.5)  # usually another request comes first, and takes them along
-                with contextlib.suppress(TpunbError):
-                    self._send_drops()
-
-    def values(self, outcome: Outcome, interrupted: bool) -> dict[int, Any]:
-        """Each rank's value. Raises if the request failed anywhere."""
-        if error := error_for(outcome, interrupted, len(self.info.hosts)):
-            if isinstance(error, RemoteError):
-                self.last_raised = error.ranks[0]
-            if isinstance(error, RemoteError | DivergenceError | HostLostError):
-                error.hosts = tuple(sorted({self.info.hosts[rank].host for rank in error.ranks}))
-            for rank, reply in outcome.replies.items():
-                if isinstance(reply.value, Claim):
-                    blobs.discard(self.remote.dial, self._depot(rank), reply.value)
-            raise error
-        return {rank: outcome.replies[rank].value for rank in sorted(outcome.replies)}
-
-    def request(self, op: str, ranks: tuple[int, ...] | None = None, guard: bool = True, **args: Any) -> dict[int, Any]:
-        return self.values(*self.submit(Request(new_id(), op, args, ranks, guard)))
-
-    def _depot(self, rank: int) -> Address:
-        return self.info.hosts[rank].address, self.info.hosts[rank].bulk_port
-
-    def upload(self, parcel: Parcel, ranks: tuple[int, ...] | None) -> Parcel | Claim:
-        if parcel.nbytes <= INLINE_BYTES:
-            return parcel.copy()
-        claim = Claim(new_id())
-        with self._transferring():
-            depots = [self._depot(rank) for rank in ranks or range(len(self.info.hosts))]
-            blobs.deliver(self.remote.dial, depots, claim, parcel)
-        return claim
-
-    def download(self, rank: int, value: Parcel | Claim) -> Parcel:
-        if isinstance(value, Parcel):
-            return value
-        with self._transferring():
-            return blobs.collect(self.remote.dial, self._depot(rank), value)
-
-    @contextlib.contextmanager
-    def _transferring(self) -> Iterator[None]:
-        self.refresh()
-        try:
-            yield
-        except OSError as error:
-            self.remote.call("check_hosts")  # a lost host is the better explanation
-            raise TpunbError(
-                f"The transfer broke off ({error}). %tpu_status shows whether every host is well; then try again."
-            ) from None
+    def _send_dropped(self, keys: list[str]) -> None:
+        op = DropHandles(keys)
+        request = op.in_envelope(new_id(), self.remote.session_id, wrap(op))
+        self.remote.call(notebook.Post(request, keep_journal=False), quiet=True)

@@ -15,9 +15,10 @@ from typing import Any, ClassVar
 
 from tpunb.cluster import addresses
 from tpunb.cluster.detect import machine
+from tpunb.cluster.local.running import running_ray
 from tpunb.model.errors import ConnectError
 from tpunb.model.hosts import join_address
-from tpunb.process.starting import module_command
+from tpunb.process.entry_points import KUBERNETES_PROBE
 
 _TPU_PORT = 8482
 _MPIRUN = "OMPI_MCA_orte_hnp_uri"
@@ -151,7 +152,7 @@ class RayCluster(_Described):
     @classmethod
     def _address(cls) -> str | None:
         named = os.getenv("RAY_ADDRESS")
-        return addresses.running_ray() if named in (None, "", "auto") else named
+        return running_ray() if named in (None, "", "auto") else named
 
     @classmethod
     def why_absent(cls) -> str | None:
@@ -312,9 +313,7 @@ class KubernetesJob(_Described):
     def _ask(cls) -> list[Any]:
         """Returns the coordinator's address, the process count and the process id. The answer is cached."""
         if not cls._answer:
-            done = subprocess.run(
-                module_command("tpunb.backends.jax.kubernetes"), capture_output=True, text=True, timeout=60
-            )
+            done = subprocess.run(KUBERNETES_PROBE.command(), capture_output=True, text=True, timeout=60)
             if done.returncode:
                 raise ConnectError(f"Can't read this pod's Job. {done.stderr.strip()[-1500:]}")
             cls._answer = json.loads(done.stdout.splitlines()[-1])

@@ -5,14 +5,30 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 from tpunb.cluster.detect.environments import BUILT_IN, ClusterEnv
-from tpunb.cluster.doctor.facts import Placement
 from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.hosts import join_address
 
 _TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A process's place in its cluster.
+
+    A field is None if its value is unknown. `method` names the environment that was detected, and `rejected` gives
+    the reason why each other environment was not chosen.
+    """
+
+    method: str | None
+    coordinator_address: str | None = None
+    process_count: int | None = None
+    process_id: int | None = None
+    local_process_id: int | None = None
+    rejected: dict[str, str] = field(default_factory=dict)
 
 
 def _why_absent(env: ClusterEnv) -> str | None:

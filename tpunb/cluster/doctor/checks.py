@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import errno
 import glob
 import importlib.metadata
@@ -16,11 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-import tpunb
 from tpunb.cluster.addresses import REACH_SECONDS
 from tpunb.cluster.detect.machine import chip_paths
 from tpunb.cluster.doctor.facts import Holder, HostFacts
 from tpunb.model.hosts import Address, join_address
+from tpunb.version import __version__
 
 LOCK = "/tmp/libtpu_lockfile"
 LIBTPU_PORT = 8471
@@ -34,18 +33,20 @@ def installed_version(name: str) -> str | None:
 
 
 def holders() -> tuple[Holder, ...]:
-    """Of the chips or libtpu's lock. Another user's process shows only as a busy chip, with pid 0."""
+    """The processes that hold the chips or libtpu's lock.
+
+    Another user's process shows only as a busy chip, with pid 0.
+    """
     chips, found = chip_paths(), dict[int, set[str]]()
     for link in glob.glob("/proc/[0-9]*/fd/*") if chips else ():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # it was closed meanwhile, or is another user's
             if (path := os.readlink(link)) in (*chips, LOCK):
                 found.setdefault(int(link.split("/")[2]), set()).add(path)
     named = []
     for pid, paths in found.items():
-        with contextlib.suppress(psutil.Error):
-            named.append(
-                Holder(pid, " ".join(" ".join(psutil.Process(pid).cmdline()).split())[:120], tuple(sorted(paths)))
-            )
+        with contextlib.suppress(psutil.Error):  # it has ended meanwhile
+            words = " ".join(psutil.Process(pid).cmdline()).split()
+            named.append(Holder(pid, " ".join(words)[:120], tuple(sorted(paths))))
     busy = () if named else tuple(path for path in chips if "vfio" in path and _is_busy(path))
     return (Holder(0, "", busy),) if busy else tuple(named)
 
@@ -59,8 +60,8 @@ def _is_busy(path: str) -> bool:
 
 
 def lock_problem() -> str | None:
-    """A leftover of this user's does no harm, but libtpu can't open another's."""
-    with contextlib.suppress(OSError):
+    """Describes a lock file that another user has left, which libtpu can't open. This user's own does no harm."""
+    with contextlib.suppress(OSError):  # there is none
         if (owner := os.stat(LOCK).st_uid) != os.getuid() and not os.access(LOCK, os.R_OK | os.W_OK):
             return f"{LOCK} was left by user {owner}"
     return None
@@ -81,15 +82,16 @@ def libtpu_wanted(framework: str) -> str | None:
 
 
 def facts(framework: str = "jax") -> HostFacts:
-    """Of this process's interpreter and environment."""
-    versions = {"Python": platform.python_version(), "tpunb": os.getenv("TPUNB_NODE_VERSION") or tpunb.__version__}
+    """The versions, the proxies and the chips that this process sees. `framework` is the name of a package."""
+    versions = {"Python": platform.python_version(), "tpunb": os.getenv("TPUNB_NODE_VERSION") or __version__}
+    chips = len(chip_paths())
     proxies = (name for name, value in os.environ.items() if value and is_proxy(name))
     return HostFacts(
         socket.gethostname(),
         {**versions, **{name: installed_version(name) for name in ("ray", framework, "libtpu")}},
         libtpu_wanted(framework),
         tuple(sorted(proxies)),
-        chips := len(chip_paths()),
+        chips,
         lock_problem=lock_problem() if chips else None,
     )
 
@@ -104,7 +106,7 @@ class Ports:
         self.close()
         family = socket.AF_INET6 if ":" in self._ip else socket.AF_INET
         for port in (0, LIBTPU_PORT) if chip_paths() else (0,):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # a runtime has the port, so it is open
                 self._listeners.append(socket.create_server((self._ip, port), family=family, backlog=4096))
         return [(self._ip, listener.getsockname()[1]) for listener in self._listeners]
 
@@ -123,13 +125,3 @@ def unreachable(targets: Iterable[Address]) -> tuple[str, ...]:
 
     with ThreadPoolExecutor(4) as pool:
         return tuple(filter(None, pool.map(problem, targets)))
-
-
-class Examiner:
-    """The actor that `tpunb doctor` puts on each host."""
-
-    def __init__(self, ip: str) -> None:
-        self.listen = Ports(ip).listen
-
-    def examine(self, targets: list[Address]) -> HostFacts:
-        return dataclasses.replace(facts(), holders=holders(), unreachable=unreachable(targets))

@@ -1,24 +1,8 @@
-"""Records of a machine's place in its cluster, and of what is wrong with the machine."""
+"""What is known of a host, and what is wrong with it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
-
-@dataclass(frozen=True)
-class Placement:
-    """A process's place in its cluster.
-
-    A field is None if its value is unknown. `method` names the environment that was detected, and `rejected` gives
-    the reason why each other environment was not chosen.
-    """
-
-    method: str | None
-    coordinator_address: str | None = None
-    process_count: int | None = None
-    process_id: int | None = None
-    local_process_id: int | None = None
-    rejected: dict[str, str] = field(default_factory=dict)
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Starts Ray nodes: on this machine, on the hosts of a slice, or as a simulation."""
+"""Brings a cluster up: on this host, on all hosts of a slice, or as a simulation."""

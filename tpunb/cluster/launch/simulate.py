@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from tpunb.cluster.detect.machine import SliceHost
-from tpunb.cluster.launch.local import LocalCluster
+from tpunb.cluster.local.local_cluster import LocalCluster
 from tpunb.cluster.slices import SIMULATED
 from tpunb.model.errors import ConnectError
 from tpunb.model.generations import SliceType, topologies

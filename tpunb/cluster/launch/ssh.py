@@ -17,7 +17,7 @@ from tpunb.cluster.launch.up import JOINING
 from tpunb.model.errors import ConnectError
 from tpunb.model.grouping import group_by_value
 from tpunb.model.units import count_of
-from tpunb.process.starting import archive
+from tpunb.process.source import archive
 
 INSTALL_SECONDS = 1800.0
 _AT_ONCE = 64

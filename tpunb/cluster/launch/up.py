@@ -12,17 +12,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import tpunb
 from tpunb.cluster import addresses, tokens
 from tpunb.cluster.detect import machine, placement
-from tpunb.cluster.doctor.facts import Placement
-from tpunb.cluster.launch.local import LocalCluster
+from tpunb.cluster.detect.placement import Placement
 from tpunb.cluster.launch.simulate import simulated_node
+from tpunb.cluster.local.local_cluster import LocalCluster
 from tpunb.model.errors import ConnectError
 from tpunb.model.generations import parse_type
 from tpunb.model.hosts import join_address
 from tpunb.model.options import START_SECONDS
 from tpunb.model.patience import Patience
+from tpunb.version import __version__
 
 HEAD_SECONDS = 20.0  # after which a host goes on waiting in the background
 SHARED_HOME_SECONDS = 20.0
@@ -200,7 +200,7 @@ def up(options: Options, found: Placement, token: str | None, say: Say) -> Local
         else:
             plan, plan_role = _describe_node(options, found)
             plan |= {"role": plan_role, "client_port": options.client_port}
-            plan["env"]["TPUNB_NODE_VERSION"] = tpunb.__version__
+            plan["env"]["TPUNB_NODE_VERSION"] = __version__
             host = addresses.parse_address(options.join or found.coordinator_address or "")[0]
             is_head = found.process_id == 0 and not options.join
             if is_head:

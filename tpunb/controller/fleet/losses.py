@@ -15,19 +15,21 @@ _FOLLOWED_A_PEER = "JAX distributed service detected fatal errors"
 
 
 def last_output(text: str) -> str:
+    """The end of what a lost worker printed, indented for a message."""
     # Of a crash's dump, the frames of libraries would only push its cause and the user's out of sight.
     text = re.sub(r'(?m)^(  File ".*/(tpunb|site-packages)/.*|  File "<string>".*|Extension modules: .*)$', "", text)
     lines = [line.rpartition("\r")[2][:300] for line in NativeLogFilter().strip(text).split("\n") if line.strip()]
     return "".join(f"\n    {line}" for line in lines[-_LAST_LINES:])
 
 
-def report_loss(members: list[RankHandle], between_cells: bool) -> HostLostError:
-    lost = {member.rank: member.loss for member in members if member.loss}
-    first = {rank: loss for rank, loss in lost.items() if _FOLLOWED_A_PEER not in loss[1]} or lost
+def report_loss(handles: list[RankHandle], between_cells: bool) -> HostLostError:
+    lost = {handle.rank: handle.loss for handle in handles if handle.loss}
+    # Those that ended only because a peer did are no news.
+    first = {rank: loss for rank, loss in lost.items() if _FOLLOWED_A_PEER not in loss.output} or lost
     paragraphs = []
-    for cause, ranks in group_by_value({rank: loss[0] for rank, loss in first.items()}).items():
+    for cause, ranks in group_by_value({rank: loss.cause for rank, loss in first.items()}).items():
         paragraphs.append(f"Lost {name_ranks(ranks)}{' between cells' if between_cells else ''}: {cause}.")
-        if output := last_output(first[ranks[0]][1]):
+        if output := last_output(first[ranks[0]].output):
             paragraphs.append(f"  Last output of {name_ranks(ranks[:1])}:{output}")
     paragraphs.append(
         "A slice can't go on without all its hosts. Run %tpu_restart, with --replay to rerun the setup cells."

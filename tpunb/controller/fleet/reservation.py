@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Callable
 
@@ -19,8 +20,8 @@ RETRY_SECONDS = 1800.0  # a preempted slice takes minutes to come back, and nobo
 _DEMAND_SECONDS = 30.0
 
 
-async def _try(wanted: ConnectOptions) -> reserve.Reservation:
-    reservation = reserve.Reservation(choose_slices(await asyncio.to_thread(reserve.visible_slices), wanted))
+async def _try(options: ConnectOptions) -> reserve.Reservation:
+    reservation = reserve.Reservation(choose_slices(await asyncio.to_thread(reserve.visible_slices), options))
     with contextlib.ExitStack() as undo:
         undo.callback(reservation.release)
         if not await asyncio.to_thread(reservation.wait, 3):
@@ -30,27 +31,31 @@ async def _try(wanted: ConnectOptions) -> reserve.Reservation:
     return reservation
 
 
-async def _ask_autoscaler(wanted: ConnectOptions, seconds: float) -> None:
-    """Returns when another node has joined. The demand must be withdrawn by then, as it would hold the new head."""
-    assert wanted.type
+async def _ask_autoscaler(options: ConnectOptions, seconds: float) -> None:
+    """Shows a demand for slices until another node has joined. It is withdrawn then, or it would hold that node."""
+    assert options.type
     before, deadline = await asyncio.to_thread(reserve.visible_slices), time.monotonic() + seconds
-    with reserve.demand(wanted.type, wanted.num_slices):
+    with reserve.demand(options.type, options.num_slices):
         while time.monotonic() < deadline and await asyncio.to_thread(reserve.visible_slices) == before:
             await asyncio.sleep(0.5)
 
 
-async def find(wanted: ConnectOptions, seconds: float, progress: Callable[[str], None]) -> reserve.Reservation:
-    scales = wanted.type is not None and wanted.slice is None and reserve.may_autoscale()
-    seconds = wanted.timeout or max(seconds, AUTOSCALE_SECONDS * scales)
+async def find_and_reserve(
+    options: ConnectOptions, seconds: float, progress: Callable[[str], None]
+) -> reserve.Reservation:
+    """Reserves slices that match, waiting for `seconds` or longer if an autoscaler may add them."""
+    scales = options.type is not None and options.slice is None and reserve.may_autoscale()
+    seconds = options.timeout or (max(seconds, AUTOSCALE_SECONDS) if scales else seconds)
     deadline = time.monotonic() + seconds
     while True:
         try:
-            return await _try(wanted)
+            return await _try(options)
         except ConnectError as error:
             if time.monotonic() > deadline:
                 raise type(error)(f"{error} (Waited {seconds:g} s.)") from None
-            news = f"{str(error).partition('. ')[0].partition(': no node')[0]}; waiting up to {seconds:g} s"
-        progress(news + " for the autoscaler" * scales)
+            first_clause = re.split(r"\. |: no node", str(error))[0]
+            news = f"{first_clause}; waiting up to {seconds:g} s"
+        progress(f"{news} for the autoscaler" if scales else news)
         if scales:
-            await _ask_autoscaler(wanted, min(_DEMAND_SECONDS, deadline - time.monotonic()))
+            await _ask_autoscaler(options, min(_DEMAND_SECONDS, deadline - time.monotonic()))
         await asyncio.sleep(0.3)

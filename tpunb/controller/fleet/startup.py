@@ -2,127 +2,170 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 import pickle
+import platform
+import re
 import secrets
 import zlib
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
 
-from tpunb.cluster.doctor import checks
+from tpunb.backends.base import Joined
 from tpunb.cluster.doctor.diagnostics import findings, to_reach
+from tpunb.cluster.doctor.examiner import ListenOnPorts, StopListening, TryPorts
+from tpunb.cluster.slices import FoundSlice
 from tpunb.controller.fleet.rank_handle import RankHandle
+from tpunb.controller.fleet.stages import Stages
 from tpunb.model.errors import ConnectError
-from tpunb.model.hosts import Host, ProcessConfig, SliceInfo
-from tpunb.process.starting import SAME_HASHES
-
-if TYPE_CHECKING:
-    from tpunb.controller.fleet.fleet import Fleet
+from tpunb.model.hosts import Address, Host, ProcessConfig, SliceInfo
+from tpunb.model.options import ConnectOptions
+from tpunb.process.environment import SAME_HASHES
+from tpunb.protocol.hosts import Greeting, InstallPackages, JoinSlice, SpawnWorker, TakePlace
+from tpunb.transport.identity import Identity
 
 OUTPUT_LINES = 4000  # shown from the start of a cell's output, over all hosts
 _MEGASCALE_PORT = "8081"
-OnAll = Callable[[str, Callable[[RankHandle], Awaitable[Any]]], Awaitable[dict[RankHandle, Any]]]
 
 
-def _environment(member: RankHandle, nodes: list[RankHandle], fleet: Fleet) -> dict[str, str | None]:
-    """None removes a variable. Stale multislice values would hang the start."""
-    count = fleet.wanted.num_slices
-    values = (nodes[0].ip, _MEGASCALE_PORT, str(count), str(member.slice))
-    names = ("COORDINATOR_ADDRESS", "PORT", "NUM_SLICES", "SLICE_ID")
-    env = {f"MEGASCALE_{name}": value if count > 1 else None for name, value in zip(names, values)}
-    return {**env, **SAME_HASHES, **fleet.wanted.env}
+class Startup:
+    """One start of all workers. It sorts `ranks` in place, once the framework has numbered them."""
 
+    def __init__(
+        self, ranks: list[RankHandle], slices: list[FoundSlice], options: ConnectOptions, stages: Stages
+    ) -> None:
+        self._ranks, self._slices, self._options, self._stages = ranks, slices, options, stages
+        self._type = slices[0].type
+        # The first process of each node stands for that node.
+        self._nodes = sorted((handle for handle in ranks if handle.local == 0), key=lambda handle: handle.position)
+        self._start_id = secrets.token_hex(16)
 
-async def _check(nodes: list[RankHandle], greetings: dict[RankHandle, Any], on_all: OnAll) -> list[str]:
-    """Returns warnings, and raises what would make the start hang or fail."""
-    listening = await asyncio.gather(*(node.agent.call("listen") for node in nodes))
+    async def start_workers(self, controller: Address, identity: Identity) -> SliceInfo:
+        for handle in self._ranks:
+            handle.forget_worker()
+        greetings = await self._spawn(await self._install())
+        warnings = await self._check(greetings)
+        info = self._describe(greetings, await self._join(greetings))
+        # The description lists every device and goes to every host, so it is packed only once.
+        message = TakePlace(zlib.compress(pickle.dumps(info)), controller, identity)
 
-    async def try_ports(member: RankHandle) -> Any:
-        return member.local or await member.agent.call("reach", to_reach(listening, member.position))
+        async def take_place(handle: RankHandle) -> str | None:
+            warning = await handle.ask(message)
+            await handle.has_voter.wait()
+            return warning
 
-    unreachable = await on_all("Checking the hosts", try_ports)
-    await asyncio.gather(*(node.agent.call("stop_listening") for node in nodes))
-    facts = {n.position: dataclasses.replace(greetings[n]["facts"], unreachable=unreachable[n]) for n in nodes}
-    # The notebook has the controller's Python and Ray, or Ray would have refused it.
-    found = findings(facts, {"Python": checks.facts().versions["Python"]})
-    if fatal := [finding.text for finding in found if finding.is_fatal]:
-        raise ConnectError("\n".join(fatal[:10]))
-    return [finding.text for finding in found]
+        guard_warnings = await self._stages.on_all("Setting up the guard", take_place)
+        warnings += {warning for warning in guard_warnings.values() if warning}
+        return dataclasses.replace(info, warnings=tuple(warnings))
 
+    async def _install(self) -> dict[RankHandle, str | None]:
+        """Returns the interpreter of each worker. None stands for its agent's own."""
+        options = self._options
+        if not options.pip:
+            return dict.fromkeys(self._ranks, options.python)
+        without_passwords = (re.sub(r"://[^/@]*@", "://…@", package) for package in options.pip)
+        message = InstallPackages(options.python, options.pip, options.env)
+        return {**await self._stages.on_all(f"Installing {', '.join(without_passwords)}", lambda h: h.ask(message))}
 
-async def start_workers(fleet: Fleet, on_all: OnAll) -> SliceInfo:
-    assert fleet.reservation
-    wanted, members, kind = fleet.wanted, fleet.members, fleet.reservation.slices[0].type
-    nodes = sorted((member for member in members if member.local == 0), key=lambda member: member.position)
-    count, per_node = len(members), len(members) // len(nodes)
-    for member in members:
-        member.loss, member.voter, member.last_lines = None, None, ()
-        member.has_voter.clear()
-    pythons = dict.fromkeys(members, wanted.python)
-    if wanted.pip:
-        stage = f"Installing {', '.join(wanted.pip)}"
-        pythons = await on_all(stage, lambda m: m.agent.call("install", wanted.python, wanted.pip, wanted.env))
-    settings = {"backend": wanted.backend, "head_lines": max(20, min(1000, OUTPUT_LINES // count))}
-    settings["peers"] = ",".join(node.ip for node in nodes)
-    greetings = await on_all(
-        "Starting workers", lambda m: m.agent.call("spawn", pythons[m], _environment(m, nodes, fleet), settings)
-    )
-    warnings = await _check(nodes, greetings, on_all)
-    ids = {
-        m: (m.slice * kind.hosts + int(greetings[m]["process_id"] or m.worker_id)) * per_node + m.local for m in members
-    }
-    first = min(ids, key=ids.__getitem__)
-    coordinator, start_id = (first.ip, greetings[first]["port"]), secrets.token_hex(16)
+    async def _spawn(self, pythons: dict[RankHandle, str | None]) -> dict[RankHandle, Greeting]:
+        peers = tuple(node.ip for node in self._nodes)
+        head_lines = max(20, min(1000, OUTPUT_LINES // len(self._ranks)))
 
-    def join(member: RankHandle) -> Awaitable[Any]:
-        seat = ProcessConfig(member.ip, coordinator, ids[member], count, member.local, wanted.per_chip, kind, start_id)
-        return member.agent.call("ask", "join", seat, fleet.secret)
+        async def spawn(handle: RankHandle) -> Greeting:
+            env = self._environment(handle)
+            return await handle.ask(SpawnWorker(self._options.backend, pythons[handle], env, peers, head_lines))
 
-    joined = await on_all(f"Starting {wanted.backend} on all hosts", join)
-    if sorted(ranks := [answer.rank for answer, _ in joined.values()]) != list(range(count)):
-        raise ConnectError(
-            f"The {len(nodes)} hosts did not form one slice: their process indices are {ranks}. "
-            "Check their TPU_* environment variables."
+        return await self._stages.on_all("Starting workers", spawn)
+
+    def _environment(self, handle: RankHandle) -> dict[str, str | None]:
+        multislice: dict[str, str | None] = {
+            "MEGASCALE_COORDINATOR_ADDRESS": self._nodes[0].ip,
+            "MEGASCALE_PORT": _MEGASCALE_PORT,
+            "MEGASCALE_NUM_SLICES": str(len(self._slices)),
+            "MEGASCALE_SLICE_ID": str(handle.slice),
+        }
+        if len(self._slices) == 1:  # stale values from the node's own environment would hang the start
+            multislice = dict.fromkeys(multislice)
+        return {**multislice, **SAME_HASHES, **self._options.env}
+
+    async def _check(self, greetings: dict[RankHandle, Greeting]) -> list[str]:
+        """Returns warnings, and raises what would make the start hang or fail."""
+        stage = "Checking the hosts"
+
+        async def listen(handle: RankHandle) -> list[Address]:
+            return [] if handle.local else await handle.ask(ListenOnPorts())
+
+        ports = await self._stages.on_all(stage, listen)
+        listening = [ports[node] for node in self._nodes]
+
+        async def try_ports(handle: RankHandle) -> tuple[str, ...]:
+            return () if handle.local else await handle.ask(TryPorts(to_reach(listening, handle.position)))
+
+        unreachable = await self._stages.on_all(stage, try_ports)
+        await self._stages.on_all(stage, lambda handle: handle.ask(StopListening()))
+        facts = {
+            node.position: dataclasses.replace(greetings[node].facts, unreachable=unreachable[node])
+            for node in self._nodes
+        }
+        # The notebook has the controller's Python and Ray, or Ray would have refused it.
+        found = findings(facts, {"Python": platform.python_version()})
+        if fatal := [finding.text for finding in found if finding.is_fatal]:
+            raise ConnectError("\n".join(fatal[:10]))
+        return [finding.text for finding in found]
+
+    async def _join(self, greetings: dict[RankHandle, Greeting]) -> dict[RankHandle, Joined]:
+        """Starts the framework everywhere, and gives each handle the rank that the framework has chosen."""
+        count, per_node = len(self._ranks), len(self._ranks) // len(self._nodes)
+
+        def process_id(handle: RankHandle) -> int:
+            given = greetings[handle].process_id
+            node = handle.slice * self._type.hosts + (handle.worker_id if given is None else given)
+            return node * per_node + handle.local
+
+        first = min(self._ranks, key=process_id)
+        coordinator = first.ip, greetings[first].free_port
+
+        async def join(handle: RankHandle) -> Joined:
+            place = handle.ip, coordinator, process_id(handle), count, handle.local
+            return await handle.ask(
+                JoinSlice(ProcessConfig(*place, self._options.per_chip, self._type, self._start_id))
+            )
+
+        joined = await self._stages.on_all(f"Starting {self._options.backend} on all hosts", join)
+        numbers = [answer.rank for answer in joined.values()]
+        if sorted(numbers) != list(range(count)):
+            raise ConnectError(
+                f"The {len(self._nodes)} hosts did not form one slice: their process indices are {numbers}. "
+                "Check their TPU_* environment variables."
+            )
+        for handle, answer in joined.items():
+            handle.rank = answer.rank
+        self._ranks.sort(key=lambda handle: handle.rank)
+        return joined
+
+    def _describe(self, greetings: dict[RankHandle, Greeting], joined: dict[RankHandle, Joined]) -> SliceInfo:
+        positions = dict.fromkeys(handle.position for handle in self._ranks)
+        host_numbers = {position: number for number, position in enumerate(positions)}
+        hosts, devices = [], []
+        for handle in self._ranks:
+            greeting, host, (ip, blob_port) = greetings[handle], host_numbers[handle.position], handle.blob_store
+            hosts.append(
+                Host(host, handle.rank, handle.worker_id, greeting.facts.hostname, ip, greeting.pid, blob_port)
+            )
+            for position, device in enumerate(joined[handle].devices, handle.local):
+                coords, core = device.coords, device.core
+                if not coords:  # CPU devices have none
+                    coords, core = self._type.locate(host % self._type.hosts, position)
+                devices.append(dataclasses.replace(device, host=host, coords=coords, core=core, slice=handle.slice))
+        first = joined[self._ranks[0]]
+        return SliceInfo(
+            ",".join(found.name for found in self._slices),
+            self._type,
+            self._slices[0].simulated,
+            first.framework,
+            tuple(hosts),
+            tuple(devices),
+            self._options.name,
+            slice_count=len(self._slices),
+            backend=self._options.backend,
+            stand_in=first.stand_in,
+            start_id=self._start_id,
         )
-    for member in members:
-        member.rank = joined[member][0].rank
-    members.sort(key=lambda member: member.rank)
-    info = _describe(fleet, greetings, joined)
-    # It lists every device and goes to every host, so it is packed once.
-    packed = zlib.compress(pickle.dumps(info))
-
-    async def adopt(member: RankHandle) -> str | None:
-        warning = await member.agent.call("ask", "adopt", packed, fleet.address, fleet.secret)
-        await member.has_voter.wait()
-        return warning
-
-    warnings += set(filter(None, (await on_all("Setting up the guard", adopt)).values()))
-    return dataclasses.replace(info, warnings=tuple(warnings))
-
-
-def _describe(fleet: Fleet, greetings: dict[RankHandle, Any], joined: dict[RankHandle, Any]) -> SliceInfo:
-    assert fleet.reservation
-    slices, kind = fleet.reservation.slices, fleet.reservation.slices[0].type
-    numbers = {position: number for number, position in enumerate(dict.fromkeys(m.position for m in fleet.members))}
-    hosts, devices = [], []
-    for member in fleet.members:
-        greeting, (answer, bulk_port), host = greetings[member], joined[member], numbers[member.position]
-        hosts.append(
-            Host(host, member.rank, member.worker_id, greeting["facts"].hostname, member.ip, greeting["pid"], bulk_port)
-        )
-        for position, device in enumerate(answer.devices, member.local):
-            coords, core = (device.coords, device.core) if device.coords else kind.locate(host % kind.hosts, position)
-            devices.append(dataclasses.replace(device, host=host, coords=coords, core=core, slice=member.slice))
-    return SliceInfo(
-        ",".join(found.name for found in slices),
-        kind,
-        slices[0].simulated,
-        answer.framework,
-        tuple(hosts),
-        tuple(devices),
-        fleet.wanted.name,
-        slice_count=len(slices),
-        backend=fleet.wanted.backend,
-        stand_in=answer.stand_in,
-    )

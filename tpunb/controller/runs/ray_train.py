@@ -10,36 +10,41 @@ import ray
 from tpunb.cluster import shipping
 from tpunb.cluster.slices import FoundSlice
 from tpunb.model.errors import needs_extra
-from tpunb.process import starting
-from tpunb.run_log.entries import Job
+from tpunb.model.hosts import Address
+from tpunb.process import source
+from tpunb.process.entry_points import JOB_WORKER
+from tpunb.process.environment import SAME_HASHES
+from tpunb.protocol.runs import Job
+from tpunb.training import datasets
+from tpunb.transport.identity import Identity
 from tpunb.transport.serialization import unpack
 
-# Named, not imported: the controller's layer knows nothing of what runs on hosts.
-_JOB, _DATASETS = "tpunb.worker.job", "tpunb.training.datasets"
+
+class JobFailed(Exception):
+    """Holds Ray Train's own account of a job's failure."""
 
 
-def fit(job: Job, found: FoundSlice, controller: Any, secret: bytes) -> tuple[bytes | None, str | None]:
-    """Blocks until the job ends. Returns Ray's pickled Result, or its error."""
+def fit(job: Job, found: FoundSlice, controller: Address, identity: Identity) -> bytes:
+    """Blocks until the job ends. Returns Ray's `Result`, pickled."""
     with needs_extra("train", "tpunb.submit"):
         from ray.train import DataConfig, RunConfig, ScalingConfig
         from ray.train.v2.jax import JaxConfig, JaxTrainer
 
-    install, archive, function = shipping.installer(), starting.archive(), job.function
     data, described = {}, {}
-    for key, source in job.sources.items():
-        helpers = importlib.import_module(_DATASETS)
-        built = helpers.build(key, source, {})
-        data[key], counter = helpers.counted(built) if source.split else (built, None)
-        described[key] = source.split, counter
-    arguments = ray.cloudpickle.dumps((controller, secret, function))
+    for name, recipe in job.sources.items():
+        built = datasets.build(name, recipe, {})
+        data[name], counter = datasets.counted(built) if recipe.split else (built, None)
+        described[name] = recipe.split, counter
+    install, archive, module = shipping.installer(), source.archive(), JOB_WORKER.module
+    arguments = ray.cloudpickle.dumps((controller, identity, job.function))
 
-    # These are pickled whole, and tpunb is installed before anything of it is unpickled.
+    # Ray pickles these two whole. They refer to nothing of tpunb's but by name, as the first is what installs it.
     def prepare() -> None:
         install(*archive)
-        importlib.import_module(_JOB).prepare()
+        importlib.import_module(module).prepare()
 
     def loop() -> Any:
-        return importlib.import_module(_JOB).run(*ray.cloudpickle.loads(arguments), described)
+        return importlib.import_module(module).run(*ray.cloudpickle.loads(arguments), described)
 
     class Backend(JaxConfig().backend_cls):  # type: ignore[misc]
         def on_start(self, worker_group: Any, backend_config: Any) -> None:
@@ -59,16 +64,16 @@ def fit(job: Job, found: FoundSlice, controller: Any, secret: bytes) -> tuple[by
     )
     run_config = unpack(job.run_config, "run_config") or RunConfig()
     runtime_env = run_config.worker_runtime_env = dict(run_config.worker_runtime_env or {})
-    runtime_env["env_vars"] = starting.SAME_HASHES | runtime_env.get("env_vars", {})
+    runtime_env["env_vars"] = SAME_HASHES | runtime_env.get("env_vars", {})
     trainer = JaxTrainer(
         loop,
         jax_config=Config(use_tpu=True),
         scaling_config=scaling,
         run_config=run_config,
         datasets=data,
-        dataset_config=DataConfig([key for key, source in job.sources.items() if source.split]),
+        dataset_config=DataConfig([name for name, recipe in job.sources.items() if recipe.split]),
     )
     try:
-        return ray.cloudpickle.dumps(trainer.fit()), None
+        return ray.cloudpickle.dumps(trainer.fit())
     except ray.train.TrainingFailedError as error:
-        return None, str(error)
+        raise JobFailed(str(error)) from None

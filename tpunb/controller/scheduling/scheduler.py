@@ -1,173 +1,198 @@
-"""Runs requests in one order on all hosts, and carries their output, offers and interrupts."""
+"""Runs requests in one order on all hosts, and carries their output and their interrupts."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
-import math
 import time
-import weakref
 from collections import deque
-from typing import Any
 
 from tpunb.controller.fleet.fleet import Fleet
 from tpunb.controller.fleet.rank_handle import RankHandle
 from tpunb.controller.scheduling import watchdog
 from tpunb.controller.scheduling.task import Task
-from tpunb.guard.decider import Answers, Decider
-from tpunb.guard.votes import Boundary, Offer
+from tpunb.guard.interrupts import Urgency
+from tpunb.guard.star import Poll, Voter
+from tpunb.guard.votes import Boundary
 from tpunb.model.errors import TpunbError
-from tpunb.output.records import Text
-from tpunb.protocol.requests import Outcome, Reply, Request
-from tpunb.transport.link import encode
-from tpunb.transport.peer import spawn
+from tpunb.output.records import Output, Text
+from tpunb.process.background import spawn
+from tpunb.process.log import logger
+from tpunb.protocol.hosts import InterruptRequest, RequestDone, RunRequest
+from tpunb.protocol.requests import Outcome, Request
+from tpunb.transport.peer import Peer
 
 # After a refusal, hosts that are still busy get this long to arrive before they are interrupted.
 STRAGGLER_SECONDS = 0.7
 # A host that hasn't paused this long after an interrupt may be in a native call that needs those that have.
 BLOCKED_SECONDS = 12.0
+_NOTICE_SECONDS = 2.0  # before a queued request says what it waits for, and between two such notices
+_LAST_LINES = 5
 
 
 class Scheduler:
+    """One request runs at a time. Only a background run lets another run inside it, between two of its steps."""
+
     def __init__(self, fleet: Fleet) -> None:
-        self.running: list[Task] = []  # the last runs between two steps of the one before
+        self.running: list[Task] = []  # the outermost first
         self.queued: deque[Task] = deque()
-        self.worked_at = time.monotonic()
         self._fleet = fleet
         self._cells = 0
 
-    def submit(self, request: Request, session: str) -> Task:
-        world_size = len(self._fleet.members)
-        self._cells += request.is_cell
-        request.number = self._cells
-        task = Task(request, session, Decider(request.ranks or range(world_size), world_size))
-        task.agreement.at_boundary = functools.partial(self._at_boundary, weakref.proxy(task))
+    def submit(self, request: Request) -> Task:
+        if request.source is not None:
+            self._cells += 1
+            request.number = self._cells
+        world_size = len(self._fleet.ranks)
+        task = Task(request, Poll(request.ranks or range(world_size), world_size, self._voter_of))
+        task.poll.on_boundary = self._on_boundary
         self.queued.append(task)
-        if not self.running:
-            self._start_next()
+        self._move_on()
         return task
-
-    def _at_boundary(self, task: Task, preempted: bool) -> Boundary:
-        task.has_steps = True
-        if task.request.background and self.queued:
-            return Boundary(preempted, serving=self._start_next().request.ranks or ())
-        return Boundary(preempted, end=task.stop_wanted)
-
-    def _start_next(self) -> Task:
-        task = self.queued.popleft()
-        self.running.append(task)
-        task.started_at = task.moved_at = time.monotonic()
-        task.journal.notice("")
-        self._tell(task, "request", task.request)
-        return task
-
-    def _tell(self, task: Task, method: str, *args: Any) -> None:
-        message = encode((None, method, args))
-        for rank in task.unfinished:
-            self._fleet.members[rank].agent.write(message)
 
     def find(self, request_id: str) -> Task | None:
+        """The running or queued task of a request."""
+        return self._find_running(request_id) or next((t for t in self.queued if t.request.id == request_id), None)
+
+    def _find_running(self, request_id: str) -> Task | None:
         for task in self.running:
             if task.request.id == request_id:
                 return task
         return None
 
-    def output(self, member: RankHandle, request_id: str, records: list[Any], wake: bool = True) -> None:
-        if records and (task := self.find(request_id)):
-            task.journal.add(member.rank, records, wake)
-            if task.on_record:
-                for record in records:
-                    task.on_record(member.rank, record)
-            task.moved_at = time.monotonic()
-            lines = [line for record in records if isinstance(record, Text) for line in record.lines[-5:]]
-            member.last_lines = (*member.last_lines, *lines)[-5:]
+    # The order of work.
 
-    def record(self, member: RankHandle, request_id: str, entry: dict[str, Any]) -> None:
-        if (task := self.find(request_id)) and task.on_record:
-            task.on_record(member.rank, entry)
+    def _move_on(self) -> None:
+        """Starts the next request if none is running, and tells each running one what to do at its next step."""
+        if self.queued and not self.running:
+            self._start_next()
+        for task in self.running:
+            if task.request.background and self.queued:
+                task.poll.decider.set_next_boundary(Boundary(serving=self.queued[0].request.ranks or ()))
+            else:
+                task.poll.decider.set_next_boundary(Boundary(end=task.stop_wanted))
 
-    def done(self, member: RankHandle, request_id: str, records: list[Any], reply: Reply) -> None:
-        if (task := self.find(request_id)) is None:
+    def _on_boundary(self, boundary: Boundary) -> None:
+        if boundary.serving is not None:  # the ranks now wait for the request at the head of the queue
+            self._start_next()
+            self._move_on()
+
+    def _start_next(self) -> None:
+        task = self.queued.popleft()
+        self.running.append(task)
+        task.started_at = task.moved_at = time.monotonic()
+        task.journal.notice("")
+        self._fleet.tell_agents(RunRequest(task.request), task.request.ranks)
+
+    def end_loop(self, task: Task) -> None:
+        """Has the task's `steps()` loop end at its next boundary."""
+        task.stop_wanted = True
+        self._move_on()
+
+    # What the hosts send.
+
+    def admit_voter(self, rank: int, peer: Peer) -> None:
+        handle = self._fleet.ranks[rank]
+        handle.voter = handle.voter or Voter(rank, self._poll_of)
+        handle.voter.connect(peer)
+        handle.has_voter.set()
+
+    def _voter_of(self, rank: int) -> Voter | None:
+        return self._fleet.ranks[rank].voter
+
+    def _poll_of(self, request_id: str) -> Poll | None:
+        task = self._find_running(request_id)
+        return task.poll if task else None
+
+    def output(self, handle: RankHandle, request_id: str, records: list[Output], wake: bool = True) -> None:
+        task = self._find_running(request_id)
+        if not records or task is None:
             return
-        self.output(member, request_id, records, wake=False)  # the other hosts are usually right behind
-        task.replies[member.rank] = reply
-        self._answer(task.agreement.leave(member.rank, reply.failure is None, time.monotonic()))
-        if len(task.replies) == len(task.agreement.ranks):
+        if not task.request.background:  # nobody reads that journal; the run's log has its output
+            task.journal.add(handle.rank, records, wake)
+        if task.on_output:
+            task.on_output(handle.rank, records)
+        task.moved_at = time.monotonic()
+        lines = [line for record in records if isinstance(record, Text) for line in record.lines[-_LAST_LINES:]]
+        handle.last_lines = (*handle.last_lines, *lines)[-_LAST_LINES:]
+
+    def done(self, handle: RankHandle, message: RequestDone) -> None:
+        if (task := self._find_running(message.request_id)) is None:
+            return
+        self.output(handle, message.request_id, message.records, wake=False)  # the other hosts are usually right behind
+        task.replies[handle.rank] = message.reply
+        task.poll.leave(handle.rank, finished=message.reply.failure is None)
+        if len(task.replies) == len(task.poll.decider.ranks):
             self.running.remove(task)
-            self.worked_at = time.monotonic()
-            task.finish(Outcome(task.replies, task.agreement.divergence))
-            if self.queued and not self.running:
-                self._start_next()
+            task.finish(Outcome(task.replies, task.poll.decider.divergence))
+            self._move_on()
 
-    def offer(self, member: RankHandle, request_id: str, offer: Offer) -> None:
-        if task := self.find(request_id):
-            self._answer(task.agreement.offer(member.rank, offer, time.monotonic()))
-        elif member.voter:  # the request was abandoned when a host was lost
-            member.voter.write(encode(("stop",)))
-
-    def _answer(self, answers: Answers) -> None:
-        members = self._fleet.members
-        for ranks, answer in answers:
-            message = encode(tuple(answer))
-            for rank in ranks:
-                if voter := members[rank].voter:
-                    voter.write(message)
+    # Stopping.
 
     def interrupt(self, task: Task, force: bool) -> None:
         if task in self.queued:
             self.queued.remove(task)
             task.finish(Outcome())
+            self._move_on()
         elif task in self.running and (force or task.interrupted_at is None):
+            logger.info("Interrupting %s%s.", task.title, " by force" if force else "")
             task.interrupted_at = task.interrupted_at or time.monotonic()
-            task.agreement.interrupting = True
-            self._tell(task, "tell", "interrupt", task.request.id, "now" if force else "safe")
+            task.poll.decider.interrupt()
+            self._hurry(task, Urgency.NOW if force else Urgency.SAFE)
             if force:
-                self._answer(task.agreement.stop())
+                task.poll.stop()
+
+    def _hurry(self, task: Task, urgency: Urgency) -> None:
+        self._fleet.tell_agents(InterruptRequest(task.request.id, urgency), task.unfinished)
 
     def halt(self) -> None:
-        """Stops all work, as it must not go on with a subset of the hosts."""
+        """Stops all work, as it must not go on with only some of the hosts."""
         for task in self.running:
             self.interrupt(task, force=True)
 
     def abandon(self, error: TpunbError) -> None:
+        """Ends every request with `error`, without waiting for the hosts."""
         for task in (*self.running, *self.queued):
             task.finish(Outcome(error=error))
         self.running, self.queued = [], deque()
 
+    # Watching.
+
     def tick(self, now: float) -> None:
         if not self.running:
             return
-        self.worked_at = now
         task = self.running[-1]
-        if len(task.agreement.rounds) > 1:
-            self._answer(task.agreement.break_cycles())
-        if task.agreement.divergence and not task.hurried:
+        task.poll.break_cycles()
+        if not task.hurried and (divergence := task.poll.decider.divergence):
             task.diverged_at = task.diverged_at or now
             if now - task.diverged_at > STRAGGLER_SECONDS:
+                logger.info("Interrupting %s, as its ranks have diverged (%s).", task.title, divergence.reason.name)
                 task.hurried = True
-                self._tell(task, "tell", "interrupt", task.request.id, "soon")
-        due = watchdog.is_due(task, now)
-        if not due:
+                self._hurry(task, Urgency.SOON)
+        is_stalled = watchdog.is_stalled(task, now)
+        if not is_stalled:
             task.journal.notice("")
-        blocked = [waiting for waiting in self.queued if now - waiting.moved_at > 2]
-        if (due or blocked) and now - task.explained_at > 2:
+        blocked = [waiting for waiting in self.queued if now - waiting.moved_at > _NOTICE_SECONDS]
+        if (is_stalled or blocked) and now - task.explained_at > _NOTICE_SECONDS:
             task.explained_at = now
-            spawn(self._explain(task, due, blocked))
+            spawn(self._explain(task, is_stalled, blocked))
 
-    async def _explain(self, task: Task, due: bool, blocked: list[Task]) -> None:
-        members = self._fleet.members
-        if due:
-            task.journal.notice(await watchdog.explain(task, members))
-        if task.agreement.paused and time.monotonic() - (task.interrupted_at or math.inf) > BLOCKED_SECONDS:
-            busy = [members[rank].stack() for rank in task.unfinished if rank not in task.agreement.paused]
-            if stacks := await asyncio.gather(*busy):
-                self._answer(task.agreement.let_catch_up(max(stack.statement for stack in stacks)))
+    async def _explain(self, task: Task, is_stalled: bool, blocked: list[Task]) -> None:
+        if is_stalled:
+            task.journal.notice(await watchdog.explain(task, self._fleet.ranks))
+        if task.interrupted_at and time.monotonic() - task.interrupted_at > BLOCKED_SECONDS:
+            await self._unblock(task)
         if blocked:
-            places = await watchdog.whereabouts(task, members)
+            places = await watchdog.whereabouts(task, self._fleet.ranks)
             until = "reach its next step" if task.request.background else "end"
+            text = f"Waiting for {task.title} to {until}. If it never will, interrupt, then %tpu_restart.\n{places}"
             for waiting in blocked:
                 if waiting.started_at is None:
-                    waiting.journal.notice(
-                        f"Waiting for {task.title} to {until}. If it never will, interrupt, then %tpu_restart."
-                        f"\n{places}"
-                    )
+                    waiting.journal.notice(text)
+
+    async def _unblock(self, task: Task) -> None:
+        """Resumes the paused ranks that a rank in a native call may be waiting for."""
+        paused = task.poll.decider.paused
+        busy = [self._fleet.ranks[rank] for rank in task.unfinished if rank not in paused]
+        if paused and busy:
+            stacks = await asyncio.gather(*(handle.stack() for handle in busy))
+            task.poll.let_catch_up(max(stack.statement for stack in stacks))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tpunb.arrays.layout import MeshInfo
+from tpunb.arrays.topology import Axis, describe_axes
 from tpunb.model.hosts import SliceInfo, name_hosts
-from tpunb.model.topology import Axis, describe_axes
 from tpunb.model.units import count_of
 from tpunb.views.controls import ExplorableView, Options
 from tpunb.views.view import Table, code, line, muted, picture, text_table

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tpunb.arrays.layout import Layout
+from tpunb.arrays.summaries import Block
 from tpunb.model.hosts import SliceInfo
 from tpunb.model.units import count_of
-from tpunb.planning.records import Block
 from tpunb.views.arrays.mesh import PAGE_WIDTH
 from tpunb.views.view import INK, Table, View, code, host_colour, line, muted, picture
 

@@ -11,7 +11,6 @@ from tpunb.run_log.history import History
 from tpunb.views.runs.dashboard import (
     PANELS,
     STYLES,
-    distinct_columns,
     latest_values,
     rank_noun,
     slice_title,
@@ -48,7 +47,7 @@ class RunsView(View):
             values = (latest[name].get(metric, "") for metric in metrics)
             progress = steps_done(shown), format_duration(shown.step_seconds)
             rows.append((name, state_title(history, state), started, where, *progress, *values))
-        return Table(("Run", "State", "Started", "Slice", "Progress", "A step", *metrics), rows, numeric=range(4, 11))
+        return Table(("Run", "State", "Started", "Slice", "Progress", "Per step", *metrics), rows, numeric=range(4, 11))
 
     def body_text(self) -> str:
         return self._table().text() if self._runs else "There are none yet. Start one with %%tpu_train."
@@ -64,8 +63,8 @@ class RunsView(View):
 
         panels: dict[str, list[Curve]] = {}
         for position, (name, (history, _)) in enumerate(self._runs.items()):
-            for metric, ranks in history.metrics.items():
-                distinct = distinct_columns(ranks)
+            for metric, series in history.metrics.items():
+                distinct = series.distinct()
                 for rank, (steps, values) in list(distinct.items())[:1]:
                     label = f"{name} ({rank_noun(history.header)} {rank})" if len(distinct) > 1 else name
                     colour, style = LINE_COLOURS[position % len(LINE_COLOURS)], STYLES[position % len(STYLES)]

@@ -14,7 +14,7 @@ from tpunb.model.units import count_of, format_bytes, format_duration, format_qu
 from tpunb.output.merge import line_item, merge
 from tpunb.protocol.outcomes import describe_dead_threads
 from tpunb.run_log.figures import Figures, figures
-from tpunb.run_log.history import History, Series
+from tpunb.run_log.history import History
 from tpunb.views.pages import pieces
 from tpunb.views.view import (
     LINE_COLOURS,
@@ -37,24 +37,10 @@ STYLES = ("-", "--", "-.", ":")
 _ALARM = "#d62f5b"
 
 
-def distinct_columns(ranks: dict[int, Series]) -> dict[int, list[np.ndarray]]:
-    """Each rank's columns; or only the longest, if the ranks agree as far as each has got."""
-    columns = {rank: series.columns() for rank, series in sorted(ranks.items()) if len(series)}
-    longest = max(columns, key=lambda rank: len(columns[rank][0]), default=None)
-    if longest is None:
-        return {}
-    agree = all(
-        np.array_equal(ours, whole[: len(ours)], equal_nan=True)
-        for theirs in columns.values()
-        for ours, whole in zip(theirs, columns[longest])
-    )
-    return {longest: columns[longest]} if agree else columns
-
-
 def latest_values(history: History) -> dict[str, str]:
     latest = {}
-    for name, ranks in history.metrics.items():
-        if values := sorted(columns[1][-1] for columns in distinct_columns(ranks).values()):
+    for name, metric in history.metrics.items():
+        if values := sorted(curve[-1] for _, curve in metric.distinct().values()):
             low, high = f"{values[0]:.4g}", f"{values[-1]:.4g}"
             latest[name] = low if low == high else f"{low} to {high}"
     return latest
@@ -96,17 +82,17 @@ class CurveCache:
 
             start = time.thread_time()
             panels = {}
-            for name, ranks in list(history.metrics.items())[:PANELS]:
-                distinct = list(distinct_columns(ranks).items())
+            for name, metric in list(history.metrics.items())[:PANELS]:
+                distinct = list(metric.distinct().items())
                 panels[name] = [
                     Curve(
-                        columns[0],
-                        columns[1],
-                        host_colour(rank) if distinct[1:] else LINE_COLOURS[0],
+                        steps,
+                        values,
+                        host_colour(rank) if len(distinct) > 1 else LINE_COLOURS[0],
                         f"{rank_noun(history.header)} {rank}",
-                        STYLES[rank % 4 if distinct[1:] else 0],
+                        STYLES[rank % 4 if len(distinct) > 1 else 0],
                     )
-                    for rank, columns in distinct[:_HOST_CURVES]
+                    for rank, (steps, values) in distinct[:_HOST_CURVES]
                 ]
             if history.timings:
                 steps, seconds, _, compiling = history.timings[min(history.timings)].columns()
@@ -120,6 +106,12 @@ class CurveCache:
 
 
 class Dashboard(View):
+    """A run's progress, curves, hosts and last output.
+
+    Attributes:
+        figures: Its progress as numbers, such as `done`, `step_seconds`, `stragglers` and `first_nan`.
+    """
+
     def __init__(self, history: History, state: str, curves: CurveCache, with_output: bool = True) -> None:
         self.figures = figures(history)
         self._history, self._state, self._curves, self._with_output = history, state, curves, with_output
@@ -138,7 +130,7 @@ class Dashboard(View):
         elif shown.total_seconds:
             parts[0] += f" in {format_duration(shown.total_seconds)}"
         if seconds := shown.step_seconds:
-            parts.append(f"{format_duration(seconds)} a step")
+            parts.append(f"{format_duration(seconds)} per step")
             if tokens := header.get("tokens_per_step"):
                 parts.append(f"{format_quantity(tokens / seconds)} tokens/s")
             if flops := header.get("flops_per_step"):
@@ -150,7 +142,7 @@ class Dashboard(View):
         return " · ".join(filter(None, parts))
 
     def _counters(self) -> str:
-        """On the rank with the most of each."""
+        """Describes the compilations and the CPU fallbacks, each as counted on the rank with the most."""
         ranks = self._history.counters.values()
         most = {name: max(counts.get(name, 0) for counts in ranks) for counts in ranks for name in counts}
         if not ranks:
@@ -200,7 +192,7 @@ class Dashboard(View):
         return Table((noun.title(), "Waiting", "", "Device memory"), rows, numeric=(1, 3))
 
     def _output(self) -> str:
-        output = self._history.output if self._with_output else {}
+        output = self._history.last_output() if self._with_output else {}
         items = {rank: [line_item("stdout", text) for text in lines] for rank, lines in output.items()}
         return "\n".join([text for _, text in pieces(merge(items), self._history.header["ranks"] > 1)][-20:])
 

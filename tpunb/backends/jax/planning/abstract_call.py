@@ -52,7 +52,7 @@ def _abstract(shape: tuple[int, ...], dtype: Any, weak_type: bool, spec: Any, me
 def make_portable(
     function: Any, args: tuple, kwargs: dict[str, Any], name: str
 ) -> tuple[PortableCall, MeshInfo | None]:
-    """Also returns the mesh that the arguments lie on."""
+    """The call without its data and its devices, and the mesh that the arguments lie on."""
     meshes: list[MeshInfo] = []
     function, args, kwargs = unbind(function, args, kwargs)
 

@@ -47,14 +47,14 @@ def _fill_closure(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -
 
 
 def _reduce_closure(function: Any) -> Any:
-    """For what a library makes of a function, as `jax.checkpoint` does. Pickling would copy the library's globals."""
+    """Pickles a wrapper that a library has made, as `jax.checkpoint` does, without copying the library's globals."""
     if not isinstance(function, types.FunctionType) or "-packages" not in function.__code__.co_filename:
         return None
     if function.__module__ != "__main__" and "<locals>" not in function.__qualname__:
         return None
     contents = {}
     for position, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # an empty one
+        with contextlib.suppress(ValueError):  # the cell is empty
             contents[position] = cell.cell_contents
     state = {name: getattr(function, name) for name in _FUNCTION_FIELDS}, contents
     return _empty_closure, (function.__globals__["__name__"], function.__code__), state, None, None, _fill_closure

@@ -1,10 +1,11 @@
-"""Compiles a call for a slice that isn't there. It runs in a scratch process."""
+"""Compiles a call for a slice that isn't there. It runs in a compiler process."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device
 from tpunb.model.units import parse_bytes
+from tpunb.planning.libtpu import has_libtpu
 from tpunb.planning.records import Compiled, Memory
 
 _SIZE = r"([0-9.]+[KMGT]?)"
@@ -49,6 +51,11 @@ def target_devices(kind: SliceType) -> list[Any]:
 
 class Target:
     def __init__(self, kind: SliceType, sizes: dict[str, int] | None, explicit: tuple[str, ...]) -> None:
+        if not has_libtpu():
+            raise TpunbError(
+                f"Planning needs the TPU compiler, and {sys.executable} on the host has no libtpu. "
+                "Run `tpunb install-libtpu` there. It exists for Linux on x86-64 only."
+            )
         self._devices = target_devices(kind)
         self.compiler = f"libtpu {importlib.metadata.version('libtpu')}"
         self.devices = tuple(
@@ -87,7 +94,7 @@ class Target:
     def compile(
         self, function: Any, args: tuple, kwargs: dict[str, Any], variables: list[Any], stage: Callable[[str], None]
     ) -> tuple[Compiled, Memory]:
-        """The program's text is empty if it is too big."""
+        """Compiles the call. The text of a program that is too big for the devices is empty."""
         stage("tracing")
         lowered = self._lower(function, args, kwargs, variables)
         capacity = self._devices[0].device_memory_bytes_limit

@@ -1,0 +1,70 @@
+"""How tpunb reads a framework's arrays. Each backend has an `ArrayReader`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from tpunb.arrays.layout import Index, Layout, MeshInfo
+from tpunb.model.hosts import Device
+
+
+@dataclass(frozen=True)
+class LocalShard:
+    """The part of an array that one of this rank's devices holds."""
+
+    device: int
+    index: Index
+    is_first_replica: bool
+    read: Callable[..., np.ndarray]  # copies it to the host; or, given a NumPy index, only that part
+
+
+class DeviceArray(Protocol):
+    """A framework's array. Nothing here launches a program across hosts."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype  # of the data that `pieces` and `shards` give
+
+    @property
+    def is_deleted(self) -> bool: ...
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this rank holds all of the array."""
+
+    def is_ready(self) -> bool: ...
+
+    def pieces(self) -> Iterator[tuple[Index, np.ndarray]]:
+        """The whole array if this rank holds it, and otherwise the shards whose first replica is here."""
+
+    def shards(self) -> list[LocalShard]: ...
+
+    def buffers(self) -> dict[tuple[int, int], int]:
+        """Maps each local shard's device id and buffer address to its size in bytes."""
+
+
+class ArrayReader(Protocol):
+    """Finds arrays in users' values, and describes them."""
+
+    def leaves(self, value: Any) -> list[tuple[str, Any]]:
+        """The arrays in `value`, abstract ones too, each with its path."""
+
+    def map_leaves(self, function: Callable[[str, Any], Any], value: Any) -> Any:
+        """`value` with each of its leaves, array or not, replaced by `function(path, leaf)`."""
+
+    def as_array(self, value: Any) -> DeviceArray | None: ...
+
+    def as_record(self, value: Any, devices: Mapping[int, Device]) -> Any:
+        """A plain record for a device, a mesh or a sharding, and None for anything else."""
+
+    def layout(self, leaf: Any) -> Layout: ...
+
+    def mesh(self, value: Any) -> MeshInfo | None:
+        """The mesh that `value` is, or lies on."""
+
+    def live_arrays(self) -> list[DeviceArray]: ...
+
+    def to_numpy(self, leaf: Any) -> np.ndarray: ...

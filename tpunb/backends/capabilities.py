@@ -1,0 +1,105 @@
+"""What a backend may offer beyond its core. An object or a module with the right functions is a capability."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from types import FrameType
+from typing import Any, Protocol
+
+from tpunb.arrays.layout import MeshInfo
+from tpunb.backends.training import Peers
+from tpunb.guard.votes import Program
+from tpunb.planning.records import Compiled
+
+
+class Launches(Protocol):
+    """The framework lets the guard see each launch. Without this, only steps and host collectives are voted on."""
+
+    def install(self, before_launch: Callable[[Program], None]) -> str | None:
+        """Has `before_launch` called once a launch's arguments are checked. Returns a warning if that falls short."""
+
+    def is_launching(self, frame: FrameType) -> bool:
+        """Whether this frame may be between a vote and its launch, where it must not be interrupted."""
+
+
+class Donation(Protocol):
+    """A call can take its arguments' buffers over, and so delete them."""
+
+    def holds_donated(self, value: Any) -> bool: ...
+
+    def signature(self, value: Any) -> Hashable:
+        """Something that is equal for two values that have the same arrays by path, shape and dtype."""
+
+
+class LazyTensors(Protocol):
+    """The framework records operations and launches them later. So one rank must not read an array alone."""
+
+    def flush(self) -> None:
+        """Launches what has only been recorded. All ranks call this at the same place."""
+
+    def take_readings(self) -> int:
+        """How many scalars `read_later` has added to the next program since the last call. All ranks must agree."""
+
+    def counters(self) -> dict[str, int]:
+        """What a dashboard should count, such as compilations. Any thread may call this."""
+
+
+class TraceCache(Protocol):
+    """The framework remembers what it has traced by the Python function."""
+
+    def clear_caches(self) -> None:
+        """Drops what was traced, as its code has been reloaded."""
+
+
+class ArrayBuilder(Protocol):
+    """Arrays can be made from shards, and described without their data."""
+
+    def from_shards(
+        self, like: Any, shape: tuple[int, ...], dtype: Any, dims: list[int | None], shards: dict[int, Any]
+    ) -> Any:
+        """An array made of NumPy shards, given by device id. Its dimension n is split as `like`'s `dims[n]` is."""
+
+    def abstract(self, leaf: Any) -> Any:
+        """The framework's description of an array without its data."""
+
+
+class Compiler(Protocol):
+    """A call can be compiled without being run."""
+
+    def compile_call(self, function: Any, args: tuple, kwargs: dict[str, Any], wanted: bool) -> Compiled | None:
+        """Runs nothing and donates nothing. All ranks call this, and only one has `wanted` and needs the result."""
+
+
+class Planning(Protocol):
+    """A live call can be compiled for another slice."""
+
+    def make_portable(
+        self, function: Any, args: tuple, kwargs: dict[str, Any], name: str
+    ) -> tuple[Any, MeshInfo | None]:
+        """The call without its data and its devices, and the mesh that it lies on."""
+
+
+class Collectives(Protocol):
+    """One collective can be run on an array, for `%tpu_collective`."""
+
+    def run_collective(self, op: str, array: Any, axes: tuple[str, ...], dim: int | None, shift: int) -> Any: ...
+
+    def collective_timer(self, op: str, value: Any, axes: tuple[str, ...], elements: int) -> Callable[[int], float]:
+        """A function that runs the collective a given number of times, and returns the seconds that one took."""
+
+
+class GradientGathering(Protocol):
+    """`tpunb.all_gather` can gather the framework's arrays itself, and let gradients flow back."""
+
+    def gather_array(self, value: Any, sync_grads: bool, peers: Peers) -> list[Any] | None:
+        """Each rank's array. None means that `value` is to be pickled like any other."""
+
+
+class RayTrainJobs(Protocol):
+    """The backend works in a process whose runtime Ray Train starts."""
+
+    def listen_only_on(self, ip: str) -> None:
+        """Keeps the runtime to this address, whoever starts it."""
+
+    def place(self) -> tuple[int, int]:
+        """This rank, and the number of ranks."""

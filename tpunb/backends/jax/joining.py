@@ -1,0 +1,68 @@
+"""Starts JAX's distributed runtime. This module is also the backend's `RayTrainJobs`."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import time
+from typing import Any
+
+import jax
+
+from tpunb.backends.base import Joined
+from tpunb.backends.jax import private
+from tpunb.model.hosts import Device, ProcessConfig, join_address
+
+
+def join(config: ProcessConfig) -> Joined:
+    # Naming the TPU makes its failure an error, not a silent run on CPU. Colocated Python needs the CPU.
+    if not jax.config.jax_platforms:
+        jax.config.update("jax_platforms", "tpu,cpu")
+    if config.count > 1:
+        listen_only_on(config.ip)
+        if config.process_id:
+            _wait_until_listening(config.coordinator)
+        # The controller's deadline is shorter.
+        jax.distributed.initialize(
+            join_address(*config.coordinator), config.count, config.process_id, initialization_timeout=3600
+        )
+    rank = jax.process_index()
+    devices = tuple(
+        Device(
+            d.id,
+            rank,
+            rank,
+            d.device_kind,
+            tuple(getattr(d, "coords", ())),
+            getattr(d, "core_on_chip", 0),
+        )
+        for d in jax.local_devices()
+    )
+    return Joined(rank, f"JAX {jax.__version__}", devices)
+
+
+def listen_only_on(ip: str) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    with contextlib.suppress(ImportError, AttributeError):  # another JAX then picks the address itself
+        private.bind_cpu_collectives(ip)
+    initialize = jax.distributed.initialize
+
+    def initialize_quietly(address: str, *args: Any, **options: Any) -> None:
+        jax.distributed.initialize = initialize
+        # JAX would listen on every interface, and ask metadata servers what it has just been told.
+        initialize(address, *args, coordinator_bind_address=address, cluster_detection_method="deactivate", **options)
+
+    jax.distributed.initialize = initialize_quietly
+
+
+def place() -> tuple[int, int]:
+    return jax.process_index(), jax.process_count()
+
+
+def _wait_until_listening(coordinator: tuple[str, int]) -> None:
+    """Waits for the coordinator. JAX would wait too, but it pauses for a second after the first refusal."""
+    while True:
+        try:
+            return socket.create_connection(coordinator).close()
+        except ConnectionRefusedError:
+            time.sleep(0.02)

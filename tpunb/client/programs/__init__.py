@@ -1,0 +1,1 @@
+"""The notebook's side of `%tpu_collective` and `%tpu_plan`."""

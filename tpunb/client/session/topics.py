@@ -1,0 +1,49 @@
+"""The notebook's end of all topics. `protocol/topics.py` explains them."""
+
+from __future__ import annotations
+
+import threading
+
+from tpunb.client.session.remote import Remote
+from tpunb.model.errors import LeaseLostError, TpunbError
+from tpunb.process.background import start_thread
+from tpunb.protocol.notebook import ReadTopics, SendToWorkers
+from tpunb.protocol.topics import Publication, Record, Subscribers, Topic
+
+_WAIT_SECONDS = 10.0
+_RETRY_SECONDS = 2.0
+
+
+class NotebookTopics(Subscribers):
+    """One thread reads every topic and calls the subscribers.
+
+    Its call is open nearly all the time. So it also keeps the lease, and takes it up again after a dropped network.
+    """
+
+    def __init__(self, remote: Remote) -> None:
+        super().__init__()
+        self._remote = remote
+        self._closed = threading.Event()
+        start_thread("topics", self._read)
+
+    def send(self, topic: Topic[Record], record: Record, ranks: tuple[int, ...] | None = None) -> None:
+        """Sends a record to the workers of these ranks, or of all. After a dropped network it may arrive twice."""
+        self._remote.call(SendToWorkers(Publication(topic.name, record), ranks))
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _read(self) -> None:
+        cursor = 0
+        while not self._closed.is_set():
+            try:
+                page = self._remote.call(ReadTopics(cursor, _WAIT_SECONDS), quiet=True)
+            except LeaseLostError:
+                return
+            except TpunbError:  # the user's next call reports that, if it lasts
+                self._closed.wait(_RETRY_SECONDS)
+                continue
+            cursor = page.cursor
+            for _, event in page.events:
+                if isinstance(event, Publication):
+                    self.deliver(event)

@@ -1,0 +1,131 @@
+"""The process that owns a Ray cluster on this machine, and ends all of it when its owner goes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from tpunb.cluster.local import fork_server
+from tpunb.process.environment import SAME_HASHES, worker_environment
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _is_alive(directory: Path) -> bool:
+    """Returns whether the cluster's owner is still running.
+
+    The owner's file is read every time, because it is rewritten when a named connection takes the cluster over.
+    """
+    if directory.name == "up":  # the node of `tpunb up` has no owner
+        return directory.exists()
+    try:
+        pid, created = json.loads((directory / "owner").read_text())
+        owner = psutil.Process(pid)
+        return abs(owner.create_time() - created) < 2 and owner.status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False
+
+
+def _next_to_speak(directory: Path, channels: list[Connection]) -> Any:
+    """Waits for a channel that has a message, and returns it. Exits if the cluster's owner ends first."""
+    while not (ready := multiprocessing.connection.wait(channels, 0.1)):
+        if not _is_alive(directory):
+            sys.exit()
+    return ready[0]
+
+
+def _publish(path: Path, text: str) -> None:
+    """Writes a file so that no reader sees a part of it."""
+    path.with_suffix(".tmp").write_text(text)
+    path.with_suffix(".tmp").rename(path)
+
+
+def _start_fork_server(nodes: list[dict[str, Any]]) -> None:
+    """Starts the fork server, in the environment of the first node whose workers will use it, if there is one."""
+    for node in nodes:
+        env = worker_environment({**os.environ, **node["env"], **SAME_HASHES})
+        if address := env.get(fork_server.ADDRESS_VARIABLE):
+            fork_server.start(address, env, env["TPUNB_WORKING_DIRECTORY"])
+            return
+
+
+def _supervise(directory: Path) -> None:
+    """Starts the nodes of the plan, publishes the address, and waits until the owner or all nodes have ended."""
+    from tpunb.cluster.local.ray_node import run_node
+
+    plan = json.loads((directory / "plan.json").read_text())
+    context = multiprocessing.get_context("fork")
+    channels, processes = [], []
+    for number, node in enumerate(plan["nodes"]):
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=run_node, args=(directory, number, node, theirs)))
+        processes[-1].start()
+        theirs.close()
+        channels.append(ours)
+    starting, address = list(channels), None
+    while starting:
+        progress = f"{len(channels) - len(starting)} of {len(channels)} nodes are up"
+        _publish(directory / "progress.json", json.dumps({"text": progress}))
+        channel = _next_to_speak(directory, starting)
+        starting.remove(channel)
+        address = channel.recv()
+        if channel is channels[0]:  # the others need the head's address to begin
+            for other in starting:
+                other.send(address)
+    _start_fork_server(plan["nodes"])  # its imports use the core that is idle while the controller starts
+    ready = {"address": address, "nodes": [process.pid for process in processes]}
+    _publish(directory / "ready.json", json.dumps(ready))
+    while _is_alive(directory) and multiprocessing.active_children():  # which also reaps nodes that have ended
+        time.sleep(0.2)
+
+
+def _end_descendants() -> None:
+    for _ in range(20):  # a process may start another while it is being ended
+        descendants = psutil.Process().children(recursive=True)
+        if not descendants:
+            return
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):  # the process may have ended since it was listed
+                process.kill()
+        psutil.wait_procs(descendants, timeout=0.2)
+
+
+def _end(directory: Path) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _end_descendants()
+    shutil.rmtree(directory, ignore_errors=True)
+    os._exit(0)
+
+
+def main() -> None:
+    directory = Path(sys.argv[1])
+    if sys.platform == "linux":  # orphans come to this process, so that it can end them too
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    signal.signal(signal.SIGTERM, lambda *_: _end(directory))  # an exception could be swallowed by Ray's imports
+    fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_EX)  # shows that the directory is in use
+    try:
+        _supervise(directory)
+    except EOFError:  # a node has ended, and has said why
+        pass
+    except Exception:
+        traceback.print_exc()
+    finally:
+        _end(directory)
+
+
+if __name__ == "__main__":
+    main()

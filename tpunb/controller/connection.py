@@ -1,0 +1,199 @@
+"""All that a controller holds for one connection, and the connection's life from its start to its release."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+
+from tpunb.controller.fleet.fleet import Fleet
+from tpunb.controller.fleet.reservation import FIND_SECONDS, REPLACE_SECONDS, RETRY_SECONDS
+from tpunb.controller.health import Health
+from tpunb.controller.journal import Journal, Journals
+from tpunb.controller.lease import Lease
+from tpunb.controller.runs.manager import RunManager
+from tpunb.controller.scheduling.scheduler import Scheduler
+from tpunb.controller.topics import TopicHub
+from tpunb.model.errors import ConnectError, TpunbError
+from tpunb.model.hosts import Address
+from tpunb.model.options import ConnectOptions
+from tpunb.ops.base import Op
+from tpunb.ops.cells import RunCell
+from tpunb.ops.handles import EndSession
+from tpunb.output.records import Stage
+from tpunb.process.background import log_errors, spawn
+from tpunb.process.log import logger
+from tpunb.protocol.notebook import Attach
+from tpunb.protocol.requests import Outcome, Replay, Request, blob_owner, new_id
+from tpunb.protocol.setup_cells import SetupCell
+from tpunb.transport.blobs import DropBlobs
+from tpunb.transport.identity import Identity
+from tpunb.transport.messages import as_sendable
+from tpunb.transport.peer import Peer
+from tpunb.transport.serialization import wrap
+
+TICK_SECONDS = 0.1
+# How long a connection without a name, or without a slice, outlives its notebook's sockets. The gateway normally ends
+# it at once. This is longer than a notebook tries to reconnect.
+ORPHAN_SECONDS = 60.0
+
+
+class Connection:
+    """Use it only on the controller's event loop."""
+
+    def __init__(self, address: Address, identity: Identity) -> None:
+        self.lease = Lease()
+        self.fleet = Fleet(address, identity)
+        self.scheduler = Scheduler(self.fleet)
+        self.health = Health(self.fleet, self.scheduler)
+        self.topics = TopicHub()
+        self.runs = RunManager(self.scheduler, self.topics, self._recover)
+        self.journals = Journals()
+        self.setup_cells: list[SetupCell] = []
+        self.is_ending = False
+        self._replayed: list[Request] = []  # that every fresh worker runs first, such as synced code
+        self._start: asyncio.Task[None] | None = None
+        self._start_id = ""
+        self._used_at = time.monotonic()
+
+    # Time.
+
+    async def keep_time(self) -> None:
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(TICK_SECONDS)
+            self.tick(time.monotonic(), slept=time.monotonic() - before)
+
+    def tick(self, now: float, slept: float) -> None:
+        """Does the regular work. No part may keep the others from it, least of all from releasing an idle slice."""
+        with log_errors("watching the requests"):
+            self.scheduler.tick(now)
+        with log_errors("watching the hosts"):
+            self.health.tick(now, slept)
+        with log_errors("announcing runs"):
+            self.runs.tick(now)
+        with log_errors("checking whether the connection is idle"):
+            if self.is_idle(now) and not self.is_ending:
+                logger.info("Releasing the connection, as nobody uses it.")
+                self.is_ending = True
+                spawn(self.end())
+
+    def is_idle(self, now: float) -> bool:
+        """Whether the connection has gone unused for too long. Call it regularly, as it also notes each use."""
+        outlives_notebook = self.fleet.options.name is not None and self.holds_something
+        is_working = bool(self.scheduler.running or self.runs.going)  # a run that waits to be retried counts too
+        if self.lease.is_held or (outlives_notebook and is_working):
+            self._used_at = now
+        return now - self._used_at > (self.fleet.options.idle if outlives_notebook else ORPHAN_SECONDS)
+
+    @property
+    def holds_something(self) -> bool:
+        return bool(self.fleet.reservation or self.runs.headers)
+
+    async def end(self) -> None:
+        """Releases the slice, and ends this process."""
+        self.is_ending = True
+        try:
+            await self._cancel_start()
+            self.scheduler.abandon(ConnectError("The connection was released."))
+            await self.fleet.release()
+        finally:
+            asyncio.get_running_loop().call_later(0.2, os._exit, 0)  # once the notebook has had its answer
+
+    # Notebooks.
+
+    def attach(self, peer: Peer, message: Attach) -> None:
+        previous = self.lease.session
+        self.lease.take(peer, message.session, message.holder, message.takeover)
+        if previous != message.session:
+            logger.info("Attached to %s.", message.holder)
+            if previous:
+                self.end_session(previous)
+
+    def end_session(self, session: str) -> None:
+        """Frees what the hosts hold for a notebook that won't come back."""
+        self.fleet.tell_agents(DropBlobs(blob_owner(session, "")))
+        if self.fleet.info and not self.health.broken:
+            self.scheduler.submit(_own_request(EndSession(session)))
+
+    # Requests.
+
+    async def check_hosts(self) -> None:
+        """Raises if the slice can't take a request now."""
+        if (run := self.runs.going) and run.is_recovering:
+            raise TpunbError(f"The run {run.name} is restarting the slice after a lost host. Try again in a moment.")
+        if self.health.broken:
+            raise await self.health.error()
+        if self._start:
+            raise ConnectError("The slice is still restarting. Try again in a moment, or run %tpu_restart.")
+        if self.fleet.info is None:
+            raise ConnectError("The slice has no workers, as its last restart didn't finish. Run %tpu_restart.")
+
+    def submit(self, request: Request) -> Journal:
+        if request.replay is Replay.INSTEAD_OF_EARLIER:
+            self._replayed.clear()
+        if request.replay is not Replay.NEVER:
+            self._replayed.append(request)
+        return self.scheduler.submit(request).journal
+
+    # Starting.
+
+    async def start(self, request_id: str, options: ConnectOptions | None) -> None:
+        """Begins to start the slice, or to restart it if `options` is None. Its journal is kept under `request_id`."""
+        journal = Journal()
+        self.journals.keep(request_id, journal)
+        if (run := self.runs.going) and run.is_recovering:
+            run.stop()
+        await self._cancel_start()
+        self.fleet.options = options or self.fleet.options
+        self._begin_start(request_id, journal, FIND_SECONDS if options else REPLACE_SECONDS)
+
+    async def interrupt_start(self, request_id: str) -> None:
+        if self._start_id == request_id:
+            await self._cancel_start()
+
+    def _begin_start(self, request_id: str, journal: Journal, find_seconds: float) -> None:
+        self.health.reset()
+        self.scheduler.abandon(TpunbError("The slice was restarted while this was running."))
+        self._start_id, self._start = request_id, spawn(self._run_start(journal, find_seconds))
+        # Also when the task is cancelled before it has begun. A journal keeps its first outcome.
+        cancelled = Outcome(error=TpunbError("The start was cancelled by another restart."))
+        self._start.add_done_callback(lambda _: journal.finish(cancelled))
+
+    async def _run_start(self, journal: Journal, find_seconds: float) -> None:
+        try:
+            info = await self.fleet.start(lambda name, detail: journal.add(None, [Stage(name, detail)]), find_seconds)
+            logger.info("Started %s on %s (%s).", info.framework, info.name, info.title)
+            for request in self._replayed:
+                self.scheduler.submit(request)
+            journal.finish(Outcome())
+        except Exception as error:
+            logger.warning("The start failed: %s", error)
+            journal.finish(Outcome(error=as_sendable(error)))
+        finally:
+            self._start = None
+
+    async def _cancel_start(self) -> None:
+        if start := self._start:
+            start.cancel()
+            await asyncio.wait([start])
+            self._start = None
+
+    async def _recover(self, tell: Callable[[str], None]) -> list[Request]:
+        """Restarts the slice for a run's retry, and tells of each stage. Returns the setup cells, to be run again."""
+        journal = Journal()
+        self._begin_start(new_id(), journal, RETRY_SECONDS)
+        page = await journal.read(0, 1)
+        while page.outcome is None:
+            for _, stage in page.events:
+                tell(f"{stage.name}: {stage.detail}" if stage.detail else stage.name)
+            page = await journal.read(page.cursor, 1)
+        if page.outcome.error:
+            raise page.outcome.error
+        return [_own_request(RunCell(cell.code), cell.ranks, cell.guard) for cell in self.setup_cells]
+
+
+def _own_request(op: Op[object], ranks: tuple[int, ...] | None = None, guard: bool = True) -> Request:
+    """A request that comes from the controller, and from no notebook."""
+    return op.in_envelope(new_id(), "controller", wrap(op), ranks, guard)

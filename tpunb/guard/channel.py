@@ -1,0 +1,65 @@
+"""A rank's end of the channel that carries its votes. `star.py` has the controller's end."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tpunb.guard.votes import Answer, Vote
+from tpunb.transport.link import Link
+
+_WITHDRAWAL_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class Ballot:
+    """A vote on its way. The frame of its answer has `sequence` as its token."""
+
+    request_id: str
+    sequence: int  # counts this rank's votes, over all requests
+    vote: Vote
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    """Takes a vote back. If the vote has been decided already, the answer is that decision."""
+
+    request_id: str
+    sequence: int
+
+
+class VoteChannel:
+    """Carries one vote at a time. `dial` opens a link on which the controller knows which rank is calling."""
+
+    def __init__(self, dial: Callable[[], Link]) -> None:
+        self._dial = dial
+        self._link = dial()
+        self._sequence = 0
+
+    def exchange(self, request_id: str, vote: Vote) -> Answer:
+        """Casts a vote and waits for its answer. If this raises, call `withdraw` before the next vote."""
+        self._sequence += 1
+        self._link.send(Ballot(request_id, self._sequence, vote))
+        return self._await_answer()
+
+    def withdraw(self, request_id: str) -> Answer | None:
+        """Takes the last vote back, and returns what became of it. None means that the controller is out of reach."""
+        for _ in range(_WITHDRAWAL_ATTEMPTS):
+            try:
+                self._link.close()  # the error may have left half a message in it
+                self._link = self._dial()
+                self._link.send(Withdrawal(request_id, self._sequence))
+                return self._await_answer()
+            except BaseException:  # a signal handler of the user's may raise again
+                continue
+        return None
+
+    def _await_answer(self) -> Answer:
+        while True:
+            frame = self._link.receive_frame()
+            if frame.token == self._sequence:  # any other answers an earlier vote
+                return pickle.loads(frame.body)
+
+    def close(self) -> None:
+        self._link.close()

@@ -1,0 +1,74 @@
+"""What an operation is.
+
+To add one, write a frozen dataclass that derives from `Op[YourResult]`, and give it a `run` method. Its fields are its
+arguments. The notebook then calls `session.run(YourOp(...))`, and gets each rank's result. There is no table to add it
+to: an operation is pickled by the name of its class, and all processes of a connection have the same code.
+
+`memory.py` is a short example.
+"""
+
+from __future__ import annotations
+
+import abc
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+
+from tpunb.protocol.requests import Failure, Replay, Request
+from tpunb.transport.blobs import Payload
+
+if TYPE_CHECKING:  # it imports IPython, which the controller and a plain script don't need
+    from tpunb.ops.context import OpContext, WorkerParts
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Op(abc.ABC, Generic[Result]):
+    """Work for the workers' main threads, which run all operations in one order.
+
+    An operation and its result are pickled plainly, whatever their size. A user's value must be inside a `Parcel`,
+    from `pack`, because it may hold classes that the other side lacks. An operation's module is imported by the
+    notebook too, so it must not import a framework: use `host.backend`.
+    """
+
+    # Whether edits to synced files are sent first. Only an operation that evaluates nothing of the user's may say no.
+    runs_user_code: ClassVar[bool] = True
+    # Whether it also shows what other threads have printed since the last operation that did.
+    shows_earlier_output: ClassVar[bool] = False
+    # Whether it warns of threads that have died. That suits operations that a user waits for.
+    reports_dead_threads: ClassVar[bool] = False
+    # Whether it is a training run, whose reports are recorded.
+    is_run: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def run(self, host: OpContext) -> Result:
+        """Does the work on one rank. A TpunbError that it raises reaches the user as a plain message."""
+
+    @property
+    def source(self) -> str | None:
+        """The code, if the operation runs a cell. It then gets a cell's number."""
+        return None
+
+    @property
+    def replay(self) -> Replay:
+        return Replay.NEVER
+
+    def tolerates(self, rank: int, failure: Failure) -> bool:
+        """Whether the operation can do without a rank that has failed like this."""
+        return False
+
+    def in_envelope(
+        self, request_id: str, session: str, body: Payload, ranks: tuple[int, ...] | None = None, guard: bool = True
+    ) -> Request:
+        """The request that carries this operation. `body` is the operation, wrapped."""
+        name = type(self).__name__
+        return Request(request_id, session, name, body, ranks, guard, self.source, self.is_run, replay=self.replay)
+
+
+class SideOp(abc.ABC, Generic[Result]):
+    """A short question to one worker, which it answers on another thread even while it runs a cell.
+
+    The notebook calls `session.run_aside(YourOp(...), rank)`. A side operation must not launch a program or vote, and
+    its result must be small.
+    """
+
+    @abc.abstractmethod
+    def run(self, host: WorkerParts) -> Result: ...

@@ -1,0 +1,90 @@
+"""What an operation may use on the worker that runs it."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tpunb.arrays.reader import ArrayReader
+from tpunb.backends.base import Backend
+from tpunb.model.errors import TpunbError
+from tpunb.model.hosts import Device, SliceInfo
+from tpunb.protocol.requests import Request
+from tpunb.protocol.topics import WorkerTopics
+from tpunb.runtime import handles
+from tpunb.runtime.context import Runtime
+from tpunb.runtime.failures import MissingName
+from tpunb.runtime.reloader import Reloader
+from tpunb.runtime.shell import HostShell
+from tpunb.transport.serialization import remember_source
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class WorkerParts:
+    """The parts of a worker that last as long as it does."""
+
+    runtime: Runtime
+    info: SliceInfo
+    devices: dict[int, Device]  # all of the slice's, by id
+    shell: HostShell
+    reloader: Reloader
+    topics: WorkerTopics
+    states: dict[type, Any]
+
+    @property
+    def rank(self) -> int:
+        return self.runtime.rank
+
+    @property
+    def backend(self) -> Backend:
+        return self.runtime.backend
+
+    @property
+    def arrays(self) -> ArrayReader:
+        return self.runtime.backend.arrays
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        """The variables of cells."""
+        return self.runtime.namespace
+
+    def state(self, kind: type[State]) -> State:
+        """This worker's one instance of `kind`, for an operation that must remember something until its next turn."""
+        if kind not in self.states:
+            self.states.setdefault(kind, kind())
+        return self.states[kind]
+
+
+@dataclass(frozen=True)
+class OpContext(WorkerParts):
+    """A worker, during one request."""
+
+    request: Request
+
+    def hold(self, key: str, value: Any) -> None:
+        """Keeps `value` for a handle of the notebook that sent the request."""
+        handles.table.hold(self.request.session, key, value)
+
+    def evaluate(self, expr: str | ast.expr) -> Any:
+        """The value of a user's expression among the variables of cells."""
+        tree = self._parse(expr) if isinstance(expr, str) else ast.Expression(expr)
+        code = compile(tree, "<expression>", "eval")
+        try:
+            return eval(code, self.namespace)
+        except NameError as error:
+            if error.name not in code.co_names:
+                raise
+            name = error.name
+        raise MissingName(f"`{name}` is not defined there. Define it in a %%tpu cell, or send it with %tpu_push.")
+
+    def _parse(self, expr: str) -> ast.Expression:
+        remember_source("<expression>", expr.strip().splitlines(keepends=True))
+        try:
+            return ast.parse(expr.strip(), "<expression>", "eval")
+        except SyntaxError as error:
+            hint = " Flags go before it." if re.search(r"\s--[a-z]", expr) else ""
+            raise TpunbError(f"`{expr}` is not a Python expression: {error.msg}.{hint}") from None

@@ -1,0 +1,1 @@
+"""Operations on compiled programs: single collectives, the collectives of a call, and plans."""

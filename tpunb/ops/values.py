@@ -1,0 +1,61 @@
+"""Moving values between the notebook and the hosts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tpunb.arrays.assembly import Export
+from tpunb.arrays.export import export
+from tpunb.ops.base import Op
+from tpunb.protocol.requests import Failure, FailureKind
+from tpunb.transport.serialization import Parcel, unpack
+
+if TYPE_CHECKING:
+    from tpunb.ops.context import OpContext
+
+
+@dataclass(frozen=True)
+class Push(Op[None]):
+    """Assigns variables."""
+
+    values: Parcel  # of a dict
+    names: str
+
+    def run(self, host: OpContext) -> None:
+        host.namespace.update(unpack(self.values, self.names))
+
+
+@dataclass(frozen=True)
+class Pull(Op[Export]):
+    """Gives each rank's share of an expression's value."""
+
+    expr: str
+    owner: int | None  # the rank whose value is wanted; None means that of every rank
+    limit: int  # in bytes
+
+    reports_dead_threads = True
+
+    def run(self, host: OpContext) -> Export:
+        value, is_owner = host.evaluate(self.expr), self.owner in (None, host.rank)
+        return export(host.arrays, host.devices, host.rank, value, f"`{self.expr}`", is_owner, self.limit)
+
+    def tolerates(self, rank: int, failure: Failure) -> bool:
+        # A variable that only the owner has is still there to be pulled.
+        return self.owner not in (None, rank) and failure.kind is FailureKind.MISSING
+
+
+@dataclass(frozen=True)
+class CallFunction(Op[Export]):
+    """Calls a function from the notebook, and gives each rank's share of the result."""
+
+    call: Parcel  # of the function, its arguments and its keywords
+    name: str
+    limit: int
+
+    reports_dead_threads = True
+
+    def run(self, host: OpContext) -> Export:
+        function, args, kwargs = unpack(self.call, self.name)
+        value = function(*args, **kwargs)
+        return export(host.arrays, host.devices, host.rank, value, f"the result of {self.name}", True, self.limit)

@@ -1,0 +1,121 @@
+"""Compiles plans, each in a process of its own, beside the notebook or beside a worker.
+
+libtpu must never load beside a live runtime, and a plan's cell and its pretended devices change their process for good.
+A compiler process touches no chip and no network.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from tpunb.model.errors import TpunbError
+from tpunb.planning.records import CompilerNews, PlanJob
+from tpunb.process.background import start_thread
+from tpunb.process.entry_points import COMPILER
+from tpunb.transport.link import Link
+from tpunb.transport.messages import as_sendable
+
+OFFLINE = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v4-8",  # any will do; without these, libtpu asks the metadata server
+    "TPU_WORKER_ID": "0",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # so that it neither needs nor takes the lock of a live runtime
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+}
+AT_ONCE = 3
+_LIVE_RUNTIME_VARIABLES = ("TPU_", "MEGASCALE_", "JAX_COORDINATOR_")
+
+
+class Compilers:
+    """Runs a few jobs at a time. `tell` hears of each job's stages and of its end, on other threads.
+
+    Jobs are known by their ids, and one that fails leaves the others alone.
+    """
+
+    def __init__(self, tell: Callable[[CompilerNews], None]) -> None:
+        self._tell = tell
+        self._turns = threading.Semaphore(AT_ONCE)
+        self._lock = threading.Lock()
+        self._processes: dict[str, subprocess.Popen[bytes] | None] = {}  # of wanted jobs; None until a job's turn
+
+    def submit(self, job: PlanJob) -> None:
+        with self._lock:
+            if job.id not in self._processes:
+                self._processes[job.id] = None
+                start_thread("compiler", self._see_through, job)
+
+    def cancel(self, job_ids: Iterable[str]) -> None:
+        with self._lock:
+            for job_id in job_ids:
+                if process := self._processes.pop(job_id, None):
+                    process.kill()
+
+    def _see_through(self, job: PlanJob) -> None:
+        try:
+            with self._turns, tempfile.TemporaryDirectory(prefix="tpunb-plan-") as directory:
+                last_news = self._compile(job, Path(directory))
+        except Exception as error:
+            last_news = CompilerNews(job.id, "failed", result=as_sendable(error))
+        with self._lock:
+            is_wanted = job.id in self._processes
+            self._processes.pop(job.id, None)
+        if is_wanted and last_news:
+            self._tell(last_news)
+
+    def _compile(self, job: PlanJob, directory: Path) -> CompilerNews | None:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs, self._lock:
+                if job.id not in self._processes:
+                    return None
+                process = self._processes[job.id] = _start_process(theirs, directory)
+            try:
+                news = self._follow(job, Link(ours))
+            finally:
+                process.kill()
+                status = process.wait()
+        if news.result is not None:
+            return news
+        killed = "was killed, probably for using too much memory"
+        cause = killed if status == -signal.SIGKILL else f"ended with status {status}"
+        log = (directory / "log").read_text(errors="replace")[-1500:]
+        error = TpunbError(f"The compiler {cause} while {news.stage}. Its last output:\n{log}")
+        return CompilerNews(job.id, "failed", result=error)
+
+    def _follow(self, job: PlanJob, link: Link) -> CompilerNews:
+        """Passes on the job's stages. Returns its last news, which has no result if the process has died."""
+        news = CompilerNews(job.id, "starting")
+        with contextlib.suppress(ConnectionError):  # the caller explains the process's end
+            link.send(sys.path)
+            link.send(job)
+            while news.result is None:
+                self._tell(news)
+                news = link.receive()
+        return news
+
+
+def _start_process(sock: socket.socket, directory: Path) -> subprocess.Popen[bytes]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_LIVE_RUNTIME_VARIABLES)}
+    env |= OFFLINE | {"TPU_LOG_DIR": str(directory)}  # or libtpu leaves its logs in /tmp
+    with (directory / "log").open("wb") as log:
+        return subprocess.Popen(
+            COMPILER.command(str(sock.fileno())),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=env,
+            pass_fds=[sock.fileno()],
+            start_new_session=True,
+        )

@@ -1,0 +1,147 @@
+"""Collects a run's reports and step times, and sends them on from a thread so that the loop never waits."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tpunb.backends.base import Backend
+from tpunb.model.errors import TpunbError
+from tpunb.process.background import log_errors, start_thread
+from tpunb.protocol.runs import RunEntry
+from tpunb.run_log.entries import MAX_STEP, encode_entry
+
+SEND_SECONDS = 0.25
+_MEMORY_SECONDS = 3.0
+RESERVED = ("host", "rank", "time")
+
+
+class Recorder:
+    """One rank's part of one attempt at a run."""
+
+    def __init__(
+        self, backend: Backend, request_id: str, rank: int, host: int, send: Callable[[RunEntry], None], first_step: int
+    ) -> None:
+        self.step: int | None = None  # the latest of `steps()`
+        self.has_reported_in_step = False
+        self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
+        self._backend, self._request_id, self._send = backend, request_id, send
+        self._who = {"host": host, "rank": rank}
+        self._count = first_step  # the step of the next report outside `steps()`
+        self._counted_before: dict[str, int] = {}
+        if backend.lazy:
+            backend.lazy.take_readings()  # those of an earlier run that failed
+            self._counted_before = backend.lazy.counters()
+        self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
+        self._timings: deque[tuple[int, float, float, float]] = deque()
+        self._flushing = threading.Lock()
+        self._closed = threading.Event()
+        start_thread("reports", self._send_regularly)
+
+    def write(self, entry: dict[str, Any]) -> None:
+        """Sends a line for the run's log at once."""
+        last_step = entry["step"][-1] if entry["type"] == "metrics" else None
+        self._send(RunEntry(self._request_id, encode_entry(entry | self._who), last_step))
+
+    def begin_step(self, step: int) -> None:
+        self.step, self.urgent, self.has_reported_in_step = step, False, False
+
+    def report(self, metrics: dict[str, Any]) -> None:
+        step = metrics.pop("step", self._count if self.step is None else self.step)
+        if not hasattr(step, "__index__") or abs(step) > MAX_STEP:
+            raise TpunbError(
+                f"A report's step must be a whole number up to {MAX_STEP:,}, not {step!r}. Leave it out inside steps()."
+            )
+        values = {name: self._take(name, value) for name, value in metrics.items()}
+        self._reports.append((int(step), time.time(), values))
+        self._count += 1
+        self.has_reported_in_step = True
+        if self.urgent:
+            self.flush()
+
+    def _take(self, name: str, value: Any) -> Any:
+        """A metric as a value that JSON can hold, or as a device's scalar that will give one."""
+        if name in RESERVED or not isinstance(name, str):
+            raise TpunbError(f"A metric can't be called {name!r}. Use a name other than {', '.join(RESERVED)}.")
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise TpunbError(
+                f"The metric {name!r} is too large for a float. Report its logarithm, or report it as text."
+            )
+        if value is None or type(value) in (float, int, bool, str):
+            return value
+        shape = getattr(value, "shape", None)
+        if shape is None or math.prod(shape) != 1 or _is_not_real(getattr(value, "dtype", None)):
+            what = f"has shape {list(shape)}" if shape and math.prod(shape) != 1 else f"is a {type(value).__name__}"
+            raise TpunbError(f"The metric {name!r} {what}. Report one real number, such as its mean.")
+        return (
+            _number(value) if isinstance(value, np.generic | np.ndarray) else self._backend.training.read_later(value)
+        )
+
+    def time_step(self, step: int, seconds: float, waiting: float, compiling: float) -> None:
+        self._timings.append((step, round(seconds, 6), round(waiting, 6), round(compiling, 6)))
+
+    def flush(self, wait: bool = True) -> None:
+        """Sends what was reported; without `wait`, only as far as the devices have got."""
+        with self._flushing:
+            batches: dict[tuple[str, ...], list[tuple]] = {}
+            for _ in range(len(self._reports)):
+                step, when, values = self._reports[0]
+                if not (wait or all(value.is_ready() for value in values.values() if hasattr(value, "is_ready"))):
+                    break
+                batches.setdefault(tuple(values), []).append((step, round(when, 4), *map(_plain, values.values())))
+                self._reports.popleft()
+            for names, rows in batches.items():
+                steps, times, *columns = zip(*rows)
+                self.write({"type": "metrics", "step": steps, "time": times, "values": dict(zip(names, columns))})
+            if timings := [self._timings.popleft() for _ in range(len(self._timings))]:
+                self.write({"type": "steps", **dict(zip(("step", "seconds", "waiting", "compiling"), zip(*timings)))})
+
+    def _send_regularly(self) -> None:
+        measured = 0.0
+        while not self._closed.wait(SEND_SECONDS):
+            with log_errors("sending a run's reports"):
+                self.flush(wait=False)
+            if time.monotonic() - measured > _MEMORY_SECONDS:
+                measured = time.monotonic()
+                self._measure_memory()
+
+    def _measure_memory(self) -> None:
+        with log_errors("measuring the devices' memory"):
+            usage = self._backend.usage()
+            self.write({"type": "memory", "bytes": usage.used_bytes, "capacity": usage.capacity})
+            if self._backend.lazy:
+                now = self._backend.lazy.counters()
+                counts = {name: count - self._counted_before.get(name, 0) for name, count in now.items()}
+                self.write({"type": "counters", "counts": {name: count for name, count in counts.items() if count}})
+
+    def close(self, wait: bool = True) -> None:
+        self._closed.set()
+        self.flush(wait)
+        self._measure_memory()
+
+
+def _is_not_real(dtype: Any) -> bool:
+    """Whether a NumPy, JAX or torch dtype is one that a run's log can't hold."""
+    is_record = getattr(dtype, "names", None) is not None or str(dtype).startswith("|V")
+    return dtype is None or is_record or "complex" in str(dtype) or getattr(dtype, "kind", "f") in "OMmS"
+
+
+def _number(array: Any) -> Any:
+    value = array.item()
+    return float(value) if isinstance(value, np.floating) else value  # a long double's item is a long double
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "is_ready"):
+        return value
+    try:
+        return _number(np.asarray(value))
+    except (RuntimeError, TypeError):  # its program failed, which the loop itself will find; or it is a PRNG key
+        return None

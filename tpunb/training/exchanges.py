@@ -1,0 +1,72 @@
+"""Exchanges of Python values between ranks. Each is a vote, so a rank that skips one causes an error and no hang."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Hashable
+from typing import Any
+
+from tpunb.guard.votes import Exchange, ExchangeKind
+from tpunb.process.frames import call_site
+from tpunb.runtime.context import require_runtime
+from tpunb.transport.blobs import INLINE_BYTES, BlobId, Payload
+from tpunb.transport.serialization import pack, unpack
+
+# About the most that one exchange passes through the controller. Larger values go from host to host, as blobs.
+_THROUGH_CONTROLLER_BYTES = 2**20
+_ALWAYS_INLINE_BYTES = 1024
+
+
+def _meet(kind: ExchangeKind, what: str, value: Any) -> Any:
+    runtime = require_runtime(what)
+    state = runtime.own_thread(what)
+    site = call_site() if state.is_guarded else ()
+    return runtime.guard.agree(state, Exchange(None, site, f"tpunb.{what}", kind, value)).values
+
+
+def tally(what: str, value: Hashable) -> dict[Any, int]:
+    """The distinct values among the ranks, each with the first rank that gave it.
+
+    `what` names the call that the user made. `value` must be small, and made of Python's own types.
+    """
+    return _meet(ExchangeKind.TALLY, what, value)
+
+
+def gather(what: str, value: Any, gives: bool = True, kind: ExchangeKind = ExchangeKind.GATHER) -> list[Any]:
+    """The values of the ranks that give one, in the order of the ranks."""
+    runtime = require_runtime(what)
+    runtime.share_classes(runtime.own_thread(what))
+    owner = f"exchange/{uuid.uuid4().hex}"
+    inline_bytes = min(INLINE_BYTES, max(_ALWAYS_INLINE_BYTES, _THROUGH_CONTROLLER_BYTES // len(runtime.hosts)))
+    ours = runtime.blobs.share(pack(value, f"the argument of {what}"), owner, inline_bytes) if gives else None
+    try:
+        everyones: list[Payload] = _meet(kind, what, ours)
+        parcels = [runtime.blobs.open(payload, take=False) for payload in everyones]
+        # A blob must stay until all have fetched it. In a COLLECT, most ranks can't tell whether there are any.
+        if kind is ExchangeKind.COLLECT or any(isinstance(payload, BlobId) for payload in everyones):
+            tally(what, None)
+    finally:
+        if isinstance(ours, BlobId):
+            runtime.blobs.drop(owner)
+    return [unpack(parcel, f"the result of {what}") for parcel in parcels]
+
+
+class Peers:
+    """Plain exchanges for tpunb's own use, under the name of the call that the user made."""
+
+    def __init__(self, what: str) -> None:
+        runtime, self._what = require_runtime(what), what
+        self.rank, self.count, self.note = runtime.rank, len(runtime.hosts), runtime.note
+
+    def all_gather(self, value: Any) -> list[Any]:
+        return gather(self._what, value)
+
+    def broadcast(self, value: Any) -> Any:
+        return gather(self._what, value, gives=self.rank == 0)[0]
+
+
+def flush_together(what: str) -> None:
+    """Under a lazy framework, has all ranks launch what they have recorded, so that each can then read its arrays."""
+    if lazy := require_runtime(what).backend.lazy:
+        tally(what, None)
+        lazy.flush()

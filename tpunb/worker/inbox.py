@@ -1,0 +1,77 @@
+"""A worker's queue of requests, and the running of each."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import queue
+
+from tpunb.guard.interrupts import Urgency
+from tpunb.guard.request_state import RequestState
+from tpunb.ops.base import Op
+from tpunb.ops.context import OpContext, WorkerParts
+from tpunb.process import frames
+from tpunb.protocol import pipe
+from tpunb.protocol.requests import Reply, Request
+from tpunb.transport.serialization import unwrap, wrap
+
+frames.never_interrupt(__file__)
+
+
+class Inbox:
+    """The listener thread puts requests in and interrupts them. The main thread serves them."""
+
+    def __init__(self, parts: WorkerParts, to_agent: pipe.PipeWriter) -> None:
+        self.parts = parts
+        self._runtime, self._to_agent = parts.runtime, to_agent
+        self._queue: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._states: dict[str, RequestState] = {}  # of the requests that are queued or running
+        self._pid = os.getpid()
+
+    def put(self, request: Request) -> None:
+        self._states[request.id] = RequestState(request.id, request.ranks, request.guard, request.is_run)
+        self._queue.put(request)
+
+    def interrupt(self, request_id: str, urgency: Urgency) -> None:
+        if state := self._states.get(request_id):
+            self._runtime.guard.interrupts.ask(state, urgency)
+
+    @frames.starts_requests
+    def serve_next(self) -> None:
+        """Waits for the next request and runs it. `tpunb.steps` also calls this, between two steps of a run."""
+        request = self._queue.get()
+        state, interrupts = self._states[request.id], self._runtime.guard.interrupts
+        if outer := interrupts.state:
+            self._runtime.share_classes(outer)
+        interrupts.switch(state)
+        op: Op[object] | None = None
+        try:
+            op = unwrap(self._runtime.blobs.open(request.body, take=True))
+            assert op is not None
+            self._to_agent.send(pipe.Began(request.id, op.shows_earlier_output))
+            reply = self._run(op, request, state)
+        except BaseException as error:
+            reply = Reply(failure=self._runtime.failures.describe(error, state))
+        del self._states[request.id]
+        if os.getpid() != self._pid:
+            os._exit(0)  # a child that user code forked has come to the end of the cell
+        if op is None:
+            self._to_agent.send(pipe.Began(request.id, shows_earlier_output=False))
+        elif op.reports_dead_threads and (deaths := self._runtime.dead_threads.take()):
+            reply = dataclasses.replace(reply, dead_threads=deaths)
+        self._to_agent.send(pipe.Ended(reply))
+        interrupts.switch(outer)
+
+    def _run(self, op: Op[object], request: Request, state: RequestState) -> Reply:
+        try:
+            state.interruptible = True
+            try:
+                result = op.run(OpContext(**vars(self.parts), request=request))
+            finally:
+                state.finish()
+        finally:
+            state.interruptible = False
+            self._runtime.share_classes(state)
+        if result is None:
+            return Reply()
+        return Reply(self._runtime.blobs.share(wrap(result), request.blob_owner))
