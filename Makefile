@@ -56,6 +56,9 @@ test-all: test
 JAX_TESTS := tests/unit/backends tests/unit/planning/test_hlo.py tests/unit/client/test_planning.py \
 	$(addprefix tests/slice/test_,collectives.py comms.py guard.py)
 
+# The tests that rest on Python's bytecode, its signals and its TLS.
+PYTHON_TESTS := tests/unit/guard tests/unit/process tests/unit/transport
+
 # What a user of the newest Python gets with the `train` extra today.
 NEWEST_PYTHON ?= python3.13
 .venv-newest/.ready: pyproject.toml
@@ -65,7 +68,7 @@ NEWEST_PYTHON ?= python3.13
 	@touch $@
 
 test-newest: .venv-newest/.ready
-	.venv-newest/bin/pytest $(JAX_TESTS) tests/slice/test_interrupts.py tests/slice/test_planning.py \
+	.venv-newest/bin/pytest $(JAX_TESTS) $(PYTHON_TESTS) tests/slice/test_interrupts.py tests/slice/test_planning.py \
 		tests/system/test_notebooks.py::test_the_short_form_of_the_training_notebook $(PYTEST_FLAGS)
 
 # The latest JAX, which needs Python 3.12. Flax may not support it yet, so this environment has none.

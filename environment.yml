@@ -7,6 +7,7 @@ channels:
 dependencies:
   - python=3.12
   - cloudpickle
+  - cryptography
   - ipython
   - ipywidgets
   - jupyterlab

@@ -1,6 +1,7 @@
 """Writes `reference.md` from the magics, the commands and the docstrings. Run it with `make reference`."""
 
 import argparse
+import inspect
 import re
 from pathlib import Path
 
@@ -32,10 +33,10 @@ The [glossary](architecture.md#glossary) explains the terms. `make reference` wr
 ## Magics
 
 Flags come first, and can't be abbreviated. In flags, `$name` and `{expr}` stand for the notebook's variables. The rest
-of the line is passed on untouched. A flag's default is in brackets. Each magic makes one Python call, whose keywords
-have the names of the flags; `--no-guard` is `guard=False` there.
+of the line is passed on untouched. Square brackets mark what is optional, and a default is given in parentheses. Each
+magic makes one Python call, whose keywords have the names of the flags; `--no-guard` is `guard=False` there.
 """
-COMMANDS = "## Commands\n\n`tpunb --version` prints the version. An option's default is in brackets.\n"
+COMMANDS = "## Commands\n\n`tpunb --version` prints the version. An option's default is in parentheses.\n"
 NOTEBOOK = "## Python in the notebook\n\nIn the examples, `tpu` is a `Slice` and `run` is a `Run`.\n"
 HOSTS = (
     "## Python on the hosts\n\nCall these in a `%%tpu` cell, or in a function that `tpu.call` or `tpu.train` runs.\n"
@@ -73,8 +74,18 @@ def describe_parser(title, parser):
             value = "" if action.nargs == 0 else action.metavar or action.dest.upper()
             name = " ".join(filter(None, [*action.option_strings, value]))
             rows.append([f"`{name}`", action.help.replace("%%", "%")])
-    parts = [f"### `{title}`\n", sentence(one_line(parser.description)) + "\n", f"```text\n{usage}\n```\n"]
+    parts = [f"### {title}\n", sentence(one_line(parser.description)) + "\n", f"```text\n{usage}\n```\n"]
     return [*parts, table(["Argument", "Meaning"], rows)] if rows else parts
+
+
+def describe_magic(magic):
+    title = f"`%%{magic.name}` and `%{magic.name}`" if magic.kind == "line_cell" else f"`{magic.parser.prog}`"
+    source = inspect.getsource(magic.function)
+    calls = [f"Slice.{name}" for name in re.findall(r"(?:current\(\)|\btpu)\.(\w+)\(", source)]
+    calls += re.findall(r"tpunb\.(?:connect|detect|plan)(?=\()", source)
+    calls += [f"Run.{name}" for name in re.findall(r"catalog\.find\(.*?\)\.(\w+)\(", source)]
+    links = " or ".join(f"[`{call}`](#{call.replace('.', '').lower()})" for call in calls)
+    return describe_parser(title, magic.parser) + ([f"In Python: {links}.\n"] if links else [])
 
 
 def parameters_of(item):
@@ -177,11 +188,11 @@ def describe_view(view):
 def reference():
     parts = [INTRODUCTION]
     for magic in sorted(MAGICS, key=lambda magic: magic.name):
-        parts += describe_parser(magic.parser.prog, magic.parser)
+        parts += describe_magic(magic)
     parts.append(COMMANDS)
     (commands,) = [action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction)]
     for parser in commands.choices.values():
-        parts += describe_parser(parser.prog, parser)
+        parts += describe_parser(f"`{parser.prog}`", parser)
     for heading, names in ((NOTEBOOK, IN_NOTEBOOK), (HOSTS, ON_HOSTS + TORCH)):
         parts.append(heading)
         for title, item in public_objects(names):

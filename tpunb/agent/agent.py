@@ -36,7 +36,7 @@ from tpunb.protocol import hosts
 from tpunb.transport.blob_store import BlobStore
 from tpunb.transport.blobs import DropBlobs
 from tpunb.transport.identity import Identity
-from tpunb.transport.link import Link
+from tpunb.transport.link import Link, allow_many_sockets
 from tpunb.transport.messages import Call, handles
 from tpunb.transport.peer import Peer
 from tpunb.transport.serialization import remember_source
@@ -51,6 +51,7 @@ class Agents:
     """The Ray actor. It has one agent for each of the host's workers."""
 
     def __init__(self, ip: str, controller: Address, identity: Identity, tickets: list[str], key: str) -> None:
+        allow_many_sockets()  # in a broadcast, every other host may call this one at once
         self._agents = [Agent(ip, controller, identity, ticket, key) for ticket in tickets]
         signal.signal(signal.SIGTERM, self._pass_on)
 
@@ -73,7 +74,7 @@ class Agent:
         # It has one name on all hosts, so that their tracebacks are the same.
         self._sync_directory = f"{PACKAGE_ROOT}/synced-{key}"
         try:
-            link = Link.dial(controller, identity)
+            link = Link.dial(controller, identity, is_crowded=True)
         except OSError as error:
             raise ConnectError(
                 f"{socket.gethostname()} has no way to the head's port {join_address(*controller)} ({error}). "

@@ -13,7 +13,7 @@ from tpunb.process.log import logger
 from tpunb.protocol.hosts import LogPart
 
 KEPT_BYTES = 128 * 2**20
-TAIL_LINE_BYTES = 10_000  # of each line in a tail
+TAIL_LINE_BYTES = 10_000  # a tail cuts each line to this length
 _CHUNK_BYTES = 2**20
 _CUT = b" ... (line cut; %tpu_logs --save DIR, without --tail, has it all)"
 
@@ -75,7 +75,7 @@ class LogBuffer:
         return end
 
     def _matching_lines(self, start: int, end: int, text: bytes) -> Iterator[bytes]:
-        head, overlap, matches = b"", b"", False  # of the line that the last chunk left unfinished
+        head, overlap, matches = b"", b"", False  # what is known of the line that the last chunk left unfinished
         while start < end:
             part = self.read(start, min(_CHUNK_BYTES, end - start))
             start = part.end

@@ -76,7 +76,7 @@ class WorkerLaunch:
     python: str | None  # None is the agent's own
     env: dict[str, str]
     sync_directory: str
-    fork_server: Link | None  # which is asked for the process before an interpreter is started
+    fork_server: Link | None  # if given, it is asked for the process before an interpreter is started
 
 
 class WorkerProcess:

@@ -26,7 +26,7 @@ class DeviceArray(Protocol):
     """A framework's array. Nothing here launches a program across hosts."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype  # of the data that `pieces` and `shards` give
+    dtype: np.dtype  # the dtype of the data that `pieces` and `shards` give
 
     @property
     def is_deleted(self) -> bool: ...

@@ -17,8 +17,8 @@ class BackendSpec:
     name: str  # as --backend takes it
     create: EntryPoint  # gives the Backend
     distribution: str  # the package whose version must be the same on all hosts
-    extra: str  # of tpunb, which installs that package
-    debug_variable: str  # that --debug sets
+    extra: str  # the extra of tpunb that installs the package
+    debug_variable: str  # the environment variable that --debug sets
     allows_per_chip: bool
 
     def load(self) -> Backend:

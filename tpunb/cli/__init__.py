@@ -43,7 +43,12 @@ def _add_up_flags(command: argparse.ArgumentParser) -> None:
     add("--simulate", metavar="TYPE", help="use CPU devices, as a host of such a slice")
     add("--port", type=int, help="the port of Ray's head (6379)")
     add("--client-port", type=int, metavar="PORT", help="the port for ray:// (10001)")
-    add("--timeout", type=float, metavar="SECONDS", help=f"how long Ray's start may stand still ({START_SECONDS:g})")
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"how long Ray's start may go without progress ({START_SECONDS:g})",
+    )
     add("--block", action="store_true", help="stay in the foreground, as a pod's command must")
     add("--token-stdin", action="store_true", help="read the token from standard input")
     add("--python", metavar="PATH", help="with --ssh or --gcloud: use this interpreter, and install no environment")
@@ -73,7 +78,9 @@ def build_parser() -> argparse.ArgumentParser:
         help="wait this long for every slice to have all its hosts (0)",
     )
     doctor = add_command("doctor", "doctor", "check every host for what would stop a connection")
-    doctor.add_argument("--selftest", action="store_true", help="also connect, and check the core promises")
+    doctor.add_argument(
+        "--selftest", action="store_true", help="also connect, and test cells, the guard, interrupts and a restart"
+    )
     doctor.add_argument("--simulate", metavar="TYPE", help="run the self-test on a simulated slice")
     for command in (status, doctor):
         command.add_argument(
@@ -87,7 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
         type=float,
         default=START_SECONDS,
         metavar="SECONDS",
-        help=f"how long its start may stand still ({START_SECONDS:g})",
+        help=f"how long its start may go without progress ({START_SECONDS:g})",
     )
     libtpu = add_command("install-libtpu", "libtpu", "install the TPU's runtime and compiler in this environment")
     libtpu.add_argument("--optional", action="store_true", help="on a machine without chips, only warn if that fails")

@@ -16,9 +16,9 @@ from tpunb.client.connect import current
 from tpunb.client.refs import Held, Ref
 from tpunb.client.session.session import Posted, Session
 from tpunb.model.errors import TpunbError
-from tpunb.ops.colocated import CallColocated, InstallColocated, PredictOutputs
+from tpunb.ops.arrays.colocated import CallColocated, InstallColocated, PredictOutputs
 from tpunb.protocol.requests import new_id
-from tpunb.runtime import handles
+from tpunb.runtime import held_values
 from tpunb.transport.serialization import Parcel, children, pack, unpack
 
 _KNOWN_SIGNATURES = 128
@@ -145,7 +145,7 @@ class ColocatedFunction:
                 return None
             value._check()
             refs.append(value)
-            return handles.lookup, (value._key,)
+            return held_values.lookup, (value._key,)
 
         arguments = pack((args, kwargs), f"{self._name}'s (args, kwargs)", note_handles)
         session = refs[0]._session if refs else current()._session
@@ -225,11 +225,11 @@ class ColocatedFunction:
 
 
 def _rebuild(structure: Parcel, make: Callable[[str, Layout], Any]) -> Any:
-    token = handles.receiver.set(make)
+    token = held_values.receiver.set(make)
     try:
         return unpack(structure, "the result")
     finally:
-        handles.receiver.reset(token)
+        held_values.receiver.reset(token)
 
 
 def _specs(value: Any, path: str = "") -> dict[str, Any]:

@@ -29,12 +29,12 @@ from tpunb.views.status import ConnectionView
 @dataclasses.dataclass(frozen=True)
 class Connection:
     tpu: Slice
-    address: str  # of its cluster
-    options: ConnectOptions  # that it was started with
+    address: str  # the address of the Ray cluster
+    options: ConnectOptions  # the options that the slice was started with
 
 
 _latest: Connection | None = None
-_refused: OtherVersionError | None = None  # if that is how the latest attempt to connect ended
+_refused: OtherVersionError | None = None  # set if the latest attempt to connect ended with this error
 
 
 def current_connection() -> Connection | None:

@@ -19,7 +19,7 @@ def detect(
     process_id: int | None = None,
     local_process_id: int | None = None,
 ) -> DetectionView:
-    """Says which kind of cluster this machine is in, why it is none of the others, and which slices are in sight.
+    """Says which kind of cluster this machine is in, why it is none of the others, and lists its slices.
 
     Args:
         method: The one environment to try, such as `"slurm"`. With None, each is tried in turn.

@@ -9,7 +9,7 @@ from tpunb.arrays.summaries import ArrayPreview
 from tpunb.client.display import frontend
 from tpunb.client.session.session import Session
 from tpunb.client.values import check_expression
-from tpunb.ops.inspection import DescribeLayouts, Inspect
+from tpunb.ops.arrays.inspection import DescribeLayouts, Inspect
 from tpunb.views.arrays.inspection import InspectionView, TreeInspectionView, summarise
 from tpunb.views.arrays.sharding import ShardingView, TreeShardingView
 

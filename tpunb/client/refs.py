@@ -17,7 +17,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.model.units import count_of, format_bytes, parse_bytes
 from tpunb.ops.handles import FetchHeld, HoldChild, HoldValue, SelectHeld
 from tpunb.protocol.requests import new_id
-from tpunb.runtime.handles import lookup
+from tpunb.runtime.held_values import lookup
 from tpunb.transport.serialization import pack
 
 

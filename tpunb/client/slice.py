@@ -29,11 +29,11 @@ from tpunb.client.values import (
 )
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Hosts, SliceInfo
+from tpunb.ops.arrays.inspection import DescribeMesh
+from tpunb.ops.arrays.memory import MeasureMemory
+from tpunb.ops.arrays.per_shard import RunPerShard
 from tpunb.ops.cells import Complete, Completions, Debug, RunCell
 from tpunb.ops.handles import HoldValue
-from tpunb.ops.inspection import DescribeMesh
-from tpunb.ops.memory import MeasureMemory
-from tpunb.ops.per_shard import RunPerShard
 from tpunb.ops.programs.calls import ListCollectives
 from tpunb.protocol import notebook
 from tpunb.protocol.requests import new_id
@@ -55,7 +55,7 @@ class Slice:
     """A connected slice. You get one from `tpunb.connect` or `tpunb.current`. Leaving a `with` block disconnects it.
 
     A method that takes an expression evaluates it once on every host, among the variables of `%%tpu` cells. Any method
-    that reaches the hosts can raise `HostLostError` if one of them is gone, and `ConnectError` if the connection is.
+    that reaches the hosts can raise `HostLostError` if a host is lost, and `ConnectError` if the connection is lost.
 
     Example:
         with tpunb.connect() as tpu:
@@ -65,7 +65,8 @@ class Slice:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        # The front end's id for the latest run of a notebook cell that made setup cells, and how many it made before.
+        # One notebook cell may call `run(setup=True)` several times. This is the id of the notebook cell's latest
+        # execution, and the number of its latest such call.
         self._last_setup: tuple[str | None, int] = None, 0
 
     @property

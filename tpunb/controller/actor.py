@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import resource
 from concurrent.futures import Future
 
 from tpunb.controller.connection import Connection
@@ -16,7 +14,7 @@ from tpunb.process.log import logger
 from tpunb.process.source import build
 from tpunb.protocol import gateway, hosts, notebook, runs
 from tpunb.transport.identity import Identity
-from tpunb.transport.link import listen
+from tpunb.transport.link import allow_many_sockets, listen
 from tpunb.transport.messages import handles
 from tpunb.transport.peer import Peer, accept_peers
 
@@ -25,9 +23,7 @@ class Controller:
     """Its own methods are called through Ray, on Ray's threads. All else happens on one event loop."""
 
     def __init__(self, ip: str, identity: Identity) -> None:
-        with contextlib.suppress(ValueError, OSError):  # some systems refuse; each rank has two sockets here
-            _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        allow_many_sockets()  # each rank has two here
         self._listener = listen(ip)
         self._contact = gateway.Contact((ip, self._listener.getsockname()[1]), identity, os.getpid())
         self._tunnels = Tunnels()
@@ -77,7 +73,7 @@ class Reception:
     @handles(hosts.AgentHello)
     def admit_agent(self, message: hosts.AgentHello) -> None:
         handle = self._connection.fleet.by_ticket.get(message.ticket)
-        if handle is None:  # of a reservation that has been given up
+        if handle is None:  # the agent belongs to a reservation that has been given up
             return self._peer.close()
         self._peer.handler = HostApi(self._connection, handle)
         self._peer.on_close = lambda: self._connection.health.lose_node(handle, "its node or its agent has gone")

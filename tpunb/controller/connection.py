@@ -52,7 +52,7 @@ class Connection:
         self.journals = Journals()
         self.setup_cells: list[SetupCell] = []
         self.is_ending = False
-        self._replayed: list[Request] = []  # that every fresh worker runs first, such as synced code
+        self._replayed: list[Request] = []  # every fresh worker runs these first; they hold synced code
         self._start: asyncio.Task[None] | None = None
         self._start_id = ""
         self._used_at = time.monotonic()

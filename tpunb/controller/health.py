@@ -20,7 +20,7 @@ _COLLECT_SECONDS = 0.3
 
 class Health:
     def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
-        self.broken = False  # from a loss until the next start
+        self.broken = False  # True from a loss until the next start
         self._fleet, self._scheduler = fleet, scheduler
         self._report: asyncio.Task[HostLostError] | None = None
 

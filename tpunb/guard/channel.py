@@ -37,28 +37,32 @@ class VoteChannel:
         self._link = dial()
         self._sequence = 0
 
-    def exchange(self, request_id: str, vote: Vote) -> Answer:
-        """Casts a vote and waits for its answer. If this raises, call `withdraw` before the next vote."""
+    def new_ballot(self, request_id: str, vote: Vote) -> Ballot:
+        """Numbers a vote. This is a step of its own, so that even a vote that was never sent can be withdrawn."""
         self._sequence += 1
-        self._link.send(Ballot(request_id, self._sequence, vote))
-        return self._await_answer()
+        return Ballot(request_id, self._sequence, vote)
 
-    def withdraw(self, request_id: str) -> Answer | None:
-        """Takes the last vote back, and returns what became of it. None means that the controller is out of reach."""
+    def exchange(self, ballot: Ballot) -> Answer:
+        """Casts a vote and waits for its answer. If this raises, call `withdraw` before the next vote."""
+        self._link.send(ballot)
+        return self._await_answer(ballot)
+
+    def withdraw(self, ballot: Ballot) -> Answer | None:
+        """Takes a vote back, and returns what became of it. None means that the controller is out of reach."""
         for _ in range(_WITHDRAWAL_ATTEMPTS):
             try:
                 self._link.close()  # the error may have left half a message in it
                 self._link = self._dial()
-                self._link.send(Withdrawal(request_id, self._sequence))
-                return self._await_answer()
+                self._link.send(Withdrawal(ballot.request_id, ballot.sequence))
+                return self._await_answer(ballot)
             except BaseException:  # a signal handler of the user's may raise again
                 continue
         return None
 
-    def _await_answer(self) -> Answer:
+    def _await_answer(self, ballot: Ballot) -> Answer:
         while True:
             frame = self._link.receive_frame()
-            if frame.token == self._sequence:  # any other answers an earlier vote
+            if frame.token == ballot.sequence:  # a frame with another token belongs to an earlier vote
                 return pickle.loads(frame.body)
 
     def close(self) -> None:

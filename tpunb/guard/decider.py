@@ -123,7 +123,10 @@ class Decider:
         return self._refuse(Reason.CYCLE) if needs else []
 
     def let_catch_up(self, statement: int) -> Answers:
-        """Resumes the paused ranks that are not past `statement`, where another is blocked and may need them."""
+        """Resumes the paused ranks that have not got past `statement`.
+
+        Another rank is blocked in that statement, and may be waiting for them in native code.
+        """
         return self._resume([rank for rank, pause in self._paused.items() if pause.statement <= statement])
 
     def stop(self) -> Answers:

@@ -58,12 +58,13 @@ class Guard:
         return self._is_alone or self._exchange(state, Pause(state.statement, safety)).verdict is Verdict.STOP
 
     def _exchange(self, state: RequestState, vote: Vote) -> Answer:
+        ballot = self._channel.new_ballot(state.id, vote)
         was_interruptible, state.interruptible = state.interruptible, False
         start = time.perf_counter()
         try:
-            return self._channel.exchange(state.id, vote)
+            return self._channel.exchange(ballot)
         except BaseException as error:  # usually from a signal handler of the user's, such as a timeout
-            answer = self._channel.withdraw(state.id)
+            answer = self._channel.withdraw(ballot)
             if answer is None or answer.verdict is not Verdict.GO or isinstance(vote, Pause):
                 raise
             # The other ranks have been told to go ahead, and would hang without this one.

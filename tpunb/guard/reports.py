@@ -37,21 +37,21 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True)
-class Ending:
+class Departure:
     """How a rank left a request in which the guard refused."""
 
     was_stopped: bool  # otherwise it ran to the end
     places: list[str]  # its innermost lines, if it was stopped
 
 
-def describe_divergence(divergence: Divergence, endings: Mapping[int, Ending], world_size: int) -> str:
-    """The message of a DivergenceError. `endings` has the ranks that ran the request."""
+def describe_divergence(divergence: Divergence, departures: Mapping[int, Departure], world_size: int) -> str:
+    """The message of a DivergenceError. `departures` has the ranks that ran the request."""
     variants: dict[str, list[Hashable]] = {}  # programs that differ may have the same description
     for _, proposal in sorted(divergence.proposals.items()):
         if proposal.identity not in variants.setdefault(proposal.what, []):
             variants[proposal.what].append(proposal.identity)
     states = {
-        rank: "\n      ".join(_describe_rank(divergence.proposals.get(rank), endings.get(rank), variants))
+        rank: "\n      ".join(_describe_rank(divergence.proposals.get(rank), departures.get(rank), variants))
         for rank in range(world_size)
     }
     rows = [f"  {name_ranks(ranks)}: {state}" for state, ranks in group_by_value(states).items()]
@@ -67,15 +67,20 @@ def describe_divergence(divergence: Divergence, endings: Mapping[int, Ending], w
     )
 
 
-def _describe_rank(proposal: Proposal | None, ending: Ending | None, variants: dict[str, list[Hashable]]) -> list[str]:
+def _describe_rank(
+    proposal: Proposal | None, departure: Departure | None, variants: dict[str, list[Hashable]]
+) -> list[str]:
     if proposal:
         alike = variants[proposal.what]
         variant = f" (variant {alike.index(proposal.identity) + 1})" if len(alike) > 1 else ""
         from_vote = [f"{file.strip('<>')}, line {line}" for file, line in proposal.site[-4:]]
-        return [f"about to run {proposal.what}{variant}", *(ending.places if ending and ending.places else from_vote)]
-    if ending is None:
+        return [
+            f"about to run {proposal.what}{variant}",
+            *(departure.places if departure and departure.places else from_vote),
+        ]
+    if departure is None:
         return ["not running this cell"]
-    return ["still busy, and was stopped", *ending.places] if ending.was_stopped else ["finished the cell"]
+    return ["still busy, and was stopped", *departure.places] if departure.was_stopped else ["finished the cell"]
 
 
 def describe_bystanders(divergence: Divergence, raised: set[int]) -> list[str]:

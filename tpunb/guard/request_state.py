@@ -30,7 +30,7 @@ class StepLoop(Protocol):
 @dataclass(eq=False)
 class RequestState:
     id: str
-    ranks: tuple[int, ...] | None = None  # that run it; None means all
+    ranks: tuple[int, ...] | None = None  # the ranks that run the request; None means all
     is_guarded: bool = True
     is_run: bool = False
 
@@ -44,15 +44,15 @@ class RequestState:
     was_asked: bool = False
     forced: bool = False
     refused: bool = False
-    deferred_error: BaseException | None = None  # that came while a launch could no longer be called off
+    deferred_error: BaseException | None = None  # raised when a launch could no longer be called off
 
     # Its `tpunb.steps` loops.
-    loops: weakref.WeakSet[StepLoop] = field(default_factory=weakref.WeakSet)  # that are running
+    loops: weakref.WeakSet[StepLoop] = field(default_factory=weakref.WeakSet)  # those that are running
     observers: list[StepObserver] = field(default_factory=list)
     step_seconds: float = 0.0
     loop_was_stopped: bool = False
 
-    warned_of_reports: bool = False  # that they go nowhere outside a run
+    warned_of_reports: bool = False  # the user has been told that reports need a run
     classes: Counter[str] = field(default_factory=Counter)  # how many it has defined under each name
 
     def raise_deferred_error(self) -> None:

@@ -54,8 +54,8 @@ class Voter:
     def __init__(self, rank: int, find_poll: Callable[[str], Poll | None]) -> None:
         self._rank, self._find_poll = rank, find_poll
         self._peer: Peer | None = None
-        self._sequence = 0  # of the latest vote
-        self._answer: bytes | None = None  # to that vote, once it is decided
+        self._sequence = 0  # the number of the latest vote
+        self._answer: bytes | None = None  # the answer to that vote, once it is decided
 
     def connect(self, peer: Peer) -> None:
         """Takes over a link that the rank has opened. The rank opens a new one whenever it withdraws a vote."""

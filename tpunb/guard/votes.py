@@ -28,7 +28,7 @@ def as_group(ranks: tuple[int, ...], world_size: int) -> Group:
 class Program:
     """A compiled program that spans hosts, as a backend describes it before a launch."""
 
-    ranks: Group  # that own its devices
+    ranks: Group  # the ranks that own the program's devices
     identity: bytes
     what: str
 
@@ -62,8 +62,8 @@ class Launch(Proposal):
 class Step(Proposal):
     """The rank is between two steps of a `tpunb.steps` loop."""
 
-    number: int  # of the next step
-    readings: int  # how many reported values a lazy framework has added to the step's program
+    number: int  # the number of the next step
+    readings: int  # how many device values were reported; under torch_xla each changes the step's program
     preempted: bool  # whether this rank has had a preemption notice
 
     @property
@@ -151,4 +151,4 @@ class Reason(enum.Enum):
 @dataclass(frozen=True)
 class Divergence:
     reason: Reason
-    proposals: dict[int, Proposal]  # that were refused, by rank
+    proposals: dict[int, Proposal]  # the refused proposal of each rank

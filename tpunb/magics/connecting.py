@@ -34,7 +34,7 @@ def tpu_connect(shell: Any, args: Namespace) -> None:
 
 @magic(argument("--method", "the one environment to try, such as slurm", metavar="M"))
 def tpu_detect(shell: Any, args: Namespace) -> Any:
-    """Say which environment this is, and which slices are in sight."""
+    """Say which kind of cluster this machine is in, and list that cluster's slices."""
     return tpunb.detect(args.method)
 
 

@@ -75,9 +75,9 @@ class Hooks:
         return [(text[: found.start] + name)[len(text) - len(token) :] for name in found.names]
 
     def complete_on_old_ipython(self, token: str) -> list[str]:
-        """Completes under IPython before 8.6.
+        """Completes names under IPython before 8.6.
 
-        That shows a matcher only the line, so the cell comes from the kernel's request.
+        Those versions tell a matcher only the current line. So the whole cell is taken from the kernel's request.
         """
         frames = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "do_complete")
         request = next(frames, {"code": self._shell.Completer.text_until_cursor})

@@ -54,7 +54,7 @@ class Magic:
     function: Callable[..., Any]
     arguments: tuple[Argument, ...]
     rest: str | None
-    cell_runs_on_hosts: bool  # so that names in it are completed from theirs
+    cell_runs_on_hosts: bool  # if so, names in the cell are completed from the hosts' variables
 
     @functools.cached_property
     def parser(self) -> _Parser:
@@ -79,8 +79,10 @@ class Magic:
 
     def _split(self, line: str) -> tuple[list[str], str]:
         """Splits a line into the words for argparse and the code that follows them."""
-        flags = {name: options.get("action") != "store_true" for name, options in self.arguments if name[0] == "-"}
-        flags |= {"--help": False, "-h": False}
+        takes_value = {
+            name: options.get("action") != "store_true" for name, options in self.arguments if name[0] == "-"
+        }
+        takes_value |= {"--help": False, "-h": False}
         positionals = sum(name[0] != "-" for name, _ in self.arguments)
         words: list[str] = []
         position, needs_value = 0, False
@@ -88,10 +90,10 @@ class Magic:
             flag, equals, _ = match[1].partition("=")
             if needs_value:
                 needs_value = False
-            elif flag in flags:
-                needs_value = flags[flag] and not equals
+            elif flag in takes_value:
+                needs_value = takes_value[flag] and not equals
             elif re.match(r"--[A-Za-z]", flag):
-                close = difflib.get_close_matches(flag, flags, n=1)
+                close = difflib.get_close_matches(flag, takes_value, n=1)
                 self.parser.error(f"there is no flag {flag}" + (f"; did you mean {close[0]}" if close else ""))
             elif self.rest and positionals <= 0:
                 break

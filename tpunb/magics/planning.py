@@ -38,7 +38,7 @@ def tpu_comms(shell: Any, args: Namespace) -> Any:
     rest="[CALL]",
 )
 def tpu_plan(shell: Any, args: Namespace, cell: str | None) -> Any:
-    """Compile a call for a slice that you don't have. As a cell that ends in the call, it needs no connection."""
+    """Compile a call for a slice that you don't have. The cell form needs no connection; end it with the call."""
     if (cell is None) == (not args.rest):
         raise UsageError(
             "Write %tpu_plan TYPE CALL on one line, or %%tpu_plan TYPE above a cell that ends in the call."

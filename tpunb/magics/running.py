@@ -82,7 +82,7 @@ def tpu_sync(shell: Any, args: Namespace) -> None:
 
 @magic()
 def tpu_stacks(shell: Any, args: Namespace) -> Any:
-    """Show where each host is."""
+    """Show which line of code each host is running."""
     return tpunb.current().stacks()
 
 

@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 import tpunb
 from tpunb.magics.parsing import NO_GUARD, argument, magic, switch
 
-_RUN = argument("run", "the run's name; by default, the one that is going", nargs="?", metavar="RUN")
+_RUN = argument("run", "the run's name; by default, the one that is running", nargs="?", metavar="RUN")
 
 
 @magic(

@@ -21,14 +21,14 @@ class Device:
     host: int
     rank: int
     kind: str
-    coords: Coords = ()  # of the chip; empty where the framework doesn't know them
+    coords: Coords = ()  # the chip's coordinates; empty where the framework doesn't know them
     core: int = 0
     slice: int = 0
 
 
 @dataclass(frozen=True)
 class Host:
-    """One worker process. `host` and `rank` follow the framework's process index."""
+    """One rank, and the host that it runs on. There is one rank per host, except under `per_chip`."""
 
     host: int
     rank: int
@@ -36,7 +36,7 @@ class Host:
     hostname: str
     address: str
     pid: int
-    bulk_port: int  # of its agent's blob store
+    bulk_port: int  # the port of its agent's blob store
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ To add one, write a frozen dataclass that derives from `Op[YourResult]`, and giv
 arguments. The notebook then calls `session.run(YourOp(...))`, and gets each rank's result. There is no table to add it
 to: an operation is pickled by the name of its class, and all processes of a connection have the same code.
 
-`memory.py` is a short example.
+`values.py` has short examples, and `docs/architecture.md` goes through the steps.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ class Op(abc.ABC, Generic[Result]):
     notebook too, so it must not import a framework: use `host.backend`.
     """
 
-    # Whether edits to synced files are sent first. Only an operation that evaluates nothing of the user's may say no.
+    # Whether edits to synced files are sent first. Set it to False only if the operation never runs the user's code.
     runs_user_code: ClassVar[bool] = True
-    # Whether it also shows what other threads have printed since the last operation that did.
+    # Whether its output begins with what the user's threads have printed between cells.
     shows_earlier_output: ClassVar[bool] = False
     # Whether it warns of threads that have died. That suits operations that a user waits for.
     reports_dead_threads: ClassVar[bool] = False
@@ -49,6 +49,7 @@ class Op(abc.ABC, Generic[Result]):
 
     @property
     def replay(self) -> Replay:
+        """Whether the controller runs the operation again after each restart."""
         return Replay.NEVER
 
     def tolerates(self, rank: int, failure: Failure) -> bool:

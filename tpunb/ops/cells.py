@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tpunb.arrays.summaries import ArrayPreview
+from tpunb.ops.arrays.inspection import preview
 from tpunb.ops.base import Op, SideOp
-from tpunb.ops.inspection import preview
 from tpunb.runtime.debugger import PostMortem
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Device, SliceInfo
 from tpunb.protocol.requests import Request
 from tpunb.protocol.topics import WorkerTopics
-from tpunb.runtime import handles
+from tpunb.runtime import held_values
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.failures import MissingName
 from tpunb.runtime.reloader import Reloader
@@ -67,7 +67,7 @@ class OpContext(WorkerParts):
 
     def hold(self, key: str, value: Any) -> None:
         """Keeps `value` for a handle of the notebook that sent the request."""
-        handles.table.hold(self.request.session, key, value)
+        held_values.table.hold(self.request.session, key, value)
 
     def evaluate(self, expr: str | ast.expr) -> Any:
         """The value of a user's expression among the variables of cells."""

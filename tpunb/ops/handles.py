@@ -13,7 +13,7 @@ from tpunb.arrays.trees import Leaves
 from tpunb.arrays.values import Positions
 from tpunb.model.errors import TpunbError
 from tpunb.ops.base import Op
-from tpunb.runtime import handles
+from tpunb.runtime import held_values
 from tpunb.transport.serialization import Parcel, unpack
 
 if TYPE_CHECKING:
@@ -43,12 +43,12 @@ class HoldChild(Op[Leaves]):
 
     key: str
     parent: str
-    step: Parcel  # of the attribute's name or the item's key
+    step: Parcel  # holds the attribute's name or the item's key
     is_attribute: bool
     name: str
 
     def run(self, host: OpContext) -> Leaves:
-        parent, step = handles.lookup(self.parent), unpack(self.step, f"the key of {self.name}")
+        parent, step = held_values.lookup(self.parent), unpack(self.step, f"the key of {self.name}")
         try:
             value = getattr(parent, step) if self.is_attribute else parent[step]
         except (AttributeError, LookupError, TypeError) as error:
@@ -68,7 +68,7 @@ class FetchHeld(Op[Export]):
     runs_user_code = False
 
     def run(self, host: OpContext) -> Export:
-        value, is_owner = handles.lookup(self.key), host.rank == self.owner
+        value, is_owner = held_values.lookup(self.key), host.rank == self.owner
         return export(host.arrays, host.devices, host.rank, value, self.name, is_owner, self.limit)
 
 
@@ -83,7 +83,7 @@ class SelectHeld(Op[Export]):
     runs_user_code = False
 
     def run(self, host: OpContext) -> Export:
-        array = concrete(host.arrays, handles.lookup(self.key), self.name)
+        array = concrete(host.arrays, held_values.lookup(self.key), self.name)
         wait_until_ready([array], self.name, math.inf)
         return Export(pieces=[(None, index, part) for index, part in select(array, self.wanted)])
 
@@ -95,7 +95,7 @@ class DropHandles(Op[None]):
     runs_user_code = False
 
     def run(self, host: OpContext) -> None:
-        handles.table.drop(self.keys)
+        held_values.table.drop(self.keys)
 
 
 @dataclass(frozen=True)
@@ -107,4 +107,4 @@ class EndSession(Op[None]):
     runs_user_code = False
 
     def run(self, host: OpContext) -> None:
-        handles.table.end_session(self.session)
+        held_values.table.end_session(self.session)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Push(Op[None]):
     """Assigns variables."""
 
-    values: Parcel  # of a dict
+    values: Parcel  # holds a dict of names and values
     names: str
 
     def run(self, host: OpContext) -> None:
@@ -49,7 +49,7 @@ class Pull(Op[Export]):
 class CallFunction(Op[Export]):
     """Calls a function from the notebook, and gives each rank's share of the result."""
 
-    call: Parcel  # of the function, its arguments and its keywords
+    call: Parcel  # holds the function, its arguments and its keywords
     name: str
     limit: int
 

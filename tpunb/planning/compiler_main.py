@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import io
 import os
 import socket
 import sys
@@ -22,7 +21,6 @@ from tpunb.transport.link import Link
 from tpunb.transport.serialization import remember_source, unpack
 
 _CELL = "<plan>"
-_OUTPUT_CHARS = 20_000
 _HINT = (
     "\nNothing can run on the target's devices. Jitted calls and jax.device_put give abstract results there; make "
     "other arrays with jax.ShapeDtypeStruct or jax.eval_shape."
@@ -74,10 +72,11 @@ def main() -> None:
     sys.path[:] = parent.receive()
     job: PlanJob = parent.receive()
     start_thread("parent", _end_with_parent, parent)
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    # What the cell prints goes to a file of its own, apart from the compiler's log, and survives a crash there.
+    with open(sys.argv[2], "w", buffering=1, encoding="utf-8") as output, contextlib.redirect_stdout(output):
         try:
             result: Plan | TpunbError = _plan(job, lambda stage: parent.send(CompilerNews(job.id, stage)))
         except BaseException as error:
             result = _explain(error, job)
-    parent.send(CompilerNews(job.id, "done", output.getvalue()[-_OUTPUT_CHARS:], result))
+    parent.send(CompilerNews(job.id, "done", result=result))
     os._exit(0)

@@ -7,6 +7,7 @@ A compiler process touches no chip and no network.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import signal
 import socket
@@ -35,6 +36,7 @@ OFFLINE = {
     "JAX_ENABLE_COMPILATION_CACHE": "false",
 }
 AT_ONCE = 3
+_OUTPUT_CHARS = 20_000
 _LIVE_RUNTIME_VARIABLES = ("TPU_", "MEGASCALE_", "JAX_COORDINATOR_")
 
 
@@ -48,19 +50,26 @@ class Compilers:
         self._tell = tell
         self._turns = threading.Semaphore(AT_ONCE)
         self._lock = threading.Lock()
-        self._processes: dict[str, subprocess.Popen[bytes] | None] = {}  # of wanted jobs; None until a job's turn
+        self._threads: list[threading.Thread] = []
+        self._processes: dict[str, subprocess.Popen[bytes] | None] = {}  # by job; None until the job's turn
 
     def submit(self, job: PlanJob) -> None:
         with self._lock:
             if job.id not in self._processes:
                 self._processes[job.id] = None
-                start_thread("compiler", self._see_through, job)
+                self._threads = [thread for thread in self._threads if thread.is_alive()]
+                self._threads.append(start_thread("compiler", self._see_through, job))
 
     def cancel(self, job_ids: Iterable[str]) -> None:
         with self._lock:
             for job_id in job_ids:
                 if process := self._processes.pop(job_id, None):
                     process.kill()
+
+    def wait(self) -> None:
+        """Returns once every job has ended or been cancelled, and its process and its directory are gone."""
+        for thread in self._threads:
+            thread.join()
 
     def _see_through(self, job: PlanJob) -> None:
         try:
@@ -86,13 +95,14 @@ class Compilers:
             finally:
                 process.kill()
                 status = process.wait()
+        output = _end_of(directory / "output", _OUTPUT_CHARS)
         if news.result is not None:
-            return news
+            return dataclasses.replace(news, output=output)
         killed = "was killed, probably for using too much memory"
         cause = killed if status == -signal.SIGKILL else f"ended with status {status}"
-        log = (directory / "log").read_text(errors="replace")[-1500:]
+        log = _end_of(directory / "log", 1500)
         error = TpunbError(f"The compiler {cause} while {news.stage}. Its last output:\n{log}")
-        return CompilerNews(job.id, "failed", result=error)
+        return CompilerNews(job.id, "failed", output, error)
 
     def _follow(self, job: PlanJob, link: Link) -> CompilerNews:
         """Passes on the job's stages. Returns its last news, which has no result if the process has died."""
@@ -106,12 +116,16 @@ class Compilers:
         return news
 
 
+def _end_of(path: Path, characters: int) -> str:
+    return path.read_text("utf-8", "replace")[-characters:] if path.exists() else ""
+
+
 def _start_process(sock: socket.socket, directory: Path) -> subprocess.Popen[bytes]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_LIVE_RUNTIME_VARIABLES)}
     env |= OFFLINE | {"TPU_LOG_DIR": str(directory)}  # or libtpu leaves its logs in /tmp
     with (directory / "log").open("wb") as log:
         return subprocess.Popen(
-            COMPILER.command(str(sock.fileno())),
+            COMPILER.command(str(sock.fileno()), str(directory / "output")),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -21,13 +21,13 @@ class Collective:
     kind: str  # as HLO spells it
     axes: tuple[str, ...]
     shape: str
-    nbytes: int  # of its result, on one device
+    nbytes: int  # the size of its result on one device
     count: int | None  # None in a loop whose length isn't fixed
     crosses_hosts: bool
     seconds: float | None  # estimated, for one
     source: Place | None
     origin: str  # the framework's operation that it serves
-    fate: str = ""  # of a gather's result: "sliced" again, "returned", or neither
+    fate: str = ""  # whether a gather's result is "sliced" again, "returned", or neither
     conditional: bool = False  # in a branch, so `count` is the most
 
     @property
@@ -54,8 +54,8 @@ class Traffic:
     mesh: MeshInfo
     ops: tuple[Collective, ...]
     unread: tuple[str, ...]
-    flops: float  # of one device's matrix products and convolutions
-    has_kernels: bool = False  # whose FLOPs can't be counted
+    flops: float  # the operations in one device's matrix products and convolutions
+    has_kernels: bool = False  # it has custom kernels, whose FLOPs can't be counted
     has_open_loops: bool = False
     conditional_flops: float = 0  # the part of `flops` that is in branches
 
@@ -85,7 +85,7 @@ class PlanJob:
     mesh: dict[str, int] | None
     explicit: tuple[str, ...] = ()  # the mesh's axes that are of JAX's explicit type
     cell: str | None = None
-    variables: Parcel | None = None  # that the cell reads
+    variables: Parcel | None = None  # the notebook's variables that the cell reads
     call: Parcel | None = None
 
 

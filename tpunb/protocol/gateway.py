@@ -15,8 +15,8 @@ class JoinCluster:
     """The notebook's first message. The gateway answers with a `GatewayStep` at each step, and then a `JoinResult`."""
 
     address: str
-    name: str  # of the controller
-    is_named: bool  # by the user, so that the controller may exist already, and is to outlive the notebook
+    name: str  # the controller's name in Ray
+    is_named: bool  # if the user chose the name, the controller may exist already, and outlives the notebook
     only_with_tpus: bool = False
     may_create: bool = True  # False when a gateway replaces one that has died
 

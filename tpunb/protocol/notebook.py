@@ -54,7 +54,7 @@ class SetIdleLimit(Call[None]):
 class Page:
     """The news in a journal."""
 
-    cursor: int  # from which to read next
+    cursor: int  # where the next read begins
     events: list[tuple[int | None, Any]]  # records, each with its rank; None stands for the controller
     outcome: Outcome | None  # once the work has ended
 

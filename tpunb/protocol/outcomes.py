@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from tpunb.guard.reports import Ending, describe_bystanders, describe_divergence
+from tpunb.guard.reports import Departure, describe_bystanders, describe_divergence
 from tpunb.model.errors import DivergenceError, Interrupted, RemoteError, TpunbError
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import name_hosts, name_ranks
@@ -18,7 +18,7 @@ _DISTINCT_ERRORS_SHOWN = 8
 def error_for(outcome: Outcome, interrupted: bool, world_size: int) -> BaseException | None:
     """What the notebook should raise for a request's outcome, if anything.
 
-    `interrupted` is whether it asked for that.
+    `interrupted` says whether the user pressed Ctrl-C in this notebook.
     """
     if outcome.error:
         return outcome.error
@@ -32,8 +32,10 @@ def error_for(outcome: Outcome, interrupted: bool, world_size: int) -> BaseExcep
     if raised:
         return _remote_error(outcome, raised, notes)
     if outcome.divergence:
-        endings = {rank: Ending(bool(reply.failure), _where(reply.failure)) for rank, reply in outcome.replies.items()}
-        report = describe_divergence(outcome.divergence, endings, world_size)
+        departures = {
+            rank: Departure(bool(reply.failure), _where(reply.failure)) for rank, reply in outcome.replies.items()
+        }
+        report = describe_divergence(outcome.divergence, departures, world_size)
         return DivergenceError("\n".join([report, *notes]), sorted(outcome.divergence.proposals))
     return TpunbError("\n".join([f"Stopped from elsewhere. {_stopped(outcome, world_size)}", *notes]))
 
@@ -44,6 +46,8 @@ def _remote_error(outcome: Outcome, raised: dict[int, Failure], notes: list[str]
     if any(failure.kind is FailureKind.ERROR for failure in raised.values()):
         message = f"{headline}\n\n{message}"
     elif len(raised) == len(outcome.replies) and all(failure.headline == headline for failure in raised.values()):
+        # Every rank has the same complaint, so no ranks are named, and "there" in `OpContext.evaluate`'s has no
+        # meaning.
         message = headline.replace("defined there", "defined on the hosts")
     return RemoteError(message, sorted(raised))
 

@@ -25,8 +25,8 @@ class Request:
     """The envelope of an operation. The controller and the agents read the envelope, and only workers open `body`."""
 
     id: str
-    session: str  # of the notebook that sent it
-    name: str  # of the operation, for messages
+    session: str  # the session of the notebook that sent it
+    name: str  # the operation's name, for messages
     body: Payload
     ranks: tuple[int, ...] | None = None  # None means all
     guard: bool = True
@@ -34,7 +34,7 @@ class Request:
     is_run: bool = False
     background: bool = False  # other requests may run between its steps
     replay: Replay = Replay.NEVER
-    number: int = 0  # of the cell; the controller gives it, so that it is the same on every host
+    number: int = 0  # the cell's number; the controller gives it, so that it is the same on every host
 
     @property
     def filename(self) -> str:

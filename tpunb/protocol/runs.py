@@ -28,14 +28,14 @@ class SourceKind(enum.Enum):
 class DatasetSource:
     kind: SourceKind
     value: Any
-    split: bool = True  # among the ranks; otherwise each gets all of it
+    split: bool = True  # whether it is split among the ranks; otherwise each gets all of it
 
 
 @dataclass(frozen=True)
 class Job:
     """A run that Ray Train schedules, on a slice of its own."""
 
-    function: Parcel  # of the function and its config
+    function: Parcel  # holds the function and its config
     sources: dict[str, DatasetSource]
     run_config: Parcel
     options: ConnectOptions
@@ -83,7 +83,7 @@ class ListRuns(Call[list[Header]]):
 @dataclass(frozen=True)
 class RunLogPart:
     data: bytes
-    has_more: bool  # that can be read at once
+    has_more: bool  # more can be read at once
     is_last: bool  # the run has ended, and this is the end of its log
     # By rank, the latest output that is not in the log: a progress bar, or the end of a flood of lines.
     unfinished: dict[int, tuple[str, ...]]

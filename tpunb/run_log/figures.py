@@ -17,7 +17,7 @@ class Figures:
 
     done: int | None  # the next step
     stop: int | None
-    step_seconds: float | None  # of recent steps, without those that compiled
+    step_seconds: float | None  # the mean of recent steps, without those that compiled
     compile_seconds: float
     total_seconds: float
     waiting: dict[int, float]  # each rank's share of recent steps

@@ -44,7 +44,7 @@ class _Reruns:
     """Finds the spans of steps that a retry runs again. A loop that reports nothing, as a warm-up, is none."""
 
     def __init__(self) -> None:
-        self._loops: dict[tuple[int, float], bool] | None = None  # of this retry, and whether each has reported
+        self._loops: dict[tuple[int, float], bool] | None = None  # this retry's loops, and whether each has reported
 
     def begun_by(self, entry: dict[str, Any]) -> list[tuple[int, float]]:
         kind, loops = entry.get("type"), self._loops

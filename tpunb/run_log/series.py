@@ -80,7 +80,7 @@ class Metric:
     def __init__(self) -> None:
         self._shared = Series(2)
         self._rows: dict[int, int] = {}  # for each rank that agrees with the shared series, how far it has got
-        self._own: dict[int, Series] = {}  # of each rank that has differed
+        self._own: dict[int, Series] = {}  # the series of each rank that has differed
 
     def extend(self, rank: int, steps: Sequence[int], values: Sequence[float]) -> None:
         new = _as_floats([steps, values])

@@ -81,7 +81,7 @@ def kept() -> dict[str, dict[str, Any]]:
         TpunbError: It was called in the notebook, and not on a host.
 
     Example:
-        state = tpunb.kept()["train"]["new_state"]
+        state = tpunb.kept()["train"]["state"]
     """
     return require_runtime("kept()").failures.kept
 

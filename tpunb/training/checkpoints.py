@@ -32,7 +32,7 @@ class Checkpoints:
 
     Args:
         dir: A directory that all hosts share, such as a `gs://` path.
-        every: `save` keeps one step in so many.
+        every: The number of steps from one checkpoint to the next.
         keep: How many of the latest checkpoints stay. With None, all do.
 
     Raises:

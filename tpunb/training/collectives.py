@@ -47,7 +47,7 @@ def broadcast(obj: Any = None, src: int = 0) -> Any:
     if src not in range(len(runtime.hosts)):
         raise TpunbError(f"There is no rank {src!r} to broadcast from. Choose one from 0 to {len(runtime.hosts) - 1}.")
     flush_together(f"broadcast(src={src})")
-    return gather(f"broadcast(src={src})", obj, gives=runtime.rank == src)[0]
+    return gather(f"broadcast(src={src})", obj, src)[0]
 
 
 def all_gather(obj: Any, sync_grads: bool = False) -> list[Any]:

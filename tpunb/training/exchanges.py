@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tpunb.guard.votes import Exchange, ExchangeKind
 from tpunb.process.frames import call_site
-from tpunb.runtime.context import require_runtime
+from tpunb.runtime.context import Runtime, require_runtime
 from tpunb.transport.blobs import INLINE_BYTES, BlobId, Payload
-from tpunb.transport.serialization import pack, unpack
+from tpunb.transport.serialization import Parcel, pack, unpack
 
 # About the most that one exchange passes through the controller. Larger values go from host to host, as blobs.
 _THROUGH_CONTROLLER_BYTES = 2**20
-_ALWAYS_INLINE_BYTES = 1024
+_ALWAYS_INLINE_BYTES = 16 * 1024  # below this, a connection costs more than the bytes
+_FETCHES_AT_ONCE = 8
 
 
 def _meet(kind: ExchangeKind, what: str, value: Any) -> Any:
@@ -32,16 +34,18 @@ def tally(what: str, value: Hashable) -> dict[Any, int]:
     return _meet(ExchangeKind.TALLY, what, value)
 
 
-def gather(what: str, value: Any, gives: bool = True, kind: ExchangeKind = ExchangeKind.GATHER) -> list[Any]:
-    """The values of the ranks that give one, in the order of the ranks."""
+def gather(what: str, value: Any, src: int | None = None, kind: ExchangeKind = ExchangeKind.GATHER) -> list[Any]:
+    """The values of all ranks, in their order. With `src`, only that rank gives its value."""
     runtime = require_runtime(what)
     runtime.share_classes(runtime.own_thread(what))
-    owner = f"exchange/{uuid.uuid4().hex}"
-    inline_bytes = min(INLINE_BYTES, max(_ALWAYS_INLINE_BYTES, _THROUGH_CONTROLLER_BYTES // len(runtime.hosts)))
-    ours = runtime.blobs.share(pack(value, f"the argument of {what}"), owner, inline_bytes) if gives else None
+    owner, givers = f"exchange/{uuid.uuid4().hex}", len(runtime.hosts) if src is None else 1
+    inline_bytes = min(INLINE_BYTES, max(_ALWAYS_INLINE_BYTES, _THROUGH_CONTROLLER_BYTES // givers))
+    ours = None
+    if src in (None, runtime.rank):
+        ours = runtime.blobs.share(pack(value, f"the argument of {what}"), owner, inline_bytes)
     try:
         everyones: list[Payload] = _meet(kind, what, ours)
-        parcels = [runtime.blobs.open(payload, take=False) for payload in everyones]
+        parcels = _open_all(runtime, everyones)
         # A blob must stay until all have fetched it. In a COLLECT, most ranks can't tell whether there are any.
         if kind is ExchangeKind.COLLECT or any(isinstance(payload, BlobId) for payload in everyones):
             tally(what, None)
@@ -49,6 +53,24 @@ def gather(what: str, value: Any, gives: bool = True, kind: ExchangeKind = Excha
         if isinstance(ours, BlobId):
             runtime.blobs.drop(owner)
     return [unpack(parcel, f"the result of {what}") for parcel in parcels]
+
+
+def _open_all(runtime: Runtime, payloads: list[Payload]) -> list[Parcel]:
+    """The parcel of each payload.
+
+    Each rank begins with its own place in the list, so that not all ask one host first.
+    """
+    blobs = [
+        payload for payload in (*payloads[runtime.rank :], *payloads[: runtime.rank]) if isinstance(payload, BlobId)
+    ]
+    fetched: dict[BlobId, Parcel] = {}
+    if blobs:
+        pool = ThreadPoolExecutor(_FETCHES_AT_ONCE, "tpunb-blobs")
+        try:
+            fetched = dict(zip(blobs, pool.map(lambda blob: runtime.blobs.open(blob, take=False), blobs)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # an interrupt must not wait for them
+    return [fetched[payload] if isinstance(payload, BlobId) else payload for payload in payloads]
 
 
 class Peers:
@@ -62,7 +84,7 @@ class Peers:
         return gather(self._what, value)
 
     def broadcast(self, value: Any) -> Any:
-        return gather(self._what, value, gives=self.rank == 0)[0]
+        return gather(self._what, value, src=0)[0]
 
 
 def flush_together(what: str) -> None:

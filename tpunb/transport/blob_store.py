@@ -25,7 +25,7 @@ from tpunb.transport.link import Link, listen
 from tpunb.transport.messages import FrameKind, as_sendable
 from tpunb.transport.serialization import Parcel
 
-_BRANCHES = 3  # of the tree down which a blob is passed
+_BRANCHES = 3  # how many stores each store passes a blob on to
 _REMEMBERED_DROPS = 256
 
 
@@ -69,7 +69,7 @@ class BlobStore:
 
     def _find(self, blob: BlobId, take: bool) -> Parcel:
         if blob.address not in (None, self.address):
-            return blobs.fetch(self._dial, blob, take)
+            return blobs.fetch(lambda address: Link.dial(address, self._identity, is_crowded=True), blob, take)
         with self._lock:
             if blob not in self._parcels:
                 raise TpunbError("The data is no longer on its host, as its sender has stopped. Send it again.")

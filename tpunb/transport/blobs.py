@@ -32,7 +32,7 @@ class BlobId:
     owner: str  # a blob lasts until it is taken, or until its owner is dropped
     key: str
     nbytes: int
-    address: Address | None  # of the store that has it; None if each receiver's own store has a copy
+    address: Address | None  # the store that has it; None if each receiver's own store has a copy
 
     @classmethod
     def create(cls, owner: str, parcel: Parcel, address: Address | None) -> BlobId:

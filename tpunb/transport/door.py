@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import socket
 
+from tpunb.process.log import logger
+
 _OPEN_SECONDS = 60.0
 
 
@@ -12,6 +14,7 @@ class Door:
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
+        sock.settimeout(None)  # whatever default the user has set
 
     @classmethod
     def inherited(cls, descriptor: int) -> Door:
@@ -36,9 +39,12 @@ class Door:
     def accept(self) -> socket.socket | None:
         """Waits for the next knock. None means that the other process has closed its end."""
         while True:
-            _, descriptors, _, _ = socket.recv_fds(self._sock, 1, 1)
-            if not descriptors:
+            knock, descriptors, _, _ = socket.recv_fds(self._sock, 1, 1)
+            if not knock:
                 return None
+            if not descriptors:
+                logger.error("Can't accept a socket, as this process has too many open files.")
+                continue
             sock = socket.socket(fileno=descriptors[0])
             try:
                 sock.send(b".")

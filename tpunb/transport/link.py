@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import resource
 import socket
 import ssl
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,8 @@ from tpunb.transport.identity import Identity
 from tpunb.transport.messages import HEADER, Call, FrameKind, encode, frame
 
 HANDSHAKE_SECONDS = 10.0
+# For a listener that all ranks may call at once. Each handshake costs it a few milliseconds.
+CROWDED_HANDSHAKE_SECONDS = 120.0
 Result = TypeVar("Result")
 
 
@@ -33,10 +36,19 @@ def tune(sock: socket.socket) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
+def allow_many_sockets() -> None:
+    """Raises this process's limit on open files as far as it may."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # some systems refuse even their own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
 def listen(ip: str) -> socket.socket:
     """A socket that listens on a free port of this address."""
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-    return socket.create_server((ip, 0), family=family, backlog=4096)
+    listener = socket.create_server((ip, 0), family=family, backlog=4096)
+    listener.settimeout(None)
+    return listener
 
 
 class Link:
@@ -48,27 +60,31 @@ class Link:
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
+        sock.settimeout(None)  # whatever default the user has set, here or in the process that made the socket
         tune(sock)
 
     @classmethod
-    def dial(cls, address: Address, identity: Identity) -> Link:
-        return cls.secure(socket.create_connection(address, HANDSHAKE_SECONDS), identity)
+    def dial(cls, address: Address, identity: Identity, is_crowded: bool = False) -> Link:
+        """Connects to a listener. With `is_crowded`, it allows for all other ranks calling at the same time."""
+        sock = socket.create_connection(address, HANDSHAKE_SECONDS)
+        return cls._shake_hands(sock, identity.caller, CROWDED_HANDSHAKE_SECONDS if is_crowded else HANDSHAKE_SECONDS)
 
     @classmethod
     def secure(cls, sock: socket.socket, identity: Identity) -> Link:
         """Makes the caller's half of the TLS handshake on a connected socket."""
-        return cls._shake_hands(sock, identity.caller, is_listener=False)
+        return cls._shake_hands(sock, identity.caller, HANDSHAKE_SECONDS)
 
     @classmethod
     def admit(cls, sock: socket.socket, identity: Identity) -> Link:
         """Makes the listener's half of the TLS handshake on an accepted socket."""
-        return cls._shake_hands(sock, identity.listener, is_listener=True)
+        return cls._shake_hands(sock, identity.listener, CROWDED_HANDSHAKE_SECONDS)
 
     @classmethod
-    def _shake_hands(cls, sock: socket.socket, context: ssl.SSLContext, is_listener: bool) -> Link:
+    def _shake_hands(cls, sock: socket.socket, context: ssl.SSLContext, seconds: float) -> Link:
+        is_listener = context.protocol == ssl.PROTOCOL_TLS_SERVER
         with sock:  # TLS takes the descriptor over, so this closes only one that it didn't get to
             tune(sock)
-            sock.settimeout(HANDSHAKE_SECONDS)
+            sock.settimeout(seconds)
             secured = context.wrap_socket(sock, server_side=is_listener, do_handshake_on_connect=False)
         try:
             secured.do_handshake()
@@ -78,7 +94,6 @@ class Link:
         except BaseException:
             secured.close()
             raise
-        secured.settimeout(None)
         return cls(secured)
 
     def send(self, message: object, kind: FrameKind = FrameKind.ONE_WAY, token: int = 0) -> None:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from tpunb.process.background import log_errors, spawn
 from tpunb.process.log import logger
 from tpunb.transport.identity import Identity
-from tpunb.transport.link import HANDSHAKE_SECONDS, tune
+from tpunb.transport.link import CROWDED_HANDSHAKE_SECONDS, tune
 from tpunb.transport.messages import HEADER, Call, FrameKind, as_sendable, dispatch, encode, frame
 
 Result = TypeVar("Result")
@@ -194,4 +194,4 @@ async def accept_peers(listener: socket.socket, identity: Identity, greet: Calla
             tune(sock)
             peer = Peer(identity.listener.wrap_socket(sock, server_side=True, do_handshake_on_connect=False), None)
             peer.handler = greet(peer)
-            loop.call_later(HANDSHAKE_SECONDS, peer.close_if_silent)
+            loop.call_later(CROWDED_HANDSHAKE_SECONDS, peer.close_if_silent)

@@ -25,7 +25,7 @@ from tpunb.model.errors import TpunbError
 
 _ANONYMOUS = "<dynamic-code>"
 _outer_buffers: ContextVar[list[Any]] = ContextVar("outer_buffers")
-_own_classes: weakref.WeakSet[type] = weakref.WeakSet()  # that were defined here, and have been sent
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()  # classes that were defined here and sent away
 _received_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -35,7 +35,7 @@ class Parcel:
 
     body: Any  # the pickle, as bytes or another buffer
     buffers: list[Any]
-    sources: dict[str, list[str]]  # of the cells that its functions were written in, for tracebacks
+    sources: dict[str, list[str]]  # the lines of the cells that define its functions, for tracebacks
 
     @property
     def nbytes(self) -> int:

@@ -195,6 +195,7 @@ class View:
         where = badge(name, "#f5d76e") if simulated else muted(name)
         heading = element("div", "margin:2px 0 5px", element("b", "margin-right:10px", self.title()), where)
         style = "font-family:var(--jp-ui-font-family,sans-serif);font-size:13px;line-height:1.45"
+        # As a plain `str`: the subclass that marks text as safe HTML must not leave this module.
         return str.__str__(element("div", style, heading, *self.body_html()))
 
     def bundle(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Inbox:
         self.parts = parts
         self._runtime, self._to_agent = parts.runtime, to_agent
         self._queue: queue.SimpleQueue[Request] = queue.SimpleQueue()
-        self._states: dict[str, RequestState] = {}  # of the requests that are queued or running
+        self._states: dict[str, RequestState] = {}  # for each request that is queued or running
         self._pid = os.getpid()
 
     def put(self, request: Request) -> None:

@@ -96,11 +96,11 @@ def run(controller: Address, identity: Identity, function: Parcel, datasets: dic
     assert backend.jobs
     rank, count = backend.jobs.place()
     attempt = ray.train.collective.broadcast_from_rank_zero(uuid.uuid4().hex)
-    reports, sending = Link.dial(controller, identity), threading.Lock()
+    reports, sending = Link.dial(controller, identity, is_crowded=True), threading.Lock()
     first_step = reports.call(JobWorkerHello(attempt, rank, count, is_for_votes=False))
 
     def dial_for_votes() -> Link:
-        link = Link.dial(controller, identity)
+        link = Link.dial(controller, identity, is_crowded=True)
         link.call(JobWorkerHello(attempt, rank, count, is_for_votes=True))
         return link
 

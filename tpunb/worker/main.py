@@ -131,7 +131,7 @@ class Worker:
         Naming.rank = info.rank_noun
 
         def dial_controller() -> Link:
-            link = Link.dial(message.controller, message.identity)
+            link = Link.dial(message.controller, message.identity, is_crowded=True)
             link.send(hosts.VoterHello(self._rank))
             return link
 

@@ -1,6 +1,7 @@
 """Stored runs, without a cluster."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -142,3 +143,13 @@ def test_a_run_whose_file_has_gone_says_so(directory):
     run.path.unlink()
     with pytest.raises(tpunb.TpunbError, match="Can't read the run's file .*No such file"):
         run.to_pandas()
+
+
+def test_a_run_that_was_out_of_reach_at_the_disconnect_is_not_stored_as_stopped(directory):
+    (directory / "old.jsonl").write_text(VERSION_1[: VERSION_1.index('{"type":"end')])
+    session = mock.Mock(before_close=[], **{"remote.call.side_effect": tpunb.ConnectError("The head is gone.")})
+    run = catalog.follow(session, *store.stored()[0])
+    session.before_close[0](True)
+    assert run.state == tpunb.Run(*store.stored()[0]).state == "unfinished"
+    with pytest.raises(tpunb.TpunbError, match="Lost track of old before it ended. The head is gone"):
+        run.wait()

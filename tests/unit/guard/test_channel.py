@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -59,7 +60,7 @@ def ranks():
         with contextlib.closing(ours), contextlib.closing(other):
             yield SimpleNamespace(
                 agree=lambda name: guard.agree(state, launch(name)),
-                other=lambda name, request="cell": pool.submit(other.exchange, request, launch(name)),
+                other=lambda name, request="cell": pool.submit(other.exchange, other.new_ballot(request, launch(name))),
                 waiting=lambda: on_loop(lambda: set(poll.decider.waiting)),
                 late_ballot=lambda ballot: on_loop(lambda: voters[0].vote(ballot)),
             )
@@ -113,3 +114,10 @@ def test_once_the_others_have_been_told_to_launch_this_rank_launches_and_then_ra
 
 def test_a_vote_in_a_request_that_was_abandoned_is_told_to_stop(ranks):
     assert ranks.other("first", request="gone").result(30).verdict is Verdict.STOP
+
+
+def test_a_vote_that_was_never_sent_does_not_get_the_answer_of_the_one_before(ranks):
+    check_that_votes_still_pair_up(ranks)
+    with mock.patch.object(VoteChannel, "exchange", side_effect=TimeoutError), pytest.raises(TimeoutError):
+        ranks.agree("first")
+    check_that_votes_still_pair_up(ranks)

@@ -64,12 +64,16 @@ NEEDS_NO_SLICE = {
     "tpu_stop",
     "tpu_watch",
 }
+# A valid line for each magic that needs more than any one word.
 LINES = {"tpu_plan": "v6e-4 f(x)", "tpu_collective": "psum x", "tpu_colocated": "--inputs x", "tpu_push": "In"}
 
 
 @pytest.mark.parametrize("name", sorted(MAGICS.keys() - NEEDS_NO_SLICE))
 def test_a_magic_before_connecting_says_what_to_do(name):
     magic, shell = MAGICS[name], SimpleNamespace(user_ns={"In": []})
-    line = LINES.get(name, "f(x)" if magic.rest else "")
+    needs_a_word = any(
+        not flag.startswith("-") and options.get("nargs") in (None, "+") for flag, options in magic.arguments
+    )
+    line = LINES.get(name, "f(x)" if magic.rest or needs_a_word else "")
     with pytest.raises(tpunb.ConnectError, match="Run %tpu_connect"):
         magic.bind(shell)(line, "pass" if magic.kind == "cell" else None)

@@ -5,7 +5,7 @@ import pytest
 
 import tpunb
 from tests.support.plan_target import job
-from tests.support.processes import survivors, wait_until
+from tests.support.processes import wait_until
 from tpunb.client.programs.plans import compile_plans
 from tpunb.planning.compilers import Compilers
 
@@ -19,7 +19,13 @@ def test_two_meshes_for_one_type_give_two_plans_and_the_cells_output_shows_once(
 def test_a_job_that_fails_or_dies_leaves_the_others_alone():
     news, jobs = (
         [],
-        [job("int('x')"), job("import os\nprint('last words', file=os.sys.stderr)\nos._exit(3)"), job("int(7)")],
+        [
+            job("int('x')"),
+            job(
+                "import os\nprint('said', os.sys.stdout.fileno() > 2)\nprint('last words', file=os.sys.stderr)\nos._exit(3)"
+            ),
+            job("int(7)"),
+        ],
     )
     compilers = Compilers(news.append)
     for each in jobs:
@@ -28,6 +34,7 @@ def test_a_job_that_fails_or_dies_leaves_the_others_alone():
     failed, died, fine = ({item.job_id: item.result for item in news}[each.id] for each in jobs)
     assert isinstance(failed, tpunb.RemoteError) and "invalid literal" in str(failed)
     assert "ended with status 3 while compiling" in str(died) and "last words" in str(died)
+    assert "said True\n" in [item.output for item in news]
     assert fine.memory.arguments == 7
 
 
@@ -38,5 +45,4 @@ def test_the_first_error_ends_the_other_compilers(tmp_path):
     failing = job(f"import os, time\nwhile not os.path.exists('{tmp_path}/pid'): time.sleep(0.02)\nint('x')")
     with pytest.raises(tpunb.RemoteError, match="invalid literal"):
         compile_plans([slow, failing], None)
-    pid = int((tmp_path / "pid").read_text())
-    wait_until(lambda: not survivors(child for child in psutil.Process().children() if child.pid == pid))
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))

@@ -2,6 +2,8 @@
 
 import contextlib
 import pickle
+import socket
+import time
 
 import numpy as np
 import pytest
@@ -86,3 +88,19 @@ def test_parcels_inside_a_record_stay_packed_and_uncopied():
     assert unpack(record["second"][0], "") == "text"
     arrived = unpack(record["first"], "")
     assert (arrived == DATA).all() and arrived.flags.writeable
+
+
+def test_a_default_timeout_that_the_user_sets_breaks_nothing(stores):
+    large = pack(np.arange(2**21), "")
+    with worker_of(stores[0]) as worker:
+        socket.setdefaulttimeout(5)
+        try:
+            ours = worker._door.knock()
+        finally:
+            socket.setdefaulttimeout(None)
+        with contextlib.closing(Link(ours)) as link:
+            time.sleep(0.05)  # so that the store's first read finds nothing
+            link.send(blobs.PutBlob(BlobId.create("default", large, None)))
+            blobs.send_parcel(link, large)
+            link.receive()
+    assert stores[0].nbytes == large.nbytes

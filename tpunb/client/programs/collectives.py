@@ -10,7 +10,7 @@ from tpunb.client.session.session import Session
 from tpunb.client.values import check_expression, check_name
 from tpunb.model.errors import TpunbError
 from tpunb.model.units import format_bytes
-from tpunb.ops.inspection import DescribeMesh
+from tpunb.ops.arrays.inspection import DescribeMesh
 from tpunb.ops.programs.collectives import RunCollective, TimeCollective
 from tpunb.planning.records import OPS
 from tpunb.views.programs.bench import BenchView, Timing

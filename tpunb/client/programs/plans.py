@@ -22,13 +22,14 @@ from tpunb.planning.compilers import Compilers
 from tpunb.planning.libtpu import has_libtpu, libtpu_exists_here
 from tpunb.planning.meshes import fit_mesh, parse_mesh
 from tpunb.planning.records import CompilerNews, Plan, PlanJob
-from tpunb.protocol.notebook import CheckHosts
+from tpunb.protocol.notebook import CheckHosts, CheckLease
 from tpunb.protocol.requests import new_id
 from tpunb.transport.serialization import pack
 from tpunb.views.programs.plans import ComparisonView, PlanView
 
 Types = str | Iterable[str]
 MeshShape = str | Mapping[str, int] | None
+Check = Callable[[], None]  # raises if no more news can come
 _REDRAW_SECONDS = 0.5
 
 
@@ -97,10 +98,10 @@ def compile_plans(jobs: list[PlanJob], session: Session | None) -> list[Plan]:
     plans: dict[str, Plan] = {}
     printed: set[str] = set()
     try:
-        with _on_host(jobs, inbox.put, session) if session else _here(jobs, inbox.put):
+        with _on_host(jobs, inbox.put, session) if session else _here(jobs, inbox.put) as check:
             while len(plans) < len(jobs):
-                news = _next_news(inbox, progress, session)
-                if news.job_id not in titles:  # of an earlier call, which was interrupted
+                news = _next_news(inbox, progress, check)
+                if news.job_id not in titles:  # it belongs to an earlier call, which was interrupted
                     continue
                 progress.stage(titles[news.job_id], news.stage)
                 if news.output not in printed:  # each job runs the same cell
@@ -117,38 +118,45 @@ def compile_plans(jobs: list[PlanJob], session: Session | None) -> list[Plan]:
     return [plans[job.id] for job in jobs]
 
 
-def _next_news(inbox: queue.SimpleQueue[CompilerNews], progress: Progress, session: Session | None) -> CompilerNews:
+def _next_news(inbox: queue.SimpleQueue[CompilerNews], progress: Progress, check: Check) -> CompilerNews:
     while True:
         try:
             return inbox.get(timeout=_REDRAW_SECONDS)
         except queue.Empty:
             progress.draw()
-        if session:
-            session.remote.call(CheckHosts())
-            if session.refresh():
-                raise TpunbError("The slice was restarted while the plan was being compiled. Run it again.")
+            check()
 
 
 @contextlib.contextmanager
-def _here(jobs: list[PlanJob], tell: Callable[[CompilerNews], None]) -> Iterator[None]:
+def _here(jobs: list[PlanJob], tell: Callable[[CompilerNews], None]) -> Iterator[Check]:
     compilers = Compilers(tell)
     try:
         for job in jobs:
             compilers.submit(job)
-        yield
+        yield lambda: None
     finally:
         compilers.cancel(job.id for job in jobs)
+        compilers.wait()
 
 
 @contextlib.contextmanager
-def _on_host(jobs: list[PlanJob], tell: Callable[[CompilerNews], None], session: Session) -> Iterator[None]:
+def _on_host(jobs: list[PlanJob], tell: Callable[[CompilerNews], None], session: Session) -> Iterator[Check]:
     session.refresh()
+    start_id = session.info.start_id
+
+    def check() -> None:
+        session.remote.call(CheckLease())
+        session.remote.call(CheckHosts())
+        session.refresh()
+        if session.info.start_id != start_id:
+            raise TpunbError("The slice was restarted while the plan was being compiled. Run it again.")
+
     session.run_aside(ServePlans())
     unsubscribe = session.topics.subscribe(PLAN_NEWS, tell)
     try:
         for job in jobs:
             session.topics.send(PLAN_ORDERS, job, ranks=(0,))
-        yield
+        yield check
     finally:
         unsubscribe()
         with contextlib.suppress(TpunbError):  # the host is lost, and its compilers with it

@@ -49,7 +49,7 @@ class Run:
         self._lock = threading.RLock()  # the topics' thread copies the log too
         self._get_result: Callable[[], Any] | None = None
         self._on_end: Callable[[], None] | None = None
-        self._session: Session | None = None  # until the end of the log has been copied
+        self._session: Session | None = None  # set until the end of the log has been copied
         self._unsubscribe: Callable[[], None] | None = None
         self._cut_off: str | None = None  # why the last attempt to copy failed
         self._has_warned_of_disk = False
@@ -73,6 +73,8 @@ class Run:
         with self._lock:
             self._stop_following()
             self._file.forget_progress()
+            self._history, self._read_to = history.History(self._file.header), 0  # the file may have changed meanwhile
+            self._curves = CurveCache()
             self._session, self._cut_off = session, None
             self._unsubscribe = session.topics.subscribe(RUN_NEWS, on_news)
 
@@ -118,7 +120,7 @@ class Run:
         """Takes the last copy before its session closes. If the slice is released, that is the run's end."""
         with self._lock:
             self._copy()
-            if self._session and is_released:
+            if self._session and is_released and not self._cut_off:
                 self._file.append(encode_entry({"type": "end", "time": time.time(), "state": "stopped"}))
             self._stop_following()
 

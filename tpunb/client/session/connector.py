@@ -38,7 +38,7 @@ Result = TypeVar("Result")
 @dataclasses.dataclass(frozen=True)
 class Attached:
     session: Session
-    address: str  # of the cluster
+    address: str  # the address of the Ray cluster
     is_new: bool  # whether the controller was made just now
 
 

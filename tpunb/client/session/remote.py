@@ -31,7 +31,7 @@ class Remote:
         self.dial = dial  # also reaches the hosts' blob stores
         self.session_id = new_id()
         self._controller = controller
-        self._lock = threading.Lock()  # for the three below
+        self._lock = threading.Lock()  # guards the three fields below
         self._idle: list[Link] = []
         self._busy: set[Link] = set()
         self._is_closed = False

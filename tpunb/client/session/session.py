@@ -42,8 +42,8 @@ class Posted:
 
     request: Request
     title: str
-    inputs: list[Posted]  # that made its arguments
-    has_handles: bool  # through which its error will surface
+    inputs: list[Posted]  # the earlier requests whose results it takes as arguments
+    has_handles: bool  # if so, using one of its results raises its error
     is_settled: bool = False
     error: BaseException | None = None
 
@@ -55,7 +55,7 @@ class Session:
         self, remote: Remote, controller_pid: int, cluster: LocalCluster | None, close_gateway: Callable[[], None]
     ) -> None:
         self.remote, self.controller_pid = remote, controller_pid
-        self.cluster = cluster  # if it runs on this machine for this connection alone
+        self.cluster = cluster  # None unless tpunb started Ray on this machine for this connection
         self.topics = NotebookTopics(remote)
         self.dropped = DroppedHandles(self._send_dropped)
         self.closed = self.released = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
 from tpunb.client.session.remote import Remote
 from tpunb.model.errors import LeaseLostError, TpunbError
@@ -11,7 +12,7 @@ from tpunb.protocol.notebook import ReadTopics, SendToWorkers
 from tpunb.protocol.topics import Publication, Record, Subscribers, Topic
 
 _WAIT_SECONDS = 10.0
-_RETRY_SECONDS = 2.0
+_FIRST_PAUSE_SECONDS = 2.0
 
 
 class NotebookTopics(Subscribers):
@@ -23,27 +24,34 @@ class NotebookTopics(Subscribers):
     def __init__(self, remote: Remote) -> None:
         super().__init__()
         self._remote = remote
-        self._closed = threading.Event()
+        self._is_closed, self._wake = False, threading.Event()
         start_thread("topics", self._read)
 
     def send(self, topic: Topic[Record], record: Record, ranks: tuple[int, ...] | None = None) -> None:
         """Sends a record to the workers of these ranks, or of all. After a dropped network it may arrive twice."""
         self._remote.call(SendToWorkers(Publication(topic.name, record), ranks))
 
+    def subscribe(self, topic: Topic[Record], callback: Callable[[Record], None]) -> Callable[[], None]:
+        self._wake.set()  # in case the thread is waiting out a network that has come back
+        return super().subscribe(topic, callback)
+
     def close(self) -> None:
-        self._closed.set()
+        self._is_closed = True
+        self._wake.set()
 
     def _read(self) -> None:
-        cursor = 0
-        while not self._closed.is_set():
+        cursor, pause = 0, _FIRST_PAUSE_SECONDS
+        while not self._is_closed:
+            self._wake.clear()
             try:
                 page = self._remote.call(ReadTopics(cursor, _WAIT_SECONDS), quiet=True)
             except LeaseLostError:
                 return
             except TpunbError:  # the user's next call reports that, if it lasts
-                self._closed.wait(_RETRY_SECONDS)
+                self._wake.wait(pause)
+                pause *= 2  # without limit, as the cluster may have ended for good
                 continue
-            cursor = page.cursor
+            cursor, pause = page.cursor, _FIRST_PAUSE_SECONDS
             for _, event in page.events:
                 if isinstance(event, Publication):
                     self.deliver(event)

@@ -25,7 +25,7 @@ INSTALL_SECONDS = 900.0
 
 class Fleet:
     def __init__(self, address: Address, identity: Identity) -> None:
-        self.address, self.identity = address, identity  # of the controller
+        self.address, self.identity = address, identity  # how hosts reach the controller
         self.options = ConnectOptions()
         self.reservation: Reservation | None = None
         self.ranks: list[RankHandle] = []  # in the order of their ranks, once the workers have joined

@@ -28,8 +28,8 @@ class Loss:
 
 @dataclass(eq=False)
 class RankHandle:
-    position: int  # of its node, among the reservation's
-    worker_id: int  # of its node, within its slice
+    position: int  # the position of its node among the reservation's nodes
+    worker_id: int  # the number of its node within its slice
     slice: int = 0
     local: int = 0  # its number among its node's processes
     ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -40,7 +40,7 @@ class RankHandle:
     has_agent: asyncio.Event = field(default_factory=asyncio.Event)
     heard_at: float = field(default_factory=time.monotonic)
     loading_seconds: float = 0.0  # from its latest heartbeat
-    gone: bool = False  # its agent is, so only a new reservation brings it back
+    gone: bool = False  # its agent has gone, so only a new reservation brings it back
 
     # Of its present worker.
     voter: Voter | None = None

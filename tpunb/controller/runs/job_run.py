@@ -73,7 +73,7 @@ class _JobWorkerApi:
 class JobRun(ControlledRun):
     def __init__(self, header: Header) -> None:
         super().__init__(header)
-        self.next_step = 0  # after the last that was reported
+        self.next_step = 0  # the step after the last one that was reported
         self.result: bytes | None = None
         self._attempts: dict[str, _Attempt] = {}
 

@@ -23,7 +23,7 @@ class RunLog:
     def __init__(self) -> None:
         self.is_closed = False
         self.is_copied = False  # a notebook has read it to its end
-        self.has_news = False  # since the notebook was last told
+        self.has_news = False  # it has changed since the notebook was last told
         self._unfinished: dict[int, tuple[str, ...]] = {}
         self._file: IO[bytes] | None = None
         self._in_file = 0

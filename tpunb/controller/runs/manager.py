@@ -14,7 +14,7 @@ from tpunb.protocol.runs import RUN_ENTRIES, RUN_NEWS, RunEntry, StartJob, Start
 from tpunb.run_log.entries import Header
 from tpunb.transport.identity import Identity
 
-KEPT_RUNS = 16  # of those that a notebook has copied to their ends
+KEPT_RUNS = 16  # runs that no notebook has copied to their ends are kept too
 NEWS_SECONDS = 0.5
 
 

@@ -19,7 +19,7 @@ class ControlledRun:
         self.header, self.name = header, header["name"]
         self.log = RunLog()
         self.journal = Journal()  # for a notebook that waits for the run in the foreground
-        self.task: Task | None = None  # of its present attempt, if the scheduler runs that
+        self.task: Task | None = None  # the task of its present attempt; a job has none
         self.is_recovering = False  # it is restarting the slice, for a retry
         self._stop_wanted = self._interrupted = False
 

@@ -81,7 +81,7 @@ class SliceRun(ControlledRun):
             outcome = await finished
         finally:
             self.task = None
-        for rank, reply in outcome.replies.items():  # of a setup cell that a retry ran again
+        for rank, reply in outcome.replies.items():  # only a setup cell's replies carry dead threads
             for death in reply.dead_threads:
                 self.log.write(dead_thread_entry(rank, death))
         return outcome

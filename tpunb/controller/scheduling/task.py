@@ -28,7 +28,7 @@ class Task:
     diverged_at: float | None = None
     interrupted_at: float | None = None
     explained_at: float = 0.0
-    agreed_rounds: int = 0  # as of `moved_at`
+    agreed_rounds: int = 0  # the decider's count at `moved_at`
     hurried: bool = False  # the ranks that were still busy after a refusal have been interrupted
 
     # A run outlives each of its attempts, so it takes their output and their outcomes itself.

@@ -41,8 +41,8 @@ class ListCollectives(Op[Traffic | None]):
 
 @dataclass(frozen=True)
 class AbstractCall:
-    call: Parcel  # which only a compiler process opens, as it needs the framework
-    mesh: MeshInfo | None  # that its arguments lie on
+    call: Parcel  # only a compiler process opens this, as that needs the framework
+    mesh: MeshInfo | None  # the mesh that the arguments lie on
 
 
 @dataclass(frozen=True)

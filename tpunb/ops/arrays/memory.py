@@ -13,7 +13,7 @@ from tpunb.arrays.shards import wait_until_ready
 from tpunb.arrays.summaries import HostMemory
 from tpunb.model.errors import TpunbError
 from tpunb.ops.base import Op
-from tpunb.runtime import handles
+from tpunb.runtime import held_values
 
 if TYPE_CHECKING:
     from tpunb.ops.context import OpContext
@@ -46,7 +46,7 @@ class MeasureMemory(Op[HostMemory]):
 
 
 def _names_of_buffers(host: OpContext) -> dict[Buffer, list[str]]:
-    """For each buffer, the variables that hold it. If none does, what else of tpunb's holds it."""
+    """For each buffer, the variables that hold it. A buffer that only tpunb holds gets a description instead."""
 
     def buffers_in(value: Any) -> set[Buffer]:
         arrays = (host.arrays.as_array(leaf) for _, leaf in host.arrays.leaves(value))
@@ -57,7 +57,7 @@ def _names_of_buffers(host: OpContext) -> dict[Buffer, list[str]]:
         if name not in host.shell.user_ns_hidden:
             for buffer in buffers_in(value):
                 names.setdefault(buffer, []).append(name)
-    for buffer in buffers_in(handles.table.values()):
+    for buffer in buffers_in(held_values.table.values()):
         names.setdefault(buffer, ["(handles in the notebook)"])
     for buffer in buffers_in(_variables_of_failed_cells(host)):
         names.setdefault(buffer, ["(frames of a failed cell; tpunb.forget() frees them)"])

@@ -63,7 +63,7 @@ class Inspection:
     """One rank's findings."""
 
     leaves: Leaves
-    shards: list[list[ShardValues]]  # for each leaf, of each local device
+    shards: list[list[ShardValues]]  # for each leaf, the findings on each local device
     resolution: int  # the most rows and columns that a heat map has
 
 

@@ -16,7 +16,7 @@ class HandleTable:
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-        self._sessions: dict[str, str] = {}  # of each key
+        self._sessions: dict[str, str] = {}  # the session that owns each key
         self._ended_sessions: set[str] = set()
 
     def hold(self, session: str, key: str, value: Any) -> None:

@@ -9,7 +9,7 @@ from tpunb.arrays.layout import Layout
 from tpunb.arrays.shards import data_layout
 from tpunb.model.errors import TpunbError
 from tpunb.ops.base import Op
-from tpunb.runtime import handles
+from tpunb.runtime import held_values
 from tpunb.transport.serialization import Parcel, pack, unpack
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class InstallColocated(Op[None]):
     """Holds a function under `key`, or else makes an instance of a class and holds that."""
 
     key: str
-    value: Parcel  # of the function; or of the class, its arguments and its keywords
+    value: Parcel  # holds the function; or else the class, its arguments and its keywords
     name: str
     is_class: bool
 
@@ -37,7 +37,7 @@ class InstallColocated(Op[None]):
 class PredictOutputs(Op[Parcel]):
     """Calls a colocated function's `out_specs_fn` with abstract arguments, and gives the structure of the outputs."""
 
-    call: Parcel  # of `out_specs_fn`, the arguments and the keywords
+    call: Parcel  # holds `out_specs_fn`, the arguments and the keywords
     name: str
     devices: tuple[int, ...]
 
@@ -73,7 +73,7 @@ class CallColocated(Op[Parcel | None]):
 
     def run(self, host: OpContext) -> Parcel | None:
         args, kwargs = unpack(self.arguments, f"the arguments of {self.name}")
-        held = handles.lookup(self.function)
+        held = held_values.lookup(self.function)
         function = getattr(held, self.method) if self.method else held
         structure, leaves = _describe_outputs(
             host, function(*args, **kwargs), f"The result of {self.name}", self.devices
@@ -101,7 +101,7 @@ def _describe_outputs(host: OpContext, outputs: Any, what: str, devices: tuple[i
     """The outputs' structure with a stand-in for each array, and the arrays by path."""
     leaves = {}
 
-    def stand_in(path: str, leaf: Any) -> handles.ReturnedArray:
+    def stand_in(path: str, leaf: Any) -> held_values.ReturnedArray:
         if [below for below, _ in host.arrays.leaves(leaf)] != [""]:
             raise TpunbError(
                 f"{what}{path} is of type {type(leaf).__name__}. A colocated function returns device arrays: "
@@ -114,6 +114,6 @@ def _describe_outputs(host: OpContext, outputs: Any, what: str, devices: tuple[i
                 "Give it a sharding over those, such as an argument's."
             )
         leaves[path] = leaf
-        return handles.ReturnedArray(path, layout)
+        return held_values.ReturnedArray(path, layout)
 
     return host.arrays.map_leaves(stand_in, outputs), leaves

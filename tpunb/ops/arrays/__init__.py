@@ -1,0 +1,1 @@
+"""Operations that describe arrays where they are, or run Python on their shards."""
