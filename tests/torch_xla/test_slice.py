@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import tpunb
-from tpunb.backends import load_backend
+from tpunb.backends.specs import TORCH_XLA
 
 
 def test_a_version_mismatch_is_named(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", {"torch": "2.13.0", "torch_xla": "2.9.0"}.get)
     with pytest.raises(tpunb.ConnectError, match="torch 2.13.0 and torch_xla 2.9.0, which must be of one release"):
-        load_backend("torch_xla")
+        TORCH_XLA.load()
 
 
 def test_ranks_and_hosts(tpu, per_chip, capsys):
@@ -110,5 +110,5 @@ def test_comms_lists_fsdps_collectives_and_changes_nothing(tpu, per_chip):
         assert len(tpu.sharding("optimizer").leaves) == 2 * 9 and tpu.sharding("model.state_dict()").leaves
     assert "blocks.{0-1}.up.weight" in repr(tpu.sharding("model")) and not tpu.inspect("model").problems()
     assert max(tpu.memory().variables["model"].values()) > 0
-    with pytest.raises(tpunb.TpunbError, match="is for JAX"):
+    with pytest.raises(tpunb.TpunbError, match="doesn't work with torch_xla"):
         tpu.plan("v6e-16", "model(batch)")
