@@ -215,6 +215,7 @@ def test_the_dashboard_keeps_up_with_a_flood_of_output(tpu):
         background=True,
     )
     wait_until(lambda: repr(run.dashboard()).endswith("] 2999"))
+    assert "left out" not in repr(run.dashboard())
     assert run.state == "running" and repr(run.stop().dashboard()).endswith("] 2999")
 
 

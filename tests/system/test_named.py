@@ -73,7 +73,7 @@ def test_a_connection_of_another_version_is_refused_plainly_and_can_be_released(
     workers = [
         psutil.Process(int(pid)) for pid in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).split()
     ]
-    theirs = r"tpunb 0\.0\.7" if can_say_its_build else "an earlier build"
+    theirs = r"tpunb 0\.0\.7" if can_say_its_build else "an earlier version of tpunb"
     with pytest.raises(tpunb.ConnectError, match=f"'old' was started by {theirs}.*%tpu_disconnect --release") as caught:
         tpunb.connect(cluster, name="old")
     assert len(survivors(workers)) == 4

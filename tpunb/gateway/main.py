@@ -119,7 +119,7 @@ class Gateway:
                 theirs = actor.build(_SETTLE_SECONDS)
                 self._controller = actor
                 if theirs != build():
-                    return OtherVersion(theirs or "an earlier build")
+                    return OtherVersion(theirs or "an earlier version of tpunb")
                 if contact := actor.ask(GetContact(), _SETTLE_SECONDS):
                     return FoundController(contact, is_new=False)
             except ray.exceptions.RayError as error:

@@ -13,6 +13,7 @@ LIVE_TAIL_LINES = 10
 _HELD_ROWS = 8
 _CHARS_PER_LINE = 200  # turns a budget in lines into one in characters
 _GLUE = "\ud800"  # a newline that doesn't end an entry; decoding never yields this character
+_GAP_NOTE = "lines left out; %tpu_logs has them …"
 _CONTROL = re.compile(r"(\r|\n|\x1b\[A)")
 
 
@@ -20,6 +21,12 @@ def _clip(line: str) -> str:
     if len(line) > LINE_CHARS:
         line = line[:LINE_CHARS] + " … (line cut; %tpu_logs has it all)"
     return line.replace(_GLUE, "\n")
+
+
+def after_last_gap(lines: list[str]) -> list[str]:
+    """The lines that follow the last place where a transcript left some out."""
+    gaps = [position for position, line in enumerate(lines) if line.endswith(_GAP_NOTE)]
+    return lines[gaps[-1] + 1 :] if gaps else lines
 
 
 class _Screen:
@@ -140,7 +147,7 @@ class Transcript:
         while len(lines) > 1 and sum(len(line) for _, line in lines) > limit * _CHARS_PER_LINE:
             lines = lines[(len(lines) + 3) // 4 :]
         if skipped := self._past_head - len(lines):
-            lines.insert(0, ("stdout", f"… {skipped:,} lines left out; %tpu_logs has them …"))
+            lines.insert(0, ("stdout", f"… {skipped:,} {_GAP_NOTE}"))
         return lines
 
     def _flush_tail(self, limit: int) -> None:

@@ -27,9 +27,8 @@ from tpunb.process.entry_points import FORK_SERVER
 from tpunb.process.source import PACKAGE_ROOT
 from tpunb.transport.link import Link
 
-# A cluster may have been started by another version of tpunb. Count the number up whenever the messages to the server
-# or
-# their frames change, so that an agent ignores a server that it can't talk to.
+# A cluster may have been started by another version of tpunb. Raise the number whenever the server's messages or their
+# frames change, so that an agent ignores a server that it can't talk to.
 ADDRESS_VARIABLE = "TPUNB_FORK_SERVER_2"
 _PRELOADED = ("jax", "IPython.core.completer", "IPython.core.interactiveshell", "asyncio", "cloudpickle", "psutil")
 # Hosts differ in these, and nothing that is preloaded reads them while it is imported.

@@ -15,7 +15,6 @@ from tpunb.process import source
 from tpunb.process.entry_points import JOB_WORKER
 from tpunb.process.environment import SAME_HASHES
 from tpunb.protocol.runs import Job
-from tpunb.training import datasets
 from tpunb.transport.identity import Identity
 from tpunb.transport.serialization import unpack
 
@@ -29,6 +28,7 @@ def fit(job: Job, found: FoundSlice, controller: Address, identity: Identity) ->
     with needs_extra("train", "tpunb.submit"):
         from ray.train import DataConfig, RunConfig, ScalingConfig
         from ray.train.v2.jax import JaxConfig, JaxTrainer
+    from tpunb.training import datasets  # late, as it would slow the start of every controller
 
     data, described = {}, {}
     for name, recipe in job.sources.items():

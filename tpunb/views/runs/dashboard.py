@@ -12,6 +12,7 @@ import numpy as np
 from tpunb.model.hosts import name_hosts
 from tpunb.model.units import count_of, format_bytes, format_duration, format_quantity
 from tpunb.output.merge import line_item, merge
+from tpunb.output.transcript import after_last_gap
 from tpunb.protocol.outcomes import describe_dead_threads
 from tpunb.run_log.figures import Figures, figures
 from tpunb.run_log.history import History
@@ -193,7 +194,7 @@ class Dashboard(View):
 
     def _output(self) -> str:
         output = self._history.last_output() if self._with_output else {}
-        items = {rank: [line_item("stdout", text) for text in lines] for rank, lines in output.items()}
+        items = {rank: [line_item("stdout", text) for text in after_last_gap(lines)] for rank, lines in output.items()}
         return "\n".join([text for _, text in pieces(merge(items), self._history.header["ranks"] > 1)][-20:])
 
     def body_text(self) -> str:
