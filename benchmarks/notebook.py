@@ -62,7 +62,7 @@ def main():
             pair = dict(list(MAGICS.items())[:2])
             prints = {name: lambda magic=magic: print_delay(kernel, magic) for name, magic in pair.items()}
             report("An unflushed print, to the front end", interleaved(prints, rounds=9))
-            print("\n20,000 lines a host over 10 s, sent to the front end")
+            print("\n20,000 lines per host over 10 s, sent to the front end")
             for name, magic in pair.items():
                 print(f"  {name:24} {len(json.dumps(kernel.run(magic + FLOOD).messages, default=str)) / 1e6:9.2f} MB")
         finally:

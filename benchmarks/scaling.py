@@ -30,7 +30,7 @@ from tpunb.transport.identity import Identity
 from tpunb.transport.link import Link
 
 VOTES = 10
-WORK = {"pass": "an empty cell", "print": "12 lines a host", "vote": "a vote"}
+WORK = {"pass": "an empty cell", "print": "12 lines per host", "vote": "a vote"}
 
 
 def control(info, pipe):
@@ -43,14 +43,13 @@ def control(info, pipe):
 
 
 def answer(count, contact, pipe):
-    def dial(hello):
-        link = Link.dial(contact.address, contact.identity)
-        link.send(hello)
-        return link
-
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    voters = [dial(VoterHello(rank)) for rank in range(count)]
-    agents = [dial(AgentHello(str(rank), ("127.0.0.1", 0))) for rank in range(count)]
+    # All handshakes come first. They take a while, and a host that has said hello must send heartbeats.
+    voters = [Link.dial(contact.address, contact.identity) for _ in range(count)]
+    agents = [Link.dial(contact.address, contact.identity) for _ in range(count)]
+    for rank, (voter, agent) in enumerate(zip(voters, agents)):
+        voter.send(VoterHello(rank))
+        agent.send(AgentHello(str(rank), ("127.0.0.1", 0)))
     launch, sequence, beaten = Launch(None, (("<cell 1>", 1),), "step", bytes(16)), 0, time.monotonic()
     pipe.send("ready")
     while True:
@@ -110,14 +109,14 @@ def measure(tpu, controller, code):
 
 
 def main():
-    print("\nLight hosts: a round trip, and microseconds a host (all; the controller's CPU; the notebook's)")
+    print("\nLight hosts: a round trip, and microseconds per host (all; the controller's CPU; the notebook's)")
     for count in (4, 16, 64, 256, 2048):
         with light_slice(count) as (tpu, controller):
             found = {code: measure(tpu, controller, code) for code in WORK}
         found["vote"] = [(votes - cell) / VOTES for votes, cell in zip(found["vote"], found["pass"])]
         for code, times in found.items():
             each = "".join(f"{seconds / count * 1e6:7.1f}" for seconds in times)
-            print(f"  {count:5} hosts, {WORK[code]:16} {times[0] * 1e3:8.2f} ms {each}", flush=True)
+            print(f"  {count:5} hosts, {WORK[code]:18} {times[0] * 1e3:8.2f} ms {each}", flush=True)
 
 
 if __name__ == "__main__":
