@@ -54,7 +54,7 @@ test-all: test
 
 # The tests that rest on JAX's private names.
 JAX_TESTS := tests/unit/backends tests/unit/planning/test_hlo.py tests/unit/client/test_planning.py \
-	$(addprefix tests/slice/test_,collectives.py comms.py guard.py)
+	$(addprefix tests/slice/test_,collectives.py comms.py guard.py guard_arguments.py guard_waits.py)
 
 # The tests that rest on Python's bytecode, its signals and its TLS.
 PYTHON_TESTS := tests/unit/guard tests/unit/process tests/unit/transport
@@ -90,7 +90,7 @@ test-newest-jax: .venv-jax/.ready
 	@touch $@
 
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/pytest $(addprefix tests/slice/test_,cells.py guard.py ray_node.py inspection.py transfer.py) $(PYTEST_FLAGS)
+	.venv-oldest/bin/pytest $(addprefix tests/slice/test_,cells.py guard.py guard_arguments.py ray_node.py inspection.py transfer.py) $(PYTEST_FLAGS)
 
 # torch_xla and current JAX need different versions of libtpu, and so an environment each.
 .venv-torch/.ready: pyproject.toml
@@ -113,3 +113,4 @@ bench: $(VENV)/.dev
 stress: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.stress_mixed
 	$(BIN)/python -m benchmarks.stress_interrupts
+	$(BIN)/python -m benchmarks.stress_guard

@@ -15,6 +15,7 @@ dependencies:
   - nbconvert
   - numpy
   - psutil
+  - python-xxhash
   - scikit-learn
   - tqdm
   - pip

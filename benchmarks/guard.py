@@ -1,5 +1,6 @@
 """What the guard adds to a launch and to a 100 ms step, beside bare multi-process JAX."""
 
+import statistics
 import sys
 
 import tpunb
@@ -31,6 +32,38 @@ for _ in range({times}): w, loss = step(w, {rounds})
 loss.block_until_ready()
 seconds = (time.perf_counter() - start) / {times}
 """
+# Both kinds of step run in the same processes, one after the other, so that the machine's changes of speed cancel out.
+# Each step is waited for, so the guard's work can't overlap the step before it.
+PAIRS = """
+from jax._src import pjit
+guarded, plain = (jax.jit(lambda w, rounds: step(w, rounds), donate_argnums=0) for _ in range(2))
+hook, pjit._get_fastpath_data = pjit._get_fastpath_data, pjit._get_fastpath_data.__wrapped__
+ours, theirs = w + 0, w + 0
+theirs, _ = plain(theirs, rounds)  # from now on, JAX calls this one without any of the guard's hooks
+pjit._get_fastpath_data = hook
+ours, _ = guarded(ours, rounds)
+def timed(function, w):
+    start = time.perf_counter()
+    w, loss = function(w, rounds)
+    loss.block_until_ready()
+    return w, time.perf_counter() - start
+pairs = []
+for pair in range(count):
+    if pair % 2: ours, with_guard = timed(guarded, ours)
+    theirs, without = timed(plain, theirs)
+    if not pair % 2: ours, with_guard = timed(guarded, ours)
+    pairs.append((with_guard, without))
+"""
+
+
+def measure_pairs(tpu, rounds, count=1000):
+    tpu.run(f"rounds, count = {rounds}, {count}\n{PAIRS}")
+    pairs = tpu.pull("pairs")
+    step = statistics.fmean(without for _, without in pairs)
+    added = [with_guard - without for with_guard, without in pairs]
+    mean, margin = statistics.fmean(added), 1.96 * statistics.stdev(added) / count**0.5
+    print(f"\nA step of {step * 1e3:.0f} ms, {len(tpu.info.hosts)} hosts, {count} pairs, 95% confidence")
+    print(f"  added: {mean * 1e3:.2f} ± {margin * 1e3:.2f} ms, or {mean / step:.2%} ± {margin / step:.2%}")
 
 
 def rounds_for_100_ms(bare):
@@ -57,9 +90,8 @@ def measure(kind):
             for count, times in ((1, 200), (300, 40)):
                 code = LAUNCHES.format(program=program, count=count, times=times)
                 compare(f"A launch with {kind} and {count} arrays", code, 11)
-        rounds = rounds_for_100_ms(bare)
-        compare("A 100 ms step", STEPS.format(rounds=rounds, times=10), 15)
         if hosts == 2:
+            measure_pairs(tpu, rounds_for_100_ms(bare))
             memory = f"[psutil.Process(pid).memory_info().rss for pid in (None, {tpu._session.controller_pid})]"
             tpu.run(LAUNCHES.format(program="local", count=1, times=5000))
             before = tpu.pull(memory)

@@ -50,7 +50,7 @@ def answer(count, contact, pipe):
     for rank, (voter, agent) in enumerate(zip(voters, agents)):
         voter.send(VoterHello(rank))
         agent.send(AgentHello(str(rank), ("127.0.0.1", 0)))
-    launch, sequence, beaten = Launch(None, (("<cell 1>", 1),), "step", bytes(16)), 0, time.monotonic()
+    launch, sequence, beaten = Launch(None, (("<cell 1>", 1),), "step", 2**63), 0, time.monotonic()
     pipe.send("ready")
     while True:
         message = [agent.receive() for agent in agents][0]

@@ -231,6 +231,13 @@ def test_ctrl_c_fails_the_cell_as_a_keyboard_interrupt(kernel):
     assert "All hosts stopped at" in cell.traceback and "time.sleep(600)" in cell.traceback
 
 
+def test_a_host_that_waits_alone_for_a_key_is_pointed_out_and_can_be_interrupted(kernel):
+    notice = "host 2: waiting for other hosts at JAX's coordination service"
+    code = "if host == 2: jax._src.distributed.global_state.client.blocking_key_value_get('never', 600_000)"
+    cell = kernel.run(f"%%tpu\n{code}", fails=True, watch=lambda cell: notice in cell.text and kernel.interrupt())
+    assert cell.error["ename"] == "KeyboardInterrupt" and "Host 2 stopped at" in cell.traceback
+
+
 def test_a_late_host_is_waited_for_visibly(kernel, tmp_path):
     seen = []
 

@@ -111,3 +111,19 @@ assert state["sharded"].sharding == empty["sharded"].sharding
     ):
         with pytest.raises(tpunb.RemoteError, match=rf"Can't save state\['odd'\], which is {kind}"):
             tpu.run(f"checkpoints.save(1, {{'w': x, 'odd': {leaf}}})")
+
+
+@pytest.mark.parametrize("other", ["{'w': x * 3, 'n': 1}", "{'w': x * 2, 'n': 2}", "{'w': y, 'n': 1}"])
+def test_another_state_for_a_saved_step_is_an_error_and_the_same_state_is_none(tpu, tmp_path, other):
+    tpu.run(f"checkpoints = tpunb.Checkpoints('{tmp_path}'); checkpoints.save(3, {{'w': x * 2, 'n': 1}});")
+    assert tpu.eval("checkpoints.save(3, {'w': x * 2, 'n': 1}, force=True)") == [False] * 4
+    with pytest.raises(tpunb.RemoteError, match="Can't save step 3 again"):
+        tpu.run(f"checkpoints.save(3, {other}, force=True)")
+    np.testing.assert_array_equal(tpu.pull("checkpoints.restore({'w': y, 'n': 0})[0]['w']"), 2 * tpu.pull("x"))
+
+
+def test_restored_arrays_are_told_apart(tpu, tmp_path):
+    tpu.run(f"c = tpunb.Checkpoints('{tmp_path}'); c.save(0, [x, y]); (a, b), _ = c.restore([x, x])")
+    with pytest.raises(tpunb.DivergenceError, match="not the same array"):
+        tpu.run("(a if host else b).sum()")
+    assert tpu.eval("float(a.sum()), float(b.sum())") == [(2016.0, 201600.0)] * 4

@@ -12,7 +12,7 @@ total = jax.jit(lambda a: a.sum())
 compiled = jax.jit(lambda a: a.sum() + 1).lower(x).compile()
 mapped = jax.jit(jax.shard_map(lambda a: jax.lax.psum(a.sum(), ("data", "model")), mesh=mesh,
                                in_specs=P("data", "model"), out_specs=P()))
-create = jax.jit(lambda: jnp.ones((8, 8)), out_shardings=x.sharding)
+create = jax.jit(lambda: jax.lax.with_sharding_constraint(jax.random.bits(jax.random.key(0), (8, 8)), x.sharding).sum())
 def submesh(*hosts):
     return Mesh(np.array([d for d in jax.devices() if d.process_index in hosts]), ("data",))
 """
@@ -232,3 +232,22 @@ x.sum()
     assert caught.value.hosts == (0,)
     for _ in range(3):
         assert tpu.eval("float(y.sum()), float(x.sum())") == [(201600.0, 2016.0)] * 4
+
+
+def test_a_step_takes_one_vote_and_a_program_without_collectives_none(tpu):
+    tpu.run("""
+guard = tpunb.runtime.context.require_runtime("").guard
+def votes(body):
+    before = guard._channel._sequence
+    body()
+    return guard._channel._sequence - before
+total(x), x + 1;
+""")
+    assert tpu.eval("votes(lambda: [x + 1 for _ in range(50)])") == [0] * 4
+    # The first steps and the last have a vote of their own, and so does a step that a busy machine has made slow.
+    assert all(50 < count < 65 for count in tpu.eval("votes(lambda: [total(x) for _ in tpunb.steps(50)])"))
+
+
+def test_an_extra_launch_in_a_step_never_pairs_with_the_next_steps(tpu):
+    code = "for step in tpunb.steps(20):\n    for _ in range(1 + (step == 10 and host == 1)): total(x)"
+    assert "host 1: about to run" in refused(tpu, code)

@@ -25,6 +25,7 @@ def update(state, goal):
     value, grad = jax.value_and_grad(loss)(state["w"], goal)
     return {"w": state["w"] - 0.01 * grad, "n": state["n"] + 1}, value
 step = jax.jit(update, donate_argnums=0)
+alone = jax.jit(lambda s, goal: {"w": s["w"] - 0.01 * (s["w"] - goal), "n": s["n"] + 1}, donate_argnums=0)
 def train(state, start, stop):
     for i in range(start, stop):
         state, _ = step(state, target(i))
@@ -55,6 +56,11 @@ SHAPES = {
         _PLAIN,
     ),
     "inside a function": ("state = train(state, start, stop)", _PLAIN),
+    "no collective": (_FOR + "state = alone(state, target(i))", _PLAIN),
+    "no collective, and a host that logs": (
+        _FOR + "state = alone(state, target(i))\n    if jax.process_index() == 0: float(state['n'] / 2)",
+        _PLAIN,
+    ),
     "nnx.jit": (_FOR + "nnx_step(model, optimizer, target(i))", _NNX),
     "eager nnx": (_FOR + "nnx_update(model, optimizer, target(i))", _NNX),
 }

@@ -60,3 +60,18 @@ def test_a_job_is_guarded_too(cluster, tmp_path):
 
     with pytest.raises(tpunb.DivergenceError, match="hosts 1-3: about to run tpunb.barrier"):
         tpunb.submit(loop, address=cluster, run_config=RunConfig(storage_path=str(tmp_path)))
+
+
+def test_a_report_to_ray_that_one_worker_makes_alone_is_refused(cluster, tmp_path):
+    import ray.train
+
+    def loop():
+        if tpunb.rank() == 0:  # as Ray's own examples do, with a checkpoint on one side
+            ray.train.report({"step_done": 1})
+        else:
+            ray.train.report({"step_done": 1})
+        if tpunb.rank() == 0:
+            ray.train.report({"step_done": 2})
+
+    with pytest.raises(tpunb.DivergenceError, match=r"host 0: about to wait for ray.train.report\(\)"):
+        tpunb.submit(loop, address=cluster, run_config=ray.train.RunConfig(storage_path=str(tmp_path)))

@@ -112,3 +112,28 @@ def test_comms_lists_fsdps_collectives_and_changes_nothing(tpu, per_chip):
     assert max(tpu.memory().variables["model"].values()) > 0
     with pytest.raises(tpunb.TpunbError, match="doesn't work with torch_xla"):
         tpu.plan("v6e-16", "model(batch)")
+
+
+def test_ranks_whose_steps_have_different_graphs_are_refused(tpu, per_chip):
+    if per_chip:
+        pytest.skip("each rank has a program of its own")
+    tpu.run("small = nn.Linear(4, 4).to('xla'); optimizer = torch.optim.SGD(small.parameters(), 0.1)")
+    step = "small(torch.ones({rows}, 4, device='xla')).sum().backward(); optimizer.step(); torch_xla.sync()"
+    tpu.run(step.format(rows=2))
+    with pytest.raises(tpunb.DivergenceError, match="(?s)different programs.*the graph that updates 2 parameters"):
+        tpu.run(step.format(rows="2 + rank"))
+    tpu.run("del small, optimizer; tpunb.forget()")
+
+
+def test_a_saved_step_is_not_silently_dropped(tpu, tmp_path):
+    tpu.run(f"""
+small = nn.Linear(4, 4)
+with torch.no_grad(): small.weight.fill_(1), small.bias.fill_(0)
+small.to('xla')
+checkpoints = tpunb.Checkpoints("{tmp_path}")
+checkpoints.save(3, {{"model": small}});
+""")
+    assert not any(tpu.eval("checkpoints.save(3, {'model': small}, force=True)"))
+    with pytest.raises(tpunb.RemoteError, match="already has it, with another state"):
+        tpu.run("with torch.no_grad(): small.weight.add_(1)\ncheckpoints.save(3, {'model': small}, force=True)")
+    tpu.run("del small, checkpoints; tpunb.forget()")

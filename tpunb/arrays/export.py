@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from tpunb.arrays.assembly import Export, assembled
@@ -18,9 +18,19 @@ from tpunb.transport.serialization import children, pack
 
 
 def export(
-    reader: ArrayReader, devices: Mapping[int, Device], rank: int, value: Any, name: str, owner: bool, limit: int
-) -> Export:
-    """This rank's share of `value`. An `owner` gives the structure. All give their shards, one replica of each."""
+    reader: ArrayReader,
+    devices: Mapping[int, Device],
+    rank: int,
+    value: Any,
+    name: str,
+    owner: bool,
+    limit: int,
+    must_match: Callable[[Any, DeviceArray], bool],
+) -> tuple[Export, list[tuple[str, Any]]]:
+    """This rank's share of `value`. An `owner` gives the structure. All give their shards, one replica of each.
+
+    It also returns the arrays that `must_match` between the ranks, each with a name that all ranks use for it.
+    """
     found: list[tuple[Any, DeviceArray]] = []
 
     def reduce(part: Any) -> Any:
@@ -40,13 +50,14 @@ def export(
     size += result.structure.nbytes if result.structure else 0
     if size > limit:
         if not owner:
-            return result
+            return result, []
         raise TpunbError(
             f"{name} is {format_bytes(size)}, over the limit of {format_bytes(limit)} for one pull. "
             f"Pull a part of it, or raise the limit: --max-bytes {math.ceil(size / 2**20)}MiB."
         )
-    paths = _paths(value, {id(part) for part, _ in found}) if any(not a.is_whole for _, a in found) else {}
-    unnamed = 0
+    matching = {id(part) for part, array in found if must_match(part, array)}
+    paths = _paths(value, matching | {id(part) for part, array in found if not array.is_whole})
+    named, unnamed = [], 0
     for position, (part, array) in enumerate(found):
         if array.is_deleted:
             if not owner:
@@ -60,11 +71,15 @@ def export(
             # By path where there is one, as two hosts may have filled a dict in different orders.
             unnamed += id(part) not in paths
             key = paths.get(id(part), unnamed), array.shape, array.dtype.name
+        if id(part) in matching and id(part) in paths:
+            named.append((name + paths[id(part)], part))
+        elif id(part) in matching and not array.is_whole:
+            named.append((f"array {unnamed} of {name}", part))
         result.arrays.append((key, array.shape, array.dtype))
         if owner or not array.is_whole:
             wait_until_ready([array], name, math.inf)  # unlike a native wait, this one can be interrupted
             result.pieces += [(key, index, piece) for index, piece in array.pieces()]
-    return result
+    return result, named
 
 
 def _paths(value: Any, wanted: set[int]) -> dict[int, str]:

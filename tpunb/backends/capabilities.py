@@ -8,15 +8,26 @@ from typing import Any, Protocol
 
 from tpunb.arrays.layout import MeshInfo
 from tpunb.backends.training import Peers
-from tpunb.guard.votes import Program
+from tpunb.guard.guard import Guard, Held
+from tpunb.guard.origins import Origin
+from tpunb.guard.votes import Group
 from tpunb.planning.records import Compiled
 
 
 class Launches(Protocol):
     """The framework lets the guard see each launch. Without this, only steps and host collectives are voted on."""
 
-    def install(self, before_launch: Callable[[Program], None]) -> str | None:
-        """Has `before_launch` called once a launch's arguments are checked. Returns a warning if that falls short."""
+    def install(self, guard: Guard) -> str | None:
+        """Has the framework tell the guard of its launches, arrays and waits. Returns a warning if that falls short."""
+
+    def origin(self, leaf: Any) -> tuple[Group, Origin] | None:
+        """The ranks that hold an array, and where it came from. It is None unless this rank and others hold it."""
+
+    def origins(self, value: Any, quickly: bool) -> Held:
+        """The same for each such array in `value`.
+
+        With `quickly`, it passes over arrays that it would have to read, and over long containers of other things.
+        """
 
     def is_launching(self, frame: FrameType) -> bool:
         """Whether this frame may be between a vote and its launch, where it must not be interrupted."""
@@ -33,6 +44,9 @@ class Donation(Protocol):
 
 class LazyTensors(Protocol):
     """The framework records operations and launches them later. So one rank must not read an array alone."""
+
+    def install(self, guard: Guard) -> None:
+        """Has the guard compare what the ranks launch, as far as the framework shows it."""
 
     def flush(self) -> None:
         """Launches what has only been recorded. All ranks call this at the same place."""

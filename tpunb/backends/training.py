@@ -48,6 +48,12 @@ class CheckpointStore(Protocol):
         It is called before each save, and raises if `state` holds something that can't be saved.
         """
 
+    def versions(self, state: Any) -> list[Any]:
+        """For each array that `saved_once` leaves out, something that stays equal while the array holds the same.
+
+        It reads no device, and keeps no array alive.
+        """
+
     def save(self, step: int, state: Any) -> None:
         """Returns once `state` may be changed, and goes on writing."""
 

@@ -80,6 +80,14 @@ def the_guard_refuses_a_stray_launch(tpu: Slice) -> None:
     raise TpunbError("it was not refused")
 
 
+def one_host_can_compute_alone(tpu: Slice) -> None:
+    """The guard lets a program without collectives run on only some hosts, which the runtime must allow too."""
+    if len(tpu.info.hosts) == 1:
+        raise _Skipped("there is only one host")
+    tpu.run("total = x.sum()\nif jax.process_index() == 0: float(total / 2)")
+    _expect(tpu.eval("float(total / 2)"), [_values(tpu).sum() / 2] * len(tpu.info.hosts))
+
+
 def an_interrupt_keeps_donated_weights(tpu: Slice) -> None:
     tpu.run("w, n = step(x * 0) - 1, 0")
     press = threading.Timer(1.5, _thread.interrupt_main)
@@ -107,6 +115,7 @@ _CHECKS: tuple[Callable[[Slice], None], ...] = (
     a_pull_is_whole,
     collectives_are_listed,
     the_guard_refuses_a_stray_launch,
+    one_host_can_compute_alone,
     an_interrupt_keeps_donated_weights,
     a_restart_frees_the_chips,
 )

@@ -27,6 +27,7 @@ from tpunb.client.values import (
     pull_value,
     push_values,
 )
+from tpunb.guard.votes import Strictness
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Hosts, SliceInfo
 from tpunb.ops.arrays.inspection import DescribeMesh
@@ -91,7 +92,14 @@ class Slice:
     # Running code and moving values.
 
     def run(
-        self, code: str, hosts: Hosts = None, *, ranks: Hosts = None, setup: bool = False, guard: bool = True
+        self,
+        code: str,
+        hosts: Hosts = None,
+        *,
+        ranks: Hosts = None,
+        setup: bool = False,
+        guard: bool = True,
+        trust_replicas: bool = False,
     ) -> None:
         """Runs a cell on the hosts, and shows its output. Its variables stay there.
 
@@ -101,24 +109,26 @@ class Slice:
             ranks: The processes to run it on, in the same form. They differ from the hosts only under `per_chip`.
             setup: Whether to remember the cell, so that `restart(replay=True)` and a run's retry run it again.
             guard: Whether the hosts must agree before they launch a program.
+            trust_replicas: Whether values that JAX takes to be equal on all hosts may differ. If they do, there is one
+                warning and no error.
 
         Raises:
             RemoteError: The code raised an exception on some host.
-            DivergenceError: The hosts were about to launch different programs, so none of them did.
+            DivergenceError: The hosts were about to launch different programs, or to give one different arguments.
 
         Example:
             tpu.run("print(jax.local_devices())", hosts="0-1")
         """
         if not isinstance(code, str):
             raise TpunbError(f"run takes code as text, not a {type(code).__name__}. For a function, use call.")
-        chosen = self._session.ranks(hosts, ranks)
-        inspection.show_previews(self._session, self._session.run(RunCell(code), chosen, guard))
+        chosen, strictness = self._session.ranks(hosts, ranks), Strictness.of(guard, trust_replicas)
+        inspection.show_previews(self._session, self._session.run(RunCell(code), chosen, strictness))
         if setup:
             cell_id, run_id = frontend.cell_run()
             last_run_id, last_part = self._last_setup
             part = last_part + 1 if cell_id and run_id == last_run_id else 0
             self._last_setup = run_id, part
-            self._session.remote.call(notebook.RememberSetupCell(SetupCell(code, cell_id, chosen, guard, part)))
+            self._session.remote.call(notebook.RememberSetupCell(SetupCell(code, cell_id, chosen, strictness, part)))
 
     def eval(
         self,
@@ -127,6 +137,7 @@ class Slice:
         *,
         ranks: Hosts = None,
         guard: bool = True,
+        trust_replicas: bool = False,
         max_bytes: str | int = MAX_BYTES,
     ) -> list[Any]:
         """Evaluates an expression on the hosts, and fetches the value from each of them.
@@ -136,6 +147,8 @@ class Slice:
             hosts: The hosts to evaluate it on, as for `run`.
             ranks: The processes to evaluate it on, as for `run`.
             guard: Whether the hosts must agree before they launch a program.
+            trust_replicas: Whether values that JAX takes to be equal on all hosts may differ. If they do, there is one
+                warning and no error.
             max_bytes: The size above which a value is refused, in bytes or as text such as `"8GiB"`.
 
         Returns:
@@ -147,7 +160,8 @@ class Slice:
         Example:
             tpu.eval("jax.process_index()")  # [0, 1, 2, 3]
         """
-        return evaluate(self._session, expr, self._session.ranks(hosts, ranks), guard, max_bytes)
+        strictness = Strictness.of(guard, trust_replicas)
+        return evaluate(self._session, expr, self._session.ranks(hosts, ranks), strictness, max_bytes)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a function of the notebook on every host.
@@ -417,6 +431,7 @@ class Slice:
         background: bool = False,
         retries: int = 0,
         guard: bool = True,
+        trust_replicas: bool = False,
         tokens_per_step: float | None = None,
         flops_per_step: float | None = None,
     ) -> Run:
@@ -433,6 +448,8 @@ class Slice:
             background: Whether to return at once. Other cells then run between two steps of the loop.
             retries: How many times to restart the slice and run the loop again after a host is lost.
             guard: Whether the hosts must agree before they launch a program.
+            trust_replicas: Whether values that JAX takes to be equal on all hosts may differ. If they do, there is one
+                warning and no error.
             tokens_per_step: The tokens in one step, with which the dashboard shows throughput.
             flops_per_step: The floating-point operations in one step, with which the dashboard shows utilisation.
 
@@ -448,8 +465,9 @@ class Slice:
         """
         loop = fn if isinstance(fn, str) else starting.pack_loop(fn, config)
         sources = starting.dataset_sources(datasets, dataset_config)
+        strictness = Strictness.of(guard, trust_replicas)
         return starting.train(
-            self._session, loop, sources, name, background, retries, guard, tokens_per_step, flops_per_step
+            self._session, loop, sources, name, background, retries, strictness, tokens_per_step, flops_per_step
         )
 
     # Looking after the hosts.
@@ -588,7 +606,7 @@ class Slice:
         progress.finish(ConnectionView(self.info, f"Restarted in {time.monotonic() - progress.started:.1f} s"))
         if replay:
             for cell in self._session.remote.call(notebook.ReadSetupCells()):
-                self._session.run(RunCell(cell.code), cell.ranks, cell.guard)
+                self._session.run(RunCell(cell.code), cell.ranks, cell.strictness)
 
     def disconnect(self, release: bool = False) -> None:
         """Lets go of the slice. A connection without a name ends, and a named one stays up with its variables.

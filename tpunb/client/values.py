@@ -9,6 +9,7 @@ from typing import Any
 
 from tpunb.arrays.assembly import Assembly, Export
 from tpunb.client.session.session import Ranks, Session
+from tpunb.guard.votes import Strictness
 from tpunb.model.errors import TpunbError
 from tpunb.model.units import parse_bytes
 from tpunb.ops.base import Op
@@ -48,9 +49,9 @@ def pull_value(session: Session, expr: str, rank: int, max_bytes: str | int) -> 
     return assemble(session, op, f"`{expr}`", owner=rank).value(rank)
 
 
-def evaluate(session: Session, expr: str, ranks: Ranks, guard: bool, max_bytes: str | int) -> list[Any]:
+def evaluate(session: Session, expr: str, ranks: Ranks, strictness: Strictness, max_bytes: str | int) -> list[Any]:
     op = Pull(check_expression(expr), None, parse_bytes(max_bytes))
-    return assemble(session, op, f"`{expr}`", ranks, guard).values()
+    return assemble(session, op, f"`{expr}`", ranks, strictness).values()
 
 
 def call_function(session: Session, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> list[Any]:
@@ -62,11 +63,16 @@ def call_function(session: Session, function: Callable[..., Any], args: tuple, k
 
 
 def assemble(
-    session: Session, op: Op[Export], name: str, ranks: Ranks = None, guard: bool = True, owner: int = 0
+    session: Session,
+    op: Op[Export],
+    name: str,
+    ranks: Ranks = None,
+    strictness: Strictness = Strictness.FULL,
+    owner: int = 0,
 ) -> Assembly:
     """Runs an operation in which each rank gives its share of a value, and puts the shares together."""
     assembly = Assembly(name)
-    with contextlib.closing(session.stream(op, ranks, guard, first=owner)) as shares:
+    with contextlib.closing(session.stream(op, ranks, strictness, first=owner)) as shares:
         for rank, share in shares:
             assembly.add(rank, share)
     return assembly

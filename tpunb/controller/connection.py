@@ -15,6 +15,7 @@ from tpunb.controller.lease import Lease
 from tpunb.controller.runs.manager import RunManager
 from tpunb.controller.scheduling.scheduler import Scheduler
 from tpunb.controller.topics import TopicHub
+from tpunb.guard.votes import Strictness
 from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.hosts import Address
 from tpunb.model.options import ConnectOptions
@@ -155,6 +156,7 @@ class Connection:
 
     def _begin_start(self, request_id: str, journal: Journal, find_seconds: float) -> None:
         self.health.reset()
+        self.fleet.info = None  # at once, or an old worker that dies before the start begins would break the new ones
         self.scheduler.abandon(TpunbError("The slice was restarted while this was running."))
         self._start_id, self._start = request_id, spawn(self._run_start(journal, find_seconds))
         # Also when the task is cancelled before it has begun. A journal keeps its first outcome.
@@ -191,9 +193,11 @@ class Connection:
             page = await journal.read(page.cursor, 1)
         if page.outcome.error:
             raise page.outcome.error
-        return [_own_request(RunCell(cell.code), cell.ranks, cell.guard) for cell in self.setup_cells]
+        return [_own_request(RunCell(cell.code), cell.ranks, cell.strictness) for cell in self.setup_cells]
 
 
-def _own_request(op: Op[object], ranks: tuple[int, ...] | None = None, guard: bool = True) -> Request:
+def _own_request(
+    op: Op[object], ranks: tuple[int, ...] | None = None, strictness: Strictness = Strictness.FULL
+) -> Request:
     """A request that comes from the controller, and from no notebook."""
-    return op.in_envelope(new_id(), "controller", wrap(op), ranks, guard)
+    return op.in_envelope(new_id(), "controller", wrap(op), ranks, strictness)

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tpunb.guard.votes import Answer, Vote
+from tpunb.guard.votes import Answer, Proposal, Vote
 from tpunb.transport.link import Link
 
 _WITHDRAWAL_ATTEMPTS = 5
@@ -29,13 +29,24 @@ class Withdrawal:
     sequence: int
 
 
+@dataclass(frozen=True)
+class ThreadBallot:
+    """The vote of another thread than the request's own. It has a link to itself until it is answered."""
+
+    proposal: Proposal
+
+
 class VoteChannel:
-    """Carries one vote at a time. `dial` opens a link on which the controller knows which rank is calling."""
+    """Carries the request's own votes one at a time, and other threads' votes beside them.
+
+    `dial` opens a link on which the controller knows which rank is calling.
+    """
 
     def __init__(self, dial: Callable[[], Link]) -> None:
         self._dial = dial
         self._link = dial()
         self._sequence = 0
+        self._spare_links: list[Link] = []
 
     def new_ballot(self, request_id: str, vote: Vote) -> Ballot:
         """Numbers a vote. This is a step of its own, so that even a vote that was never sent can be withdrawn."""
@@ -46,6 +57,17 @@ class VoteChannel:
         """Casts a vote and waits for its answer. If this raises, call `withdraw` before the next vote."""
         self._link.send(ballot)
         return self._await_answer(ballot)
+
+    def exchange_from_thread(self, proposal: Proposal) -> Answer:
+        """Casts a vote and waits for its answer. Any number of threads may be in here at once."""
+        try:
+            link = self._spare_links.pop()
+        except IndexError:
+            link = self._dial()
+        link.send(ThreadBallot(proposal))
+        answer: Answer = link.receive()
+        self._spare_links.append(link)
+        return answer
 
     def withdraw(self, ballot: Ballot) -> Answer | None:
         """Takes a vote back, and returns what became of it. None means that the controller is out of reach."""
@@ -66,4 +88,5 @@ class VoteChannel:
                 return pickle.loads(frame.body)
 
     def close(self) -> None:
-        self._link.close()
+        for link in (self._link, *self._spare_links):
+            link.close()

@@ -6,6 +6,7 @@ It is pure logic: it has no socket and no clock, and calls nothing. `star.py` co
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterable
 
 from tpunb.guard.votes import (
@@ -15,17 +16,23 @@ from tpunb.guard.votes import (
     Exchange,
     ExchangeKind,
     Group,
+    Launch,
     Pause,
     Proposal,
     Reason,
     Step,
     Verdict,
     Vote,
+    disagreement,
+    replicas_differ,
 )
+from tpunb.model.stacks import Site
 
 Answers = list[tuple[Collection[int], Answer]]  # each answer, with the ranks that get it
 # How long ranks that could stop wait for the others to reach the same place.
 CATCH_UP_SECONDS = 1.5
+# Skipping the vote at the end of a step can delay an interrupt by one step. That is worth it only for short steps.
+SHORT_STEP_SECONDS = 0.5
 _STOP, _REFUSE = Answer(Verdict.STOP), Answer(Verdict.REFUSE)
 _GO_AND_TRY_AGAIN = Answer(Verdict.GO, interrupting=True)
 
@@ -48,7 +55,10 @@ class Decider:
         self._next_boundary = Boundary()
         self._interrupting = self._stopping = False
         self._one_has_finished = False
-        self._first_pause_at: float | None = None
+        self._step, self._step_began_at, self._last_step_seconds = 0, -math.inf, math.inf
+        self._catching_up_since: float | None = None
+        self._least_lag = math.inf
+        self._has_let_idle_ranks_try = False
         self._reason: Reason | None = None
         self._refused: dict[int, Proposal] = {}
 
@@ -91,7 +101,7 @@ class Decider:
             # Nothing launches after a refusal, or code that caught it could pair up wrongly.
             self._refused.setdefault(rank, vote)
             return [((rank,), _REFUSE)]
-        return self._join_round(rank, vote)
+        return self._join_round(rank, vote, now)
 
     def withdraw(self, rank: int) -> None:
         """Forgets the rank's open vote."""
@@ -129,6 +139,14 @@ class Decider:
         """
         return self._resume([rank for rank, pause in self._paused.items() if pause.statement <= statement])
 
+    def refuse_for_threads(self, divergence: Divergence) -> Answers:
+        """Fails the request, as the guard has refused a launch of other threads than the request's own."""
+        if self._reason:
+            return []
+        answers = self._refuse(divergence.reason)
+        self._refused |= divergence.proposals
+        return answers
+
     def stop(self) -> Answers:
         """Stops every rank at its next vote, wherever that is."""
         self._stopping = True
@@ -142,7 +160,7 @@ class Decider:
     def _is_awaited(self, rank: int) -> bool:
         return any(rank in self._members(group) for group in self._rounds)
 
-    def _join_round(self, rank: int, proposal: Proposal) -> Answers:
+    def _join_round(self, rank: int, proposal: Proposal, now: float) -> Answers:
         answers: Answers = []
         members = self._members(proposal.group)
         votes = self._rounds.setdefault(proposal.group, {})
@@ -154,28 +172,49 @@ class Decider:
                 return self._refuse(Reason.LEFT)
             if self._paused:
                 answers = self._resume([other for other in self._paused if other in members])
-        first = next(iter(votes.values()))
-        if type(proposal) is not type(first) or proposal.identity != first.identity:
-            return self._refuse(Reason.PROGRAM)
-        if proposal.site != first.site:
-            return self._refuse(Reason.LINE)
-        if len(votes) == len(members):
-            del self._rounds[proposal.group]
-            self._agreed_rounds += 1
-            answers += self._conclude(members, votes)
-        return answers
+        elif reason := disagreement(next(iter(votes.values())), proposal):
+            return self._refuse(reason)
+        if len(votes) < len(members):
+            return answers
+        differ = isinstance(proposal, Launch) and replicas_differ(votes.values())
+        if isinstance(proposal, Launch) and differ and not proposal.trusts_replicas:
+            return self._refuse(Reason.ARGUMENTS)
+        del self._rounds[proposal.group]
+        self._agreed_rounds += 1
+        self._time_steps(proposal.steps_begun, now)
+        go = Answer(
+            Verdict.GO,
+            self._interrupting,
+            serial=self._agreed_rounds,
+            may_skip_boundary=self._may_skip_boundary(votes, now),
+            replicas_differ=differ,
+        )
+        return answers + self._conclude(members, votes, go)
 
-    def _conclude(self, members: Collection[int], votes: dict[int, Proposal]) -> Answers:
-        go = Answer(Verdict.GO, self._interrupting)
+    def _time_steps(self, step: int, now: float) -> None:
+        if step != self._step:
+            self._step, self._step_began_at, self._last_step_seconds = step, now, now - self._step_began_at
+
+    def _may_skip_boundary(self, votes: dict[int, Proposal], now: float) -> bool:
+        """Whether the ranks, which have just agreed on something, need not meet again at the end of their step."""
+        return (
+            max(self._last_step_seconds, now - self._step_began_at) < SHORT_STEP_SECONDS
+            and len(votes) == len(self.ranks)
+            and not self._interrupting
+            and self._next_boundary == Boundary()
+            and not any(vote.preempted for vote in votes.values())
+        )
+
+    def _conclude(self, members: Collection[int], votes: dict[int, Proposal], go: Answer) -> Answers:
         match next(iter(votes.values())):
             case Step() if self._interrupting:
                 self._interrupting = False
                 return [(members, _STOP)]
             case Step():
                 self._has_seen_steps = True
-                preempted = any(isinstance(vote, Step) and vote.preempted for vote in votes.values())
+                preempted = any(vote.preempted for vote in votes.values())
                 boundary = dataclasses.replace(self._next_boundary, preempted=preempted)
-                return [(members, Answer(Verdict.GO, boundary=boundary))]
+                return [(members, Answer(Verdict.GO, boundary=boundary, serial=go.serial))]
             case Exchange(kind=kind):
                 given = {rank: vote.value for rank, vote in sorted(votes.items()) if isinstance(vote, Exchange)}
                 return _distribute(kind, given, go)
@@ -204,18 +243,44 @@ class Decider:
         """Once every rank has paused or left, lets those that are behind catch up, or else stops them all."""
         if not self._paused or len(self._paused) + len(self._left) < len(self.ranks):
             return []
-        if self._first_pause_at is None:
-            self._first_pause_at = now
-        if now - self._first_pause_at < CATCH_UP_SECONDS:
-            furthest = max(pause.position for pause in self._paused.values())
-            behind = [
-                rank for rank, pause in self._paused.items() if self._one_has_finished or pause.position < furthest
-            ]
-            if behind:
-                return self._resume(behind)
+        lags = _lags(self._paused)
+        if self._catching_up_since is None:
+            self._catching_up_since = now
+        if 0 < sum(lags.values()) < self._least_lag:  # ranks that are getting closer get all the time they need
+            self._catching_up_since, self._least_lag = now, sum(lags.values())
+        if now - self._catching_up_since < CATCH_UP_SECONDS and (behind := self._find_behind(lags)):
+            return self._resume(behind)
         ranks, self._paused = list(self._paused), {}
         self._interrupting = False  # what the user's handlers launch from here on is agreed as usual
         return [(ranks, _STOP)]
+
+    def _find_behind(self, lags: dict[int, int]) -> list[int]:
+        """The paused ranks that should go on, so that all stop at one place."""
+        if self._one_has_finished:
+            return list(self._paused)
+        if lags:
+            return list(lags)
+        furthest = max(pause.position for pause in self._paused.values())
+        if behind := [rank for rank, pause in self._paused.items() if pause.position < furthest]:
+            return behind
+        # A rank that has launched nothing may not have begun the loop yet, or it may have no part in it.
+        idle = [rank for rank, pause in self._paused.items() if not (pause.launches or pause.has_voted)]
+        if 0 < len(idle) < len(self._paused) and not self._has_let_idle_ranks_try:
+            self._has_let_idle_ranks_try = True
+            return idle
+        return []
+
+
+def _lags(pauses: dict[int, Pause]) -> dict[int, int]:
+    """By how many launches ranks are behind others in the same statement. A line counts only for ranks that run it."""
+    if len({pause.statement for pause in pauses.values()}) > 1:
+        return {}
+    most: dict[Site, int] = {}
+    for pause in pauses.values():
+        for site, count in pause.launches.items():
+            most[site] = max(count, most.get(site, 0))
+    lags = {rank: sum(most[site] - count for site, count in pause.launches.items()) for rank, pause in pauses.items()}
+    return {rank: lag for rank, lag in lags.items() if lag}
 
 
 def _distribute(kind: ExchangeKind, given: dict[int, object], go: Answer) -> Answers:

@@ -2,60 +2,222 @@
 
 from __future__ import annotations
 
+import asyncio
+import sys
 import threading
 import time
+from collections.abc import Sequence
+from types import FrameType
 
+from tpunb.guard import origins
 from tpunb.guard.channel import VoteChannel
 from tpunb.guard.interrupts import Framework, Interrupts
+from tpunb.guard.lookalikes import Lookalikes
+from tpunb.guard.marks import Marker
+from tpunb.guard.origins import Event, Kind, Maker, Origin, combine, extend_trail, number_for
 from tpunb.guard.request_state import RequestState
-from tpunb.guard.votes import Answer, Launch, Pause, Program, Proposal, Safety, Verdict, Vote
-from tpunb.model.errors import DivergenceError
-from tpunb.process.frames import call_site, never_interrupt
+from tpunb.guard.turns import Turns
+from tpunb.guard.votes import Answer, Group, Launch, Pause, Program, Proposal, Safety, Verdict, Vote, Wait
+from tpunb.model.errors import DivergenceError, TpunbError
+from tpunb.model.stacks import Site
+from tpunb.process.frames import call_site, describe_line, never_interrupt
 
 never_interrupt(__file__)
 
+Held = dict[Group, dict[str, Origin]]  # the arrays in a value: by the ranks that hold them, and then by their paths
+
 
 class Guard:
-    """Create it on the thread that runs user code. Only that thread votes."""
+    """Create it on the thread that runs requests. The backend calls it from every thread that launches a program."""
 
     def __init__(self, framework: Framework, channel: VoteChannel, world_size: int) -> None:
         self.interrupts = Interrupts(framework, self._may_stop)
         self.waited = 0.0  # seconds spent waiting for other ranks
         self._channel = channel
+        self._turns = Turns()
+        self._lookalikes = Lookalikes()
         self._is_alone = world_size == 1
         self._thread = threading.get_ident()
+        self._between_requests = RequestState("")
 
     @property
     def state(self) -> RequestState | None:
         """The state of the running request, or None on any other thread than the request's own."""
         return self.interrupts.state if threading.get_ident() == self._thread else None
 
-    def before_launch(self, program: Program) -> None:
-        """A backend calls this just before it launches a program that spans hosts."""
-        state = self.state
-        if state is None or not state.is_guarded:
-            return
-        if state.asked_at is not None:
+    @property
+    def _setting(self) -> RequestState:
+        """The request whose flags apply, on any thread."""
+        return self.interrupts.state or self._between_requests
+
+    # What the backend calls.
+
+    def before_launch(self, program: Program, arguments: Sequence[Origin], caller: FrameType | None) -> Maker:
+        """Returns the maker of the program's outputs, once the program may be launched. It raises if it must not."""
+        own, state, site = self.state, self._setting, call_site()
+        # Another thread is at a different place on each host when a cell begins, so flags change only its votes.
+        if not state.is_guarded and (own or program.has_collectives):
+            # Nothing is known of these outputs, so they pass for whatever the other hosts have.
+            return Maker(Kind.COMPUTED, program.what, site, request_id=state.id, is_provisional=True)
+        if own and own.asked_at is not None:
             self.interrupts.before_launch()
-        self.agree(state, Launch(program.ranks, call_site(), program.what, program.identity))
-        self.interrupts.launched_at = time.monotonic()
+        if program.has_collectives or (own and own.another_has_failed and program.ranks is None):
+            name = self._vote_on_launch(program, arguments, site, caller)
+            maker = Maker(Kind.COMPUTED, program.what, site, name, trail={(site, program.what): Event(name, 0, ())})
+        else:
+            maker = _inherit(program, arguments, site, own)
+        maker.request_id = state.id
+        if own:
+            self.interrupts.launched_at = time.monotonic()
+        return maker
+
+    def after_launch(self) -> None:
+        self._turns.end()
+
+    def name_built(self, what: str, holders: Group, digest: int | None, balance: int) -> Maker:
+        """The maker of an array that this host has just built its part of.
+
+        `what` gives the array's type. `digest` is given if each of its holders has the whole array.
+        """
+        own, site = self.state, call_site()
+        maker = Maker(Kind.BUILT, what, site, 0, digest or 0, balance, request_id=self._setting.id)
+        maker.trail[site, what] = Event(maker.digest, balance, (), is_build=True)
+        if digest is not None:  # its content says all there is to say
+            return maker
+        line = number_for((what, holders, site))
+        if own and not (own.is_guarded and own.runs_on(holders)):  # other hosts may build their parts on other lines
+            maker.is_provisional = True
+        elif own is None or _is_in_event_loop():  # each host builds its arrays in another order
+            maker.name, maker.is_provisional = line, True
+        else:
+            own.built[line] += 1
+            maker.name = hash((own.number, line, own.built[line]))
+        maker.first_name = maker.name
+        return maker
+
+    def before_sync(self, program: Program) -> None:
+        """For a lazy framework. Its ranks may launch one graph from different lines, and its arrays have no origins."""
+        if (state := self.state) and state.is_guarded:
+            self._vote_on_launch(program, [], (), None)
+            self.after_launch()
+
+    def before_wait(self, what: str) -> None:
+        """Has the ranks agree before the request's own thread waits for all of them in a library's way."""
+        if (state := self.state) and state.is_guarded:
+            self.meet(None, what)
+
+    def meet(self, group: Group, what: str) -> None:
+        """Returns once all ranks of the group have come here."""
+        if state := self.state:
+            self.agree(state, Wait(group, (), what, steps_begun=state.steps_begun, preempted=state.is_preempted))
+        else:
+            self._agree_from_thread(Wait(group, (), what))
+
+    def fail_later(self, error: BaseException) -> bool:
+        """Has the running request raise `error` at its next vote or at its end. Returns whether there is a request."""
+        if (state := self.interrupts.state) and state.deferred_error is None:
+            state.deferred_error = error
+        return state is not None
+
+    # What tpunb's own code calls.
+
+    def check(self, what: str, name: str, held: Held) -> None:
+        """Raises unless the ranks hold the same arrays in the value `name`. `what` is about to join their shards."""
+        if not self._setting.is_guarded:
+            return
+        for group, arrays in held.items():
+            names = tuple(name + path for path in arrays)
+            program = Program(group, number_for(names), what, argument_names=names)
+            self._vote_on_launch(program, list(arrays.values()), call_site(), None)
+            self.after_launch()
+
+    def adopt(self, arrays: Sequence[Origin]) -> None:
+        """Names new arrays after the latest vote. All ranks must have made them for that vote, in this order."""
+        if state := self.state:
+            origins.rename(arrays, state.latest_vote, are_new=True)
 
     def agree(self, state: RequestState, proposal: Proposal) -> Answer:
         """Returns once all ranks of the group have proposed the same. It raises if they haven't, or must stop."""
         state.raise_deferred_error()
         answer = self._exchange(state, proposal)
         if answer.verdict is Verdict.REFUSE:
-            state.refused = True
-            raise DivergenceError(f"The hosts did not all reach {proposal.what}, so none of them ran it.")
+            raise self._refusal(proposal)
         if answer.verdict is Verdict.STOP:
             self.interrupts.stop()
+        state.latest_vote, state.has_voted = hash((state.number, answer.serial)), True
+        if proposal.group is None or proposal.group == state.ranks:
+            state.may_skip_boundary = answer.may_skip_boundary
+            state.launches.clear()
         if answer.interrupting:
             self.interrupts.ask(state)
             self.interrupts.watch_frames()
         return answer
 
+    # Voting.
+
+    def _vote_on_launch(
+        self, program: Program, arguments: Sequence[Origin], site: Site, caller: FrameType | None
+    ) -> int:
+        """Waits for the other ranks, and then for this launch's turn. Returns the name of the outputs."""
+        own, state = self.state, self._setting
+        launch = Launch(
+            program.ranks,
+            site,
+            program.what,
+            program.identity,
+            combine(arguments, state.trusts_replicas, on_other_thread=own is None),
+            state.trusts_replicas,
+            steps_begun=own.steps_begun if own else 0,
+            preempted=state.is_preempted,
+        )
+        if own is None:
+            self._refuse_if_ambiguous(launch, arguments)
+        try:
+            answer = self.agree(own, launch) if own else self._agree_from_thread(launch)
+        except DivergenceError:
+            self._keep_refused(program, arguments)
+            raise
+        if answer.replicas_differ and not state.warned_of_replicas:
+            state.warned_of_replicas = True
+            sys.stderr.write(_warning_of_replicas(launch))
+        if own:
+            origins.rename(arguments, own.latest_vote)
+        self._turns.take(answer.turn, caller)
+        return own.latest_vote if own else answer.serial
+
+    def _refuse_if_ambiguous(self, launch: Launch, arguments: Sequence[Origin]) -> None:
+        if self._lookalikes.has_twin(launch, arguments):
+            error = TpunbError(
+                f"Two threads gave {launch.what} arrays that were built on other threads than the cell's. The guard "
+                "can't tell such arrays apart, so the hosts might mix them up. Build them on the cell's thread, or "
+                "use one thread."
+            )
+            self.fail_later(error)  # the first of the two may have a wrong result already
+            raise error
+
+    def _keep_refused(self, program: Program, arguments: Sequence[Origin]) -> None:
+        """Keeps what the error's message needs to say which argument differs."""
+        state = self._setting
+        if not state.refused_arguments:
+            marker, names = Marker(state.trusts_replicas), dict(enumerate(program.argument_names))
+            state.refused_arguments = tuple(
+                marker.mark(names.get(place) or f"args[{place}]", program.ranks, origin)
+                for place, origin in enumerate(arguments)
+            )
+
+    def _agree_from_thread(self, proposal: Proposal) -> Answer:
+        answer = self._channel.exchange_from_thread(proposal)
+        if answer.verdict is not Verdict.GO:
+            raise self._refusal(proposal)
+        return answer
+
+    def _refusal(self, proposal: Proposal) -> DivergenceError:
+        self._setting.refused = True
+        return DivergenceError(f"The hosts did not agree on {proposal.what}, so none of them went on with it.")
+
     def _may_stop(self, state: RequestState, safety: Safety) -> bool:
-        return self._is_alone or self._exchange(state, Pause(state.statement, safety)).verdict is Verdict.STOP
+        pause = Pause(state.statement, safety, dict(state.launches), state.has_voted)
+        return self._is_alone or self._exchange(state, pause).verdict is Verdict.STOP
 
     def _exchange(self, state: RequestState, vote: Vote) -> Answer:
         ballot = self._channel.new_ballot(state.id, vote)
@@ -73,3 +235,33 @@ class Guard:
         finally:
             self.waited += time.perf_counter() - start
             state.interruptible = was_interruptible
+
+
+def _inherit(program: Program, arguments: Sequence[Origin], site: Site, own: RequestState | None) -> Maker:
+    """The maker of a launch without a vote. `own` is None on other threads than the request's."""
+    is_trusted = own is not None and own.trusts_replicas
+    name, digest, balance = combine(arguments, is_trusted, on_other_thread=own is None)
+    trail = extend_trail(arguments, site, program.what, program.identity)
+    maker = Maker(Kind.COMPUTED, program.what, site, hash((program.identity, name)), digest, balance, trail)
+    maker.is_trusted = is_trusted
+    if own:
+        own.launches[site] += 1
+    else:
+        maker.is_provisional = any(parent.was_provisional for parent, _ in arguments)
+    return maker
+
+
+def _is_in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _warning_of_replicas(launch: Launch) -> str:
+    where = f" ({describe_line(*launch.site[-1])})" if launch.site else ""
+    return (
+        f"Warning: the hosts gave different values to {launch.what}{where}, where JAX takes them to be equal. "
+        "--trust-replicas lets that pass, and this cell won't warn of it again.\n"
+    )

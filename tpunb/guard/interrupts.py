@@ -106,7 +106,8 @@ class Interrupts:
         """The shell calls this before each top-level statement, with the variables that the statement uses."""
         if state := self.state:
             state.statement += 1
-            state.names = names
+            state.names, state.has_voted = names, False
+            state.launches.clear()
             if state.asked_at is not None:
                 if state.statement == 1 or not state.loops or self._waited(state) >= 0:
                     self.propose(Safety.TOP_LEVEL)

@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import sys
+import threading
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+from tpunb.guard.marks import Mark
+from tpunb.guard.origins import number_for
+from tpunb.guard.votes import Group, Strictness
+from tpunb.model.errors import DivergenceError
+from tpunb.model.stacks import Site
+
+Result = TypeVar("Result")
 
 
 class StepObserver(Protocol):
@@ -31,29 +43,62 @@ class StepLoop(Protocol):
 class RequestState:
     id: str
     ranks: tuple[int, ...] | None = None  # the ranks that run the request; None means all
-    is_guarded: bool = True
+    strictness: Strictness = Strictness.FULL
     is_run: bool = False
 
     # Where the request is.
     interruptible: bool = False  # its own code is running, and not the worker's bookkeeping
     statement: int = 0  # how many top-level statements have begun
     names: tuple[str, ...] = ()  # the variables that the current top-level statement uses
+    launches: Counter[Site] = field(default_factory=Counter)  # from each line, since the statement's last vote
+    has_voted: bool = False  # in this statement
+
+    # The arrays that it handles.
+    latest_vote: int = 0  # the name that its latest agreed vote gives to arrays
+    built: Counter[int] = field(default_factory=Counter)  # how many it has built, by their line and type
+    refused_arguments: tuple[Mark, ...] = ()  # of the first launch that was refused
+    exposed: list[Mark] = field(default_factory=list)  # those whose values it sends to the notebook
+    warned_of_replicas: bool = False
 
     # How it is to end.
     asked_at: float | None = None  # when an interrupt was asked for, until it is carried out
     was_asked: bool = False
     forced: bool = False
     refused: bool = False
+    another_has_failed: bool = False  # so even a launch without collectives has a vote, and is refused
     deferred_error: BaseException | None = None  # raised when a launch could no longer be called off
 
     # Its `tpunb.steps` loops.
     loops: weakref.WeakSet[StepLoop] = field(default_factory=weakref.WeakSet)  # those that are running
     observers: list[StepObserver] = field(default_factory=list)
     step_seconds: float = 0.0
+    steps_begun: int = 0
+    may_skip_boundary: bool = False  # the latest vote said that the end of this step needs none
+    preemption_notice: threading.Event | None = None  # once a loop listens for one
     loop_was_stopped: bool = False
 
     warned_of_reports: bool = False  # the user has been told that reports need a run
     classes: Counter[str] = field(default_factory=Counter)  # how many it has defined under each name
+
+    @functools.cached_property
+    def number(self) -> int:
+        """Stands for the request in the names of its arrays."""
+        return number_for(self.id)
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.strictness is not Strictness.OFF
+
+    @property
+    def trusts_replicas(self) -> bool:
+        return self.strictness is Strictness.TRUST_REPLICAS
+
+    @property
+    def is_preempted(self) -> bool:
+        return self.preemption_notice is not None and self.preemption_notice.is_set()
+
+    def runs_on(self, group: Group) -> bool:
+        return self.ranks is None or (group is not None and set(group) <= set(self.ranks))
 
     def raise_deferred_error(self) -> None:
         if (error := self.deferred_error) is not None:
@@ -64,8 +109,24 @@ class RequestState:
         for loop in list(self.loops):
             loop.suspend()
 
-    def finish(self) -> None:
-        """Does what must be done before the request may end, such as waiting for its checkpoints."""
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Does the request's own work, and then what must follow it, such as waiting for its checkpoints."""
+        try:
+            result = work()
+        except BaseException as first:
+            try:
+                self._finish()
+            except Exception as later:
+                if isinstance(first, DivergenceError | KeyboardInterrupt):
+                    raise
+                # It must not take the place of the error that the user needs to see.
+                if later is not first:
+                    print(f"Ending the cell then failed too: {type(later).__name__}: {later}", file=sys.stderr)
+            raise
+        self._finish()
+        return result
+
+    def _finish(self) -> None:
         self.suspend_loops()
         if not self.forced:
             for observer in self.observers:

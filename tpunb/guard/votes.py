@@ -6,13 +6,28 @@ A rank votes when it is about to do something that needs other ranks. It then wa
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
+from tpunb.guard.origins import Inputs, is_balanced
 from tpunb.model.stacks import Site
 
 Group = tuple[int, ...] | range | None  # the ranks that must agree; None means all ranks of the slice
+
+
+class Strictness(enum.Enum):
+    """How much the guard checks during a request."""
+
+    FULL = enum.auto()
+    TRUST_REPLICAS = enum.auto()  # replicas that differ between hosts get a warning
+    OFF = enum.auto()  # launches have no vote
+
+    @classmethod
+    def of(cls, guard: bool, trust_replicas: bool) -> Strictness:
+        if not guard:
+            return cls.OFF
+        return cls.TRUST_REPLICAS if trust_replicas else cls.FULL
 
 
 def as_group(ranks: tuple[int, ...], world_size: int) -> Group:
@@ -29,8 +44,10 @@ class Program:
     """A compiled program that spans hosts, as a backend describes it before a launch."""
 
     ranks: Group  # the ranks that own the program's devices
-    identity: bytes
+    identity: int
     what: str
+    has_collectives: bool = True  # without any, it can neither hang nor mix the hosts' data, and needs no vote
+    argument_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,9 @@ class Proposal:
     group: Group
     site: Site
     what: str  # how messages describe it
+    # With these two, any vote inside a `tpunb.steps` loop can stand in for the vote at the end of the step.
+    steps_begun: int = field(default=0, kw_only=True)
+    preempted: bool = field(default=False, kw_only=True)  # whether this rank has had a preemption notice
 
     @property
     def identity(self) -> Hashable:
@@ -51,11 +71,30 @@ class Proposal:
 class Launch(Proposal):
     """The rank is about to launch a compiled program."""
 
-    digest: bytes
+    program: int
+    inputs: Inputs = Inputs()
+    trusts_replicas: bool = False
 
     @property
     def identity(self) -> Hashable:
-        return self.digest
+        return self.program
+
+    @property
+    def arguments(self) -> Hashable:
+        """What must be equal on all ranks for them to have the same arguments."""
+        return self.inputs.name, 0 if self.trusts_replicas else self.inputs.digest
+
+
+@dataclass(frozen=True)
+class Wait(Proposal):
+    """The rank is about to wait for the others in a library's own way, where the guard could no longer stop it.
+
+    Its site is empty, as a library lets hosts meet from different lines.
+    """
+
+    @property
+    def identity(self) -> Hashable:
+        return self.what
 
 
 @dataclass(frozen=True)
@@ -64,7 +103,6 @@ class Step(Proposal):
 
     number: int  # the number of the next step
     readings: int  # how many device values were reported; under torch_xla each changes the step's program
-    preempted: bool  # whether this rank has had a preemption notice
 
     @property
     def identity(self) -> Hashable:
@@ -104,6 +142,9 @@ class Pause:
 
     statement: int  # how many of the cell's top-level statements have begun
     safety: Safety
+    # Ranks drift apart while they launch programs without a vote. These say how far this one has come.
+    launches: dict[Site, int] = field(default_factory=dict)  # from each line, since the statement's last vote
+    has_voted: bool = False  # in this statement
 
     @property
     def position(self) -> tuple[int, int]:
@@ -136,6 +177,10 @@ class Answer:
     interrupting: bool = False  # the rank should look for a place to stop
     boundary: Boundary | None = None  # for a Step
     values: Any = None  # for an Exchange
+    serial: int = field(default=0, compare=False)  # counts the agreed votes, so that each can name its outputs
+    may_skip_boundary: bool = False  # nothing is to be done at the end of this step, so it needs no vote
+    replicas_differ: bool = False  # for a Launch that trusts replicas
+    turn: int = 0  # a Launch's place among the rank's launches; it is 0 until another thread has launched
 
 
 class Reason(enum.Enum):
@@ -146,6 +191,28 @@ class Reason(enum.Enum):
     PROGRAM = enum.auto()  # the ranks proposed different things
     LINE = enum.auto()  # they proposed the same thing from different lines
     CYCLE = enum.auto()  # groups were waiting for each other
+    STEP = enum.auto()  # they proposed the same thing in different steps of a loop
+    ARGUMENTS = enum.auto()  # they proposed the same program with different arguments
+    THREAD = enum.auto()  # no thread of some rank proposed what a thread of another did
+
+
+def disagreement(one: Proposal, other: Proposal) -> Reason | None:
+    """Why two ranks' proposals can't pass together, if they can't."""
+    if type(one) is not type(other) or one.identity != other.identity:
+        return Reason.PROGRAM
+    if one.site != other.site:
+        return Reason.LINE
+    if one.steps_begun != other.steps_begun:
+        return Reason.STEP
+    if isinstance(one, Launch) and isinstance(other, Launch) and one.arguments != other.arguments:
+        return Reason.ARGUMENTS
+    return None
+
+
+def replicas_differ(proposals: Iterable[Proposal]) -> bool:
+    """Whether the arguments of a launch have replicas that differ. It needs the proposals of all ranks."""
+    inputs = [proposal.inputs for proposal in proposals if isinstance(proposal, Launch)]
+    return len({one.digest for one in inputs}) > 1 or not is_balanced(one.balance for one in inputs)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,18 @@ from typing import Any
 from IPython.core.error import UsageError
 
 import tpunb
-from tpunb.magics.parsing import HOSTS, NO_GUARD, RANK, RANKS, argument, flags, magic, split_names, switch
+from tpunb.magics.parsing import (
+    HOSTS,
+    NO_GUARD,
+    RANK,
+    RANKS,
+    TRUST_REPLICAS,
+    argument,
+    flags,
+    magic,
+    split_names,
+    switch,
+)
 from tpunb.model.units import count_of
 
 
@@ -19,6 +30,7 @@ from tpunb.model.units import count_of
     RANKS,
     switch("--setup", "remember the cell for %%tpu_restart --replay"),
     NO_GUARD,
+    TRUST_REPLICAS,
     kind="line_cell",
     rest="[CODE]",
     cell_runs_on_hosts=True,
@@ -30,7 +42,12 @@ def tpu(shell: Any, args: Namespace, cell: str | None) -> None:
     if cell is None and not args.rest:
         raise UsageError("%tpu needs code after it. For a whole cell, write %%tpu.")
     tpunb.current().run(
-        args.rest if cell is None else cell, args.hosts, ranks=args.ranks, setup=args.setup, guard=not args.no_guard
+        args.rest if cell is None else cell,
+        args.hosts,
+        ranks=args.ranks,
+        setup=args.setup,
+        guard=not args.no_guard,
+        trust_replicas=args.trust_replicas,
     )
 
 

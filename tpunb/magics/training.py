@@ -8,7 +8,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 import tpunb
-from tpunb.magics.parsing import NO_GUARD, argument, magic, switch
+from tpunb.magics.parsing import NO_GUARD, TRUST_REPLICAS, argument, magic, switch
 
 _RUN = argument("run", "the run's name; by default, the one that is running", nargs="?", metavar="RUN")
 
@@ -33,6 +33,7 @@ _RUN = argument("run", "the run's name; by default, the one that is running", na
         metavar="N",
     ),
     NO_GUARD,
+    TRUST_REPLICAS,
     kind="cell",
     cell_runs_on_hosts=True,
 )
@@ -54,6 +55,7 @@ def tpu_train(shell: Any, args: Namespace, cell: str) -> None:
         background=args.background,
         retries=args.retries,
         guard=not args.no_guard,
+        trust_replicas=args.trust_replicas,
         tokens_per_step=args.tokens_per_step,
         flops_per_step=args.flops_per_step,
     )

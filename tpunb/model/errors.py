@@ -53,7 +53,7 @@ class RemoteError(_HostsError):
 
 
 class DivergenceError(_HostsError):
-    """Some hosts were about to launch a program that the others were not, so none of them did.
+    """The hosts disagreed on a program, on its arguments or on an array that was to leave the slice, and were stopped.
 
     Attributes:
         hosts: The numbers of those hosts.

@@ -12,6 +12,7 @@ from __future__ import annotations
 import abc
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
+from tpunb.guard.votes import Strictness
 from tpunb.protocol.requests import Failure, Replay, Request
 from tpunb.transport.blobs import Payload
 
@@ -57,11 +58,16 @@ class Op(abc.ABC, Generic[Result]):
         return False
 
     def in_envelope(
-        self, request_id: str, session: str, body: Payload, ranks: tuple[int, ...] | None = None, guard: bool = True
+        self,
+        request_id: str,
+        session: str,
+        body: Payload,
+        ranks: tuple[int, ...] | None = None,
+        strictness: Strictness = Strictness.FULL,
     ) -> Request:
         """The request that carries this operation. `body` is the operation, wrapped."""
         name = type(self).__name__
-        return Request(request_id, session, name, body, ranks, guard, self.source, self.is_run, replay=self.replay)
+        return Request(request_id, session, name, body, ranks, strictness, self.source, self.is_run, replay=self.replay)
 
 
 class SideOp(abc.ABC, Generic[Result]):

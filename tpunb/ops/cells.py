@@ -33,6 +33,9 @@ class RunCell(Op[list[ArrayPreview] | None]):
         def show_from_all_hosts(value: Any) -> bool:
             if found := preview(host.arrays, value):
                 previews.append(found)
+                host.expose(
+                    [("the cell's value" if len(previews) == 1 else f"the cell's value {len(previews)}", value)]
+                )
             return found is not None
 
         host.shell.run(self.code, host.request.filename, show_from_all_hosts)

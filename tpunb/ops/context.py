@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tpunb.arrays.reader import ArrayReader
+from tpunb.arrays.assembly import Export
+from tpunb.arrays.export import export
+from tpunb.arrays.reader import ArrayReader, DeviceArray
 from tpunb.backends.base import Backend
+from tpunb.guard.marks import Marker
+from tpunb.guard.origins import Kind
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Device, SliceInfo
 from tpunb.protocol.requests import Request
@@ -68,6 +73,35 @@ class OpContext(WorkerParts):
     def hold(self, key: str, value: Any) -> None:
         """Keeps `value` for a handle of the notebook that sent the request."""
         held_values.table.hold(self.request.session, key, value)
+
+    def export(self, value: Any, name: str, owner: int | None, limit: int) -> Export:
+        """This rank's share of a value for the notebook, which wants that of the rank `owner`, or of every rank."""
+        launches = self.backend.launches
+
+        def must_match(part: Any, array: DeviceArray) -> bool:
+            # Where every rank's value is wanted, each gives its own copy of a replicated array, which mixes nothing.
+            return launches is not None and not (array.is_whole and owner is None) and bool(launches.origin(part))
+
+        is_owner = owner in (None, self.rank)
+        share, named = export(self.arrays, self.devices, self.rank, value, name, is_owner, limit, must_match)
+        self.expose(named)
+        return share
+
+    def expose(self, arrays: Iterable[tuple[str, Any]], compares_replicas: bool = False) -> None:
+        """Says that the result holds values of these arrays, each given with its name for messages.
+
+        The request then fails unless all ranks mean the same arrays. An operation that `compares_replicas` itself
+        may show an array that was built with replicas that differ.
+        """
+        launches, state = self.backend.launches, self.runtime.own_thread("expose")
+        if launches is None or not state.is_guarded:
+            return
+        strict, trusting = Marker(state.trusts_replicas), Marker(trusts_replicas=True)
+        for name, array in arrays:
+            if known := launches.origin(array):
+                group, origin = known
+                marker = trusting if compares_replicas and origin[0].kind is Kind.BUILT else strict
+                state.exposed.append(marker.mark(name, group, origin))
 
     def evaluate(self, expr: str | ast.expr) -> Any:
         """The value of a user's expression among the variables of cells."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tpunb.arrays.assembly import Export
-from tpunb.arrays.export import export
 from tpunb.arrays.shards import array_leaves, concrete, data_layout, select, wait_until_ready
 from tpunb.arrays.trees import Leaves
 from tpunb.arrays.values import Positions
@@ -68,8 +67,7 @@ class FetchHeld(Op[Export]):
     runs_user_code = False
 
     def run(self, host: OpContext) -> Export:
-        value, is_owner = held_values.lookup(self.key), host.rank == self.owner
-        return export(host.arrays, host.devices, host.rank, value, self.name, is_owner, self.limit)
+        return host.export(held_values.lookup(self.key), self.name, self.owner, self.limit)
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,9 @@ class SelectHeld(Op[Export]):
     runs_user_code = False
 
     def run(self, host: OpContext) -> Export:
-        array = concrete(host.arrays, held_values.lookup(self.key), self.name)
+        value = held_values.lookup(self.key)
+        array = concrete(host.arrays, value, self.name)
+        host.expose([(self.name, value)])
         wait_until_ready([array], self.name, math.inf)
         return Export(pieces=[(None, index, part) for index, part in select(array, self.wanted)])
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpunb.arrays.assembly import Export
-from tpunb.arrays.export import export
 from tpunb.ops.base import Op
 from tpunb.protocol.requests import Failure, FailureKind
 from tpunb.transport.serialization import Parcel, unpack
@@ -37,8 +36,7 @@ class Pull(Op[Export]):
     reports_dead_threads = True
 
     def run(self, host: OpContext) -> Export:
-        value, is_owner = host.evaluate(self.expr), self.owner in (None, host.rank)
-        return export(host.arrays, host.devices, host.rank, value, f"`{self.expr}`", is_owner, self.limit)
+        return host.export(host.evaluate(self.expr), f"`{self.expr}`", self.owner, self.limit)
 
     def tolerates(self, rank: int, failure: Failure) -> bool:
         # A variable that only the owner has is still there to be pulled.
@@ -57,5 +55,4 @@ class CallFunction(Op[Export]):
 
     def run(self, host: OpContext) -> Export:
         function, args, kwargs = unpack(self.call, self.name)
-        value = function(*args, **kwargs)
-        return export(host.arrays, host.devices, host.rank, value, f"the result of {self.name}", True, self.limit)
+        return host.export(function(*args, **kwargs), f"the result of {self.name}", None, self.limit)

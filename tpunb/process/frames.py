@@ -25,6 +25,7 @@ _LIBRARIES = (PACKAGE, "<frozen", "<string>", sysconfig.get_path("stdlib") + os.
 _LOOKING = threading.Lock()
 _request_starts: set[int] = set()  # the ids of code objects, which are slow to hash
 _never_interrupted = {__file__}
+_paths: dict[str, str] = {}  # the path of each of the user's files, by the name that sites have for it
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -47,7 +48,9 @@ def may_interrupt(frame: FrameType) -> bool:
 def _user_file(filename: str) -> str | None:
     if filename.startswith(_LIBRARIES) or re.search(r"/(site|dist)-packages/", filename):
         return None
-    return os.path.basename(filename)  # a project may sit in another directory on each host
+    name = os.path.basename(filename)  # a project may sit in another directory on each host
+    _paths[name] = filename
+    return name
 
 
 def is_user_file(filename: str) -> bool:
@@ -67,8 +70,18 @@ def user_frames(frame: FrameType | None) -> list[FrameType]:
 
 def call_site() -> Site:
     """The lines of the user's code that have led to the current call."""
-    frames = reversed(user_frames(sys._getframe(1)))
-    return tuple((_user_file(frame.f_code.co_filename) or "", frame.f_lineno) for frame in frames)
+    site = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and id(code := frame.f_code) not in _request_starts:  # every launch comes here, so `walk` is too slow
+        if name := _user_file(code.co_filename):
+            site.append((name, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(reversed(site))
+
+
+def describe_line(file: str, line: int) -> str:
+    """One line of a site with its code, as in `cell 3, line 2: y = x * 100`."""
+    return str(Place(file, line, "", linecache.getline(_paths.get(file, file), line).strip()))
 
 
 def place(filename: str, line: int, function: str) -> Place:

@@ -16,6 +16,7 @@ from tpunb.model.status import DeviceUsage, HostUsage
 from tpunb.output.records import Output
 from tpunb.protocol.requests import Reply, Request
 from tpunb.protocol.topics import Publication
+from tpunb.protocol.torn import Assignment, Variable
 from tpunb.transport.identity import Identity
 from tpunb.transport.messages import Call
 from tpunb.transport.serialization import Parcel
@@ -169,6 +170,29 @@ class TakePlace(ForWorker, Call[str | None]):
 class InterruptRequest(ForWorker):
     request_id: str
     urgency: Urgency
+
+
+@dataclass(frozen=True)
+class FailedElsewhere(ForWorker):
+    """Another rank has left the request with an error, so a loop that launches without votes should not go on."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class ReadVariables(ForWorker, Call[list[Variable]]):
+    """Describes the variables that hold arrays across hosts, after a request has failed."""
+
+    request_id: str
+    code: str  # what the request ran
+
+
+@dataclass(frozen=True)
+class FindAssignments(ForWorker, Call[list[Assignment]]):
+    """Looks through earlier cells for statements that would repair these variables."""
+
+    names: tuple[str, ...]
+    last_cell: int
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 
 from tpunb.guard.reports import Departure, describe_bystanders, describe_divergence
-from tpunb.model.errors import DivergenceError, Interrupted, RemoteError, TpunbError
+from tpunb.model.errors import DivergenceError, HostLostError, Interrupted, RemoteError, TpunbError
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import name_hosts, name_ranks
 from tpunb.model.stacks import DeadThread
 from tpunb.protocol.requests import Failure, FailureKind, Outcome
+from tpunb.protocol.torn import describe_torn
 
 _DISTINCT_ERRORS_SHOWN = 8
 
@@ -20,36 +21,55 @@ def error_for(outcome: Outcome, interrupted: bool, world_size: int) -> BaseExcep
 
     `interrupted` says whether the user pressed Ctrl-C in this notebook.
     """
+    failures = outcome.failures
+    raised = _own_errors(outcome)
+    if isinstance(outcome.error, HostLostError) and raised:
+        earlier = ["\nBefore that, the cell had already failed:", *_tracebacks(raised)]
+        return HostLostError("\n".join([str(outcome.error), *earlier]), outcome.error.ranks)
     if outcome.error:
         return outcome.error
-    failures = outcome.failures
-    if not (failures or interrupted or outcome.divergence):
+    if not (failures or interrupted or outcome.divergence or outcome.mixture):
         return None
-    notes = _donation_notes(failures)
-    raised = {rank: failure for rank, failure in failures.items() if not failure.was_stopped}
+
+    def with_notes(*parts: str) -> str:
+        return "\n".join([describe_torn(outcome.torn, "\n".join(parts)), *_donation_notes(failures)])
+
     if interrupted:
-        return Interrupted("\n".join([_stopped(outcome, world_size), *_tracebacks(raised), *notes]))
+        return Interrupted(with_notes(_stopped(outcome, world_size), *_tracebacks(raised)))
     if raised:
-        return _remote_error(outcome, raised, notes)
+        return RemoteError(with_notes(_describe_errors(outcome, raised)), sorted(raised))
     if outcome.divergence:
         departures = {
-            rank: Departure(bool(reply.failure), _where(reply.failure)) for rank, reply in outcome.replies.items()
+            rank: Departure(bool(reply.failure), _where(reply.failure), reply.refused_arguments)
+            for rank, reply in outcome.replies.items()
         }
         report = describe_divergence(outcome.divergence, departures, world_size)
-        return DivergenceError("\n".join([report, *notes]), sorted(outcome.divergence.proposals))
-    return TpunbError("\n".join([f"Stopped from elsewhere. {_stopped(outcome, world_size)}", *notes]))
+        return DivergenceError(with_notes(report), sorted(outcome.divergence.proposals))
+    if outcome.mixture:
+        return DivergenceError(with_notes(outcome.mixture), sorted(outcome.replies))
+    return TpunbError(with_notes(f"Stopped from elsewhere. {_stopped(outcome, world_size)}"))
 
 
-def _remote_error(outcome: Outcome, raised: dict[int, Failure], notes: list[str]) -> RemoteError:
+def _own_errors(outcome: Outcome) -> dict[int, Failure]:
+    """The errors that the ranks raised by themselves, also those that they were handling when they were stopped."""
+    raised = {rank: failure for rank, failure in outcome.failures.items() if not failure.was_stopped}
+    earlier = {rank: failure.earlier for rank, failure in outcome.failures.items() if failure.earlier}
+    # An error that all ranks were handling alike is not what set them apart.
+    if len(earlier) == len(outcome.replies) and len(set(earlier.values())) == 1:
+        return raised
+    return raised | earlier
+
+
+def _describe_errors(outcome: Outcome, raised: dict[int, Failure]) -> str:
     footnotes = describe_bystanders(outcome.divergence, set(raised)) if outcome.divergence else []
-    message, headline = "\n".join([*_tracebacks(raised), *footnotes, *notes]), raised[min(raised)].headline
+    message, headline = "\n".join([*_tracebacks(raised), *footnotes]), raised[min(raised)].headline
     if any(failure.kind is FailureKind.ERROR for failure in raised.values()):
         message = f"{headline}\n\n{message}"
     elif len(raised) == len(outcome.replies) and all(failure.headline == headline for failure in raised.values()):
         # Every rank has the same complaint, so no ranks are named, and "there" in `OpContext.evaluate`'s has no
         # meaning.
         message = headline.replace("defined there", "defined on the hosts")
-    return RemoteError(message, sorted(raised))
+    return message
 
 
 def describe_dead_threads(by_rank: Mapping[int, Iterable[DeadThread]], rank_noun: str) -> str:

@@ -6,9 +6,11 @@ import enum
 import os
 from dataclasses import dataclass, field
 
-from tpunb.guard.votes import Divergence
+from tpunb.guard.marks import Mark
+from tpunb.guard.votes import Divergence, Strictness
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread, Place
+from tpunb.protocol.torn import TornVariable
 from tpunb.transport.blobs import Payload
 
 
@@ -29,7 +31,7 @@ class Request:
     name: str  # the operation's name, for messages
     body: Payload
     ranks: tuple[int, ...] | None = None  # None means all
-    guard: bool = True
+    strictness: Strictness = Strictness.FULL
     source: str | None = None  # the code, if the operation runs a cell
     is_run: bool = False
     background: bool = False  # other requests may run between its steps
@@ -74,6 +76,8 @@ class Failure:
     places: tuple[Place, ...] = ()
     # Variables left holding a donated buffer, each with an expression for its latest value, if any.
     donated: tuple[tuple[str, str | None], ...] = ()
+    # The user's own error, if the rank was stopped while it was handling one.
+    earlier: Failure | None = None
 
     @property
     def was_stopped(self) -> bool:
@@ -88,6 +92,8 @@ class Reply:
     result: Payload | None = None  # None if the operation returned None, or failed
     failure: Failure | None = None
     dead_threads: tuple[DeadThread, ...] = ()  # since the last reply that carried them
+    refused_arguments: tuple[Mark, ...] = ()  # of a launch that the guard refused
+    exposed: tuple[Mark, ...] = ()  # the arrays whose values are in the result
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,8 @@ class Outcome:
     replies: dict[int, Reply] = field(default_factory=dict)
     divergence: Divergence | None = None
     error: TpunbError | None = None  # the request could not run to its end, as when a host was lost
+    mixture: str | None = None  # why the ranks' results must not be joined
+    torn: tuple[TornVariable, ...] = ()  # the variables that a failure has left different between the ranks
 
     @property
     def failures(self) -> dict[int, Failure]:

@@ -6,13 +6,15 @@ import ast
 import re
 from dataclasses import dataclass
 
+from tpunb.guard.votes import Strictness
+
 
 @dataclass(frozen=True)
 class SetupCell:
     code: str
     cell_id: str | None = None  # from the front end, where it gives one
     ranks: tuple[int, ...] | None = None
-    guard: bool = True
+    strictness: Strictness = Strictness.FULL
     part: int = 0  # one cell of a notebook may make several setup calls
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tpunb.backends.base import Backend
 from tpunb.guard.channel import VoteChannel
-from tpunb.guard.guard import Guard
+from tpunb.guard.guard import Guard, Held
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
 from tpunb.runtime.dead_threads import DeadThreads
@@ -47,9 +47,23 @@ class Runtime:
         """Makes this the process's runtime, and has the guard see launches. Returns a warning if that falls short."""
         global _current
         _current = self
-        if len(self.hosts) == 1 or self.backend.launches is None:
+        if len(self.hosts) == 1:
             return None
-        return self.backend.launches.install(self.guard.before_launch)
+        if self.backend.lazy:
+            self.backend.lazy.install(self.guard)
+        return self.backend.launches.install(self.guard) if self.backend.launches else None
+
+    def origins(self, value: Any, quickly: bool = False) -> Held:
+        """The origin of each array in `value` that spans hosts."""
+        return self.backend.launches.origins(value, quickly) if self.backend.launches else {}
+
+    def check_same(self, what: str, name: str, value: Any) -> None:
+        """Raises on all ranks unless they hold the same arrays in `value`. `what` is the call that needs them to."""
+        self.guard.check(what, name, self.origins(value))
+
+    def adopt(self, value: Any) -> None:
+        """Names the arrays that all ranks have built for their latest exchange, on whichever threads that was."""
+        self.guard.adopt([origin for arrays in self.origins(value).values() for origin in arrays.values()])
 
     def share_classes(self, state: RequestState) -> None:
         """Has the classes that a request has defined so far count as the same on all hosts."""

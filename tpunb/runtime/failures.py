@@ -65,11 +65,26 @@ class Failures:
             isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt)
             and state.was_asked
         ):
-            return Failure(FailureKind.INTERRUPTED, "KeyboardInterrupt", "", places, donated)
+            return Failure(FailureKind.INTERRUPTED, "KeyboardInterrupt", "", places, donated, self._earlier(error))
         if isinstance(error, DivergenceError) and state.refused:
-            return Failure(FailureKind.REFUSED, str(error), "", places, donated)
+            return Failure(FailureKind.REFUSED, str(error), "", places, donated, self._earlier(error))
         if isinstance(error, TpunbError | UsageError) and not places:
             return Failure(FailureKind.MISSING if isinstance(error, MissingName) else FailureKind.USAGE, str(error))
+        return Failure(FailureKind.ERROR, headline(error), self._keep_and_format(error), places, donated)
+
+    def _earlier(self, stop: BaseException) -> Failure | None:
+        """The error that the user's code was handling when tpunb stopped it, as in a `finally` block that saves."""
+        error = stop.__context__
+        while isinstance(error, DivergenceError | KeyboardInterrupt):
+            error = error.__context__
+        if not isinstance(error, Exception):
+            return None
+        handler = error.__traceback__ and error.__traceback__.tb_frame
+        if not (handler and frames.is_user_file(handler.f_code.co_filename)):
+            return None  # a library's own business
+        return Failure(FailureKind.ERROR, headline(error), self._keep_and_format(error))
+
+    def _keep_and_format(self, error: BaseException) -> str:
         for link in _chain(error):
             BaseException.with_traceback(link, _without_plumbing(link.__traceback__))  # also if it is frozen
         self.last = error
@@ -78,7 +93,7 @@ class Failures:
             text += "\n(The host keeps running. %tpu_disconnect ends the connection.)"
         if len(text) > _TRACEBACK_CHARS:
             text = f"{text[: _TRACEBACK_CHARS // 2]}\n…\n{text[-_TRACEBACK_CHARS // 2 :]}"
-        return Failure(FailureKind.ERROR, headline(error), text.replace("tpunb.model.errors.", ""), places, donated)
+        return text.replace("tpunb.model.errors.", "")
 
     def _rescue(self, stack: list[FrameType], names: tuple[str, ...]) -> tuple[tuple[str, str | None], ...]:
         """Names the variables that were caught between a donation and its assignment."""

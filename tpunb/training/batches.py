@@ -78,6 +78,7 @@ class _Batches:
                 "for example by dropping a short last one."
             )
         batch = staged.finish()
+        require_runtime("shard_batches()").adopt(batch)
         self._next.clear()
         self._count += 1
         return batch

@@ -57,6 +57,7 @@ class Checkpoints:
         self._skipped: tuple[int, Any] | None = None
         self._save_next = False
         self._saved: int | None = None
+        self._saved_identity: object = None  # stands for the state that was saved as that step
         self._finish_saves()  # opening clears away whatever is half written
         peers = Peers("Checkpoints")
         key = peers.broadcast(uuid.uuid4().hex)
@@ -69,6 +70,11 @@ class Checkpoints:
         for other in list(_open):
             if other.dir == self.dir:
                 other._store.wait()
+
+    def _identify(self, state: Any) -> object:
+        """Something that is equal for two states only if they hold the same. It reads no array that spans hosts."""
+        own_parts = {path: _fingerprint(part) for path, part in self._store.saved_once(state).items()}
+        return own_parts, self._store.versions(state)
 
     def _check_alike(self, step: int, state: Any) -> None:
         """Raises if the ranks differ in a part of `state` of which only one rank's would be saved."""
@@ -147,6 +153,7 @@ class Checkpoints:
         if latest is None:
             return state, 0
         restored = self._store.restore(latest, state)
+        self._runtime.adopt(restored)
         self._runtime.note(f"Restored step {latest:,} from {self.dir}.")
         return restored, latest + 1
 
@@ -165,7 +172,7 @@ class Checkpoints:
 
         Raises:
             TpunbError: The directory has this step or a later one, or a part of `state` can't be saved or differs
-                between the hosts.
+                between the hosts. Giving the step and the state that were just saved is no error, and saves nothing.
 
         Example:
             checkpoints.save(step, state)
@@ -173,6 +180,11 @@ class Checkpoints:
         self._observe()
         step, urgent = int(step), self._save_next
         if step == self._saved:
+            if force and self._identify(state) != self._saved_identity:
+                raise TpunbError(
+                    f"Can't save step {step} again: {self.dir} already has it, with another state. A checkpoint is "
+                    "never overwritten. Save this state as a later step, or in another directory."
+                )
             return False
         if not (force or urgent or (step + 1) % self.every == 0):
             self._skipped = step, state
@@ -186,8 +198,10 @@ class Checkpoints:
         if recorder := self._runtime.recorder:  # a run that resumes from here must already have these reports
             recorder.flush()
             recorder.urgent = True
+        self._runtime.check_same(f"tpunb.Checkpoints.save({step})", "state", state)
         self._check_alike(step, state)
         self._store.save(step, state)
+        self._saved_identity = self._identify(state)
         self._saved, self._skipped, self._save_next = step, None, False
         if urgent:
             self.wait()

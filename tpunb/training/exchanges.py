@@ -23,7 +23,10 @@ def _meet(kind: ExchangeKind, what: str, value: Any) -> Any:
     runtime = require_runtime(what)
     state = runtime.own_thread(what)
     site = call_site() if state.is_guarded else ()
-    return runtime.guard.agree(state, Exchange(None, site, f"tpunb.{what}", kind, value)).values
+    vote = Exchange(
+        None, site, f"tpunb.{what}", kind, value, steps_begun=state.steps_begun, preempted=state.is_preempted
+    )
+    return runtime.guard.agree(state, vote).values
 
 
 def tally(what: str, value: Hashable) -> dict[Any, int]:

@@ -116,7 +116,7 @@ class _Steps:
         try:
             if is_first_here:
                 self._enter(state)
-            must_end = self._meet(state).end
+            must_end = self._meet(state, may_skip=not is_first_here and self._next != self._stop).end
             if must_end and is_first_here and len(state.loops) == 1 and state.loop_was_stopped:
                 self._runtime.guard.interrupts.stop()  # or a loop over epochs would go round without steps
         except BaseException:
@@ -129,6 +129,7 @@ class _Steps:
         if self._recorder:
             self._recorder.begin_step(self._next)
         self._step_began = _Clocks.read(self._runtime)
+        state.steps_begun += 1
         self._next += 1
         return self._next - 1
 
@@ -137,19 +138,24 @@ class _Steps:
         is_outermost = not state.loops  # only that loop is a run's progress
         self._state, self._recorder = state, self._runtime.recorder if state.is_run and is_outermost else None
         state.loops.add(self)
+        state.preemption_notice = preemption.notice
         self._stop_listening = preemption.listen()  # SIGTERM is a notice only while a next boundary can act on it
         if self._recorder and not state.loop_was_stopped:
             self._recorder.write({"type": "loop", "start": self._next, "stop": self._stop})
 
-    def _meet(self, state: RequestState) -> Boundary:
-        """Meets the other ranks, and runs the requests that wait for this boundary."""
+    def _meet(self, state: RequestState, may_skip: bool) -> Boundary:
+        """Meets the other ranks, and runs the requests that wait for this boundary.
+
+        It needs no vote if one during the step has said that there is nothing to do here.
+        """
         runtime = self._runtime
+        skips = may_skip and state.may_skip_boundary and runtime.backend.lazy is None
         if self._step_began:
             state.step_seconds = time.perf_counter() - self._step_began.wall
         self._is_meeting = True
         try:
             while True:
-                boundary = self._vote(state)
+                boundary = Boundary() if skips else self._vote(state)
                 self._time_step()  # now, as what follows is no part of the step
                 if boundary.preempted:
                     preemption.notice.clear()
@@ -161,7 +167,7 @@ class _Steps:
                 if runtime.serve_next_request and (not boundary.serving or runtime.rank in boundary.serving):
                     runtime.serve_next_request()
         finally:
-            self._is_meeting = False
+            self._is_meeting = state.may_skip_boundary = False
 
     def _vote(self, state: RequestState) -> Boundary:
         lazy = self._runtime.backend.lazy
@@ -170,7 +176,9 @@ class _Steps:
         if readings:
             what += f", with {count_of(readings, 'device value')} reported"
         site = frames.call_site() if state.is_guarded else ()
-        vote = Step(state.ranks, site, what, self._next, readings, preemption.notice.is_set())
+        vote = Step(
+            state.ranks, site, what, self._next, readings, steps_begun=state.steps_begun, preempted=state.is_preempted
+        )
         boundary = self._runtime.guard.agree(state, vote).boundary
         assert boundary
         if lazy:

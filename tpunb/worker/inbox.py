@@ -29,12 +29,16 @@ class Inbox:
         self._pid = os.getpid()
 
     def put(self, request: Request) -> None:
-        self._states[request.id] = RequestState(request.id, request.ranks, request.guard, request.is_run)
+        self._states[request.id] = RequestState(request.id, request.ranks, request.strictness, request.is_run)
         self._queue.put(request)
 
     def interrupt(self, request_id: str, urgency: Urgency) -> None:
         if state := self._states.get(request_id):
             self._runtime.guard.interrupts.ask(state, urgency)
+
+    def note_failure_elsewhere(self, request_id: str) -> None:
+        if state := self._states.get(request_id):
+            state.another_has_failed = True
 
     @frames.starts_requests
     def serve_next(self) -> None:
@@ -59,19 +63,18 @@ class Inbox:
             self._to_agent.send(pipe.Began(request.id, shows_earlier_output=False))
         elif op.reports_dead_threads and (deaths := self._runtime.dead_threads.take()):
             reply = dataclasses.replace(reply, dead_threads=deaths)
+        if state.refused_arguments:
+            reply = dataclasses.replace(reply, refused_arguments=state.refused_arguments)
         self._to_agent.send(pipe.Ended(reply))
         interrupts.switch(outer)
 
     def _run(self, op: Op[object], request: Request, state: RequestState) -> Reply:
         try:
             state.interruptible = True
-            try:
-                result = op.run(OpContext(**vars(self.parts), request=request))
-            finally:
-                state.finish()
+            result = state.run(lambda: op.run(OpContext(**vars(self.parts), request=request)))
         finally:
             state.interruptible = False
             self._runtime.share_classes(state)
         if result is None:
             return Reply()
-        return Reply(self._runtime.blobs.share(wrap(result), request.blob_owner))
+        return Reply(self._runtime.blobs.share(wrap(result), request.blob_owner), exposed=tuple(state.exposed))

@@ -10,6 +10,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import ray.train
@@ -17,6 +18,7 @@ import ray.train.collective
 
 from tpunb.backends.specs import JAX
 from tpunb.guard.channel import VoteChannel
+from tpunb.guard.guard import Guard
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Address
@@ -64,23 +66,49 @@ class _Tee(io.TextIOBase):
 @contextlib.contextmanager
 def _rays_reports_too(recorder: Recorder) -> Iterator[None]:
     """Has `ray.train.report` also report to tpunb's dashboard."""
-    original = ray.train.report
-    homes: tuple[Any, ...] = ray.train, sys.modules[original.__module__]
 
-    @functools.wraps(original)
-    def report(metrics: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def record(metrics: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         numbers = {name: value for name, value in metrics.items() if _is_number(value) and name not in RESERVED}
         with contextlib.suppress(TpunbError):  # Ray takes reports that a dashboard can't
             recorder.report(numbers)
-        return original(metrics, *args, **kwargs)
+
+    with _preceding(ray.train, "report", record):
+        yield
+
+
+@contextlib.contextmanager
+def _guarding_rays_waits(guard: Guard) -> Iterator[None]:
+    """Puts a vote before each of Ray Train's calls that wait for all workers, so that none waits alone for ever."""
+
+    def vote_before(module: ModuleType, name: str) -> contextlib.AbstractContextManager[None]:
+        return _preceding(module, name, lambda *args, **kwargs: guard.before_wait(f"{module.__name__}.{name}()"))
+
+    with (
+        vote_before(ray.train, "report"),
+        vote_before(ray.train.collective, "barrier"),
+        vote_before(ray.train.collective, "broadcast_from_rank_zero"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _preceding(module: ModuleType, name: str, first: Callable[..., None]) -> Iterator[None]:
+    """Has `first` called before each call of one of Ray's functions, with the same arguments."""
+    original = getattr(module, name)
+    homes = module, sys.modules[original.__module__]  # a function that was imported by name is pickled by the second
+
+    @functools.wraps(original)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return original(*args, **kwargs)
 
     for home in homes:
-        home.report = report
+        setattr(home, name, both)
     try:
         yield
     finally:
         for home in homes:
-            home.report = original
+            setattr(home, name, original)
 
 
 def _is_number(value: Any) -> bool:
@@ -118,6 +146,7 @@ def run(controller: Address, identity: Identity, function: Parcel, datasets: dic
         with (
             recording(runtime, send, first_step) as recorder,
             _rays_reports_too(recorder),
+            _guarding_rays_waits(runtime.guard),
             contextlib.redirect_stdout(_Tee(sys.stdout, recorder.write)),
         ):
             if warning:
@@ -126,11 +155,9 @@ def run(controller: Address, identity: Identity, function: Parcel, datasets: dic
                 name: DatasetPart(runtime, name, ray.train.get_dataset_shard(name), split, None if rank else counter)
                 for name, (split, counter) in datasets.items()
             }
-            result = call_loop(function)
-            state.finish()
-            return result
+            return state.run(lambda: call_loop(function))
     except BaseException as error:
-        reply = Reply(failure=runtime.failures.describe(error, state))
+        reply = Reply(failure=runtime.failures.describe(error, state), refused_arguments=state.refused_arguments)
         raise
     finally:
         with sending:

@@ -29,6 +29,8 @@ from tpunb.process import frames, log
 from tpunb.process.background import log_errors, start_thread
 from tpunb.protocol import hosts, pipe
 from tpunb.protocol.topics import WorkerTopics
+from tpunb.protocol.torn import Assignment, Variable
+from tpunb.runtime import variables
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.reloader import Reloader
@@ -162,6 +164,18 @@ class Worker:
     def interrupt(self, message: hosts.InterruptRequest) -> None:
         self._started.interrupt(message.request_id, message.urgency)
 
+    @handles(hosts.FailedElsewhere)
+    def note_failure_elsewhere(self, message: hosts.FailedElsewhere) -> None:
+        self._started.note_failure_elsewhere(message.request_id)
+
+    @handles(hosts.ReadVariables)
+    def read_variables(self, message: hosts.ReadVariables) -> list[Variable]:
+        return variables.describe_variables(self._started.parts.runtime, self._shell, message.request_id, message.code)
+
+    @handles(hosts.FindAssignments)
+    def find_assignments(self, message: hosts.FindAssignments) -> list[Assignment]:
+        return variables.find_assignments(self._shell.user_ns, message.names, message.last_cell)
+
     @handles(hosts.Deliver)
     def deliver(self, message: hosts.Deliver) -> None:
         self._started.parts.topics.deliver(message.publication)
@@ -176,7 +190,8 @@ class Worker:
         if self._inbox is None:
             return frames.current_stack()
         state = self._inbox.parts.runtime.guard.interrupts.state
-        return dataclasses.replace(frames.current_stack(), statement=state.statement) if state else Stack()
+        stack = frames.current_stack()
+        return dataclasses.replace(stack, statement=state.statement) if state else Stack(threads=stack.threads)
 
     @handles(hosts.ReadDeviceUsage)
     def read_device_usage(self, _: hosts.ReadDeviceUsage) -> DeviceUsage:

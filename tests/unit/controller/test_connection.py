@@ -92,8 +92,9 @@ def test_fresh_workers_get_the_replayed_requests_since_the_last_that_starts_over
             connection.submit(request(name, replay=replay))
             hosts.finish(name)
 
-        async def start(progress, seconds):
-            return connection.fleet.info
+        async def start(progress, seconds, info=connection.fleet.info):
+            connection.fleet.info = info
+            return info
 
         connection.fleet.start = start
         await connection.start("restart", None)

@@ -8,7 +8,7 @@ from tpunb.guard.votes import Boundary, Step, Verdict
 from tpunb.model.errors import HostLostError
 from tpunb.output.records import Notice
 
-STEP = Step(None, (), "a step", 0, 0, False)
+STEP = Step(None, (), "a step", 0, 0)
 
 
 def test_a_request_starts_only_when_the_one_before_has_ended_everywhere(play):
@@ -72,5 +72,15 @@ def test_the_watchdog_names_the_host_that_the_others_wait_for(play):
         connection.scheduler.tick(time.monotonic() + 11)
         ((_, notice),) = (await journal.read(0, 30)).events
         assert isinstance(notice, Notice) and "Waiting for host 1" in notice.text and "host 0: finished" in notice.text
+
+    play(scene)
+
+
+def test_an_old_worker_that_dies_just_as_a_restart_begins_does_not_break_it(play):
+    async def scene(connection, hosts):
+        await connection.start("restart", None)
+        connection.health.lose(connection.fleet.ranks[1], Loss("its peer has gone", ""))
+        assert not connection.health.broken
+        await connection.interrupt_start("restart")
 
     play(scene)

@@ -45,7 +45,7 @@ def launch(name):
 @pytest.fixture
 def ranks():
     """Rank 0 is a guard on this thread, and rank 1 a bare channel."""
-    voters = [Voter(rank, lambda request_id: poll if request_id == "cell" else None) for rank in range(2)]
+    voters = [Voter(rank, lambda request_id: poll if request_id == "cell" else None, print) for rank in range(2)]
     poll = Poll(range(2), 2, voters.__getitem__)
     with serving(IDENTITY, lambda peer: Reception(voters, peer)) as (address, on_loop), ThreadPoolExecutor() as pool:
 
@@ -62,7 +62,7 @@ def ranks():
                 agree=lambda name: guard.agree(state, launch(name)),
                 other=lambda name, request="cell": pool.submit(other.exchange, other.new_ballot(request, launch(name))),
                 waiting=lambda: on_loop(lambda: set(poll.decider.waiting)),
-                late_ballot=lambda ballot: on_loop(lambda: voters[0].vote(ballot)),
+                late_ballot=lambda ballot: on_loop(lambda: voters[0].vote(None, ballot)),
             )
         guard.interrupts.switch(None)
 

@@ -97,7 +97,7 @@ def test_a_step_tells_all_ranks_of_one_ranks_preemption_and_carries_out_an_inter
     decider = Decider(RANKS, 4)
 
     def step(*preempted):
-        (answer,) = set(cast_all(decider, [Step(None, (), "", 0, 0, flag) for flag in preempted]).values())
+        (answer,) = set(cast_all(decider, [Step(None, (), "", 0, 0, preempted=flag) for flag in preempted]).values())
         return answer
 
     assert step(False, False, True, False) == Answer(Verdict.GO, boundary=Boundary(preempted=True))
@@ -128,5 +128,32 @@ def test_a_withdrawn_vote_neither_counts_nor_blocks_the_next():
 
 def test_proposals_of_different_classes_never_match():
     decider = Decider(range(2), 2)
-    cast_all(decider, [Launch(None, (), "", b""), Step(None, (), "", 0, 0, False)])
+    cast_all(decider, [Launch(None, (), "", b""), Step(None, (), "", 0, 0)])
     assert decider.divergence.reason is Reason.PROGRAM
+
+
+@pytest.mark.parametrize(
+    ("change", "seconds", "may_skip"),
+    [
+        (lambda decider: None, 0.1, True),
+        (lambda decider: None, 2.0, False),
+        (Decider.interrupt, 0.1, False),
+        (lambda decider: decider.set_next_boundary(Boundary(end=True)), 0.1, False),
+    ],
+)
+def test_a_short_step_needs_one_vote_unless_something_is_to_happen_at_its_end(change, seconds, may_skip):
+    decider = Decider([0], 1)
+    decider.vote(0, Launch(None, (), "", 1, steps_begun=1), 0)
+    change(decider)
+    ((_, answer),) = decider.vote(0, Launch(None, (), "", 1, steps_begun=2), seconds)
+    assert answer.may_skip_boundary == may_skip
+
+
+def test_a_rank_that_is_many_launches_behind_gets_the_time_to_catch_up():
+    decider, loop, logging = Decider(range(2), 2), (("cell", 2),), (("cell", 3),)
+    decider.vote(0, Pause(1, Safety.TOP_LEVEL, {loop: 100, logging: 100}), 0)
+    for count in range(90, 100):
+        ((ranks, answer),) = decider.vote(1, Pause(1, Safety.TOP_LEVEL, {loop: count}), count * CATCH_UP_SECONDS)
+        assert (ranks, answer.verdict) == ([1], Verdict.GO)
+    ((ranks, answer),) = decider.vote(1, Pause(1, Safety.TOP_LEVEL, {loop: 100}), 100 * CATCH_UP_SECONDS)
+    assert (sorted(ranks), answer.verdict) == ([0, 1], Verdict.STOP)

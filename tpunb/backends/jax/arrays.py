@@ -63,7 +63,7 @@ class JaxArray:
 
     def shards(self) -> list[LocalShard]:
         return [
-            LocalShard(shard.device.id, shard.index, shard.replica_id == 0, functools.partial(_read, shard.data))
+            LocalShard(shard.device.id, shard.index, shard.replica_id == 0, functools.partial(read, shard.data))
             for shard in self._array.addressable_shards
         ]
 
@@ -86,7 +86,8 @@ def is_on_slice(array: Any) -> bool:
     return array.sharding.memory_kind in (None, device.default_memory().kind)
 
 
-def _read(data: Any, index: Any = None) -> np.ndarray:
+def read(data: Any, index: Any = None) -> np.ndarray:
+    """Copies an array that this host holds, or a part of it, to the host's memory."""
     if index is not None and data.nbytes > _SLICE_ON_DEVICE_BYTES:
         with jax.set_mesh(None):
             return np.asarray(data[index])

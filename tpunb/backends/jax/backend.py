@@ -9,7 +9,8 @@ from types import FrameType
 import jax
 
 from tpunb.backends.base import Backend, Joined
-from tpunb.backends.jax import arrays, collectives, compiling, joining, launches, private
+from tpunb.backends.jax import arrays, collectives, compiling, joining, private
+from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.planning import abstract_call
 from tpunb.backends.jax.training import JaxTraining
 from tpunb.model.hosts import ProcessConfig

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import jax
@@ -9,7 +10,9 @@ import numpy as np
 
 from tpunb.backends.jax import private
 from tpunb.backends.jax.arrays import is_array, is_key
+from tpunb.backends.jax.guard import stamps
 from tpunb.backends.training import Peers
+from tpunb.guard.origins import combine
 from tpunb.model.errors import TpunbError, needs_extra
 
 
@@ -85,6 +88,20 @@ def _from_stored(path: Any, like: Any, stored: Any) -> Any:
     return jax.device_put(array, like.sharding) if _is_local(like) and like.committed else array
 
 
+class _Version:
+    """Is equal for one array, and for two that the same steps without collectives have made from the same arrays."""
+
+    def __init__(self, array: Any) -> None:
+        origin = stamps.known_origin(array)
+        self._array = weakref.ref(stamps.plain_array(array))
+        self._inputs = combine([origin], trusts_replicas=True) if origin and not origin[0].is_provisional else None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Version):
+            return False
+        return self._array() is other._array() or (self._inputs is not None and self._inputs == other._inputs)
+
+
 class OrbaxStore:
     def __init__(self, directory: str) -> None:
         with needs_extra("train", "tpunb.Checkpoints"):
@@ -113,6 +130,9 @@ class OrbaxStore:
         jax.tree_util.tree_map_with_path(_check_storable, state)
         leaves = jax.tree_util.tree_leaves_with_path(state)
         return {jax.tree_util.keystr(path): _to_stored(a) for path, a in leaves if _is_local(a) or not is_array(a)}
+
+    def versions(self, state: Any) -> list[Any]:
+        return [_Version(leaf) for leaf in jax.tree.leaves(state) if is_array(leaf) and not _is_local(leaf)]
 
     def save(self, step: int, state: Any) -> None:
         with jax.set_mesh(None):

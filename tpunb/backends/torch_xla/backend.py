@@ -36,7 +36,7 @@ class _Compiler:
 
 
 class TorchXlaBackend(Backend):
-    """It has no `launches`: they happen in C++, out of reach. Steps and host collectives are still voted on."""
+    """It has no `launches`: they happen in C++, out of reach. Steps, their graphs and host collectives have votes."""
 
     name = "torch_xla"
 

@@ -103,6 +103,11 @@ class DistributedStore:
         states.flatten(state)  # which refuses what can't be saved
         return states.saved_once(state)
 
+    def versions(self, state: Any) -> list[Any]:
+        found, own = states.flatten(state)[0], states.saved_once(state)
+        # A tensor's `_version` counts its changes in place. A detached tensor shares it, and its storage too.
+        return [(tensor._version, tensor.untyped_storage()._cdata) for name, tensor in found.items() if name not in own]
+
     def save(self, step: int, state: Any) -> None:
         """Copies the state to host memory, and starts to write it in the background. All ranks must call it."""
         self.wait()

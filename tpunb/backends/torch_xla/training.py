@@ -11,8 +11,10 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 
 from tpunb.backends.torch_xla import batches, tensors
+from tpunb.backends.torch_xla.graphs import GraphCheck
 from tpunb.backends.torch_xla.world import world
 from tpunb.backends.training import CheckpointStore, Peers
+from tpunb.guard.guard import Guard
 from tpunb.model.errors import TpunbError
 
 
@@ -49,6 +51,10 @@ class TorchTraining:
 
     def __init__(self) -> None:
         self._readings = 0
+
+    def install(self, guard: Guard) -> None:
+        if not world.per_chip:  # there each rank has a program of its own, and only their collectives must match
+            GraphCheck(guard)
 
     def flush(self) -> None:
         torch_xla.sync()

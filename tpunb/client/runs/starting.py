@@ -19,6 +19,7 @@ from tpunb.client.runs import catalog, store
 from tpunb.client.runs.run import Run
 from tpunb.client.session.follow import Ending, follow
 from tpunb.client.session.session import Session
+from tpunb.guard.votes import Strictness
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
 from tpunb.ops.train import Train
@@ -144,7 +145,7 @@ def train(
     name: str | None,
     background: bool,
     retries: int,
-    guard: bool,
+    strictness: Strictness,
     tokens_per_step: float | None,
     flops_per_step: float | None,
 ) -> Run:
@@ -157,7 +158,7 @@ def train(
         op.run_id, name, info.type, info.simulated, tokens_per_step, flops_per_step, info.slice_count, len(info.hosts)
     )
     # It goes inside its request whatever its size, as a retry sends it again.
-    request = op.in_envelope(op.run_id, session.remote.session_id, wrap(op).copy(), guard=guard)
+    request = op.in_envelope(op.run_id, session.remote.session_id, wrap(op).copy(), strictness=strictness)
     run = begin(session, path, header, StartRun(dataclasses.replace(request, background=background), header, retries))
     if isinstance(loop, Parcel):
         result = Held(session, op.run_id, f"the result of {run.name}", None)

@@ -18,6 +18,7 @@ from tpunb.client.session.follow import Ending, follow
 from tpunb.client.session.remote import RECONNECT_SECONDS, Remote
 from tpunb.client.session.topics import NotebookTopics
 from tpunb.cluster.local.local_cluster import LocalCluster
+from tpunb.guard.votes import Strictness
 from tpunb.model.errors import DivergenceError, HostLostError, Interrupted, RemoteError, TpunbError
 from tpunb.model.hosts import Hosts, Naming, SliceInfo, parse_hosts
 from tpunb.model.options import ConnectOptions
@@ -134,12 +135,12 @@ class Session:
 
     # Operations.
 
-    def run(self, op: Op[Result], ranks: Ranks = None, guard: bool = True) -> dict[int, Result]:
+    def run(self, op: Op[Result], ranks: Ranks = None, strictness: Strictness = Strictness.FULL) -> dict[int, Result]:
         """Runs an operation and shows its output. Returns each rank's result, or raises if it failed anywhere."""
-        return dict(self.stream(op, ranks, guard))
+        return dict(self.stream(op, ranks, strictness))
 
     def stream(
-        self, op: Op[Result], ranks: Ranks = None, guard: bool = True, first: int = 0
+        self, op: Op[Result], ranks: Ranks = None, strictness: Strictness = Strictness.FULL, first: int = 0
     ) -> Generator[tuple[int, Result], None, None]:
         """As `run`, but gives the results one at a time, so that large ones are not all in memory at once.
 
@@ -150,7 +151,7 @@ class Session:
         request_id = new_id()
         may_have_blobs = True
         try:
-            request = self._envelope(op, request_id, ranks, guard)
+            request = self._envelope(op, request_id, ranks, strictness)
             ending = follow(self.remote, request_id, notebook.Submit(request), self.output(ranks))
             replies = ending.outcome.replies
             payloads = [request.body, *(reply.result for reply in replies.values())]
@@ -179,7 +180,9 @@ class Session:
         if self.sync_code and op.runs_user_code:
             self.sync_code()
 
-    def _envelope(self, op: Op[object], request_id: str, ranks: Ranks, guard: bool = True) -> Request:
+    def _envelope(
+        self, op: Op[object], request_id: str, ranks: Ranks, strictness: Strictness = Strictness.FULL
+    ) -> Request:
         parcel, session_id = wrap(op), self.remote.session_id
         body: Payload
         if parcel.nbytes <= INLINE_BYTES or op.replay is not Replay.NEVER:  # a blob doesn't survive a restart
@@ -188,7 +191,7 @@ class Session:
             self.refresh()
             hosts = self.info.hosts if ranks is None else [self.info.hosts[rank] for rank in ranks]
             body = transfers.upload(self.remote, self.info, hosts, parcel, blob_owner(session_id, request_id))
-        return op.in_envelope(request_id, session_id, body, ranks, guard)
+        return op.in_envelope(request_id, session_id, body, ranks, strictness)
 
     def _open_results(self, payloads: dict[int, Payload | None]) -> Iterator[tuple[int, Any]]:
         seen: dict[bytes, Any] = {}

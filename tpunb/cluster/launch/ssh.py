@@ -33,6 +33,7 @@ _REQUIRED = (
     "numpy",
     "pathspec",
     "psutil",
+    "xxhash",
 )
 _IF_INSTALLED = ("flax", "optax", "orbax-checkpoint", "gcsfs", "pandas", "pyarrow", "tqdm")
 # pip writes a package's INSTALLER file after it has unpacked the package. Removing the metadata of a package without

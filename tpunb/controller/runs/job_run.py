@@ -9,6 +9,7 @@ from tpunb.cluster.reserve import visible_slices
 from tpunb.cluster.slices import FoundSlice, choose_slices
 from tpunb.controller.runs import ray_train
 from tpunb.controller.runs.run import ControlledRun
+from tpunb.guard.matcher import Matcher, ThreadVote
 from tpunb.guard.star import Poll, Voter
 from tpunb.guard.votes import Boundary
 from tpunb.model.errors import ConnectError, RemoteError, TpunbError
@@ -22,6 +23,8 @@ from tpunb.transport.messages import as_sendable, handles
 from tpunb.transport.peer import Peer
 
 _FREE_SECONDS = 5.0  # a slice that was just released takes a moment to show as free
+# How long a thread waits for a worker that is itself waiting for something else. A job's stacks can't be read.
+_THREAD_SECONDS = 300.0
 
 
 async def find_slice(job: Job) -> FoundSlice:
@@ -47,9 +50,21 @@ class _Attempt:
 
     def __init__(self, count: int, first_step: int) -> None:
         self.first_step = first_step
-        self.voters = [Voter(rank, lambda _: self.poll) for rank in range(count)]
+        self.voters = [Voter(rank, lambda _: self.poll, self._match) for rank in range(count)]
         self.poll: Poll = Poll(range(count), count, self.voters.__getitem__)
         self.replies: dict[int, Reply] = {}
+        self._matcher = Matcher(count)
+
+    def _match(self, vote: ThreadVote) -> None:
+        if divergence := self._matcher.vote(vote):
+            self.poll.refuse_for_threads(divergence)
+
+    def refuse_hopeless_waits(self, now: float) -> None:
+        self.poll.break_cycles()
+        waiting = self._matcher.waiting.keys() | self.poll.decider.waiting.keys()
+        absent = self.replies.keys() | (self._matcher.awaited(now - _THREAD_SECONDS) & waiting)
+        if divergence := self._matcher.refuse(absent, since=0):
+            self.poll.refuse_for_threads(divergence)
 
 
 class _JobWorkerApi:
@@ -114,7 +129,7 @@ class JobRun(ControlledRun):
             while not fitting.done():
                 await asyncio.wait([fitting], timeout=0.25)
                 for attempt in self._attempts.values():
-                    attempt.poll.break_cycles()
+                    attempt.refuse_hopeless_waits(time.monotonic())
             self.result, outcome = fitting.result(), Outcome()
         except ray_train.JobFailed as failure:
             outcome = Outcome(error=self._explain(str(failure)))

@@ -8,21 +8,24 @@ from collections import deque
 
 from tpunb.controller.fleet.fleet import Fleet
 from tpunb.controller.fleet.rank_handle import RankHandle
-from tpunb.controller.scheduling import watchdog
+from tpunb.controller.scheduling import audit, watchdog
 from tpunb.controller.scheduling.task import Task
+from tpunb.controller.scheduling.threads import ThreadWatch
 from tpunb.guard.interrupts import Urgency
 from tpunb.guard.star import Poll, Voter
 from tpunb.guard.votes import Boundary
 from tpunb.model.errors import TpunbError
 from tpunb.output.records import Output, Text
-from tpunb.process.background import spawn
+from tpunb.process.background import log_errors, spawn
 from tpunb.process.log import logger
-from tpunb.protocol.hosts import InterruptRequest, RequestDone, RunRequest
-from tpunb.protocol.requests import Outcome, Request
+from tpunb.protocol.hosts import FailedElsewhere, InterruptRequest, RequestDone, RunRequest
+from tpunb.protocol.requests import FailureKind, Outcome, Request
 from tpunb.transport.peer import Peer
 
 # After a refusal, hosts that are still busy get this long to arrive before they are interrupted.
 STRAGGLER_SECONDS = 0.7
+# After an error on one host, the others get this long to finish before even launches without collectives are refused.
+FAILED_SECONDS = 1.5
 # A host that hasn't paused this long after an interrupt may be in a native call that needs those that have.
 BLOCKED_SECONDS = 12.0
 _NOTICE_SECONDS = 2.0  # before a queued request says what it waits for, and between two such notices
@@ -37,6 +40,7 @@ class Scheduler:
         self.queued: deque[Task] = deque()
         self._fleet = fleet
         self._cells = 0
+        self._threads: ThreadWatch | None = None  # of the present workers
 
     def submit(self, request: Request) -> Task:
         if request.source is not None:
@@ -92,9 +96,13 @@ class Scheduler:
 
     def admit_voter(self, rank: int, peer: Peer) -> None:
         handle = self._fleet.ranks[rank]
-        handle.voter = handle.voter or Voter(rank, self._poll_of)
+        self._threads = self._threads or ThreadWatch(self._fleet.ranks, self._innermost)
+        handle.voter = handle.voter or Voter(rank, self._poll_of, self._threads.vote)
         handle.voter.connect(peer)
         handle.has_voter.set()
+
+    def _innermost(self) -> Task | None:
+        return self.running[-1] if self.running else None
 
     def _voter_of(self, rank: int) -> Voter | None:
         return self._fleet.ranks[rank].voter
@@ -121,10 +129,27 @@ class Scheduler:
         self.output(handle, message.request_id, message.records, wake=False)  # the other hosts are usually right behind
         task.replies[handle.rank] = message.reply
         task.poll.leave(handle.rank, finished=message.reply.failure is None)
-        if len(task.replies) == len(task.poll.decider.ranks):
-            self.running.remove(task)
-            task.finish(Outcome(task.replies, task.poll.decider.divergence))
-            self._move_on()
+        if message.reply.failure and message.reply.failure.kind is FailureKind.ERROR:
+            task.failed_at = task.failed_at or time.monotonic()
+        if len(task.replies) < len(task.poll.decider.ranks):
+            return
+        outcome = audit.outcome_of(task, len(self._fleet.ranks))
+        # Beside a run, the variables change as soon as the request has ended, and can't be compared.
+        if audit.may_have_torn(outcome) and len(task.replies) > 1 and self.running == [task]:
+            spawn(self._audit(task, outcome))
+        else:
+            self._finish(task, outcome)
+
+    async def _audit(self, task: Task, outcome: Outcome) -> None:
+        with log_errors("comparing the hosts' variables"):
+            outcome = await audit.note_torn_variables(task, outcome, self._fleet.ranks, self._cells)
+        if task in self.running:
+            self._finish(task, outcome)
+
+    def _finish(self, task: Task, outcome: Outcome) -> None:
+        self.running.remove(task)
+        task.finish(outcome)
+        self._move_on()
 
     # Stopping.
 
@@ -152,16 +177,24 @@ class Scheduler:
     def abandon(self, error: TpunbError) -> None:
         """Ends every request with `error`, without waiting for the hosts."""
         for task in (*self.running, *self.queued):
-            task.finish(Outcome(error=error))
-        self.running, self.queued = [], deque()
+            task.finish(Outcome({rank: reply for rank, reply in task.replies.items() if reply.failure}, error=error))
+        self.running, self.queued, self._threads = [], deque(), None
 
     # Watching.
 
     def tick(self, now: float) -> None:
-        if not self.running:
+        if self._threads:
+            self._threads.tick(now)
+        task = self._innermost()
+        if task is None or not task.unfinished:
             return
-        task = self.running[-1]
         task.poll.break_cycles()
+        if not task.was_told_of_failure and now - (task.failed_at or now) > FAILED_SECONDS:
+            task.was_told_of_failure = True
+            self._fleet.tell_agents(FailedElsewhere(task.request.id), task.unfinished)
+        if watchdog.should_look_for_library_waits(task, now):
+            task.looked_at = now
+            spawn(watchdog.look_for_library_waits(task, self._fleet.ranks))
         if not task.hurried and (divergence := task.poll.decider.divergence):
             task.diverged_at = task.diverged_at or now
             if now - task.diverged_at > STRAGGLER_SECONDS:

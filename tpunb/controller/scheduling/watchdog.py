@@ -10,6 +10,7 @@ from tpunb.controller.scheduling.task import Task
 from tpunb.guard.votes import Proposal
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import name_ranks
+from tpunb.model.stacks import Stack
 from tpunb.protocol.requests import FailureKind, Reply
 
 # How long a request may be in each state before it gets a notice.
@@ -17,6 +18,7 @@ WAITING_SECONDS = 10.0  # some ranks wait for others
 SILENT_SECONDS = 30.0
 STOPPING_SECONDS = 1.0
 DIVERGED_SECONDS = 3.0
+_LOOK_SECONDS = 1.0
 _GROUPS_SHOWN = 8
 
 
@@ -36,11 +38,28 @@ def is_stalled(task: Task, now: float) -> bool:
         task.uneven_since = now
     return (
         any(map(_raised, task.replies.values()))
+        or (task.waits_in_library and task.uneven_since is not None)
         or now - (task.interrupted_at or now) > STOPPING_SECONDS
         or now - (task.diverged_at or now) > DIVERGED_SECONDS
         or now - (task.uneven_since or now) > WAITING_SECONDS
         or now - task.moved_at > SILENT_SECONDS
     )
+
+
+def should_look_for_library_waits(task: Task, now: float) -> bool:
+    return now - (task.uneven_since or now) > _LOOK_SECONDS and now - task.looked_at > _LOOK_SECONDS
+
+
+async def look_for_library_waits(task: Task, ranks: list[RankHandle]) -> None:
+    """Notes whether a rank that others are ahead of is itself waiting for them, where the guard can't refuse."""
+    busy = [rank for rank in task.unfinished if rank not in task.poll.decider.waiting][:_GROUPS_SHOWN]
+    stacks = await asyncio.gather(*(ranks[rank].stack() for rank in busy))
+    task.waits_in_library = any(map(_waits_in_library, stacks))
+
+
+def _waits_in_library(stack: Stack) -> bool:
+    threads = [stack.main, *(places for _, places in stack.threads)]
+    return any(places[-1].function == "wait_for_other_hosts" for places in threads if places)
 
 
 async def whereabouts(task: Task, ranks: list[RankHandle]) -> str:
@@ -55,7 +74,9 @@ async def whereabouts(task: Task, ranks: list[RankHandle]) -> str:
     states |= dict.fromkeys(decider.paused, "ready to stop")
     busy = [rank for rank in task.unfinished if rank not in states]
     stacks = await asyncio.gather(*(ranks[rank].stack() for rank in busy))
-    states |= {rank: f"running, {stack.summary()}" for rank, stack in zip(busy, stacks)}
+    for rank, stack in zip(busy, stacks):
+        doing = "waiting for other hosts at JAX's coordination service" if _waits_in_library(stack) else "running"
+        states[rank] = f"{doing}, {stack.summary()}"
     lines = [f"  {name_ranks(alike)}: {state}" for state, alike in group_by_value(states).items()]
     if len(lines) > _GROUPS_SHOWN:
         lines[_GROUPS_SHOWN:] = ["  … %tpu_stacks shows the rest"]

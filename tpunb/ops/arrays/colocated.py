@@ -73,6 +73,7 @@ class CallColocated(Op[Parcel | None]):
 
     def run(self, host: OpContext) -> Parcel | None:
         args, kwargs = unpack(self.arguments, f"the arguments of {self.name}")
+        host.runtime.check_same(self.name, "arguments", (args, kwargs))
         held = held_values.lookup(self.function)
         function = getattr(held, self.method) if self.method else held
         structure, leaves = _describe_outputs(

@@ -78,6 +78,7 @@ class Inspect(Op[Inspection]):
         leaves = array_leaves(host.arrays, host.evaluate(self.expr), self.expr)
         arrays = [concrete(host.arrays, leaf, name + path) for path, leaf in leaves]
         wait_until_ready(arrays, name, READY_SECONDS)
+        host.expose([(name + path, leaf) for path, leaf in leaves], compares_replicas=True)
         found = Inspection([], [], _resolution(len(leaves)))
         for (path, leaf), array in zip(leaves, arrays):
             layout = data_layout(host.arrays, leaf)

@@ -44,6 +44,7 @@ class RunPerShard(Op[None]):
         for name, value in values.items():
             if sorted(host.arrays.layout(value).device_ids) != devices:
                 raise TpunbError(f"`{name}` and `{first}` are on different devices. Put all inputs on the same ones.")
+            host.runtime.check_same("%%tpu_colocated", name, value)
         results = self._run_on_each(host, shards)
         # Nothing is assigned anywhere unless every shard has a result, of one shape.
         kinds = {name: {d: (part.shape, part.dtype) for d, part in parts.items()} for name, parts in results.items()}

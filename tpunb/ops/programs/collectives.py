@@ -36,6 +36,7 @@ class ArrayBlocks:
     def of(cls, host: OpContext, value: Any, name: str) -> ArrayBlocks:
         array = concrete(host.arrays, value, name)
         wait_until_ready([array], name, math.inf)
+        host.expose([(name, value)])
         return cls(host.arrays.layout(value), {shard.device: thumbnail(shard.read()) for shard in array.shards()})
 
 

@@ -1,0 +1,176 @@
+"""Compares what the hosts know of their arrays' origins, and puts a difference into words.
+
+A host describes an array in a `Mark`. Marks travel only when a vote was refused or a value leaves the slice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tpunb.guard.origins import Event, Inputs, Kind, Maker, Origin, combine, is_balanced
+from tpunb.guard.votes import Group
+from tpunb.model.grouping import group_by_value
+from tpunb.model.hosts import name_ranks
+from tpunb.model.stacks import Site
+from tpunb.process import frames
+
+_GROUPS_SHOWN = 4
+_LINES_SHOWN = 3
+_SAME_ARRAY = (
+    "Every host must use the same array here, or the result would mix parts of different arrays. Choose the array "
+    "without looking at the host's number, and build arrays on the same lines and in the same order on all hosts."
+)
+_SAME_REPLICAS = (
+    "JAX takes such a value to be the same on all hosts, so the result would mix different ones. Give all hosts one "
+    "value, for example with tpunb.broadcast(value). For random numbers that differ by host, use one key on all hosts "
+    "and draw a sharded array. For data that differs by host, build an array that is sharded over the hosts.\n"
+    "If the difference is meant, run the cell with %%tpu --trust-replicas."
+)
+_MADE = {Kind.VALUE: "the value {}", Kind.BUILT: "a {} built from the hosts' data", Kind.COMPUTED: "the result of {}"}
+
+Lines = tuple[str, ...]  # the user's lines that led to a call, the outermost first, each with its code
+
+
+@dataclass(frozen=True)
+class History:
+    """A maker, as a message shows it."""
+
+    kind: Kind
+    what: str
+    lines: Lines
+    trail: dict[tuple[Lines, str], Event]
+
+
+@dataclass(frozen=True)
+class Mark:
+    label: str  # the name of an argument or of a variable, or an expression with a path
+    group: Group  # the ranks that hold a part of the array
+    inputs: Inputs
+    history: History
+
+
+class Marker:
+    """Makes marks on a host. The arrays of one maker share one history, so that it is pickled only once."""
+
+    def __init__(self, trusts_replicas: bool = False) -> None:
+        self._trusts_replicas = trusts_replicas
+        self._histories: dict[Maker, History] = {}
+
+    def mark(self, label: str, group: Group, *origins: Origin) -> Mark:
+        """One mark for some arrays. It has the history of the newest."""
+        inputs = combine(origins)
+        if self._trusts_replicas:
+            inputs = Inputs(inputs.name)
+        maker = max((maker for maker, _ in origins), key=lambda maker: maker.serial)
+        if maker not in self._histories:
+            trail = {(_lines(site), what): event for (site, what), event in maker.trail.items()}
+            self._histories[maker] = History(maker.kind, maker.what, _lines(maker.site), trail)
+        return Mark(label, group, inputs, self._histories[maker])
+
+
+def _lines(site: Site) -> Lines:
+    return tuple(frames.describe_line(file, line) for file, line in site[-_LINES_SHOWN:])
+
+
+Marks = dict[int, Mark]  # what each rank has under one label
+
+
+def collate(by_rank: Mapping[int, Iterable[Mark]]) -> list[Marks]:
+    """Sorts the ranks' marks by what they describe. Arrays on meshes of different hosts are not compared."""
+    collated: dict[tuple[str, Group], Marks] = {}
+    for rank, marks in sorted(by_rank.items()):
+        for mark in marks:
+            collated.setdefault((mark.label, mark.group), {})[rank] = mark
+    return list(collated.values())
+
+
+def differ(marks: Marks, world_size: int) -> bool:
+    if len({(mark.inputs.name, mark.inputs.digest) for mark in marks.values()}) > 1:
+        return True
+    group = _any(marks).group
+    has_all_holders = len(marks) == (world_size if group is None else len(group))
+    return has_all_holders and not is_balanced(mark.inputs.balance for mark in marks.values())
+
+
+def first_difference(by_rank: Mapping[int, Iterable[Mark]], world_size: int) -> Marks | None:
+    return next((marks for marks in collate(by_rank) if differ(marks, world_size)), None)
+
+
+def are_different_arrays(marks: Marks) -> bool:
+    """Whether the hosts hold arrays that were made in different ways, and not one array made from different values."""
+    return len({(mark.inputs.name, mark.history.lines) for mark in marks.values()}) > 1
+
+
+def describe(subject: str, marks: Marks, consequence: str) -> str:
+    """The message for marks that differ. `subject` names the array, and `consequence` says what was refused."""
+    kinds = {mark.history.kind for mark in marks.values()}
+    if kinds == {Kind.VALUE}:
+        values = _list_values({rank: mark.history.what for rank, mark in marks.items()})
+        headline = f"{subject} is {values}." if values else f"{subject} holds different numbers on different hosts."
+        return f"{headline}\n{consequence}\n\n{_SAME_REPLICAS}"
+    if are_different_arrays(marks):
+        headline, remedy = f"{subject} is not the same array on all hosts.", _SAME_ARRAY
+    elif kinds == {Kind.BUILT}:
+        headline, remedy = f"{subject} has replicas that differ between hosts.", _SAME_REPLICAS
+    else:
+        headline, remedy = f"{subject} was computed from values that differ between hosts.", _SAME_REPLICAS
+    return "\n".join([f"{headline}\n{consequence}\n", *list_makers(marks), *_describe_parting(marks), f"\n{remedy}"])
+
+
+def list_makers(marks: Marks) -> list[str]:
+    """A paragraph for each group of hosts, with the lines that made its array."""
+    versions = group_by_value({rank: (mark.history.lines, mark.inputs.name) for rank, mark in marks.items()})
+    rows = []
+    for (lines, _), ranks in list(versions.items())[:_GROUPS_SHOWN]:
+        history = marks[ranks[0]].history
+        made = _MADE[history.kind].format(history.what)
+        rows.append("\n      ".join([f"  {name_ranks(ranks)}: {made}", *lines]))
+    if len(versions) > _GROUPS_SHOWN:
+        rows.append(f"  … and {len(versions) - _GROUPS_SHOWN} more")
+    if len(versions) > len({lines for lines, _ in versions}):
+        rows.append("  Where the lines are the same, the arrays come from different calls of them.")
+    return rows
+
+
+def _describe_parting(marks: Marks) -> list[str]:
+    """Names the earliest line at which the hosts did different things, if the trails still show it."""
+    trails = {rank: mark.history.trail for rank, mark in marks.items()}
+    makers = {(mark.history.lines, mark.history.what) for mark in marks.values()}  # which the message lists anyway
+    for step in dict.fromkeys(step for trail in trails.values() for step in trail):
+        lines, what = step
+        events = {rank: trail[step] for rank, trail in trails.items() if step in trail}
+        is_build = any(event.is_build for event in events.values())
+        digests, balances = {event.digest for event in events.values()}, [event.balance for event in events.values()]
+        if len(events) < len(trails):
+            cause = None if step in makers else f"only {name_ranks(events)} took an array from this line"
+        elif len(digests) == 1 and is_balanced(balances):
+            cause = None
+        elif is_build:
+            cause = None if step in makers else f"they built a {what} whose replicas differ"
+        elif value := _differing_value(events):
+            cause = f"{what} was given {value}"
+        else:
+            cause = f"they did not make the same calls of {what}"
+        if cause:
+            return ["\n      ".join([f"\n  The hosts parted here, as {cause}:", *lines])]
+    return []
+
+
+def _differing_value(events: Mapping[int, Event]) -> str | None:
+    for values in zip(*(event.values for event in events.values())):
+        if listed := _list_values(dict(zip(events, values))):
+            return listed
+    return None
+
+
+def _list_values(values: Mapping[int, str]) -> str | None:
+    """Says which hosts have which value. None means that they all look the same."""
+    groups = [f"{value} on {name_ranks(ranks)}" for value, ranks in group_by_value(values).items()]
+    if len(groups) > _GROUPS_SHOWN:
+        groups[_GROUPS_SHOWN - 1 :] = [f"{len(groups) - _GROUPS_SHOWN + 1} other values elsewhere"]
+    return f"{', '.join(groups[:-1])} and {groups[-1]}" if len(groups) > 1 else None
+
+
+def _any(marks: Marks) -> Mark:
+    return next(iter(marks.values()))

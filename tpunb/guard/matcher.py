@@ -1,0 +1,103 @@
+"""Pairs up the launches that other threads than a request's own propose.
+
+Threads run in another order on each host, so their votes are not compared in the order of their arrival. Each waits
+until every rank of its group has proposed the same program with the same arguments.
+Like the decider, this is pure logic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+
+from tpunb.guard.votes import Answer, Divergence, Launch, Proposal, Reason, Verdict, disagreement, replicas_differ
+
+
+@dataclass(frozen=True)
+class ThreadVote:
+    rank: int
+    proposal: Proposal
+    cast_at: float
+    answer: Callable[[Answer], None]
+
+
+class Matcher:
+    """The open votes of all threads. They belong to no request, as a thread may outlive its cell."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world = range(world_size)
+        self._rounds: dict[Hashable, list[dict[int, ThreadVote]]] = {}  # equal proposals are paired in their order
+        self._agreed_rounds = 0
+
+    def vote(self, vote: ThreadVote) -> Divergence | None:
+        """Answers the vote's round if it is now complete. Returns the divergence if that was a refusal."""
+        proposal = vote.proposal
+        arguments = proposal.arguments if isinstance(proposal, Launch) else None
+        key = proposal.group, proposal.site, proposal.identity, arguments
+        rounds = self._rounds.setdefault(key, [])
+        votes = next((votes for votes in rounds if vote.rank not in votes), None)
+        if votes is None:
+            rounds.append(votes := {})
+        votes[vote.rank] = vote
+        if len(votes) < len(self._members(proposal)):
+            return None
+        rounds.remove(votes)
+        if not rounds:
+            del self._rounds[key]
+        proposals = {rank: one.proposal for rank, one in votes.items()}
+        differ = replicas_differ(proposals.values())
+        if differ and isinstance(proposal, Launch) and not proposal.trusts_replicas:
+            _answer(votes.values(), Answer(Verdict.REFUSE))
+            return Divergence(Reason.ARGUMENTS, proposals)
+        self._agreed_rounds += 1
+        _answer(votes.values(), Answer(Verdict.GO, serial=self._agreed_rounds, replicas_differ=differ))
+        return None
+
+    @property
+    def waiting(self) -> dict[int, Proposal]:
+        """The ranks that have a waiting thread, each with the proposal that has waited longest."""
+        return _oldest(self._open_votes())
+
+    def awaited(self, cast_before: float) -> set[int]:
+        """The ranks for which threads have been waiting since that time."""
+        awaited: set[int] = set()
+        for rounds in self._rounds.values():
+            for votes in rounds:
+                if next(iter(votes.values())).cast_at < cast_before:
+                    awaited |= self._missing(votes)
+        return awaited
+
+    def refuse(self, absent: set[int], since: float) -> Divergence | None:
+        """Refuses the rounds that wait for one of these ranks. The result describes the votes cast `since` then."""
+        refused: list[ThreadVote] = []
+        for key, rounds in list(self._rounds.items()):
+            for votes in [votes for votes in rounds if self._missing(votes) & absent]:
+                rounds.remove(votes)
+                refused += votes.values()
+            if not rounds:
+                del self._rounds[key]
+        _answer(refused, Answer(Verdict.REFUSE))
+        proposals = _oldest([vote for vote in refused if vote.cast_at >= since])
+        if not proposals:
+            return None
+        first, *others = proposals.values()
+        reasons = {disagreement(first, other) for other in others} - {None}
+        return Divergence(Reason.ARGUMENTS if reasons == {Reason.ARGUMENTS} else Reason.THREAD, proposals)
+
+    def _missing(self, votes: dict[int, ThreadVote]) -> set[int]:
+        return set(self._members(next(iter(votes.values())).proposal)) - votes.keys()
+
+    def _open_votes(self) -> list[ThreadVote]:
+        return [vote for rounds in self._rounds.values() for votes in rounds for vote in votes.values()]
+
+    def _members(self, proposal: Proposal) -> Collection[int]:
+        return self._world if proposal.group is None else proposal.group
+
+
+def _oldest(votes: list[ThreadVote]) -> dict[int, Proposal]:
+    return {vote.rank: vote.proposal for vote in sorted(votes, key=lambda vote: vote.cast_at, reverse=True)}
+
+
+def _answer(votes: Collection[ThreadVote], answer: Answer) -> None:
+    for vote in votes:
+        vote.answer(answer)

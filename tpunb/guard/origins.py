@@ -1,0 +1,148 @@
+"""Where each array that spans hosts came from. With that, hosts can compare their arrays without reading them.
+
+The call that made an array is its *maker*. Three numbers of the maker say whether the hosts hold the same array:
+
+- `name` stands for the steps that led to the array. It is equal on hosts that took the same steps.
+- `digest` stands for the values of which every host gave a whole copy, such as a learning rate. It is equal on hosts
+  that gave the same values.
+- `balance` stands for the shards of which only some hosts gave a copy. Hosts hold different shards, so this number
+  differs between them. Instead, it adds up to zero over all hosts if the copies of each shard were equal.
+
+A vote compares all three for a program's arguments. Once it has passed, the outputs start afresh with a new name. A
+program without collectives has no vote, so its outputs inherit the three numbers from its arguments.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import xxhash
+
+from tpunb.model.stacks import Site
+
+MODULUS = 2**61 - 1  # balances are added modulo this prime
+_TRAIL_LENGTH = 40
+_serials = itertools.count()
+
+
+def number_for(value: object) -> int:
+    """A hash of a value's repr. Unlike Python's own hash of a text, it is the same in every process."""
+    return xxhash.xxh3_64_intdigest(repr(value).encode())
+
+
+class Kind(enum.Enum):
+    VALUE = enum.auto()  # a number or an array that each host has for itself, and gives to a program
+    BUILT = enum.auto()  # an array that the hosts put together from their own data
+    COMPUTED = enum.auto()  # the output of a program
+
+
+class Event(NamedTuple):
+    """What one line has added to an array's history."""
+
+    digest: int  # stands for the programs that the line ran and for the values that it gave them
+    balance: int
+    values: tuple[str, ...]  # the latest of those values, as messages show them
+    is_build: bool = False  # the line ran no program, but built the array from the hosts' data
+
+
+# The lines that have led to an array since its last vote, each with what it did. It only serves error messages.
+Trail = dict[tuple[Site, str], Event]
+
+
+@dataclass(eq=False, slots=True)
+class Maker:
+    kind: Kind
+    what: str  # describes the program, gives a built array's type, or shows the value
+    site: Site = ()
+    name: int = 0
+    digest: int = 0
+    balance: int = 0
+    trail: Trail = field(default_factory=dict)
+    request_id: str = ""
+    is_trusted: bool = False  # it ran under --trust-replicas, so later cells accept its digest and its balance
+    is_provisional: bool = False  # other arrays may have the same name, until a vote gives this one its own
+    first_name: int = field(init=False)
+    serial: int = field(default_factory=_serials.__next__)  # a later maker has a greater one
+
+    def __post_init__(self) -> None:
+        self.first_name = self.name
+
+    @property
+    def was_provisional(self) -> bool:
+        """Whether its first name is provisional. Unlike `is_provisional`, this doesn't change with a vote."""
+        return self.is_provisional or self.name != self.first_name
+
+
+Origin = tuple[Maker, int]  # an array's maker, and the array's position among that maker's outputs
+
+
+class Inputs(NamedTuple):
+    """The three numbers of several arrays together."""
+
+    name: int = 0
+    digest: int = 0
+    balance: int = 0
+
+
+def combine(origins: Sequence[Origin], trusts_replicas: bool = False, on_other_thread: bool = False) -> Inputs:
+    """Sums up a program's arguments.
+
+    Other threads than the cell's use first names, as each host's thread would see a renaming at another moment.
+    """
+    if on_other_thread:
+        name = hash(tuple([(maker.first_name, position) for maker, position in origins]))
+    else:
+        name = hash(tuple([(maker.name, position) for maker, position in origins]))
+    digest = balance = 0
+    for place, (maker, _) in enumerate(origins):
+        # A request that trusts replicas still compares them all, for its warning.
+        if (maker.digest or maker.balance) and (trusts_replicas or not maker.is_trusted):
+            if maker.digest:
+                digest = hash((digest, place, maker.digest))
+            balance += maker.balance * hash((name, place))  # weighted, so that two differences can't cancel out
+    return Inputs(name, digest, balance % MODULUS)
+
+
+def share_of_balance(digest: int, holders: Sequence[int], rank: int) -> int:
+    """What one of the ranks that hold a shard adds to the balance. Equal digests give shares that add up to zero."""
+    weight = 1 - len(holders) if rank == holders[0] else 1
+    return weight * digest % MODULUS
+
+
+def is_balanced(balances: Iterable[int]) -> bool:
+    return sum(balances) % MODULUS == 0
+
+
+def rename(origins: Sequence[Origin], name: int, are_new: bool = False) -> None:
+    """Gives provisional arrays names of their own, once all hosts are known to hold them in the same places.
+
+    Arrays that `are_new` have not been seen by the user's code yet. They are all renamed, for other threads too.
+    """
+    for place, (maker, _) in enumerate(origins):
+        if maker.is_provisional or are_new:
+            maker.name, maker.is_provisional = hash((name, place)), False
+        if are_new:
+            maker.first_name = maker.name
+
+
+def extend_trail(origins: Sequence[Origin], site: Site, what: str, program: int) -> Trail:
+    """The trail of a program's outputs: the trails of its arguments, and then the program's own line."""
+    trail: Trail = {}
+    values, last = [], None
+    for maker, _ in origins:
+        if maker.kind is Kind.VALUE:
+            values.append(maker)
+        elif maker is not last:
+            trail.update(maker.trail)
+            last = maker
+    earlier = trail.get((site, what))
+    digest = hash((earlier.digest if earlier else 0, program, *(value.digest for value in values)))
+    trail[site, what] = Event(digest, 0, tuple(value.what for value in values[:8]))
+    if len(trail) > _TRAIL_LENGTH:
+        events = list(trail.items())
+        return dict(events[: _TRAIL_LENGTH // 2] + events[-_TRAIL_LENGTH // 2 :])
+    return trail
