@@ -99,5 +99,6 @@ async def explain(task: Task, ranks: list[RankHandle]) -> str:
         awaited = set(task.unfinished) - task.poll.decider.waiting.keys()
         headline = f"Waiting for {name_ranks(awaited)} ({now - task.uneven_since:.0f} s)."
     else:
-        headline = f"No output or launch for {now - task.moved_at:.0f} s. If it hangs, interrupt, then %tpu_restart."
+        quiet = now - task.moved_at
+        headline = f"No output or collective for {quiet:.0f} s. If it hangs, interrupt, then %tpu_restart."
     return f"{headline}\n{await whereabouts(task, ranks)}"
