@@ -18,7 +18,7 @@ import os, time, jax, jax.numpy as jnp, numpy as np
 host = jax.process_index()
 rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P("all"))
 w = jax.jit(lambda: jnp.arange(64), out_shardings=rows)()
-bump = jax.jit(lambda w: w + 1 + 0 * w.sum(), donate_argnums=0)
+bump = jax.jit(lambda w: w + 1 + (w.sum() < 0), donate_argnums=0)  # adds 1, after a collective
 slots = [0] * 8
 """
 # How often each of the model's actions is taken.
