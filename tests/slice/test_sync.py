@@ -1,8 +1,11 @@
 """Shipping a project's modules."""
 
+import shutil
+
 import pytest
 
 import tpunb
+from tests.support.slices import write_files as write
 
 MODEL = """
 import jax
@@ -12,12 +15,6 @@ class Layer:
 def scale(x): return x * SCALE + {version}
 step = jax.jit(lambda x: x.sum() + {version})
 """
-
-
-def write(directory, files):
-    for name, text in files.items():
-        (directory / name).parent.mkdir(parents=True, exist_ok=True)
-        (directory / name).write_text(text)
 
 
 @pytest.fixture
@@ -70,6 +67,7 @@ def test_an_import_cycle_gets_new_values(tpu, project):
     ("text", "message"),
     [
         ("def (", "model.py has a syntax error on line 1"),
+        ("raise SystemExit", "[hosts 0-3] Reloading model raised SystemExit"),
         ("1 / 0", "[hosts 0-3] Reloading model raised ZeroDivisionError"),
     ],
 )
@@ -123,3 +121,70 @@ def test_every_call_that_evaluates_code_sees_an_edit(tpu, project):
     for version, call in enumerate(calls, 2):
         write(project, {"model.py": MODEL.format(version=version)})
         assert int(call()) == version
+
+
+def test_an_interrupted_reload_leaves_the_old_module_and_is_tried_again(tpu, project, tmp_path_factory):
+    once = tmp_path_factory.mktemp("marks") / "once"
+    stumble = f"import os\nif not os.path.exists(mark := f'{once}{{os.getpid()}}'):\n    os.mkdir(mark); raise KeyboardInterrupt\n"
+    write(project, {"model.py": stumble + MODEL.format(version=5)})
+    with pytest.raises(tpunb.RemoteError, match="KeyboardInterrupt"):
+        tpu.run("pass")
+    assert tpu.eval("model.scale(1), layer.describe()") == [(7, 5)] * 4
+
+
+def test_a_directory_may_become_a_file_and_a_directory_again(tpu, project):
+    write(project, {"pkg/part/a.txt": "inside"})
+    assert tpu.pull("open('pkg/part/a.txt').read()") == "inside"
+    shutil.rmtree(project / "pkg/part")
+    write(project, {"pkg/part": "flat"})
+    assert tpu.eval("open('pkg/part').read(), __import__('pkgutil').get_data('pkg', 'part')") == [("flat", b"flat")] * 4
+    (project / "pkg/part").unlink()
+    write(project, {"pkg/part/b.txt": "again"})
+    assert tpu.pull("os.listdir('pkg/part')") == ["b.txt"]
+
+
+def test_syncing_adds_and_relative_paths_work(tpu, project, tmp_path_factory, capsys):
+    other = tmp_path_factory.mktemp("other")
+    write(other, {"elsewhere.py": "n = 1"})
+    write(project, {"configs/base.yaml": "rate: 1", "weights.npz": "0"})
+    tpu.sync(other)
+    assert "weights.npz: neither code nor small text" in capsys.readouterr().out
+    tpu.sync("weights.npz")
+    write(project, {"configs/base.yaml": "rate: 2", "pkg/config.py": "SCALE = 3"})
+    seen = "__import__('elsewhere').n, scale(1), open('configs/base.yaml').read(), open('weights.npz').read()"
+    assert tpu.eval(seen) == [(1, 4, "rate: 2", "0")] * 4
+    assert len({str(project), *tpu.eval("os.getcwd()")}) == 5
+
+
+def test_a_hosts_own_file_is_never_replaced_or_deleted(tpu, project, capsys):
+    tpu.run("open('own.json', 'w').write('theirs');", hosts=1)
+    write(project, {"own.json": "ours"})
+    assert tpu.eval("open('own.json').read()") == ["ours", "theirs", "ours", "ours"]
+    assert "[host 1] The working directory has its own own.json" in capsys.readouterr().err
+    (project / "own.json").unlink()
+    assert tpu.eval("os.path.exists('own.json')") == [False, True, False, False]
+    tpu.run("os.remove('own.json')", hosts=1)
+
+
+def test_an_edit_reloads_only_the_modules_that_depend_on_it(tpu, project):
+    counting = "import sys; sys.loads.append(__name__)\n"
+    write(project, {f"leaf{n}.py": counting for n in range(30)} | {"stem.py": f"import leaf7\n{counting}"})
+    tpu.run(
+        "sys.loads = []\nfor name in ['stem', *(f'leaf{n}' for n in range(30))]: __import__(name)\nsys.loads.clear()"
+    )
+    write(project, {"leaf7.py": counting + "# edited"})
+    assert tpu.eval("sys.loads") == [["leaf7", "stem"]] * 4
+
+
+def test_edits_reach_a_named_connection_after_coming_back_to_it(cluster, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"lib.py": "n = 1"})
+    with tpunb.connect(cluster, name="syncing") as tpu:
+        tpu.sync()
+        tpu.run("import lib")
+    write(tmp_path, {"lib.py": "n = 2"})
+    tpu = tpunb.connect(cluster, name="syncing")
+    try:
+        assert tpu.eval("lib.n") == [2] * 4 and f"Still syncing {tmp_path}" in capsys.readouterr().out
+    finally:
+        tpu.disconnect(release=True)

@@ -55,16 +55,17 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
 
-    def run(self, code, fails=False, watch=None, answers=(), cell_id=None):
-        """`watch(cell)` is called as output arrives, until it returns true."""
-        content = {"code": code, "silent": False, "allow_stdin": True, "stop_on_error": False}
+    def run(self, code, fails=False, watch=None, answers=(), cell_id=None, allow_stdin=True):
+        """`watch(cell)` is called as output arrives, until it returns true. An answer may be a function to call instead."""
+        content = {"code": code, "silent": False, "allow_stdin": allow_stdin, "stop_on_error": False}
         request = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id})
         self.client.shell_channel.send(request)
         cell, answers = Cell(), list(answers)
         while True:
             if self.client.stdin_channel.msg_ready():
                 self.client.get_stdin_msg()
-                self.client.input(answers.pop(0))
+                answer = answers.pop(0)
+                answer() if callable(answer) else self.client.input(answer)
             if watch and watch(cell):
                 watch = None
             try:

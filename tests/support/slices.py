@@ -26,10 +26,16 @@ blocks = Mesh(np.array(jax.devices()).reshape(2, 2, 2, 2).transpose(0, 2, 1, 3).
 
 @contextlib.contextmanager
 def simulated_cluster(directory):
-    """Gives the address of a v6e-16 from `tpunb simulate`."""
-    command = [sys.executable, "-m", "tpunb", "simulate", "v6e-16"]
+    """Gives the address of a v6e-16 from `tpunb simulate`. Each host has a working directory of its own."""
+    command = [sys.executable, "-m", "tpunb", "simulate", "v6e-16", "--separate-disks"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=directory) as process:
         try:
             yield next(match[1] for line in process.stdout if (match := re.search(r"%tpu_connect (\S+)", line)))
         finally:
             process.terminate()
+
+
+def write_files(directory, files):
+    for name, text in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)

@@ -11,6 +11,7 @@ import tpunb
 from tests.support import REPOSITORY
 from tests.support.kernel import Kernel
 from tests.support.processes import survivors, wait_until
+from tests.support.scripts import TRAIN
 from tests.support.slices import PRELUDE
 from tpunb.cluster.local.local_cluster import LocalCluster
 
@@ -84,3 +85,28 @@ def test_a_connection_of_another_version_is_refused_plainly_and_can_be_released(
             kernel.run(f"%tpu_connect --name old {cluster}", fails=True)
             assert "Released the connection 'old'" in kernel.run("%tpu_disconnect --release").text
     wait_until(lambda: not survivors(workers))
+
+
+def test_a_named_job_gets_synced_code_and_outlives_its_kernel(tmp_path, monkeypatch):
+    (tmp_path / "lib.py").write_text("def square(n): return n * n")
+    job = f"""
+import os, time, tpunb
+def loop():
+    import lib
+    for step in tpunb.steps(3):
+        tpunb.report(square=lib.square(step))
+        while not os.path.exists("{tmp_path}/go"): time.sleep(0.05)
+run = tpunb.submit(loop, simulate="v6e-4", name="overnight", background=True)
+while not run.metrics: time.sleep(0.1)
+"""
+    monkeypatch.setenv("TPUNB_RUNS", str(tmp_path / "runs"))
+    with Kernel(cwd=tmp_path) as kernel:
+        kernel.run("%tpu_connect --simulate v6e-4 --separate-disks")
+        # On one host, which has no guard, steps are recognised too.
+        (tmp_path / "train.py").write_text(TRAIN)
+        assert "6 steps" in kernel.run("%tpu_run train.py --steps 6").text
+        kernel.run(job)
+    (tmp_path / "go").touch()
+    run = tpunb.runs()["overnight"].wait()
+    assert run.state == "finished" and [row["square"] for row in run.metrics] == [0, 1, 4]
+    wait_until(lambda: not [cluster for cluster in LocalCluster.running() if (cluster.name or "").startswith("job-")])

@@ -10,12 +10,14 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
 
 from tpunb.agent.capture import Capture
+from tpunb.agent.files import Files
 from tpunb.agent.log_buffer import LogBuffer
 from tpunb.agent.pip_env import PipEnvironments
 from tpunb.agent.worker_process import WorkerLaunch, WorkerProcess
@@ -24,6 +26,7 @@ from tpunb.cluster.doctor import checks
 from tpunb.cluster.doctor.diagnostics import describe_holder
 from tpunb.cluster.doctor.examiner import ListenOnPorts, StopListening, TryPorts
 from tpunb.cluster.local import fork_server
+from tpunb.files.working_copy import WorkingCopy
 from tpunb.model.errors import ConnectError
 from tpunb.model.hosts import Address, join_address
 from tpunb.model.stacks import Stack
@@ -33,6 +36,7 @@ from tpunb.process.background import log_errors, start_event_loop
 from tpunb.process.environment import node_environment
 from tpunb.process.source import PACKAGE_ROOT
 from tpunb.protocol import hosts
+from tpunb.protocol.files import FileCall
 from tpunb.transport.blob_store import BlobStore
 from tpunb.transport.blobs import DropBlobs
 from tpunb.transport.identity import Identity
@@ -67,6 +71,8 @@ class Agent:
     def __init__(self, ip: str, controller: Address, identity: Identity, ticket: str, key: str) -> None:
         self._ip, self._ports = ip, checks.Ports(ip)
         self._output, self._blobs = LogBuffer(), BlobStore(ip, identity)
+        self._files = Files(self._blobs, self._present_directory)
+        self._working_directory = node_environment().get("TPUNB_WORKING_DIRECTORY") or os.getcwd()  # a worker's first
         self._pip = PipEnvironments(PACKAGE_ROOT, connection=key)
         self._worker: WorkerProcess | None = None
         self._loading: Callable[[], list[psutil.Process]] | None = None  # lists what a start is installing or importing
@@ -179,6 +185,8 @@ class Agent:
         self._ports.close()
         self._blobs.clear()
         shutil.rmtree(self._sync_directory, ignore_errors=True)
+        with log_errors("removing the copies of synced files"):
+            await asyncio.to_thread(WorkingCopy(Path(self._working_directory)).clear)
 
     # Work.
 
@@ -219,6 +227,13 @@ class Agent:
     @handles(hosts.ReadLogTail)
     async def read_log_tail(self, message: hosts.ReadLogTail) -> bytes:
         return await asyncio.to_thread(self._output.tail, message.count, message.text)
+
+    @handles(FileCall)
+    async def answer_about_files(self, message: FileCall[Any]) -> Any:
+        return await self._files.answer(message)
+
+    def _present_directory(self) -> str:
+        return (self._worker and self._worker.directory()) or self._working_directory
 
     @handles(hosts.ReadHostLog)
     def read_host_log(self, _: hosts.ReadHostLog) -> str:

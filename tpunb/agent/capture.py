@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tpunb.agent.log_buffer import LogBuffer
 from tpunb.output.native_log_filter import NativeLogFilter
-from tpunb.output.records import Clear, Display
+from tpunb.output.records import Clear, Display, Held, Output, Question
 from tpunb.output.transcript import Transcript
 from tpunb.process import log
 from tpunb.protocol import pipe
@@ -126,6 +126,18 @@ class Capture:
     def _on_clear(self, clear: Clear) -> None:
         if transcript := self._transcript():
             transcript.clear(clear.wait)
+
+    @handles(Question)
+    def _on_question(self, question: Question) -> None:
+        self._send_at_once(question)
+
+    @handles(Held)
+    def _on_held(self, held: Held) -> None:
+        self._send_at_once(held)
+
+    def _send_at_once(self, record: Output) -> None:
+        request_id, transcript = self._open[-1]
+        self._send(RequestOutput(request_id, [*transcript.drain(), record]))
 
     @handles(pipe.Ended)
     def _on_ended(self, message: pipe.Ended) -> None:

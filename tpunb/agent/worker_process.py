@@ -28,14 +28,13 @@ from tpunb.process.background import start_thread
 from tpunb.process.entry_points import WORKER
 from tpunb.process.frames import parse_dump
 from tpunb.process.source import PACKAGE_ROOT
-from tpunb.protocol.hosts import ReadDeviceUsage, ReadStack, WorkerSettings
+from tpunb.protocol.hosts import DUMP_SIGNAL, ReadDeviceUsage, ReadStack, WorkerSettings
 from tpunb.transport.blob_store import BlobStore
 from tpunb.transport.link import Link
 from tpunb.transport.messages import Call
 from tpunb.transport.peer import Peer
 
 Result = TypeVar("Result")
-DUMP_SIGNAL = signal.SIGUSR2
 
 
 def _oom_kills() -> int:
@@ -142,6 +141,13 @@ class WorkerProcess:
         if not self._ended.is_set():
             self._kill_group()
             await self._ended.wait()
+
+    def directory(self) -> str | None:
+        """The worker's working directory, while it lives."""
+        try:
+            return None if self._ended.is_set() else self._watched.cwd()
+        except psutil.Error:
+            return None
 
     def _is_stopped(self) -> bool:
         return self._watched.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

@@ -33,6 +33,7 @@ class Backend(abc.ABC):
     name: str
     arrays: ArrayReader
     training: TrainingSupport
+    scripts: capabilities.Scripts
 
     launches: capabilities.Launches | None = None
     donation: capabilities.Donation | None = None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tpunb.arrays.layout import MeshInfo
 from tpunb.backends.training import Peers
@@ -117,3 +118,25 @@ class RayTrainJobs(Protocol):
 
     def place(self) -> tuple[int, int]:
         """This rank, and the number of ranks."""
+
+
+class Launched(NamedTuple):
+    """A program that might be a script's training step."""
+
+    key: Hashable  # is the same for each compilation of one function
+    weight: tuple[int, int]  # the bytes that it takes and gives back, as a step does its state; and all that it takes
+    is_users: bool  # its function is not a library's
+
+
+class Scripts(Protocol):
+    """What `%tpu_run` needs. Every backend has it."""
+
+    @property
+    def startup_variables(self) -> tuple[str, ...]:
+        """How the names of the environment variables begin that the framework reads only when it starts."""
+
+    def hosting(self, on_launch: Callable[[Launched], None]) -> AbstractContextManager[None]:
+        """Surrounds a script. It tells of launches, and then puts back the framework's settings."""
+
+    def answer_about_preemption(self, has_reached: Callable[[int], bool]) -> None:
+        """Has the framework ask `has_reached` whether all hosts are to save at a step. It is called once."""

@@ -90,6 +90,9 @@ def build_parser() -> argparse.ArgumentParser:
     simulate.add_argument("type", nargs="+", metavar="TYPE", help="the type of each slice, such as v6e-16")
     simulate.add_argument("--topology", metavar="SHAPE", help="the slice's shape, such as 4x4")
     simulate.add_argument(
+        "--separate-disks", action="store_true", help="give each host an empty directory of its own to work in"
+    )
+    simulate.add_argument(
         "--timeout",
         type=float,
         default=START_SECONDS,

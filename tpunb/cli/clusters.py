@@ -37,7 +37,7 @@ def simulate(args: Namespace) -> None:
     hosts = count_of(sum(kind.hosts for kind in types), "host")
     say(f"Starting a simulated {', '.join(kind.name for kind in types)}: {hosts}, with CPU devices.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    cluster = start_simulated(types)
+    cluster = start_simulated(types, separate_disks=args.separate_disks)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:  # Ctrl-C is how it ends
         stack.callback(cluster.stop)
         say(

@@ -14,9 +14,11 @@ from tpunb.backends.specs import find_backend
 from tpunb.client.display.progress import Progress
 from tpunb.client.programs import plans
 from tpunb.client.runs import catalog
+from tpunb.client.session.connect_line import connect_line
 from tpunb.client.session.connector import Connector, OtherVersionError, which_slice
 from tpunb.client.session.session import Session
 from tpunb.client.slice import Slice
+from tpunb.client.sync import syncing
 from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.options import ConnectOptions
 from tpunb.model.units import parse_duration
@@ -109,6 +111,7 @@ def connect(
     num_slices: int | None = None,
     per_chip: bool = False,
     debug: bool = False,
+    separate_disks: bool = False,
 ) -> Slice:
     """Reserves a whole slice, and starts the framework on all of its hosts.
 
@@ -135,6 +138,7 @@ def connect(
         num_slices: How many slices of one type to join. With None it is one, or as many as `slice` names.
         per_chip: With torch_xla, whether to start one process per chip in place of SPMD.
         debug: Whether the framework should say why it compiles.
+        separate_disks: With `simulate`, whether each host works in an empty directory of its own, as real hosts do.
 
     Returns:
         The connected slice, which `tpunb.current()` also gives from now on.
@@ -159,6 +163,8 @@ def connect(
         raise ConnectError(
             "--simulate starts a cluster of its own, so it can't go with an address, --accelerator or --slice."
         )
+    if separate_disks and simulate is None:
+        raise ConnectError("--separate-disks is for a simulation, as real hosts have them anyway. Add --simulate TYPE.")
     if name is not None and not re.fullmatch(r"[\w.-]{1,64}", name):
         raise ConnectError(f"{name!r} can't name a connection. Use up to 64 letters, digits, dots and dashes.")
     if idle is not None and name is None:
@@ -175,6 +181,7 @@ def connect(
         pip=packages,
         num_slices=num_slices,
         per_chip=per_chip,
+        separate_disks=separate_disks,
         timeout=None if timeout is None else parse_duration(timeout),
     )
     _refused, present = None, current_connection()
@@ -209,6 +216,9 @@ def _connect(address: str | None, options: ConnectOptions, simulate: bool, takeo
     event = f"{'Reattached' if earlier else 'Connected'} in {time.monotonic() - progress.started:.1f} s"
     logger.info("%s to %s (%s) at %s.", event, session.info.name, session.info.title, attached.address)
     progress.finish(ConnectionView(session.info, event))
+    session.connect_line = connect_line(session.info, address, earlier or options, bool(session.cluster))
+    if earlier:
+        syncing.resume(session)
     return Connection(Slice(session), attached.address, earlier or options)
 
 
@@ -231,6 +241,7 @@ def _fits(session: Session, had: ConnectOptions, options: ConnectOptions) -> boo
         and options.env in ({}, had.env)
         and options.python in (None, had.python)
         and options.pip in ((), had.pip)
+        and options.separate_disks in (False, had.separate_disks)
         and options.num_slices in (1, had.num_slices)
         and (not options.chose_backend or (options.backend, options.per_chip) == (had.backend, had.per_chip))
     )

@@ -6,18 +6,19 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, overload
 
-from tpunb.client import inspection, refs
+from tpunb.client import fetching, inspection, refs
 from tpunb.client.display import frontend
 from tpunb.client.display.progress import Progress
 from tpunb.client.logs import read_internal, read_output
 from tpunb.client.programs import collectives, plans
 from tpunb.client.refs import Ref
-from tpunb.client.runs import starting
+from tpunb.client.runs import catalog, paused_cells, starting
 from tpunb.client.runs.run import Run
 from tpunb.client.session.session import Session
-from tpunb.client.sync import watcher
+from tpunb.client.sync import scripts, syncing
 from tpunb.client.values import (
     MAX_BYTES,
     call_function,
@@ -36,9 +37,12 @@ from tpunb.ops.arrays.per_shard import RunPerShard
 from tpunb.ops.cells import Complete, Completions, Debug, RunCell
 from tpunb.ops.handles import HoldValue
 from tpunb.ops.programs.calls import ListCollectives
+from tpunb.ops.train import RunScript, Train
 from tpunb.protocol import notebook
+from tpunb.protocol.pausing import FindPaused
 from tpunb.protocol.requests import new_id
 from tpunb.protocol.setup_cells import SetupCell
+from tpunb.run_log.copies import Copies
 from tpunb.views.arrays.inspection import InspectionView, TreeInspectionView
 from tpunb.views.arrays.memory import MemoryView
 from tpunb.views.arrays.mesh import MeshView
@@ -221,12 +225,15 @@ class Slice:
         """
         return pull_value(self._session, expr, self._rank_of(host, rank), max_bytes)
 
-    def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int = watcher.MAX_BYTES, off: bool = False) -> None:
-        """Ships local modules to the hosts. From then on, edits are sent and reloaded before any code runs there.
+    def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int | None = None, off: bool = False) -> None:
+        """Ships local modules and small files to the hosts, in addition to those that are synced already.
+
+        From then on, edits are sent and reloaded before any code runs there.
 
         Args:
             *paths: The directories or files. With none, it is the current directory.
-            max_bytes: The total size above which it refuses, in bytes or as text such as `"50MiB"`.
+            max_bytes: The total size above which it refuses, in bytes or as text such as `"50MiB"`. With None the
+                limit stays as it is, which at first is 20 MiB.
             off: Whether to stop sending edits instead. The hosts keep what they have.
 
         Raises:
@@ -236,9 +243,39 @@ class Slice:
             tpu.sync("src")
         """
         if off:
-            self._session.sync_code = None
+            syncing.watcher_of(self._session).turn_off()
         else:
-            watcher.start(self._session, paths or (".",), max_bytes)
+            syncing.sync(self._session, paths or (".",), max_bytes)
+
+    def fetch(
+        self,
+        path: str | os.PathLike[str],
+        dest: str | os.PathLike[str] | None = None,
+        hosts: Hosts = None,
+        *,
+        overwrite: bool = False,
+    ) -> list[Path]:
+        """Copies a file or a folder from the hosts to this machine. It works also while code is running there.
+
+        If a file differs between hosts, each version is kept, under a name such as `log.host-1.txt`.
+
+        Args:
+            path: The file or folder on the hosts. A relative path begins at their working directory.
+            dest: Where to put the file, or the folder's contents. With None it is the last part of `path`, in the
+                current directory.
+            hosts: The hosts to copy from, as for `run`.
+            overwrite: Whether a local file with other contents may be replaced.
+
+        Returns:
+            The local path of each file.
+
+        Raises:
+            TpunbError: No host has `path`, or a local file is in the way. Nothing is written then.
+
+        Example:
+            tpu.fetch("logs", "results/logs")
+        """
+        return fetching.fetch(self._session, os.fspath(path), dest, hosts, overwrite)
 
     def ref(self, expr: str) -> Ref:
         """Makes a handle to an array or a pytree, which stays on the hosts.
@@ -434,6 +471,8 @@ class Slice:
         trust_replicas: bool = False,
         tokens_per_step: float | None = None,
         flops_per_step: float | None = None,
+        tensorboard: str | os.PathLike[str] | None = None,
+        wandb: str | None = None,
     ) -> Run:
         """Runs a training loop on the hosts, with a live dashboard, and stores its metrics.
 
@@ -452,6 +491,8 @@ class Slice:
                 warning and no error.
             tokens_per_step: The tokens in one step, with which the dashboard shows throughput.
             flops_per_step: The floating-point operations in one step, with which the dashboard shows utilisation.
+            tensorboard: A directory on host 0, or a `gs://` path, to which host 0's metrics are copied for TensorBoard.
+            wandb: The Weights & Biases project to which host 0's metrics are copied.
 
         Returns:
             The run.
@@ -466,9 +507,85 @@ class Slice:
         loop = fn if isinstance(fn, str) else starting.pack_loop(fn, config)
         sources = starting.dataset_sources(datasets, dataset_config)
         strictness = Strictness.of(guard, trust_replicas)
-        return starting.train(
-            self._session, loop, sources, name, background, retries, strictness, tokens_per_step, flops_per_step
-        )
+        options = starting.RunOptions(name, background, retries, strictness, tokens_per_step, flops_per_step)
+        return starting.start(self._session, Train(new_id(), Copies.of(tensorboard, wandb), sources, loop), options)
+
+    def run_script(
+        self,
+        script: str | os.PathLike[str],
+        args: Iterable[object] = (),
+        module: bool = False,
+        *,
+        datasets: Mapping[str, Any] | None = None,
+        dataset_config: Any = None,
+        name: str | None = None,
+        background: bool = False,
+        retries: int = 0,
+        guard: bool = True,
+        trust_replicas: bool = False,
+        tokens_per_step: float | None = None,
+        flops_per_step: float | None = None,
+        tensorboard: str | os.PathLike[str] | None = None,
+        wandb: str | None = None,
+    ) -> Run:
+        """Runs an unchanged script on every host, as `python` would, with a live dashboard.
+
+        A script of this machine is synced, with its neighbours. Its globals become variables of cells when it ends.
+
+        Args:
+            script: The path of the script, on this machine or else on the hosts. With `module`, the module's name.
+            args: Its command line, one word each.
+            module: Whether to run it as `python -m` does.
+            datasets: Datasets for `tpunb.dataset`, as for `train`.
+            dataset_config: Which of them to split, as for `train`.
+            name: The name to store the run under. With None it is the script's.
+            background: Whether to return at once. Other cells then run between two steps.
+            retries: How many times to restart the slice and run the script again after a host is lost.
+            guard: Whether the hosts must agree before they launch a program.
+            trust_replicas: Whether values that JAX takes to be equal on all hosts may differ, as for `train`.
+            tokens_per_step: The tokens in one step, with which the dashboard shows throughput.
+            flops_per_step: The floating-point operations in one step, with which the dashboard shows utilisation.
+            tensorboard: A directory on host 0, or a `gs://` path, to which host 0's metrics are copied for TensorBoard.
+            wandb: The Weights & Biases project to which host 0's metrics are copied.
+
+        Returns:
+            The run.
+
+        Raises:
+            RemoteError: The script raised an exception, exited with a status other than 0, or was not found.
+            TpunbError: Another run is still going.
+
+        Example:
+            run = tpu.run_script("train.py", ["--steps", 100], background=True)
+        """
+        if name is None:
+            name = os.fspath(script).rpartition(".")[2] if module else Path(script).stem
+        strictness = Strictness.of(guard, trust_replicas)
+        options = starting.RunOptions(name or None, background, retries, strictness, tokens_per_step, flops_per_step)
+        copies, sources = Copies.of(tensorboard, wandb), starting.dataset_sources(datasets, dataset_config)
+        prepared = scripts.prepare(self._session, script, args, module, self._session.connect_line)
+        return starting.start(self._session, RunScript(new_id(), copies, sources, prepared), options)
+
+    def resume(self, stop: bool = False) -> None:
+        """Lets the cell or the run that is paused go on, and waits for it unless it is in the background.
+
+        Args:
+            stop: Whether to end it instead.
+
+        Raises:
+            TpunbError: Nothing is paused.
+            RemoteError: The code then raised an exception.
+
+        Example:
+            tpu.resume()
+        """
+        paused = self._session.remote.call(FindPaused())
+        if paused is None:
+            raise TpunbError("Nothing is paused. %tpu_pause pauses a run in the background, and breakpoint() any code.")
+        if paused.is_run:
+            (Run.stop if stop else Run.resume)(catalog.find(None, running=True))
+        else:
+            (paused_cells.stop if stop else paused_cells.resume)(self._session, paused)
 
     # Looking after the hosts.
 

@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib.util
-import pickle
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tpunb.client.connect import current_connection
 from tpunb.client.display.progress import Progress
-from tpunb.client.runs import starting
+from tpunb.client.runs import jobs, starting
 from tpunb.client.runs.run import Run
 from tpunb.client.session.connector import Connector, which_slice
+from tpunb.client.sync import syncing
 from tpunb.model.errors import Interrupted, needs_extra
 from tpunb.model.units import parse_duration
 from tpunb.protocol.requests import new_id
-from tpunb.protocol.runs import FindJobSlice, Job, ReadJobResult, StartJob
+from tpunb.protocol.runs import FindJobSlice, Job, StartJob
+from tpunb.run_log.copies import Copies
 from tpunb.transport.serialization import pack
+
+_KEPT_SECONDS = 7 * 24 * 3600.0  # how long a finished job's log waits for a notebook; it holds no slice meanwhile
 
 
 def submit(
@@ -37,8 +41,12 @@ def submit(
     timeout: str | float | None = None,
     tokens_per_step: float | None = None,
     flops_per_step: float | None = None,
+    tensorboard: str | os.PathLike[str] | None = None,
+    wandb: str | None = None,
 ) -> Run:
     """Runs a training function as a Ray Train job, with `JaxTrainer`, on a slice that is free.
+
+    The job gets the code that is synced to the present connection, as it is now.
 
     Args:
         fn: The training function. It takes no argument, or one, which is `config`.
@@ -52,10 +60,13 @@ def submit(
             split.
         run_config: Ray Train's `RunConfig`, for its storage and its retries.
         name: The name to store the run under. With None it is that of `run_config`, or else `run`.
-        background: Whether to return at once, and not at the job's end.
+        background: Whether to return at once, and not at the job's end. If the job also has a `name`, it outlives this
+            process, and `tpunb.runs()` leads back to it.
         timeout: How long to wait for a free slice, in seconds or as text such as `"10m"`.
         tokens_per_step: The tokens in one step, with which the dashboard shows throughput.
         flops_per_step: The floating-point operations in one step, with which the dashboard shows utilisation.
+        tensorboard: A directory on host 0, or a `gs://` path, to which host 0's metrics are copied for TensorBoard.
+        wandb: The Weights & Biases project to which host 0's metrics are copied.
 
     Returns:
         The run. Its `result` is Ray Train's `Result`.
@@ -76,24 +87,30 @@ def submit(
     if simulate is None and connection and address in (None, connection.address):
         address, own_slice = connection.address, connection.tpu.info.name
     sources = starting.dataset_sources(datasets, dataset_config)
-    job = Job(starting.pack_loop(fn, config), sources, pack(run_config, "run_config").copy(), options, own_slice)
+    run_id, name = new_id(), getattr(run_config, "name", None) if name is None else name
+    if background and name is not None:
+        options = dataclasses.replace(options, name=f"job-{run_id}", idle=options.idle if simulate else _KEPT_SECONDS)
+    code = syncing.watcher_of(connection.tpu._session).code() if connection else None
+    loop, packed_config = starting.pack_loop(fn, config), pack(run_config, "run_config").copy()
+    job = Job(loop, sources, packed_config, options, Copies.of(tensorboard, wandb), code)
     progress = Progress("Submitting")
     with contextlib.ExitStack() as undo:
-        session = Connector(options, False, progress, undo).attach(address, options.type if simulate else None).session
+        attached = Connector(options, False, progress, undo).attach(address, options.type if simulate else None)
+        session = attached.session
         progress.stage("Finding a free slice")
-        found = session.remote.call(FindJobSlice(job), patience=60 + (options.timeout or 0), is_slow=True)
+        found = session.remote.call(
+            FindJobSlice(options, own_slice), patience=60 + (options.timeout or 0), is_slow=True
+        )
         progress.clear()
-        name = getattr(run_config, "name", None) if name is None else name
-        path, header = starting.create_run(new_id(), name, found.type, found.simulated, tokens_per_step, flops_per_step)
+        where = {"connection": options.name, "address": None if session.cluster else attached.address}
+        path, header = starting.create_run(
+            run_id, name, found.type, found.simulated, tokens_per_step, flops_per_step, job=options.name and where
+        )
+        job = dataclasses.replace(job, copies=job.copies.for_run(header))
         run = starting.begin(session, path, header, StartJob(job, found, header))
-
-        def collect() -> None:
-            result = session.remote.call(ReadJobResult(header["id"]))
-            run._get_result = lambda: result and pickle.loads(result)
-            if background:
-                session.close(release=True)
-
-        run._on_end = collect
+        jobs.collect_at_end(run, session, then_release=background)
+        if options.name and session.cluster:
+            session.cluster.hand_to(session.controller_pid)
         ending = starting.attend(session, run, background, None)
         if background:
             undo.pop_all()

@@ -25,7 +25,7 @@ from tpunb.ops.handles import EndSession
 from tpunb.output.records import Stage
 from tpunb.process.background import log_errors, spawn
 from tpunb.process.log import logger
-from tpunb.protocol.notebook import Attach
+from tpunb.protocol.notebook import Attach, SyncSettings
 from tpunb.protocol.requests import Outcome, Replay, Request, blob_owner, new_id
 from tpunb.protocol.setup_cells import SetupCell
 from tpunb.transport.blobs import DropBlobs
@@ -37,6 +37,7 @@ from tpunb.transport.serialization import wrap
 TICK_SECONDS = 0.1
 # How long a connection without a name, or without a slice, outlives its notebook's sockets. The gateway normally ends
 # it at once. This is longer than a notebook tries to reconnect.
+ABSENT_SECONDS = 60.0  # a notebook that is away for longer won't answer a question
 ORPHAN_SECONDS = 60.0
 
 
@@ -52,11 +53,12 @@ class Connection:
         self.runs = RunManager(self.scheduler, self.topics, self._recover)
         self.journals = Journals()
         self.setup_cells: list[SetupCell] = []
+        self.sync_settings: SyncSettings | None = None
         self.is_ending = False
         self._replayed: list[Request] = []  # every fresh worker runs these first; they hold synced code
         self._start: asyncio.Task[None] | None = None
         self._start_id = ""
-        self._used_at = time.monotonic()
+        self._used_at = self._held_at = time.monotonic()  # the second is when a notebook last held the lease
 
     # Time.
 
@@ -68,8 +70,11 @@ class Connection:
 
     def tick(self, now: float, slept: float) -> None:
         """Does the regular work. No part may keep the others from it, least of all from releasing an idle slice."""
+        if self.lease.is_held:
+            self._held_at = now
         with log_errors("watching the requests"):
             self.scheduler.tick(now)
+            self.scheduler.note_attendant(self.lease.session if now - self._held_at < ABSENT_SECONDS else None)
         with log_errors("watching the hosts"):
             self.health.tick(now, slept)
         with log_errors("announcing runs"):

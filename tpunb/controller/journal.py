@@ -29,6 +29,11 @@ class Journal:
         self._notice = ""
         self._readers: list[asyncio.Future[None]] = []
 
+    @property
+    def end(self) -> int:
+        """The cursor of the next event."""
+        return self._first + len(self._events)
+
     def add(self, rank: int | None, records: Sequence[object], wake: bool = True) -> None:
         """Adds events. Without `wake`, a waiting reader gets them only with the next ones, or when its time is up."""
         self._events.extend((rank, record) for record in records)
@@ -79,7 +84,7 @@ class Journal:
             self._readers.remove(reader)
         self.is_read = self.outcome is not None
         missed = [(None, Dropped(self._first - cursor))] if cursor < self._first else []
-        return Page(self._first + len(self._events), [*missed, *self._events], self.outcome)
+        return Page(self.end, [*missed, *self._events], self.outcome)
 
 
 class Journals:

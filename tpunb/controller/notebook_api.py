@@ -11,7 +11,7 @@ from tpunb.cluster import reserve
 from tpunb.cluster.slices import FoundSlice
 from tpunb.controller.connection import Connection
 from tpunb.controller.fleet.rank_handle import RankHandle
-from tpunb.controller.runs.job_run import find_slice
+from tpunb.controller.runs.job_run import JobRun, find_slice
 from tpunb.controller.scheduling import watchdog
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import SliceInfo, name_ranks
@@ -19,7 +19,7 @@ from tpunb.model.options import ConnectOptions
 from tpunb.model.stacks import Stack
 from tpunb.model.status import HostStatus, HostUsage
 from tpunb.process import log
-from tpunb.protocol import hosts, notebook, runs
+from tpunb.protocol import hosts, notebook, pausing, runs
 from tpunb.protocol.requests import Request, blob_owner
 from tpunb.protocol.setup_cells import SetupCell, remember
 from tpunb.run_log.entries import Header
@@ -163,7 +163,7 @@ class NotebookApi:
             return ""
         if task.started_at is None:  # what it waits for may be a cell whose kernel has died
             for other in self._scheduler.running:
-                if other.request.session != session and not other.request.background:
+                if other.request.session != session and not other.request.background and not other.pause_wanted:
                     self._scheduler.interrupt(other, force=False)
         self._scheduler.interrupt(task, message.force)
         if not message.force:
@@ -183,6 +183,15 @@ class NotebookApi:
     @handles(notebook.ReadSetupCells)
     def read_setup_cells(self, _: notebook.ReadSetupCells) -> list[SetupCell]:
         return self._connection.setup_cells
+
+    @handles(notebook.RememberSync)
+    def remember_sync(self, message: notebook.RememberSync) -> None:
+        self._check_lease()
+        self._connection.sync_settings = message.settings
+
+    @handles(notebook.ReadSync)
+    def read_sync(self, _: notebook.ReadSync) -> notebook.SyncSettings | None:
+        return self._connection.sync_settings
 
     # The cluster.
 
@@ -216,6 +225,37 @@ class NotebookApi:
         self._check_lease()
         self._runs[message.run_id].stop()
 
+    @handles(pausing.PauseRun)
+    async def pause_run(self, message: pausing.PauseRun) -> str | None:
+        self._check_lease()
+        run = self._runs[message.run_id]
+        if isinstance(run, JobRun):
+            raise TpunbError(f"{run.name} is a Ray Train job, which can't be paused. Run it with tpu.train.")
+        if (task := run.task) is None:
+            return None if run.log.is_closed else "  all hosts: restarting"
+        self._scheduler.pause(task)
+        for _ in range(50):
+            if task.paused_cursor is not None or task.is_finished:
+                return None
+            await asyncio.sleep(0.02)
+        return await watchdog.whereabouts(task, self._fleet.ranks)
+
+    @handles(pausing.FindPaused)
+    def find_paused(self, _: pausing.FindPaused) -> pausing.PausedWork | None:
+        if (task := self._scheduler.paused) is None:
+            return None
+        run, request = self._runs.going, task.request
+        is_run = run is not None and run.task is task
+        work_id = run.header["id"] if run and is_run else request.id
+        return pausing.PausedWork(work_id, is_run, request.background, request.ranks, task.paused_cursor or 0)
+
+    @handles(pausing.Resume)
+    def resume(self, message: pausing.Resume) -> None:
+        self._check_lease()
+        run = self._runs.find(message.id)
+        if task := run.task if run else self._scheduler.find(message.id):
+            self._scheduler.resume(task)
+
     @handles(runs.ListRuns)
     def list_runs(self, _: runs.ListRuns) -> list[Header]:
         return self._runs.headers
@@ -227,11 +267,12 @@ class NotebookApi:
 
     @handles(runs.FindJobSlice)
     async def find_job_slice(self, message: runs.FindJobSlice) -> FoundSlice:
-        return await find_slice(message.job)
+        return await find_slice(message.options, message.own_slice)
 
     @handles(runs.StartJob)
     def start_job(self, message: runs.StartJob) -> None:
         if self._runs.find(message.header["id"]) is None:
+            self._fleet.options = message.job.options  # with a name, it outlives the notebook
             self._runs.start_job(message, self._fleet.address, self._fleet.identity)
 
     @handles(runs.ReadJobResult)

@@ -1,4 +1,4 @@
-"""A rank's end of the channel that carries its votes. `star.py` has the controller's end."""
+"""A rank's end of the channel that carries its votes. `deciding/star.py` has the controller's end."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 
 from tpunb.guard import origins
@@ -17,7 +17,7 @@ from tpunb.guard.marks import Marker
 from tpunb.guard.origins import Event, Kind, Maker, Origin, combine, extend_trail, number_for
 from tpunb.guard.request_state import RequestState
 from tpunb.guard.turns import Turns
-from tpunb.guard.votes import Answer, Group, Launch, Pause, Program, Proposal, Safety, Verdict, Vote, Wait
+from tpunb.guard.votes import Answer, Group, Launch, Offer, Pause, Program, Proposal, Safety, Stay, Verdict, Vote, Wait
 from tpunb.model.errors import DivergenceError, TpunbError
 from tpunb.model.stacks import Site
 from tpunb.process.frames import call_site, describe_line, never_interrupt
@@ -31,7 +31,8 @@ class Guard:
     """Create it on the thread that runs requests. The backend calls it from every thread that launches a program."""
 
     def __init__(self, framework: Framework, channel: VoteChannel, world_size: int) -> None:
-        self.interrupts = Interrupts(framework, self._may_stop)
+        self.interrupts = Interrupts(framework, self._may_stop, self.offer)
+        self.hold: Callable[[RequestState, int], None] | None = None  # keeps a request in place; only a worker can
         self.waited = 0.0  # seconds spent waiting for other ranks
         self._channel = channel
         self._turns = Turns()
@@ -139,7 +140,8 @@ class Guard:
     def agree(self, state: RequestState, proposal: Proposal) -> Answer:
         """Returns once all ranks of the group have proposed the same. It raises if they haven't, or must stop."""
         state.raise_deferred_error()
-        answer = self._exchange(state, proposal)
+        while (answer := self._exchange(state, proposal)).verdict is Verdict.HOLD:
+            self._hold(state, answer)
         if answer.verdict is Verdict.REFUSE:
             raise self._refusal(proposal)
         if answer.verdict is Verdict.STOP:
@@ -148,12 +150,42 @@ class Guard:
         if proposal.group is None or proposal.group == state.ranks:
             state.may_skip_boundary = answer.may_skip_boundary
             state.launches.clear()
+            state.common_votes += 1
+            state.preemptions += answer.preempted and not state.was_told_of_preemption
+            state.was_told_of_preemption = answer.preempted
         if answer.interrupting:
             self.interrupts.ask(state)
             self.interrupts.watch_frames()
         return answer
 
+    def offer(self, state: RequestState, is_breakpoint: bool = False) -> None:
+        """Stays here for as long as the controller holds the ranks, if it wants to."""
+        pause_asked_at = state.pause_asked_at
+        state.boundary_wanted, state.pause_asked_at = False, None
+        answer = self._exchange(state, Offer(state.progress, is_breakpoint))
+        if answer.verdict is Verdict.HOLD:
+            self._hold(state, answer)
+        elif answer.verdict is Verdict.STOP:
+            self.interrupts.stop()
+        elif answer.verdict is Verdict.LATER:
+            state.boundary_wanted, state.pause_asked_at = True, state.pause_asked_at or pause_asked_at
+
+    def next_to_serve(self, state: RequestState) -> tuple[int, ...] | None:
+        """Waits while the ranks are held. Gives the ranks that are to run another request, or None to go on."""
+        answer = self._exchange(state, Stay())
+        if answer.boundary is None:
+            self.interrupts.stop()
+        return answer.boundary.serving
+
     # Voting.
+
+    def _hold(self, state: RequestState, answer: Answer) -> None:
+        assert self.hold
+        state.boundary_wanted, state.pause_asked_at, waited = False, None, self.waited
+        try:
+            self.hold(state, answer.serial)
+        finally:
+            self.waited = waited
 
     def _vote_on_launch(
         self, program: Program, arguments: Sequence[Origin], site: Site, caller: FrameType | None
@@ -216,7 +248,7 @@ class Guard:
         return DivergenceError(f"The hosts did not agree on {proposal.what}, so none of them went on with it.")
 
     def _may_stop(self, state: RequestState, safety: Safety) -> bool:
-        pause = Pause(state.statement, safety, dict(state.launches), state.has_voted)
+        pause = Pause(state.statement, safety, state.progress, state.has_voted)
         return self._is_alone or self._exchange(state, pause).verdict is Verdict.STOP
 
     def _exchange(self, state: RequestState, vote: Vote) -> Answer:
@@ -227,7 +259,7 @@ class Guard:
             return self._channel.exchange(ballot)
         except BaseException as error:  # usually from a signal handler of the user's, such as a timeout
             answer = self._channel.withdraw(ballot)
-            if answer is None or answer.verdict is not Verdict.GO or isinstance(vote, Pause):
+            if answer is None or answer.verdict is not Verdict.GO or not isinstance(vote, Proposal):
                 raise
             # The other ranks have been told to go ahead, and would hang without this one.
             self.interrupts.raise_at_next_line(state, error)

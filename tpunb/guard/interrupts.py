@@ -1,4 +1,4 @@
-"""Finds a safe place to stop an interrupted request.
+"""Finds a safe place to stop an interrupted request, or to hold one.
 
 Nothing is watched until an interrupt is asked for. From then on a trace function follows the user's
 frames, and a ticking signal looks in on blocked calls. The longer it takes, the less safe a place
@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
-from tpunb.guard.request_state import RequestState
+from tpunb.guard.request_state import STEPS, RequestState
 from tpunb.guard.votes import Safety
 from tpunb.process import frames
 from tpunb.process.background import start_thread
@@ -28,9 +28,11 @@ OUTERMOST_LOOP_OR_BLOCKED = 2.0
 CLEAN_LOOP = 3.5
 CLEAN_ANYWHERE = 5.0
 ANYWHERE = 10.0
+# How long a pause waits for a step, before the head of any loop will do.
+PAUSE_WITHOUT_STEPS = 2.0
 
 _TICK_SECONDS = 0.05
-_TICK_SIGNAL = signal.SIGUSR1  # libraries replace the handler of SIGINT
+_TICK_SIGNAL = signal.SIGURG  # libraries and scripts replace the handlers of SIGINT and SIGUSR1
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 frames.never_interrupt(__file__)
@@ -55,12 +57,17 @@ class Framework(Protocol):
 
 
 class Interrupts:
-    """Stops the running request when it is asked to. `may_stop` puts a place to the vote."""
+    """Stops the running request when it is asked to. `may_stop` and `offer` each put a place to the vote."""
 
-    def __init__(self, framework: Framework, may_stop: Callable[[RequestState, Safety], bool]) -> None:
+    def __init__(
+        self,
+        framework: Framework,
+        may_stop: Callable[[RequestState, Safety], bool],
+        offer: Callable[[RequestState], None],
+    ) -> None:
         self.state: RequestState | None = None
         self.launched_at = 0.0
-        self._framework, self._may_stop = framework, may_stop
+        self._framework, self._may_stop, self._offer = framework, may_stop, offer
         self._deciding = False
         self._seen: tuple[int, int] | None = None
         self._still_ticks = 0
@@ -82,6 +89,30 @@ class Interrupts:
         state.asked_at = time.monotonic() - (0 if urgency is Urgency.SAFE else CLEAN_ANYWHERE)
         self._wake.set()
 
+    def ask_for_boundary(self, state: RequestState, is_pause: bool) -> None:
+        """Asks a request to offer a place where it can be held. Any thread may call this."""
+        state.boundary_wanted = True
+        if is_pause:
+            state.pause_asked_at = time.monotonic()
+            self._wake.set()
+
+    def after_step(self, state: RequestState) -> None:
+        """A script has launched a step. The best place to stop or to stay is now the head of the loop around it."""
+        state.stepped_at = time.monotonic()
+        state.launches[STEPS] += 1
+        if not (state.boundary_wanted or state.asked_at is not None):
+            return
+        stack = [frame for frame in frames.walk(sys._getframe()) if self._may_hold_the_loop(frame)]
+        stack.sort(key=lambda frame: not frames.is_user_file(frame.f_code.co_filename))
+        if loop := next(filter(None, map(frames.innermost_loop, stack)), None):
+            state.loop_ahead = loop
+            self.watch_frames()
+            loop.frame.f_trace = self._on_line
+
+    def _may_hold_the_loop(self, frame: FrameType) -> bool:
+        is_ours = frame.f_code.co_filename.startswith(frames.PACKAGE)
+        return not (is_ours or self._framework.is_framework(frame) or frame.f_code.co_flags & _SUSPENDS)
+
     def raise_at_next_line(self, state: RequestState, error: BaseException) -> None:
         """Keeps `error` until the user's current line is done. The next vote, or the request's end, also raises it."""
         state.deferred_error = error
@@ -92,7 +123,7 @@ class Interrupts:
         self.state = state
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
-        if state and state.asked_at is not None:
+        if state and _needs_ticks(state):
             self._wake.set()
 
     def stop(self) -> NoReturn:
@@ -135,7 +166,7 @@ class Interrupts:
         if state.asked_at is None:
             return -1.0
         # A step's end is the best place, so it gets time to come.
-        patience = 3 + 2 * state.step_seconds if state.loops else 0
+        patience = 3 + 2 * state.step_seconds if state.loops or state.stepped_at else 0
         return time.monotonic() - state.asked_at - (0 if state.forced else patience)
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
@@ -147,19 +178,41 @@ class Interrupts:
             if event == "line":
                 state.raise_deferred_error()
             return self._on_line
-        if state is None or state.asked_at is None:
+        if state and state.loop_ahead and state.loop_ahead.frame is frame:
+            self._follow_loop(state, state.loop_ahead, event)
+        # An exception would end a generator for good, and it may be the user's source of data.
+        elif state and event == "line" and not frame.f_code.co_flags & _SUSPENDS and state.interruptible:
+            if state.asked_at is not None and frames.is_user_file(frame.f_code.co_filename):
+                self._decide(state, self._judge_line, frame)
+            elif _is_pause_overdue(state) and self._can_stay_at(frame):
+                self._offer(state)
+        if state is None or not (state.asked_at is not None or state.loop_ahead or _is_pause_overdue(state)):
             sys.settrace(None)
             return None
-        # An exception would end a generator for good, and it may be the user's source of data.
-        if event == "line" and not frame.f_code.co_flags & _SUSPENDS:
-            self._decide(state, self._judge_line, frame)
         return self._on_line
+
+    def _follow_loop(self, state: RequestState, loop: frames.Loop, event: str) -> None:
+        line = loop.frame.f_lineno or 0
+        if event == "return" or not loop.first_line <= line <= loop.last_line:
+            state.loop_ahead = None
+        elif event == "line" and line == loop.first_line:
+            state.loop_ahead = None
+            if state.asked_at is not None:
+                self.propose(Safety.TOP_LEVEL)
+            else:
+                self._offer(state)
+
+    def _can_stay_at(self, frame: FrameType) -> bool:
+        if not frames.is_at_loop_head(frame):
+            return False
+        is_traced = any(map(self._framework.is_framework, frames.walk(frame)))
+        return not is_traced and not self._donated([frame])
 
     def _tick(self) -> None:
         main = threading.main_thread().ident or 0
         while self._wake.wait():
             self._wake.clear()
-            while (state := self.state) and state.asked_at is not None:
+            while (state := self.state) and _needs_ticks(state):
                 signal.pthread_kill(main, _TICK_SIGNAL)
                 time.sleep(_TICK_SECONDS)
 
@@ -168,6 +221,8 @@ class Interrupts:
         if state and state.asked_at is not None and state.interruptible and frame:
             self.watch_frames()
             self._decide(state, self._judge_moment, frame)
+        elif state and state.interruptible and _is_pause_overdue(state):
+            self.watch_frames()
 
     def _decide(self, state: RequestState, judge: Callable[..., Safety | None], frame: FrameType) -> None:
         if self._deciding or not state.interruptible:
@@ -181,7 +236,7 @@ class Interrupts:
 
     def _judge_line(self, state: RequestState, frame: FrameType) -> Safety | None:
         """How safe the start of this line is, if it will do as a place to stop. Only the head of a loop can."""
-        if all(first != frame.f_lineno for first, _ in frames.loops(frame.f_code)):
+        if not frames.is_at_loop_head(frame):
             return None
         self._still_ticks, self._loop_seen_at = 0, time.monotonic()
         waited = self._waited(state)
@@ -218,6 +273,17 @@ class Interrupts:
 
     def _donated(self, among: Iterable[FrameType]) -> bool:
         return any(self._framework.holds_donated(value) for frame in among for value in _variables(frame))
+
+
+def _needs_ticks(state: RequestState) -> bool:
+    return state.asked_at is not None or state.pause_asked_at is not None
+
+
+def _is_pause_overdue(state: RequestState) -> bool:
+    if state.pause_asked_at is None or state.loops:
+        return False
+    waited = time.monotonic() - max(state.pause_asked_at, state.stepped_at or 0)
+    return waited > PAUSE_WITHOUT_STEPS + 2 * state.step_seconds
 
 
 def _variables(frame: FrameType) -> list[Any]:

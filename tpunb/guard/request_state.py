@@ -16,8 +16,10 @@ from tpunb.guard.origins import number_for
 from tpunb.guard.votes import Group, Strictness
 from tpunb.model.errors import DivergenceError
 from tpunb.model.stacks import Site
+from tpunb.process.frames import Loop
 
 Result = TypeVar("Result")
+STEPS: Site = (("<steps>", 0),)  # under this, `launches` counts the steps of a script
 
 
 class StepObserver(Protocol):
@@ -45,6 +47,9 @@ class RequestState:
     ranks: tuple[int, ...] | None = None  # the ranks that run the request; None means all
     strictness: Strictness = Strictness.FULL
     is_run: bool = False
+    is_attended: bool = False  # a user is there, who can answer `input()` or look at a breakpoint
+    is_background: bool = False
+    is_nested: bool = False  # it runs while another request is held, or is between two steps
 
     # Where the request is.
     interruptible: bool = False  # its own code is running, and not the worker's bookkeeping
@@ -77,6 +82,19 @@ class RequestState:
     preemption_notice: threading.Event | None = None  # once a loop listens for one
     loop_was_stopped: bool = False
 
+    # The steps of a script, which tpunb recognises by itself.
+    stepped_at: float | None = None  # when the latest was launched
+    loop_ahead: Loop | None = None  # the loop at whose head the rank will offer to stay, or to stop
+
+    # What the controller has asked for.
+    boundary_wanted: bool = False  # the rank should offer to stay after its next step
+    pause_asked_at: float | None = None  # if no step comes, the head of any loop will do
+
+    # For libraries that ask about preemption by themselves.
+    was_told_of_preemption: bool = False  # by the latest vote of all ranks
+    preemptions: int = 0  # how many notices all ranks have learnt of
+    common_votes: int = 0  # how many votes of all ranks have passed
+
     warned_of_reports: bool = False  # the user has been told that reports need a run
     classes: Counter[str] = field(default_factory=Counter)  # how many it has defined under each name
 
@@ -96,6 +114,11 @@ class RequestState:
     @property
     def is_preempted(self) -> bool:
         return self.preemption_notice is not None and self.preemption_notice.is_set()
+
+    @property
+    def progress(self) -> dict[Site, int]:
+        """Its `launches`, by which ranks that have drifted apart can be compared."""
+        return {STEPS: 0, **self.launches} if self.stepped_at else dict(self.launches)
 
     def runs_on(self, group: Group) -> bool:
         return self.ranks is None or (group is not None and set(group) <= set(self.ranks))

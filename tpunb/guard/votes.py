@@ -6,7 +6,7 @@ A rank votes when it is about to do something that needs other ranks. It then wa
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -152,13 +152,28 @@ class Pause:
         return self.statement, -self.safety
 
 
-Vote = Proposal | Pause
+@dataclass(frozen=True)
+class Offer:
+    """The rank has come to a place where it could stay while other requests run."""
+
+    launches: dict[Site, int]  # as for a `Pause`
+    is_breakpoint: bool = False  # the user's code wants all ranks to be held, and this one won't go on to meet them
+
+
+@dataclass(frozen=True)
+class Stay:
+    """The rank is held, and asks what to do next."""
+
+
+Vote = Proposal | Pause | Offer | Stay
 
 
 class Verdict(enum.Enum):
     GO = enum.auto()
     REFUSE = enum.auto()  # the ranks have diverged
     STOP = enum.auto()  # for an interrupt
+    HOLD = enum.auto()  # the rank stays where it is, and then casts its proposal again if it had one
+    LATER = enum.auto()  # the rank goes on, and repeats its offer at the next such place
     WITHDRAWN = enum.auto()  # the rank took its vote back before the others had agreed
 
 
@@ -169,18 +184,23 @@ class Boundary:
     preempted: bool = False
     end: bool = False
     serving: tuple[int, ...] | None = None  # the ranks that first run another request; an empty tuple means all
+    hold: bool = False  # the ranks stay here until they are told something else
 
 
 @dataclass(frozen=True)
 class Answer:
     verdict: Verdict
     interrupting: bool = False  # the rank should look for a place to stop
-    boundary: Boundary | None = None  # for a Step
+    boundary: Boundary | None = None  # for a Step or a Stay
+    preempted: bool = False  # some rank has had a preemption notice
     values: Any = None  # for an Exchange
     serial: int = field(default=0, compare=False)  # counts the agreed votes, so that each can name its outputs
     may_skip_boundary: bool = False  # nothing is to be done at the end of this step, so it needs no vote
     replicas_differ: bool = False  # for a Launch that trusts replicas
     turn: int = 0  # a Launch's place among the rank's launches; it is 0 until another thread has launched
+
+
+Answers = list[tuple[Collection[int], Answer]]  # each answer, with the ranks that get it
 
 
 class Reason(enum.Enum):

@@ -25,7 +25,7 @@ class Hooks:
         self.auto = False
         self._shell = shell
         cells = "|".join(magic.name for magic in MAGICS if magic.cell_runs_on_hosts)
-        lines = "|".join(magic.name for magic in MAGICS if magic.rest)
+        lines = "|".join(magic.name for magic in MAGICS if magic.rest and "SCRIPT" not in magic.rest)
         # What comes before code for the hosts: the first line of a cell, or the start of the line with the cursor.
         self._remote_cell = re.compile(rf"\s*%%(?:{cells})\b.*\n")
         self._remote_line = re.compile(rf"%(?:{lines}) (?=[^\n]*\Z)")
@@ -36,12 +36,21 @@ class Hooks:
         shell.input_transformers_cleanup.append(self._route)
         self._matcher = self.complete_remotely if IPython.version_info >= (8, 6) else self.complete_on_old_ipython
         shell.Completer.custom_matchers.append(self._matcher)
+        shell.debugger = self._debug  # which %debug calls
 
     def remove(self) -> None:
         for event, callback in self._events.items():
             self._shell.events.unregister(event, callback)
         self._shell.input_transformers_cleanup.remove(self._route)
         self._shell.Completer.custom_matchers.remove(self._matcher)
+        del self._shell.debugger
+
+    def _debug(self, force: bool = False) -> None:
+        """After an error on the hosts, opens their frames in place of tpunb's own."""
+        if isinstance(getattr(sys, "last_value", None), tpunb.RemoteError) and (force or self._shell.call_pdb):
+            tpunb.current().debug()
+        else:
+            type(self._shell).debugger(self._shell, force)
 
     def _enter(self, info: Any) -> None:
         self._depth += 1

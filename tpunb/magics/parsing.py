@@ -131,6 +131,25 @@ def _expand(shell: Any, word: str) -> str:
     return shell.var_expand(word) if "$" in word or "{" in word else word
 
 
+def split_command(shell: Any, line: str) -> list[str]:
+    """Splits a command line as a shell does, and puts in the notebook's variables for `{name}` and `$name`.
+
+    Nothing in single quotes is replaced, and neither is `${name}`, which is OmegaConf's own syntax.
+    """
+    words, position = [], 0
+    while (match := _WORD.match(line, position)) and not match[1].startswith("#"):
+        word, position = match[1], match.end()
+        try:
+            plain = "".join(shlex.split(word))
+        except ValueError as error:
+            raise UsageError(f"Can't read {word}: {str(error).lower()}.") from None
+        is_literal = "'" in word or not re.search(r"(?<!\$)\{[A-Za-z_][\w.]*\}|\$[A-Za-z_]", word) or "${" in word
+        words.append(plain if is_literal else shell.var_expand(plain))
+    if (rest := line[position:].strip()) and not rest.startswith("#"):
+        raise UsageError(f"The quote in {rest} is never closed.")
+    return words
+
+
 MAGICS: list[Magic] = []
 
 

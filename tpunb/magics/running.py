@@ -92,9 +92,20 @@ def tpu_pull(shell: Any, args: Namespace) -> Any:
     switch("--off", "stop sending changes; the hosts keep what they have"),
 )
 def tpu_sync(shell: Any, args: Namespace) -> None:
-    """Ship local modules to the hosts, and reload them there whenever they change."""
+    """Ship local modules and small files to the hosts, and keep them current there."""
     options = flags(args)
     tpunb.current().sync(*options.pop("paths"), **options)
+
+
+@magic(
+    HOSTS,
+    switch("--overwrite", "replace local files that have other contents"),
+    argument("path", "a file or a folder on the hosts", metavar="PATH"),
+    argument("dest", "where to put it (under its own name, in this directory)", nargs="?", metavar="DEST"),
+)
+def tpu_fetch(shell: Any, args: Namespace) -> None:
+    """Copy a file or a folder from the hosts. Files that differ between hosts are all kept."""
+    tpunb.current().fetch(**flags(args))
 
 
 @magic()

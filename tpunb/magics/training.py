@@ -8,17 +8,15 @@ from typing import Any
 from IPython.core.error import UsageError
 
 import tpunb
-from tpunb.magics.parsing import NO_GUARD, TRUST_REPLICAS, argument, magic, switch
+from tpunb.magics.parsing import NO_GUARD, TRUST_REPLICAS, argument, magic, split_command, switch
 
 _RUN = argument("run", "the run's name; by default, the one that is running", nargs="?", metavar="RUN")
-
-
-@magic(
-    argument("--name", "the name to store the run under (run)", metavar="NAME"),
+_RUN_FLAGS = (
+    argument("--name", "the name to store the run under", metavar="NAME"),
     switch("--background", "free the notebook; other cells then run between two steps"),
     argument(
         "--retries",
-        "after a lost host, restart and run the cell again, up to N times (0)",
+        "after a lost host, restart and run the code again, up to N times (0)",
         type=int,
         default=0,
         metavar="N",
@@ -32,13 +30,14 @@ _RUN = argument("run", "the run's name; by default, the one that is running", na
         type=float,
         metavar="N",
     ),
+    argument("--tensorboard", "copy the metrics to this directory on host 0, for TensorBoard", metavar="DIR"),
+    argument("--wandb", "copy the metrics to this Weights & Biases project", metavar="PROJECT"),
     NO_GUARD,
     TRUST_REPLICAS,
-    kind="cell",
-    cell_runs_on_hosts=True,
 )
-def tpu_train(shell: Any, args: Namespace, cell: str) -> None:
-    """Run a training loop on the hosts, with a live dashboard. Variables persist there."""
+
+
+def _run_options(shell: Any, args: Namespace) -> dict[str, Any]:
     datasets = {}
     for setting in args.dataset:
         name, _, variable = setting.partition("=")
@@ -47,18 +46,51 @@ def tpu_train(shell: Any, args: Namespace, cell: str) -> None:
         datasets[name] = shell.user_ns.get(variable, variable)  # the notebook's, or else host 0's
     if unknown := set(args.whole) - set(datasets):
         raise UsageError(f"--whole {min(unknown)} names no dataset. Add --dataset {min(unknown)}=VAR.")
-    tpunb.current().train(
-        cell,
-        datasets=datasets,
-        dataset_config=[name for name in datasets if name not in args.whole],
-        name=args.name,
-        background=args.background,
-        retries=args.retries,
-        guard=not args.no_guard,
-        trust_replicas=args.trust_replicas,
-        tokens_per_step=args.tokens_per_step,
-        flops_per_step=args.flops_per_step,
-    )
+    return {
+        "datasets": datasets,
+        "dataset_config": [name for name in datasets if name not in args.whole],
+        "name": args.name,
+        "background": args.background,
+        "retries": args.retries,
+        "guard": not args.no_guard,
+        "trust_replicas": args.trust_replicas,
+        "tokens_per_step": args.tokens_per_step,
+        "flops_per_step": args.flops_per_step,
+        "tensorboard": args.tensorboard,
+        "wandb": args.wandb,
+    }
+
+
+@magic(*_RUN_FLAGS, kind="cell", cell_runs_on_hosts=True)
+def tpu_train(shell: Any, args: Namespace, cell: str) -> None:
+    """Run a training loop on the hosts, with a live dashboard. Variables persist there."""
+    tpunb.current().train(cell, **_run_options(shell, args))
+
+
+@magic(*_RUN_FLAGS, switch("-m", "run a module, as python -m does"), rest="SCRIPT [ARG ...]")
+def tpu_run(shell: Any, args: Namespace) -> None:
+    """Run an unchanged script on the hosts, with a live dashboard. All that follows its name is its own."""
+    script, *words = split_command(shell, args.rest)
+    tpunb.current().run_script(script, words, args.m, **_run_options(shell, args))
+
+
+@magic(_RUN)
+def tpu_pause(shell: Any, args: Namespace) -> None:
+    """Hold a background run between two steps. Cells and views then see its local variables."""
+    from tpunb.client.runs import catalog  # here, so that loading the extension is quick
+
+    catalog.find(args.run, running=True).pause()
+
+
+@magic(_RUN)
+def tpu_resume(shell: Any, args: Namespace) -> None:
+    """Let a run or a cell go on after %tpu_pause or breakpoint()."""
+    from tpunb.client.runs import catalog  # here, so that loading the extension is quick
+
+    if args.run is None:
+        tpunb.current().resume()
+    else:
+        catalog.find(args.run).resume()
 
 
 @magic(_RUN)
@@ -71,9 +103,13 @@ def tpu_watch(shell: Any, args: Namespace) -> None:
 
 @magic(_RUN)
 def tpu_stop(shell: Any, args: Namespace) -> Any:
-    """End a run's loop at the same step on all hosts."""
-    from tpunb.client.runs import catalog  # here, so that loading the extension is quick
+    """End a run at the same step on all hosts, or end a cell that is paused."""
+    from tpunb.client import connect  # here, so that loading the extension is quick
+    from tpunb.client.runs import catalog, paused_cells
 
+    connection = connect.current_connection()
+    if args.run is None and connection and paused_cells.find(connection.tpu._session):
+        return connection.tpu.resume(stop=True)
     return catalog.find(args.run, running=True).stop().dashboard()
 
 

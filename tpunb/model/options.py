@@ -26,4 +26,5 @@ class ConnectOptions:
     pip: tuple[str, ...] = ()
     num_slices: int = 1
     per_chip: bool = False
+    separate_disks: bool = False
     chose_backend: bool = False  # otherwise a connection that is already there may have any

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The user's frames, outermost first, as (file name, line number).
 Site = tuple[tuple[str, int], ...]
@@ -17,6 +17,11 @@ class Place:
     function: str
     source: str
     is_user: bool = True
+
+    @property
+    def in_short(self) -> Place:
+        """The same without the file's directory, which may differ between hosts."""
+        return replace(self, file=self.file.rpartition("/")[2])
 
     def __str__(self) -> str:
         where = f"{self.file.strip('<>')}, line {self.line}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from tpunb.model.errors import TpunbError
 
@@ -69,3 +70,9 @@ def format_quantity(value: float, gap: str = "") -> str:
             break
         value /= 1000
     return f"{value:.3g}{gap}{prefix}"
+
+
+def list_some(names: Sequence[str], most: int = 3) -> str:
+    """Writes the first few names, as in `a, b, c and 4 more`."""
+    shown = list(names) if len(names) <= most + 1 else [*names[:most], f"{len(names) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

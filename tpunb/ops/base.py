@@ -32,10 +32,14 @@ class Op(abc.ABC, Generic[Result]):
 
     # Whether edits to synced files are sent first. Set it to False only if the operation never runs the user's code.
     runs_user_code: ClassVar[bool] = True
+    # Whether it imports the user's modules anew, so that edited ones need no reload first.
+    imports_anew: ClassVar[bool] = False
     # Whether its output begins with what the user's threads have printed between cells.
     shows_earlier_output: ClassVar[bool] = False
     # Whether it warns of threads that have died. That suits operations that a user waits for.
     reports_dead_threads: ClassVar[bool] = False
+    # Whether `input()` and `breakpoint()` reach the user. A breakpoint makes `Session.run` return without results.
+    reaches_the_user: ClassVar[bool] = False
     # Whether it is a training run, whose reports are recorded.
     is_run: ClassVar[bool] = False
 

@@ -22,6 +22,7 @@ class RunCell(Op[list[ArrayPreview] | None]):
 
     shows_earlier_output = True
     reports_dead_threads = True
+    reaches_the_user = True
 
     @property
     def source(self) -> str:

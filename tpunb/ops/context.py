@@ -21,7 +21,7 @@ from tpunb.protocol.topics import WorkerTopics
 from tpunb.runtime import held_values
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.failures import MissingName
-from tpunb.runtime.reloader import Reloader
+from tpunb.runtime.reloading.reloader import Reloader
 from tpunb.runtime.shell import HostShell
 from tpunb.transport.serialization import remember_source
 

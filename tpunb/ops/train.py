@@ -1,14 +1,18 @@
-"""One attempt at a training run."""
+"""One attempt at a run: of a training loop, or of a script."""
 
 from __future__ import annotations
 
+import abc
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpunb.ops.base import Op
 from tpunb.protocol.runs import RUN_ENTRIES, DatasetSource
+from tpunb.run_log.copies import Copies
+from tpunb.scripts.script import Script
 from tpunb.training import datasets
 from tpunb.training.recording import call_loop, recording
+from tpunb.training.stopped_frames import keeping_locals
 from tpunb.transport.serialization import Parcel
 
 if TYPE_CHECKING:
@@ -16,24 +20,59 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Train(Op[None]):
-    """Runs a training loop and records its reports. A function's result is held under the run's id."""
+class Recorded(Op[None]):
+    """Work whose reports and step times are recorded."""
 
     run_id: str
-    loop: str | Parcel  # a cell's code, or a function with its config
+    copies: Copies
     sources: dict[str, DatasetSource]
 
     is_run = True
     shows_earlier_output = True
+    reaches_the_user = True
+
+    @property
+    def has_result(self) -> bool:
+        """Whether a value is held under the run's id afterwards."""
+        return False
+
+    def run(self, host: OpContext) -> None:
+        with recording(host.runtime, lambda entry: host.topics.publish(RUN_ENTRIES, entry), self.copies):
+            host.runtime.datasets = datasets.attach(host.runtime, self.sources, host.namespace)
+            self.work(host)
+
+    @abc.abstractmethod
+    def work(self, host: OpContext) -> None: ...
+
+
+@dataclass(frozen=True)
+class Train(Recorded):
+    loop: str | Parcel  # a cell's code, or a function with its config
 
     @property
     def source(self) -> str | None:
         return self.loop if isinstance(self.loop, str) else None
 
-    def run(self, host: OpContext) -> None:
-        with recording(host.runtime, lambda entry: host.topics.publish(RUN_ENTRIES, entry)):
-            host.runtime.datasets = datasets.attach(host.runtime, self.sources, host.namespace)
+    @property
+    def has_result(self) -> bool:
+        return isinstance(self.loop, Parcel)
+
+    def work(self, host: OpContext) -> None:
+        with keeping_locals(host.runtime, may_replace=False):
             if isinstance(self.loop, str):
                 host.shell.run(self.loop, host.request.filename)
             else:
                 host.hold(self.run_id, call_loop(self.loop))
+
+
+@dataclass(frozen=True)
+class RunScript(Recorded):
+    script: Script
+
+    imports_anew = True
+
+    def work(self, host: OpContext) -> None:
+        from tpunb.scripts.running import Scripts  # here, as only workers need it
+
+        with keeping_locals(host.runtime, may_replace=True):
+            host.state(Scripts).run(self.script, host.runtime, host.reloader)

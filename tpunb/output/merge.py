@@ -15,6 +15,10 @@ from tpunb.output.records import Display
 BLOCK_LINES = 40
 _BAR_TIMES = re.compile(r" \[(?:\d+:)?\d\d:\d\d(?:<[\d:?]+)?, +[\d.?]+[^,\]/]*/[^,\]]+(?=[,\]])")
 _BAR_COUNT = re.compile(r"(?:\s*\d+%\|[^|]*\| )?([\d.]+)([kMGT]?)\S* \[")
+# How absl's and XLA's lines begin: `I0102 10:11:12.1314 4242 train.py:7]`, or `2026-01-02 10:11:12.1314: W a.cc:7]`.
+_LOG_STAMP = re.compile(
+    r"([IWEF])\d{4} \d\d:\d\d:[\d.]+ +\d+(?= \S+:\d+\])|\d{4}-\d\d-\d\d \d\d:\d\d:[\d.]+:(?= [IWEF] \S+:\d+\])"
+)
 _BAR_SCALES = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 
 
@@ -44,6 +48,9 @@ class _Bar(NamedTuple):
 
 
 def line_item(stream: str, text: str) -> Item:
+    # Log lines that differ only in their times and in the numbers of their threads get the same key.
+    if stamp := _LOG_STAMP.match(text):
+        return Item((stream, stamp[1], text[stamp.end() :]), stream, text)
     # Progress bars that differ only in their times and rates get the same key.
     if "]" in text and _BAR_TIMES.search(text):
         text = text.rstrip()

@@ -60,7 +60,32 @@ class Dropped:
     count: int
 
 
-Output = Text | Unfinished | Display | Clear
+@dataclass(frozen=True)
+class Question:
+    """A rank waits in `input()` or `getpass()`. Equal questions of several ranks are asked once."""
+
+    request_id: str
+    prompt: str
+    is_secret: bool
+    number: int  # how often the rank has asked this before, in this request
+
+
+@dataclass(frozen=True)
+class Held:
+    """A rank is being held. As this travels with its output, all that it printed before has arrived."""
+
+    serial: int  # which of the request's holds this is
+    where: str
+
+
+@dataclass(frozen=True)
+class Paused:
+    """All ranks are held until the user resumes them. A notebook that waits for the request now stops waiting."""
+
+    places: str
+
+
+Output = Text | Unfinished | Display | Clear | Question | Held
 
 
 def size_of(record: object) -> int:

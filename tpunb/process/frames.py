@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tpunb.model.stacks import Place, Site, Stack
 
@@ -25,6 +25,7 @@ _LIBRARIES = (PACKAGE, "<frozen", "<string>", sysconfig.get_path("stdlib") + os.
 _LOOKING = threading.Lock()
 _request_starts: set[int] = set()  # the ids of code objects, which are slow to hash
 _never_interrupted = {__file__}
+_adopted: set[str] = set()  # the installed packages that have been run as scripts
 _paths: dict[str, str] = {}  # the path of each of the user's files, by the name that sites have for it
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -44,9 +45,19 @@ def may_interrupt(frame: FrameType) -> bool:
     return frame.f_code.co_filename not in _never_interrupted
 
 
+def is_library_file(filename: str) -> bool:
+    return filename.startswith(_LIBRARIES) or re.search(r"/(site|dist)-packages/", filename) is not None
+
+
+def adopt(path: str) -> None:
+    """Has an installed file, or those in a directory that ends in a slash, count as the user's code from now on."""
+    _adopted.add(path)
+    _user_file.cache_clear()
+
+
 @functools.lru_cache(maxsize=4096)
 def _user_file(filename: str) -> str | None:
-    if filename.startswith(_LIBRARIES) or re.search(r"/(site|dist)-packages/", filename):
+    if is_library_file(filename) and not filename.startswith(tuple(_adopted)):
         return None
     name = os.path.basename(filename)  # a project may sit in another directory on each host
     _paths[name] = filename
@@ -147,6 +158,23 @@ def _loops(code: CodeType, filename: str) -> tuple[tuple[int, int], ...]:
 def loop_depth(frame: FrameType) -> int:
     """In how many loops of its own function the frame's current line is."""
     return sum(first <= (frame.f_lineno or 0) <= last for first, last in loops(frame.f_code))
+
+
+class Loop(NamedTuple):
+    """A loop statement that a frame is running."""
+
+    frame: FrameType
+    first_line: int
+    last_line: int
+
+
+def innermost_loop(frame: FrameType) -> Loop | None:
+    around = [(first, last) for first, last in loops(frame.f_code) if first <= (frame.f_lineno or 0) <= last]
+    return Loop(frame, *max(around)) if around else None
+
+
+def is_at_loop_head(frame: FrameType) -> bool:
+    return any(first == frame.f_lineno for first, _ in loops(frame.f_code))
 
 
 def variables_of_ending_loop(frame: FrameType) -> list[Any] | None:

@@ -5,6 +5,7 @@ The controller talks only to agents, apart from votes. An agent passes a `ForWor
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass
 
 from tpunb.backends.base import Joined
@@ -20,6 +21,9 @@ from tpunb.protocol.torn import Assignment, Variable
 from tpunb.transport.identity import Identity
 from tpunb.transport.messages import Call
 from tpunb.transport.serialization import Parcel
+
+# It makes a worker write out its stacks. Scripts have their own uses for SIGUSR2, but macOS has nothing rarer.
+DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 # To the controller. `controller/host_api.py` handles these, and publications.
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tpunb.cluster.doctor.facts import HostFacts
 from tpunb.cluster.slices import FoundSlice
+from tpunb.files.synced import SyncedPath
 from tpunb.model.hosts import SliceInfo
 from tpunb.model.options import ConnectOptions
 from tpunb.model.stacks import Stack
@@ -158,6 +159,24 @@ class RememberSetupCell(Call[None]):
 
 
 class ReadSetupCells(Call[list[SetupCell]]):
+    pass
+
+
+@dataclass(frozen=True)
+class SyncSettings:
+    paths: tuple[SyncedPath, ...]  # the first to import from comes first
+    limit: int  # in bytes
+    is_on: bool = True
+
+
+@dataclass(frozen=True)
+class RememberSync(Call[None]):
+    """The controller keeps the settings for the next notebook."""
+
+    settings: SyncSettings
+
+
+class ReadSync(Call[SyncSettings | None]):
     pass
 
 

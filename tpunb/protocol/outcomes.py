@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Mapping
 
 from tpunb.guard.reports import Departure, describe_bystanders, describe_divergence
@@ -13,6 +12,7 @@ from tpunb.model.stacks import DeadThread
 from tpunb.protocol.requests import Failure, FailureKind, Outcome
 from tpunb.protocol.torn import describe_torn
 
+WHILE_PAUSED = "Cells and views now see the variables there. %tpu_resume goes on, and %tpu_stop ends it."
 _DISTINCT_ERRORS_SHOWN = 8
 
 
@@ -111,7 +111,7 @@ def _tracebacks(raised: dict[int, Failure]) -> list[str]:
 def _where(failure: Failure | None) -> list[str]:
     """The innermost lines of the user's code at a failure."""
     places = failure.places[-4:] if failure else ()
-    return [str(dataclasses.replace(place, file=place.file.rpartition("/")[2])) for place in places]
+    return [str(place.in_short) for place in places]
 
 
 def _stopped(outcome: Outcome, world_size: int) -> str:

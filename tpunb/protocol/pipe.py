@@ -24,8 +24,7 @@ _ROOM = select.PIPE_BUF - MARK_BYTES - 3
 NATIVE, STDOUT, STDERR, STDOUT_BLOCK, STDERR_BLOCK, _FIRST, _NEXT, MESSAGE = range(8)
 
 
-# The messages. A worker also sends `Display` and `Clear` records, and publications. `agent/capture.py` handles them
-# all.
+# The messages. A worker also sends records of output, and publications. `agent/capture.py` handles them all.
 
 
 @dataclass(frozen=True)

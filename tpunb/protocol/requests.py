@@ -35,6 +35,7 @@ class Request:
     source: str | None = None  # the code, if the operation runs a cell
     is_run: bool = False
     background: bool = False  # other requests may run between its steps
+    is_attended: bool = False  # a user is there, who can answer `input()` or look at a breakpoint
     replay: Replay = Replay.NEVER
     number: int = 0  # the cell's number; the controller gives it, so that it is the same on every host
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpunb.cluster.slices import FoundSlice
+from tpunb.files.synced import SyncedCode
 from tpunb.model.options import ConnectOptions
 from tpunb.protocol.requests import Reply, Request
 from tpunb.protocol.topics import Topic
+from tpunb.run_log.copies import Copies
 from tpunb.run_log.entries import Header
 from tpunb.transport.messages import Call
 from tpunb.transport.serialization import Parcel
@@ -39,7 +41,8 @@ class Job:
     sources: dict[str, DatasetSource]
     run_config: Parcel
     options: ConnectOptions
-    own_slice: str | None  # the name of the slice that the submitting notebook holds
+    copies: Copies
+    code: SyncedCode | None
 
 
 # From the notebook.
@@ -54,7 +57,8 @@ class StartRun(Call[None]):
 
 @dataclass(frozen=True)
 class FindJobSlice(Call[FoundSlice]):
-    job: Job
+    options: ConnectOptions
+    own_slice: str | None  # the name of the slice that the submitting notebook holds
 
 
 @dataclass(frozen=True)

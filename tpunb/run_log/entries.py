@@ -24,6 +24,9 @@ _ENTRIES: dict[str, dict[str, Any]] = {
     "counters": {"counts": dict},
     "output": {"lines": [str]},
     "note": {"text": str},
+    "step program": {},  # another of a script's programs counts as its step, and the rank's steps begin again
+    "warning": {"text": str},
+    "pause": {"places": (str, type(None))},  # None when the run goes on
     "dead thread": {"name": str, "error": str},
     "end": {"state": str, "time": _NUMBER},
 }

@@ -45,11 +45,24 @@ class _Reruns:
 
     def __init__(self) -> None:
         self._loops: dict[tuple[int, float], bool] | None = None  # this retry's loops, and whether each has reported
+        self._tapped: set[str] = set()  # the metrics that a script has written in this retry
+
+    def tapped_anew(self, entry: dict[str, Any]) -> list[str]:
+        """The metrics that a script writes for the first time in a retry. Each is run again from this entry on."""
+        if self._loops is None or not (entry.get("type") == "metrics" and entry.get("tapped") and entry["step"]):
+            return []
+        names = [name for name in entry["values"] if name not in self._tapped]
+        self._tapped.update(names)
+        return names
+
+    @property
+    def has_tapped(self) -> bool:
+        return bool(self._tapped)
 
     def begun_by(self, entry: dict[str, Any]) -> list[tuple[int, float]]:
         kind, loops = entry.get("type"), self._loops
         if kind == "attempt":
-            self._loops = {}
+            self._loops, self._tapped = {}, set()
         elif kind == "loop" and loops is not None:
             loops.setdefault(_span(entry), False)
         elif kind == "metrics" and loops:
@@ -67,19 +80,31 @@ def rows(log: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """A row for every report in a log. A retry replaces those of the steps that it runs again."""
     earlier: list[dict[str, Any]] = []
     current: list[dict[str, Any]] = []
+    tapped: dict[tuple[int, int], dict[str, Any]] = {}  # the rows of a script, by step and rank
     reruns = _Reruns()
     for entry in log:
         kind = entry.get("type")
         for start, stop in reruns.begun_by(entry):
             earlier = [row for row in earlier if not start <= row["step"] < stop]
+        for name in reruns.tapped_anew(entry):
+            for row in earlier:
+                if row["step"] >= entry["step"][0]:
+                    row.pop(name, None)
         if kind == "attempt":
-            earlier, current = earlier + current, []
+            earlier, current, tapped = earlier + current, [], {}
+        elif kind == "metrics" and entry.get("tapped"):  # a script writes one number at a time
+            for step, when, *values in zip(entry["step"], entry["time"], *entry["values"].values()):
+                if (step, entry["rank"]) not in tapped:
+                    current.append({"step": step, "host": entry["host"], "rank": entry["rank"], "time": when})
+                    tapped[step, entry["rank"]] = current[-1]
+                tapped[step, entry["rank"]].update(zip(entry["values"], values))
         elif kind == "metrics":
             names, who = list(entry["values"]), {"host": entry["host"], "rank": entry["rank"]}
             current += (
                 {**dict(zip(names, values)), "step": step, **who, "time": when}
                 for step, when, *values in zip(entry["step"], entry["time"], *entry["values"].values())
             )
+    earlier = [row for row in earlier if row.keys() - {"step", "host", "rank", "time"} or not reruns.has_tapped]
     return sorted(earlier + current, key=lambda row: (row["step"], row["rank"], row["time"]))
 
 
@@ -95,6 +120,8 @@ class History:
         self.output: dict[int, deque[str]] = {}
         self.counters: dict[int, dict[str, int]] = {}
         self.notes: list[str] = []
+        self.warnings: dict[str, str] = {}  # a later one about the same thing replaces an earlier
+        self.paused: str | None = None  # where the hosts are paused, if they are
         self.dead_threads: dict[int, list[DeadThread]] = {}  # by rank
         self.loop: tuple[int, int | None] | None = None
         self.end: dict[str, Any] | None = None
@@ -113,6 +140,8 @@ class History:
         for span in self._reruns.begun_by(entry):
             for metric in self.metrics.values():
                 metric.rewind(*span)
+        for name in self.metrics.keys() & self._reruns.tapped_anew(entry):
+            self.metrics[name].rewind(entry["step"][0], math.inf)
         if kind == "metrics":
             for name, values in entry["values"].items():
                 points = [(s, v) for s, v in zip(entry["step"], values) if isinstance(v, int | float)]
@@ -122,11 +151,14 @@ class History:
             columns = (entry[name] for name in ("step", "seconds", "waiting", "compiling"))
             # Rank 0 stands for the run. The others' steps only show who waits for whom at present.
             self.timings.setdefault(rank, Series(4, keep=_RECENT_TIMINGS if rank else None)).extend(*columns)
+        elif kind == "step program":
+            self.timings.pop(rank, None)
         elif kind == "loop":
             self.loop = entry["start"], entry["stop"]
             if rank in self.timings:
                 self.timings[rank].rewind(*_span(entry))
         elif kind == "attempt":
+            self.paused = None
             self.notes.append(f"Retry {entry['number']}. {entry['cause']}")
             for series in self.timings.values():
                 series.begin_attempt()
@@ -140,6 +172,10 @@ class History:
             self.output.setdefault(rank, deque(maxlen=_OUTPUT_LINES)).extend(entry["lines"])
         elif kind == "note":
             self.notes.append(entry["text"])
+        elif kind == "warning":
+            self.warnings[str(entry.get("about", entry["text"]))] = entry["text"]
+        elif kind == "pause":
+            self.paused = entry["places"]
         elif kind == "dead thread":
             self.dead_threads.setdefault(rank, []).append(DeadThread(entry["name"], entry["error"]))
         elif kind == "end":

@@ -70,7 +70,7 @@ def world_size() -> int:
 
 
 def kept() -> dict[str, dict[str, Any]]:
-    """Gives the local variables of the last cell that stopped while a variable held a donated buffer.
+    """Gives the local variables of a run that failed or was stopped, or of a cell that stopped with a donated buffer.
 
     The error of such a cell says which of them to take.
 
@@ -88,6 +88,8 @@ def kept() -> dict[str, dict[str, Any]]:
 
 def forget() -> None:
     """Drops the frames that are kept for `kept()` and `%tpu_debug`, and so frees the arrays that only they hold.
+
+    The local variables that a stopped run has left to the cells go too.
 
     Raises:
         TpunbError: It was called in the notebook, and not on a host.

@@ -39,6 +39,7 @@ class Runtime:
         self.guard = Guard(backend, votes, len(hosts))
         self.failures = Failures(backend, namespace)
         self.serve_next_request: Callable[[], None] | None = None  # only a worker has requests
+        self.held_seconds = self.compiled_while_held = 0.0  # which are no part of any step
         # While a run is going:
         self.recorder: Recorder | None = None
         self.datasets: dict[str, Any] = {}

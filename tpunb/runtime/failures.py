@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import traceback
 from collections.abc import Iterator
 from types import FrameType, TracebackType
@@ -38,8 +39,21 @@ class Failures:
         self.last: BaseException | None = None
         self.kept: dict[str, dict[str, Any]] = {}
         self._backend, self._namespace = backend, namespace
+        self._lent: dict[str, Any] = {}
+
+    def lend(self, variables: dict[str, Any]) -> None:
+        """Makes these variables of cells, until they are forgotten or assigned to."""
+        self._namespace.update(variables)
+        self._lent = variables
+
+    def take_back_lent(self) -> None:
+        for name, value in self._lent.items():
+            if name in self._namespace and self._namespace[name] is value:
+                del self._namespace[name]
+        self._lent = {}
 
     def forget(self) -> None:
+        self.take_back_lent()
         self.last, self.kept = None, {}
         gc.collect()  # frames and their exception refer to each other
 
@@ -93,7 +107,7 @@ class Failures:
             text += "\n(The host keeps running. %tpu_disconnect ends the connection.)"
         if len(text) > _TRACEBACK_CHARS:
             text = f"{text[: _TRACEBACK_CHARS // 2]}\n…\n{text[-_TRACEBACK_CHARS // 2 :]}"
-        return text.replace("tpunb.model.errors.", "")
+        return _with_short_paths(text.replace("tpunb.model.errors.", ""))
 
     def _rescue(self, stack: list[FrameType], names: tuple[str, ...]) -> tuple[tuple[str, str | None], ...]:
         """Names the variables that were caught between a donation and its assignment."""
@@ -127,6 +141,13 @@ class Failures:
 
     def _is_intact(self, value: Any) -> bool:
         return not self._backend.holds_donated(value)
+
+
+def _with_short_paths(text: str) -> str:
+    """Leaves out the working directory, which may differ between hosts that have one and the same error."""
+    with contextlib.suppress(OSError):  # the directory has been deleted
+        return text.replace(f'File "{os.path.join(os.getcwd(), "")}', 'File "') if os.getcwd() != "/" else text
+    return text
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

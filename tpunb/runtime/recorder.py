@@ -32,6 +32,9 @@ class Recorder:
         self.step: int | None = None  # the latest of `steps()`
         self.has_reported_in_step = False
         self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
+        self.copy: Callable[[int, float, dict[str, Any]], None] | None = (
+            None  # gets each report's step, time and values
+        )
         self._backend, self._request_id, self._send = backend, request_id, send
         self._who = {"host": host, "rank": rank}
         self._count = first_step  # the step of the next report outside `steps()`
@@ -40,6 +43,7 @@ class Recorder:
             backend.lazy.take_readings()  # those of an earlier run that failed
             self._counted_before = backend.lazy.counters()
         self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
+        self._tapped: deque[tuple[int, float, str, float]] = deque()
         self._timings: deque[tuple[int, float, float, float]] = deque()
         self._flushing = threading.Lock()
         self._closed = threading.Event()
@@ -65,6 +69,18 @@ class Recorder:
         self.has_reported_in_step = True
         if self.urgent:
             self.flush()
+
+    def tap(self, name: str, value: float, step: int) -> None:
+        """Records a number that a script has given to another library. Any thread may call this."""
+        if abs(step) <= MAX_STEP:
+            self._tapped.append(
+                (step, round(time.time(), 4), f"{name}_" if name in (*RESERVED, "step") else name, value)
+            )
+
+    def begin_steps_anew(self) -> None:
+        with self._flushing:
+            self._timings.clear()
+            self.write({"type": "step program"})
 
     def _take(self, name: str, value: Any) -> Any:
         """A metric as a value that JSON can hold, or as a device's scalar that will give one."""
@@ -95,13 +111,34 @@ class Recorder:
                 step, when, values = self._reports[0]
                 if not (wait or all(value.is_ready() for value in values.values() if hasattr(value, "is_ready"))):
                     break
-                batches.setdefault(tuple(values), []).append((step, round(when, 4), *map(_plain, values.values())))
+                values = {name: _plain(value) for name, value in values.items()}
+                batches.setdefault(tuple(values), []).append((step, round(when, 4), *values.values()))
                 self._reports.popleft()
+                self._copy(step, when, values)
             for names, rows in batches.items():
                 steps, times, *columns = zip(*rows)
                 self.write({"type": "metrics", "step": steps, "time": times, "values": dict(zip(names, columns))})
+            self._flush_tapped()
             if timings := [self._timings.popleft() for _ in range(len(self._timings))]:
                 self.write({"type": "steps", **dict(zip(("step", "seconds", "waiting", "compiling"), zip(*timings)))})
+
+    def _flush_tapped(self) -> None:
+        by_name: dict[str, list[tuple[int, float, float]]] = {}
+        for _ in range(len(self._tapped)):
+            step, when, name, value = self._tapped.popleft()
+            by_name.setdefault(name, []).append((step, when, value))
+            self._copy(step, when, {name: value})
+        for name, rows in by_name.items():
+            steps, times, values = zip(*rows)
+            self.write({"type": "metrics", "step": steps, "time": times, "values": {name: values}, "tapped": True})
+
+    def _copy(self, step: int, when: float, values: dict[str, Any]) -> None:
+        try:
+            if self.copy:
+                self.copy(step, when, values)
+        except Exception as error:  # the run's own log must not suffer from it
+            self.copy = None
+            self.write({"type": "warning", "text": f"Metrics are not copied from step {step} on: {error!r}"})
 
     def _send_regularly(self) -> None:
         measured = 0.0

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import builtins
 import contextlib
-import getpass
 import importlib.abc
 import importlib.machinery
 import inspect
@@ -198,14 +196,6 @@ def _notebook_only(line: str) -> NoReturn:
     raise TpunbError("The %tpu_ magics work in the notebook, not on the hosts. Move this one to a cell without %%tpu.")
 
 
-def _no_keyboard(*args: Any, **kwargs: Any) -> NoReturn:
-    raise EOFError("A host has no keyboard. Ask for the value in a local cell, and send it with %tpu_push.")
-
-
-def _skip_breakpoint(*args: Any, **kwargs: Any) -> None:
-    print("breakpoint() is skipped on hosts. Raise an exception there, then run %tpu_debug.", file=sys.stderr)
-
-
 class _TextBars(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Gives `tqdm.notebook` the text bar, as its widget can't reach the front end from here."""
 
@@ -231,7 +221,5 @@ def create_shell(send: Callable[[Display | Clear], None]) -> HostShell:
     )
     shell.send, shell.loop_runner = send, _run_async
     shell.set_hook("show_in_pager", page.as_hook(page.display_page), 90)
-    builtins.input = getpass.getpass = _no_keyboard
-    sys.breakpointhook = _skip_breakpoint
     sys.meta_path.insert(0, _TextBars())
     return shell

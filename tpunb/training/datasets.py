@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from tpunb.cluster.synced_code import CONTEXT_KEY
 from tpunb.model.errors import TpunbError, needs_extra
 from tpunb.protocol.runs import DatasetSource, SourceKind
 from tpunb.runtime.context import Runtime, require_runtime
@@ -61,6 +62,8 @@ def build(name: str, source: DatasetSource, namespace: dict[str, Any]) -> Any:
         raise TpunbError(
             f"The dataset {name!r} is a {type(made).__name__}. Give a ray.data.Dataset, or a function that makes one."
         )
+    # One that was made in the notebook has the notebook's context.
+    made.context.set_config(CONTEXT_KEY, ray.data.DataContext.get_current().get_config(CONTEXT_KEY))
     return made
 
 

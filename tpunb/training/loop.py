@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
 
@@ -18,6 +17,7 @@ from tpunb.run_log.entries import MAX_STEP
 from tpunb.runtime.context import Runtime, require_runtime
 from tpunb.runtime.recorder import Recorder
 from tpunb.training import preemption
+from tpunb.training.clocks import Clocks
 
 
 def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
@@ -78,19 +78,6 @@ def steps(start: int | None, stop: int | None | EllipsisType = ..., /) -> Iterat
     return _Steps(runtime, int(first or 0), None if end is None else int(end))
 
 
-@dataclass(frozen=True)
-class _Clocks:
-    """A reading of the three clocks by which a step is timed, in seconds."""
-
-    wall: float
-    waiting: float  # for other ranks
-    compiling: float
-
-    @classmethod
-    def read(cls, runtime: Runtime) -> _Clocks:
-        return cls(time.perf_counter(), runtime.guard.waited, runtime.backend.training.compile_seconds())
-
-
 class _Steps:
     """The iterator of `steps`. It is not a generator, which an interrupt would end for good."""
 
@@ -101,7 +88,7 @@ class _Steps:
         self._state: RequestState | None = None
         self._recorder: Recorder | None = None
         self._stop_listening: Callable[[], None] | None = None
-        self._step_began: _Clocks | None = None  # until that step has been timed
+        self._step_began: Clocks | None = None  # until that step has been timed
 
     def __iter__(self) -> _Steps:
         return self
@@ -128,7 +115,7 @@ class _Steps:
             raise StopIteration
         if self._recorder:
             self._recorder.begin_step(self._next)
-        self._step_began = _Clocks.read(self._runtime)
+        self._step_began = Clocks.read(self._runtime)
         state.steps_begun += 1
         self._next += 1
         return self._next - 1
@@ -140,6 +127,9 @@ class _Steps:
         state.loops.add(self)
         state.preemption_notice = preemption.notice
         self._stop_listening = preemption.listen()  # SIGTERM is a notice only while a next boundary can act on it
+        if self._recorder and state.stepped_at:  # the script counts its steps itself after all
+            self._recorder.begin_steps_anew()
+            state.stepped_at = None
         if self._recorder and not state.loop_was_stopped:
             self._recorder.write({"type": "loop", "start": self._next, "stop": self._stop})
 
@@ -151,8 +141,9 @@ class _Steps:
         runtime = self._runtime
         skips = may_skip and state.may_skip_boundary and runtime.backend.lazy is None
         if self._step_began:
-            state.step_seconds = time.perf_counter() - self._step_began.wall
+            state.step_seconds = time.perf_counter() - runtime.held_seconds - self._step_began.wall
         self._is_meeting = True
+        state.boundary_wanted, state.pause_asked_at = False, None  # this is one
         try:
             while True:
                 boundary = Boundary() if skips else self._vote(state)
@@ -188,9 +179,7 @@ class _Steps:
     def _time_step(self) -> None:
         began, self._step_began = self._step_began, None
         if began and self._recorder:
-            now = _Clocks.read(self._runtime)
-            waiting, compiling = now.waiting - began.waiting, now.compiling - began.compiling
-            self._recorder.time_step(self._next - 1, now.wall - began.wall, waiting, compiling)
+            self._recorder.time_step(self._next - 1, *Clocks.read(self._runtime).since(began))
 
     def suspend(self) -> None:
         self._time_step()

@@ -52,6 +52,12 @@ class BlobStore:
         start_thread("blobs", self._accept_local_callers, Door(ours))
         return theirs
 
+    def offer(self, owner: str, parcel: Parcel) -> BlobId:
+        """Keeps a parcel of this process's own, until it is taken."""
+        blob = BlobId.create(owner, parcel, self.address)
+        self._keep(blob, parcel)
+        return blob
+
     def drop(self, owner: str) -> None:
         """Drops the blobs whose owner begins with `owner`, and those of it that arrive later."""
         with self._lock:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import queue
+from collections.abc import Callable
 
 from tpunb.guard.interrupts import Urgency
 from tpunb.guard.request_state import RequestState
@@ -29,8 +31,13 @@ class Inbox:
         self._pid = os.getpid()
 
     def put(self, request: Request) -> None:
-        self._states[request.id] = RequestState(request.id, request.ranks, request.strictness, request.is_run)
+        self._states[request.id] = RequestState(
+            request.id, request.ranks, request.strictness, request.is_run, request.is_attended, request.background
+        )
         self._queue.put(request)
+
+    def find(self, request_id: str) -> RequestState | None:
+        return self._states.get(request_id)
 
     def interrupt(self, request_id: str, urgency: Urgency) -> None:
         if state := self._states.get(request_id):
@@ -41,19 +48,21 @@ class Inbox:
             state.another_has_failed = True
 
     @frames.starts_requests
-    def serve_next(self) -> None:
-        """Waits for the next request and runs it. `tpunb.steps` also calls this, between two steps of a run."""
+    def serve_next(self, around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext) -> None:
+        """Waits for the next request and runs it, inside `around()`. Another request may be waiting for that."""
         request = self._queue.get()
         state, interrupts = self._states[request.id], self._runtime.guard.interrupts
         if outer := interrupts.state:
             self._runtime.share_classes(outer)
+            state.is_nested = True
         interrupts.switch(state)
         op: Op[object] | None = None
         try:
             op = unwrap(self._runtime.blobs.open(request.body, take=True))
             assert op is not None
             self._to_agent.send(pipe.Began(request.id, op.shows_earlier_output))
-            reply = self._run(op, request, state)
+            with around():
+                reply = self._run(op, request, state)
         except BaseException as error:
             reply = Reply(failure=self._runtime.failures.describe(error, state))
         del self._states[request.id]

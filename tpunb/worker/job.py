@@ -17,6 +17,8 @@ import ray.train
 import ray.train.collective
 
 from tpunb.backends.specs import JAX
+from tpunb.cluster import synced_code
+from tpunb.files.synced import SyncedCode
 from tpunb.guard.channel import VoteChannel
 from tpunb.guard.guard import Guard
 from tpunb.guard.request_state import RequestState
@@ -25,6 +27,7 @@ from tpunb.model.hosts import Address
 from tpunb.process.environment import node_environment
 from tpunb.protocol.requests import Reply
 from tpunb.protocol.runs import JobWorkerDone, JobWorkerHello, RunEntry
+from tpunb.run_log.copies import Copies
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.recorder import RESERVED, Recorder
@@ -115,11 +118,20 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or getattr(value, "size", None) == 1
 
 
-def run(controller: Address, identity: Identity, function: Parcel, datasets: dict[str, tuple[bool, Any]]) -> Any:
+def run(
+    controller: Address,
+    identity: Identity,
+    function: Parcel,
+    code: SyncedCode | None,
+    copies: Copies,
+    datasets: dict[str, tuple[bool, Any]],
+) -> Any:
     """Runs the training function.
 
     `datasets` says of each dataset whether it is split, and gives its counter of rows.
     """
+    if code:
+        synced_code.install(code)
     backend = JAX.load()
     assert backend.jobs
     rank, count = backend.jobs.place()
@@ -141,10 +153,11 @@ def run(controller: Address, identity: Identity, function: Parcel, datasets: dic
     runtime = Runtime(backend, rank, tuple(range(count)), votes, blobs, DeadThreads(), {})
     state = RequestState(attempt, is_run=True)
     runtime.guard.interrupts.switch(state)
+    backend.scripts.answer_about_preemption(preemption.SyncPoints(runtime).has_reached)
     warning, reply = runtime.install(), Reply()
     try:
         with (
-            recording(runtime, send, first_step) as recorder,
+            recording(runtime, send, copies, first_step) as recorder,
             _rays_reports_too(recorder),
             _guarding_rays_waits(runtime.guard),
             contextlib.redirect_stdout(_Tee(sys.stdout, recorder.write)),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import ctypes
 import dataclasses
 import faulthandler
+import getpass
 import json
 import os
 import pickle
@@ -18,7 +20,9 @@ from pathlib import Path
 
 from tpunb.backends.base import Backend, Joined
 from tpunb.backends.specs import find_backend
+from tpunb.cluster import synced_code
 from tpunb.cluster.doctor import checks
+from tpunb.files.mirror import Mirror
 from tpunb.guard.channel import VoteChannel
 from tpunb.model.hosts import Naming, SliceInfo
 from tpunb.model.stacks import Stack
@@ -28,13 +32,17 @@ from tpunb.ops.context import WorkerParts
 from tpunb.process import frames, log
 from tpunb.process.background import log_errors, start_thread
 from tpunb.protocol import hosts, pipe
+from tpunb.protocol.pausing import USER_ANSWERS, Unattended, WantBoundary
 from tpunb.protocol.topics import WorkerTopics
 from tpunb.protocol.torn import Assignment, Variable
 from tpunb.runtime import variables
+from tpunb.runtime.asking import Asking
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.dead_threads import DeadThreads
-from tpunb.runtime.reloader import Reloader
+from tpunb.runtime.pausing import Pausing
+from tpunb.runtime.reloading.reloader import Reloader
 from tpunb.runtime.shell import create_shell
+from tpunb.training.preemption import SyncPoints
 from tpunb.transport.blobs import LocalBlobs
 from tpunb.transport.door import Door
 from tpunb.transport.link import Frame, Link, listen
@@ -147,14 +155,28 @@ class Worker:
             self._shell.user_ns,
         )
         devices = {device.id: device for device in info.devices}
-        reloader = Reloader(Path(self._settings.sync_directory))
+        reloader = Reloader(Mirror(Path(self._settings.sync_directory), Path.cwd()), runtime.namespace)
+        synced_code.send_with_datasets(reloader.mirror.code)
         parts = WorkerParts(runtime, info, devices, self._shell, reloader, WorkerTopics(self._pipe.send), {})
         self._inbox = Inbox(parts, self._pipe)
         runtime.serve_next_request = self._inbox.serve_next
         runtime.namespace["tpunb"] = sys.modules["tpunb"]
         runtime.guard.interrupts.listen()
         self._shell.before_statement = runtime.guard.interrupts.before_statement
+        self._reach_the_user(self._inbox)
+        self._backend.scripts.answer_about_preemption(SyncPoints(runtime).has_reached)
         return runtime.install()
+
+    def _reach_the_user(self, inbox: Inbox) -> None:
+        """Sets up `breakpoint()`, `input()` and `getpass()`."""
+        guard = inbox.parts.runtime.guard
+        pausing = Pausing(inbox.parts.runtime, inbox.serve_next, self._pipe.send)
+        guard.hold, sys.breakpointhook = pausing.hold, pausing.on_breakpoint
+        asking = Asking(lambda: guard.state, self._pipe.send)
+        builtins.input, getpass.getpass = asking.input, asking.getpass
+        inbox.parts.topics.subscribe(
+            USER_ANSWERS, lambda answer: asking.deliver(inbox.find(answer.question.request_id), answer)
+        )
 
     @handles(hosts.RunRequest)
     def queue_request(self, message: hosts.RunRequest) -> None:
@@ -163,6 +185,16 @@ class Worker:
     @handles(hosts.InterruptRequest)
     def interrupt(self, message: hosts.InterruptRequest) -> None:
         self._started.interrupt(message.request_id, message.urgency)
+
+    @handles(WantBoundary)
+    def want_boundary(self, message: WantBoundary) -> None:
+        if state := self._started.find(message.request_id):
+            self._started.parts.runtime.guard.interrupts.ask_for_boundary(state, message.is_pause)
+
+    @handles(Unattended)
+    def note_unattended(self, message: Unattended) -> None:
+        if state := self._started.find(message.request_id):
+            state.is_attended = False
 
     @handles(hosts.FailedElsewhere)
     def note_failure_elsewhere(self, message: hosts.FailedElsewhere) -> None:
@@ -204,6 +236,6 @@ def main() -> None:
     if sys.platform == "linux":  # works even while native code holds the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable(settings.dump_file, all_threads=False)  # the report of a crash has it, not the cell's output
-    faulthandler.register(signal.SIGUSR2, settings.dump_file)
+    faulthandler.register(hosts.DUMP_SIGNAL, settings.dump_file)
     signal.signal(signal.SIGINT, lambda *_: None)  # interrupts come as messages, to all hosts at once
     Worker(settings).run()

@@ -13,9 +13,9 @@ import pytest
 from tests.support.processes import wait_until
 from tests.support.sockets import serving
 from tpunb.guard.channel import Ballot, VoteChannel
+from tpunb.guard.deciding.star import Poll, Voter
 from tpunb.guard.guard import Guard
 from tpunb.guard.request_state import RequestState
-from tpunb.guard.star import Poll, Voter
 from tpunb.guard.votes import Launch, Verdict
 from tpunb.transport.identity import Identity
 from tpunb.transport.link import Link

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpunb.guard.decider import CATCH_UP_SECONDS, Decider
+from tpunb.guard.deciding.decider import CATCH_UP_SECONDS, Decider
 from tpunb.guard.votes import Answer, Boundary, Exchange, ExchangeKind, Launch, Pause, Reason, Safety, Step, Verdict
 
 RANKS = range(4)

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpunb.guard.matcher import Matcher, ThreadVote
+from tpunb.guard.deciding.matcher import Matcher, ThreadVote
 from tpunb.guard.origins import Kind, Maker, combine, extend_trail, is_balanced, number_for, share_of_balance
 from tpunb.guard.votes import Launch, Verdict
 

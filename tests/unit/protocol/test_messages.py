@@ -9,7 +9,7 @@ from tpunb.transport.messages import Call, routes
 
 MODULES = (
     *("agent.agent", "agent.capture", "cluster.doctor.examiner", "controller.actor", "controller.host_api"),
-    *("controller.notebook_api", "controller.runs.job_run", "guard.star", "worker.main"),
+    *("controller.notebook_api", "controller.runs.job_run", "guard.deciding.star", "worker.main"),
 )
 CLASSES = {
     cls for name in MODULES for cls in vars(importlib.import_module(f"tpunb.{name}")).values() if isinstance(cls, type)

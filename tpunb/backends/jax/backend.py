@@ -9,7 +9,7 @@ from types import FrameType
 import jax
 
 from tpunb.backends.base import Backend, Joined
-from tpunb.backends.jax import arrays, collectives, compiling, joining, private
+from tpunb.backends.jax import arrays, collectives, compiling, joining, private, scripts
 from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.planning import abstract_call
 from tpunb.backends.jax.training import JaxTraining
@@ -26,6 +26,7 @@ class JaxBackend(Backend):
     def __init__(self) -> None:
         self.arrays = self.builder = self.donation = arrays
         self.training = JaxTraining()
+        self.scripts = scripts
         self.launches = launches
         self.trace_cache = jax
         self.compiler = compiling

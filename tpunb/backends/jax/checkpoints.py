@@ -119,6 +119,7 @@ class OrbaxStore:
         )
         with jax.set_mesh(None):
             self._manager = self._ocp.CheckpointManager(self.directory, options=options)
+        self._manager.reached_preemption = lambda step: False  # `Checkpoints` acts on notices itself
 
     def steps(self) -> list[int]:
         return sorted(self._manager.all_steps())

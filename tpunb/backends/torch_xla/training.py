@@ -101,6 +101,6 @@ class TorchTraining:
         return list((_Gather.apply(value, gather) if sync_grads else gather(value.detach())).unbind())
 
     def checkpoint_store(self, directory: str) -> CheckpointStore:
-        from tpunb.backends.torch_xla.checkpoints import DistributedStore
+        from tpunb.backends.torch_xla.checkpoints.store import DistributedStore
 
         return DistributedStore(directory)

@@ -23,6 +23,13 @@ def can_redraw() -> bool:
     return hasattr(getattr(shell(), "display_pub", None), "session")
 
 
+def can_ask() -> bool:
+    """Returns whether a user could answer a prompt and run further cells. Under nbconvert, for one, nobody can."""
+    if hasattr(shell(), "kernel"):
+        return bool(shell().parent_header.get("content", {}).get("allow_stdin"))
+    return shell() is not None and sys.stdin.isatty()
+
+
 def write(stream: str, text: str) -> None:
     file = getattr(sys, stream)
     file.write(text)

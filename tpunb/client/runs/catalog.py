@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tpunb.client.display import frontend
 from tpunb.client.runs import store
@@ -24,6 +25,9 @@ if TYPE_CHECKING:  # listing stored runs doesn't need it
 _followed: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
 # By id, the files of background runs, whose failure nobody would see.
 _unattended: dict[str, tuple[Path, Header]] = {}
+# By id, when to look again for a job that could not be reached.
+_job_retries: dict[str, float] = {}
+_JOB_RETRY_SECONDS = 60.0
 
 
 def follow(session: Session, path: Path, header: Header) -> Run:
@@ -60,6 +64,7 @@ def announce_failures() -> None:
         run = _followed.get(run_id) or Run(path, header)
         run._warn_of_disk()
         if run._session:
+            run._tell_of_pause()
             continue
         del _unattended[run_id]
         if run.path.exists() and run.state == "failed":
@@ -87,10 +92,26 @@ def runs() -> dict[str, Run]:
         name = header["name"] if uses[header["name"]] == 1 else store.name_of(path)
         followed = _followed.get(header["id"])
         found[name] = followed if followed and followed.path == path else Run(path, header | {"name": name})
+        if isinstance(header.get("job"), dict) and not followed:
+            _come_back_to_job(found[name], header["job"])
     for run in list(_followed.values()):  # its file may be elsewhere, as after a change of directory
         if run._session and run not in found.values():
             found[f"{run.name} (live)" if run.name in found else run.name] = run
     return found
+
+
+def _come_back_to_job(run: Run, where: dict[str, Any]) -> None:
+    """Follows a job that has outlived its notebook. One that can't be reached is tried now and then."""
+    if run.state != "unfinished" or time.monotonic() < _job_retries.get(run._id, 0):
+        return
+    from tpunb.client.runs import jobs  # here, as listing other runs doesn't need a session
+
+    if session := jobs.find_again(run.name, str(where.get("connection")), where.get("address")):
+        jobs.collect_at_end(run, session, then_release=True)
+        _followed[run._id] = run
+        follow(session, run.path, run._history.header)._copy()
+    else:
+        _job_retries[run._id] = time.monotonic() + _JOB_RETRY_SECONDS
 
 
 def find(name: str | None, running: bool = False) -> Run:
@@ -100,7 +121,9 @@ def find(name: str | None, running: bool = False) -> Run:
         going = [run for run in known.values() if run._session and run._load().end is None]
         if going or (known and not running):
             return (going or list(known.values()))[-1]
-        raise TpunbError("No run is going." if running else "There are no runs yet. Start one with %%tpu_train.")
+        raise TpunbError(
+            "No run is going." if running else "There are no runs yet. Start one with %%tpu_train or %tpu_run."
+        )
     known = {store.name_of(run.path): run for run in known.values()} | known
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1)

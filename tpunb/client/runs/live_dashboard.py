@@ -39,7 +39,8 @@ class LiveDashboard:
         if final and self._button:
             self._button_slot.draw(frontend.BLANK)
             self._button.close()
-        elif not final and self._due is None and widgets_wanted():
+            self._button = None
+        elif not final and self._button is None and widgets_wanted():
             self._button = StopButton()
             self._button_slot.draw(widget_bundle(self._button.widget))
         took = time.monotonic() - start

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tpunb.client.display import frontend
+from tpunb.client.runs import attending
 from tpunb.client.runs.live_dashboard import LiveDashboard
 from tpunb.client.runs.log_copy import LogCopy
 from tpunb.model import errors
 from tpunb.model.errors import Interrupted, TpunbError, needs_extra
 from tpunb.process.log import logger
+from tpunb.protocol.outcomes import WHILE_PAUSED
+from tpunb.protocol.pausing import FindPaused, PauseRun, Resume
 from tpunb.protocol.runs import RUN_NEWS, ReadRunLog, RunLogPart, StopRun
 from tpunb.run_log import history
 from tpunb.run_log.entries import Header, encode_entry
@@ -28,8 +31,8 @@ if TYPE_CHECKING:  # opening a stored run needs neither
 class Run:
     """A training run, with its metrics and its state.
 
-    You get one from `tpu.train`, `tpunb.submit` or `tpunb.runs`, and don't create it yourself. Each run is stored in a
-    file, which tpunb keeps up to date while the notebook is connected.
+    You get one from `tpu.train`, `tpu.run_script`, `tpunb.submit` or `tpunb.runs`, and don't create it yourself.
+    Each run is stored in a file, which tpunb keeps up to date while the notebook is connected.
 
     Attributes:
         name: The name under which it is stored.
@@ -53,6 +56,7 @@ class Run:
         self._unsubscribe: Callable[[], None] | None = None
         self._cut_off: str | None = None  # why the last attempt to copy failed
         self._has_warned_of_disk = False
+        self._pause_told_of: str | None = None
         if session:
             self._follow(session)
 
@@ -138,6 +142,10 @@ class Run:
         with self._lock:
             self._copy()
             self._warn_of_disk()
+            return self._read_file()
+
+    def _read_file(self) -> history.History:
+        with self._lock:
             if self._history.end is None:
                 for line in self._file.lines(self._read_to):
                     self._read_to += len(line)
@@ -145,16 +153,28 @@ class Run:
                         self._history.add(entry)
             return self._history
 
+    def _tell_of_pause(self) -> None:
+        """Says once that the run is paused. It asks nothing of the cluster, as it is called before every cell."""
+        paused = self._read_file().paused
+        if paused and paused is not self._pause_told_of:
+            frontend.write("stderr", f"The run {self.name} has come to a breakpoint. {paused}\n{WHILE_PAUSED}\n")
+        self._pause_told_of = paused
+
     def _state_of(self, loaded: history.History) -> str:
         if loaded.end:
             return loaded.end["state"]
-        return "running" if self._session and not self._cut_off else "unfinished"
+        if self._session is None or self._cut_off:
+            return "unfinished"
+        return "paused" if loaded.paused else "running"
 
     # What users call.
 
     @property
     def state(self) -> str:
-        """One of `running`, `finished`, `stopped`, `interrupted` and `failed`; or `unfinished`, if no end is known."""
+        """One of `running`, `paused`, `finished`, `stopped`, `interrupted` and `failed`.
+
+        It is `unfinished` if the run has no known end, and this notebook is not connected to it.
+        """
         with self._lock:
             return self._state_of(self._load())
 
@@ -204,7 +224,7 @@ class Run:
 
         Raises:
             TimeoutError: The run is still going after `timeout`.
-            TpunbError: The run has failed, and this is its error; or this notebook is not connected to it.
+            TpunbError: The run has failed, and this is its error; or it is paused, or out of this notebook's reach.
 
         Example:
             tpu.train(loop, background=True).wait()
@@ -218,6 +238,8 @@ class Run:
                 announced = True
             time.sleep(0.05)
         end = self._history.end
+        if end is None and self.state == "paused":
+            raise TpunbError(f"{self.name} won't end, as it is paused. {self._history.paused}\n{WHILE_PAUSED}")
         if end is None:
             raise self._out_of_reach()
         if end["state"] == "failed":
@@ -235,6 +257,8 @@ class Run:
 
     def stop(self, wait: bool = True) -> Run:
         """Ends the run's `tpunb.steps` loop at the same step on all hosts. The code after the loop still runs.
+
+        A script without such a loop is interrupted between two steps, and its variables are kept.
 
         Args:
             wait: Whether to return only once the run has ended.
@@ -254,8 +278,70 @@ class Run:
             raise self._out_of_reach()
         return self.wait() if wait else self
 
+    def pause(self) -> Run:
+        """Holds all hosts at one place between two steps. Cells and views then see the variables of the paused code.
+
+        Returns:
+            The run itself, once it is paused.
+
+        Raises:
+            TpunbError: The run has ended, or is a Ray Train job.
+
+        Example:
+            run.pause()
+            tpu.sharding("state")
+        """
+        session, start, has_told = self._going_session("paused"), time.monotonic(), False
+        try:
+            while places := session.remote.call(PauseRun(self._id)):
+                if time.monotonic() - start > 3 and not has_told:
+                    frontend.write("stderr", f"Waiting for {self.name} to reach the end of a step.\n{places}\n")
+                    has_told = True
+                time.sleep(0.05)
+        except KeyboardInterrupt:
+            session.remote.call(Resume(self._id))
+            raise Interrupted(f"Stopped waiting. {self.name} goes on.") from None
+        self._going_session("paused")
+        self._pause_told_of = self._history.paused
+        frontend.write("stdout", f"{self._history.paused}\n{WHILE_PAUSED}\n")
+        return self
+
+    def resume(self) -> Run:
+        """Lets a paused run go on. One that was started in the foreground is shown and waited for again.
+
+        Returns:
+            The run itself.
+
+        Raises:
+            TpunbError: The run is not paused.
+            RemoteError: The run was in the foreground, and then raised an exception.
+
+        Example:
+            run.resume()
+        """
+        session = self._going_session("resumed")
+        paused = session.remote.call(FindPaused())
+        if paused is None or paused.id != self._id:
+            raise TpunbError(f"{self.name} is not paused. %tpu_pause pauses it.")
+        session.settle()
+        session.remote.call(Resume(self._id))
+        if paused.is_background:
+            frontend.write("stdout", f"{self.name} goes on in the background.\n")
+        else:
+            board, output = self._live_dashboard(with_output=False), session.output(None)
+            session.raise_if_failed(attending.show_until_end(session.remote, self._id, board, output, paused.cursor))
+        return self
+
+    def _going_session(self, verb: str) -> Session:
+        state, session = self.state, self._session
+        if state == "unfinished":
+            raise self._out_of_reach()
+        if session is None or state not in ("running", "paused"):
+            raise TpunbError(f"{self.name} can't be {verb}, as it has ended ({state}). %tpu_watch shows it.")
+        return session
+
     def watch(self) -> None:
-        """Shows the run's dashboard, live until the run ends. Interrupting stops the watching, and not the run.
+        """Shows the run's dashboard, live until the run ends or pauses. Interrupting stops only the watching.
 
         Example:
             tpunb.runs()["baseline"].watch()

@@ -15,16 +15,15 @@ from typing import Any
 from tpunb.client.display import frontend
 from tpunb.client.display.live import LiveOutput
 from tpunb.client.refs import Held, fetch
-from tpunb.client.runs import catalog, store
+from tpunb.client.runs import attending, catalog, store
 from tpunb.client.runs.run import Run
-from tpunb.client.session.follow import Ending, follow
+from tpunb.client.session.follow import Ending
 from tpunb.client.session.session import Session
 from tpunb.guard.votes import Strictness
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
-from tpunb.ops.train import Train
-from tpunb.protocol.notebook import ReadJournal
-from tpunb.protocol.requests import Outcome, new_id
+from tpunb.ops.train import Recorded
+from tpunb.protocol.requests import Outcome
 from tpunb.protocol.runs import DatasetSource, SourceKind, StartRun
 from tpunb.run_log.entries import FORMAT, VERSION, Header
 from tpunb.transport.messages import Call
@@ -81,8 +80,9 @@ def create_run(
     flops_per_step: float | None,
     slices: int = 1,
     ranks: int | None = None,
+    job: object = None,
 ) -> tuple[Path, Header]:
-    """Makes the file of a new run."""
+    """Makes the file of a new run. `job` says where to find a job that outlives this process."""
     rates = {"tokens_per_step": tokens_per_step, "flops_per_step": flops_per_step}
     for key, value in rates.items():
         if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
@@ -94,28 +94,8 @@ def create_run(
         "simulated": simulated,
     }
     header |= {"ranks": ranks or kind.hosts, "hosts": slices * kind.hosts}
-    header |= {"peak_flops": slices * kind.chips * kind.generation.bf16_flops}
+    header |= {"peak_flops": slices * kind.chips * kind.generation.bf16_flops} | ({"job": job} if job else {})
     return store.create(header | {key: value and float(value) for key, value in rates.items()})
-
-
-class _RunOutput:
-    """The dashboard, with what the hosts print under it."""
-
-    def __init__(self, run: Run, output: LiveOutput | None) -> None:
-        self._board, self._output = run._live_dashboard(with_output=output is None), output
-
-    @property
-    def wait(self) -> float:
-        return self._output.wait if self._output else 0.1
-
-    def add(self, rank: int | None, record: Any) -> None:
-        if self._output:
-            self._output.add(rank, record)
-
-    def draw(self, final: bool = False) -> None:
-        self._board.draw(final)
-        if self._output:
-            self._output.draw(final)
 
 
 def begin(session: Session, path: Path, header: Header, start: Call[None]) -> Run:
@@ -131,37 +111,46 @@ def begin(session: Session, path: Path, header: Header, start: Call[None]) -> Ru
 def attend(session: Session, run: Run, background: bool, output: LiveOutput | None) -> Ending:
     """Shows a run until it ends. For one in the background, it only says that the run has begun."""
     if not background:
-        return follow(session.remote, run._id, ReadJournal(run._id), _RunOutput(run, output))
+        return attending.show_until_end(
+            session.remote, run._id, run._live_dashboard(with_output=output is None), output
+        )
     catalog.leave_unattended(run)
     frontend.write("stdout", f"{run.name} is running in the background. %tpu_watch shows it, and %tpu_stop ends it.\n")
     run._copy()  # in case it has ended before anyone listened for its news
     return Ending(Outcome(), interrupted=False)
 
 
-def train(
-    session: Session,
-    loop: str | Parcel,
-    sources: dict[str, DatasetSource],
-    name: str | None,
-    background: bool,
-    retries: int,
-    strictness: Strictness,
-    tokens_per_step: float | None,
-    flops_per_step: float | None,
-) -> Run:
-    if not isinstance(retries, int) or retries < 0:
-        raise TpunbError(f"retries must be a whole number from 0 up, not {retries!r}.")
-    op, info = Train(new_id(), loop, sources), session.info
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    """What `Slice.train` and `Slice.run_script` have in common."""
+
+    name: str | None
+    background: bool
+    retries: int
+    strictness: Strictness
+    tokens_per_step: float | None
+    flops_per_step: float | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.retries, int) or self.retries < 0:
+            raise TpunbError(f"retries must be a whole number from 0 up, not {self.retries!r}.")
+
+
+def start(session: Session, op: Recorded, options: RunOptions) -> Run:
+    """Starts a run on the connection's own workers. Unless it is in the background, this waits for it."""
     session.settle()
     session.prepare_for(op)
+    info, rates = session.info, (options.tokens_per_step, options.flops_per_step)
     path, header = create_run(
-        op.run_id, name, info.type, info.simulated, tokens_per_step, flops_per_step, info.slice_count, len(info.hosts)
+        op.run_id, options.name, info.type, info.simulated, *rates, info.slice_count, len(info.hosts)
     )
+    op = dataclasses.replace(op, copies=op.copies.for_run(header))
     # It goes inside its request whatever its size, as a retry sends it again.
-    request = op.in_envelope(op.run_id, session.remote.session_id, wrap(op).copy(), strictness=strictness)
-    run = begin(session, path, header, StartRun(dataclasses.replace(request, background=background), header, retries))
-    if isinstance(loop, Parcel):
+    request = op.in_envelope(op.run_id, session.remote.session_id, wrap(op).copy(), strictness=options.strictness)
+    request.background, request.is_attended = options.background, frontend.can_ask()
+    run = begin(session, path, header, StartRun(request, header, options.retries))
+    if op.has_result:
         result = Held(session, op.run_id, f"the result of {run.name}", None)
         run._get_result = lambda: fetch(result)
-    session.raise_if_failed(attend(session, run, background, session.output(None)))
+    session.raise_if_failed(attend(session, run, options.background, session.output(None)))
     return run

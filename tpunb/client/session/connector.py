@@ -114,7 +114,8 @@ class Connector:
 
     def _simulate(self, kind: SliceType) -> Attached:
         self._progress.title = f"Starting a simulated {kind.name}"
-        return self._start_local(functools.partial(start_simulated, [kind] * self._options.num_slices))
+        types = [kind] * self._options.num_slices
+        return self._start_local(functools.partial(start_simulated, types, separate_disks=self._options.separate_disks))
 
     def _start_local(self, start: Callable[[str | None], LocalCluster]) -> Attached:
         with interrupts_deferred():

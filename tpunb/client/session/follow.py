@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import getpass
 import signal
 import threading
 import time
@@ -12,9 +13,12 @@ from typing import Any, Protocol
 
 from tpunb.client.session.remote import Remote
 from tpunb.model.errors import Interrupted
-from tpunb.protocol.notebook import Interrupt, Page, ReadJournal
+from tpunb.output.records import Paused, Question
+from tpunb.protocol.notebook import Interrupt, Page, ReadJournal, SendToWorkers
 from tpunb.protocol.outcomes import still_running
+from tpunb.protocol.pausing import USER_ANSWERS, UserAnswer
 from tpunb.protocol.requests import Outcome
+from tpunb.protocol.topics import Publication
 from tpunb.transport.messages import Call
 
 
@@ -63,20 +67,28 @@ def interrupts_deferred() -> Iterator[None]:
 class Ending:
     outcome: Outcome
     interrupted: bool  # whether the user pressed Ctrl-C meanwhile
+    paused: str | None = None  # where the work is paused, if it has not really ended
 
 
 def follow(remote: Remote, request_id: str, opening: Call[Page], sink: Sink) -> Ending:
-    """Makes the `opening` call, and then reads the journal of `request_id` into `sink` until the work has ended."""
-    interrupts = 0
+    """Makes the `opening` call, and reads the journal of `request_id` into `sink` until the work ends or pauses."""
+    interrupts, asked = 0, set()
     with _counted_interrupts() as presses:
         try:
             page = remote.call(opening)
             while True:
                 for rank, record in page.events:
-                    sink.add(rank, record)
+                    if isinstance(record, Paused) and not (interrupts or page.outcome):
+                        return Ending(Outcome(), interrupted=False, paused=record.places)
+                    if not isinstance(record, Question):
+                        sink.add(rank, record)
                 if page.outcome is not None:
                     return Ending(page.outcome, interrupted=bool(interrupts or presses))
                 sink.draw()
+                for _, record in page.events:
+                    if isinstance(record, Question) and record not in asked and not (interrupts or presses):
+                        asked.add(record)
+                        _ask(remote, record, sink, presses)
                 if presses:
                     interrupts += len(presses)
                     presses.clear()
@@ -85,3 +97,20 @@ def follow(remote: Remote, request_id: str, opening: Call[Page], sink: Sink) -> 
                 page = remote.call(ReadJournal(request_id, page.cursor, sink.wait))
         finally:
             sink.draw(final=True)
+
+
+def _ask(remote: Remote, question: Question, sink: Sink, presses: list[float]) -> None:
+    """Asks the user, and gives the answer to every rank. A Ctrl-C is added to `presses`."""
+    sink.draw(final=True)
+    is_main = threading.current_thread() is threading.main_thread()
+    counting = signal.signal(signal.SIGINT, signal.default_int_handler) if is_main else None
+    try:
+        text = (getpass.getpass if question.is_secret else input)(question.prompt)
+    except (EOFError, NotImplementedError):  # the second is from a front end without input
+        text = None
+    except KeyboardInterrupt:
+        return presses.append(time.monotonic())
+    finally:
+        if counting:
+            signal.signal(signal.SIGINT, counting)
+    remote.call(SendToWorkers(Publication(USER_ANSWERS.name, UserAnswer(question, text)), None))

@@ -7,7 +7,7 @@ import dataclasses
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tpunb.client.display import frontend
 from tpunb.client.display.live import LiveOutput
@@ -27,7 +27,7 @@ from tpunb.ops.handles import DropHandles
 from tpunb.process.log import logger
 from tpunb.protocol import notebook
 from tpunb.protocol.hosts import RunSideOp
-from tpunb.protocol.outcomes import describe_dead_threads, error_for
+from tpunb.protocol.outcomes import WHILE_PAUSED, describe_dead_threads, error_for
 from tpunb.protocol.requests import Replay, Request, blob_owner, new_id
 from tpunb.transport.blobs import INLINE_BYTES, BlobId, Payload
 from tpunb.transport.serialization import unwrap, wrap
@@ -49,6 +49,11 @@ class Posted:
     error: BaseException | None = None
 
 
+class Edits(Protocol):
+    def send(self, reloads: bool) -> None:
+        """Sends the edits to synced files, and may have the hosts reload the modules among them."""
+
+
 class Session:
     """Only the user's thread runs operations. `refresh`, `close` and `dropped` are also for tpunb's own threads."""
 
@@ -62,7 +67,8 @@ class Session:
         self.closed = self.released = False
         self.last_raised = 0  # the first rank of the last error
         self.before_close: list[Callable[[bool], None]] = []  # each is told whether the slice is released
-        self.sync_code: Callable[[], None] | None = None  # sends edits to synced files
+        self.connect_line = "%tpu_connect"  # what would start this connection again
+        self.edits: Edits | None = None  # once anything has been synced
         self._info: SliceInfo | None = None
         self._close_gateway = close_gateway
         self._posted: deque[Posted] = deque()
@@ -152,12 +158,12 @@ class Session:
         may_have_blobs = True
         try:
             request = self._envelope(op, request_id, ranks, strictness)
+            request.is_attended = op.reaches_the_user and frontend.can_ask()
             ending = follow(self.remote, request_id, notebook.Submit(request), self.output(ranks))
             replies = ending.outcome.replies
             payloads = [request.body, *(reply.result for reply in replies.values())]
             may_have_blobs = any(isinstance(payload, BlobId) for payload in payloads)
-            if deaths := {rank: reply.dead_threads for rank, reply in replies.items() if reply.dead_threads}:
-                frontend.write("stderr", f"Warning: {describe_dead_threads(deaths, Naming.rank)}\n")
+            _tell_of(ending)
             replies = {
                 r: reply for r, reply in replies.items() if not (reply.failure and op.tolerates(r, reply.failure))
             }
@@ -166,8 +172,15 @@ class Session:
             yield from self._open_results({rank: replies[rank].result for rank in order})
         except BaseException:
             if may_have_blobs:
-                self._abandon(request_id)
+                self.abandon(request_id)
             raise
+
+    def follow_again(self, request_id: str, ranks: Ranks, cursor: int) -> dict[int, Any]:
+        """Does the rest of `run` for a request that was paused."""
+        ending = follow(self.remote, request_id, notebook.ReadJournal(request_id, cursor), self.output(ranks))
+        _tell_of(ending)
+        self.raise_if_failed(ending)
+        return dict(self._open_results({rank: reply.result for rank, reply in ending.outcome.replies.items()}))
 
     def run_aside(self, op: SideOp[Result], rank: int = 0, seconds: float = 10.0) -> Result:
         """Has one worker answer a question at once, whatever it is doing."""
@@ -177,8 +190,8 @@ class Session:
     def prepare_for(self, op: Op[object]) -> None:
         """Sends what the hosts must know before they run `op`."""
         self.dropped.flush()
-        if self.sync_code and op.runs_user_code:
-            self.sync_code()
+        if self.edits and op.runs_user_code:
+            self.edits.send(reloads=not op.imports_anew)
 
     def _envelope(
         self, op: Op[object], request_id: str, ranks: Ranks, strictness: Strictness = Strictness.FULL
@@ -204,7 +217,8 @@ class Session:
                     seen[body] = unwrap(parcel)
                 yield rank, seen[body]
 
-    def _abandon(self, request_id: str) -> None:
+    def abandon(self, request_id: str) -> None:
+        """Drops the blobs that the hosts still hold for a request."""
         with contextlib.suppress(TpunbError):  # the blobs then go when the session ends
             self.remote.call(notebook.Abandon(request_id), patience=2, quiet=True)
 
@@ -233,7 +247,7 @@ class Session:
             request = self._envelope(op, request_id, ranks)
             self.remote.call(notebook.Post(request, keep_journal=True))
         except BaseException:
-            self._abandon(request_id)
+            self.abandon(request_id)
             raise
         self._posted.append(Posted(request, title, inputs, has_handles))
         return self._posted[-1]
@@ -248,7 +262,7 @@ class Session:
             if error:  # an input's error is the real cause
                 posted.error = next((source.error for source in posted.inputs if source.error), error)
             if error and isinstance(request.body, BlobId):
-                self._abandon(request.id)
+                self.abandon(request.id)
             posted.inputs = []
             if ending.interrupted:
                 raise error or Interrupted()
@@ -259,3 +273,10 @@ class Session:
         op = DropHandles(keys)
         request = op.in_envelope(new_id(), self.remote.session_id, wrap(op))
         self.remote.call(notebook.Post(request, keep_journal=False), quiet=True)
+
+
+def _tell_of(ending: Ending) -> None:
+    if deaths := {rank: reply.dead_threads for rank, reply in ending.outcome.replies.items() if reply.dead_threads}:
+        frontend.write("stderr", f"Warning: {describe_dead_threads(deaths, Naming.rank)}\n")
+    if ending.paused:
+        frontend.write("stdout", f"{ending.paused}\n{WHILE_PAUSED}\n")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
@@ -15,12 +17,47 @@ _NEVER = {"__pycache__", "node_modules", "site-packages"}
 Rules = tuple[tuple[str, GitIgnoreSpec], ...]  # each .gitignore with its directory, outermost first
 
 
+# Files outside packages are sent if they are of these kinds, and small.
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".gin", ".toml", ".cfg", ".ini", ".conf")
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
+
+
+class Kind(enum.Enum):
+    """What an entry of a project is. The most important comes first."""
+
+    NEEDED = enum.auto()  # a module, a file inside a package, or a file that the user has named
+    CONFIG = enum.auto()
+    DATA = enum.auto()
+    OTHER = enum.auto()  # it is not sent
+    IGNORED = enum.auto()  # a .gitignore lists it; it may be a directory
+
+    @property
+    def is_sent(self) -> bool:
+        return self not in (Kind.OTHER, Kind.IGNORED)
+
+
+class Entry(NamedTuple):
+    name: str
+    path: str
+    kind: Kind
+
+
+class _Directory(NamedTuple):
+    path: str
+    name: str
+    rules: Rules
+    is_in_package: bool
+    parents: tuple[str, ...]  # their real paths
+
+
+class TooMuchToSync(TpunbError):
+    pass
+
+
 class Project:
     """A file or directory that was given to `sync`. The names of its files are relative to its parent directory."""
 
     def __init__(self, path: Path) -> None:
-        if not path.exists():
-            raise TpunbError(f"There is no {path} to sync. Name a directory or a file of this machine.")
         self.path = path
         self._specs: dict[bytes, GitIgnoreSpec] = {}
 
@@ -52,29 +89,29 @@ class Project:
         if repository is None or (self.path / ".git").exists():
             return ()
         outer = [parent for parent in reversed(self.path.parents) if parent.is_relative_to(repository)]
-        return sum(map(self._rules_of, outer), ())
+        rules = sum(map(self._rules_of, outer), ())
+        return () if _is_ignored(os.path.join(self.path, ""), rules) else rules  # it was asked for all the same
 
-    def files(self) -> Iterator[tuple[str, str]]:
-        """Yields the name and the path of each module, and of each data file inside a package."""
+    def entries(self) -> Iterator[Entry]:
+        """Yields the project's files. It passes over hidden ones, caches, notebooks and virtual environments."""
         if self.path.is_file():
-            yield self.path.name, str(self.path)
+            yield Entry(self.path.name, str(self.path), Kind.NEEDED)
             return
-        pending = [(str(self.path), self.path.name, self._inherited_rules(), False)]
-        seen, count = set(), 0
+        pending = [_Directory(str(self.path), self.path.name, self._inherited_rules(), False, ())]
+        count = 0
         while pending:
-            directory, name, rules, in_package = pending.pop()
+            directory, name, rules, in_package, parents = pending.pop()
             try:
                 entries = {entry.name: entry for entry in os.scandir(directory)}
             except OSError:
                 continue
             real = os.path.realpath(directory)
             is_environment = "pyvenv.cfg" in entries or "conda-meta" in entries
-            if real in seen or is_environment:
+            if real in parents or is_environment:  # a link may lead back up
                 continue
-            seen.add(real)
             count += len(entries)
             if count > MAX_ENTRIES:
-                raise TpunbError(
+                raise TooMuchToSync(
                     f"{self.path} has over {MAX_ENTRIES:,} files to look through before every cell. Name the "
                     "directories with your code, or list the others in .gitignore."
                 )
@@ -82,18 +119,23 @@ class Project:
                 rules += self._rules_of(directory)
             in_package |= "__init__.py" in entries
             for entry in entries.values():
-                if entry.name.startswith(".") or entry.name in _NEVER:
+                if entry.name.startswith(".") or entry.name in _NEVER or entry.name.endswith((".ipynb", ".pyc", "~")):
                     continue
-                if entry.is_dir():
-                    if not _is_ignored(entry.path + "/", rules):
-                        pending.append((entry.path, f"{name}/{entry.name}", rules, in_package))
-                elif _is_shipped(entry, in_package) and not _is_ignored(entry.path, rules):
-                    yield f"{name}/{entry.name}", entry.path
+                inner = f"{name}/{entry.name}"
+                if _is_ignored(entry.path + "/" if entry.is_dir() else entry.path, rules):
+                    yield Entry(inner, entry.path, Kind.IGNORED)
+                elif entry.is_dir():
+                    pending.append(_Directory(entry.path, inner, rules, in_package, (*parents, real)))
+                elif entry.is_file():
+                    yield Entry(inner, entry.path, _kind_of(entry.name, in_package))
 
 
-def _is_shipped(entry: os.DirEntry[str], in_package: bool) -> bool:
-    is_data = in_package and not entry.name.endswith((".ipynb", ".pyc", "~"))
-    return (is_data or entry.name.endswith(".py")) and entry.is_file()
+def _kind_of(name: str, in_package: bool) -> Kind:
+    if in_package or name.endswith(".py"):
+        return Kind.NEEDED
+    if name.lower().endswith(CONFIG_SUFFIXES):
+        return Kind.CONFIG
+    return Kind.DATA if name.lower().endswith(TEXT_SUFFIXES) else Kind.OTHER
 
 
 def _is_pattern(line: str) -> bool:

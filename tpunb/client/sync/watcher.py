@@ -1,90 +1,135 @@
-"""Keeps the hosts' copy of a project's modules current."""
+"""Keeps the hosts' copy of the synced files current."""
 
 from __future__ import annotations
 
 import os
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tpunb.client.display import frontend
 from tpunb.client.session.session import Session
 from tpunb.client.sync.project import Project
-from tpunb.model.errors import TpunbError
+from tpunb.client.sync.selection import Selection, select
+from tpunb.files.synced import SyncedCode, SyncedPath
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import name_ranks
-from tpunb.model.units import count_of, format_bytes, parse_bytes
+from tpunb.model.units import list_some
 from tpunb.ops.sync import SyncCode
+from tpunb.protocol.notebook import RememberSync, SyncSettings
 
-MAX_BYTES = "20MiB"
 _SETTLED_SECONDS = 2.0  # a file can change twice within one tick of its clock
 _WHOLE_EVERY = 20  # updates; the controller keeps all since the last whole one, to give them to fresh workers
 
 
-class _Watcher:
-    """Calling it sends what has changed, and warns of files that the hosts can't use."""
+class _File(NamedTuple):
+    stamp: object  # stays equal while the file does; None if that can't be told
+    data: bytes
+    problem: str | None  # why it can't be sent
 
-    def __init__(self, session: Session, projects: list[Project], limit: int) -> None:
-        self._session, self._projects, self._limit = session, projects, limit
-        self._roots = [f"{n}/{root}" for n, project in enumerate(projects) for root in project.import_roots()]
-        self._read: dict[str, tuple[object, bytes, str | None]] = {}  # its status, its data and its syntax error
-        self._not_reloaded: list[str] = []
+
+class Watcher:
+    """A session's `edits`."""
+
+    def __init__(self, session: Session, settings: SyncSettings) -> None:
+        self._session = session
+        self._take(settings)
+        self._read: dict[str, _File] = {}
+        self._sent: dict[str, bytes] = {}
+        self._updates = 0  # since the hosts were last sent everything
+        self._must_send = True  # even if no file has changed
+        self._stale: list[str] = []  # the hosts' messages about modules that run older code
         self._start_id = session.info.start_id
-        self._updates = 0
-        self.sent: dict[str, bytes] | None = None
 
-    def _scan(self) -> None:
-        found = {}
-        for number, project in enumerate(self._projects):
-            for name, path in project.files():
-                try:
-                    found[f"{number}/{name}"] = path, os.stat(path)
-                except FileNotFoundError:
-                    continue
-        if (size := sum(status.st_size for _, status in found.values())) > self._limit:
-            largest = sorted(found.values(), key=lambda pair: -pair[1].st_size)[:3]
-            named = ", ".join(f"{path} ({format_bytes(status.st_size)})" for path, status in largest)
-            raise TpunbError(
-                f"The files to sync are {format_bytes(size)}, over the limit of {format_bytes(self._limit)}. "
-                f"The largest are {named}. List them in .gitignore, or raise the limit with %tpu_sync --max-bytes."
+    def _take(self, settings: SyncSettings) -> None:
+        self.settings = settings
+        self._projects = {path.number: Project(Path(path.path)) for path in settings.paths}
+
+    def follow(self, paths: Sequence[SyncedPath], limit: int) -> Selection:
+        """From the next `send` on, syncs these paths. If they hold too much, it raises and changes nothing."""
+        selection = select({path.number: Project(Path(path.path)) for path in paths}, limit)
+        self._change(SyncSettings(tuple(paths), limit))
+        return selection
+
+    def turn_off(self) -> None:
+        self._change(SyncSettings(self.settings.paths, self.settings.limit, is_on=False))
+
+    def _change(self, settings: SyncSettings) -> None:
+        if settings != self.settings:
+            self._session.remote.call(RememberSync(settings))
+            self._take(settings)
+            self._must_send = True
+
+    def send(self, reloads: bool) -> None:
+        """Sends what has changed, and warns of files that the hosts can't use."""
+        if not self.settings.is_on:
+            return
+        selection = select(self._projects, self.settings.limit)
+        self._read = {name: self._read_file(name, *place) for name, place in selection.chosen.items()}
+        changes: dict[str, bytes | None] = dict.fromkeys(self._sent.keys() - self._read.keys())
+        if outgrown := sorted(os.path.relpath(path) for name, path in selection.outgrown.items() if name in changes):
+            _warn(
+                [f"There is no longer room to sync {list_some(outgrown)}. To send a file anyway, run %tpu_sync PATH."]
             )
-        self._read = {name: self._read_file(name, *place) for name, place in found.items()}
+        for name, file in self._read.items():
+            if not file.problem and self._sent.get(name) != file.data:
+                changes[name] = file.data
+        if self._start_id != self._session.info.start_id:  # fresh processes import the latest
+            self._start_id, self._stale = self._session.info.start_id, []
+        if changes or self._must_send:
+            self._send_changes(changes, reloads)
+        broken = [
+            f"{file.problem} {'The hosts keep its last good version' if name in self._sent else 'It is not synced'}."
+            for name, file in self._read.items()
+            if file.problem
+        ]
+        _warn([*dict.fromkeys(broken), *self._stale])
 
-    def _read_file(self, name: str, path: str, status: os.stat_result) -> tuple[object, bytes, str | None]:
+    def code(self) -> SyncedCode | None:
+        """The files as they are now, or as they were when syncing was turned off. It sends nothing."""
+        files = dict(self._sent)
+        if self.settings.is_on:
+            chosen = select(self._projects, self.settings.limit).chosen
+            files = {name: self._read_file(name, *place).data for name, place in chosen.items()}
+        return SyncedCode.of(files, self.settings.paths) if files else None
+
+    def problem_with(self, name: str) -> str | None:
+        """Why the latest `send` could not send this file, if it couldn't."""
+        return self._read[name].problem if name in self._read else None
+
+    def _read_file(self, name: str, path: str, status: os.stat_result) -> _File:
         stamp, old = (status.st_mtime_ns, status.st_ctime_ns, status.st_size), self._read.get(name)
-        if old and old[0] == stamp:
+        if old and old.stamp == stamp:
             return old
         try:
             data = Path(path).read_bytes()
         except OSError as error:
-            return None, b"", f"Can't read {path}: {error.strerror}."
-        problem = old[2] if old and old[1] == data else _syntax_error(path, data)
-        return stamp if time.time() - status.st_ctime > _SETTLED_SECONDS else None, data, problem
+            return _File(None, b"", f"Can't read {path}: {error.strerror}.")
+        problem = old.problem if old and old.data == data else _syntax_error(path, data)
+        return _File(stamp if time.time() - status.st_ctime > _SETTLED_SECONDS else None, data, problem)
 
-    def __call__(self) -> None:
-        self._scan()
-        sent = self.sent or {}
-        changes: dict[str, bytes | None] = dict.fromkeys(sent.keys() - self._read.keys())
-        changes |= {name: data for name, (_, data, bad) in self._read.items() if not bad and sent.get(name) != data}
-        if self._start_id != self._session.info.start_id:  # fresh processes import the latest
-            self._start_id, self._not_reloaded = self._session.info.start_id, []
-        if changes or self.sent is None:
-            self._send(changes)
-        broken = [
-            f"{bad} {'The hosts keep its last good version' if name in sent else 'It is not synced'}."
-            for name, (_, _, bad) in self._read.items()
-            if bad
-        ]
-        frontend.write("stderr", "".join(f"{text}\n" for text in broken + self._not_reloaded))
+    def _send_changes(self, changes: dict[str, bytes | None], reloads: bool) -> None:
+        files = {name: data for name, data in (self._sent | changes).items() if data is not None}
+        updates, is_whole = self._updates, self._updates % _WHOLE_EVERY == 0
+        # If this is interrupted, nobody knows how much of it the hosts have. The next time they get everything.
+        self._updates, self._must_send = 0, True
+        reports = self._session.run(
+            SyncCode({**files} if is_whole else changes, self.settings.paths, is_whole, reloads)
+        )
+        self._sent, self._updates = files, updates + 1
+        self._must_send = any(report.is_behind for report in reports.values())
+        self._stale = _by_hosts({rank: report.stale for rank, report in reports.items()})
+        _warn(_by_hosts({rank: (report.warning,) for rank, report in reports.items() if report.warning}))
 
-    def _send(self, changes: dict[str, bytes | None]) -> None:
-        files = {name: data for name, data in ((self.sent or {}) | changes).items() if data is not None}
-        is_whole = self._updates % _WHOLE_EVERY == 0
-        replies = self._session.run(SyncCode({**files} if is_whole else changes, self._roots, is_whole))
-        self.sent, self._updates = files, self._updates + 1
-        groups = group_by_value(replies).items()
-        self._not_reloaded = [f"[{name_ranks(ranks)}] {text}" for texts, ranks in groups for text in texts]
+
+def _by_hosts(messages: dict[int, tuple[str, ...]]) -> list[str]:
+    return [f"[{name_ranks(ranks)}] {text}" for texts, ranks in group_by_value(messages).items() for text in texts]
+
+
+def _warn(lines: list[str]) -> None:
+    frontend.write("stderr", "".join(f"{line}\n" for line in lines))
 
 
 def _syntax_error(path: str, data: bytes) -> str | None:
@@ -96,12 +141,3 @@ def _syntax_error(path: str, data: bytes) -> str | None:
         line, cause = getattr(error, "lineno", 1), getattr(error, "msg", error)
         return f"{os.path.relpath(path)} has a syntax error on line {line}: {cause}."
     return None
-
-
-def start(session: Session, paths: Iterable[str | os.PathLike[str]], max_bytes: str | int) -> None:
-    projects = [Project(Path(os.path.abspath(os.path.expanduser(path)))) for path in paths]
-    watcher = _Watcher(session, projects, parse_bytes(max_bytes))
-    watcher()
-    session.sync_code, sent = watcher, watcher.sent or {}
-    size = format_bytes(sum(map(len, sent.values())))
-    frontend.write("stdout", f"Synced {count_of(len(sent), 'file')} ({size}). Changes follow before each cell.\n")

@@ -76,11 +76,13 @@ def plan_nodes(types: Sequence[SliceType]) -> list[dict[str, Any]]:
     return nodes
 
 
-def start_simulation(nodes: list[dict[str, Any]], name: str | None = None) -> LocalCluster:
-    return LocalCluster.start(nodes, {}, name, preload=True)
+def start_simulation(
+    nodes: list[dict[str, Any]], name: str | None = None, separate_disks: bool = False
+) -> LocalCluster:
+    return LocalCluster.start(nodes, {}, name, preload=True, separate_disks=separate_disks)
 
 
-def simulate(types: Sequence[SliceType], name: str | None = None) -> LocalCluster:
+def simulate(types: Sequence[SliceType], name: str | None = None, separate_disks: bool = False) -> LocalCluster:
     """Checks that the slices fit in memory, and begins to start them."""
     check_memory(types, available_memory())
-    return start_simulation(plan_nodes(types), name)
+    return start_simulation(plan_nodes(types), name, separate_disks)

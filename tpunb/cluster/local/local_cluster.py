@@ -86,11 +86,17 @@ class LocalCluster:
 
     @classmethod
     def start(
-        cls, nodes: list[dict[str, Any]], worker_env: dict[str, str], name: str | None, preload: bool = False
+        cls,
+        nodes: list[dict[str, Any]],
+        worker_env: dict[str, str],
+        name: str | None,
+        preload: bool = False,
+        separate_disks: bool = False,
     ) -> LocalCluster:
         """Begins to start `nodes`, the head first. The cluster ends with this process.
 
-        With `preload`, the workers of the other nodes come from a fork server.
+        With `preload`, the workers of the other nodes come from a fork server. With `separate_disks`, those of each
+        node work in an empty directory, which ends with the cluster.
         """
         _sweep()
         cluster = cls(Path(tempfile.mkdtemp(prefix="", dir=_root())))
@@ -99,6 +105,10 @@ class LocalCluster:
         if preload and sys.platform == "linux":  # elsewhere, system libraries don't survive a fork
             for node in nodes[1:]:
                 node["worker_env"][fork_server.ADDRESS_VARIABLE] = str(cluster.directory / "forks")
+        for number, node in enumerate(nodes[1:] if separate_disks else ()):
+            disk = cluster.directory / "disks" / str(number)
+            disk.mkdir(parents=True)
+            node["worker_env"] |= {"TPUNB_WORKING_DIRECTORY": str(disk), "PWD": str(disk)}
         cluster._launch({"name": name, "nodes": nodes}, worker_env, secrets.token_hex(32))
         return cluster
 

@@ -8,7 +8,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tpunb.guard.star import Voter
+from tpunb.guard.deciding.star import Voter
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Address
 from tpunb.model.stacks import Stack

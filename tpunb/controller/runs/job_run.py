@@ -9,11 +9,12 @@ from tpunb.cluster.reserve import visible_slices
 from tpunb.cluster.slices import FoundSlice, choose_slices
 from tpunb.controller.runs import ray_train
 from tpunb.controller.runs.run import ControlledRun
-from tpunb.guard.matcher import Matcher, ThreadVote
-from tpunb.guard.star import Poll, Voter
+from tpunb.guard.deciding.matcher import Matcher, ThreadVote
+from tpunb.guard.deciding.star import Poll, Voter
 from tpunb.guard.votes import Boundary
 from tpunb.model.errors import ConnectError, RemoteError, TpunbError
 from tpunb.model.hosts import Address
+from tpunb.model.options import ConnectOptions
 from tpunb.protocol.outcomes import error_for
 from tpunb.protocol.requests import Outcome, Reply
 from tpunb.protocol.runs import Job, JobWorkerDone, JobWorkerHello, RunEntry
@@ -27,17 +28,17 @@ _FREE_SECONDS = 5.0  # a slice that was just released takes a moment to show as 
 _THREAD_SECONDS = 300.0
 
 
-async def find_slice(job: Job) -> FoundSlice:
+async def find_slice(options: ConnectOptions, own_slice: str | None) -> FoundSlice:
     """A free slice for the job. Ray Train itself would wait for ever if there is none."""
-    deadline = time.monotonic() + (job.options.timeout or _FREE_SECONDS)
+    deadline = time.monotonic() + (options.timeout or _FREE_SECONDS)
     while True:
         slices = await asyncio.to_thread(visible_slices)
         try:
-            return choose_slices(slices, job.options)[0]
+            return choose_slices(slices, options)[0]
         except ConnectError:
-            if [found.name for found in slices] == [job.own_slice]:
+            if [found.name for found in slices] == [own_slice]:
                 raise ConnectError(
-                    f"This notebook holds {job.own_slice}, the cluster's only slice, so the job would wait for ever. "
+                    f"This notebook holds {own_slice}, the cluster's only slice, so the job would wait for ever. "
                     "Run %tpu_disconnect --release first, or train here with tpu.train."
                 ) from None
             if time.monotonic() > deadline:

@@ -51,6 +51,11 @@ class RunManager:
         return run
 
     def start(self, message: StartRun) -> None:
+        if paused := self._scheduler.paused:
+            raise TpunbError(
+                f"A new run can't start while {paused.title} is paused. Let it go on with %tpu_resume, or end "
+                "it with %tpu_stop."
+            )
         if going := self.going:
             raise TpunbError(f"The run {going.name} is still going. End it with %tpu_stop, or wait with %tpu_watch.")
         self._forget_old_runs()

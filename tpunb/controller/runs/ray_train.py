@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from tpunb.cluster import shipping
+from tpunb.cluster import shipping, synced_code
 from tpunb.cluster.slices import FoundSlice
 from tpunb.model.errors import needs_extra
 from tpunb.model.hosts import Address
@@ -30,13 +30,16 @@ def fit(job: Job, found: FoundSlice, controller: Address, identity: Identity) ->
         from ray.train.v2.jax import JaxConfig, JaxTrainer
     from tpunb.training import datasets  # late, as it would slow the start of every controller
 
+    if job.code:
+        synced_code.install(job.code)
+        synced_code.send_with_datasets(lambda: job.code)
     data, described = {}, {}
     for name, recipe in job.sources.items():
         built = datasets.build(name, recipe, {})
         data[name], counter = datasets.counted(built) if recipe.split else (built, None)
         described[name] = recipe.split, counter
     install, archive, module = shipping.installer(), source.archive(), JOB_WORKER.module
-    arguments = ray.cloudpickle.dumps((controller, identity, job.function))
+    arguments = ray.cloudpickle.dumps((controller, identity, job.function, job.code, job.copies))
 
     # Ray pickles these two whole. They refer to nothing of tpunb's but by name, as the first is what installs it.
     def prepare() -> None:

@@ -27,10 +27,10 @@ class SliceRun(ControlledRun):
     def stop(self) -> None:
         super().stop()
         self._stop_waiting_for_restart()
-        if self.task:
-            self._scheduler.end_loop(self.task)
-            if not self.task.poll.decider.has_seen_steps:  # there may never be a boundary
-                self._scheduler.interrupt(self.task, force=False)
+        if task := self.task:
+            if not task.poll.decider.has_seen_steps:  # there may never be a boundary
+                self._scheduler.interrupt(task, force=False)
+            self._scheduler.end_loop(task)
 
     def interrupt(self, force: bool) -> str:
         self._stop_waiting_for_restart()
@@ -77,6 +77,7 @@ class SliceRun(ControlledRun):
         self.task = task = self._scheduler.submit(request)
         task.name, task.journal = f"the run {self.name}", self.journal
         task.on_output, task.on_finish = self._log_output, finished.set_result
+        task.on_pause = lambda places: self.log.write({"type": "pause", "places": places})
         try:
             outcome = await finished
         finally:

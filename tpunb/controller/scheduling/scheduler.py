@@ -8,17 +8,18 @@ from collections import deque
 
 from tpunb.controller.fleet.fleet import Fleet
 from tpunb.controller.fleet.rank_handle import RankHandle
-from tpunb.controller.scheduling import audit, watchdog
+from tpunb.controller.scheduling import audit, pauses, watchdog
 from tpunb.controller.scheduling.task import Task
 from tpunb.controller.scheduling.threads import ThreadWatch
+from tpunb.guard.deciding.star import Poll, Voter
 from tpunb.guard.interrupts import Urgency
-from tpunb.guard.star import Poll, Voter
 from tpunb.guard.votes import Boundary
 from tpunb.model.errors import TpunbError
-from tpunb.output.records import Output, Text
+from tpunb.output.records import Held, Output, Text
 from tpunb.process.background import log_errors, spawn
 from tpunb.process.log import logger
 from tpunb.protocol.hosts import FailedElsewhere, InterruptRequest, RequestDone, RunRequest
+from tpunb.protocol.pausing import Unattended, WantBoundary
 from tpunb.protocol.requests import FailureKind, Outcome, Request
 from tpunb.transport.peer import Peer
 
@@ -33,7 +34,7 @@ _LAST_LINES = 5
 
 
 class Scheduler:
-    """One request runs at a time. Only a background run lets another run inside it, between two of its steps."""
+    """One request runs at a time. Others run inside it only if it is paused, or between a background run's steps."""
 
     def __init__(self, fleet: Fleet) -> None:
         self.running: list[Task] = []  # the outermost first
@@ -48,7 +49,7 @@ class Scheduler:
             request.number = self._cells
         world_size = len(self._fleet.ranks)
         task = Task(request, Poll(request.ranks or range(world_size), world_size, self._voter_of))
-        task.poll.on_boundary = self._on_boundary
+        task.poll.on_boundary, task.poll.on_breakpoint = self._on_boundary, lambda: self.pause(task)
         self.queued.append(task)
         self._move_on()
         return task
@@ -69,11 +70,27 @@ class Scheduler:
         """Starts the next request if none is running, and tells each running one what to do at its next step."""
         if self.queued and not self.running:
             self._start_next()
-        for task in self.running:
-            if task.request.background and self.queued:
-                task.poll.decider.set_next_boundary(Boundary(serving=self.queued[0].request.ranks or ()))
-            else:
-                task.poll.decider.set_next_boundary(Boundary(end=task.stop_wanted))
+        for task in list(self.running):
+            boundary = self._next_boundary(task)
+            task.poll.decider.set_next_boundary(boundary)
+            self._have_ranks_look_for(task, boundary)
+            pauses.announce_if_paused(task)
+            task.poll.settle_holding()
+
+    def _next_boundary(self, task: Task) -> Boundary:
+        is_held = bool(task.poll.decider.holding.held)
+        if is_held and task is not self.running[-1]:
+            return Boundary(hold=True)
+        if self.queued and (is_held or (task.request.background and not task.pause_wanted)):
+            return Boundary(serving=self.queued[0].request.ranks or ())
+        return Boundary(end=task.stop_wanted, hold=task.pause_wanted)
+
+    def _have_ranks_look_for(self, task: Task, boundary: Boundary) -> None:
+        """Ranks meet by themselves only in a `steps()` loop. Elsewhere they must be asked to."""
+        asked_before, task.asked_for = task.asked_for, boundary
+        is_wanted = boundary.hold or boundary.serving is not None
+        if is_wanted and boundary != asked_before and not task.poll.decider.holding.held:
+            self._fleet.tell_agents(WantBoundary(task.request.id, boundary.hold), task.unfinished)
 
     def _on_boundary(self, boundary: Boundary) -> None:
         if boundary.serving is not None:  # the ranks now wait for the request at the head of the queue
@@ -90,7 +107,28 @@ class Scheduler:
     def end_loop(self, task: Task) -> None:
         """Has the task's `steps()` loop end at its next boundary."""
         task.stop_wanted = True
+        self.resume(task)
+
+    def pause(self, task: Task) -> None:
+        if not (task.pause_wanted or task.stop_wanted or task.interrupted_at):
+            task.pause_wanted = True
+            self._move_on()
+
+    def resume(self, task: Task) -> None:
+        pauses.lift(task)
+        task.moved_at, task.uneven_since = time.monotonic(), None
         self._move_on()
+
+    def note_attendant(self, session: str | None) -> None:
+        """Keeps the requests of all other sessions from waiting for a user."""
+        for task in self.running:
+            if task.request.is_attended and task.request.session != session:
+                task.request.is_attended = False
+                self._fleet.tell_agents(Unattended(task.request.id), task.unfinished)
+
+    @property
+    def paused(self) -> Task | None:
+        return next((task for task in self.running if task.paused_cursor is not None), None)
 
     # What the hosts send.
 
@@ -115,6 +153,9 @@ class Scheduler:
         task = self._find_running(request_id)
         if not records or task is None:
             return
+        if isinstance(held := records[-1], Held):
+            self.output(handle, request_id, records[:-1], wake)
+            return pauses.note_place(task, handle.rank, held)
         if not task.request.background:  # nobody reads that journal; the run's log has its output
             task.journal.add(handle.rank, records, wake)
         if task.on_output:
@@ -165,6 +206,7 @@ class Scheduler:
             self._hurry(task, Urgency.NOW if force else Urgency.SAFE)
             if force:
                 task.poll.stop()
+            self.resume(task)
 
     def _hurry(self, task: Task, urgency: Urgency) -> None:
         self._fleet.tell_agents(InterruptRequest(task.request.id, urgency), task.unfinished)
@@ -189,6 +231,9 @@ class Scheduler:
         if task is None or not task.unfinished:
             return
         task.poll.break_cycles()
+        task.poll.settle_holding()
+        if task.poll.decider.holding.held:
+            return
         if not task.was_told_of_failure and now - (task.failed_at or now) > FAILED_SECONDS:
             task.was_told_of_failure = True
             self._fleet.tell_agents(FailedElsewhere(task.request.id), task.unfinished)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tpunb.controller.journal import Journal
-from tpunb.guard.star import Poll
+from tpunb.guard.deciding.star import Poll
+from tpunb.guard.votes import Boundary
 from tpunb.output.records import Output
 from tpunb.protocol.requests import Outcome, Reply, Request
 
@@ -20,6 +21,13 @@ class Task:
     replies: dict[int, Reply] = field(default_factory=dict)
     is_finished: bool = False
     stop_wanted: bool = False  # its `steps()` loop is to end at the next boundary
+
+    # Holding it in its place.
+    pause_wanted: bool = False
+    asked_for: Boundary = Boundary()  # the boundary that its ranks have been told to look for
+    places: dict[int, str] = field(default_factory=dict)  # where each rank is held
+    places_serial: int = 0  # the hold that those belong to
+    paused_cursor: int | None = None  # while it is paused, where its journal will go on
 
     # When things happened, by `time.monotonic`.
     started_at: float | None = None
@@ -38,11 +46,12 @@ class Task:
     # A run outlives each of its attempts, so it takes their output and their outcomes itself.
     name: str | None = None
     on_output: Callable[[int, list[Output]], None] | None = None
+    on_pause: Callable[[str | None], None] | None = None  # is told where it is paused, and None when it goes on
     on_finish: Callable[[Outcome], None] | None = None
 
     def finish(self, outcome: Outcome) -> None:
         self.is_finished = True
-        self.poll.on_boundary = None  # which refers to this task, and would keep it alive
+        self.poll.on_boundary = self.poll.on_breakpoint = None  # which refer to this task, and would keep it alive
         (self.on_finish or self.journal.finish)(outcome)
 
     @property

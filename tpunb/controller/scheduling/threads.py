@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from tpunb.controller.fleet.rank_handle import RankHandle
 from tpunb.controller.scheduling.task import Task
-from tpunb.guard.matcher import Matcher, ThreadVote
+from tpunb.guard.deciding.matcher import Matcher, ThreadVote
 from tpunb.guard.votes import Divergence
 from tpunb.model.stacks import Place, Stack
 from tpunb.process.background import spawn

@@ -32,7 +32,7 @@ def is_stalled(task: Task, now: float) -> bool:
     decider = task.poll.decider
     if decider.agreed_rounds != task.agreed_rounds:
         task.agreed_rounds, task.moved_at, task.uneven_since = decider.agreed_rounds, now, None
-    if not (task.replies or decider.waiting):
+    if not (task.replies or decider.waiting or decider.holding.has_breakpoint):
         task.uneven_since = None
     elif task.uneven_since is None:
         task.uneven_since = now
@@ -72,6 +72,7 @@ async def whereabouts(task: Task, ranks: list[RankHandle]) -> str:
         rank: f"waiting at {_site(proposal)} to run {proposal.what}" for rank, proposal in decider.waiting.items()
     }
     states |= dict.fromkeys(decider.paused, "ready to stop")
+    states |= dict.fromkeys(decider.holding.offers, "ready to pause")
     busy = [rank for rank in task.unfinished if rank not in states]
     stacks = await asyncio.gather(*(ranks[rank].stack() for rank in busy))
     for rank, stack in zip(busy, stacks):
@@ -96,7 +97,7 @@ async def explain(task: Task, ranks: list[RankHandle]) -> str:
     if task.interrupted_at or task.diverged_at:
         headline = "Stopping at the next safe place. Interrupt again to stop waiting."
     elif task.uneven_since:
-        awaited = set(task.unfinished) - task.poll.decider.waiting.keys()
+        awaited = set(task.unfinished) - task.poll.decider.waiting.keys() - task.poll.decider.holding.offers.keys()
         headline = f"Waiting for {name_ranks(awaited)} ({now - task.uneven_since:.0f} s)."
     else:
         quiet = now - task.moved_at

@@ -63,7 +63,7 @@ def slice_title(header: dict[str, Any]) -> str:
 
 def state_title(history: History, state: str) -> str:
     """A run's state, which must not look like good news if one of its threads has died."""
-    if history.dead_threads and state in ("running", "finished", "stopped"):
+    if history.dead_threads and state in ("running", "paused", "finished", "stopped"):
         return f"{state}, but a thread died"
     return state
 
@@ -169,6 +169,10 @@ class Dashboard(View):
             alarms.append(f"{end['error']}: {end['message']}")
         return alarms
 
+    def _cautions(self) -> list[str]:
+        paused = self._history.paused if self._state == "paused" else None
+        return [*list(self._history.warnings.values())[:_NOTES], *([paused] if paused else [])]
+
     def _hosts(self) -> Table:
         waiting, memory = self.figures.waiting, self._history.memory
         ranks = sorted(waiting.keys() | memory.keys())
@@ -205,6 +209,7 @@ class Dashboard(View):
             self._counters(),
             latest,
             *self._alarms(),
+            *self._cautions(),
             *self._history.notes[-_NOTES:],
             hosts,
             self._output(),
@@ -225,6 +230,7 @@ class Dashboard(View):
             line(self._counters()),
             line(*latest),
             *(callout(element("div", "white-space:pre-wrap", alarm), colour=_ALARM) for alarm in self._alarms()),
+            *(callout(element("div", "white-space:pre-wrap", caution)) for caution in self._cautions()),
             picture(png, "A curve for each metric") if png else "",
             line(muted(f"{more} more metrics are recorded and not drawn.")) if more > 0 else "",
             self._hosts().html(_HOST_ROWS) if self._hosts().rows else "",

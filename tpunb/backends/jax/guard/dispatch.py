@@ -20,11 +20,11 @@ import jax
 from tpunb.backends.jax import arrays
 from tpunb.backends.jax.guard import stamps
 from tpunb.backends.jax.guard.failures import Callbacks
-from tpunb.backends.jax.guard.patches import Patches
 from tpunb.backends.jax.guard.programs import Programs, type_name
 from tpunb.guard.guard import Guard
 from tpunb.guard.origins import Kind, Maker, Origin
 from tpunb.guard.votes import Program
+from tpunb.process.patches import Patches
 
 
 def is_launching(frame: FrameType) -> bool:

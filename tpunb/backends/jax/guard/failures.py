@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpunb.backends.jax.guard.patches import Patches
 from tpunb.guard.guard import Guard
 from tpunb.guard.votes import Program
 from tpunb.model.errors import DivergenceError
+from tpunb.process.patches import Patches
 
 
 def install(patches: Patches) -> None:

@@ -14,12 +14,12 @@ import numpy as np
 
 from tpunb.backends.jax import arrays
 from tpunb.backends.jax.guard import dispatch, failures, orbax, stamps, threads, waits
-from tpunb.backends.jax.guard.patches import Patches
 from tpunb.backends.jax.guard.programs import FINGERPRINTS_MUST_MATCH, Programs
 from tpunb.guard.guard import Guard, Held
 from tpunb.guard.origins import Kind, Maker, Origin
 from tpunb.guard.votes import Group, Program
 from tpunb.process.log import logger
+from tpunb.process.patches import Patches
 
 
 def is_launching(frame: FrameType) -> bool:

@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 
 from tpunb.backends.jax import arrays, private
-from tpunb.backends.jax.guard.patches import Patches
 from tpunb.guard.votes import Program, as_group
+from tpunb.process.patches import Patches
 
 # From this version, hosts whose executables differ only in their source locations hang in a collective.
 FINGERPRINTS_MUST_MATCH = jax.__version_info__ >= (0, 11)

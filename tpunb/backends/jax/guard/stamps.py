@@ -13,11 +13,11 @@ import numpy as np
 import xxhash
 
 from tpunb.backends.jax import arrays, private
-from tpunb.backends.jax.guard.patches import Patches
 from tpunb.backends.jax.guard.programs import type_name
 from tpunb.guard.guard import Guard
 from tpunb.guard.origins import MODULUS, Kind, Maker, Origin, number_for, share_of_balance
 from tpunb.guard.votes import Group, as_group
+from tpunb.process.patches import Patches
 
 ORIGIN = "_tpunb_origin"  # the attribute of an array that spans hosts
 _OWN_VALUE = "_tpunb_value"  # the attribute of an array that one host has for itself, once it has been read

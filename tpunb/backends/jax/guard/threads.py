@@ -11,7 +11,7 @@ import itertools
 import threading
 from collections.abc import Callable
 
-from tpunb.backends.jax.guard.patches import Patches
+from tpunb.process.patches import Patches
 
 
 def install(patches: Patches) -> None:

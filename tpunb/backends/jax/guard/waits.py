@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from tpunb.backends.jax.guard.patches import Patches
 from tpunb.guard.guard import Guard
+from tpunb.process.patches import Patches
 
 _SLICE_MILLISECONDS = 1000
 

@@ -1,4 +1,4 @@
-"""Replaces functions of JAX in a way that can be undone."""
+"""Replaces functions of other libraries in a way that can be undone."""
 
 from __future__ import annotations
 

@@ -9,26 +9,28 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterable
 
+from tpunb.guard.deciding.holding import Holding, launch_lags
 from tpunb.guard.votes import (
     Answer,
+    Answers,
     Boundary,
     Divergence,
     Exchange,
     ExchangeKind,
     Group,
     Launch,
+    Offer,
     Pause,
     Proposal,
     Reason,
+    Stay,
     Step,
     Verdict,
     Vote,
     disagreement,
     replicas_differ,
 )
-from tpunb.model.stacks import Site
 
-Answers = list[tuple[Collection[int], Answer]]  # each answer, with the ranks that get it
 # How long ranks that could stop wait for the others to reach the same place.
 CATCH_UP_SECONDS = 1.5
 # Skipping the vote at the end of a step can delay an interrupt by one step. That is worth it only for short steps.
@@ -46,6 +48,7 @@ class Decider:
 
     def __init__(self, ranks: Iterable[int], world_size: int) -> None:
         self.ranks = frozenset(ranks)
+        self.holding = Holding()
         self._world = range(world_size)
         self._rounds: dict[Group, dict[int, Proposal]] = {}
         self._paused: dict[int, Pause] = {}
@@ -94,7 +97,14 @@ class Decider:
 
     def vote(self, rank: int, vote: Vote, now: float) -> Answers:
         if self._stopping:
+            self.holding.forget(rank)
             return [((rank,), _STOP)]
+        if isinstance(vote, Stay):
+            self.holding.stay(rank)
+            return []
+        if isinstance(vote, Offer):
+            self.holding.offer(rank, vote, now)
+            return self.holding.let_go_on([rank]) if self._is_awaited(rank) else []
         if isinstance(vote, Pause):
             return self._pause(rank, vote, now)
         if self._reason:
@@ -103,8 +113,32 @@ class Decider:
             return [((rank,), _REFUSE)]
         return self._join_round(rank, vote, now)
 
+    def settle_holding(self, now: float) -> Answers:
+        """Holds the ranks, or lets them go on, if it is time for that. Call it after any change, and now and then."""
+        holding, boundary = self.holding, self._next_boundary
+        if holding.held and self._interrupting:
+            answers = holding.stop()
+            self._interrupting = bool(holding.held)
+            return answers
+        if holding.held:
+            return holding.direct(boundary)
+        if not holding.offers:
+            return []
+        is_wanted = boundary.hold or boundary.serving is not None or holding.has_breakpoint
+        if not is_wanted or boundary.end or self._interrupting or self._reason:
+            return holding.decline(Verdict.GO)
+        # Ranks that wait for one at a breakpoint will get no further, and so are held where they wait.
+        waiting = sum(map(len, self._rounds.values())) if holding.has_breakpoint else 0
+        if len(holding.offers) + len(self._left) + waiting < len(self.ranks):
+            return holding.let_go_on_if_overdue(now)
+        if answers := holding.let_catch_up(now):
+            return answers
+        others, self._rounds = self.waiting, {}
+        return holding.begin(others)
+
     def withdraw(self, rank: int) -> None:
         """Forgets the rank's open vote."""
+        self.holding.forget(rank)
         self._paused.pop(rank, None)
         for group, votes in list(self._rounds.items()):
             votes.pop(rank, None)
@@ -114,6 +148,7 @@ class Decider:
     def leave(self, rank: int, finished: bool, now: float) -> Answers:
         """Notes that a rank has left the request: by running to its end if `finished`, and otherwise by an error."""
         self._left.add(rank)
+        self.holding.forget(rank)
         self._one_has_finished |= finished
         if self._is_awaited(rank):
             return self._refuse(Reason.LEFT)
@@ -152,7 +187,7 @@ class Decider:
         self._stopping = True
         ranks = [*self._paused, *self.waiting]
         self._paused, self._rounds = {}, {}
-        return [(ranks, _STOP)]
+        return [(ranks, _STOP), *self.holding.decline(Verdict.STOP), *self.holding.stop()]
 
     def _members(self, group: Group) -> Collection[int]:
         return self._world if group is None else group
@@ -172,6 +207,7 @@ class Decider:
                 return self._refuse(Reason.LEFT)
             if self._paused:
                 answers = self._resume([other for other in self._paused if other in members])
+            answers += self.holding.let_go_on(members)
         elif reason := disagreement(next(iter(votes.values())), proposal):
             return self._refuse(reason)
         if len(votes) < len(members):
@@ -188,6 +224,7 @@ class Decider:
             serial=self._agreed_rounds,
             may_skip_boundary=self._may_skip_boundary(votes, now),
             replicas_differ=differ,
+            preempted=len(votes) == len(self.ranks) and any(vote.preempted for vote in votes.values()),
         )
         return answers + self._conclude(members, votes, go)
 
@@ -212,9 +249,10 @@ class Decider:
                 return [(members, _STOP)]
             case Step():
                 self._has_seen_steps = True
-                preempted = any(vote.preempted for vote in votes.values())
-                boundary = dataclasses.replace(self._next_boundary, preempted=preempted)
-                return [(members, Answer(Verdict.GO, boundary=boundary, serial=go.serial))]
+                if self._next_boundary.hold:
+                    return self.holding.begin(members)
+                boundary = dataclasses.replace(self._next_boundary, preempted=go.preempted)
+                return [(members, Answer(Verdict.GO, boundary=boundary, preempted=go.preempted, serial=go.serial))]
             case Exchange(kind=kind):
                 given = {rank: vote.value for rank, vote in sorted(votes.items()) if isinstance(vote, Exchange)}
                 return _distribute(kind, given, go)
@@ -272,15 +310,10 @@ class Decider:
 
 
 def _lags(pauses: dict[int, Pause]) -> dict[int, int]:
-    """By how many launches ranks are behind others in the same statement. A line counts only for ranks that run it."""
+    """By how many launches ranks are behind the others, if all are in the same statement."""
     if len({pause.statement for pause in pauses.values()}) > 1:
         return {}
-    most: dict[Site, int] = {}
-    for pause in pauses.values():
-        for site, count in pause.launches.items():
-            most[site] = max(count, most.get(site, 0))
-    lags = {rank: sum(most[site] - count for site, count in pause.launches.items()) for rank, pause in pauses.items()}
-    return {rank: lag for rank, lag in lags.items() if lag}
+    return launch_lags({rank: pause.launches for rank, pause in pauses.items()})
 
 
 def _distribute(kind: ExchangeKind, given: dict[int, object], go: Answer) -> Answers:

@@ -20,7 +20,7 @@ import torch_xla.experimental.distributed_checkpoint as xc
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
 
-from tpunb.backends.torch_xla import states
+from tpunb.backends.torch_xla.checkpoints import states
 from tpunb.backends.torch_xla.world import world
 from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Iterable
 
 from tpunb.guard.channel import Ballot, ThreadBallot, Withdrawal
-from tpunb.guard.decider import Answers, Decider
-from tpunb.guard.matcher import ThreadVote
-from tpunb.guard.votes import Answer, Boundary, Divergence, Launch, Verdict, Vote
+from tpunb.guard.deciding.decider import Decider
+from tpunb.guard.deciding.matcher import ThreadVote
+from tpunb.guard.votes import Answer, Answers, Boundary, Divergence, Launch, Offer, Verdict, Vote
 from tpunb.transport.messages import FrameKind, encode, handles
 from tpunb.transport.peer import Peer
 
@@ -23,13 +23,21 @@ class Poll:
     def __init__(self, ranks: Iterable[int], world_size: int, voter_of: Callable[[int], Voter | None]) -> None:
         self.decider = Decider(ranks, world_size)
         self.on_boundary: Callable[[Boundary], None] | None = None  # is told what the ranks were told after a step
+        self.on_breakpoint: Callable[[], None] | None = None
         self._voter_of = voter_of
 
     def vote(self, rank: int, vote: Vote) -> None:
         self._announce(self.decider.vote(rank, vote, time.monotonic()))
+        if isinstance(vote, Offer) and vote.is_breakpoint and self.on_breakpoint:
+            self.on_breakpoint()
+        self.settle_holding()
 
     def leave(self, rank: int, finished: bool) -> None:
         self._announce(self.decider.leave(rank, finished, time.monotonic()))
+        self.settle_holding()
+
+    def settle_holding(self) -> None:
+        self._announce(self.decider.settle_holding(time.monotonic()))
 
     def break_cycles(self) -> None:
         self._announce(self.decider.break_cycles())

@@ -1,0 +1,103 @@
+"""Looking inside a run: pauses, cells beside a script, and the variables of stopped frames."""
+
+import numpy as np
+import pytest
+
+import tpunb
+from tests.support.processes import wait_until
+from tests.support.scripts import TRAIN, weights_after
+from tests.support.slices import write_files as write
+
+LOOP = """
+bump = jax.jit(lambda a: {}, donate_argnums=0)
+def train():
+    weights, x = put(np.zeros(16), ("data", "model")), "local"
+    for count in {}:
+        weights = bump(weights)
+        time.sleep(0.01 + 0.001 * host)
+train()
+"""
+
+
+@pytest.fixture
+def script(tpu, tmp_path, monkeypatch):
+    """Starts the script in the background, and gives its run once it has made some steps."""
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"train.py": TRAIN})
+    run = tpu.run_script("train.py", ["--steps", -1, "--until", tmp_path / "done"], background=True)
+    wait_until(lambda: (run.dashboard().figures.done or 0) > 3)
+    yield run
+    run.stop()
+    tpu.sync(off=True)
+
+
+def test_a_paused_script_shows_its_locals_takes_assignments_and_goes_on(tpu, script, tmp_path, capsys):
+    script.pause()
+    assert script.state == "paused" and "Paused at train.py, line 20, in train: for step in" in capsys.readouterr().out
+    (step,) = set(tpu.eval("step"))
+    np.testing.assert_array_equal(tpu.pull("state"), weights_after(step + 1))
+    assert tpu.pull("label, args.steps, [int(s.data.size) for s in state.addressable_shards], host") == (
+        "of main",
+        -1,
+        [1] * 4,
+        0,
+    )
+    assert "all" in tpu.sharding("state").text()
+    with pytest.raises(tpunb.TpunbError, match="won't end, as it is paused"):
+        script.wait()
+    with pytest.raises(tpunb.TpunbError, match="can't start while the run train.* is paused"):
+        tpu.train("pass")
+    with pytest.raises(tpunb.RemoteError):
+        tpu.run("1 / 0", hosts=1)
+    tpu.run("state, _ = train_step(state, 1000.0)\nrate, mine = 2.0, step\ndel loss")
+    assert "`loss` is not deleted" in capsys.readouterr().err and tpu.pull("step") == step
+    script.resume()
+    with pytest.raises(tpunb.TpunbError, match="is not paused"):
+        script.resume()
+    (tmp_path / "done").touch()
+    script.wait()
+    later = tpu.pull("last_step") - step
+    np.testing.assert_array_equal(tpu.pull("final"), weights_after(step + 1 + 1000 + 2 * later))
+    assert tpu.pull("mine, 'state' in globals()") == (step, False)
+    assert script.dashboard().figures.done == step + later + 1
+
+
+def test_cells_run_between_the_steps_of_a_script_in_the_background(tpu, script):
+    seen = [tpu.pull("step, np.asarray(jax.jit(lambda a: a.min())(state))") for _ in range(5)]
+    assert all(least == step + 1 for step, least in seen) and script.state == "running"
+    wait_until(lambda: tpu.pull("step") > seen[-1][0])
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_stopped_script_keeps_its_locals(tpu, script, is_paused):
+    assert (script.pause() if is_paused else script).stop().state == "stopped"
+    (step,) = set(tpu.eval("step"))
+    np.testing.assert_array_equal(tpu.pull("state"), weights_after(step + 1))
+
+
+@pytest.mark.parametrize(
+    ("step", "loop"),
+    [
+        ("a + 1 + (a.sum() < 0)", "tpunb.steps(None)"),
+        ("a + 1 + (a.sum() < 0)", "range(10**9)"),
+        ("a + 1", "range(10**9)"),
+    ],
+)
+def test_any_loop_of_a_run_can_be_paused_at_one_place(tpu, step, loop):
+    run = tpu.train(LOOP.format(step, loop), background=True)
+    try:
+        if "steps" in loop:
+            wait_until(lambda: run.dashboard().figures.done)
+        run.pause()
+        (count,) = set(tpu.eval("count"))
+        assert tpu.pull("x, float(weights.max())") == ("local", count + 1)
+        run.resume()
+    finally:
+        run.stop()
+    assert run.state == "stopped" and tpu.pull("x.shape") == (8, 8)
+
+
+def test_a_failed_run_lends_its_locals_but_never_in_place_of_a_cells_variable(tpu):
+    with pytest.raises(tpunb.RemoteError):
+        tpu.train(LOOP.format("a + 1", "map(lambda n: 1 // n, [1, 0])"))
+    assert tpu.pull("float(weights.max()), x.shape, tpunb.kept()['train']['x']") == (1, (8, 8), "local")

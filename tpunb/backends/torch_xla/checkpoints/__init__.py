@@ -1,0 +1,1 @@
+"""Checkpoints of torch modules and optimizers."""

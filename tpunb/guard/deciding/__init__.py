@@ -1,0 +1,1 @@
+"""The controller's side of the guard: it collects the ranks' votes, and decides them."""

@@ -1,0 +1,101 @@
+"""Gathers the ranks of a request at places where they can stay, and keeps them there while other requests run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+
+from tpunb.guard.votes import Answer, Answers, Boundary, Offer, Verdict
+from tpunb.model.stacks import Site
+
+# A rank that is ahead may be in a native call that needs those that wait. So they wait only this long at first.
+FIRST_PATIENCE_SECONDS = 1.0
+
+
+class Holding:
+    """A part of the decider. Like that, it is pure logic."""
+
+    def __init__(self) -> None:
+        self.offers: dict[int, Offer] = {}
+        self.held: set[int] = set()
+        self.serial = 0  # counts the times that ranks were held
+        self.has_breakpoint = False  # one is among the offers
+        self._staying: set[int] = set()  # the held ranks that wait for an answer
+        self._offered_at = 0.0  # when the first of the offers came
+        self._patience, self._least_lag = FIRST_PATIENCE_SECONDS, math.inf
+
+    def offer(self, rank: int, offer: Offer, now: float) -> None:
+        if not self.offers:
+            self._offered_at = now
+        self.offers[rank] = offer
+        self.has_breakpoint |= offer.is_breakpoint
+
+    def stay(self, rank: int) -> None:
+        self._staying.add(rank)
+
+    def forget(self, rank: int) -> None:
+        """Notes that the rank has gone on by itself, as after an error in a signal handler."""
+        if self.offers.pop(rank, None) and self.has_breakpoint:
+            self.has_breakpoint = any(offer.is_breakpoint for offer in self.offers.values())
+        self.held.discard(rank)
+        self._staying.discard(rank)
+
+    def decline(self, verdict: Verdict) -> Answers:
+        """Answers all offers, without holding anyone."""
+        ranks, self.offers, self.has_breakpoint = list(self.offers), {}, False
+        return [(ranks, Answer(verdict))] if ranks else []
+
+    def let_go_on(self, ranks: Collection[int]) -> Answers:
+        """Has those of these ranks that have made an offer repeat it later. After a breakpoint, nobody goes on."""
+        going = [] if self.has_breakpoint else [rank for rank in self.offers if rank in ranks]
+        for rank in going:
+            del self.offers[rank]
+        return [(going, Answer(Verdict.LATER))] if going else []
+
+    def let_go_on_if_overdue(self, now: float) -> Answers:
+        if self.has_breakpoint or now - self._offered_at < self._patience:
+            return []
+        self._patience, self._least_lag = 2 * self._patience, math.inf
+        return self.decline(Verdict.LATER)
+
+    def let_catch_up(self, now: float) -> Answers:
+        """Has the ranks that are behind go on, for as long as that brings them closer."""
+        behind = (
+            {} if self.has_breakpoint else launch_lags({rank: offer.launches for rank, offer in self.offers.items()})
+        )
+        if not 0 < sum(behind.values()) < self._least_lag:
+            return []
+        self._least_lag, self._offered_at = sum(behind.values()), now
+        return self.let_go_on(behind)
+
+    def begin(self, others: Collection[int]) -> Answers:
+        """Holds the ranks that have made an offer, and these others."""
+        self.held, self.offers, self.has_breakpoint = {*self.offers, *others}, {}, False
+        self._patience, self._least_lag = FIRST_PATIENCE_SECONDS, math.inf
+        self.serial += 1
+        return [(sorted(self.held), Answer(Verdict.HOLD, serial=self.serial))]
+
+    def direct(self, boundary: Boundary) -> Answers:
+        """Once all held ranks have asked, has them run another request or go on. With `hold` they keep waiting."""
+        if len(self._staying) < len(self.held) or boundary.hold:
+            return []
+        ranks, self._staying = sorted(self._staying), set()
+        if boundary.serving is None:
+            self.held = set()
+        return [(ranks, Answer(Verdict.GO, boundary=boundary))]
+
+    def stop(self) -> Answers:
+        """Stops the held ranks that wait for an answer. The others are in another request, and will ask later."""
+        ranks, self._staying = sorted(self._staying), set()
+        self.held.difference_update(ranks)
+        return [(ranks, Answer(Verdict.STOP))] if ranks else []
+
+
+def launch_lags(launches: Mapping[int, Mapping[Site, int]]) -> dict[int, int]:
+    """By how many launches ranks are behind the others. A line counts only for the ranks that run it."""
+    most: dict[Site, int] = {}
+    for counts in launches.values():
+        for site, count in counts.items():
+            most[site] = max(count, most.get(site, 0))
+    found = {rank: sum(most[site] - count for site, count in counts.items()) for rank, counts in launches.items()}
+    return {rank: lag for rank, lag in found.items() if lag}

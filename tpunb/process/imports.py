@@ -1,0 +1,50 @@
+"""Acts on a library once something else has imported it. Importing it here would be slow, and it may be missing."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+from tpunb.process.frames import is_library_file, walk
+
+
+def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
+    """Calls `then` with the module of this name: now if it is imported already, and otherwise as soon as it is."""
+    if name in sys.modules:
+        return then(sys.modules[name])
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    _finder.waiting.setdefault(name, []).append(then)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in self.waiting else None
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def run_and_tell(module: ModuleType) -> None:
+                run(module)
+                for then in self.waiting.pop(name, ()):
+                    then(module)
+
+            spec.loader.exec_module = run_and_tell  # type: ignore[method-assign]
+        return spec
+
+
+_finder = _Finder()
+
+
+def is_importing_library(frame: FrameType | None) -> bool:
+    """Whether the frame runs as a part of an installed module's import, which happens only once in a process."""
+    module = next((outer for outer in walk(frame) if outer.f_code.co_name == "<module>"), None)
+    if module is None or module.f_globals.get("__name__") == "__main__":
+        return False
+    return is_library_file(module.f_code.co_filename)

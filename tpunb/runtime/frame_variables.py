@@ -1,0 +1,69 @@
+"""Lets cells use the variables of frames that are paused, or that have stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+_ABSENT = object()
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether it is the name of a variable that a user has made, unlike `__file__` or a compiler's `.0`."""
+    return isinstance(name, str) and name.isidentifier() and not (name.startswith("__") and name.endswith("__"))
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """The local variables of a function's frame. Other frames have none."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    found = {name: value for name, value in frame.f_locals.items() if is_plain_name(name)}
+    _assign_locals(frame, {})
+    return found
+
+
+def _assign_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
+    variables = frame.f_locals
+    variables.update(values)
+    if sys.version_info < (3, 13):
+        # There `f_locals` is only a copy. It must be written back, and would keep old weights on the devices.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
+            variables.pop(name, None)
+
+
+@contextlib.contextmanager
+def shown_in(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[None]:
+    """Puts the variables of live frames into `namespace` for a while, and then gives the frames what was assigned.
+
+    `stack` has the innermost frame first. As in Python, a local variable hides a global one.
+    """
+    homes: dict[str, FrameType | dict[str, Any]] = {}
+    values: dict[str, Any] = {}
+    for frame in reversed(stack):
+        if frame.f_globals is not namespace:
+            values |= (found := {name: value for name, value in frame.f_globals.items() if is_plain_name(name)})
+            homes |= dict.fromkeys(found, frame.f_globals)
+    for frame in reversed(stack):
+        values |= (found := locals_of(frame))
+        homes |= dict.fromkeys(found, frame)
+    hidden = {name: namespace.get(name, _ABSENT) for name in values}
+    namespace.update(values)
+    try:
+        yield
+    finally:
+        for name, home in homes.items():
+            now = namespace.pop(name, _ABSENT)
+            if hidden[name] is not _ABSENT:
+                namespace[name] = hidden[name]
+            if now is _ABSENT:
+                print(f"`{name}` is not deleted, as the paused code needs it. Assign None to it.", file=sys.stderr)
+            elif now is not values[name] and isinstance(home, dict):
+                home[name] = now
+            elif now is not values[name] and isinstance(home, FrameType):
+                _assign_locals(home, {name: now})

@@ -1,0 +1,63 @@
+"""Holds a request in its place on one rank, and runs other requests among its variables meanwhile."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from tpunb.guard.request_state import RequestState
+from tpunb.output.records import Held
+from tpunb.process import frames
+from tpunb.runtime import frame_variables
+from tpunb.runtime.context import Runtime
+
+frames.never_interrupt(__file__)
+_FRAMES_SHOWN = 4
+
+
+class Pausing:
+    def __init__(self, runtime: Runtime, serve_next: Callable[..., None], send: Callable[[Held], None]) -> None:
+        self._runtime, self._serve_next, self._send = runtime, serve_next, send
+
+    def hold(self, state: RequestState, serial: int) -> None:
+        """Returns once the controller lets the request go on."""
+        runtime, stack = self._runtime, frames.user_frames(sys._getframe())
+        self._send(Held(serial, _describe(stack)))
+        began, compiled = time.perf_counter(), runtime.backend.training.compile_seconds()
+        was_interruptible, state.interruptible = state.interruptible, False
+        try:
+            while (ranks := runtime.guard.next_to_serve(state)) is not None:
+                if not ranks or runtime.rank in ranks:
+                    self._serve_among(stack)
+        finally:
+            state.interruptible = was_interruptible
+            runtime.held_seconds += time.perf_counter() - began
+            runtime.compiled_while_held += runtime.backend.training.compile_seconds() - compiled
+
+    def _serve_among(self, stack: list[FrameType]) -> None:
+        def around() -> Any:
+            return frame_variables.shown_in(self._runtime.namespace, stack)
+
+        # This may be inside a trace function, where Python would trace nothing, and so an interrupt find no place.
+        sys.call_tracing(self._serve_next, (around,))
+
+    def on_breakpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the place of `sys.breakpointhook`."""
+        state = self._runtime.guard.state
+        if os.environ.get("PYTHONBREAKPOINT") == "0":
+            return
+        if state and state.is_attended and not state.is_nested:
+            self._runtime.guard.offer(state, is_breakpoint=True)
+        elif state and state.is_attended:
+            print("breakpoint() is skipped, as other code is waiting for this cell.", file=sys.stderr)
+        else:
+            print("breakpoint() is skipped on hosts. Raise an exception there, then run %tpu_debug.", file=sys.stderr)
+
+
+def _describe(stack: list[FrameType]) -> str:
+    places = [frames.place(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in stack[:_FRAMES_SHOWN]]
+    return "\n    called from ".join(str(place.in_short) for place in places) or "library code"

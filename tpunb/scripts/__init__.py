@@ -1,0 +1,1 @@
+"""Runs unchanged scripts inside workers that outlive them, as `%tpu_run` does."""

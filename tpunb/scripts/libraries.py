@@ -1,0 +1,47 @@
+"""Lets libraries that expect one program per process serve another script."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+from tpunb.process.imports import after_import
+from tpunb.process.patches import Patches
+from tpunb.runtime.reloading import absl_flags
+
+
+def start_afresh() -> None:
+    """Forgets the last script's settings. They stay until the next begins, so that cells can call its functions."""
+    _reset_absl()
+    if hydra := sys.modules.get("hydra.core.global_hydra"):
+        hydra.GlobalHydra.instance().clear()
+    if gin := sys.modules.get("gin"):
+        gin.clear_config()
+    _allow_registering_again()
+
+
+def _reset_absl() -> None:
+    if (flags := absl_flags.registry()) is None:
+        return
+    # absl files the flags of a main module under `sys.argv[0]`.
+    gone = absl_flags.forget([module for module in flags.flags_by_module_dict() if module not in sys.modules])
+    # ml_collections adds a flag such as `config.rate` for each field that a command line has set.
+    for name in [name for name in flags if name.startswith(tuple(f"{flag.name}." for flag in gone))]:
+        delattr(flags, name)
+    flags.unparse_flags()
+    if app := sys.modules.get("absl.app"):
+        app._run_init.done = app._register_and_parse_flags_with_usage.done = False
+
+
+@functools.cache
+def _allow_registering_again() -> None:
+    def register_resolver(original: Any, *args: Any, **options: Any) -> Any:
+        return original(*args, **options | {"replace": True})
+
+    def mend_omegaconf(module: ModuleType) -> None:
+        Patches().wrap(module.OmegaConf, "register_new_resolver", register_resolver)
+
+    after_import("omegaconf", mend_omegaconf)
+    after_import("gin", lambda gin: gin.enter_interactive_mode())

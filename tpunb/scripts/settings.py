@@ -1,0 +1,45 @@
+"""Notices when a script sets an environment variable that the framework has read already."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from tpunb.process.imports import is_importing_library
+from tpunb.process.patches import Patches
+from tpunb.runtime.recorder import Recorder
+from tpunb.scripts.script import Script
+
+
+@contextlib.contextmanager
+def watched(script: Script, prefixes: tuple[str, ...], recorder: Recorder) -> Iterator[None]:
+    """Warns of each variable that begins with one of the prefixes, unless the worker was started with that setting."""
+    started_with, patches = dict(os.environ), Patches()
+    missed: dict[str, str] = {}
+
+    def putenv(original: Any, raw_name: str | bytes, raw_value: str | bytes) -> None:
+        original(raw_name, raw_value)
+        name, words = os.fsdecode(raw_name), dict.fromkeys(os.fsdecode(raw_value).split())
+        # A script often adds flags to those that are there.
+        is_new = not words.keys() <= set(started_with.get(name, "").split())
+        if name.startswith(prefixes) and is_new and not is_importing_library(sys._getframe()):
+            missed[name] = " ".join(words)
+            recorder.write({"type": "warning", "text": _advice(script, missed), "about": "settings"})
+
+    patches.wrap(os, "putenv", putenv)
+    try:
+        yield
+    finally:
+        patches.undo()
+
+
+def _advice(script: Script, missed: dict[str, str]) -> str:
+    flags = " ".join(f"--env {shlex.quote(f'{name}={value}')}" for name, value in missed.items())
+    return (
+        f"The script sets {', '.join(missed)}, which has no effect once the hosts have started. To apply it, run:\n"
+        f"    %tpu_disconnect --release\n    {script.connect_line} {flags}"
+    )

@@ -1,0 +1,39 @@
+"""Keeps the local variables of a run that has failed or was stopped, as variables of cells."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+from tpunb.model.units import list_some
+from tpunb.process import frames
+from tpunb.runtime.context import Runtime
+from tpunb.runtime.frame_variables import locals_of
+
+
+@contextlib.contextmanager
+def keeping_locals(runtime: Runtime, may_replace: bool) -> Iterator[None]:
+    """Without `may_replace`, a local variable that has the name of one of the cells' is only in `tpunb.kept()`."""
+    try:
+        yield
+    except BaseException as error:
+        stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        users = [frame for frame in stack if frames.is_user_file(frame.f_code.co_filename)]
+        if scopes := [(frame.f_code.co_name, found) for frame in users if (found := locals_of(frame))]:
+            failures = runtime.failures
+            failures.take_back_lent()
+            failures.kept = dict(scopes)
+            variables = {name: value for _, scope in scopes for name, value in scope.items()}  # the innermost wins
+            hidden = [] if may_replace else [n for n, v in variables.items() if runtime.namespace.get(n, v) is not v]
+            failures.lend({n: v for n, v in variables.items() if may_replace or n not in runtime.namespace})
+            runtime.note(_describe([function for function, _ in scopes], hidden))
+        raise
+
+
+def _describe(functions: list[str], hidden: list[str]) -> str:
+    names = list_some([f"{function}()" for function in reversed(dict.fromkeys(functions))])
+    text = f"Cells now see the local variables of {names}, until tpunb.forget() frees them."
+    if hidden:
+        text += f" The cells' own {list_some(hidden)} stayed; the local ones are in tpunb.kept()."
+    return text
