@@ -9,7 +9,7 @@ LIBTPU ?= yes
 BIN := $(VENV)/bin
 
 .PHONY: lab lab-torch demo lint test-quick test test-all test-newest test-newest-jax test-oldest \
-	test-torch reference bench stress
+	test-torch test-maxtext reference bench stress
 
 # $(call create,ENVIRONMENT,PYTHON) and $(call install,ENVIRONMENT)
 create = test -x $(1)/bin/python || $(if $(UV),"$(UV)" venv --seed --python $(2),$(2) -m venv) $(1)
@@ -103,6 +103,17 @@ lab-torch: .venv-torch/.ready
 
 test-torch: .venv-torch/.ready
 	.venv-torch/bin/pytest tests/torch_xla $(PYTEST_FLAGS)
+
+# MaxText has no extra for CPUs, so this takes what it needs on a TPU, without libtpu.
+.venv-maxtext/.ready: pyproject.toml
+	$(call create,$(@D),$(NEWER_PYTHON))
+	$(call install,$(@D)) --no-deps maxtext
+	$(@D)/bin/python tests/maxtext/requirements.py > $(@D)/requirements.txt
+	$(call install,$(@D)) -r $(@D)/requirements.txt -e '.[train,test]' clu tensorboard tensorflow-cpu
+	@touch $@
+
+test-maxtext: .venv-maxtext/.ready
+	.venv-maxtext/bin/pytest tests/maxtext $(PYTEST_FLAGS)
 
 reference: $(VENV)/.dev
 	$(BIN)/python docs/make_reference.py

@@ -1,8 +1,10 @@
 """Transformers' Trainer, each time on workers that have run nothing, beside plain torch."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ import safetensors.torch
 import torch
 
 import tpunb
+from tests.support.plain import curve, read_scalars
+from tests.support.processes import wait_until
 from tests.torch_xla.models import mean_by_step
 
 pytestmark = pytest.mark.timeout(900)
@@ -86,3 +90,27 @@ def test_a_pretrained_model_trains_and_resumes_to_the_weights_of_plain_transform
     tpu.restart()
     np.testing.assert_allclose(train(setup + resume), losses[2:], rtol=1e-4)
     np.testing.assert_allclose(train(resume), losses[2:], rtol=1e-4)  # into a model that is already wrapped
+
+
+def test_an_unchanged_trainer_script_gives_its_plain_losses_through_a_pause_and_a_resume(tpu, tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    shutil.copy(Path(__file__).parents[1] / "scripts/trainer_train.py", "train.py")
+    flags = ["--max_steps", "14", "--per_device_train_batch_size", "16", "--learning_rate", "0.01", "--lr_scheduler_type", "constant", "--save_steps", "2", "--logging_steps", "1", "--optim", "adamw_torch", "--report_to", "tensorboard", "--dataloader_pin_memory", "false", "--output_dir"]
+    env = os.environ | {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "USE_HUB_KERNELS": "NO"}
+    subprocess.run([sys.executable, "train.py", *flags, tmp_path / "plain"], env=env, check=True)
+    expected = read_scalars(next((tmp_path / "plain/runs").iterdir()), "train/loss")
+
+    Path("slow.txt").touch()
+    first = tpu.run_script("train.py", [*flags, tmp_path / "ours"], background=True)
+    wait_until(lambda: len(curve(first, "train/loss")) > 2 or first.state != "running", 300)
+    first.pause()
+    (step,) = set(tpu.eval("trainer.state.global_step"))
+    assert "wte" in tpu.sharding("model").text()
+    first.resume()
+    wait_until(lambda: len(curve(first, "train/loss")) > step)
+    assert first.stop().state == "stopped"
+    Path("slow.txt").unlink()
+    second = tpu.run_script("train.py", [*flags, tmp_path / "ours"])
+    assert min(curve(second, "train/loss")) > 2 and second.dashboard().figures.done == len(curve(second, "train/loss"))
+    assert curve(first, "train/loss") | curve(second, "train/loss") == pytest.approx(expected, rel=1e-5)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +23,22 @@ def start_afresh() -> None:
     if gin := sys.modules.get("gin"):
         gin.clear_config()
     _allow_registering_again()
+
+
+@contextlib.contextmanager
+def finishing_wandb() -> Iterator[None]:
+    """Finishes the W&B run that a script has left open. W&B's own `atexit` function would leave the library broken."""
+    earlier_run, had_service = getattr(sys.modules.get("wandb"), "run", None), "WANDB_SERVICE" in os.environ
+    status = 1
+    try:
+        yield
+        status = 0
+    finally:
+        if (wandb := sys.modules.get("wandb")) and hasattr(wandb, "teardown"):
+            if "WANDB_SERVICE" in os.environ and not had_service:
+                wandb.teardown(status)
+            elif wandb.run is not earlier_run:
+                wandb.finish(status)
 
 
 def _reset_absl() -> None:

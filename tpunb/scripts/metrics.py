@@ -18,7 +18,7 @@ from tpunb.process.background import log_errors
 from tpunb.process.imports import after_import
 from tpunb.process.patches import Patches
 from tpunb.runtime.recorder import Recorder
-from tpunb.training.copying import OWN
+from tpunb.training.copying import own_writers
 
 Scalars = tuple[Mapping[str, Any], Any]  # values by their names, and their step
 _WANDB = "<wandb>"  # stands where a writer has its directory
@@ -81,7 +81,7 @@ class Taps:
 
         def write(original: Any, writer: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(writer, *args, **kwargs)
-            if self._recorder and not hasattr(writer, OWN):
+            if self._recorder and writer not in own_writers:
                 with log_errors("recording a script's scalars"):
                     arguments = signature.bind(writer, *args, **kwargs)
                     arguments.apply_defaults()
@@ -94,10 +94,12 @@ class Taps:
     def _log_to_wandb(
         self, original: Any, run: Any, data: Any, step: Any = None, commit: Any = None, **more: Any
     ) -> Any:
+        if run not in self._wandb_steps:
+            self._wandb_steps[run] = run.step if run.resumed else 0  # asking takes a call to W&B's own process
         result = original(run, data, step, commit, **more)
-        if self._recorder and not hasattr(run, OWN):
+        if self._recorder and run not in own_writers:
             with log_errors("recording a script's scalars"):
-                now = self._wandb_steps.get(run, run.starting_step) if step is None else int(step)
+                now = self._wandb_steps[run] if step is None else int(step)
                 self._wandb_steps[run] = now + (step is None if commit is None else bool(commit))
                 # A script that has a step of its own among its values plots against that.
                 own = next((data[key] for key in ("step", "global_step", "train/global_step") if key in data), now)

@@ -16,7 +16,7 @@ from tpunb.process.frames import is_library_file
 from tpunb.process.imports import is_importing_library
 from tpunb.process.patches import Patches
 
-_OF_SYS = ("argv", "stdin", "stdout", "stderr", "excepthook")
+_OF_SYS = ("argv", "stdin", "stdout", "stderr", "excepthook", "exit")
 
 
 @contextlib.contextmanager

@@ -51,6 +51,7 @@ class Scripts:
             stack.enter_context(self._taps.feeding(recorder))
             stack.enter_context(_importing_from(_first_import_directory(path, reloader.mirror)))
             stack.enter_context(exiting.as_at_exit(runtime))
+            stack.enter_context(libraries.finishing_wandb())
             sys.argv = ["-m", *script.args]
             code = _load_module(script.target, main) if path is None else _load_file(path, main)
             is_as_typed = path is not None and os.path.abspath(script.target) == str(path)

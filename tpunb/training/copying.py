@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,8 @@ from tpunb.model.errors import TpunbError
 from tpunb.run_log.copies import Copies
 
 Copy = Callable[[int, float, dict[str, Any]], None]  # takes a report's step, its time and its values
-OWN = "_belongs_to_tpunb"  # marks a writer, whose numbers must not be taken for a script's and recorded again
+# Their numbers must not be taken for a script's, and recorded again.
+own_writers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -49,7 +51,7 @@ def _to_tensorboard(directory: str, run_name: str) -> Iterator[Copy]:
         )
     except OSError as error:
         raise TpunbError(f"Host 0 can't write to {directory}: {error.strerror}. Choose another directory.") from None
-    setattr(writer, OWN, True)
+    own_writers.add(writer)
 
     def copy(step: int, when: float, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -73,7 +75,7 @@ def _to_wandb(project: str, run_name: str, run_id: str) -> Iterator[Copy]:
             f"Host 0 can't start a run in the W&B project {project!r}: {error} To log in, connect with "
             "--env WANDB_API_KEY=KEY; to do without, with --env WANDB_MODE=offline."
         ) from None
-    setattr(run, OWN, True)
+    own_writers.add(run)
     run.define_metric("*", step_metric="step")  # W&B's own step can never go back, as it does in a retry
     with run:
         yield lambda step, when, values: run.log({**values, "step": step})

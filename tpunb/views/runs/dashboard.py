@@ -16,6 +16,7 @@ from tpunb.output.transcript import after_last_gap
 from tpunb.protocol.outcomes import describe_dead_threads
 from tpunb.run_log.figures import Figures, figures
 from tpunb.run_log.history import History
+from tpunb.run_log.series import Metric
 from tpunb.views.pages import pieces
 from tpunb.views.view import (
     LINE_COLOURS,
@@ -36,6 +37,14 @@ from tpunb.views.view import (
 PANELS, _HOST_CURVES, _HOST_ROWS, _NOTES = 12, 16, 8, 6
 STYLES = ("-", "--", "-.", ":")
 _ALARM = "#d62f5b"
+
+
+def _most_telling(history: History) -> dict[str, Metric]:
+    """The metrics that there is room for. If there are more, losses come first."""
+    names = list(history.metrics)
+    if len(names) > PANELS:
+        names.sort(key=lambda name: not name.lower().endswith("loss"))
+    return {name: history.metrics[name] for name in names[:PANELS]}
 
 
 def latest_values(history: History) -> dict[str, str]:
@@ -83,7 +92,7 @@ class CurveCache:
 
             start = time.thread_time()
             panels = {}
-            for name, metric in list(history.metrics.items())[:PANELS]:
+            for name, metric in _most_telling(history).items():
                 distinct = list(metric.distinct().items())
                 panels[name] = [
                     Curve(
