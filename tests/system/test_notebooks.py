@@ -29,6 +29,13 @@ EXPECTED = {
     ],
     "05-planning": [r"line 26: hidden = ", *(PLANS if HAS_LIBTPU else ["(?s)(Skipped: planning needs libtpu.*){2}"])],
     "03-seeing": [r"layers\[0-5\]\.experts", r"layers\[3\]\.attention has NaN on devices", "embedding is replicated"],
+    "07-scripts": [
+        r"train: finished[^\n]*\n[^\n]*150",
+        r"train\.py[^\n]* in main",
+        r"\[hosts 0-1\] lowered the rate to 0\.0003 after step \d+",
+        r"'down': \(256, 4\)",
+        "Fetched 2 files",
+    ],
 }
 
 
