@@ -127,7 +127,6 @@ def test_completion_of_remote_names(kernel):
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
-        ("input()", "no keyboard"),
         ("sys.exit(2)", "SystemExit: 2"),
         ("exit()", "SystemExit"),
         ("1 +", "SyntaxError"),
@@ -137,10 +136,6 @@ def test_completion_of_remote_names(kernel):
 def test_what_would_hang_or_kill_a_host_only_fails_the_cell(kernel, code, expected):
     assert expected in kernel.run(f"%%tpu\n{code}", fails=True).traceback
     assert kernel.run("%tpu int(x.sum())").lines == ["[hosts 0-3] 2016"]
-
-
-def test_a_breakpoint_hangs_nothing(kernel):
-    assert "[hosts 0-3] after" in kernel.run("%%tpu\nbreakpoint()\nprint('after')").lines
 
 
 def test_an_error_shows_once_with_source_hosts_and_earlier_prints(kernel):

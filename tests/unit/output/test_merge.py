@@ -51,3 +51,11 @@ def test_the_slowest_of_bars_with_scaled_counts_is_shown():
     bars = [" 60%|###  | 1.20k/2.00k [00:01<00:01, 1.2kit/s]", " 45%|##   | 900/2.00k [00:01<00:01, 900it/s]"]
     ((ranks, item),) = merge_unfinished({rank: [("stderr", bar)] for rank, bar in enumerate(bars)})
     assert (ranks, item.text) == ([0, 1], bars[1])
+
+
+def test_log_lines_are_merged_if_only_their_stamps_differ():
+    absl, xla = "{}1227 10:11:{}.131415 {:7} train.py:7] {}", "2026-12-27 10:11:{}.131415: W cpu_client.cc:7] slow"
+    ours = [absl.format("I", 12, 140, "same"), xla.format(12), absl.format("I", 12, 140, "loss 1")]
+    theirs = [absl.format("I", 13, 98765, "same"), xla.format(14), absl.format("I", 12, 140, "loss 2")]
+    assert merged(ours, theirs) == [([0, 1], ours[0]), ([0, 1], ours[1]), ([0], ours[2]), ([1], theirs[2])]
+    assert len(merged([absl.format("I", 12, 140, "same")], [absl.format("E", 12, 140, "same")])) == 2
