@@ -23,7 +23,7 @@ def files(tpu, tmp_path, monkeypatch):
 
 
 def contents(directory):
-    return {str(path.relative_to(directory)): path.read_text() for path in directory.rglob("*") if path.is_file()}
+    return {str(path.relative_to(directory)): path.read_text() for path in directory.rglob("[!.]*") if path.is_file()}
 
 
 def test_a_folder_comes_back_with_every_version_of_its_files(tpu, tmp_path, capsys):
@@ -75,3 +75,11 @@ def test_a_large_file_comes_whole_while_a_run_is_busy(tpu):
         np.testing.assert_array_equal(np.load(*tpu.fetch("out/big.npy")), np.arange(5_000_000))
     finally:
         run.stop()
+
+
+def test_a_fetched_folder_is_not_synced_back(tpu, capsys):
+    tpu.fetch("out", "results")
+    tpu.sync()
+    tpu.sync(off=True)
+    assert "results: fetched from the hosts" in capsys.readouterr().out
+    assert tpu.eval("os.path.exists('results')") == [False] * 4

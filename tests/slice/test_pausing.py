@@ -68,6 +68,45 @@ def test_cells_run_between_the_steps_of_a_script_in_the_background(tpu, script):
     wait_until(lambda: tpu.pull("step") > seen[-1][0])
 
 
+def test_a_cell_beside_a_script_that_is_not_paused_leaves_its_variables_alone(tpu, script, capsys):
+    tpu.run("rate = 5.0")
+    assert "The run keeps its own `rate`" in capsys.readouterr().err and tpu.pull("rate") == 5
+    script.pause()
+    step, rate, state = tpu.pull("step, rate, state")
+    assert rate == 1 and (state == weights_after(step + 1)).all()
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while (\n    box\n    and True\n):\n    step()",
+        "[step() for _ in itertools.count()]",
+        "for seed in range(2):\n    fitting.fit(step)",
+    ],
+)
+def test_a_script_pauses_whatever_its_loop_looks_like_and_though_it_is_edited(tpu, tmp_path, loop):
+    write(tmp_path, {"site-packages/fitting.py": "def fit(step):\n    for _ in range(10**9):\n        step()"})
+    code = f"""{TRAIN.partition("def train(")[0]}
+import sys; sys.path.append('{tmp_path}/site-packages'); import fitting
+box = [jax.jit(lambda: jnp.arange(16.0), out_shardings=rows)(), 0]
+def step():
+    box[:] = train_step(box[0], 1.0)[0], box[1] + 1
+    time.sleep(0.005)
+{loop}"""
+    write(tmp_path, {"on_hosts.py": code})
+    tpu.run(f"os.symlink('{tmp_path}/on_hosts.py', 'linked.py')")
+    run = tpu.run_script("linked.py", background=True)
+    try:
+        wait_until(lambda: (run.dashboard().figures.done or 0) > 3)
+        write(tmp_path, {"on_hosts.py": f"\n\n\n{code}"})
+        run.pause()
+        (count,) = set(tpu.eval("box[1]"))
+        np.testing.assert_array_equal(tpu.pull("box[0]"), weights_after(count))
+    finally:
+        run.stop()
+        tpu.run("os.remove('linked.py')")
+
+
 @pytest.mark.parametrize("is_paused", [False, True])
 def test_a_stopped_script_keeps_its_locals(tpu, script, is_paused):
     assert (script.pause() if is_paused else script).stop().state == "stopped"
@@ -101,3 +140,5 @@ def test_a_failed_run_lends_its_locals_but_never_in_place_of_a_cells_variable(tp
     with pytest.raises(tpunb.RemoteError):
         tpu.train(LOOP.format("a + 1", "map(lambda n: 1 // n, [1, 0])"))
     assert tpu.pull("float(weights.max()), x.shape, tpunb.kept()['train']['x']") == (1, (8, 8), "local")
+    tpu.train("seen = 'bump' in globals(), 'weig' + 'hts' in globals(), count")
+    assert tpu.pull("seen, tpunb.kept()") == ((True, False, 1), {})  # the next run frees what it doesn't name

@@ -187,3 +187,29 @@ for step in itertools.count():
         tpu.run_script("polite.py")
         assert tpu.eval("step") == [6] * 4
     assert tpu.eval("__import__('signal').getsignal(15)") == [signal.SIG_DFL] * 4
+
+
+def test_a_failed_script_hides_a_cells_variable_only_for_a_while(tpu):
+    tpu.run("state = 'mine'")
+    with pytest.raises(tpunb.RemoteError):
+        tpu.run_script("train.py", ["--fail", 2])
+    assert tpu.pull("state.shape") == (16,)
+    tpu.run("step = tpunb.kept()['train']['step']; tpunb.forget()")
+    assert tpu.pull("state, step, 'loss' in globals()") == ("mine", 2, False)
+
+
+@pytest.mark.parametrize(("script", "module"), [("pkg/scratch.py", False), ("pkg.scratch", True)])
+def test_an_ignored_script_has_its_neighbours_and_a_file_that_it_leaves_open_is_flushed(tpu, project, script, module):
+    code = f"{'from pkg ' * module}import near\nlog = open('open.log', 'w')\nlog.write(near.WORD)"
+    write(project, {".gitignore": "scratch*", "pkg/near.py": f"WORD = {script!r}", "pkg/scratch.py": code})
+    tpu.run_script(script, module=module)
+    assert tpu.eval("open('open.log').read()") == [script] * 4
+
+
+def test_a_setting_is_noticed_in_the_installed_package_that_is_run(tpu, tmp_path_factory):
+    installed, late = tmp_path_factory.mktemp("lib") / "site-packages", "import os\nos.environ['{}'] = 'late'\n"
+    files = {"tool/__init__.py": late.format("TPU_OWN"), "tool/go.py": "import aid", "aid.py": late.format("TPU_AID")}
+    write(installed, files)
+    tpu.run(f"sys.path.append('{installed}')")
+    assert "The script sets TPU_OWN, which" in tpu.run_script("tool.go", module=True).dashboard().text()
+    tpu.run(f"sys.path.remove('{installed}'); del os.environ['TPU_OWN'], os.environ['TPU_AID']")

@@ -11,9 +11,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tpunb.backends.specs import find_backend
+from tpunb.client.display import frontend
 from tpunb.client.display.progress import Progress
 from tpunb.client.programs import plans
-from tpunb.client.runs import catalog
+from tpunb.client.runs import catalog, paused_cells
 from tpunb.client.session.connect_line import connect_line
 from tpunb.client.session.connector import Connector, OtherVersionError, which_slice
 from tpunb.client.session.session import Session
@@ -24,6 +25,7 @@ from tpunb.model.options import ConnectOptions
 from tpunb.model.units import parse_duration
 from tpunb.process.log import logger
 from tpunb.protocol.notebook import CheckHosts, CheckLease, ReadOptions, SetIdleLimit
+from tpunb.protocol.outcomes import WHILE_PAUSED
 from tpunb.views.programs.plans import ComparisonView, PlanView
 from tpunb.views.status import ConnectionView
 
@@ -219,6 +221,8 @@ def _connect(address: str | None, options: ConnectOptions, simulate: bool, takeo
     session.connect_line = connect_line(session.info, address, earlier or options, bool(session.cluster))
     if earlier:
         syncing.resume(session)
+        if paused_cells.find(session):  # a run tells of its pause itself
+            frontend.write("stderr", f"A cell is still paused at a breakpoint. {WHILE_PAUSED}\n")
     return Connection(Slice(session), attached.address, earlier or options)
 
 

@@ -18,6 +18,7 @@ from tpunb.client.display import frontend
 from tpunb.client.display.progress import Progress
 from tpunb.client.session import transfers
 from tpunb.client.session.session import Session
+from tpunb.client.sync.project import FETCHED_MARK
 from tpunb.files import reading
 from tpunb.files.reading import Listing, Span
 from tpunb.model.errors import TpunbError
@@ -64,6 +65,9 @@ def fetch(
         wanted = fetching.leave_out_present(plan)
         if not overwrite:
             _refuse_to_replace([local for local in wanted if os.path.lexists(local)])
+        if wanted and is_folder and not target.exists():
+            target.mkdir(parents=True)
+            (target / FETCHED_MARK).touch()
         if wanted:
             fetching.download(wanted, target if is_folder else target.parent)
     except OSError as error:

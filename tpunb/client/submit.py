@@ -87,9 +87,10 @@ def submit(
     if simulate is None and connection and address in (None, connection.address):
         address, own_slice = connection.address, connection.tpu.info.name
     sources = starting.dataset_sources(datasets, dataset_config)
-    run_id, name = new_id(), getattr(run_config, "name", None) if name is None else name
+    run_id = new_id()
     if background and name is not None:
         options = dataclasses.replace(options, name=f"job-{run_id}", idle=options.idle if simulate else _KEPT_SECONDS)
+    name = getattr(run_config, "name", None) if name is None else name  # Ray makes one up, so this one doesn't count
     code = syncing.watcher_of(connection.tpu._session).code() if connection else None
     loop, packed_config = starting.pack_loop(fn, config), pack(run_config, "run_config").copy()
     job = Job(loop, sources, packed_config, options, Copies.of(tensorboard, wandb), code)

@@ -89,6 +89,8 @@ class Connection:
         """Whether the connection has gone unused for too long. Call it regularly, as it also notes each use."""
         outlives_notebook = self.fleet.options.name is not None and self.holds_something
         is_working = bool(self.scheduler.running or self.runs.going)  # a run that waits to be retried counts too
+        if self.scheduler.running == [self.scheduler.paused]:
+            is_working = False
         if self.lease.is_held or (outlives_notebook and is_working):
             self._used_at = now
         return now - self._used_at > (self.fleet.options.idle if outlives_notebook else ORPHAN_SECONDS)

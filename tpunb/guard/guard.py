@@ -17,7 +17,21 @@ from tpunb.guard.marks import Marker
 from tpunb.guard.origins import Event, Kind, Maker, Origin, combine, extend_trail, number_for
 from tpunb.guard.request_state import RequestState
 from tpunb.guard.turns import Turns
-from tpunb.guard.votes import Answer, Group, Launch, Offer, Pause, Program, Proposal, Safety, Stay, Verdict, Vote, Wait
+from tpunb.guard.votes import (
+    Answer,
+    Boundary,
+    Group,
+    Launch,
+    Offer,
+    Pause,
+    Program,
+    Proposal,
+    Safety,
+    Stay,
+    Verdict,
+    Vote,
+    Wait,
+)
 from tpunb.model.errors import DivergenceError, TpunbError
 from tpunb.model.stacks import Site
 from tpunb.process.frames import call_site, describe_line, never_interrupt
@@ -170,12 +184,12 @@ class Guard:
         elif answer.verdict is Verdict.LATER:
             state.boundary_wanted, state.pause_asked_at = True, state.pause_asked_at or pause_asked_at
 
-    def next_to_serve(self, state: RequestState) -> tuple[int, ...] | None:
-        """Waits while the ranks are held. Gives the ranks that are to run another request, or None to go on."""
+    def next_to_serve(self, state: RequestState) -> Boundary:
+        """Waits while the ranks are held. The result says whether to run another request, or to go on."""
         answer = self._exchange(state, Stay())
         if answer.boundary is None:
             self.interrupts.stop()
-        return answer.boundary.serving
+        return answer.boundary
 
     # Voting.
 

@@ -101,13 +101,17 @@ class Interrupts:
         state.stepped_at = time.monotonic()
         state.launches[STEPS] += 1
         if not (state.boundary_wanted or state.asked_at is not None):
+            state.step_callers = {}
             return
-        stack = [frame for frame in frames.walk(sys._getframe()) if self._may_hold_the_loop(frame)]
-        stack.sort(key=lambda frame: not frames.is_user_file(frame.f_code.co_filename))
-        if loop := next(filter(None, map(frames.innermost_loop, stack)), None):
-            state.loop_ahead = loop
-            self.watch_frames()
-            loop.frame.f_trace = self._on_line
+        callers = [frame for frame in frames.walk(sys._getframe()) if self._may_hold_the_loop(frame)]
+        users = [frame for frame in callers if frames.is_user_file(frame.f_code.co_filename)]
+        state.is_looping_in_library |= bool(state.step_callers)
+        if any(map(frames.loop_depth, users)) and not state.is_looping_in_library:
+            callers = users  # a library's loop may be only a part of the step
+        state.step_callers = {frame: frame.f_lasti for frame in callers}
+        self.watch_frames()
+        for frame in callers:
+            frame.f_trace = self._on_line
 
     def _may_hold_the_loop(self, frame: FrameType) -> bool:
         is_ours = frame.f_code.co_filename.startswith(frames.PACKAGE)
@@ -178,32 +182,32 @@ class Interrupts:
             if event == "line":
                 state.raise_deferred_error()
             return self._on_line
-        if state and state.loop_ahead and state.loop_ahead.frame is frame:
-            self._follow_loop(state, state.loop_ahead, event)
+        if state and frame in state.step_callers and self._has_come_round(state, frame, event):
+            state.step_callers = {}
+            if state.asked_at is not None:
+                self.propose(Safety.TOP_LEVEL)
+            elif state.boundary_wanted:
+                self._offer(state)
         # An exception would end a generator for good, and it may be the user's source of data.
         elif state and event == "line" and not frame.f_code.co_flags & _SUSPENDS and state.interruptible:
             if state.asked_at is not None and frames.is_user_file(frame.f_code.co_filename):
                 self._decide(state, self._judge_line, frame)
             elif _is_pause_overdue(state) and self._can_stay_at(frame):
                 self._offer(state)
-        if state is None or not (state.asked_at is not None or state.loop_ahead or _is_pause_overdue(state)):
+        if state is None or not (state.asked_at is not None or state.step_callers or _is_pause_overdue(state)):
             sys.settrace(None)
             return None
         return self._on_line
 
-    def _follow_loop(self, state: RequestState, loop: frames.Loop, event: str) -> None:
-        line = loop.frame.f_lineno or 0
-        if event == "return" or not loop.first_line <= line <= loop.last_line:
-            state.loop_ahead = None
-        elif event == "line" and line == loop.first_line:
-            state.loop_ahead = None
-            if state.asked_at is not None:
-                self.propose(Safety.TOP_LEVEL)
-            else:
-                self._offer(state)
+    def _has_come_round(self, state: RequestState, frame: FrameType, event: str) -> bool:
+        """Whether a loop around the latest step begins its next round."""
+        if event == "return":
+            del state.step_callers[frame]
+        start = frames.loop_start(frame) if event == "line" else None
+        return start is not None and start <= state.step_callers[frame]
 
     def _can_stay_at(self, frame: FrameType) -> bool:
-        if not frames.is_at_loop_head(frame):
+        if frames.loop_start(frame) is None:
             return False
         is_traced = any(map(self._framework.is_framework, frames.walk(frame)))
         return not is_traced and not self._donated([frame])

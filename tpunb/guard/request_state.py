@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Protocol, TypeVar
 
 from tpunb.guard.marks import Mark
@@ -16,7 +17,6 @@ from tpunb.guard.origins import number_for
 from tpunb.guard.votes import Group, Strictness
 from tpunb.model.errors import DivergenceError
 from tpunb.model.stacks import Site
-from tpunb.process.frames import Loop
 
 Result = TypeVar("Result")
 STEPS: Site = (("<steps>", 0),)  # under this, `launches` counts the steps of a script
@@ -84,7 +84,10 @@ class RequestState:
 
     # The steps of a script, which tpunb recognises by itself.
     stepped_at: float | None = None  # when the latest was launched
-    loop_ahead: Loop | None = None  # the loop at whose head the rank will offer to stay, or to stop
+    # The frames that led to the latest step, with their offsets then. The rank offers to stay, or to stop, when one of
+    # them loops back past its offset.
+    step_callers: dict[FrameType, int] = field(default_factory=dict)
+    is_looping_in_library: bool = False  # no loop of the user's has come round between two steps
 
     # What the controller has asked for.
     boundary_wanted: bool = False  # the rank should offer to stay after its next step

@@ -185,6 +185,7 @@ class Boundary:
     end: bool = False
     serving: tuple[int, ...] | None = None  # the ranks that first run another request; an empty tuple means all
     hold: bool = False  # the ranks stay here until they are told something else
+    is_paused: bool = False  # the user has paused the request, so the one that is served may change its variables
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,8 @@ class Train(Recorded):
         return isinstance(self.loop, Parcel)
 
     def work(self, host: OpContext) -> None:
-        with keeping_locals(host.runtime, may_replace=False):
+        host.runtime.failures.make_room_for_run(self.source or "")
+        with keeping_locals(host.runtime, may_hide=False):
             if isinstance(self.loop, str):
                 host.shell.run(self.loop, host.request.filename)
             else:
@@ -74,5 +75,5 @@ class RunScript(Recorded):
     def work(self, host: OpContext) -> None:
         from tpunb.scripts.running import Scripts  # here, as only workers need it
 
-        with keeping_locals(host.runtime, may_replace=True):
+        with keeping_locals(host.runtime, may_hide=True):
             host.state(Scripts).run(self.script, host.runtime, host.reloader)

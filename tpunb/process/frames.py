@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from tpunb.model.stacks import Place, Site, Stack
 
@@ -160,17 +160,18 @@ def loop_depth(frame: FrameType) -> int:
     return sum(first <= (frame.f_lineno or 0) <= last for first, last in loops(frame.f_code))
 
 
-class Loop(NamedTuple):
-    """A loop statement that a frame is running."""
+def loop_start(frame: FrameType) -> int | None:
+    """If the frame is beginning another round of a loop, the offset at which that begins.
 
-    frame: FrameType
-    first_line: int
-    last_line: int
+    It reads only bytecode, so it is right even if the source has been edited since.
+    """
+    jumps = _backward_jumps(frame.f_code)
+    return frame.f_lasti if frame.f_lasti in jumps.values() else jumps.get(frame.f_lasti)
 
 
-def innermost_loop(frame: FrameType) -> Loop | None:
-    around = [(first, last) for first, last in loops(frame.f_code) if first <= (frame.f_lineno or 0) <= last]
-    return Loop(frame, *max(around)) if around else None
+@functools.lru_cache(maxsize=256)
+def _backward_jumps(code: CodeType) -> dict[int, int]:
+    return {i.offset: i.argval for i in dis.get_instructions(code) if "JUMP_BACKWARD" in i.opname}
 
 
 def is_at_loop_head(frame: FrameType) -> bool:

@@ -42,9 +42,9 @@ class _Finder(importlib.abc.MetaPathFinder):
 _finder = _Finder()
 
 
-def is_importing_library(frame: FrameType | None) -> bool:
-    """Whether the frame runs as a part of an installed module's import, which happens only once in a process."""
+def library_being_imported(frame: FrameType | None) -> str | None:
+    """The installed module's file, if the frame runs as a part of its import. That happens only once in a process."""
     module = next((outer for outer in walk(frame) if outer.f_code.co_name == "<module>"), None)
     if module is None or module.f_globals.get("__name__") == "__main__":
-        return False
-    return is_library_file(module.f_code.co_filename)
+        return None
+    return module.f_code.co_filename if is_library_file(module.f_code.co_filename) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from tpunb.backends.base import Backend
@@ -75,6 +76,11 @@ class Runtime:
         """The run's recorder. It is None in a cell that runs between two steps, which is no part of the run."""
         state = self.guard.state
         return self.recorder if state is None or state.is_run else None
+
+    def before_statement(self, code: CodeType) -> None:
+        """The shell calls this before each top-level statement of a cell."""
+        self.guard.interrupts.before_statement(code.co_names)
+        self.failures.note_statement(code)
 
     def own_thread(self, call: str) -> RequestState:
         """The running request's state. Raises, naming `call`, on any other thread than the request's."""

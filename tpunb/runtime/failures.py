@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import gc
 import os
+import re
 import traceback
-from collections.abc import Iterator
-from types import FrameType, TracebackType
+from collections.abc import Collection, Iterator
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from tpunb.backends.base import Backend
@@ -40,17 +42,37 @@ class Failures:
         self.kept: dict[str, dict[str, Any]] = {}
         self._backend, self._namespace = backend, namespace
         self._lent: dict[str, Any] = {}
+        self._hidden: dict[str, Any] = {}  # the cells' own values of the names that are lent
+        self._is_kept_for_run = False  # and not as the only place that has a donated variable's value
 
-    def lend(self, variables: dict[str, Any]) -> None:
-        """Makes these variables of cells, until they are forgotten or assigned to."""
-        self._namespace.update(variables)
+    def lend(self, scopes: dict[str, dict[str, Any]], variables: dict[str, Any]) -> None:
+        """Keeps the scopes of a stopped run, and makes these variables the cells' until they are taken back."""
+        self.kept, self._is_kept_for_run = scopes, True
+        self._hidden = {name: self._namespace[name] for name in variables if name in self._namespace}
         self._lent = variables
+        self._namespace.update(variables)
 
-    def take_back_lent(self) -> None:
+    def note_statement(self, code: CodeType) -> None:
+        """A variable that a cell assigns is its own from then on, even if it gets the value that it had."""
+        for instruction in dis.get_instructions(code) if self._lent else ():
+            if instruction.opname in ("STORE_NAME", "STORE_GLOBAL"):
+                self._lent.pop(instruction.argval, None)
+
+    def take_back_lent(self, spared: Collection[str] = ()) -> None:
         for name, value in self._lent.items():
-            if name in self._namespace and self._namespace[name] is value:
+            if name not in spared and name in self._namespace and self._namespace[name] is value:
                 del self._namespace[name]
-        self._lent = {}
+                if name in self._hidden:
+                    self._namespace[name] = self._hidden[name]
+        self._lent, self._hidden = {}, {}
+
+    def make_room_for_run(self, source: str) -> None:
+        """Frees the last run's local variables, which may be a whole set of weights, unless `source` names them."""
+        words = set(re.findall(r"\w+", source))
+        self.take_back_lent(spared=words)
+        if self._is_kept_for_run and "kept" not in words:
+            self.kept, self._is_kept_for_run = {}, False
+            gc.collect()
 
     def forget(self) -> None:
         self.take_back_lent()
@@ -136,7 +158,7 @@ class Failures:
             rescued.append((name, intact[alike[0][1]][1] if alike else None))
         # A slip in the cell that takes the value back must not replace the frames that hold it.
         if not self.kept or any(code and code.startswith("tpunb.") for _, code in rescued):
-            self.kept = scopes
+            self.kept, self._is_kept_for_run = scopes, False
         return tuple(rescued)
 
     def _is_intact(self, value: Any) -> bool:

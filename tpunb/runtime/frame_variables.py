@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
+from tpunb.model.units import list_some
+
 _ABSENT = object()
 
 
@@ -37,11 +39,12 @@ def _assign_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
             variables.pop(name, None)
 
 
-@contextlib.contextmanager
-def shown_in(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[None]:
-    """Puts the variables of live frames into `namespace` for a while, and then gives the frames what was assigned.
+def _variables_of(
+    stack: Sequence[FrameType], namespace: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, FrameType | dict[str, Any]]]:
+    """The value of each name, and the frame or the globals that it is in. `stack` has the innermost frame first.
 
-    `stack` has the innermost frame first. As in Python, a local variable hides a global one.
+    As in Python, a local variable hides a global one.
     """
     homes: dict[str, FrameType | dict[str, Any]] = {}
     values: dict[str, Any] = {}
@@ -52,6 +55,29 @@ def shown_in(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[
     for frame in reversed(stack):
         values |= (found := locals_of(frame))
         homes |= dict.fromkeys(found, frame)
+    return values, homes
+
+
+@contextlib.contextmanager
+def shown_behind(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[None]:
+    """Adds the frames' variables that `namespace` lacks, for a while. An assignment never reaches the frames."""
+    added = {name: value for name, value in _variables_of(stack, namespace)[0].items() if name not in namespace}
+    namespace.update(added)
+    try:
+        yield
+    finally:
+        assigned = [name for name, value in added.items() if namespace.get(name, value) is not value]
+        for name in added.keys() - assigned:
+            namespace.pop(name, None)
+        if assigned:
+            names = list_some([f"`{name}`" for name in assigned])
+            print(f"The run keeps its own {names}. To change a variable of the run, %tpu_pause first.", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def shown_in(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[None]:
+    """Puts the variables of live frames into `namespace` for a while, and then gives the frames what was assigned."""
+    values, homes = _variables_of(stack, namespace)
     hidden = {name: namespace.get(name, _ABSENT) for name in values}
     namespace.update(values)
     try:

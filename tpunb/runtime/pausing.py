@@ -30,17 +30,18 @@ class Pausing:
         began, compiled = time.perf_counter(), runtime.backend.training.compile_seconds()
         was_interruptible, state.interruptible = state.interruptible, False
         try:
-            while (ranks := runtime.guard.next_to_serve(state)) is not None:
-                if not ranks or runtime.rank in ranks:
-                    self._serve_among(stack)
+            while (boundary := runtime.guard.next_to_serve(state)).serving is not None:
+                if not boundary.serving or runtime.rank in boundary.serving:
+                    self._serve_among(stack, boundary.is_paused)
         finally:
             state.interruptible = was_interruptible
             runtime.held_seconds += time.perf_counter() - began
             runtime.compiled_while_held += runtime.backend.training.compile_seconds() - compiled
 
-    def _serve_among(self, stack: list[FrameType]) -> None:
+    def _serve_among(self, stack: list[FrameType], is_paused: bool) -> None:
         def around() -> Any:
-            return frame_variables.shown_in(self._runtime.namespace, stack)
+            show = frame_variables.shown_in if is_paused else frame_variables.shown_behind
+            return show(self._runtime.namespace, stack)
 
         # This may be inside a trace function, where Python would trace nothing, and so an interrupt find no place.
         sys.call_tracing(self._serve_next, (around,))

@@ -96,7 +96,7 @@ class _Compiler(CachingCompiler):
 
 class HostShell(InteractiveShell):
     send: Callable[[Display | Clear], None]
-    before_statement: Callable[[tuple[str, ...]], None]
+    before_statement: Callable[[CodeType], None]
     cell: tuple[str, Callable[[Any], bool]] = "", lambda value: False
     # An error that a magic such as %run or %%capture caught, and only showed. It must fail the cell.
     _swallowed: BaseException | None = None
@@ -140,7 +140,7 @@ class HostShell(InteractiveShell):
         if code.co_name.startswith("<cell line"):  # older IPython
             code = code.replace(co_name="<module>")
         try:
-            self.before_statement(code.co_names)
+            self.before_statement(code)
             value = eval(code, self.user_global_ns, self.user_ns)
             if async_:
                 await value

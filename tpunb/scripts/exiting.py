@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tpunb.process.imports import is_importing_library
+from tpunb.process.imports import library_being_imported
 from tpunb.process.patches import Patches
 from tpunb.runtime.context import Runtime
 
@@ -30,7 +30,7 @@ def as_at_exit(runtime: Runtime) -> Iterator[None]:
         file = caller.f_code.co_filename
         is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
         # These register once for the whole process, and their functions would take it apart.
-        if is_standard or runtime.backend.is_framework(caller) or is_importing_library(caller):
+        if is_standard or runtime.backend.is_framework(caller) or library_being_imported(caller):
             return original(function, *args, **kwargs)
         calls.append(functools.partial(function, *args, **kwargs))
         return function

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tpunb.process.frames import is_library_file
-from tpunb.process.imports import is_importing_library
+from tpunb.process.imports import library_being_imported
 from tpunb.process.patches import Patches
 
 _OF_SYS = ("argv", "stdin", "stdout", "stderr", "excepthook", "exit")
@@ -38,7 +38,7 @@ def _environment() -> Iterator[None]:
 
     def putenv(original: Any, name: str | bytes, value: str | bytes) -> None:
         original(name, value)
-        if is_importing_library(sys._getframe()):
+        if library_being_imported(sys._getframe()):
             wanted[os.fsdecode(name)] = os.fsdecode(value)
 
     patches.wrap(os, "putenv", putenv)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import importlib.util
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -61,6 +62,7 @@ class Scripts:
 
     def _free_earlier_variables(self, script: Script, runtime: Runtime) -> None:
         """Or the devices would have to hold the weights of two runs."""
+        runtime.failures.take_back_lent()  # which may hide those variables
         for name, value_id in self._left.pop(script.target, {}).items():
             if name in runtime.namespace and id(runtime.namespace[name]) == value_id:
                 del runtime.namespace[name]
@@ -69,6 +71,10 @@ class Scripts:
     def _leave_variables(self, script: Script, main: ModuleType, namespace: dict[str, Any]) -> None:
         variables = {name: value for name, value in vars(main).items() if is_plain_name(name)}
         namespace.update(variables)
+        for file in variables.values():  # Python would close it at exit
+            if issubclass(type(file), io.IOBase):
+                with contextlib.suppress(OSError, ValueError):  # it is closed, or can't be written
+                    file.flush()
         self._left[script.target] = {
             n: id(value) for n, value in variables.items() if not isinstance(value, ModuleType)
         }
@@ -116,6 +122,7 @@ def _load_file(path: Path, main: ModuleType) -> CodeType:
 
 def _load_module(name: str, main: ModuleType) -> CodeType:
     try:
+        _adopt_if_installed(name.partition(".")[0])
         spec = importlib.util.find_spec(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):  # a package on the way has failed to import another
@@ -129,10 +136,15 @@ def _load_module(name: str, main: ModuleType) -> CodeType:
     if code is None:
         raise TpunbError(f"The module {name} has no Python code to run.")
     vars(main).update(__file__=spec.origin, __spec__=spec, __loader__=spec.loader, __package__=spec.parent)
-    if frames.is_library_file(code.co_filename):
-        package = sys.modules.get(name.partition(".")[0]) if "." in name else None
-        frames.adopt(os.path.join(next(iter(package.__path__)), "") if package else code.co_filename)
     return code
+
+
+def _adopt_if_installed(top_name: str) -> None:
+    """The package that is run counts as the user's code, already while it is imported."""
+    if spec := importlib.util.find_spec(top_name):
+        folders = [os.path.join(folder, "") for folder in spec.submodule_search_locations or ()]
+        for path in filter(frames.is_library_file, folders or [spec.origin or ""]):
+            frames.adopt(path)
 
 
 def _execute(code: CodeType, main: ModuleType) -> None:

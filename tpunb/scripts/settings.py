@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tpunb.process.imports import is_importing_library
+from tpunb.process.frames import is_user_file
+from tpunb.process.imports import library_being_imported
 from tpunb.process.patches import Patches
 from tpunb.runtime.recorder import Recorder
 from tpunb.scripts.script import Script
@@ -26,7 +27,8 @@ def watched(script: Script, prefixes: tuple[str, ...], recorder: Recorder) -> It
         name, words = os.fsdecode(raw_name), dict.fromkeys(os.fsdecode(raw_value).split())
         # A script often adds flags to those that are there.
         is_new = not words.keys() <= set(started_with.get(name, "").split())
-        if name.startswith(prefixes) and is_new and not is_importing_library(sys._getframe()):
+        library = library_being_imported(sys._getframe())
+        if name.startswith(prefixes) and is_new and (library is None or is_user_file(library)):
             missed[name] = " ".join(words)
             recorder.write({"type": "warning", "text": _advice(script, missed), "about": "settings"})
 

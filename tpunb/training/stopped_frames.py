@@ -13,8 +13,8 @@ from tpunb.runtime.frame_variables import locals_of
 
 
 @contextlib.contextmanager
-def keeping_locals(runtime: Runtime, may_replace: bool) -> Iterator[None]:
-    """Without `may_replace`, a local variable that has the name of one of the cells' is only in `tpunb.kept()`."""
+def keeping_locals(runtime: Runtime, may_hide: bool) -> Iterator[None]:
+    """Without `may_hide`, a local variable that has the name of one of the cells' is only in `tpunb.kept()`."""
     try:
         yield
     except BaseException as error:
@@ -23,17 +23,19 @@ def keeping_locals(runtime: Runtime, may_replace: bool) -> Iterator[None]:
         if scopes := [(frame.f_code.co_name, found) for frame in users if (found := locals_of(frame))]:
             failures = runtime.failures
             failures.take_back_lent()
-            failures.kept = dict(scopes)
             variables = {name: value for _, scope in scopes for name, value in scope.items()}  # the innermost wins
-            hidden = [] if may_replace else [n for n, v in variables.items() if runtime.namespace.get(n, v) is not v]
-            failures.lend({n: v for n, v in variables.items() if may_replace or n not in runtime.namespace})
-            runtime.note(_describe([function for function, _ in scopes], hidden))
+            clashes = [name for name, value in variables.items() if runtime.namespace.get(name, value) is not value]
+            lent = {name: value for name, value in variables.items() if may_hide or name not in runtime.namespace}
+            failures.lend(dict(scopes), lent)
+            runtime.note(_describe([function for function, _ in scopes], clashes, may_hide))
         raise
 
 
-def _describe(functions: list[str], hidden: list[str]) -> str:
+def _describe(functions: list[str], clashes: list[str], are_hidden: bool) -> str:
     names = list_some([f"{function}()" for function in reversed(dict.fromkeys(functions))])
-    text = f"Cells now see the local variables of {names}, until tpunb.forget() frees them."
-    if hidden:
-        text += f" The cells' own {list_some(hidden)} stayed; the local ones are in tpunb.kept()."
+    text = f"Cells now see the local variables of {names}, until tpunb.forget() or the next run frees them."
+    if clashes and are_hidden:
+        text += f" That also brings back the earlier {list_some(clashes)}."
+    elif clashes:
+        text += f" The cells' own {list_some(clashes)} stayed; the local ones are in tpunb.kept()."
     return text

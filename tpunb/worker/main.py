@@ -162,7 +162,7 @@ class Worker:
         runtime.serve_next_request = self._inbox.serve_next
         runtime.namespace["tpunb"] = sys.modules["tpunb"]
         runtime.guard.interrupts.listen()
-        self._shell.before_statement = runtime.guard.interrupts.before_statement
+        self._shell.before_statement = runtime.before_statement
         self._reach_the_user(self._inbox)
         self._backend.scripts.answer_about_preemption(SyncPoints(runtime).has_reached)
         return runtime.install()

@@ -100,7 +100,7 @@ def test_a_step_tells_all_ranks_of_one_ranks_preemption_and_carries_out_an_inter
         (answer,) = set(cast_all(decider, [Step(None, (), "", 0, 0, preempted=flag) for flag in preempted]).values())
         return answer
 
-    assert step(False, False, True, False) == Answer(Verdict.GO, boundary=Boundary(preempted=True))
+    assert step(False, False, True, False) == Answer(Verdict.GO, boundary=Boundary(preempted=True), preempted=True)
     decider.interrupt()
     assert step(*[False] * 4) == Answer(Verdict.STOP)
     assert step(*[False] * 4) == Answer(Verdict.GO, boundary=Boundary(preempted=False))

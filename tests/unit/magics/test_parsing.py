@@ -60,6 +60,7 @@ NEEDS_NO_SLICE = {
     "tpu_connect",
     "tpu_detect",
     "tpu_disconnect",
+    "tpu_pause",
     "tpu_runs",
     "tpu_stop",
     "tpu_watch",

@@ -58,3 +58,20 @@ def test_the_variables_of_a_loop_that_is_asking_for_more():
     for _ in Numbers():
         break
     assert seen == [[1, "a", "b"], None]
+
+
+def test_each_further_round_of_a_loop_is_seen_without_its_source():
+    loops = ["for _ in range(4): seen.append(0)", "while (\n len(seen) < 4\n):\n seen.append(0)"]
+    for source in (*loops, "[seen.append(0) for _ in range(4)]"):
+        seen, rounds = [], set()
+
+        def trace(frame, event, arg, seen=seen, rounds=rounds):
+            if event == "line" and frame.f_code.co_filename == "<gone>" and frames.loop_start(frame) is not None:
+                rounds.add(len(seen))
+            return trace
+
+        code, earlier = compile(source, "<gone>", "exec"), sys.gettrace()
+        sys.settrace(trace)
+        exec(code, {"seen": seen})
+        sys.settrace(earlier)
+        assert rounds >= {1, 2, 3}, source

@@ -21,7 +21,7 @@ ROUTES = sorted(
 
 def promised(kind):
     for base in vars(kind).get("__orig_bases__", ()):
-        if typing.get_origin(base) is Call:
+        if issubclass(typing.get_origin(base) or object, Call):
             return typing.get_args(base)[0]
     return type(None)
 
@@ -29,7 +29,7 @@ def promised(kind):
 @pytest.mark.parametrize(("kind", "method"), ROUTES, ids=[method.__qualname__ for _, method in ROUTES])
 def test_a_handler_returns_what_its_message_promises(kind, method):
     returned = typing.get_type_hints(method)["return"]
-    passes_on = kind.__name__ in ("AskAgent", "ForWorker")
+    passes_on = kind.__name__ in ("AskAgent", "FileCall", "ForWorker")
     assert returned == (typing.Any if passes_on else promised(kind))
 
 

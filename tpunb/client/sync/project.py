@@ -13,6 +13,8 @@ from pathspec import GitIgnoreSpec
 from tpunb.model.errors import TpunbError
 
 MAX_ENTRIES = 50_000
+# Marks a folder that a fetch has made. To send back only its small files would give hosts checkpoints without weights.
+FETCHED_MARK = ".tpunb-fetched"
 _NEVER = {"__pycache__", "node_modules", "site-packages"}
 Rules = tuple[tuple[str, GitIgnoreSpec], ...]  # each .gitignore with its directory, outermost first
 
@@ -30,10 +32,11 @@ class Kind(enum.Enum):
     DATA = enum.auto()
     OTHER = enum.auto()  # it is not sent
     IGNORED = enum.auto()  # a .gitignore lists it; it may be a directory
+    FETCHED = enum.auto()  # a directory that has come from the hosts
 
     @property
     def is_sent(self) -> bool:
-        return self not in (Kind.OTHER, Kind.IGNORED)
+        return self in (Kind.NEEDED, Kind.CONFIG, Kind.DATA)
 
 
 class Entry(NamedTuple):
@@ -108,6 +111,9 @@ class Project:
             real = os.path.realpath(directory)
             is_environment = "pyvenv.cfg" in entries or "conda-meta" in entries
             if real in parents or is_environment:  # a link may lead back up
+                continue
+            if FETCHED_MARK in entries and parents:
+                yield Entry(name, directory, Kind.FETCHED)
                 continue
             count += len(entries)
             if count > MAX_ENTRIES:

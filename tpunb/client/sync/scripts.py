@@ -69,20 +69,22 @@ def _sync_around(session: Session, script: Path, is_module: bool, named: list[Sy
     too_much: TooMuchToSync | None = None
     for place in _surroundings(script, is_module):
         try:
-            sent = {entry.path for entry in Project(place).entries() if entry.kind.is_sent}
-            if str(script) not in sent:
+            kinds = {entry.path: entry.kind for entry in Project(place).entries()}
+            if str(script) not in kinds:  # its whole directory is left out
                 continue
-            wanted = _with_roots_for(script, is_module, syncing.describe(place))
-            # They come last, so that their directories aren't searched for modules before the script's.
-            selection = syncing.add(session, [wanted, *(path for path in named if path.path not in sent)], None)
+            sent = {path for path, kind in kinds.items() if kind.is_sent}
+            wanted = [_with_roots_for(script, is_module, syncing.describe(place))]
+            if str(script) not in sent:  # a .gitignore lists it
+                wanted.append(dataclasses.replace(syncing.describe(script), bases=wanted[0].bases))
+            # The named files come last, so that their directories aren't searched for modules before the script's.
+            selection = syncing.add(session, [*wanted, *(path for path in named if path.path not in sent)], None)
         except TooMuchToSync as error:
             too_much = error
             continue
         if too_much and place == script:
             frontend.write("stderr", f"Only {script.name} is synced, and not its neighbours. {too_much}\n")
-        return syncing.watcher_of(session).settings.paths[0].name_of(script), selection
-    assert too_much
-    raise too_much
+        return syncing.watcher_of(session).settings.paths[len(wanted) - 1].name_of(script), selection
+    raise too_much or TpunbError(f"{script} is in a directory that is not synced. Take that out of .gitignore.")
 
 
 def _surroundings(script: Path, is_module: bool) -> Iterator[Path]:

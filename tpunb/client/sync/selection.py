@@ -16,8 +16,7 @@ SMALL_FILE_BYTES = 2**20
 class Selection:
     chosen: dict[str, tuple[str, os.stat_result]] = field(default_factory=dict)  # each file's path, by its name
     outgrown: dict[str, str] = field(default_factory=dict)  # the paths of those that lack only room, by their names
-    others: list[str] = field(default_factory=list)  # the paths of those that are of no kind that is sent
-    ignored: list[str] = field(default_factory=list)  # the paths that a .gitignore lists
+    unsent: dict[Kind, list[str]] = field(default_factory=dict)  # the paths of those of each kind that is never sent
 
     def describe_chosen(self) -> str:
         sizes = {path: status.st_size for path, status in self.chosen.values()}
@@ -27,9 +26,10 @@ class Selection:
         """A line for each reason for which something is not sent."""
         sent = {path for path, _ in self.chosen.values()}
         groups = {
-            "neither code nor small text": self.others,
+            "neither code nor small text": self.unsent.get(Kind.OTHER, []),
             f"over {format_bytes(SMALL_FILE_BYTES)}, or past the limit of all files": list(self.outgrown.values()),
-            "listed in .gitignore": self.ignored,
+            "listed in .gitignore": self.unsent.get(Kind.IGNORED, []),
+            "fetched from the hosts": self.unsent.get(Kind.FETCHED, []),
         }
         lines = [
             f"  {list_some(names)}: {reason}\n"
@@ -45,7 +45,7 @@ def select(projects: Mapping[int, Project], limit: int) -> Selection:
     for number, project in projects.items():
         for name, path, kind in project.entries():
             if not kind.is_sent:
-                (selection.others if kind is Kind.OTHER else selection.ignored).append(path)
+                selection.unsent.setdefault(kind, []).append(path)
                 continue
             try:
                 status = os.stat(path)

@@ -82,7 +82,7 @@ class Scheduler:
         if is_held and task is not self.running[-1]:
             return Boundary(hold=True)
         if self.queued and (is_held or (task.request.background and not task.pause_wanted)):
-            return Boundary(serving=self.queued[0].request.ranks or ())
+            return Boundary(serving=self.queued[0].request.ranks or (), is_paused=task.pause_wanted)
         return Boundary(end=task.stop_wanted, hold=task.pause_wanted)
 
     def _have_ranks_look_for(self, task: Task, boundary: Boundary) -> None:
