@@ -96,7 +96,27 @@ def test_an_unchanged_trainer_script_gives_its_plain_losses_through_a_pause_and_
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     shutil.copy(Path(__file__).parents[1] / "scripts/trainer_train.py", "train.py")
-    flags = ["--max_steps", "14", "--per_device_train_batch_size", "16", "--learning_rate", "0.01", "--lr_scheduler_type", "constant", "--save_steps", "2", "--logging_steps", "1", "--optim", "adamw_torch", "--report_to", "tensorboard", "--dataloader_pin_memory", "false", "--output_dir"]
+    flags = [
+        "--max_steps",
+        "14",
+        "--per_device_train_batch_size",
+        "16",
+        "--learning_rate",
+        "0.01",
+        "--lr_scheduler_type",
+        "constant",
+        "--save_steps",
+        "2",
+        "--logging_steps",
+        "1",
+        "--optim",
+        "adamw_torch",
+        "--report_to",
+        "tensorboard",
+        "--dataloader_pin_memory",
+        "false",
+        "--output_dir",
+    ]
     env = os.environ | {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "USE_HUB_KERNELS": "NO"}
     subprocess.run([sys.executable, "train.py", *flags, tmp_path / "plain"], env=env, check=True)
     expected = read_scalars(next((tmp_path / "plain/runs").iterdir()), "train/loss")
