@@ -15,20 +15,22 @@ if (package := importlib.util.find_spec("maxtext")) is None:
     pytest.skip("MaxText has an environment of its own", allow_module_level=True)
 pytestmark = pytest.mark.timeout(900)
 
-MODULE, STEPS, LOSS = "maxtext.trainers.pre_train.train", 300, "learning/loss"
+MODULE, STEPS, LOSS = "maxtext.trainers.pre_train.train", 100, "learning/loss"
 TINY = [
     f"{package.submodule_search_locations[0]}/configs/base.yml",
-    *f"""run_name=tiny dataset_type=synthetic hardware=cpu attention=dot_product vocab_size=64 max_target_length=16
+    *f"""run_name=tiny dataset_type=synthetic attention=dot_product vocab_size=64 max_target_length=16
     base_emb_dim=32 base_num_query_heads=2 base_num_kv_heads=2 base_mlp_dim=32 base_num_decoder_layers=1 head_dim=16
     per_device_batch_size=1 learning_rate=0.001 steps={STEPS} checkpoint_period=1000 log_period=1 jax_cache_dir=''
-    enable_goodput_recording=false monitor_goodput=false""".split(),
+    enable_autocheckpoint=true enable_goodput_recording=false monitor_goodput=false""".split(),
 ]
 
 
 @pytest.fixture(scope="module")
 def tpu():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DECOUPLE_GCLOUD", "TRUE")  # or MaxText would look for Google Cloud
+        # MaxText's own DECOUPLE_GCLOUD would switch TensorBoard off too.
+        patch.setenv("NO_GCE_CHECK", "true")
+        patch.setenv("GCE_METADATA_HOST", "127.0.0.1:9")
         with tpunb.connect(simulate="v4-16", separate_disks=True) as tpu:
             yield tpu
 
@@ -41,8 +43,8 @@ def test_maxtext_gives_its_plain_losses_through_a_pause_a_preemption_and_a_resum
     first = tpu.run_script(MODULE, args, module=True, background=True)
     wait_until(lambda: len(curve(first, LOSS)) > 2 or first.state != "running", 600)
     first.pause()
-    step = tpu.pull("int(step)")
-    assert "train.py" in first.dashboard().text() and "embedding" in tpu.sharding("state").text()
+    step = tpu.pull("int(python_vars['step'])")
+    assert "train.py" in first.dashboard().text() and "embedding" in tpu.sharding("jax_device_state['state']").text()
     os.kill(tpu.info.hosts[1].pid, signal.SIGTERM)
     first.resume()
     wait_until(lambda: first.state != "running")

@@ -1,4 +1,4 @@
-"""Clusters other than the shared one, in brief. The system tests go into each in depth."""
+"""A short trial each of two slices as one, and of a host from `tpunb up`."""
 
 import os
 import subprocess
