@@ -34,6 +34,7 @@ def script(tpu, tmp_path, monkeypatch):
 def test_a_paused_script_shows_its_locals_takes_assignments_and_goes_on(tpu, script, tmp_path, capsys):
     script.pause()
     assert script.state == "paused" and "Paused at train.py, line 20, in train: for step in" in capsys.readouterr().out
+    assert "hosts 0-3:" in tpu.stacks().text()  # though each has the script in another directory
     (step,) = set(tpu.eval("step"))
     np.testing.assert_array_equal(tpu.pull("state"), weights_after(step + 1))
     assert tpu.pull("label, args.steps, [int(s.data.size) for s in state.addressable_shards], host") == (

@@ -157,3 +157,35 @@ def source():
     raise OSError("bad shard")
 for batch in {loader}: pass
 """)
+
+
+LAUNCHING = """
+import torch, torch.distributed as dist, torch_xla, torch_xla.core.xla_model as xm, torch_xla.distributed.xla_backend
+
+def main(index, steps):
+    global weight
+    dist.init_process_group("xla", init_method="xla://")
+    weight = torch.nn.Parameter(torch.zeros(2, device=torch_xla.device()))
+    optimizer = torch.optim.SGD([weight], lr=1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (weight * index).sum().backward()
+        xm.optimizer_step(optimizer, barrier=True)
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch_xla.launch(main, args=(3,))
+"""
+
+
+def test_a_script_that_launches_a_process_per_chip(tpu, per_chip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "launching.py").write_text(LAUNCHING)
+    if per_chip:
+        for _ in range(2):
+            assert tpu.run_script("launching.py").dashboard().figures.done == 3
+            assert tpu.eval("weight.tolist()") == [[-3 * sum(range(8)) / 8] * 2] * 8
+    else:
+        with pytest.raises(tpunb.TpunbError, match="Connect with --per-chip"):
+            tpu.run_script("launching.py")
+    tpu.sync(off=True)

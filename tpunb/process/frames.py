@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import dis
 import functools
 import gc
@@ -99,6 +100,14 @@ def place(filename: str, line: int, function: str) -> Place:
     return Place(filename, line, function, linecache.getline(filename, line).strip(), is_user_file(filename))
 
 
+def path_prefix() -> str:
+    """What reports leave out of a path: the working directory, which may differ between hosts that are at one place."""
+    try:
+        return "" if os.getcwd() == "/" else f"{os.getcwd()}/"
+    except OSError:  # it has been deleted
+        return ""
+
+
 def of_all_threads(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
     """Calls `sys._current_frames` or `sys._current_exceptions`, with the garbage collector off.
 
@@ -118,8 +127,10 @@ def of_all_threads(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
 def current_stack() -> Stack:
     def places(frame: FrameType | None) -> tuple[Place, ...]:
         codes = [(outer.f_code, outer.f_lineno or 0) for outer in walk(frame)]
-        return tuple(place(code.co_filename, line, code.co_name) for code, line in reversed(codes))
+        found = (place(code.co_filename, line, code.co_name) for code, line in reversed(codes))
+        return tuple(dataclasses.replace(one, file=one.file.removeprefix(prefix)) for one in found)
 
+    prefix = path_prefix()
     frames = of_all_threads(sys._current_frames)
     main = threading.main_thread()
     others = [t for t in threading.enumerate() if t is not main and not t.name.startswith("tpunb-")]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import gc
-import os
 import re
 import traceback
 from collections.abc import Collection, Iterator
@@ -129,7 +128,7 @@ class Failures:
             text += "\n(The host keeps running. %tpu_disconnect ends the connection.)"
         if len(text) > _TRACEBACK_CHARS:
             text = f"{text[: _TRACEBACK_CHARS // 2]}\n…\n{text[-_TRACEBACK_CHARS // 2 :]}"
-        return _with_short_paths(text.replace("tpunb.model.errors.", ""))
+        return text.replace("tpunb.model.errors.", "").replace(f'File "{frames.path_prefix()}', 'File "')
 
     def _rescue(self, stack: list[FrameType], names: tuple[str, ...]) -> tuple[tuple[str, str | None], ...]:
         """Names the variables that were caught between a donation and its assignment."""
@@ -163,13 +162,6 @@ class Failures:
 
     def _is_intact(self, value: Any) -> bool:
         return not self._backend.holds_donated(value)
-
-
-def _with_short_paths(text: str) -> str:
-    """Leaves out the working directory, which may differ between hosts that have one and the same error."""
-    with contextlib.suppress(OSError):  # the directory has been deleted
-        return text.replace(f'File "{os.path.join(os.getcwd(), "")}', 'File "') if os.getcwd() != "/" else text
-    return text
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -32,7 +32,8 @@ def keeping_locals(runtime: Runtime, may_hide: bool) -> Iterator[None]:
 
 
 def _describe(functions: list[str], clashes: list[str], are_hidden: bool) -> str:
-    names = list_some([f"{function}()" for function in reversed(dict.fromkeys(functions))])
+    named = [f"{function}()" for function in reversed(dict.fromkeys(functions)) if function.isidentifier()]
+    names = list_some(named) if named else "the stopped code"
     text = f"Cells now see the local variables of {names}, until tpunb.forget() or the next run frees them."
     if clashes and are_hidden:
         text += f" That also brings back the earlier {list_some(clashes)}."
