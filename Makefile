@@ -9,7 +9,7 @@ LIBTPU ?= yes
 BIN := $(VENV)/bin
 
 .PHONY: lab lab-torch demo lint test-quick test test-all test-newest test-newest-jax test-oldest \
-	test-torch test-maxtext reference bench stress
+	test-colab test-torch test-maxtext reference bench stress
 
 # $(call create,ENVIRONMENT,PYTHON) and $(call install,ENVIRONMENT)
 create = test -x $(1)/bin/python || $(if $(UV),"$(UV)" venv --seed --python $(2),$(2) -m venv) $(1)
@@ -91,6 +91,17 @@ test-newest-jax: .venv-jax/.ready
 
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest $(addprefix tests/slice/test_,cells.py guard.py guard_arguments.py ray_node.py inspection.py transfer.py) $(PYTEST_FLAGS)
+
+# The documented install, on top of the versions that a TPU runtime of Colab has had.
+.venv-colab/.ready: pyproject.toml
+	$(call create,$(@D),$(NEWEST_PYTHON))
+	$(call install,$(@D)) 'jax==0.7.2' 'jaxlib==0.7.2' 'flax==0.11.2' 'optax==0.2.8' 'orbax-checkpoint==0.12.8' \
+		'numpy==2.1.3' 'ipython==7.34.0' 'ipykernel==6.17.1' 'ipywidgets==7.7.1'
+	$(call install,$(@D)) -e '.[train,test]'
+	@touch $@
+
+test-colab: .venv-colab/.ready
+	.venv-colab/bin/pytest tests/system/test_notebooks.py::test_the_short_form_of_the_training_notebook $(PYTEST_FLAGS)
 
 # torch_xla and current JAX need different versions of libtpu, and so an environment each.
 .venv-torch/.ready: pyproject.toml

@@ -49,7 +49,7 @@ mount -t tmpfs none /run; mkdir /run/sshd
 printf {hosts} >/tmp/hosts; mount --bind /tmp/hosts /etc/hosts
 {chips}
 echo ready
-while true; do sleep 1000; done
+while true; do sleep 1000 & wait; done 2>/dev/null
 """
 _REPL = """
 import contextlib, io, json, os, sys, tpunb
@@ -67,7 +67,7 @@ for line in sys.stdin:
 
 def require():
     """Skips the test where namespaces can't be made. In CI that would hide it for good, so there it fails."""
-    missing = [tool for tool in ("ip", "nft", "sshd", "mpirun") if not shutil.which(tool, path=ENV["PATH"])]
+    missing = [tool for tool in ("ip", "nft", "sshd", "mpirun", "wget") if not shutil.which(tool, path=ENV["PATH"])]
     if reason := "network namespaces need root" if os.geteuid() else missing and f"{missing[0]} is not installed":
         (pytest.fail if os.getenv("CI") else pytest.skip)(reason)
 
@@ -107,6 +107,23 @@ class Machine:
     def write(self, path, text):
         (target := Path(f"/proc/{self.init.pid}/root", path.lstrip("/"))).parent.mkdir(parents=True, exist_ok=True)
         target.write_text(text)
+
+    def processes(self):
+        """All that the tests have started on this machine."""
+        namespace = os.readlink(f"/proc/{self.init.pid}/ns/pid")
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError):  # it has ended, or is another user's
+                if process != self.init and os.readlink(f"/proc/{process.pid}/ns/pid") == namespace:
+                    found.append(process)
+        return found
+
+    def signal_all(self, *numbers):
+        """Does what systemd does when a machine shuts down."""
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for number in numbers:
+                    process.send_signal(number)
 
     def commands(self):
         return self.run("cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' '")

@@ -146,7 +146,7 @@ def test_a_runs_metrics_are_copied_to_tensorboard_and_wandb(tpu):
     assert read_scalars(f"boards/{run.name}", "loss") == {5: 2.5, 6: 3, 7: 3.5}
     logged, project = read_wandb("wandb")
     assert ([(row["step"], row["loss"]) for row in logged], project) == ([(5, 2.5), (6, 3), (7, 3.5)], "ours")
-    with pytest.raises(tpunb.RemoteError, match="Host 0 can't write to /proc/x"):
+    with pytest.raises(tpunb.RemoteError, match="Can't write to /proc/x"):
         tpu.train("began = True", tensorboard="/proc/x")
     assert tpu.eval("'began' in globals()") == [False] * 2
 

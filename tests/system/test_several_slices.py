@@ -9,6 +9,7 @@ from tests.support.kernel import Kernel
 from tests.support.packages import write_wheel
 from tests.support.processes import wait_until
 from tpunb.cluster.launch.simulate import plan_nodes, start_simulation
+from tpunb.cluster.slices import IN_MULTISLICE
 from tpunb.model.generations import parse_type
 
 
@@ -18,6 +19,7 @@ def address():
     nodes[0]["env"]["RAY_CLUSTER_NAME"] = "as under KubeRay"
     for node in nodes[1:]:
         node["env"]["MEGASCALE_NUM_SLICES"] = "9"
+    nodes[3]["labels"][IN_MULTISLICE] = "true"
     cluster = start_simulation(nodes)
     yield cluster.wait(120)
     cluster.stop()
@@ -37,6 +39,9 @@ def test_several_slices_join_as_one(address):
         view = tpu.mesh("mesh")
         assert [axis.crosses_slices for axis in view.axes] == [True, False] and "slice 1" in repr(view) and view.png()
         assert tpu.comms("jax.numpy.sum(x)").seconds is None
+        tpu.run("from jax.experimental.mesh_utils import create_hybrid_device_mesh as hybrid")
+        assert tpu.pull("[[d.slice_index for d in row] for row in hybrid((1, 4), (2, 1))]") == [[0] * 4, [1] * 4]
+        assert tpu.pull("jax.make_mesh((8,), ('all',)).size") == 8
         assert [found.state for found in tpunb.detect().slices] == ["free", "taken", "taken"]
 
 
@@ -74,5 +79,7 @@ def test_pip_installs_beside_the_hosts_environment(address, tmp_path):
         tpunb.connect(address, pip="absent-package", **offline)
     with tpunb.connect(address, pip=[str(wheel)], **offline) as tpu:
         assert tpu.eval("__import__('tiny').VALUE") == [7]
+        # Its metadata names other slices, which only a variable can override.
+        assert tpu.eval("__import__('os').environ['MEGASCALE_NUM_SLICES']") == ["1"]
     with pytest.raises(ImportError):
         __import__("tiny")

@@ -56,6 +56,7 @@ def test_gce_style_in_any_order_with_checks_and_a_partition(machines):
         assert notebook('print(tpu.eval(\'os.getenv("SECRET"), os.getenv("TPU_NAME")\'))') == f"{[(None, None)] * 2}\n"
         assert "taken" in notebook("print(tpunb.detect())")
         assert TOKEN not in first.commands() + second.commands()
+        assert notebook("print(tpu.eval('os.getenv(\"LD_PRELOAD\")'))") == "[None, None]\n"  # Ray's own allocator
         with second.dropping("ip saddr 10.77.0.1"):
             assert re.match("HostLostError: Lost host 1: its node", notebook("tpu.run('print(x.sum())')", fails=True))
         notebook("tpu.disconnect()")
@@ -102,7 +103,7 @@ assert tpu.comms("jnp.sum(x)").ops and len(tpu.train("for _ in tpunb.steps(3): t
 
 
 GCLOUD = """#!/bin/bash
-[ "$4" = describe ] && exec echo '{{"networkEndpoints": [{{}}, {{}}]}}'
+[ "$4" = describe ] && exec echo '{{"networkEndpoints": [{{}}, {{}}, {{}}, {{}}], "networkConfigs": [{{}}, {{}}]}}'
 [ "$1 $2 $3 $4 $5 $6" = "compute tpus tpu-vm ssh my-tpu --zone=z" ] || exit 9
 exec ssh {options} "tpu-${{8#--worker=}}" "${{9#--command=}}"
 """
@@ -152,7 +153,7 @@ def test_under_mpirun_with_a_wrong_token_first(machines):
     with hosts[1].python() as notebook:
         assert "SIMULATED" in works(notebook, hosts[1])
     report = hosts[0].run("tpunb doctor --selftest")
-    assert "All is well" in report and report.count("\n  ok ") == 7 and report.endswith("No check failed.\n")
+    assert "All is well" in report and report.count("\n  ok ") == 8 and report.endswith("No check failed.\n")
 
 
 API_SERVER = """

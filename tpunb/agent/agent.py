@@ -57,12 +57,12 @@ class Agents:
     def __init__(self, ip: str, controller: Address, identity: Identity, tickets: list[str], key: str) -> None:
         allow_many_sockets()  # in a broadcast, every other host may call this one at once
         self._agents = [Agent(ip, controller, identity, ticket, key) for ticket in tickets]
-        signal.signal(signal.SIGTERM, self._pass_on)
+        signal.signal(signal.SIGTERM, self._note_shutdown)
 
-    def _pass_on(self, *_: Any) -> None:
-        """A node that is shutting down signals every process, and the workers must outlive that to save."""
+    def _note_shutdown(self, *_: Any) -> None:
+        """A machine that shuts down signals every process. The workers need this one while they save."""
         for agent in self._agents:
-            agent.notify_preemption()
+            agent.is_shutting_down = True
 
 
 class Agent:
@@ -75,6 +75,7 @@ class Agent:
         self._working_directory = node_environment().get("TPUNB_WORKING_DIRECTORY") or os.getcwd()  # a worker's first
         self._pip = PipEnvironments(PACKAGE_ROOT, connection=key)
         self._worker: WorkerProcess | None = None
+        self.is_shutting_down = False
         self._loading: Callable[[], list[psutil.Process]] | None = None  # lists what a start is installing or importing
         self._ray_address = ray.get_runtime_context().gcs_address
         # It has one name on all hosts, so that their tracebacks are the same.
@@ -87,10 +88,6 @@ class Agent:
                 "Allow all TCP between the cluster's nodes."
             ) from None
         start_event_loop("agent", self._serve(link, ticket))
-
-    def notify_preemption(self) -> None:
-        if self._worker:
-            self._worker.notify_preemption()
 
     async def _serve(self, link: Link, ticket: str) -> None:
         try:
@@ -204,6 +201,11 @@ class Agent:
         if isinstance(message, Call):
             return self._worker.call(message)
         return self._worker.peer.send(message)
+
+    @handles(hosts.NodeIsLeaving)
+    def give_notice(self, message: hosts.NodeIsLeaving) -> None:
+        if self._worker and not self.is_shutting_down:  # some scripts take a second SIGTERM as an order to quit
+            self._worker.peer.send(message)
 
     @handles(DropBlobs)
     def drop_blobs(self, message: DropBlobs) -> None:

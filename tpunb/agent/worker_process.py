@@ -132,9 +132,6 @@ class WorkerProcess:
         ):  # the group is empty; macOS says so with the latter
             os.killpg(self.pid, signal.SIGKILL)
 
-    def notify_preemption(self) -> None:
-        self._process.terminate()
-
     async def kill(self) -> None:
         """Ends the worker and what it started. Only an exit reliably frees the chips."""
         self._on_exit = None

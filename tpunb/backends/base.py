@@ -60,7 +60,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def usage(self) -> DeviceUsage:
-        """The memory and the load of the local devices. Any thread may call this."""
+        """The memory of the local devices. Any thread may call this."""
+
+    def duty_cycle(self) -> float | None:
+        """How busy the local devices are, in percent. Asking may hold the GIL for a while, so runs don't sample it."""
+        return None
 
     def require(self, capability: Capability | None, feature: str, instead: str) -> Capability:
         """Returns `capability`. If this backend lacks it, raises an error that names the feature and what to do."""

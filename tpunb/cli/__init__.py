@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from tpunb.model.errors import TpunbError
-from tpunb.model.options import START_SECONDS
+from tpunb.model.options import GRACE_SECONDS, START_SECONDS
 from tpunb.process.entry_points import EntryPoint
 from tpunb.version import __version__
 
@@ -18,6 +18,9 @@ def _add_remote_flags(command: argparse.ArgumentParser) -> None:
     way.add_argument("--gcloud", metavar="NAME", help="the name of a TPU VM, for all of its hosts")
     group.add_argument("--zone", help="the TPU VM's zone, with --gcloud")
     group.add_argument("--project", help="the TPU VM's project, with --gcloud")
+    route = group.add_mutually_exclusive_group()
+    route.add_argument("--internal-ip", action="store_true", help="with --gcloud: log in at the internal addresses")
+    route.add_argument("--tunnel-through-iap", action="store_true", help="with --gcloud: log in through IAP")
     group.add_argument(
         "--ssh-option",
         action="append",
@@ -49,6 +52,7 @@ def _add_up_flags(command: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"how long Ray's start may go without progress ({START_SECONDS:g})",
     )
+    add("--grace", type=float, metavar="SECONDS", help=f"how long a run has to save after SIGTERM ({GRACE_SECONDS:g})")
     add("--block", action="store_true", help="stay in the foreground, as a pod's command must")
     add("--token-stdin", action="store_true", help="read the token from standard input")
     add("--python", metavar="PATH", help="with --ssh or --gcloud: use this interpreter, and install no environment")
@@ -82,6 +86,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--selftest", action="store_true", help="also connect, and test cells, the guard, interrupts and a restart"
     )
     doctor.add_argument("--simulate", metavar="TYPE", help="run the self-test on a simulated slice")
+    doctor.add_argument("--python", metavar="PATH", help="check this interpreter on the hosts, such as torch_xla's")
+    doctor.add_argument("--report", metavar="FILE", help="also run the self-test, and write a zip for a bug report")
     for command in (status, doctor):
         command.add_argument(
             "address", nargs="?", metavar="ADDRESS", help="the cluster's address, if it isn't this host's"

@@ -11,7 +11,7 @@ import time
 from argparse import Namespace
 
 from tpunb.client.session.connector import ask_cluster
-from tpunb.cluster.launch import ssh
+from tpunb.cluster.launch import shells, ssh
 from tpunb.cluster.launch import up as bring_up
 from tpunb.cluster.launch.simulate import simulate as start_simulated
 from tpunb.cluster.local.local_cluster import LocalCluster
@@ -50,10 +50,13 @@ def simulate(args: Namespace) -> None:
 
 
 def _remote_hosts(args: Namespace) -> ssh.Hosts | None:
+    if (args.internal_ip or args.tunnel_through_iap) and args.gcloud is None:
+        raise TpunbError("--internal-ip and --tunnel-through-iap say how gcloud logs in. Give --gcloud NAME too.")
     if args.ssh is not None:
-        return ssh.Hosts(ssh.over_ssh(args.ssh, args.ssh_option), args.dry_run, say)
+        return ssh.Hosts(shells.over_ssh(args.ssh, args.ssh_option), args.dry_run, say)
     if args.gcloud is not None:
-        return ssh.Hosts(ssh.over_gcloud(args.gcloud, args.zone, args.project, args.dry_run), args.dry_run, say)
+        tpu_vm = shells.TpuVm(args.gcloud, args.zone, args.project, args.internal_ip, args.tunnel_through_iap)
+        return ssh.Hosts(tpu_vm.shells(args.dry_run), args.dry_run, say)
     return None
 
 
@@ -62,6 +65,8 @@ def up(args: Namespace) -> None:
         f.name: getattr(args, f.name) for f in dataclasses.fields(bring_up.Options) if getattr(args, f.name) is not None
     }
     options = bring_up.Options(**given)
+    if not 0 <= options.grace <= 86_400:
+        raise TpunbError(f"--grace can't be {options.grace:g}. Give the seconds of notice, from 0 to 86400.")
     if hosts := _remote_hosts(args):
         if options.head or options.process_id is not None:
             raise TpunbError("--head and --process-id are for one host, and can't go with --ssh or --gcloud.")
@@ -81,17 +86,31 @@ def up(args: Namespace) -> None:
         return say(
             f"This host is process {found.process_id} of {found.process_count}, by {found.method}, and would {role}."
         )
-    node = bring_up.up(options, found, sys.stdin.read().strip() if args.token_stdin else None, say)
+    token = sys.stdin.read().strip() if args.token_stdin else None
+    if token == "" and "TPUNB_HOST_ID" in os.environ:  # or this host would make a token that no other has
+        raise TpunbError(bring_up.NO_INPUT)
+    node = bring_up.up(options, found, token, say)
     say(bring_up.connect_lines(node))
     # Slurm ends all that a step started, and a container ends with its first process.
     if args.block or found.method == "slurm" or os.getpid() == 1:
-        say("Staying in the foreground. Ctrl-C or SIGTERM stops this host's node.")
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:  # Ctrl-C is how it ends
-            stack.callback(node.stop)
-            _stay(node)
-            if log := bring_up.last_log(node):
-                raise TpunbError(f"This host's node has ended. Its last output:\n{log}")
+        _stay_in_foreground(node)
+
+
+def _stay_in_foreground(node: LocalCluster) -> None:
+    has_notice = False
+
+    def pass_on(*_: object) -> None:
+        nonlocal has_notice
+        has_notice = True
+        node.give_notice()
+
+    signal.signal(signal.SIGTERM, pass_on)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:  # Ctrl-C is how it ends
+        stack.callback(node.stop)
+        say("Staying in the foreground. Ctrl-C stops this host's node, and SIGTERM first lets its run save.")
+        _stay(node)
+        if not has_notice and (log := bring_up.last_log(node)):
+            raise TpunbError(f"This host's node has ended. Its last output:\n{log}")
 
 
 def down(args: Namespace) -> None:

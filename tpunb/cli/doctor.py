@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import sys
 from argparse import Namespace
 
 from tpunb.cli.clusters import say
+from tpunb.cli.report import Report, check_destination
 from tpunb.client.session.connector import ask_cluster
 from tpunb.cluster.detect import placement
 from tpunb.cluster.doctor import checks
@@ -16,45 +18,92 @@ from tpunb.cluster.doctor.facts import HostFacts
 from tpunb.cluster.local.running import running_ray
 from tpunb.model.errors import TpunbError
 from tpunb.protocol.notebook import ExamineSlices
+from tpunb.views.detection import DetectionView
 from tpunb.views.view import Table
 
+_SHOWN_IF_INSTALLED = ("torch", "torch_xla")
 
-def _report(title: str, hosts: dict[int, HostFacts], here: HostFacts) -> bool:
-    rows = (
-        (n, facts.hostname, facts.chips, *(v or "none" for v in facts.versions.values())) for n, facts in hosts.items()
-    )
-    say(f"{title}\n{Table(('Worker', 'Machine', 'Chips', *here.versions), rows).text()}")
-    found = findings(hosts, here.versions)
-    say(
-        "\n".join(f"{'PROBLEM' if finding.is_fatal else 'warning'}: {finding.text}" for finding in found)
-        or "All is well."
-    )
-    say("")
-    return not any(finding.is_fatal for finding in found)
+
+class _Examination:
+    """Runs the checks. What it prints also goes into `report`, and no check's failure keeps the others from running."""
+
+    def __init__(self, python: str | None) -> None:
+        self.report, self.is_well = Report(), True
+        self._python, self._own_versions = python, checks.facts().versions
+
+    def _say(self, text: str) -> None:
+        say(text)
+        self.report.add("checks.txt", text)
+
+    def _fail(self, problem: object) -> None:
+        self._say(f"PROBLEM: {problem}\n")
+        self.is_well = False
+
+    def detect(self) -> None:
+        try:
+            found = placement.place()
+        except TpunbError as error:
+            self.report.add("detection.txt", str(error))
+            return self._fail(error)
+        self._say(f"Environment: {found.method or 'none found'}\n")
+        self.report.add("detection.txt", DetectionView(found, [], "The slices are listed in checks.txt.").text())
+
+    def examine_cluster(self, address: str) -> bool:
+        """Returns whether it has reached any host."""
+        try:
+            slices = ask_cluster(address, ExamineSlices(self._python))
+        except TpunbError as error:
+            self._fail(error)
+            return False
+        if not slices:
+            self._fail(f"the cluster at {address} has no TPU slice. Run `tpunb up` on its hosts, or scale it up.")
+        for examined in slices:
+            if examined.found.missing:
+                self._fail(f"{examined.found.incompleteness} Run `tpunb status` there.")
+            self._judge(str(examined.found), examined.hosts)
+        return bool(slices)
+
+    def examine_this_machine(self) -> None:
+        try:
+            facts = checks.facts(python=self._python)
+        except TpunbError as error:
+            return self._fail(error)
+        self._judge("This machine", {0: dataclasses.replace(facts, holders=checks.holders())})
+
+    def _judge(self, title: str, hosts: dict[int, HostFacts]) -> None:
+        names = [
+            name
+            for name in self._own_versions
+            if name not in _SHOWN_IF_INSTALLED or any(facts.versions[name] for facts in hosts.values())
+        ]
+        rows = ((n, f.hostname, f.chips, *(f.versions[name] or "none" for name in names)) for n, f in hosts.items())
+        self._say(f"{title}\n{Table(('Worker', 'Machine', 'Chips', *names), rows).text()}")
+        found = findings(hosts, self._own_versions)
+        lines = [f"{'PROBLEM' if finding.is_fatal else 'warning'}: {finding.text}" for finding in found]
+        self._say("\n".join(lines or ["All is well."]) + "\n")
+        self.is_well &= not any(finding.is_fatal for finding in found)
+        for worker, facts in hosts.items():
+            self.report.add("hosts.jsonl", json.dumps({"slice": title, "worker": worker, **dataclasses.asdict(facts)}))
+
+    def run_selftest(self, address: str | None, simulate: str | None) -> None:
+        from tpunb.cli.selftest import selftest  # here, as it loads the whole client
+
+        self.is_well &= selftest(address, simulate, self.report)
 
 
 def doctor(args: Namespace) -> None:
-    here = dataclasses.replace(checks.facts(), holders=checks.holders())
-    say(f"Environment: {placement.place().method or 'none found'}\n")
-    well = []
-    if address := None if args.simulate else args.address or os.getenv("RAY_ADDRESS") or running_ray():
-        try:
-            slices = ask_cluster(address, ExamineSlices())
-            if not slices:
-                say(f"PROBLEM: the cluster at {address} has no TPU slice. Run `tpunb up` on its hosts, or scale it up.")
-                well.append(False)
-            for examined in slices:
-                found = examined.found
-                if found.missing:
-                    say(f"PROBLEM: {found.incompleteness} Run `tpunb status` there.")
-                well += [_report(str(found), examined.hosts, here), not found.missing]
-        except TpunbError as error:
-            say(f"PROBLEM: {error}\n")
-            well.append(False)
-    if len(well) < 2:
-        well.append(_report("This machine", {0: here}, here))
-    if args.selftest:
-        from tpunb.cli.selftest import selftest
-
-        well.append(selftest(args.address, args.simulate))
-    sys.exit(not all(well))
+    destination = None if args.report is None else check_destination(args.report)
+    examination = _Examination(args.python)
+    try:
+        examination.detect()
+        address = None if args.simulate else args.address or os.getenv("RAY_ADDRESS") or running_ray()
+        if not (address and examination.examine_cluster(address)):
+            examination.examine_this_machine()
+        if args.selftest or destination:
+            examination.run_selftest(args.address, args.simulate)
+    finally:  # a report is most wanted when something hangs, and the user presses Ctrl-C
+        if destination:
+            names = examination.report.write(destination)
+            say(f"\nWrote {destination}, with {', '.join(names)}.")
+            say("Tokens and credentials are left out, but not names and paths. Read it before you share it.")
+    sys.exit(not examination.is_well)

@@ -45,7 +45,7 @@ def _install(requirement: str) -> str | None:
 
 def _obtain() -> str | None:
     """Installs the libtpu that the framework was built for. Returns None on success, or else the cause of failure."""
-    framework = "torch_xla" if checks.installed_version("torch_xla") else "jax"
+    framework = checks.main_framework()
     if not libtpu_exists_here():
         return "it exists only for Linux on x86-64"
     wanted = checks.libtpu_wanted(framework)

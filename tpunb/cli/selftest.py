@@ -11,6 +11,7 @@ import numpy as np
 
 import tpunb
 from tpunb.cli.clusters import say
+from tpunb.cli.report import Report
 from tpunb.client.slice import Slice
 from tpunb.model.errors import DivergenceError, TpunbError
 
@@ -43,10 +44,16 @@ def hosts_are_numbered_by_jax(tpu: Slice) -> None:
 def chips_match_the_topology(tpu: Slice) -> None:
     info = tpu.info
     if info.simulated:
-        raise _Skipped("CPU devices have no coordinates")
+        raise _Skipped("a simulation takes its coordinates from the same table")
     expected = {info.type.locate(host, n) for host in range(info.type.hosts) for n in range(info.type.devices_per_host)}
     found = {(device.coords, device.core) for device in info.devices}
     _expect(sorted(map(str, found)), sorted(map(str, expected)))
+
+
+def colocated_cpus_are_on_the_same_host(tpu: Slice) -> None:
+    tpu.run("from jax.experimental.colocated_python import colocated_cpu_devices")
+    own = "set(colocated_cpu_devices(jax.local_devices())) == set(jax.local_devices(backend='cpu'))"
+    _expect(tpu.eval(own), [True] * len(tpu.info.hosts))
 
 
 def memory_is_measured(tpu: Slice) -> None:
@@ -110,6 +117,7 @@ def a_restart_frees_the_chips(tpu: Slice) -> None:
 _CHECKS: tuple[Callable[[Slice], None], ...] = (
     hosts_are_numbered_by_jax,
     chips_match_the_topology,
+    colocated_cpus_are_on_the_same_host,
     memory_is_measured,
     a_sum_crosses_hosts,
     a_pull_is_whole,
@@ -121,22 +129,39 @@ _CHECKS: tuple[Callable[[Slice], None], ...] = (
 )
 
 
-def selftest(address: str | None, simulate: str | None) -> bool:
-    """Connects, runs every check and prints its result. Returns whether no check failed."""
-    failed = 0
-    with tpunb.connect(address, simulate=simulate) as tpu:
-        info = tpu.info
-        say(f"Self-test of tpunb {tpunb.__version__} on {info.title}, {info.framework}, {info.devices[0].kind} devices")
-        tpu.run(_SETUP, setup=True)
-        for check in _CHECKS:
-            start, name = time.monotonic(), check.__name__.replace("_", " ")
-            try:
-                check(tpu)
-                say(f"  ok       {name} ({time.monotonic() - start:.1f} s)")
-            except _Skipped as reason:
-                say(f"  skipped  {name}: {reason}")
-            except TpunbError as error:
-                say(f"  FAILED   {name}: {error}")
-                failed += 1
-    say(f"{failed} of {len(_CHECKS)} checks failed." if failed else "No check failed.")
+def _run_checks(tpu: Slice, tell: Callable[[str], None]) -> bool:
+    info, failed = tpu.info, 0
+    tell(f"Self-test of tpunb {tpunb.__version__} on {info.title}, {info.framework}, {info.devices[0].kind} devices")
+    tpu.run(_SETUP, setup=True)
+    for check in _CHECKS:
+        start, name = time.monotonic(), check.__name__.replace("_", " ")
+        try:
+            check(tpu)
+            tell(f"  ok       {name} ({time.monotonic() - start:.1f} s)")
+        except _Skipped as reason:
+            tell(f"  skipped  {name}: {reason}")
+        except TpunbError as error:
+            tell(f"  FAILED   {name}: {error}")
+            failed += 1
+    tell(f"{failed} of {len(_CHECKS)} checks failed." if failed else "No check failed.")
     return not failed
+
+
+def selftest(address: str | None, simulate: str | None, report: Report) -> bool:
+    """Connects, runs every check and prints its result. Returns whether no check failed."""
+
+    def tell(text: str) -> None:
+        say(text)
+        report.add("selftest.txt", text)
+
+    try:
+        with tpunb.connect(address, simulate=simulate) as tpu:
+            try:
+                return _run_checks(tpu, tell)
+            finally:
+                for name, text in tpu.logs(internal=True, tail=None).items():
+                    if name != "notebook":  # which is this process
+                        report.add(f"logs/{name}.log".replace(" ", "-"), text)
+    except TpunbError as error:
+        tell(f"PROBLEM: the self-test could not run. {error}")
+        return False

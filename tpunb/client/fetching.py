@@ -20,6 +20,7 @@ from tpunb.client.session import transfers
 from tpunb.client.session.session import Session
 from tpunb.client.sync.project import FETCHED_MARK
 from tpunb.files import reading
+from tpunb.files.places import refuse_url
 from tpunb.files.reading import Listing, Span
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Hosts
@@ -52,6 +53,7 @@ def fetch(
 ) -> list[Path]:
     if not path or "://" in path:
         raise TpunbError(f"{path!r} is not a path on the hosts' disks. For a bucket, use its own tool, such as gcloud.")
+    refuse_url(dest or "", "%tpu_fetch")
     progress = Progress(f"Fetching {path}")
     try:
         fetching = _Fetching(session, hosts, progress)

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
-import os
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
+from ray._private.state import available_resources_per_node, state
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -21,39 +17,33 @@ from tpunb.cluster.doctor.facts import HostFacts
 from tpunb.cluster.shipping import Actor
 from tpunb.cluster.slices import SLICE_NAME, WORKER_ID, FoundSlice, Node, find_slices
 from tpunb.model.errors import ConnectError
-from tpunb.model.generations import SliceType
 from tpunb.process.background import log_errors
 from tpunb.process.entry_points import EXAMINER, EntryPoint
 
 
-def visible_slices() -> list[FoundSlice]:
-    free = available_resources_per_node()
-    return find_slices(
-        Node(node["Labels"], node["Resources"], free.get(node["NodeID"], {}).get("TPU", 0))
+def leaving_nodes() -> set[str]:
+    """The ids of the nodes that Ray is draining, as it does when their machine or their pod is about to end."""
+    return set(state.get_draining_nodes())
+
+
+def own_node() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
+def usable_nodes() -> list[Node]:
+    free, leaving = available_resources_per_node(), leaving_nodes()
+    return [
+        Node(node["Labels"], node["Resources"], free.get(node["NodeID"], {}).get("TPU", 0), node["NodeID"])
         for node in ray.nodes()
-        if node["Alive"]
-    )
+        if node["Alive"] and node["NodeID"] not in leaving
+    ]
 
 
-def may_autoscale() -> bool:
-    """Whether KubeRay or Ray's launcher manages this head node. Ray itself doesn't say if nodes can be added."""
-    with contextlib.suppress(OSError):  # only the launcher leaves this file
-        if "available_node_types" in Path("~/ray_bootstrap_config.yaml").expanduser().read_text():
-            return True
-    return "RAY_CLUSTER_NAME" in os.environ
+def visible_slices() -> list[FoundSlice]:
+    return find_slices(usable_nodes())
 
 
-@contextlib.contextmanager
-def demand(kind: SliceType, count: int) -> Iterator[None]:
-    """Shows an autoscaler that slices are wanted. It adds a whole one for each head resource."""
-    group = placement_group([{f"TPU-{kind.ray_name}-head": 1}] * count, strategy="STRICT_SPREAD")
-    try:
-        yield
-    finally:
-        remove_placement_group(group)
-
-
-async def examine(found: FoundSlice) -> dict[int, HostFacts]:
+async def examine(found: FoundSlice, python: str | None) -> dict[int, HostFacts]:
     """Checks each host of a slice, and gives the findings by worker id.
 
     It reserves nothing, so it also works on a slice that is in use.
@@ -61,9 +51,11 @@ async def examine(found: FoundSlice) -> dict[int, HostFacts]:
     actors = [Actor.create(EXAMINER, label_selector=_selector(node)) for node in found.nodes]
     try:
         listening = await asyncio.wait_for(asyncio.gather(*(actor.ask_async(ListenOnPorts()) for actor in actors)), 60)
-        calls = (actor.ask_async(Examine(to_reach(listening, n))) for n, actor in enumerate(actors))
+        calls = (actor.ask_async(Examine(to_reach(listening, n), python)) for n, actor in enumerate(actors))
         facts = await asyncio.wait_for(asyncio.gather(*calls), 30)
     except (TimeoutError, ray.exceptions.RayError) as error:
+        if isinstance(cause := getattr(error, "cause", None), ConnectError):
+            raise cause from None
         raise ConnectError(
             f"Ray could not run a check on every host of {found.name} ({str(error)[-300:] or 'no answer'}). "
             "Run `tpunb doctor` on each, and allow all TCP between them."
@@ -88,6 +80,7 @@ class Reservation:
     def __init__(self, slices: list[FoundSlice]) -> None:
         self.slices = slices
         self.nodes = [node for found in slices for node in found.nodes]
+        self.is_leaving = False  # whether one of the nodes is about to go away
         self._actors: dict[int, Actor] = {}
         # Taking the head resource too keeps Ray Train from claiming this slice and then waiting for it.
         bundles = [

@@ -15,6 +15,7 @@ WORKER_ID = "ray.io/tpu-worker-id"
 POD_TYPE = "ray.io/tpu-pod-type"
 TOPOLOGY = "ray.io/tpu-topology"
 SIMULATED = "tpunb/simulated"
+IN_MULTISLICE = "tpunb/in-multislice"  # the host's metadata names other slices that it is to work with
 
 
 class NoSlices(ConnectError):
@@ -28,6 +29,7 @@ class Node:
     labels: dict[str, str]
     resources: dict[str, float]
     free_tpus: float
+    id: str = ""
 
     @property
     def worker_id(self) -> int:
@@ -45,6 +47,10 @@ class FoundSlice:
     @property
     def simulated(self) -> bool:
         return SIMULATED in self.nodes[0].labels
+
+    @property
+    def is_part_of_multislice(self) -> bool:
+        return IN_MULTISLICE in self.nodes[0].labels
 
     @property
     def missing(self) -> list[int]:
@@ -90,6 +96,18 @@ def find_slices(nodes: Iterable[Node]) -> list[FoundSlice]:
             kind = SliceType(kind.generation, kind.topology, 4)
         slices.append(FoundSlice(name, kind, tuple(members[i] for i in sorted(members))))
     return slices
+
+
+def describe_unknown_types(nodes: Iterable[Node]) -> list[str]:
+    """A sentence for each type of TPU node that `find_slices` leaves out."""
+    sentences = set()
+    for node in nodes:
+        try:
+            if POD_TYPE in node.labels:
+                parse_type(node.labels[POD_TYPE], node.labels.get(TOPOLOGY))
+        except ConnectError as error:
+            sentences.add(f"This tpunb can't use the cluster's {node.labels[POD_TYPE]} nodes. {error}")
+    return sorted(sentences)
 
 
 def choose_slices(slices: list[FoundSlice], wanted: ConnectOptions) -> list[FoundSlice]:

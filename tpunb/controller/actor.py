@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import signal
 from concurrent.futures import Future
 
 from tpunb.controller.connection import Connection
+from tpunb.controller.fleet.draining import watch_for_draining
 from tpunb.controller.host_api import HostApi
 from tpunb.controller.notebook_api import NotebookApi
 from tpunb.controller.tunnel import Tunnels
@@ -24,6 +26,8 @@ class Controller:
 
     def __init__(self, ip: str, identity: Identity) -> None:
         allow_many_sockets()  # each rank has two here
+        # A machine that shuts down signals every process. If it is a host too, its worker needs this one to save.
+        signal.signal(signal.SIGTERM, lambda *_: None)
         self._listener = listen(ip)
         self._contact = gateway.Contact((ip, self._listener.getsockname()[1]), identity, os.getpid())
         self._tunnels = Tunnels()
@@ -35,6 +39,7 @@ class Controller:
     async def _serve(self, started: Future[Connection]) -> None:
         connection = Connection(self._contact.address, self._contact.identity)
         spawn(accept_peers(self._listener, self._contact.identity, lambda peer: Reception(connection, peer)))
+        spawn(watch_for_draining(connection.fleet))
         started.set_result(connection)
         await connection.keep_time()
 

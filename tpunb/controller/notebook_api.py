@@ -206,9 +206,9 @@ class NotebookApi:
             await asyncio.sleep(0.3)
 
     @handles(notebook.ExamineSlices)
-    async def examine_slices(self, _: notebook.ExamineSlices) -> list[notebook.ExaminedSlice]:
+    async def examine_slices(self, message: notebook.ExamineSlices) -> list[notebook.ExaminedSlice]:
         slices = await asyncio.to_thread(reserve.visible_slices)
-        return [notebook.ExaminedSlice(found, await reserve.examine(found)) for found in slices]
+        return [notebook.ExaminedSlice(found, await reserve.examine(found, message.python)) for found in slices]
 
     # Runs.
 

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import ray
 
-from tpunb.cluster.reserve import may_autoscale
+from tpunb.cluster.autoscaling import may_autoscale
 from tpunb.cluster.shipping import Actor
 from tpunb.gateway.tunnel import serve_tunnels
 from tpunb.model.errors import ConnectError

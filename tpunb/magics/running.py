@@ -10,6 +10,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 import tpunb
+from tpunb.files.places import refuse_url
 from tpunb.magics.parsing import (
     HOSTS,
     NO_GUARD,
@@ -126,6 +127,7 @@ def tpu_logs(shell: Any, args: Namespace) -> Any:
     """Show what the hosts have printed, including what a cell left out."""
     from tpunb.client import connect, logs  # here, so that loading the extension is quick
 
+    refuse_url(args.save or "", "%tpu_logs --save")
     tail = 200 if args.tail is None and args.save is None else args.tail
     found: Mapping[Any, str]
     if args.internal and connect.current_connection() is None:

@@ -36,7 +36,7 @@ GENERATIONS = {
         Generation("v3", "v3", 2, 2, 2, 1024, 32 * GIB, 140e12, 100e9, 825e9),
         Generation("v4", "v4", 2, 1, 3, 4096, 32 * GIB, 275e12, 45e9, 1230e9),
         Generation("v5e", "v5litepod", 1, 1, 2, 256, 16 * GIB, 197e12, 45e9, 820e9),
-        Generation("v5p", "v5p", 2, 1, 3, 6144, 95 * GIB, 459e12, 90e9, 2460e9),
+        Generation("v5p", "v5p", 2, 1, 3, 6144, 95 * GIB, 459e12, 90e9, 2765e9),
         Generation("v6e", "v6e", 1, 1, 2, 256, 32 * GIB, 918e12, 90e9, 1640e9),
         Generation("tpu7x", "v7x", 2, 2, 3, 9216, 192 * GIB, 2307e12, 100e9, 7400e9),
     )
@@ -130,7 +130,8 @@ def topologies(generation: Generation) -> list[Coords]:
         for x, y in itertools.combinations_with_replacement(range(4, 52, 4), 2)
         for z in range(y, limit // (x * y) + 1, 4)
     )
-    return [*_SMALL_CUBES, *sorted(cubes, key=lambda t: (math.prod(t), sum(t)))]
+    one_chip = [(1, 1, 1)] if generation.name == "tpu7x" else []
+    return [*one_chip, *_SMALL_CUBES, *sorted(cubes, key=lambda t: (math.prod(t), sum(t)))]
 
 
 def parse_generation(text: str) -> tuple[Generation, int | None]:

@@ -45,7 +45,8 @@ class ProcessConfig:
 
     ip: str
     coordinator: tuple[str, int]
-    process_id: int
+    process_id: int  # its number at the coordinator, which follows the worker ids
+    cpu_rank: int  # its rank if its devices are CPUs. On a TPU, the slice chooses the rank
     count: int
     local: int
     per_chip: bool

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tpunb.model.generations import SliceType
 
+GRACE_SECONDS = 30.0  # from a shutdown's SIGTERM to the end of a node, as on Compute Engine, Kubernetes and Slurm
 START_SECONDS = 180.0  # how long any part of a start may go without progress
 
 

@@ -84,7 +84,7 @@ class Greeting:
     pid: int
     facts: HostFacts
     free_port: int  # for the framework's coordinator, in case this worker is the first
-    process_id: int | None  # if its environment gives one
+    simulated_host: int | None  # the number that a simulated slice gives its host
 
 
 @dataclass(frozen=True)
@@ -148,6 +148,10 @@ class RunRequest:
 
 class ForWorker:
     """Marks a message that an agent passes on unchanged."""
+
+
+class NodeIsLeaving:
+    """Ray is draining a node of the slice, or its head. The agent passes this on, unless a SIGTERM came first."""
 
 
 class Greet(Call[Greeting]):

@@ -211,5 +211,6 @@ class ExaminedSlice:
     hosts: dict[int, HostFacts]  # by worker id
 
 
+@dataclass(frozen=True)
 class ExamineSlices(Call[list[ExaminedSlice]]):
-    pass
+    python: str | None = None  # the interpreter to check, if it isn't that of the hosts' Ray nodes

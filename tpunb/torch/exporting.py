@@ -17,6 +17,7 @@ from torch_xla.distributed.fsdp.state_dict_utils import consolidate_sharded_stat
 
 from tpunb.backends.torch_xla.tensors import plain_name
 from tpunb.backends.torch_xla.world import world
+from tpunb.files.places import describe_failed_write
 from tpunb.model.errors import TpunbError
 from tpunb.torch.sharding import WRAPPERS
 from tpunb.training.exchanges import Peers, tally
@@ -116,8 +117,8 @@ def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> s
                 fsspec.core.url_to_fs(url)[0].put(directory + "/", url, recursive=True)
         elif world.rank == 0:
             _write(inner, weights, Path(url), tokenizer)
-    except OSError as error:
-        failure = str(error)
+    except Exception as error:  # a bucket's client has errors of its own
+        failure = describe_failed_write(url, error)
     if failure := peers.broadcast(failure):
-        raise TpunbError(f"Can't write to {url}: {failure}. The model is untouched; choose another directory.")
+        raise TpunbError(f"{failure} The model is untouched.")
     return url

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tpunb.arrays.values import digest
+from tpunb.files.places import describe_failed_write
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import name_ranks
 from tpunb.runtime.context import require_runtime
@@ -52,7 +53,8 @@ class Checkpoints:
             if not isinstance(value, int) or value < 1:
                 raise TpunbError(f"Checkpoints' {name} must be a whole number from 1 up, not {value!r}.")
         path = os.fspath(dir)
-        self.dir, self.every = path if "://" in path else os.path.abspath(os.path.expanduser(path)), every
+        self.dir = path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path))
+        self.every = every
         self._store = self._runtime.backend.training.checkpoint_store(self.dir)
         self._skipped: tuple[int, Any] | None = None
         self._save_next = False
@@ -96,8 +98,8 @@ class Checkpoints:
             try:
                 directory.mkdir(parents=True, exist_ok=True)
                 (directory / name).write_text("")
-            except OSError as error:
-                raise TpunbError(f"Can't write to {self.dir}: {error}. Choose another directory.") from None
+            except Exception as error:  # a bucket's client has errors of its own
+                raise TpunbError(describe_failed_write(self.dir, error)) from None
         try:
             tally("Checkpoints()", None)
             probe = directory / name

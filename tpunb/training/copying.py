@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from tpunb.files.places import describe_failed_write
 from tpunb.model.errors import TpunbError
 from tpunb.run_log.copies import Copies
 
@@ -45,12 +46,12 @@ def _library(name: str, flag: str) -> ModuleType:
 @contextlib.contextmanager
 def _to_tensorboard(directory: str, run_name: str) -> Iterator[Copy]:
     folder = re.sub(r"[/\0]|^\.+$", "_", run_name)
+    library = _library("tensorboardX", "--tensorboard")
     try:
-        writer = _library("tensorboardX", "--tensorboard").SummaryWriter(
-            os.path.join(os.path.expanduser(directory), folder), flush_secs=10
-        )
-    except OSError as error:
-        raise TpunbError(f"Host 0 can't write to {directory}: {error.strerror}. Choose another directory.") from None
+        writer = library.SummaryWriter(os.path.join(os.path.expanduser(directory), folder), flush_secs=10)
+        writer.flush()  # only this shows whether a bucket can be written
+    except Exception as error:  # a bucket's client has errors of its own
+        raise TpunbError(describe_failed_write(directory, error)) from None
     own_writers.add(writer)
 
     def copy(step: int, when: float, values: dict[str, Any]) -> None:

@@ -124,9 +124,9 @@ class Worker:
         self._backend = spec.load()
         with listen(self._settings.ip) as probe:
             free_port = probe.getsockname()[1]
-        process_id = os.environ.get("TPUNB_PROCESS_ID")
+        host = os.environ.get("TPUNB_PROCESS_ID")
         facts = checks.facts(spec.distribution)
-        return hosts.Greeting(os.getpid(), facts, free_port, int(process_id) if process_id else None)
+        return hosts.Greeting(os.getpid(), facts, free_port, int(host) if host else None)
 
     @handles(hosts.JoinSlice)
     def join_slice(self, message: hosts.JoinSlice) -> Joined:
@@ -200,6 +200,11 @@ class Worker:
     def note_failure_elsewhere(self, message: hosts.FailedElsewhere) -> None:
         self._started.note_failure_elsewhere(message.request_id)
 
+    @handles(hosts.NodeIsLeaving)
+    def give_notice(self, _: hosts.NodeIsLeaving) -> None:
+        if callable(signal.getsignal(signal.SIGTERM)):  # or else it would only end the worker early
+            os.kill(os.getpid(), signal.SIGTERM)
+
     @handles(hosts.ReadVariables)
     def read_variables(self, message: hosts.ReadVariables) -> list[Variable]:
         return variables.describe_variables(self._started.parts.runtime, self._shell, message.request_id, message.code)
@@ -227,7 +232,9 @@ class Worker:
 
     @handles(hosts.ReadDeviceUsage)
     def read_device_usage(self, _: hosts.ReadDeviceUsage) -> DeviceUsage:
-        return self._backend.usage() if self._inbox else DeviceUsage()  # asking sooner would start the runtime
+        if self._inbox is None:  # asking now would start the runtime
+            return DeviceUsage()
+        return dataclasses.replace(self._backend.usage(), duty_cycle=self._backend.duty_cycle())
 
 
 def main() -> None:

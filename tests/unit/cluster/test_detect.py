@@ -10,6 +10,8 @@ import pytest
 import tpunb
 from tests.support import metadata
 from tpunb.cluster.detect import machine
+from tpunb.cluster.launch import up
+from tpunb.cluster.slices import IN_MULTISLICE
 
 SLURM = {"SLURM_JOB_ID": "123456", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
 OMPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
@@ -113,3 +115,9 @@ def test_colab_is_a_single_host(monkeypatch):
     for name, value in (GKE | {"TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}).items():
         monkeypatch.setenv(name, value)
     assert tpunb.detect().method == "single-host"
+
+
+@pytest.mark.parametrize("tpu_env", [{}, MEGASCALE])
+def test_a_host_whose_metadata_names_other_slices_is_labelled_so(tpu_env, served):
+    served |= metadata.attributes(1, ["127.0.0.3", "127.0.0.4"], **tpu_env)
+    assert (IN_MULTISLICE in up.hardware_node(machine.own_place("name", 0))["labels"]) == bool(tpu_env)

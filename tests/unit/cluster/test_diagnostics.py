@@ -1,10 +1,18 @@
 """The wording of the checks on hosts."""
 
+import dataclasses
 import os
 
+import pytest
+
+import tpunb
+from tests.support.packages import metadata
+from tests.support.processes import slow_python
+from tests.support.slices import write_files
 from tpunb.cluster.doctor import checks
 from tpunb.cluster.doctor.diagnostics import findings
 from tpunb.cluster.doctor.facts import Holder, HostFacts
+from tpunb.cluster.slices import POD_TYPE, SLICE_NAME, Node, describe_unknown_types, find_slices
 
 
 def test_mismatches_a_kernel_on_the_chips_and_a_stale_lock(monkeypatch, tmp_path):
@@ -32,3 +40,24 @@ def test_mismatches_a_kernel_on_the_chips_and_a_stale_lock(monkeypatch, tmp_path
     found = findings(hosts, {"Python": "3.12.1"})
     assert len(found) == len(expected)
     assert all(any(f.is_fatal == is_fatal and words in f.text for f in found) for is_fatal, words in expected)
+
+
+def test_torchs_versions_are_checked_in_the_interpreter_that_is_named(tmp_path):
+    for name, version, requires in (("torch", "2.8.0", []), ("torch_xla", "2.9.0", ["libtpu==0.0.21; extra == 'tpu'"])):
+        write_files(tmp_path, {f"{name}-{version}.dist-info/METADATA": metadata(name, version, requires)})
+    facts = checks.facts(python=slow_python(tmp_path, f"export PYTHONPATH={tmp_path}"))
+    assert (facts.versions["torch"], facts.versions["torch_xla"], facts.libtpu_wanted) == ("2.8.0", "2.9.0", "0.0.21")
+    other = dataclasses.replace(facts, versions=facts.versions | {"torch": "2.9.1"})
+    assert [found.text.partition(". ")[0] for found in findings({0: facts, 1: other}, {}) if found.is_fatal] == [
+        "The hosts differ in torch: 2.8.0 on worker 0; 2.9.1 on worker 1",
+        f"On worker 0 ({facts.hostname}), torch_xla 2.9.0 needs torch of the same release, and has 2.8.0",
+    ]
+    with pytest.raises(tpunb.ConnectError, match="Can't run /no/python on .*No such file"):
+        checks.facts(python="/no/python")
+
+
+def test_nodes_of_a_type_that_tpunb_does_not_know_are_named():
+    nodes = [Node({SLICE_NAME: kind, POD_TYPE: kind}, {"TPU": 1}, 1) for kind in ("v9z-8", "v7x-2")]
+    assert [found.type.name for found in find_slices(nodes)] == ["tpu7x-2"]
+    (sentence,) = describe_unknown_types(nodes)
+    assert sentence.startswith("This tpunb can't use the cluster's v9z-8 nodes. Unknown TPU type")

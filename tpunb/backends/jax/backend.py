@@ -49,9 +49,11 @@ class JaxBackend(Backend):
         if not (memory := self.memory()):
             return DeviceUsage(private.live_bytes())
         used, capacity = map(sum, zip(*memory.values()))
-        return DeviceUsage(used, capacity, self._duty_cycle())
+        return DeviceUsage(used, capacity)
 
-    def _duty_cycle(self) -> float | None:
+    def duty_cycle(self) -> float | None:
+        if jax.default_backend() != "tpu":
+            return None
         try:
             from libtpu.sdk import tpumonitoring
 

@@ -102,6 +102,14 @@ class _Version:
         return self._array() is other._array() or (self._inputs is not None and self._inputs == other._inputs)
 
 
+def _stop_caching_listings(directory: Any) -> None:
+    """Has Orbax ask a bucket what is in it. gcsfs keeps each listing for ever, and would miss other hosts' files."""
+    if find_file_system := getattr(directory._backend, "fs", None):  # only fsspec's backend has it
+        listings = find_file_system(directory).dircache
+        listings.use_listings_cache = False
+        listings.clear()
+
+
 class OrbaxStore:
     def __init__(self, directory: str) -> None:
         with needs_extra("train", "tpunb.Checkpoints"):
@@ -109,7 +117,7 @@ class OrbaxStore:
             from etils import epath
 
             self.directory = epath.Path(directory)
-            self.directory.exists()  # imports the file system's driver
+            _stop_caching_listings(self.directory)
         self._ocp = orbax.checkpoint
 
     def open(self, keep: int | None, key: str, peers: Peers) -> None:

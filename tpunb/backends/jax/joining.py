@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import time
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 
 from tpunb.backends.base import Joined
-from tpunb.backends.jax import private
+from tpunb.backends.jax import private, simulated_chips
 from tpunb.model.hosts import Device, ProcessConfig, join_address
 
 
@@ -18,8 +19,12 @@ def join(config: ProcessConfig) -> Joined:
     # Naming the TPU makes its failure an error, not a silent run on CPU. Colocated Python needs the CPU.
     if not jax.config.jax_platforms:
         jax.config.update("jax_platforms", "tpu,cpu")
+    if jax.config.jax_num_cpu_devices < 0 and "host_platform_device_count" not in os.getenv("XLA_FLAGS", ""):
+        jax.config.update("jax_num_cpu_devices", config.type.devices_per_host)  # it needs one for each of the TPU's
     if config.count > 1:
         listen_only_on(config.ip)
+        with contextlib.suppress(ImportError, AttributeError):  # another JAX then keeps the coordinator's numbers
+            private.number_cpus_like_chips(config.cpu_rank)
         if config.process_id:
             _wait_until_listening(config.coordinator)
         # The controller's deadline is shorter.
@@ -27,6 +32,8 @@ def join(config: ProcessConfig) -> Joined:
             join_address(*config.coordinator), config.count, config.process_id, initialization_timeout=3600
         )
     rank = jax.process_index()
+    if jax.default_backend() == "cpu":
+        simulated_chips.install(config.type)
     devices = tuple(
         Device(
             d.id,

@@ -19,6 +19,38 @@ def bind_cpu_collectives(ip: str) -> None:
     _jax.make_gloo_tcp_collectives = lambda **options: create(**{"hostname": ip} | options)
 
 
+def number_cpus_like_chips(rank_without_chips: int) -> None:
+    """Gives this process the same index in the CPU's backend as in the TPU's, which starts first.
+
+    Colocated Python pairs chips with CPU devices by that index. Left alone, the CPU's backend takes the process's
+    number at the coordinator, and a chip would be paired with another host's CPU.
+    """
+    from jax._src import distributed, xla_bridge
+
+    registration, state = xla_bridge._backend_factories["cpu"], distributed.global_state
+    create = registration.factory
+
+    def create_with_rank() -> Any:
+        rank, chips = rank_without_chips, next(iter(xla_bridge._backends.values()), None)
+        # Hosts that have not formed one slice share an index. The controller reports that, once they have started.
+        if chips and len({device.process_index for device in chips.devices()}) == state.num_processes:
+            rank = chips.process_index()
+        process_id, state.process_id = state.process_id, rank
+        try:
+            return create()
+        finally:
+            state.process_id = process_id
+
+    registration.factory = create_with_rank
+
+
+def mesh_builders() -> Any:
+    """The module whose `create_device_mesh` JAX itself calls, as in `jax.make_mesh`."""
+    from jax._src import mesh_utils
+
+    return mesh_utils
+
+
 def key_data(key: Any) -> Any:
     """Does what `jax.random.key_data` does, without tracing a program."""
     return key._base_array

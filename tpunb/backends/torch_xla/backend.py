@@ -35,6 +35,12 @@ class _Compiler:
         return tracing.compile_call(function, args, kwargs, wanted)
 
 
+def forget_places_of_whole_hosts() -> None:
+    """Drops what Kaggle and KubeRay set for one process per host. torch_xla would keep it for each of the chips."""
+    for name in ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT"):
+        os.environ.pop(name, None)
+
+
 class TorchXlaBackend(Backend):
     """It has no `launches`: they happen in C++, out of reach. Steps, their graphs and host collectives have votes."""
 
@@ -59,6 +65,7 @@ class TorchXlaBackend(Backend):
 
             stand_in = gloo.stand_in(config)
         if config.per_chip:
+            forget_places_of_whole_hosts()
             pjrt.initialize_multiprocess(config.local, config.type.devices_per_host)
             patches.spare_sharded_gradients()
             patches.keep_indices_out_of_barriers()

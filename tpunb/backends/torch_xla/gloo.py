@@ -47,7 +47,7 @@ Groups = list[list[int]] | None
 def _join(store: Any, seat: ProcessConfig) -> Any:
     settings = dist.ProcessGroupGloo._Options()
     settings._devices, settings._timeout = [dist.ProcessGroupGloo.create_device(hostname=seat.ip)], _PATIENCE
-    return dist.ProcessGroupGloo(store, seat.process_id, seat.count, settings)
+    return dist.ProcessGroupGloo(store, seat.cpu_rank, seat.count, settings)
 
 
 def _connect(seat: ProcessConfig) -> Any:
@@ -75,7 +75,7 @@ class _Collectives:
     """
 
     def __init__(self, seat: ProcessConfig) -> None:
-        self._group, self._rank, self._count = _connect(seat), seat.process_id, seat.count
+        self._group, self._rank, self._count = _connect(seat), seat.cpu_rank, seat.count
 
     def _members(self, groups: Groups) -> list[int]:
         """Returns the ranks in this rank's group, or all ranks if there are no groups."""
@@ -182,7 +182,7 @@ def stand_in(seat: ProcessConfig) -> str:
         return ""
     collectives = _Collectives(seat)
     per_host = seat.type.devices_per_host if seat.per_chip else 1
-    answers = {"process_index": seat.process_id, "process_count": seat.count, "host_index": seat.process_id // per_host}
+    answers = {"process_index": seat.cpu_rank, "process_count": seat.count, "host_index": seat.cpu_rank // per_host}
     functional = torch.distributed._functional_collectives
     for module, names in (
         (dist, _OF_TORCH),
@@ -191,7 +191,7 @@ def stand_in(seat: ProcessConfig) -> str:
         for name in names:
             setattr(module, name, _only_on_cpu(f"{module.__name__}.{name}", getattr(module, name)))
     if seat.per_chip:
-        answers |= {"world_size": seat.count, "global_device_count": seat.count, "global_ordinal": seat.process_id}
+        answers |= {"world_size": seat.count, "global_device_count": seat.count, "global_ordinal": seat.cpu_rank}
         answers |= {"local_ordinal": seat.local, "local_process_count": per_host, "local_device_count": per_host}
         xm.get_local_ordinal = lambda *_: seat.local
         for name in _REPLACED:

@@ -9,13 +9,16 @@ import sys
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from tpunb.files.places import refuse_url
 from tpunb.model.errors import TpunbError
 from tpunb.run_log.entries import Header, encode_entry
 from tpunb.run_log.history import check_header, entries
 
 
 def directory() -> Path:
-    return Path(os.getenv("TPUNB_RUNS") or ".tpunb/runs").expanduser().absolute()
+    place = os.getenv("TPUNB_RUNS") or ".tpunb/runs"
+    refuse_url(place, "TPUNB_RUNS")
+    return Path(place).expanduser().absolute()
 
 
 def name_of(path: Path) -> str:

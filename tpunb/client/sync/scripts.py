@@ -13,6 +13,7 @@ from tpunb.client.session.session import Session
 from tpunb.client.sync import syncing
 from tpunb.client.sync.project import Project, TooMuchToSync
 from tpunb.client.sync.selection import SMALL_FILE_BYTES, Selection
+from tpunb.files.places import refuse_url
 from tpunb.files.synced import SyncedPath
 from tpunb.model.errors import TpunbError
 from tpunb.scripts.script import Script
@@ -24,6 +25,7 @@ def prepare(
     if isinstance(args, str):
         raise TpunbError(f"args is the one string {args!r}. Give a list with a string for each word.")
     target, words = os.fspath(script), tuple(map(str, args))
+    refuse_url(target, "%tpu_run")
     if is_module and not all(part.isidentifier() for part in target.split(".")):
         raise TpunbError(f"{target!r} is not a module's name, such as package.train. To run a file, leave out -m.")
     if not is_module and target.endswith(".ipynb"):

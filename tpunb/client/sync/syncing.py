@@ -13,6 +13,7 @@ from tpunb.client.session.session import Session
 from tpunb.client.sync.project import Project
 from tpunb.client.sync.selection import Selection
 from tpunb.client.sync.watcher import Watcher
+from tpunb.files.places import refuse_url
 from tpunb.files.synced import DirectoryId, SyncedPath
 from tpunb.model.errors import TpunbError
 from tpunb.model.units import list_some, parse_bytes
@@ -32,7 +33,10 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 
 def sync(session: Session, paths: Iterable[str | os.PathLike[str]], max_bytes: str | int | None) -> None:
-    wanted = [describe(absolute(path)) for path in paths]
+    wanted = []
+    for path in paths:
+        refuse_url(path, "%tpu_sync")
+        wanted.append(describe(absolute(path)))
     selection = add(session, wanted, None if max_bytes is None else parse_bytes(max_bytes))
     watcher_of(session).send(reloads=True)
     frontend.write("stdout", f"Synced {selection.describe_chosen()}. Changes follow before each cell.\n")

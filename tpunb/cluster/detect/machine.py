@@ -61,11 +61,14 @@ def metadata(attribute: str) -> str | None:
 
 def tpu_setting(name: str, key: str | None = None) -> str | None:
     """Returns the environment variable `name`, or else the entry `key` (or `name`) of the metadata's `tpu-env`."""
-    if name in os.environ:
-        return os.environ[name]
+    return os.environ[name] if name in os.environ else tpu_metadata(key or name)
+
+
+def tpu_metadata(key: str) -> str | None:
+    """Returns an entry of the metadata's `tpu-env`."""
     for line in (metadata("tpu-env") or "").splitlines():
         found, _, value = line.partition(":")
-        if found.strip() == (key or name):
+        if found.strip() == key:
             return value.strip().strip("'")
     return None
 

@@ -6,10 +6,13 @@ import contextlib
 import errno
 import glob
 import importlib.metadata
+import json
 import os
 import platform
 import re
 import socket
+import subprocess
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,18 +21,23 @@ import psutil
 from tpunb.cluster.addresses import REACH_SECONDS
 from tpunb.cluster.detect.machine import chip_paths
 from tpunb.cluster.doctor.facts import Holder, HostFacts
+from tpunb.model.errors import ConnectError
 from tpunb.model.hosts import Address, join_address
 from tpunb.version import __version__
 
 LOCK = "/tmp/libtpu_lockfile"
 LIBTPU_PORT = 8471
+_PACKAGES = {"jax": ["jax"], "torch_xla": ["torch", "torch_xla"]}
 
 
-def installed_version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+def _find_package(name: str, path: list[str] | None) -> importlib.metadata.Distribution | None:
+    return next(iter(importlib.metadata.distributions(name=name, path=sys.path if path is None else path)), None)
+
+
+def installed_version(name: str, path: list[str] | None = None) -> str | None:
+    """`path` is the `sys.path` of another interpreter to look in."""
+    package = _find_package(name, path)
+    return package.version if package else None
 
 
 def holders() -> tuple[Holder, ...]:
@@ -71,25 +79,45 @@ def is_proxy(variable: str) -> bool:
     return variable.lower() in ("http_proxy", "https_proxy", "grpc_proxy")
 
 
-def libtpu_wanted(framework: str) -> str | None:
+def libtpu_wanted(framework: str, path: list[str] | None = None) -> str | None:
     """The version that the installed framework was built for, such as `0.0.42.*`."""
-    try:
-        requirements = importlib.metadata.requires(framework) or []
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    package = _find_package(framework, path)
+    requirements = (package.requires if package else None) or []
     pins = (re.match(r"libtpu ?==([\d.*]+)", line) for line in requirements)
     return next((pin[1] for pin in pins if pin), None)
 
 
-def facts(framework: str = "jax") -> HostFacts:
-    """The versions, the proxies and the chips that this process sees. `framework` is the name of a package."""
-    versions = {"Python": platform.python_version(), "tpunb": os.getenv("TPUNB_NODE_VERSION") or __version__}
+def main_framework(path: list[str] | None = None) -> str:
+    """The framework whose libtpu an environment should have. Every environment has JAX, so torch_xla comes first."""
+    return "torch_xla" if installed_version("torch_xla", path) else "jax"
+
+
+def _ask_interpreter(python: str) -> tuple[str, list[str]]:
+    """Returns its version and its `sys.path`."""
+    code = "import json, platform, sys; print(json.dumps([platform.python_version(), sys.path[1:]]))"
+    try:
+        done = subprocess.run([os.path.expanduser(python), "-c", code], capture_output=True, check=True, timeout=20)
+        return json.loads(done.stdout.splitlines()[-1])
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+        cause = getattr(error, "strerror", None) or "it doesn't answer as Python does"
+        raise ConnectError(f"Can't run {python} on {socket.gethostname()}: {cause}. Check --python.") from None
+
+
+def facts(framework: str | None = None, python: str | None = None) -> HostFacts:
+    """The versions, the proxies and the chips that this process sees.
+
+    The versions are those of the packages that `framework` needs, or of all frameworks if it is None. With `python`,
+    they are those of that interpreter.
+    """
+    version, path = _ask_interpreter(python) if python else (platform.python_version(), None)
+    versions = {"Python": version, "tpunb": os.getenv("TPUNB_NODE_VERSION") or __version__}
+    packages = _PACKAGES[framework] if framework else [name for names in _PACKAGES.values() for name in names]
     chips = len(chip_paths())
     proxies = (name for name, value in os.environ.items() if value and is_proxy(name))
     return HostFacts(
         socket.gethostname(),
-        {**versions, **{name: installed_version(name) for name in ("ray", framework, "libtpu")}},
-        libtpu_wanted(framework),
+        {**versions, **{name: installed_version(name, path) for name in ("ray", *packages, "libtpu")}},
+        libtpu_wanted(framework or main_framework(path), path),
         tuple(sorted(proxies)),
         chips,
         lock_problem=lock_problem() if chips else None,

@@ -32,6 +32,7 @@ class StopListening(Call[None]):
 @dataclass(frozen=True)
 class Examine(Call[HostFacts]):
     targets: list[Address]
+    python: str | None
 
 
 class Examiner:
@@ -45,4 +46,5 @@ class Examiner:
     @handles(Examine)
     def examine(self, message: Examine) -> HostFacts:
         unreachable = checks.unreachable(message.targets)
-        return dataclasses.replace(checks.facts(), holders=checks.holders(), unreachable=unreachable)
+        facts = checks.facts(python=message.python)
+        return dataclasses.replace(facts, holders=checks.holders(), unreachable=unreachable)

@@ -17,16 +17,19 @@ from tpunb.cluster.detect import machine, placement
 from tpunb.cluster.detect.placement import Placement
 from tpunb.cluster.launch.simulate import simulated_node
 from tpunb.cluster.local.local_cluster import LocalCluster
+from tpunb.cluster.slices import IN_MULTISLICE
 from tpunb.model.errors import ConnectError
 from tpunb.model.generations import parse_type
 from tpunb.model.hosts import join_address
-from tpunb.model.options import START_SECONDS
+from tpunb.model.options import GRACE_SECONDS, START_SECONDS
 from tpunb.model.patience import Patience
 from tpunb.version import __version__
 
 HEAD_SECONDS = 20.0  # after which a host goes on waiting in the background
 SHARED_HOME_SECONDS = 20.0
 JOINING = "Joining the head at"
+NO_HEAD = "The head doesn't answer yet."
+NO_INPUT = "The input was cut short, as happens when gcloud logs in again."
 Say = Callable[[str], None]
 
 
@@ -47,13 +50,15 @@ class Options:
     port: int = 6379
     client_port: int = 10001
     timeout: float = START_SECONDS
+    grace: float = GRACE_SECONDS
 
 
 def hardware_node(place: machine.SliceHost) -> dict[str, Any]:
     """Returns the plan of a Ray node on a host with real TPU chips."""
     env = place.ray_environment()
+    labels = {IN_MULTISLICE: "true"} if machine.tpu_metadata("MEGASCALE_NUM_SLICES") not in (None, "1") else {}
+    node = {"cpus": os.cpu_count(), "resources": {"TPU": place.type.chips_per_host}, "labels": labels}
     # These variables are only for Ray's labels. Workers get the machine's own values back, for libtpu.
-    node = {"cpus": os.cpu_count(), "resources": {"TPU": place.type.chips_per_host}, "labels": {}}
     return node | {"env": env, "worker_env": {name: os.getenv(name) for name in env}}
 
 
@@ -183,7 +188,7 @@ def _wait(node: LocalCluster, options: Options, say: Say) -> None:
                 raise ConnectError("The head refused this host's token. Give every host the same ~/.ray/auth_token.")
             raise ConnectError(f"Ray did not start on this host, in {waited:.0f} s. Its last output:\n{log}")
         if head and waited > HEAD_SECONDS and not (node.directory / "joining").exists():
-            say("The head doesn't answer yet. This host will join once it does, within an hour; see `tpunb status`.")
+            say(f"{NO_HEAD} This host will join once it does, within an hour; see `tpunb status`.")
             return
         time.sleep(0.05)
 
@@ -199,7 +204,7 @@ def up(options: Options, found: Placement, token: str | None, say: Say) -> Local
             say(f"This host is already {node.first_node['role']}. `tpunb down` stops it.")
         else:
             plan, plan_role = _describe_node(options, found)
-            plan |= {"role": plan_role, "client_port": options.client_port}
+            plan |= {"role": plan_role, "client_port": options.client_port, "grace": options.grace}
             plan["env"]["TPUNB_NODE_VERSION"] = __version__
             host = addresses.parse_address(options.join or found.coordinator_address or "")[0]
             is_head = found.process_id == 0 and not options.join

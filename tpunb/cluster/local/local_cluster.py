@@ -25,6 +25,7 @@ from tpunb.model.errors import ConnectError
 from tpunb.model.patience import Patience
 from tpunb.process.entry_points import SUPERVISOR
 
+STOP_MARK = "stop"  # a file that tells the supervisor not to wait for saves
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 # Without this Ray looks up its outward address, and rewrites loopback addresses.
 LOOPBACK_SETTINGS = _NO_REPORTS | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -252,10 +253,18 @@ class LocalCluster:
             time.sleep(0.05)
         return address
 
-    def stop(self) -> None:
+    def give_notice(self) -> None:
+        """Tells the nodes that the machine is shutting down. They end when nothing uses them, or after their grace."""
         if supervisor := self._supervisor():
             with contextlib.suppress(psutil.Error):  # the supervisor may have just ended
                 supervisor.terminate()
+
+    def stop(self) -> None:
+        """Ends the nodes at once."""
+        if self.is_running:
+            with contextlib.suppress(FileNotFoundError):  # the supervisor is just ending
+                (self.directory / STOP_MARK).touch()
+            self.give_notice()
             deadline = time.monotonic() + 10
             while time.monotonic() < deadline and self.directory.exists():
                 if self._process and self._process.poll() is not None:

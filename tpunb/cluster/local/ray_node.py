@@ -21,9 +21,11 @@ import ray._raylet
 from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 
 from tpunb.cluster.addresses import route_to
 from tpunb.model.hosts import join_address
+from tpunb.model.options import GRACE_SECONDS
 
 _OBJECT_STORE_BYTES = 512 * 2**20  # on loopback, where many nodes share a machine
 HEAD_WAIT_SECONDS = 3600
@@ -178,6 +180,7 @@ def _start(directory: Path, number: int, node: dict[str, Any], supervisor: Conne
         "include_dashboard": False,
         "include_log_monitor": False,
         "no_monitor": True,
+        "worker_path": str(Path(__file__).with_name("ray_worker.py")),
         # Nodes that start together would otherwise pick the same names.
         "plasma_store_socket_name": str(directory / f"store{number}"),
         "raylet_socket_name": str(directory / f"raylet{number}"),
@@ -194,12 +197,25 @@ def _start(directory: Path, number: int, node: dict[str, Any], supervisor: Conne
     return _LeanNode(options, is_head)
 
 
+def _drain(node: Node, seconds: float) -> None:
+    """Tells Ray that this node is about to go, as `ray start` does. Its raylet ends once nothing uses it."""
+    deadline_ms = int((time.time() + seconds) * 1000)
+    reason = DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+    try:
+        node.get_gcs_client().drain_node(node.node_id, reason, "Its machine is shutting down.", deadline_ms)
+    except Exception as error:  # the head may have gone first
+        _fail(f"This node was told to shut down, and can't tell its head ({error}).")
+
+
 def run_node(directory: Path, number: int, node: dict[str, Any], supervisor: Connection) -> None:
     """Runs one node, and sends the cluster's address to the supervisor once it is up.
 
     Each node has its own process, as Ray reads a node's labels from the environment.
     """
     parent = os.getppid()
+    # A machine that shuts down signals every process, and a raylet would end its workers before they have saved.
+    # It handles the signal even if its parent ignored it, but it inherits that the signal is blocked.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ.update(node["env"])
     try:
@@ -207,6 +223,10 @@ def run_node(directory: Path, number: int, node: dict[str, Any], supervisor: Con
     except Exception as error:
         _fail(f"{type(error).__name__}: {error}")
     supervisor.send(started.gcs_address)
+    is_draining = False
     while os.getppid() == parent:  # Ray's processes end with this one
-        time.sleep(0.5)
+        if not is_draining and signal.SIGTERM in signal.sigpending():
+            is_draining = True
+            _drain(started, node.get("grace", GRACE_SECONDS))
+        time.sleep(0.2)
     shutil.rmtree(directory, ignore_errors=True)

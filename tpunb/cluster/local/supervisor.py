@@ -20,6 +20,8 @@ from typing import Any, NoReturn
 import psutil
 
 from tpunb.cluster.local import fork_server
+from tpunb.cluster.local.local_cluster import STOP_MARK
+from tpunb.model.options import GRACE_SECONDS
 from tpunb.process.environment import SAME_HASHES, worker_environment
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -88,9 +90,22 @@ def _supervise(directory: Path) -> None:
                 other.send(address)
     _start_fork_server(plan["nodes"])  # its imports use the core that is idle while the controller starts
     ready = {"address": address, "nodes": [process.pid for process in processes]}
+    grace = plan["nodes"][0].get("grace", GRACE_SECONDS)
+    signal.signal(signal.SIGTERM, lambda *_: _shut_down(directory, grace))
     _publish(directory / "ready.json", json.dumps(ready))
     while _is_alive(directory) and multiprocessing.active_children():  # which also reaps nodes that have ended
         time.sleep(0.2)
+
+
+def _shut_down(directory: Path, grace: float) -> None:
+    """Gives the nodes `grace` seconds in which their runs can save, unless `LocalCluster.stop` has sent the signal."""
+    if (directory / STOP_MARK).exists() or not directory.exists() or not grace:
+        _end(directory)
+    if not signal.getitimer(signal.ITIMER_REAL)[0]:
+        signal.signal(signal.SIGALRM, lambda *_: _end(directory))
+        signal.setitimer(signal.ITIMER_REAL, grace)
+        for node in multiprocessing.active_children():
+            node.terminate()  # which it takes as the order to drain
 
 
 def _end_descendants() -> None:
@@ -116,6 +131,7 @@ def main() -> None:
     if sys.platform == "linux":  # orphans come to this process, so that it can end them too
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGTERM, lambda *_: _end(directory))  # an exception could be swallowed by Ray's imports
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # systemd sends it with SIGTERM, to all that a login has started
     fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_EX)  # shows that the directory is in use
     try:
         _supervise(directory)

@@ -52,7 +52,7 @@ class Fleet:
     async def start(self, progress: Progress, find_seconds: float) -> SliceInfo:
         """Starts fresh workers: on the reserved slice if it is still whole, and otherwise on a new one."""
         self.info = None
-        if self.reservation is None or not await self._stop_workers():
+        if self.reservation is None or self.reservation.is_leaving or not await self._stop_workers():
             await self._reserve(progress, find_seconds)
         assert self.reservation
         patience = self.options.timeout or (INSTALL_SECONDS if self.options.pip else START_SECONDS)

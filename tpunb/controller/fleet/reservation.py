@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 
 from tpunb.cluster import reserve
-from tpunb.cluster.slices import choose_slices
+from tpunb.cluster.autoscaling import Demand, demand_for
+from tpunb.cluster.slices import choose_slices, describe_unknown_types
 from tpunb.model.errors import ConnectError
 from tpunb.model.options import ConnectOptions
 
@@ -31,31 +32,35 @@ async def _try(options: ConnectOptions) -> reserve.Reservation:
     return reservation
 
 
-async def _ask_autoscaler(options: ConnectOptions, seconds: float) -> None:
-    """Shows a demand for slices until another node has joined. It is withdrawn then, or it would hold that node."""
-    assert options.type
+async def _ask_autoscaler(demand: Demand, seconds: float) -> None:
+    """Shows the demand until it is met or the nodes have changed. It is withdrawn then, or it would hold them."""
     before, deadline = await asyncio.to_thread(reserve.visible_slices), time.monotonic() + seconds
-    with reserve.demand(options.type, options.num_slices):
+    with demand.shown() as group:
         while time.monotonic() < deadline and await asyncio.to_thread(reserve.visible_slices) == before:
-            await asyncio.sleep(0.5)
+            if await asyncio.to_thread(group.wait, 1):
+                return
 
 
 async def find_and_reserve(
     options: ConnectOptions, seconds: float, progress: Callable[[str], None]
 ) -> reserve.Reservation:
     """Reserves slices that match, waiting for `seconds` or longer if an autoscaler may add them."""
-    scales = options.type is not None and options.slice is None and reserve.may_autoscale()
-    seconds = options.timeout or (max(seconds, AUTOSCALE_SECONDS) if scales else seconds)
+    demand = None
+    if options.type and options.slice is None:
+        demand = await asyncio.to_thread(demand_for, options.type, options.num_slices)
+    seconds = options.timeout or (max(seconds, AUTOSCALE_SECONDS) if demand else seconds)
     deadline = time.monotonic() + seconds
     while True:
         try:
             return await _try(options)
         except ConnectError as error:
             if time.monotonic() > deadline:
-                raise type(error)(f"{error} (Waited {seconds:g} s.)") from None
+                hints = describe_unknown_types(await asyncio.to_thread(reserve.usable_nodes))
+                hints += [demand.requirement] if demand else []
+                raise type(error)("\n".join([f"{error} (Waited {seconds:g} s.)", *hints])) from None
             first_clause = re.split(r"\. |: no node", str(error))[0]
             news = f"{first_clause}; waiting up to {seconds:g} s"
-        progress(f"{news} for the autoscaler" if scales else news)
-        if scales:
-            await _ask_autoscaler(options, min(_DEMAND_SECONDS, deadline - time.monotonic()))
+        progress(f"{news} for the autoscaler" if demand else news)
+        if demand:
+            await _ask_autoscaler(demand, min(_DEMAND_SECONDS, deadline - time.monotonic()))
         await asyncio.sleep(0.3)

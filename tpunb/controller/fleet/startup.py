@@ -37,12 +37,20 @@ class Startup:
         # The first process of each node stands for that node.
         self._nodes = sorted((handle for handle in ranks if handle.local == 0), key=lambda handle: handle.position)
         self._start_id = secrets.token_hex(16)
+        self._warnings: list[str] = []  # of the checks so far. One of them may explain why a later stage fails
 
     async def start_workers(self, controller: Address, identity: Identity) -> SliceInfo:
+        try:
+            return await self._start_workers(controller, identity)
+        except ConnectError as error:
+            causes = (f"This may be the cause: {warning}" for warning in self._warnings)
+            raise ConnectError("\n".join([str(error), *causes])) from None
+
+    async def _start_workers(self, controller: Address, identity: Identity) -> SliceInfo:
         for handle in self._ranks:
             handle.forget_worker()
         greetings = await self._spawn(await self._install())
-        warnings = await self._check(greetings)
+        self._warnings = await self._check(greetings)
         info = self._describe(greetings, await self._join(greetings))
         # The description lists every device and goes to every host, so it is packed only once.
         message = TakePlace(zlib.compress(pickle.dumps(info)), controller, identity)
@@ -53,8 +61,8 @@ class Startup:
             return warning
 
         guard_warnings = await self._stages.on_all("Setting up the guard", take_place)
-        warnings += {warning for warning in guard_warnings.values() if warning}
-        return dataclasses.replace(info, warnings=tuple(warnings))
+        self._warnings += {warning for warning in guard_warnings.values() if warning}
+        return dataclasses.replace(info, warnings=tuple(self._warnings))
 
     async def _install(self) -> dict[RankHandle, str | None]:
         """Returns the interpreter of each worker. None stands for its agent's own."""
@@ -82,7 +90,8 @@ class Startup:
             "MEGASCALE_NUM_SLICES": str(len(self._slices)),
             "MEGASCALE_SLICE_ID": str(handle.slice),
         }
-        if len(self._slices) == 1:  # stale values from the node's own environment would hang the start
+        # Values from the node's own environment would hang the start. Those in its metadata can only be overridden.
+        if len(self._slices) == 1 and not self._slices[0].is_part_of_multislice:
             multislice = dict.fromkeys(multislice)
         return {**multislice, **SAME_HASHES, **self._options.env}
 
@@ -115,16 +124,16 @@ class Startup:
         """Starts the framework everywhere, and gives each handle the rank that the framework has chosen."""
         count, per_node = len(self._ranks), len(self._ranks) // len(self._nodes)
 
-        def process_id(handle: RankHandle) -> int:
-            given = greetings[handle].process_id
-            node = handle.slice * self._type.hosts + (handle.worker_id if given is None else given)
+        def number(handle: RankHandle, host: int | None = None) -> int:
+            node = handle.slice * self._type.hosts + (handle.worker_id if host is None else host)
             return node * per_node + handle.local
 
-        first = min(self._ranks, key=process_id)
+        first = min(self._ranks, key=number)
         coordinator = first.ip, greetings[first].free_port
 
         async def join(handle: RankHandle) -> Joined:
-            place = handle.ip, coordinator, process_id(handle), count, handle.local
+            cpu_rank = number(handle, greetings[handle].simulated_host)
+            place = handle.ip, coordinator, number(handle), cpu_rank, count, handle.local
             return await handle.ask(
                 JoinSlice(ProcessConfig(*place, self._options.per_chip, self._type, self._start_id))
             )
@@ -152,7 +161,7 @@ class Startup:
             )
             for position, device in enumerate(joined[handle].devices, handle.local):
                 coords, core = device.coords, device.core
-                if not coords:  # CPU devices have none
+                if not coords:  # torch_xla's CPU devices have none
                     coords, core = self._type.locate(host % self._type.hosts, position)
                 devices.append(dataclasses.replace(device, host=host, coords=coords, core=core, slice=handle.slice))
         first = joined[self._ranks[0]]

@@ -47,7 +47,10 @@ class _Place:
         self.system.makedirs(self.path, exist_ok=True)
 
     def names(self) -> list[str]:
-        return [name.rstrip("/").rpartition("/")[2] for name in self.system.ls(self.path, detail=False)]
+        try:
+            return [name.rstrip("/").rpartition("/")[2] for name in self.system.ls(self.path, detail=False)]
+        except FileNotFoundError:  # a bucket has no empty directories
+            return []
 
     def write_text(self, text: str) -> None:
         self.write(text.encode())

@@ -1,0 +1,45 @@
+"""Takes tokens and credentials out of a text that is to be shared."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from tpunb.cluster import tokens
+from tpunb.cluster.local.local_cluster import LocalCluster
+from tpunb.model.errors import ConnectError
+
+HIDDEN = "[hidden]"
+_SECRET_WORD = "token|secret|passw|credential|api.?key|access.?key|private.?key"
+_SHORTEST_SECRET = 8  # hiding every "1" or "true" would spoil the text
+_SECRETS = re.compile(
+    rf"""
+    -----BEGIN[A-Z ]*PRIVATE[ ]KEY-----[\s\S]*?(?:-----END[A-Z ]*-----|\Z)
+    | \b(?:ya29\.|hf_|ghp_|github_pat_|AIza|AKIA)[\w.-]{{12,}}
+    | (?P<in_url>://)[^/\s]+(?=@)
+    | (?P<in_header>\bBearer[ ]+)\S+
+    | (?P<after_flag>(?<!\S)--[\w-]{{0,40}}(?:{_SECRET_WORD}|key)\w{{0,8}}[ =])[^\s`]+
+    | (?P<after_name>(?:{_SECRET_WORD}|signature|_key)\w{{0,8}}(?:=(?!=)|["']:[ ]*)["']?)[^\s"'&`]+
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def known_secrets() -> list[str]:
+    """The tokens of this machine's clusters, and the values of the environment variables that are named as secrets."""
+    found = [value for name, value in os.environ.items() if re.search(f"(?i)({_SECRET_WORD}|_key)(?!.*_path$)", name)]
+    for cluster in (*LocalCluster.running(), LocalCluster.brought_up()):
+        if cluster.token_path.exists():
+            found.append(cluster.token_path.read_text())
+    try:
+        return [*found, tokens.find() or ""]
+    except ConnectError:  # its file can't be read, so it is in no text either
+        return found
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted((secret.strip() for secret in secrets), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN)
+    return _SECRETS.sub(lambda match: (match[match.lastgroup] if match.lastgroup else "") + HIDDEN, text)
