@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import tpunb
-from tests.support.processes import free_port, slow_python
+from tests.support.processes import free_port
 
 SETUP = "from jax.experimental import mesh_utils"
 HOSTS = "np.vectorize(lambda device: device.process_index)({}).tolist()"
@@ -15,7 +15,7 @@ HOSTS = "np.vectorize(lambda device: device.process_index)({}).tolist()"
 
 @pytest.mark.parametrize("grid", ["mesh_utils.create_device_mesh((4, 4))", "jax.make_mesh((4, 4), ('a', 'b')).devices"])
 def test_each_host_is_a_block_of_the_mesh(tpu, grid, capsys):
-    assert tpu.pull(HOSTS.format(grid)) == [[0, 0, 2, 2], [0, 0, 2, 2], [1, 1, 3, 3], [1, 1, 3, 3]]
+    assert tpu.pull(HOSTS.format(grid)) == [[0, 0, 1, 1], [0, 0, 1, 1], [2, 2, 3, 3], [2, 2, 3, 3]]
     assert "Warning" not in capsys.readouterr().err
 
 
@@ -40,10 +40,9 @@ def test_a_hosts_rank_is_not_its_number_at_the_coordinator(tpu):
     assert numbers == [host.worker_id for host in tpu.info.hosts] != tpu.eval("jax.process_index()")
 
 
-def test_a_start_that_fails_gives_the_warnings_that_may_explain_it(cluster, tmp_path):
-    python = slow_python(tmp_path, "export JAX_PLATFORMS=none https_proxy=http://127.0.0.1:1")
+def test_a_start_that_fails_gives_the_warnings_that_may_explain_it(cluster):
     with pytest.raises(tpunb.ConnectError, match="(?s)Starting jax.*This may be the cause: .*https_proxy is set"):
-        tpunb.connect(cluster, python=python)
+        tpunb.connect(cluster, env={"JAX_PLATFORMS": "none", "https_proxy": "http://127.0.0.1:1"})
 
 
 BESIDE_CHIPS = """

@@ -57,7 +57,7 @@ def test_metrics_are_copied_to_a_bucket(tpu, bucket, tmp_path):
 @pytest.mark.parametrize("place", ["gs://missing/run", "gs://forbidden/run"])
 def test_a_bucket_that_cannot_be_written_is_named_before_any_step(tpu, place):
     for code, options in ((f"tpunb.Checkpoints('{place}')", {}), ("", {"tensorboard": place})):
-        with pytest.raises(tpunb.RemoteError, match=f"Can't write to {place} .*service account"):
+        with pytest.raises(tpunb.RemoteError, match=f"Can't write to {place}. .*service account"):
             tpu.train(f"{code}\nbegan = True", **options)
     assert tpu.eval("'began' in globals()") == [False] * 2
 

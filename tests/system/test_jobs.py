@@ -23,6 +23,7 @@ def test_a_job_with_data_a_runtime_environment_and_a_failure(cluster, tmp_path):
         import ray.train
 
         rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P("data"))
+        assert sorted(device.coords for device in jax.devices()) == [[x, y, 0] for x in range(4) for y in range(4)]
         checkpoints = tpunb.Checkpoints(tmp_path / "checkpoints")
         total, start = checkpoints.restore(jax.jit(lambda: jax.numpy.zeros(16), out_shardings=rows)())
         for step in tpunb.steps(start, 4):

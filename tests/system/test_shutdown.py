@@ -109,13 +109,15 @@ def test_under_kuberay_a_slice_is_added_passes_its_probes_and_saves_when_its_pod
 
     start_pod(head, "head", "headgroup", "--head --no-monitor --dashboard-host=0.0.0.0")
     wait_until(lambda: passes_probe(head, 8265, "gcs_healthz"), 120)
+    head.run(f"until echo 2>/dev/null >/dev/tcp/{head.ip}/10001; do sleep 0.1; done")
     head.write("/tmp/cluster.json", json.dumps(cluster))
     command = f"exec python -m tests.support.kuberay {head.ip}:6379 /tmp/cluster.json >/tmp/patches 2>/tmp/scaler.log"
     head.start(command, **common, **kuberay.autoscaler_environment(cluster))
     with head.python(**TOKEN) as notebook:
         options = f"'ray://{head.ip}', accelerator='v4-16', env={env}"
-        notebook(f"import threading; (connecting := threading.Thread(target=lambda: tpunb.connect({options}))).start()")
-        wait_until(lambda: head.run("cat /tmp/patches"), 120)
+        notebook("from concurrent.futures import ThreadPoolExecutor")
+        notebook(f"connecting = ThreadPoolExecutor().submit(tpunb.connect, {options})")
+        wait_until(lambda: head.run("cat /tmp/patches") or notebook("connecting.done() and connecting.result()"), 120)
         pids = []
         for number, host in enumerate(hosts):
             slice_env = {"TPU_NAME": "v4-16-0", "TPU_ACCELERATOR_TYPE": "v4-16", "TPU_TOPOLOGY": "2x2x2"}
@@ -124,7 +126,7 @@ def test_under_kuberay_a_slice_is_added_passes_its_probes_and_saves_when_its_pod
             wait_until(lambda host=host: passes_probe(host, 52365, "local_raylet_healthz"), 120)
             time.sleep(3)  # so that the autoscaler sees the slice half there
         assert all(passes_probe(machine, 52365, "healthz") for machine in machines)
-        notebook("connecting.join()")
+        notebook("connecting.result()")
         begin_run(notebook, f"ray://{head.ip}", env, accelerator="v4-16")
         assert head.run("cat /tmp/patches") == '["v4-16", "replicas", 1]\n'
         hosts[1].run(f"kill {pids[1]}")

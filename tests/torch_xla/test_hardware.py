@@ -23,7 +23,7 @@ def test_checkpoints_and_an_export_in_a_new_folder_of_a_bucket(two_hosts, tmp_pa
         bucket.copy_out("new/out", tmp_path)
         assert_weights(tmp_path, weights, scope, atol=2e-4, rtol=1e-3)
         for code in ("tpunb.Checkpoints('gs://missing/a')", "tpunb.torch.export(model, 'gs://missing/a')"):
-            with pytest.raises(tpunb.RemoteError, match="Can't write to gs://missing/a .*the bucket exists"):
+            with pytest.raises(tpunb.RemoteError, match="Can't write to gs://missing/a. .*the bucket exists"):
                 tpu.run(code)
 
 

@@ -12,6 +12,7 @@ from tpunb.backends.training import Peers
 from tpunb.guard.guard import Guard, Held
 from tpunb.guard.origins import Origin
 from tpunb.guard.votes import Group
+from tpunb.model.generations import SliceType
 from tpunb.planning.records import Compiled
 
 
@@ -116,8 +117,8 @@ class RayTrainJobs(Protocol):
     def listen_only_on(self, ip: str) -> None:
         """Keeps the runtime to this address, whoever starts it."""
 
-    def place(self) -> tuple[int, int]:
-        """This rank, and the number of ranks."""
+    def take_place(self, kind: SliceType) -> tuple[int, int]:
+        """Finishes the start on a slice of that type. Returns this rank, and the number of ranks."""
 
 
 class Launched(NamedTuple):

@@ -20,6 +20,6 @@ def describe_failed_write(place: str, error: Exception) -> str:
     if "://" not in place:
         return f"Can't write to {place}: {error}. Choose another directory."
     return (
-        f"Can't write to {place} ({type(error).__name__}: {str(error)[:500]}). Check that the bucket exists, and that "
-        "the hosts' service account may write to it."
+        f"Can't write to {place}. Check that the bucket exists, and that the hosts' service account may write to it. "
+        f"The client says: {type(error).__name__}: {str(error)[:500]}"
     )

@@ -23,6 +23,7 @@ from tpunb.guard.channel import VoteChannel
 from tpunb.guard.guard import Guard
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
+from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Address
 from tpunb.process.environment import node_environment
 from tpunb.protocol.requests import Reply
@@ -121,6 +122,7 @@ def _is_number(value: Any) -> bool:
 def run(
     controller: Address,
     identity: Identity,
+    kind: SliceType,
     function: Parcel,
     code: SyncedCode | None,
     copies: Copies,
@@ -134,7 +136,7 @@ def run(
         synced_code.install(code)
     backend = JAX.load()
     assert backend.jobs
-    rank, count = backend.jobs.place()
+    rank, count = backend.jobs.take_place(kind)
     attempt = ray.train.collective.broadcast_from_rank_zero(uuid.uuid4().hex)
     reports, sending = Link.dial(controller, identity, is_crowded=True), threading.Lock()
     first_step = reports.call(JobWorkerHello(attempt, rank, count, is_for_votes=False))

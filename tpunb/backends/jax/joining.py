@@ -12,6 +12,7 @@ import jax
 
 from tpunb.backends.base import Joined
 from tpunb.backends.jax import private, simulated_chips
+from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device, ProcessConfig, join_address
 
 
@@ -31,9 +32,7 @@ def join(config: ProcessConfig) -> Joined:
         jax.distributed.initialize(
             join_address(*config.coordinator), config.count, config.process_id, initialization_timeout=3600
         )
-    rank = jax.process_index()
-    if jax.default_backend() == "cpu":
-        simulated_chips.install(config.type)
+    rank, _ = take_place(config.type)
     devices = tuple(
         Device(
             d.id,
@@ -62,7 +61,9 @@ def listen_only_on(ip: str) -> None:
     jax.distributed.initialize = initialize_quietly
 
 
-def place() -> tuple[int, int]:
+def take_place(kind: SliceType) -> tuple[int, int]:
+    if jax.default_backend() == "cpu":
+        simulated_chips.install(kind)
     return jax.process_index(), jax.process_count()
 
 

@@ -39,7 +39,7 @@ def fit(job: Job, found: FoundSlice, controller: Address, identity: Identity) ->
         data[name], counter = datasets.counted(built) if recipe.split else (built, None)
         described[name] = recipe.split, counter
     install, archive, module = shipping.installer(), source.archive(), JOB_WORKER.module
-    arguments = ray.cloudpickle.dumps((controller, identity, job.function, job.code, job.copies))
+    arguments = ray.cloudpickle.dumps((controller, identity, found.type, job.function, job.code, job.copies))
 
     # Ray pickles these two whole. They refer to nothing of tpunb's but by name, as the first is what installs it.
     def prepare() -> None:
