@@ -1,5 +1,5 @@
 # An image for the head and the workers of a RayCluster. Build it at the root of the repository:
-#   docker build -f deploy/Dockerfile -t IMAGE .
+#   docker build --platform linux/amd64 -f deploy/Dockerfile -t IMAGE .
 # The notebook must have the same minor version of Python, and the same version of Ray.
 ARG PYTHON_VERSION=3.12
 FROM python:${PYTHON_VERSION}-slim

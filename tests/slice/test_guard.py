@@ -213,7 +213,7 @@ compilation_cache.reset_cache(); compilation_cache.set_cache_dir(f"{tmp_path}/{{
 def fresh(): return jax.jit(lambda a: (a * 3).sum())
 fresh()(x)
 """)
-    assert list(tmp_path.glob("0/*")) and not list(tmp_path.glob("1/*"))  # only process 0 writes
+    assert len({entry.parent for entry in tmp_path.glob("*/*")}) == 1  # only the coordinator's process writes
     tpu.run("\nr = fresh()(x)\ncompilation_cache.set_cache_dir(None); compilation_cache.reset_cache()")
     assert tpu.eval("float(r)") == [6048.0] * 4
 

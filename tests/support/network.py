@@ -104,8 +104,12 @@ class Machine:
         assert bool(process.returncode) == fails, output
         return output
 
+    def path(self, path):
+        """Where the tests find one of this machine's files."""
+        return Path(f"/proc/{self.init.pid}/root", path.lstrip("/"))
+
     def write(self, path, text):
-        (target := Path(f"/proc/{self.init.pid}/root", path.lstrip("/"))).parent.mkdir(parents=True, exist_ok=True)
+        (target := self.path(path)).parent.mkdir(parents=True, exist_ok=True)
         target.write_text(text)
 
     def processes(self):

@@ -124,3 +124,13 @@ def test_a_start_that_is_slow_but_moving_is_not_timed_out_and_its_clock_runs(tmp
     frames = "\n".join(content["data"]["text/plain"] for kind, content in cell.messages if "display" in kind)
     assert "Connected" in cell.text and re.search(r"… +Starting workers +1\d s", frames)
     assert re.search(r"… +Starting Ray on this machine +[1-9]\d* s", frames)
+
+
+def test_on_v5e_make_mesh_splits_an_axis_without_a_warning(capsys):
+    with tpunb.connect(simulate="v5e-16") as tpu:
+        tpu.run("import jax; from jax.experimental import mesh_utils")
+        places = "[device.coords for device in {}.flat]".format
+        split = tpu.pull(places("mesh_utils.create_device_mesh((8, 2), allow_split_physical_axes=True)"))
+        assert tpu.pull(places("jax.make_mesh((8, 2), ('a', 'b')).devices")) == split
+        assert split != tpu.pull("[device.coords for device in jax.devices()]")
+    assert "Warning" not in capsys.readouterr().err

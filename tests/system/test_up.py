@@ -1,9 +1,11 @@
 """From bare hosts to a collective, on machines that share only a network."""
 
+import json
 import re
 import site
 import sys
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -152,8 +154,13 @@ def test_under_mpirun_with_a_wrong_token_first(machines):
     assert "worker 1 of sim-v4-16 (simulated v4-16), by ompi" in hosts[0].run(up)
     with hosts[1].python() as notebook:
         assert "SIMULATED" in works(notebook, hosts[1])
-    report = hosts[0].run("tpunb doctor --selftest")
-    assert "All is well" in report and report.count("\n  ok ") == 8 and report.endswith("No check failed.\n")
+    hosts[0].run("tpunb doctor --report /tmp/report.zip", RAY_AUTH_TOKEN=TOKEN)
+    with zipfile.ZipFile(hosts[0].path("/tmp/report.zip")) as report:
+        texts = {name: report.read(name).decode() for name in report.namelist()}
+    assert "All is well" in texts["checks.txt"] and texts["selftest.txt"].count("\n  ok ") == 9
+    assert [json.loads(line)["hostname"] for line in texts["hosts.jsonl"].splitlines()] == ["tpu-0", "tpu-1"]
+    assert "Started a worker" in texts["logs/host-1.log"] and "Interrupting" in texts["logs/controller.log"]
+    assert "RAY_AUTH_TOKEN=[hidden]" in texts["environment.txt"] and TOKEN not in "".join(texts.values())
 
 
 API_SERVER = """

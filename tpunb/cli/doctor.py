@@ -30,6 +30,7 @@ class _Examination:
     def __init__(self, python: str | None) -> None:
         self.report, self.is_well = Report(), True
         self._python, self._own_versions = python, checks.facts().versions
+        self._is_for_torch = False  # whether the hosts have torch_xla's libtpu, on which JAX may not start
 
     def _say(self, text: str) -> None:
         say(text)
@@ -80,7 +81,11 @@ class _Examination:
         self._say(f"{title}\n{Table(('Worker', 'Machine', 'Chips', *names), rows).text()}")
         found = findings(hosts, self._own_versions)
         lines = [f"{'PROBLEM' if finding.is_fatal else 'warning'}: {finding.text}" for finding in found]
-        self._say("\n".join(lines or ["All is well."]) + "\n")
+        lines = lines or ["All is well."]
+        if any(facts.framework == "torch_xla" and facts.versions["libtpu"] for facts in hosts.values()):
+            self._is_for_torch = True
+            lines.append("This was checked for --backend torch_xla. JAX needs another version of libtpu.")
+        self._say("\n".join(lines) + "\n")
         self.is_well &= not any(finding.is_fatal for finding in found)
         for worker, facts in hosts.items():
             self.report.add("hosts.jsonl", json.dumps({"slice": title, "worker": worker, **dataclasses.asdict(facts)}))
@@ -88,7 +93,9 @@ class _Examination:
     def run_selftest(self, address: str | None, simulate: str | None) -> None:
         from tpunb.cli.selftest import selftest  # here, as it loads the whole client
 
-        self.is_well &= selftest(address, simulate, self.report)
+        if self._is_for_torch and not simulate:
+            return self._say("The self-test is skipped, as it uses JAX.")
+        self.is_well &= selftest(address, simulate, self._python, self.report)
 
 
 def doctor(args: Namespace) -> None:

@@ -147,7 +147,7 @@ def _run_checks(tpu: Slice, tell: Callable[[str], None]) -> bool:
     return not failed
 
 
-def selftest(address: str | None, simulate: str | None, report: Report) -> bool:
+def selftest(address: str | None, simulate: str | None, python: str | None, report: Report) -> bool:
     """Connects, runs every check and prints its result. Returns whether no check failed."""
 
     def tell(text: str) -> None:
@@ -155,7 +155,7 @@ def selftest(address: str | None, simulate: str | None, report: Report) -> bool:
         report.add("selftest.txt", text)
 
     try:
-        with tpunb.connect(address, simulate=simulate) as tpu:
+        with tpunb.connect(address, simulate=simulate, python=python) as tpu:
             try:
                 return _run_checks(tpu, tell)
             finally:

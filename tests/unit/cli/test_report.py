@@ -8,7 +8,9 @@ import zipfile
 
 import pytest
 
-from tests.support.processes import free_port
+from tests.support.packages import metadata
+from tests.support.processes import free_port, slow_python
+from tests.support.slices import write_files
 from tpunb.cluster.doctor.redaction import redact
 
 
@@ -27,6 +29,10 @@ def doctor(*flags, **env):
         ("{'WANDB_API_KEY': 'abc', 'A': '1'}", "{'WANDB_API_KEY': '[hidden]', 'A': '1'}"),
         ("GET /a?X-Goog-Signature=abc&b=1", "GET /a?X-Goog-Signature=[hidden]&b=1"),
         ("Authorization: Bearer abc.def", "Authorization: Bearer [hidden]"),
+        ("Authorization: Basic dXNlcg==", "Authorization: Basic [hidden]"),
+        ("password: hunter2hunter2\nuser: me", "password: [hidden]\nuser: me"),
+        ("TOKEN = 'abc'; secret = abc", "TOKEN = '[hidden]'; secret = [hidden]"),
+        ('{"password": "two words", "a": 1}', '{"password": "[hidden]", "a": 1}'),
         (f"login('hf_{'a' * 30}')", "login('[hidden]')"),
         ("a\n-----BEGIN EC PRIVATE KEY-----\nabc\n-----END EC PRIVATE KEY-----\nb", "a\n[hidden]\nb"),
         ("The head refused this host's token: give 1 to all.", "The head refused this host's token: give 1 to all."),
@@ -48,6 +54,16 @@ def test_a_report_is_written_when_nothing_can_be_reached(tmp_path):
     assert json.loads(texts["hosts.jsonl"])["slice"] == "This machine" and "logs/doctor.log" in texts
     assert "XLA_FLAGS=--a=[hidden]" in texts["environment.txt"]
     assert not any(secret in text for secret in secrets.values() for text in texts.values())
+
+
+def test_jaxs_selftest_is_not_run_on_torchs_libtpu(tmp_path):
+    for name, version in (("torch", "2.9.0"), ("torch_xla", "2.9.0"), ("libtpu", "0.0.21")):
+        write_files(tmp_path, {f"{name}-{version}.dist-info/METADATA": metadata(name, version)})
+    python = slow_python(tmp_path, f"export PYTHONPATH={tmp_path}")
+    output = doctor("--selftest", "--python", python, f"127.0.0.1:{free_port()}").stdout
+    assert "checked for --backend torch_xla" in output and output.endswith(
+        "The self-test is skipped, as it uses JAX.\n"
+    )
 
 
 def test_a_bad_destination_is_refused_before_any_check(tmp_path):

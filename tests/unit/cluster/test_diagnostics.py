@@ -35,7 +35,7 @@ def test_mismatches_a_kernel_on_the_chips_and_a_stale_lock(monkeypatch, tmp_path
             "On worker 0 (a), process 7 (`python -m ipykernel_launcher`) holds /dev/vfio/0. That is a notebook's kernel",
         ),
         (True, "was left by user"),
-        (False, "libtpu is 0.0.4, and the framework was built for 0.0.42.*"),
+        (False, "libtpu is 0.0.4, and jax was built for 0.0.42.*"),
     ]
     found = findings(hosts, {"Python": "3.12.1"})
     assert len(found) == len(expected)
@@ -54,6 +54,15 @@ def test_torchs_versions_are_checked_in_the_interpreter_that_is_named(tmp_path):
     ]
     with pytest.raises(tpunb.ConnectError, match="Can't run /no/python on .*No such file"):
         checks.facts(python="/no/python")
+
+
+def test_a_torch_xla_beside_jaxs_libtpu_is_taken_to_be_unused(tmp_path):
+    packages = {"jax": "0.10.2", "torch_xla": "2.9.0", "libtpu": "0.0.42.1"}
+    requires = {"jax": ["libtpu==0.0.42.*; extra == 'tpu'"], "torch_xla": ["libtpu==0.0.21; extra == 'tpu'"]}
+    for name, version in packages.items():
+        write_files(tmp_path, {f"{name}-{version}.dist-info/METADATA": metadata(name, version, requires.get(name, []))})
+    facts = checks.facts(python=slow_python(tmp_path, f"export PYTHONPATH={tmp_path}"))
+    assert facts.framework == "jax" and not findings({0: dataclasses.replace(facts, chips=4, proxies=())}, {})
 
 
 def test_nodes_of_a_type_that_tpunb_does_not_know_are_named():

@@ -66,7 +66,7 @@ def test_the_image_installs_what_the_probes_need_and_the_manifests_ray():
     (install,) = re.findall(r"pip install (.*?) &&", DOCKERFILE)
     extras = re.search(r"\[(.*)\]", install)[1].split(",")
     offered = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert "ray[default]" in [requirement for extra in extras for requirement in offered[extra]]
+    assert any(requirement.startswith("ray[default]") for extra in extras for requirement in offered[extra])
     assert any(re.match(r"aiohttp.cors;.*default", line) for line in importlib.metadata.requires("ray"))
     assert f"ARG RAY_VERSION={kuberay.manifest()['spec']['rayVersion']}\n" in DOCKERFILE
     copied = [word for line in re.findall("COPY (.*)", DOCKERFILE) for word in shlex.split(line)[:-1]]

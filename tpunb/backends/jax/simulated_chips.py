@@ -56,7 +56,7 @@ class _Layout:
     def __init__(self, kind: SliceType) -> None:
         self._kind, self._chips = kind, place_chips(kind, jax.devices())
         self._is_plain = False  # while a mesh is built in the CPU's way
-        self._is_building = False
+        self._builder: str | None = None  # the name of the function that the user has called
 
     def attribute(self, name: str, device: Any) -> Any:
         if self._is_plain or device not in self._chips:
@@ -68,14 +68,16 @@ class _Layout:
         given = list(jax.devices() if devices is None else devices)
         if self._is_plain or not all(isinstance(device, jax.Device) and device in self._chips for device in given):
             return create(mesh_shape, devices, **options)
+        if self._builder == "make_mesh" and self._kind.generation.name == "v5e":
+            options["allow_split_physical_axes"] = True  # as it would have, if it had seen the chips' kind
         by_chip = {self._chips[device]: device for device in given}
         grid = create(mesh_shape, [self._chips[device] for device in given], **options)
         return np.vectorize(by_chip.__getitem__, otypes=[object])(grid)
 
     def with_fallback(self, build: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        if self._is_building:  # one builder has called another
+        if self._builder:  # one builder has called another
             return build(*args, **options)
-        self._is_building = True
+        self._builder = build.__name__
         try:
             try:
                 return build(*args, **options)
@@ -83,7 +85,7 @@ class _Layout:
                 refusal, self._is_plain = f"{type(error).__name__}: {str(error)[:300]}", True
             mesh = build(*args, **options)
         finally:
-            self._is_building = self._is_plain = False
+            self._builder, self._is_plain = None, False
         print(
             f"Warning: this mesh works only in a simulation. On a real {self._kind.name}, JAX raises {refusal}\n"
             "Try mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True) within one slice, and "

@@ -20,6 +20,7 @@ import psutil
 
 from tpunb.cluster.addresses import REACH_SECONDS
 from tpunb.cluster.detect.machine import chip_paths
+from tpunb.cluster.doctor.diagnostics import is_wanted_libtpu
 from tpunb.cluster.doctor.facts import Holder, HostFacts
 from tpunb.model.errors import ConnectError
 from tpunb.model.hosts import Address, join_address
@@ -92,6 +93,12 @@ def main_framework(path: list[str] | None = None) -> str:
     return "torch_xla" if installed_version("torch_xla", path) else "jax"
 
 
+def _framework_in_use(path: list[str] | None) -> str:
+    """The same, unless libtpu is JAX's. A runtime such as Colab's has a torch_xla that its user may never import."""
+    libtpu, wanted = installed_version("libtpu", path), libtpu_wanted("jax", path)
+    return "jax" if libtpu and wanted and is_wanted_libtpu(libtpu, wanted) else main_framework(path)
+
+
 def _ask_interpreter(python: str) -> tuple[str, list[str]]:
     """Returns its version and its `sys.path`."""
     code = "import json, platform, sys; print(json.dumps([platform.python_version(), sys.path[1:]]))"
@@ -112,15 +119,16 @@ def facts(framework: str | None = None, python: str | None = None) -> HostFacts:
     version, path = _ask_interpreter(python) if python else (platform.python_version(), None)
     versions = {"Python": version, "tpunb": os.getenv("TPUNB_NODE_VERSION") or __version__}
     packages = _PACKAGES[framework] if framework else [name for names in _PACKAGES.values() for name in names]
-    chips = len(chip_paths())
+    framework, chips = framework or _framework_in_use(path), len(chip_paths())
     proxies = (name for name, value in os.environ.items() if value and is_proxy(name))
     return HostFacts(
         socket.gethostname(),
         {**versions, **{name: installed_version(name, path) for name in ("ray", *packages, "libtpu")}},
-        libtpu_wanted(framework or main_framework(path), path),
+        libtpu_wanted(framework, path),
         tuple(sorted(proxies)),
         chips,
         lock_problem=lock_problem() if chips else None,
+        framework=framework,
     )
 
 

@@ -50,8 +50,8 @@ def _versions(hosts: Mapping[int, HostFacts], notebook: Mapping[str, str | None]
         groups = group_by_value(
             {worker: _comparable(name, facts.versions.get(name)) for worker, facts in hosts.items()}
         )
-        if name == "torch" and not any(facts.versions.get("torch_xla") for facts in hosts.values()):
-            continue  # it is there only for loading data
+        if name.startswith("torch") and all(facts.framework == "jax" for facts in hosts.values()):
+            continue  # torch may be there to load data
         if len(groups) > 1:
             has = "; ".join(f"{version or 'none'} on {name_hosts(ids, 'worker')}" for version, ids in groups.items())
             # tpunb's code is shipped at connect, so its installed version matters only to `tpunb up`.
@@ -78,10 +78,10 @@ def _problems(facts: HostFacts) -> list[tuple[bool, str]]:
         found.append((True, "there are chips, and no libtpu. Run `tpunb install-libtpu` in the workers' environment"))
     elif facts.chips and libtpu and facts.libtpu_wanted and not is_wanted_libtpu(libtpu, facts.libtpu_wanted):
         found.append(
-            (False, f"libtpu is {libtpu}, and the framework was built for {facts.libtpu_wanted}. Install that")
+            (False, f"libtpu is {libtpu}, and {facts.framework} was built for {facts.libtpu_wanted}. Install that")
         )
     torch, torch_xla = facts.versions.get("torch"), facts.versions.get("torch_xla")
-    if torch_xla and (torch or "").split(".")[:2] != torch_xla.split(".")[:2]:
+    if facts.framework == "torch_xla" and torch_xla and (torch or "").split(".")[:2] != torch_xla.split(".")[:2]:
         remedy = "Install the `torch` extra, in an environment of its own"
         found.append(
             (True, f"torch_xla {torch_xla} needs torch of the same release, and has {torch or 'none'}. {remedy}")

@@ -26,6 +26,7 @@ class HostFacts:
     holders: tuple[Holder, ...] = ()
     lock_problem: str | None = None
     unreachable: tuple[str, ...] = ()
+    framework: str = "jax"  # the package for which the host is checked
 
 
 @dataclass(frozen=True)
