@@ -25,10 +25,10 @@ def test_the_quickstart_in_jupyterlab(tmp_path):
         assert picture.evaluate("image => image.naturalWidth") > 1000
         before = picture.get_attribute("src")
         sharding.get_by_label("Device").select_option(index=6)
-        expect(sharding).to_contain_text("on host 1, chip (3, 0, 0), holding [256:512, 1024:2048]")
+        expect(sharding).to_contain_text("on host 1, chip (3, 0, 0), holding [0:256, 3072:4096]")
         assert picture.get_attribute("src") != before
         sharding.get_by_label("Axis").select_option("data")
-        expect(sharding).to_contain_text("on hosts 0-3")
+        expect(sharding).to_contain_text("on hosts 1,3")
 
         start_cell(page, "%tpu_sharding {'<img src=x class=injected>$a$': w, 'other': x}")
         tree = cell(page, "injected").locator(".jp-OutputArea").first

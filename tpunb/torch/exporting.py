@@ -120,5 +120,5 @@ def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> s
     except Exception as error:  # a bucket's client has errors of its own
         failure = describe_failed_write(url, error)
     if failure := peers.broadcast(failure):
-        raise TpunbError(f"{failure} The model is untouched.")
+        raise TpunbError(f"{failure}\nThe model is untouched.")
     return url

@@ -61,6 +61,19 @@ def test_a_run_that_waits_for_a_new_slice_is_not_idle(play):
     play(scene)
 
 
+def test_a_run_that_is_left_paused_is_idle(play):
+    async def scene(connection, hosts):
+        connection.fleet.options = ConnectOptions(name="kept", idle=600)
+        await start_run(connection, "run")
+        later = time.monotonic() + 1500
+        assert not connection.is_idle(later)
+        (task,) = connection.scheduler.running
+        task.paused_cursor = task.journal.end
+        assert not connection.is_idle(later + 599) and connection.is_idle(later + 601)
+
+    play(scene)
+
+
 def test_a_connection_without_a_name_ends_soon_after_its_notebook_even_if_it_is_busy(play):
     async def scene(connection, hosts):
         await start_run(connection, "run")

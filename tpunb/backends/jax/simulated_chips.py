@@ -82,7 +82,8 @@ class _Layout:
             try:
                 return build(*args, **options)
             except (AssertionError, NotImplementedError, ValueError) as error:
-                refusal, self._is_plain = f"{type(error).__name__}: {str(error)[:300]}", True
+                first_sentence = str(error).partition(". ")[0].rstrip(".")
+                refusal, self._is_plain = f"{type(error).__name__}: {first_sentence}.", True
             mesh = build(*args, **options)
         finally:
             self._builder, self._is_plain = None, False
