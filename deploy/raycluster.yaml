@@ -23,6 +23,10 @@ spec:
         containers:
           - name: head
             image: IMAGE
+            env:
+              # Ray forks a server for each ray:// client. With gRPC's fork handlers, that server sometimes dies.
+              - name: GRPC_ENABLE_FORK_SUPPORT
+                value: "0"
             resources:
               limits: {cpu: "4", memory: 16Gi}
   workerGroupSpecs:

@@ -30,6 +30,11 @@ def autoscaler_environment(cluster):
     return {entry["name"]: entry["value"] for entry in cluster["spec"]["autoscalerOptions"]["env"]}
 
 
+def head_environment(cluster):
+    (container,) = cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    return {entry["name"]: entry["value"] for entry in container["env"]}
+
+
 class KubernetesApi:
     """Keeps a RayCluster, and has the pods that KubeRay's operator would make for it."""
 

@@ -107,7 +107,9 @@ def test_under_kuberay_a_slice_is_added_passes_its_probes_and_saves_when_its_pod
     def passes_probe(machine, port, path):
         return "success" in machine.run(f"wget --tries 1 -T 2 -q -O- http://localhost:{port}/api/{path} || true")
 
-    start_pod(head, "head", "headgroup", "--head --no-monitor --dashboard-host=0.0.0.0")
+    start_pod(
+        head, "head", "headgroup", "--head --no-monitor --dashboard-host=0.0.0.0", **kuberay.head_environment(cluster)
+    )
     wait_until(lambda: passes_probe(head, 8265, "gcs_healthz"), 120)
     head.run(f"until echo 2>/dev/null >/dev/tcp/{head.ip}/10001; do sleep 0.1; done")
     head.write("/tmp/cluster.json", json.dumps(cluster))
