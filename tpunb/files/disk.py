@@ -7,17 +7,30 @@ import importlib.util
 import os
 from pathlib import Path
 
+_ATTEMPTS = 100
+
 
 def write(root: Path, name: str, data: bytes) -> None:
     path = root / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _forget_bytecode(path)
     staged = path.with_name(f".{os.getpid()}.tmp")
-    staged.write_bytes(data)
+    _create(staged, data)
     try:
+        _forget_bytecode(path)
         staged.rename(path)
     finally:
         staged.unlink(missing_ok=True)
+
+
+def _create(path: Path, data: bytes) -> None:
+    """Until the file is there, another worker's `delete` may remove its directories, as they are empty."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+            return
+        except (FileNotFoundError, FileExistsError):  # mkdir raises the second if a directory has just gone
+            if not attempts_left:
+                raise
 
 
 def delete(root: Path, name: str) -> None:

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -25,6 +26,7 @@ from tpunb.model.options import GRACE_SECONDS
 from tpunb.process.environment import SAME_HASHES, worker_environment
 
 _PR_SET_CHILD_SUBREAPER = 36
+_CLIENT_SERVER_SECONDS = 30  # after which the cluster counts as up, for notebooks on its own nodes
 
 
 def _is_alive(directory: Path) -> bool:
@@ -65,6 +67,18 @@ def _start_fork_server(nodes: list[dict[str, Any]]) -> None:
             return
 
 
+def _wait_for_client_server(node: dict[str, Any]) -> None:
+    """Waits until a head answers at its ray:// port, which Ray opens only after the node is up."""
+    if "join" in node or not node.get("client_port"):
+        return
+    deadline = time.monotonic() + _CLIENT_SERVER_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return socket.create_connection((node.get("ip", "127.0.0.1"), node["client_port"]), 1).close()
+        except OSError:
+            time.sleep(0.05)
+
+
 def _supervise(directory: Path) -> None:
     """Starts the nodes of the plan, publishes the address, and waits until the owner or all nodes have ended."""
     from tpunb.cluster.local.ray_node import run_node
@@ -89,6 +103,7 @@ def _supervise(directory: Path) -> None:
             for other in starting:
                 other.send(address)
     _start_fork_server(plan["nodes"])  # its imports use the core that is idle while the controller starts
+    _wait_for_client_server(plan["nodes"][0])
     ready = {"address": address, "nodes": [process.pid for process in processes]}
     grace = plan["nodes"][0].get("grace", GRACE_SECONDS)
     signal.signal(signal.SIGTERM, lambda *_: _shut_down(directory, grace))
