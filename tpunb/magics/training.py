@@ -93,12 +93,12 @@ def tpu_resume(shell: Any, args: Namespace) -> None:
         catalog.find(args.run).resume()
 
 
-@magic(_RUN)
+@magic(_RUN, switch("--no-wait", "free the notebook; the dashboard stays live while other cells run"))
 def tpu_watch(shell: Any, args: Namespace) -> None:
     """Show a run's dashboard, live until it ends. Interrupting stops only the watching."""
     from tpunb.client.runs import catalog  # here, so that loading the extension is quick
 
-    catalog.find(args.run).watch()
+    catalog.find(args.run).watch(wait=not args.no_wait)
 
 
 @magic(_RUN)

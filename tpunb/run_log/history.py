@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections import deque
@@ -13,10 +14,12 @@ import numpy as np
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread
 from tpunb.run_log.entries import FORMAT, HEADER, VERSION, has_fields, is_well_formed
+from tpunb.run_log.media import Media, read_medium
 from tpunb.run_log.series import Metric, Series
 
 _OUTPUT_LINES = 12
 _RECENT_TIMINGS = 1000
+_NUMBERS = {int, float, bool}
 
 
 def entries(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
@@ -76,6 +79,12 @@ def _span(loop: dict[str, Any]) -> tuple[int, float]:
     return loop["start"], math.inf if loop["stop"] is None else loop["stop"]
 
 
+def loop_bounds(loop: dict[str, Any]) -> tuple[int, int | None]:
+    """Where a loop starts, and where the run will stop. Once a loop has come round again, nobody knows that."""
+    number = loop.get("round")
+    return loop["start"], None if isinstance(number, int) and number > 1 else loop["stop"]
+
+
 def rows(log: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """A row for every report in a log. A retry replaces those of the steps that it runs again."""
     earlier: list[dict[str, Any]] = []
@@ -114,6 +123,8 @@ class History:
     def __init__(self, header: dict[str, Any]) -> None:
         self.header = header
         self.metrics: dict[str, Metric] = {}
+        self.media: dict[str, Media] = {}
+        self.step_times = Series(3)  # of rank 0's steps that didn't compile: step, milliseconds and time
         self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting and compiling
         self.unfinished_output: dict[int, tuple[str, ...]] = {}  # by rank, of a live run; it follows `output`
         self.memory: dict[int, tuple[int | None, int | None]] = {}
@@ -125,7 +136,7 @@ class History:
         self.dead_threads: dict[int, list[DeadThread]] = {}  # by rank
         self.loop: tuple[int, int | None] | None = None
         self.end: dict[str, Any] | None = None
-        self.version = 0  # counts the entries that change a curve
+        self._clock = 0.0  # when rank 0's latest step ended; all times are in seconds since the run's start
         self._reruns = _Reruns()
 
     def last_output(self) -> dict[int, list[str]]:
@@ -138,32 +149,30 @@ class History:
     def add(self, entry: dict[str, Any]) -> None:
         kind, rank = entry.get("type"), entry.get("rank", 0)
         for span in self._reruns.begun_by(entry):
-            for metric in self.metrics.values():
-                metric.rewind(*span)
+            for reported in self._reported():
+                reported.rewind(*span)
         for name in self.metrics.keys() & self._reruns.tapped_anew(entry):
             self.metrics[name].rewind(entry["step"][0], math.inf)
         if kind == "metrics":
-            for name, values in entry["values"].items():
-                points = [(s, v) for s, v in zip(entry["step"], values) if isinstance(v, int | float)]
-                if points:
-                    self.metrics.setdefault(name, Metric()).extend(rank, *zip(*points))
+            self._add_metrics(rank, entry)
         elif kind == "steps":
-            columns = (entry[name] for name in ("step", "seconds", "waiting", "compiling"))
-            # Rank 0 stands for the run. The others' steps only show who waits for whom at present.
-            self.timings.setdefault(rank, Series(4, keep=_RECENT_TIMINGS if rank else None)).extend(*columns)
+            self._add_steps(rank, entry)
         elif kind == "step program":
             self.timings.pop(rank, None)
+            self.step_times = self.step_times if rank else Series(3)
         elif kind == "loop":
-            self.loop = entry["start"], entry["stop"]
+            self.loop = loop_bounds(entry)
             if rank in self.timings:
                 self.timings[rank].rewind(*_span(entry))
+            if rank == 0:
+                self.step_times.rewind(*_span(entry))
         elif kind == "attempt":
             self.paused = None
             self.notes.append(f"Retry {entry['number']}. {entry['cause']}")
-            for series in self.timings.values():
+            for series in (*self.timings.values(), self.step_times):
                 series.begin_attempt()
-            for metric in self.metrics.values():
-                metric.begin_attempt()
+            for reported in self._reported():
+                reported.begin_attempt()
         elif kind == "memory":
             self.memory[rank] = entry["bytes"], entry["capacity"]
         elif kind == "counters":
@@ -180,7 +189,44 @@ class History:
             self.dead_threads.setdefault(rank, []).append(DeadThread(entry["name"], entry["error"]))
         elif kind == "end":
             self.end = entry
-        self.version += kind in ("metrics", "steps", "loop")
+
+    def _reported(self) -> list[Metric | Media]:
+        return [*self.metrics.values(), *self.media.values()]
+
+    def _since_start(self, times: list[float]) -> list[float]:
+        start = self.header["time"]
+        try:
+            return [time - start for time in times]
+        except OverflowError:  # only in a damaged file
+            return [math.nan] * len(times)
+
+    def _add_metrics(self, rank: int, entry: dict[str, Any]) -> None:
+        steps, times = entry["step"], self._since_start(entry["time"])
+        for name, values in entry["values"].items():
+            columns: list[list[Any]] = [steps, values, times]
+            if not _NUMBERS.issuperset(map(type, values)):
+                for step, medium in zip(steps, map(read_medium, values)):
+                    if medium is not None:
+                        self.media.setdefault(name, Media()).add(rank, step, medium)
+                is_number = [type(value) in _NUMBERS for value in values]
+                columns = [list(itertools.compress(column, is_number)) for column in columns]
+            if columns[0]:
+                if name not in self.metrics:
+                    self.metrics[name] = Metric()
+                self.metrics[name].extend(rank, *columns)
+
+    def _add_steps(self, rank: int, entry: dict[str, Any]) -> None:
+        # Rank 0 stands for the run. The others' steps only show who waits for whom at present.
+        if rank not in self.timings:
+            self.timings[rank] = Series(4, keep=_RECENT_TIMINGS if rank else None)
+        self.timings[rank].extend(*(entry[name] for name in ("step", "seconds", "waiting", "compiling")))
+        if rank or not (count := len(entry["step"])):
+            return
+        steps, seconds, _, compiling = self.timings[0].columns()[:, -count:]
+        has_times = has_fields(entry, {"time": [(int, float)]}) and len(entry["time"]) == count
+        times = self._since_start(entry["time"]) if has_times else self._clock + np.cumsum(seconds)
+        self._clock = times[-1]
+        self.step_times.append(np.array([steps, 1e3 * seconds, times])[:, compiling == 0])
 
 
 def downsample(steps: np.ndarray, values: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:

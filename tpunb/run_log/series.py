@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections.abc import Sequence
 
 import numpy as np
 
+# No two series share a revision, so one that replaces another is never taken for its continuation.
+_revisions = itertools.count(1)
 
-def _as_floats(columns: Sequence[Sequence[float]]) -> np.ndarray:
+
+def as_floats(columns: Sequence[Sequence[float]]) -> np.ndarray:
     try:
         return np.array(columns, float)
     except OverflowError:  # an integer can be larger than any float
@@ -25,12 +29,13 @@ def _clamp(value: float) -> float:
 class Series:
     """Columns of numbers, of which the first is the step.
 
-    With `keep`, only at least that many of the last rows stay.
+    With `keep`, only at least that many of the last rows stay. `revision` changes whenever rows are dropped.
     """
 
     def __init__(self, width: int, keep: int | None = None) -> None:
         self._data, self._count, self._keep = np.empty((width, 0)), 0, keep
         self._settled = 0  # how many rows are from earlier attempts
+        self.revision = next(_revisions)
 
     def __len__(self) -> int:
         return self._count
@@ -40,7 +45,7 @@ class Series:
         return self._data[:, : self._count]
 
     def extend(self, *columns: Sequence[float]) -> None:
-        self.append(_as_floats(columns))
+        self.append(as_floats(columns))
 
     def append(self, new: np.ndarray) -> None:
         if self._count + new.shape[1] > self._data.shape[1]:
@@ -50,7 +55,8 @@ class Series:
 
     def _make_room(self, rows: int) -> None:
         kept = self.columns()[:, -self._keep :] if self._keep else self.columns()
-        self._settled = max(0, self._settled - (self._count - kept.shape[1]))
+        if dropped := self._count - kept.shape[1]:
+            self._settled, self.revision = max(0, self._settled - dropped), next(_revisions)
         self._count = kept.shape[1]
         self._data = np.empty((len(kept), (self._count + rows) * 3 // 2))
         self._data[:, : self._count] = kept
@@ -71,23 +77,33 @@ class Series:
         if len(repeated):
             self._data = np.delete(self.columns(), repeated, axis=1)
             self._count, self._settled = self._count - len(repeated), self._settled - len(repeated)
+            self.revision = next(_revisions)
         return len(repeated)
 
 
 class Metric:
-    """The steps and the values of one metric on all ranks. Ranks usually report the same, and then share one series."""
+    """The steps, values and times of one metric on all ranks.
+
+    Ranks usually report the same values, and then share one series, with the times of whichever was first.
+    """
 
     def __init__(self) -> None:
-        self._shared = Series(2)
+        self._shared = Series(3)
         self._rows: dict[int, int] = {}  # for each rank that agrees with the shared series, how far it has got
         self._own: dict[int, Series] = {}  # the series of each rank that has differed
+        self.revision = next(_revisions)
 
-    def extend(self, rank: int, steps: Sequence[int], values: Sequence[float]) -> None:
-        new = _as_floats([steps, values])
+    @property
+    def is_shared(self) -> bool:
+        return not self._own
+
+    def extend(self, rank: int, steps: Sequence[int], values: Sequence[float], times: Sequence[float]) -> None:
+        new = as_floats([steps, values, times])
         if rank not in self._own:
             done = self._rows.get(rank, 0)
-            known = self._shared.columns()[:, done : done + len(steps)]
-            if np.array_equal(known, new[:, : known.shape[1]], equal_nan=True):
+            known = self._shared.columns()[:2, done : done + len(steps)]
+            again = new[:2, : known.shape[1]]
+            if known.tobytes() == again.tobytes() or np.array_equal(known, again, equal_nan=True):  # the first is quick
                 self._shared.append(new[:, known.shape[1] :])
                 self._rows[rank] = done + len(steps)
                 return
@@ -95,7 +111,7 @@ class Metric:
         self._own[rank].append(new)
 
     def distinct(self) -> dict[int, np.ndarray]:
-        """Each rank's steps and values. If all ranks agree as far as each has got, only those of the furthest."""
+        """Each rank's three columns. If all ranks agree as far as each has got, only those of the furthest."""
         columns = {rank: self._shared.columns()[:, :rows] for rank, rows in sorted(self._rows.items()) if rows}
         if not self._own and columns:
             furthest = max(columns, key=self._rows.__getitem__)
@@ -112,5 +128,5 @@ class Metric:
     def rewind(self, start: int, stop: float) -> None:
         dropped = self._shared.rewind(start, stop)
         self._rows = {rank: rows - dropped for rank, rows in self._rows.items()}
-        for series in self._own.values():
-            series.rewind(start, stop)
+        if dropped + sum(series.rewind(start, stop) for series in self._own.values()):
+            self.revision = next(_revisions)

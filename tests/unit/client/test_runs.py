@@ -1,6 +1,7 @@
 """Stored runs, without a cluster."""
 
 import json
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import tpunb
-from tpunb.client.runs import catalog, store
+from tests.support import run_logs
+from tests.support.run_logs import END, encode, metrics
+from tpunb.client.runs import catalog, starting, store
 from tpunb.run_log.figures import figures
 
 # Version 1, as written. Every later release must read it.
@@ -153,3 +156,70 @@ def test_a_run_that_was_out_of_reach_at_the_disconnect_is_not_stored_as_stopped(
     assert run.state == tpunb.Run(*store.stored()[0]).state == "unfinished"
     with pytest.raises(tpunb.TpunbError, match="Lost track of old before it ended. The head is gone"):
         run.wait()
+
+
+def stored(name, *entries, **more):
+    path, _ = store.create(run_logs.header(name, **more))
+    with path.open("ab") as file:
+        file.write(encode(entries))
+    return path
+
+
+def test_the_list_has_losses_first_and_names_the_metrics_that_it_leaves_out():
+    stored("wide", metrics([0], **{f"m{n}": [n] for n in range(9)}, loss=[123456.0]), END)
+    _, heading, row, note = repr(catalog.compare([])).splitlines()
+    assert heading.split()[3:5] == ["loss", "m0"] and "123,456" in row and "leaves out 2 metrics: m7, m8." in note
+
+
+def test_the_list_reads_only_the_files_that_it_shows_and_those_once(monkeypatch):
+    paths = [stored(f"r{n}", metrics([0], loss=[n]), time=float(n)) for n in range(70)]
+    monkeypatch.setattr(store, "skim", skim := mock.Mock(wraps=store.skim))
+    view = catalog.compare([])
+    assert skim.call_count == 64 and repr(view).splitlines()[2].startswith("r69") and "6 more runs" in repr(view)
+    assert len(view.content().answer("open", {})["parts"][0]["nodes"]) == skim.call_count == 70
+    with paths[-1].open("ab") as file:
+        file.write(encode([END]))
+    assert repr(catalog.compare([])).splitlines()[2].split()[:2] == ["r69", "finished"] and skim.call_count == 71
+
+
+@pytest.mark.parametrize("look_up", [catalog.find, lambda name: catalog.compare([name]), lambda n: tpunb.runs()[n]])
+def test_a_name_that_was_used_again_tells_of_the_latest_run(capsys, look_up):
+    for moment in range(3):
+        stored("bg", END, time=moment)
+    look_up("bg")
+    assert capsys.readouterr().err == "This is the run bg. There is also a later one, bg-3.\n"
+    look_up("bg-3"), catalog.compare(["bg", "bg-3"]), list(tpunb.runs().values())
+    assert not capsys.readouterr().err
+
+
+def test_stopping_after_a_restart_gives_the_way_back_without_secrets():
+    line = starting._way_back("%tpu_connect head:6379 --name big --pip 'a @ https://u:p@x' --env 'A=b c' --env D=e")
+    assert line == "%tpu_connect head:6379 --name big" and starting._way_back("%tpu_connect head:6379") is None
+    stored("over", END, connect=line), stored("unnamed")
+    with pytest.raises(tpunb.TpunbError, match=r"^No run is going\.$"):
+        catalog.find(None, running=True)
+    stored("bg", connect=line)
+    for name in (None, "bg"):
+        with pytest.raises(tpunb.TpunbError, match=f"The run bg .* may still be running.*: {line}$"):
+            catalog.find(name, running=True).stop()
+
+
+def test_a_row_for_each_step_has_means_and_hides_no_nan():
+    def reports(rank, last):
+        part = {"histogram": {"first": rank, "exponent": 0, "counts": [2]}, "is_part": True}
+        return metrics([0, 1], rank, same=[0.1, 0.1], own=[rank, last], text=[f"t{rank}", None], w=[part, None])
+
+    stored("run", reports(0, 1.0), reports(1, np.nan), reports(2, 1.0), metrics([1], late=[7]), END, ranks=3)
+    table = tpunb.runs()["run"].to_pandas(per_step=True)
+    np.testing.assert_array_equal(table[["step", "same", "own", "late"]], [[0, 0.1, 1, np.nan], [1, 0.1, np.nan, 7]])
+    assert table.text[0] == "t0" and table.w[0]["histogram"]["counts"] == [2, 2, 2] and "host" not in table
+
+
+def test_a_live_view_lets_go_of_its_run_and_then_reads_the_file():
+    path = stored("run", metrics([0], loss=[1]))
+    run = tpunb.runs()["run"]
+    content, alive = run.dashboard().content(), weakref.ref(run)
+    del run
+    with path.open("ab") as file:
+        file.write(encode([END]))
+    assert alive() is None and "finished" in content.answer("open", {})["heading"]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import re
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from tpunb.client.runs.run import Run
 from tpunb.model.errors import TpunbError
 from tpunb.protocol.runs import ListRuns
 from tpunb.run_log.entries import Header
-from tpunb.views.runs.comparison import RunsView
+from tpunb.views.runs.comparison import Listed, RunsView, overlay
 
 if TYPE_CHECKING:  # listing stored runs doesn't need it
     from tpunb.client.session.session import Session
@@ -73,6 +74,21 @@ def announce_failures() -> None:
             frontend.write("stderr", f"A thread died in the run {run.name}. %tpu_watch {run.name} shows why.\n")
 
 
+class _Runs(dict[str, Run]):
+    """A name that was used twice still means the first run, so looking it up tells of the latest."""
+
+    def __getitem__(self, name: str) -> Run:
+        return self.look_up(name)
+
+    def look_up(self, name: str, besides: Collection[str] = ()) -> Run:
+        run, numbered = super().__getitem__(name), re.compile(re.escape(name) + r"-\d+")
+        names = list(self)
+        later = [other for other in names[names.index(name) :] if numbered.fullmatch(other)]
+        if later and later[-1] not in besides:
+            frontend.write("stderr", f"This is the run {name}. There is also a later one, {later[-1]}.\n")
+        return run
+
+
 def runs() -> dict[str, Run]:
     """Lists the runs that are stored in this directory, and any that is going. It needs no connection.
 
@@ -85,6 +101,10 @@ def runs() -> dict[str, Run]:
     Example:
         tpunb.runs()["baseline"].to_pandas()
     """
+    return _Runs(_known())
+
+
+def _known() -> dict[str, Run]:
     stored = store.stored()
     uses = Counter(header["name"] for _, header in stored) + Counter(store.name_of(path) for path, _ in stored)
     found: dict[str, Run] = {}
@@ -102,7 +122,7 @@ def runs() -> dict[str, Run]:
 
 def _come_back_to_job(run: Run, where: dict[str, Any]) -> None:
     """Follows a job that has outlived its notebook. One that can't be reached is tried now and then."""
-    if run.state != "unfinished" or time.monotonic() < _job_retries.get(run._id, 0):
+    if store.summary(run.path).state != "unfinished" or time.monotonic() < _job_retries.get(run._id, 0):
         return
     from tpunb.client.runs import jobs  # here, as listing other runs doesn't need a session
 
@@ -114,25 +134,42 @@ def _come_back_to_job(run: Run, where: dict[str, Any]) -> None:
         _job_retries[run._id] = time.monotonic() + _JOB_RETRY_SECONDS
 
 
+def _none_going(known: Iterable[Run]) -> TpunbError:
+    """A run on a named connection outlives its kernel."""
+    for run in known:
+        if "connect" in run._history.header and store.summary(run.path).state == "unfinished":
+            return TpunbError(f"No run is going in this notebook. {run._out_of_reach()}")
+    return TpunbError("No run is going.")
+
+
 def find(name: str | None, running: bool = False) -> Run:
     """The run of this name. Without a name it is the run that is going, or else, unless `running`, the latest."""
-    known = runs()
-    if name is None:
-        going = [run for run in known.values() if run._session and run._load().end is None]
-        if going or (known and not running):
-            return (going or list(known.values()))[-1]
-        raise TpunbError(
-            "No run is going." if running else "There are no runs yet. Start one with %%tpu_train or %tpu_run."
-        )
-    known = {store.name_of(run.path): run for run in known.values()} | known
-    if name not in known:
-        close = difflib.get_close_matches(name, known, n=1)
-        remedy = f"Did you mean {close[0]!r}?" if close else "%tpu_runs lists them."
-        raise TpunbError(f"There is no run {name!r} in {store.directory()}. {remedy}")
-    return known[name]
+    known = _Runs(_known())
+    if name is not None:
+        return _named(known, name)
+    going = [run for run in known.values() if run._session and run._load().end is None]
+    if going or (known and not running):
+        return (going or list(known.values()))[-1]
+    if running:
+        raise _none_going(reversed(known.values()))
+    raise TpunbError("There are no runs yet. Start one with %%tpu_train or %tpu_run.")
 
 
-def compare(names: Iterable[str]) -> RunsView:
-    """The named runs, overlaid. With no names, a table of all runs."""
-    chosen = {name: find(name) for name in names}
-    return RunsView({name: (run._load(), run.state) for name, run in (chosen or runs()).items()}, bool(chosen))
+def _named(known: _Runs, name: str, besides: Collection[str] = ()) -> Run:
+    if name in known:
+        return known.look_up(name, besides)
+    by_file = {store.name_of(run.path): run for run in known.values()}
+    if name in by_file:
+        return by_file[name]
+    close = difflib.get_close_matches(name, [*known, *by_file], n=1)
+    remedy = f"Did you mean {close[0]!r}?" if close else "%tpu_runs lists them."
+    raise TpunbError(f"There is no run {name!r} in {store.directory()}. {remedy}")
+
+
+def compare(names: Collection[str]) -> RunsView:
+    """The named runs, overlaid. With no names, a table of all runs, the latest first."""
+    known = _Runs(_known())
+    if names:
+        return overlay({name: _named(known, name, besides=names)._source() for name in names})
+    listed = [Listed(name, run._history.header, run._summary()) for name, run in reversed(known.items())]
+    return RunsView(listed, {}, {})

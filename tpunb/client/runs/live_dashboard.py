@@ -1,47 +1,85 @@
-"""Redraws a run's dashboard while a cell waits for the run."""
+"""Shows a run's dashboard in a cell's output, and keeps it up to date."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+import uuid
+from typing import Any
 
 from tpunb.client.display import frontend
-from tpunb.views.controls import widget_bundle, widgets_wanted
+from tpunb.process.background import start_thread
+from tpunb.run_log.snapshot import Snapshot
+from tpunb.views.live import page
 from tpunb.views.runs.dashboard import Dashboard
-from tpunb.views.runs.stop_button import StopButton
+from tpunb.views.runs.feed import Source
 
 REDRAW_SECONDS = 0.5
 _SLOWEST_REDRAW_SECONDS = 3.0
+_COVERED_REDRAW_SECONDS = 20.0  # under a live view, the static one matters only to the saved notebook
+_BACKGROUND_SHARE = 0.05  # of the kernel's time, while other cells may want it
 
 
 class LiveDashboard:
-    """`make` gives the dashboard as it stands, and `stop` is called when the user clicks the button."""
+    """Redraws the static form. If there is a page, that lays the live form over it."""
 
-    def __init__(self, make: Callable[[], Dashboard], stop: Callable[[], object]) -> None:
-        self._make, self._stop = make, stop
-        self._can_redraw = frontend.can_redraw()
-        self._board_slot, self._button_slot = frontend.Slot(), frontend.Slot()
-        self._button: StopButton | None = None
-        self._due: float | None = None  # None until the first frame
+    def __init__(self, source: Source, with_output: bool) -> None:
+        self._source, self._with_output = source, with_output
+        # Taken now, as a later cell's %%capture would otherwise get the frames that a thread draws.
+        self._publisher: Any = frontend.shell().display_pub if frontend.can_redraw() else None
+        self._page = page.current() if self._publisher and page.is_watching() else None
+        self._display_id, self._key = uuid.uuid4().hex, ""
+        self._shown: frontend.Bundle | None = None
+        self._title = ""  # of the frame that is shown; it has the state
+        self._drawn_at = self._took = self._due = 0.0
+
+    @property
+    def has_page(self) -> bool:
+        return self._page is not None
 
     def draw(self, final: bool = False) -> None:
-        """Draws a frame if one is due. Call it often, and last with `final`."""
-        if not self._can_redraw:  # a terminal gets only the last frame
+        """Draws a frame if one is due. The cell that waits calls it often, and last with `final`."""
+        if not self._publisher:  # a terminal gets only the last frame
             if final:
-                frontend.write("stderr", self._make().text() + "\n")
+                frontend.write("stderr", self._board(self._source.snapshot()).text() + "\n")
             return
-        start = time.monotonic()
-        if self._button and not final and self._button.take_click():
-            self._stop()
-        if not final and self._due is not None and start < self._due:
-            return
-        self._board_slot.draw(self._make().bundle())
-        if final and self._button:
-            self._button_slot.draw(frontend.BLANK)
-            self._button.close()
-            self._button = None
-        elif not final and self._button is None and widgets_wanted():
-            self._button = StopButton()
-            self._button_slot.draw(widget_bundle(self._button.widget))
-        took = time.monotonic() - start
-        self._due = time.monotonic() + max(REDRAW_SECONDS, min(_SLOWEST_REDRAW_SECONDS, 5 * took))
+        if self._page:
+            self._page.tap.poll()
+        if final or time.monotonic() >= self._due:
+            self._refresh(self._source.snapshot(), 0 if final else min(_SLOWEST_REDRAW_SECONDS, 5 * self._took), final)
+
+    def leave_running(self) -> None:
+        """Draws a frame now. If there is a page, a thread then draws more until the run ends."""
+        self.draw(final=True)
+        if self._page:
+            start_thread("dashboard", self._refresh_until_end)
+
+    def _refresh_until_end(self) -> None:
+        while True:
+            time.sleep(2 * REDRAW_SECONDS)
+            run = self._source.snapshot()
+            self._refresh(run, self._took / _BACKGROUND_SHARE, final=not run.is_going)
+            if not run.is_going:
+                return
+
+    def _board(self, run: Snapshot) -> Dashboard:
+        return Dashboard(run, self._source, self._with_output)
+
+    def _refresh(self, run: Snapshot, least_gap: float, final: bool) -> None:
+        board, start = self._board(run), time.monotonic()
+        is_covered = self._page is not None and self._page.is_open(self._key)
+        gap = max(least_gap, _COVERED_REDRAW_SECONDS if is_covered else 0)
+        if final or board.title() != self._title or start >= self._drawn_at + gap:
+            self._publish(board)
+            self._title, self._drawn_at = board.title(), time.monotonic()
+            self._took = self._drawn_at - start
+        self._due = time.monotonic() + REDRAW_SECONDS
+
+    def _publish(self, board: Dashboard) -> None:
+        frame = board.bundle()
+        if self._page:
+            self._key = self._key or self._page.offer(board.content())
+            frame["text/html"] = page.with_key(frame["text/html"], self._key)
+        if frame != self._shown:
+            is_update = self._shown is not None
+            self._publisher.publish(frame, {}, transient={"display_id": self._display_id}, update=is_update)
+            self._shown = frame

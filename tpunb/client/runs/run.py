@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tpunb.client.display import frontend
-from tpunb.client.runs import attending
+from tpunb.client.runs import attending, store
 from tpunb.client.runs.live_dashboard import LiveDashboard
 from tpunb.client.runs.log_copy import LogCopy
+from tpunb.client.runs.source import RunSource
 from tpunb.model import errors
 from tpunb.model.errors import Interrupted, TpunbError, needs_extra
 from tpunb.process.log import logger
@@ -20,7 +22,11 @@ from tpunb.protocol.pausing import FindPaused, PauseRun, Resume
 from tpunb.protocol.runs import RUN_NEWS, ReadRunLog, RunLogPart, StopRun
 from tpunb.run_log import history
 from tpunb.run_log.entries import Header, encode_entry
-from tpunb.views.runs.dashboard import CurveCache, Dashboard, state_title
+from tpunb.run_log.per_step import per_step as rows_per_step
+from tpunb.run_log.snapshot import Snapshot
+from tpunb.run_log.summary import Summary
+from tpunb.views.runs.dashboard import Dashboard
+from tpunb.views.runs.wording import state_title
 
 if TYPE_CHECKING:  # opening a stored run needs neither
     import pandas
@@ -48,7 +54,6 @@ class Run:
         self._id: str = header["id"]
         self._file = LogCopy(path, header)
         self._history, self._read_to = history.History(header), 0
-        self._curves = CurveCache()
         self._lock = threading.RLock()  # the topics' thread copies the log too
         self._get_result: Callable[[], Any] | None = None
         self._on_end: Callable[[], None] | None = None
@@ -78,7 +83,6 @@ class Run:
             self._stop_following()
             self._file.forget_progress()
             self._history, self._read_to = history.History(self._file.header), 0  # the file may have changed meanwhile
-            self._curves = CurveCache()
             self._session, self._cut_off = session, None
             self._unsubscribe = session.topics.subscribe(RUN_NEWS, on_news)
 
@@ -167,6 +171,22 @@ class Run:
             return "unfinished"
         return "paused" if loaded.paused else "running"
 
+    def _snapshot(self) -> Snapshot:
+        """Threads call it too, so it writes nothing into a cell's output."""
+        with self._lock:
+            self._copy(quiet=True)
+            loaded = self._read_file()
+            return Snapshot.of(loaded, self._state_of(loaded))
+
+    def _source(self) -> RunSource:
+        return RunSource(self, functools.partial(Run, self.path, self._history.header))
+
+    def _summary(self) -> Callable[[], Summary]:
+        """What gives the run's row in a list. A stored run's file is only skimmed, and not before that is called."""
+        if self._session or self._file.disk_error:
+            return self._snapshot().summary
+        return functools.partial(store.summary, self.path)
+
     # What users call.
 
     @property
@@ -197,21 +217,25 @@ class Run:
             raise TpunbError(f"{self.name} has no result here. Only the Run from tpu.train or tpunb.submit has one.")
         return self._get_result()
 
-    def to_pandas(self) -> pandas.DataFrame:
+    def to_pandas(self, per_step: bool = False) -> pandas.DataFrame:
         """Makes a table of the run's metrics.
 
+        Args:
+            per_step: Whether to merge all reports of a step into one row, without `host` and `rank`. Numbers that
+                differ are averaged, and of texts and images the first is taken.
+
         Returns:
-            A `pandas.DataFrame` with a row for each dict of `metrics`.
+            A `pandas.DataFrame` with a row for each dict of `metrics`, or for each step.
 
         Raises:
             TpunbError: pandas is not installed.
 
         Example:
-            run.to_pandas().groupby("step").loss.mean()
+            run.to_pandas(per_step=True).plot(x="step", y="loss")
         """
         with needs_extra("train", "Run.to_pandas"):
             import pandas
-        return pandas.DataFrame(self.metrics)
+        return pandas.DataFrame(rows_per_step(self.metrics) if per_step else self.metrics)
 
     def wait(self, timeout: float | None = None) -> Run:
         """Waits until the run has ended.
@@ -250,9 +274,10 @@ class Run:
     def _out_of_reach(self) -> TpunbError:
         if self._cut_off:
             return TpunbError(f"Lost track of {self.name} before it ended. {self._cut_off}")
+        line = self._history.header.get("connect") or "%tpu_connect --name NAME"
         return TpunbError(
-            f"The run {self.name} has no recorded end, and this notebook is not connected to it. If it is still going, "
-            "use the notebook that started it, or come back to its connection with %tpu_connect --name NAME."
+            f"The run {self.name} has no recorded end, and this notebook is not connected to it. It may still be "
+            f"running. Use the notebook that started it, or come back to its connection with: {line}"
         )
 
     def stop(self, wait: bool = True) -> Run:
@@ -340,13 +365,19 @@ class Run:
             raise TpunbError(f"{self.name} can't be {verb}, as it has ended ({state}). %tpu_watch shows it.")
         return session
 
-    def watch(self) -> None:
-        """Shows the run's dashboard, live until the run ends or pauses. Interrupting stops only the watching.
+    def watch(self, wait: bool = True) -> None:
+        """Shows the run's dashboard, live until the run ends. Interrupting stops only the watching.
+
+        Args:
+            wait: Whether to return only once the run has ended or paused. With False, the dashboard stays live in a
+                notebook while you run other cells. Elsewhere it is shown once.
 
         Example:
             tpunb.runs()["baseline"].watch()
         """
         board = self._live_dashboard(with_output=True)
+        if not wait:
+            return board.leave_running()
         try:
             while self.state == "running":
                 board.draw()
@@ -357,7 +388,7 @@ class Run:
             board.draw(final=True)
 
     def _live_dashboard(self, with_output: bool) -> LiveDashboard:
-        return LiveDashboard(lambda: self.dashboard(with_output), stop=lambda: self.stop(wait=False))
+        return LiveDashboard(self._source(), with_output)
 
     def dashboard(self, with_output: bool = True) -> Dashboard:
         """Makes the run's dashboard as it stands now.
@@ -371,11 +402,12 @@ class Run:
         Example:
             run.dashboard()
         """
-        with self._lock:
-            loaded = self._load()
-            return Dashboard(loaded, self._state_of(loaded), self._curves, with_output)
+        source = self._source()
+        board = Dashboard(source.snapshot(), source, with_output)
+        self._warn_of_disk()
+        return board
 
     def __repr__(self) -> str:
         with self._lock:
             loaded = self._load()
-            return f"<tpunb.Run {self.name}: {state_title(loaded, self._state_of(loaded))}>"
+            return f"<tpunb.Run {self.name}: {state_title(self._state_of(loaded), bool(loaded.dead_threads))}>"

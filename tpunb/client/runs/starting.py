@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import math
 import numbers
+import shlex
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -28,6 +29,7 @@ from tpunb.protocol.runs import DatasetSource, SourceKind, StartRun
 from tpunb.run_log.entries import FORMAT, VERSION, Header
 from tpunb.transport.messages import Call
 from tpunb.transport.serialization import Parcel, pack, wrap
+from tpunb.views.live import page
 
 
 def pack_loop(function: Callable[..., Any], config: Any) -> Parcel:
@@ -81,8 +83,9 @@ def create_run(
     slices: int = 1,
     ranks: int | None = None,
     job: object = None,
+    connect: str | None = None,
 ) -> tuple[Path, Header]:
-    """Makes the file of a new run. `job` says where to find a job that outlives this process."""
+    """Makes the file of a new run. `job` or `connect` says where to find one that outlives this process."""
     rates = {"tokens_per_step": tokens_per_step, "flops_per_step": flops_per_step}
     for key, value in rates.items():
         if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
@@ -95,7 +98,16 @@ def create_run(
     }
     header |= {"ranks": ranks or kind.hosts, "hosts": slices * kind.hosts}
     header |= {"peak_flops": slices * kind.chips * kind.generation.bf16_flops} | ({"job": job} if job else {})
+    header |= {"connect": connect} if connect else {}
     return store.create(header | {key: value and float(value) for key, value in rates.items()})
+
+
+def _way_back(connect_line: str) -> str | None:
+    """The line that comes back to a named connection. That needs no --env or --pip, whose values may be secret."""
+    words = shlex.split(connect_line)
+    flags = {n for n, word in enumerate(words) if word in ("--env", "--pip")}
+    kept = [word for n, word in enumerate(words) if not flags & {n, n - 1}]
+    return shlex.join(kept) if "--name" in kept else None
 
 
 def begin(session: Session, path: Path, header: Header, start: Call[None]) -> Run:
@@ -109,7 +121,7 @@ def begin(session: Session, path: Path, header: Header, start: Call[None]) -> Ru
 
 
 def attend(session: Session, run: Run, background: bool, output: LiveOutput | None) -> Ending:
-    """Shows a run until it ends. For one in the background, it only says that the run has begun."""
+    """Shows a run until it ends. For one in the background, it returns at once."""
     if not background:
         return attending.show_until_end(
             session.remote, run._id, run._live_dashboard(with_output=output is None), output
@@ -117,6 +129,8 @@ def attend(session: Session, run: Run, background: bool, output: LiveOutput | No
     catalog.leave_unattended(run)
     frontend.write("stdout", f"{run.name} is running in the background. %tpu_watch shows it, and %tpu_stop ends it.\n")
     run._copy()  # in case it has ended before anyone listened for its news
+    if (board := run._live_dashboard(with_output=True)).has_page:
+        board.leave_running()
     return Ending(Outcome(), interrupted=False)
 
 
@@ -141,13 +155,13 @@ def start(session: Session, op: Recorded, options: RunOptions) -> Run:
     session.settle()
     session.prepare_for(op)
     info, rates = session.info, (options.tokens_per_step, options.flops_per_step)
-    path, header = create_run(
-        op.run_id, options.name, info.type, info.simulated, *rates, info.slice_count, len(info.hosts)
-    )
+    sizes, connect = (info.slice_count, len(info.hosts)), _way_back(session.connect_line)
+    path, header = create_run(op.run_id, options.name, info.type, info.simulated, *rates, *sizes, connect=connect)
     op = dataclasses.replace(op, copies=op.copies.for_run(header))
     # It goes inside its request whatever its size, as a retry sends it again.
     request = op.in_envelope(op.run_id, session.remote.session_id, wrap(op).copy(), strictness=options.strictness)
     request.background, request.is_attended = options.background, frontend.can_ask()
+    request.has_page = page.widgets_wanted()
     run = begin(session, path, header, StartRun(request, header, options.retries))
     if op.has_result:
         result = Held(session, op.run_id, f"the result of {run.name}", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -13,6 +14,7 @@ from tpunb.files.places import refuse_url
 from tpunb.model.errors import TpunbError
 from tpunb.run_log.entries import Header, encode_entry
 from tpunb.run_log.history import check_header, entries
+from tpunb.run_log.summary import Summary, skim
 
 
 def directory() -> Path:
@@ -64,6 +66,21 @@ def holds(path: Path, run_id: str) -> bool:
         return True
     except FileNotFoundError:
         return False
+
+
+def summary(path: Path) -> Summary:
+    try:
+        status = path.stat()
+        return _summary(path, status.st_size, status.st_mtime_ns)
+    except OSError:  # it has gone since it was listed
+        return skim(b"")
+
+
+@functools.lru_cache(maxsize=8192)
+def _summary(path: Path, size: int, modified: int) -> Summary:
+    with path.open("rb") as file:
+        file.readline()
+        return skim(file.read())
 
 
 def stored() -> list[tuple[Path, Header]]:

@@ -1,0 +1,47 @@
+"""Skimming a log gives what reading it gives."""
+
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.run_logs import END, encode, header, loop, metrics, timings
+from tpunb.run_log.history import History
+from tpunb.run_log.snapshot import Snapshot
+from tpunb.run_log.summary import skim
+
+NAMES = st.lists(st.sampled_from(["top1", "top5", "loss", "loss2", 'a":[b', "x]"]), min_size=1, max_size=3, unique=True)
+OTHERS = [
+    {"type": "output", "rank": 0, "lines": ['{"type":"dead thread"} a:[b', "]"]},
+    {"type": "note", "text": "open:["},
+    {"type": "dead thread", "rank": 1, "name": "loader", "error": "KeyError"},
+    {"type": "step program", "rank": 0},
+    loop(0, 50),
+    loop(7, 9, round=2),
+]
+
+
+@given(st.data())
+def test_skimming_agrees_with_reading(data):
+    log = []
+    for step in range(data.draw(st.integers(0, 8))):
+        values = {name: data.draw(st.sampled_from([1e-7, 2.5, -3, math.inf, None])) for name in data.draw(NAMES)}
+        for rank in range(2):
+            columns = {name: [value and value + rank * (name == "top1")] for name, value in values.items()}
+            log += [metrics([step], rank, **columns), timings([step], step + 1, rank)]
+        log += data.draw(st.lists(st.sampled_from(OTHERS), max_size=1))
+    history = History(header(ranks=2))
+    for entry in log:
+        history.add(entry)
+    assert skim(encode([*log, END])) == Snapshot.of(history, "finished").summary()
+
+
+def test_a_damaged_or_unfinished_line_costs_only_itself():
+    whole, last = encode([metrics([0], loss=[3.0])]), encode([metrics([1], loss=[2.0]), END])
+    found = skim(whole + whole[:30] + b"\n" + last[:-1])
+    assert (found.state, found.latest) == ("unfinished", {"loss": (2, 2)})
+
+
+def test_a_host_that_lags_makes_no_range():
+    log = [metrics([0, 1], 0, loss=[3.0, 2.0]), metrics([0], 1, loss=[3.0])]
+    assert skim(encode(log)).latest == {"loss": (2, 2)}

@@ -1,0 +1,83 @@
+"""A run at one moment. A view is made from that, as other threads go on adding to the run's history."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpunb.model.stacks import DeadThread
+from tpunb.run_log.entries import Header
+from tpunb.run_log.figures import Figures, figures
+from tpunb.run_log.history import History
+from tpunb.run_log.media import Item
+from tpunb.run_log.summary import Span, Summary, span_of
+
+
+class Trace(NamedTuple):
+    """The points of a curve. While `revision` stays the same, points are only added at the end."""
+
+    rank: int | None  # None if all ranks agree
+    points: np.ndarray  # three rows: steps, values, and seconds since the run's start
+    revision: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    header: Header
+    state: str
+    taken_at: float
+    figures: Figures
+    metrics: Mapping[str, Sequence[Trace]]
+    step_times: Trace
+    media: Mapping[str, Sequence[Item]]
+    memory: Mapping[int, tuple[int | None, int | None]]
+    counters: Sequence[Mapping[str, int]]
+    output: Mapping[int, list[str]]
+    notes: Sequence[str]
+    warnings: Sequence[str]
+    paused: str | None
+    dead_threads: dict[int, list[DeadThread]]
+    end: Mapping[str, Any] | None
+
+    @classmethod
+    def of(cls, history: History, state: str) -> Snapshot:
+        """Call it under the run's lock. It copies no curve."""
+        metrics = {
+            name: [
+                Trace(None if metric.is_shared else rank, points, metric.revision)
+                for rank, points in metric.distinct().items()
+            ]
+            for name, metric in history.metrics.items()
+        }
+        return cls(
+            header=history.header,
+            state=state,
+            taken_at=time.time(),
+            figures=figures(history),
+            metrics={name: traces for name, traces in metrics.items() if traces},
+            step_times=Trace(None, history.step_times.columns(), history.step_times.revision),
+            media={name: items for name, media in history.media.items() if (items := media.items())},
+            memory=dict(history.memory),
+            counters=list(history.counters.values()),
+            output=history.last_output(),
+            notes=list(history.notes),
+            warnings=list(history.warnings.values()),
+            paused=history.paused if state == "paused" else None,
+            dead_threads={rank: list(deaths) for rank, deaths in history.dead_threads.items()},
+            end=history.end,
+        )
+
+    @property
+    def is_going(self) -> bool:
+        return self.state in ("running", "paused")
+
+    def latest(self) -> dict[str, Span]:
+        return {name: span_of(float(trace.points[1, -1]) for trace in traces) for name, traces in self.metrics.items()}
+
+    def summary(self) -> Summary:
+        shown = self.figures
+        return Summary(self.state, bool(self.dead_threads), shown.done, shown.stop, shown.step_seconds, self.latest())

@@ -1,0 +1,62 @@
+"""Words and badges that all views of runs share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+
+from tpunb.model.units import count_of
+from tpunb.run_log.entries import Header
+from tpunb.run_log.summary import Span
+from tpunb.views.view import NEUTRAL, Markup, badge, markup
+
+# The signs tell the states apart without colour.
+_LOOKS = {
+    "running": ("#7db8e8", "►"),
+    "paused": ("#b8a5e8", "‖"),
+    "finished": ("#7fcf9f", "✓"),
+    "stopped": (NEUTRAL, "■"),
+    "interrupted": ("#f5b35c", "!"),
+    "failed": ("#f58fa8", "✕"),
+    "unfinished": ("#d9a88a", "?"),
+}
+
+
+def state_title(state: str, has_dead_threads: bool) -> str:
+    """A run's state, which must not look like good news if one of its threads has died."""
+    if has_dead_threads and state in ("running", "paused", "finished", "stopped"):
+        return f"{state}, but a thread died"
+    return state
+
+
+def state_badge(state: str, has_dead_threads: bool) -> Markup:
+    title = state_title(state, has_dead_threads)
+    colour, sign = _LOOKS.get(state if title == state else "failed", _LOOKS["unfinished"])
+    return markup(badge(f"{title} {sign}", colour), title)
+
+
+def as_of(moment: float) -> str:
+    return time.strftime("as of %H:%M:%S", time.localtime(moment))
+
+
+def steps_done(done: int | None, stop: int | None) -> str:
+    if done is None:
+        return ""
+    return count_of(done, "step") if stop is None else f"{done:,} of {stop:,} steps"
+
+
+def spell_span(span: Span) -> str:
+    low, high = (f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}" for value in span)
+    return low if low == high else f"{low} to {high}"
+
+
+def losses_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (not name.lower().endswith("loss"), "loss" not in name.lower()))
+
+
+def rank_noun(header: Header) -> str:
+    return "host" if header.get("hosts", header["ranks"]) == header["ranks"] else "rank"
+
+
+def slice_title(header: Header) -> str:
+    return ("simulated " if header["simulated"] else "") + header["slice"]
