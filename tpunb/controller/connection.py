@@ -15,6 +15,7 @@ from tpunb.controller.lease import Lease
 from tpunb.controller.runs.manager import RunManager
 from tpunb.controller.scheduling.scheduler import Scheduler
 from tpunb.controller.topics import TopicHub
+from tpunb.controller.widgets import Widgets
 from tpunb.guard.votes import Strictness
 from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.hosts import Address
@@ -51,6 +52,7 @@ class Connection:
         self.health = Health(self.fleet, self.scheduler)
         self.topics = TopicHub()
         self.runs = RunManager(self.scheduler, self.topics, self._recover)
+        self.widgets = Widgets(self.topics)
         self.journals = Journals()
         self.setup_cells: list[SetupCell] = []
         self.sync_settings: SyncSettings | None = None
@@ -79,6 +81,8 @@ class Connection:
             self.health.tick(now, slept)
         with log_errors("announcing runs"):
             self.runs.tick(now)
+        with log_errors("announcing widgets"):
+            self.widgets.announce()
         with log_errors("checking whether the connection is idle"):
             if self.is_idle(now) and not self.is_ending:
                 logger.info("Releasing the connection, as nobody uses it.")
@@ -163,6 +167,7 @@ class Connection:
 
     def _begin_start(self, request_id: str, journal: Journal, find_seconds: float) -> None:
         self.health.reset()
+        self.widgets.note_restart()
         self.fleet.info = None  # at once, or an old worker that dies before the start begins would break the new ones
         self.scheduler.abandon(TpunbError("The slice was restarted while this was running."))
         self._start_id, self._start = request_id, spawn(self._run_start(journal, find_seconds))

@@ -19,7 +19,7 @@ from tpunb.model.options import ConnectOptions
 from tpunb.model.stacks import Stack
 from tpunb.model.status import HostStatus, HostUsage
 from tpunb.process import log
-from tpunb.protocol import hosts, notebook, pausing, runs
+from tpunb.protocol import hosts, notebook, pausing, runs, widgets
 from tpunb.protocol.requests import Request, blob_owner
 from tpunb.protocol.setup_cells import SetupCell, remember
 from tpunb.run_log.entries import Header
@@ -78,6 +78,11 @@ class NotebookApi:
         self._check_lease()
         await self._connection.check_hosts()
         self._fleet.tell_agents(hosts.Deliver(message.publication), message.ranks)
+
+    @handles(widgets.ReadWidgets)
+    def read_widgets(self, message: widgets.ReadWidgets) -> widgets.WidgetNews:
+        self._check_lease()
+        return self._connection.widgets.read(message.since)
 
     # The slice.
 

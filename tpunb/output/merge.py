@@ -58,7 +58,15 @@ def line_item(stream: str, text: str) -> Item:
     return Item((stream, text), stream, text)
 
 
+def widget_id(display: Display | None) -> str | None:
+    """The id of the widget's model, if the display shows a widget."""
+    view = display.data.get("application/vnd.jupyter.widget-view+json") if display else None
+    return view.get("model_id") if isinstance(view, dict) else None
+
+
 def display_item(display: Display) -> Item:
+    if model_id := widget_id(display):  # its text may differ between the ranks, but the page has only one widget
+        return Item(model_id, display=display)
     return Item(tuple((kind, str(data)) for kind, data in sorted(display.data.items())), display=display)
 
 

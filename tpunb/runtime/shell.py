@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import base64
 import contextlib
-import importlib.abc
-import importlib.machinery
 import inspect
 import io
 import json
@@ -17,7 +15,7 @@ import subprocess
 import sys
 import tokenize
 from collections.abc import Callable, Coroutine
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any, NoReturn
 
 import psutil
@@ -31,7 +29,7 @@ from traitlets.config import Config
 
 from tpunb.model.errors import TpunbError
 from tpunb.output.records import Clear, Display
-from tpunb.process.frames import never_interrupt
+from tpunb.process.frames import LeaveStatement, never_interrupt
 
 never_interrupt(__file__)
 TEXT_CHARS = 100_000  # the most of one value's text that goes to the page
@@ -39,8 +37,7 @@ TEXT_CHARS = 100_000  # the most of one value's text that goes to the page
 
 class _Publisher(DisplayPublisher):
     def publish(self, data: dict, metadata: dict | None = None, *_: Any, **options: Any) -> None:
-        # A widget's model lives in this process, where no front end can reach it.
-        data = {kind: value for kind, value in data.items() if "jupyter.widget" not in kind}
+        data = dict(data)
         if isinstance(data.get("text/plain"), str):
             data["text/plain"] = _shorten(data["text/plain"])
         plain_data, plain_metadata = json.loads(json.dumps((data, metadata or {}), default=_to_json))
@@ -136,6 +133,17 @@ class HostShell(InteractiveShell):
         if result.error_in_exec is not None:
             raise result.error_in_exec
 
+    def call_back(self, callback: Callable[[], None]) -> None:
+        """Runs a widget's callbacks. It raises the error of one that failed, which the widget only tries to show."""
+        outer, self._swallowed = self._swallowed, None
+        try:
+            callback()
+            self.events.trigger("post_execute")  # which shows matplotlib's figures
+            if self._swallowed is not None:
+                raise self._swallowed
+        finally:
+            self._swallowed = outer
+
     async def run_code(self, code: CodeType, result: Any = None, *, async_: bool = False) -> bool:
         if code.co_name.startswith("<cell line"):  # older IPython
             code = code.replace(co_name="<module>")
@@ -146,6 +154,8 @@ class HostShell(InteractiveShell):
                 await value
             if self._swallowed is not None:
                 raise self._swallowed
+        except LeaveStatement:
+            pass
         except BaseException as error:
             if result is None:
                 raise
@@ -196,17 +206,6 @@ def _notebook_only(line: str) -> NoReturn:
     raise TpunbError("The %tpu_ magics work in the notebook, not on the hosts. Move this one to a cell without %%tpu.")
 
 
-class _TextBars(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Gives `tqdm.notebook` the text bar, as its widget can't reach the front end from here."""
-
-    def find_spec(self, name: str, *args: Any) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name == "tqdm.notebook" else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        text = importlib.import_module("tqdm.std")
-        vars(module).update(tqdm=text.tqdm, tqdm_notebook=text.tqdm, trange=text.trange, tnrange=text.trange)
-
-
 def create_shell(send: Callable[[Display | Clear], None]) -> HostShell:
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     config = Config()
@@ -221,5 +220,4 @@ def create_shell(send: Callable[[Display | Clear], None]) -> HostShell:
     )
     shell.send, shell.loop_runner = send, _run_async
     shell.set_hook("show_in_pager", page.as_hook(page.display_page), 90)
-    sys.meta_path.insert(0, _TextBars())
     return shell

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tpunb.model.hosts import name_ranks
-from tpunb.output.merge import Item
+from tpunb.output.merge import Item, widget_id
 from tpunb.output.records import Display
 
 PAGE_LINES = 100
@@ -32,7 +32,7 @@ def pieces(merged: Merged, labelled: bool) -> Iterator[tuple[str, Any]]:
         elif set(item.display.data) == {"text/plain"}:
             yield "value", label(ranks, item.display.data["text/plain"], labelled)
         else:
-            if labelled:
+            if labelled and not widget_id(item.display):  # a widget belongs to all hosts that made it
                 yield "stdout", label(ranks, "", labelled)
             yield "display", item.display
 

@@ -15,6 +15,7 @@ from tpunb.ops.context import OpContext, WorkerParts
 from tpunb.process import frames
 from tpunb.protocol import pipe
 from tpunb.protocol.requests import Reply, Request
+from tpunb.runtime.widgets.relay import HostWidgets
 from tpunb.transport.serialization import unwrap, wrap
 
 frames.never_interrupt(__file__)
@@ -61,7 +62,7 @@ class Inbox:
             op = unwrap(self._runtime.blobs.open(request.body, take=True))
             assert op is not None
             self._to_agent.send(pipe.Began(request.id, op.shows_earlier_output))
-            with around():
+            with around(), self.parts.states[HostWidgets].serving(request):
                 reply = self._run(op, request, state)
         except BaseException as error:
             reply = Reply(failure=self._runtime.failures.describe(error, state))

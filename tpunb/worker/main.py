@@ -42,6 +42,7 @@ from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.pausing import Pausing
 from tpunb.runtime.reloading.reloader import Reloader
 from tpunb.runtime.shell import create_shell
+from tpunb.runtime.widgets.relay import HostWidgets
 from tpunb.training.preemption import SyncPoints
 from tpunb.transport.blobs import LocalBlobs
 from tpunb.transport.door import Door
@@ -158,6 +159,9 @@ class Worker:
         reloader = Reloader(Mirror(Path(self._settings.sync_directory), Path.cwd()), runtime.namespace)
         synced_code.send_with_datasets(reloader.mirror.code)
         parts = WorkerParts(runtime, info, devices, self._shell, reloader, WorkerTopics(self._pipe.send), {})
+        widgets = parts.states[HostWidgets] = HostWidgets(self._rank, info.start_id, self._pipe.send)
+        widgets.install()
+        self._shell.send = widgets.show
         self._inbox = Inbox(parts, self._pipe)
         runtime.serve_next_request = self._inbox.serve_next
         runtime.namespace["tpunb"] = sys.modules["tpunb"]

@@ -11,10 +11,10 @@ import itertools
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from tpunb.client.display import frontend
-from tpunb.output.merge import Item, display_item, line_item, merge, merge_unfinished
+from tpunb.output.merge import Item, display_item, line_item, merge, merge_unfinished, widget_id
 from tpunb.output.records import Clear, Display, Dropped, Notice, Text, Unfinished
 from tpunb.views.pages import Merged, pages, pieces
 
@@ -24,14 +24,24 @@ REDRAW_SECONDS = 0.2
 _UPDATABLE_DISPLAYS = 256
 
 
+class Widgets(Protocol):
+    """The page's copies of the hosts' widgets."""
+
+    def bring(self, model_id: str) -> None: ...
+
+    def is_open(self, model_id: str) -> bool: ...
+
+
 class LiveOutput:
     """Collects the output of one request from all ranks, and shows it with the shared lines merged."""
 
-    def __init__(self, ranks: Iterable[int], labelled: bool, owners: OrderedDict[str, LiveOutput]) -> None:
+    def __init__(
+        self, ranks: Iterable[int], labelled: bool, owners: OrderedDict[str, LiveOutput], widgets: Widgets
+    ) -> None:
         """`owners` maps display ids to the outputs that show them, so that a later cell can update one."""
         self._items: dict[int, list[Item]] = {rank: [] for rank in ranks}
         self._unfinished: dict[int, tuple[tuple[str, str], ...]] = {}
-        self._labelled, self._owners = labelled, owners
+        self._labelled, self._owners, self._widgets = labelled, owners, widgets
         self._notice = self._printed_notice = ""
         self._slots: list[frontend.Slot] = []
         self._updated: set[LiveOutput] = set()
@@ -49,6 +59,8 @@ class LiveOutput:
     def add(self, rank: int | None, record: Any) -> None:
         """Takes in one record of output from a rank. Nothing is shown until `draw` is called."""
         self._changed = True
+        if isinstance(record, Display) and (model_id := widget_id(record)):
+            self._widgets.bring(model_id)
         if isinstance(record, Notice):
             self._notice = record.text
         elif isinstance(record, Dropped):
@@ -136,8 +148,16 @@ class LiveOutput:
             self._printed_notice = details
             frontend.write("stderr", self._notice + "\n")
 
+    def _without_closed(self, merged: Merged) -> Merged:
+        """Leaves out widgets that have been closed meanwhile, for which the page would show an error."""
+        for ranks, item in merged:
+            if (model_id := widget_id(item.display)) is None or self._widgets.is_open(model_id):
+                yield ranks, item
+
     def _write(self, merged: Merged) -> None:
-        for kind, group in itertools.groupby(pieces(merged, self._labelled), key=lambda piece: piece[0]):
+        for kind, group in itertools.groupby(
+            pieces(self._without_closed(merged), self._labelled), key=lambda piece: piece[0]
+        ):
             self._streamed = True
             if kind in ("stdout", "stderr"):
                 frontend.write(kind, "".join(text + "\n" for _, text in group))
@@ -150,7 +170,7 @@ class LiveOutput:
     def _redraw(self) -> None:
         """Draws all pending items in displays that are updated in place, and blanks the displays left over."""
         merged = [*merge(self._items), *merge_unfinished(self._unfinished)]
-        frames = pages(merged, self._labelled)
+        frames = pages(self._without_closed(merged), self._labelled)
         if self._notice:
             frames.append(Display({"text/plain": f"\x1b[33m{self._notice}\x1b[0m"}))
         self._slots += [frontend.Slot() for _ in range(len(frames) - len(self._slots))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from tpunb.client.display.progress import Progress
 from tpunb.client.session import transfers
 from tpunb.client.session.dropping import DroppedHandles
 from tpunb.client.session.follow import Ending, follow
-from tpunb.client.session.remote import RECONNECT_SECONDS, Remote
+from tpunb.client.session.remote import Remote
 from tpunb.client.session.topics import NotebookTopics
+from tpunb.client.session.widgets import PageWidgets, has_page
 from tpunb.cluster.local.local_cluster import LocalCluster
 from tpunb.guard.votes import Strictness
 from tpunb.model.errors import DivergenceError, HostLostError, Interrupted, RemoteError, TpunbError
@@ -24,11 +26,13 @@ from tpunb.model.hosts import Hosts, Naming, SliceInfo, parse_hosts
 from tpunb.model.options import ConnectOptions
 from tpunb.ops.base import Op, SideOp
 from tpunb.ops.handles import DropHandles
+from tpunb.ops.widgets import TellWidget
 from tpunb.process.log import logger
 from tpunb.protocol import notebook
 from tpunb.protocol.hosts import RunSideOp
 from tpunb.protocol.outcomes import WHILE_PAUSED, describe_dead_threads, error_for
 from tpunb.protocol.requests import Replay, Request, blob_owner, new_id
+from tpunb.protocol.widgets import WIDGETS_CHANGED
 from tpunb.transport.blobs import INLINE_BYTES, BlobId, Payload
 from tpunb.transport.serialization import unwrap, wrap
 
@@ -55,7 +59,10 @@ class Edits(Protocol):
 
 
 class Session:
-    """Only the user's thread runs operations. `refresh`, `close` and `dropped` are also for tpunb's own threads."""
+    """Only the user's thread runs operations, apart from a widget's changes.
+
+    `refresh`, `close` and `dropped` are also for tpunb's own threads.
+    """
 
     def __init__(
         self, remote: Remote, controller_pid: int, cluster: LocalCluster | None, close_gateway: Callable[[], None]
@@ -73,6 +80,8 @@ class Session:
         self._close_gateway = close_gateway
         self._posted: deque[Posted] = deque()
         self._display_owners: OrderedDict[str, LiveOutput] = OrderedDict()
+        self._widgets = PageWidgets(remote, self._tell_widget)
+        self.topics.subscribe(WIDGETS_CHANGED, lambda _: self._widgets.update())
 
     # The slice.
 
@@ -94,6 +103,7 @@ class Session:
         self._posted.clear()
         ending = follow(self.remote, request_id, notebook.StartSlice(request_id, options), progress)
         self.refresh()
+        self._widgets.update()
         if ending.interrupted:
             raise Interrupted(
                 "Stopped connecting. Nothing is left reserved or running."
@@ -107,6 +117,7 @@ class Session:
         """Takes up a slice that an earlier notebook has started. If it has no workers, they are started."""
         if not self.refresh():
             self.start(None, progress)
+        self._widgets.update()
 
     def close(self, release: bool) -> None:
         if self.closed:
@@ -114,6 +125,7 @@ class Session:
         self.closed = True
         for callback in self.before_close:
             callback(release)
+        self._widgets.close(release)
         self.dropped.close()
         self.topics.close()
         try:
@@ -154,12 +166,24 @@ class Session:
         """
         self.settle()
         self.prepare_for(op)
+        yield from self._submit(op, ranks, strictness, first)
+
+    def _tell_widget(self, op: TellWidget) -> None:
+        """A front end may have this called on a thread of its own, which must leave posted requests and edits alone."""
+        if threading.current_thread() is threading.main_thread():
+            self.prepare_for(op)
+        dict(self._submit(op, None, Strictness.FULL, 0))
+
+    def _submit(
+        self, op: Op[Result], ranks: Ranks, strictness: Strictness, first: int
+    ) -> Generator[tuple[int, Result], None, None]:
         request_id = new_id()
         may_have_blobs = True
         try:
             request = self._envelope(op, request_id, ranks, strictness)
             request.is_attended = op.reaches_the_user and frontend.can_ask()
             ending = follow(self.remote, request_id, notebook.Submit(request), self.output(ranks))
+            self._widgets.update()
             replies = ending.outcome.replies
             payloads = [request.body, *(reply.result for reply in replies.values())]
             may_have_blobs = any(isinstance(payload, BlobId) for payload in payloads)
@@ -185,7 +209,7 @@ class Session:
     def run_aside(self, op: SideOp[Result], rank: int = 0, seconds: float = 10.0) -> Result:
         """Has one worker answer a question at once, whatever it is doing."""
         call = notebook.AskAgent(rank, RunSideOp(wrap(op).copy()), seconds)
-        return unwrap(self.remote.call(call, patience=min(RECONNECT_SECONDS, seconds + 2)))
+        return unwrap(self.remote.call(call, patience=seconds + 2, is_slow=True, quiet=True))
 
     def prepare_for(self, op: Op[object]) -> None:
         """Sends what the hosts must know before they run `op`."""
@@ -204,7 +228,9 @@ class Session:
             self.refresh()
             hosts = self.info.hosts if ranks is None else [self.info.hosts[rank] for rank in ranks]
             body = transfers.upload(self.remote, self.info, hosts, parcel, blob_owner(session_id, request_id))
-        return op.in_envelope(request_id, session_id, body, ranks, strictness)
+        request = op.in_envelope(request_id, session_id, body, ranks, strictness)
+        request.has_page = has_page()
+        return request
 
     def _open_results(self, payloads: dict[int, Payload | None]) -> Iterator[tuple[int, Any]]:
         seen: dict[bytes, Any] = {}
@@ -224,7 +250,7 @@ class Session:
 
     def output(self, ranks: Ranks) -> LiveOutput:
         count = len(self.info.hosts)
-        return LiveOutput(ranks or range(count), count > 1, self._display_owners)
+        return LiveOutput(ranks or range(count), count > 1, self._display_owners, self._widgets)
 
     def raise_if_failed(self, ending: Ending) -> None:
         error = error_for(ending.outcome, ending.interrupted, len(self.info.hosts))

@@ -1,0 +1,67 @@
+"""Widgets that are made on the hosts, in JupyterLab."""
+
+import os
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.lab import CHROMIUM, cell, open_lab, run_all, start_cell
+
+pytestmark = pytest.mark.skipif(not CHROMIUM and not os.getenv("CI"), reason="no chromium on PATH, or in $CHROMIUM")
+CELLS = [
+    "%load_ext tpunb\n%tpu_connect --simulate v4-16",
+    """%%tpu
+import anywidget, ipywidgets, time, traitlets
+from tqdm.notebook import tqdm
+for _ in tqdm(range(20)): time.sleep(0.02)""",
+    """%%tpu
+@ipywidgets.interact(n=(0, 9))
+def total(n=2): print("<b>total</b>", sum(tpunb.all_gather(n)))""",
+    """%%tpu
+class Counter(anywidget.AnyWidget):
+    _esm = '''export default {render({model, el}) {
+        const button = el.appendChild(document.createElement("button"));
+        const draw = () => button.textContent = `doubled: ${model.get("doubled")}`;
+        button.onclick = () => model.send("click"); model.on("change:doubled", draw); draw() }}'''
+    doubled = traitlets.Int(1).tag(sync=True)
+counter = Counter()
+counter.on_msg(lambda *_: setattr(counter, "doubled", 2 * counter.doubled))
+counter""",
+    "%%tpu\nrate, log = ipywidgets.IntText(1), ipywidgets.Output()\nipywidgets.VBox([rate, log])",
+    """%%tpu_train --background
+for step in tpunb.steps(None):
+    with log: log.clear_output(wait=True); print("the run uses", rate.value)
+    time.sleep(0.05)""",
+]
+
+
+def test_widgets_of_the_hosts_in_jupyterlab(tmp_path):
+    expect.set_options(timeout=60_000)
+    path = tmp_path / "source" / "widgets.ipynb"
+    path.parent.mkdir()
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, CELLS)], metadata=kernel), path)
+    with open_lab(path, tmp_path, height=1700) as page:
+        run_all(page)
+        bar, total, counter, steering = (
+            cell(page, source).locator(".jp-OutputArea").first for source in ("tqdm", "interact", "Counter", "VBox")
+        )
+        expect(bar).to_contain_text("20/20")
+        expect(total).to_contain_text("<b>total</b> 4")
+        expect(steering).to_contain_text("the run uses 1")
+        total.get_by_role("slider").press("ArrowRight")
+        expect(total).to_contain_text("<b>total</b> 6")
+        counter.get_by_role("button").click()
+        expect(counter).to_contain_text("doubled: 2")
+
+        page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+        page.reload()
+        expect(total).to_contain_text("<b>total</b> 6")
+        steering.locator("input").fill("7")
+        steering.locator("input").press("Enter")
+        expect(steering).to_contain_text("the run uses 7")
+        page.screenshot(path=tmp_path / "widgets.png")
+
+        start_cell(page, "%tpu_stop\n%tpu_disconnect")
+        expect(steering.locator("input")).to_be_disabled()
