@@ -8,7 +8,7 @@ LIBTPU ?= yes
 
 BIN := $(VENV)/bin
 
-.PHONY: lab lab-torch demo lint test-quick test test-all test-newest test-newest-jax test-oldest \
+.PHONY: lab lab-torch demo lint lint-js test-quick test test-all test-newest test-newest-jax test-oldest \
 	test-colab test-torch test-maxtext reference bench stress
 
 # $(call create,ENVIRONMENT,PYTHON) and $(call install,ENVIRONMENT)
@@ -37,7 +37,15 @@ lab: $(VENV)/.lab
 demo: $(VENV)/.lab
 	TPUNB_WIDGETS=0 $(BIN)/jupyter nbconvert --execute --to html --output-dir build notebooks/01-quickstart.ipynb
 
-lint: $(VENV)/.dev
+node_modules/.ready: package.json
+	npm install --no-package-lock --no-audit --no-fund
+	@touch $@
+
+lint-js: node_modules/.ready
+	npm run --silent lint
+
+# Without npm the JavaScript isn't linted, except in CI, where that is an error.
+lint: $(VENV)/.dev $(if $(CI)$(shell command -v npm),lint-js)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -6,6 +6,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - anywidget
   - cloudpickle
   - cryptography
   - ipython
@@ -14,6 +15,7 @@ dependencies:
   - matplotlib-base
   - nbconvert
   - numpy
+  - pillow
   - psutil
   - python-xxhash
   - scikit-learn

@@ -1,12 +1,15 @@
 """Meshes, shardings, values and memory on a live slice."""
 
 import gc
+import json
+import re
 
 import numpy as np
 import pytest
 
 import tpunb
 from tpunb.arrays.assembly import Export
+from tpunb.views.live import page
 
 
 def from_jax(tpu, expr):
@@ -42,9 +45,9 @@ def test_shards_are_jaxs_own(tpu, expr):
     tpu.run(f"a = {expr}")
     view = tpu.sharding("a")
     assert {shard.device: shard.index for shard in view.shards} == from_jax(tpu, "a")
-    assert {shard.nbytes for shard in view.shards} == {
-        tpu.pull("a.addressable_shards[0].data.on_device_size_in_bytes()")
-    }
+    on_cpu = tpu.pull("a.addressable_shards[0].data.on_device_size_in_bytes()")
+    expected = on_cpu // 2 if "int4" in expr else on_cpu  # a TPU packs two into a byte, and a CPU doesn't
+    assert {shard.nbytes for shard in view.shards} == {expected}
     assert "<img" in view.html()
     has_heat_map = view.shape not in ((), (0, 8))  # a scalar and an empty array have only words
     assert ("<img" in tpu.inspect("a").html()) == has_heat_map
@@ -194,3 +197,77 @@ def test_a_handle_to_a_pytree(tpu):
 def test_keys_and_counts_stay_out_of_a_trees_overall_statistics(tpu):
     view = tpu.inspect("{'w': x, 'key': jax.random.key(2**30), 'count': put(np.int32(1000))}")
     assert (view.stats.max, view.stats.mean) == pytest.approx((63, 31.5)) and "Floating-point arrays" in view.text()
+
+
+def test_numpy_and_deleted_leaves_neither_hide_nor_spoil_a_tree(tpu):
+    tpu.run(
+        "dead = x + 0; dead.delete()\ntree = {'w': x, 'bias': np.array([np.nan, 1.]), 'value': dead, 'mine': np.ones(1 + host % 2)}"
+    )
+    view = tpu.inspect("tree  # all of it")
+    assert view.title().startswith("tree: ") and view.stats.nan == 1 and view.stats.finite == 64 + 1 + 1 + 2
+    assert view.problems() == ["tree.bias has NaN in the memory of hosts 0-3, at [0]."]
+    assert (
+        "no values: value (deleted)" in repr(view)
+        and "<img" in view.html()
+        and json.dumps(view.record(), allow_nan=False)
+    )
+    assert "on no device: bias and mine" in repr(tpu.sharding("tree"))
+
+
+def test_a_slice_is_inspected_where_it_lies(tpu):
+    tpu.run(
+        "data = np.arange(64 * 64, dtype=np.float32).reshape(64, 64); data[30, 50] = np.nan\nbig = put(data, 'data', 'model')"
+    )
+    (holder,) = [d for d, (rows, columns) in from_jax(tpu, "big").items() if (rows.start, columns.start) == (16, 48)]
+    view, data = tpu.inspect("big[28:34, 46:52]"), tpu.pull("data")[28:34, 46:52]
+    assert [device for device, stats in view.devices.items() if stats.nan] == [holder] and len(view.devices) == 4
+    assert view.places == {"NaN": [(30, 50)]} and view.stats.mean == pytest.approx(np.nanmean(data))
+    np.testing.assert_array_equal(view.heat_map()[0], data)
+    assert tpu.inspect("big[-1, 3]").stats.max == 63 * 64 + 3 and "made a new array" in repr(tpu.inspect("big[::2]"))
+    assert "no finite values" in tpu.inspect("big[3:3]").html()
+
+
+def test_zooming_reads_the_inspected_values_while_the_hosts_are_busy_and_the_array_is_gone(tpu, monkeypatch):
+    monkeypatch.setattr(page, "is_watching", lambda: True)
+    data = np.random.default_rng(0).normal(size=(8, 300, 400)).astype(np.float32)
+    data[5, 200, 333], data[0, :, :9] = np.nan, -np.inf
+    tpu.push({"data": data})
+    view = tpu.inspect("put(data, 'data', None, 'model') + 0")
+    monkeypatch.undo()
+    assert view.places == {"NaN": [(5, 200, 333)], "-Inf": [(0, 0, 0), (0, 0, 1), (0, 0, 2)]}
+    run = tpu.train("while not time.sleep(0.05): pass", background=True)  # which lets no request in
+    try:
+        grid = view.answer("draw", {"mode": "mean", "rows": 2, "columns": 1, "index": "[:, 10:20, 95:105]"})["grid"]
+        np.testing.assert_allclose(grid["mean"], data[:, 10:20, 95:105].astype(float).mean(0).T)
+        around = view.answer("draw", {"mode": "largest", "rows": 1, "columns": 2, "index": "5, 200, 333"})
+        np.testing.assert_array_equal(around["grid"]["max"], data[5, 195:206, 330:337])
+        assert f">{data[5, 195, 330]:.5g}<" in around["panels"][0]["svg"] and ">NaN<" in around["panels"][0]["svg"]
+        bars = view.answer("draw", {"mode": "histogram", "index": "0"})["panels"][0]
+        assert f"{np.isfinite(data[0]).sum():,} finite values" in bars["svg"]
+    finally:
+        run.stop()
+    tpu.run("tpunb.forget()")
+    with pytest.raises(tpunb.TpunbError, match="no copy of these values.*run %tpu_inspect again"):
+        view.answer("draw", {"mode": "mean", "index": "1"})
+    assert view.answer("draw", {"mode": "mean", "index": ""})["grid"]["counts"]["NaN"].sum() == 1
+
+
+def test_memory_opens_down_to_leaves_and_tells_hbm_from_host_memory(tpu, tmp_path):
+    before = used_without_garbage(tpu)
+    tpu.run(f"""
+offloaded = jax.jit(lambda: jnp.ones((512, 512)), out_shardings=x.sharding)()
+offloaded = jax.device_put(offloaded, x.sharding.with_memory_kind("pinned_host"))
+tree = {{"small": put(np.zeros((64, 64), jnp.int4), "data"), "large": put(np.ones((1024, 1024), np.float32), "data"), "far": offloaded}}
+del offloaded
+checkpoints = tpunb.Checkpoints({str(tmp_path)!r})
+""")
+    view, on_device = tpu.memory(), 2**20 + 16 * 64 // 2
+    assert set(view.variables["tree"].values()) == {on_device} and view.devices[5].used == before + on_device
+    assert view.in_host_memory["tree"] == 2**20 // 4 and not any("checkpoints" in name for name in view.variables)
+    sharding = tpu.sharding("tree")
+    assert set(sharding.bytes_by_device.values()) == {on_device} and "host memory" in repr(tpu.sharding("tree['far']"))
+    assert "5 MiB in all" in repr(sharding) and re.search(r"tree +3 arrays +1 MiB +5 MiB\n +large", repr(view))
+    rows = repr(tpu.memory("tree")).splitlines()[3:]
+    assert [row.split()[0] for row in rows] == ["large", "small", "far"] and "in host memory" in rows[2]
+    with pytest.raises(tpunb.TpunbError, match="holds no device array"):
+        tpu.memory("host")

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 from playwright.sync_api import sync_playwright
 
 from tests.support.processes import wait_until
@@ -84,3 +85,30 @@ def start_cell(page, source):
         }""",
         source,
     )
+
+
+def write_notebook(path, *sources):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
+    return path
+
+
+def run_cell(page, source):
+    """Starts a new cell, and gives it."""
+    number = page.locator(".jp-CodeCell").count()
+    start_cell(page, source)
+    return page.locator(".jp-CodeCell").nth(number)
+
+
+def save_and_reload(page):
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.context?.isReady")
+
+
+def point_at(element, across, down):
+    """Moves the pointer to a place in an element, given as shares of its width and its height."""
+    element.scroll_into_view_if_needed()
+    box = element.bounding_box()
+    element.page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])

@@ -11,6 +11,7 @@ from functools import cached_property
 from tpunb.model.errors import TpunbError
 
 Index = tuple[slice, ...]
+Spans = tuple[tuple[int, int], ...]  # for each dimension, a start and a stop
 Spec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
 # The mesh axis across simulated hosts that each compute all of the work that real hosts would share.
 STAND_IN_AXIS = "(hosts)"
@@ -30,7 +31,7 @@ class LayoutKind(enum.StrEnum):
 _KIND_NAMES = {
     LayoutKind.SINGLE: "one device",
     LayoutKind.PER_HOST: "one in each process",
-    LayoutKind.CPU: "on the CPU",
+    LayoutKind.CPU: "in host memory",
     LayoutKind.UNPLACED: "no sharding",
 }
 
@@ -104,6 +105,16 @@ class Layout:
     placed: tuple[tuple[int, Index], ...] = ()  # (device id, the part that the device holds) pairs
     deleted: bool = False
     abstract: bool = False
+    is_offloaded: bool = False  # its shards belong to devices, and lie in their hosts' memory
+
+    @property
+    def in_host_memory(self) -> bool:
+        return self.is_offloaded or self.kind == LayoutKind.CPU
+
+    @property
+    def device_bytes(self) -> int:
+        """How much of each of its devices' own memory the array takes."""
+        return 0 if self.deleted or self.in_host_memory else self.shard_bytes
 
     @cached_property
     def ways(self) -> tuple[int, ...]:
@@ -178,12 +189,12 @@ class Layout:
         axes = " × ".join(self.spec[dim]) + ", " if self.mesh else ""
         return f"dim {dim} {arrow} {axes}{self.ways[dim]} ways"
 
-    @property
+    @cached_property
     def type_name(self) -> str:
         """The element type and the shape as text, such as `float32[8, 4]`."""
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
-    @property
+    @cached_property
     def spec_name(self) -> str:
         """The sharding as short text, such as `P(data, None)`, `replicated` or `one device`."""
         if self.mesh:
@@ -194,7 +205,7 @@ class Layout:
         return _KIND_NAMES[self.kind]
 
 
-def bounds(index: Index, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+def bounds(index: Index, shape: tuple[int, ...]) -> Spans:
     """Returns an index as (start, stop) pairs, which can be hashed and compared."""
     return tuple(part.indices(size)[:2] for part, size in zip(index, shape))
 

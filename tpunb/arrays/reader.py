@@ -22,6 +22,12 @@ class LocalShard:
     read: Callable[..., np.ndarray]  # copies it to the host; or, given a NumPy index, only that part
 
 
+def is_numpy_numbers(value: Any) -> bool:
+    """Whether `value` is a NumPy array or scalar of numbers, which may be of a type such as bfloat16."""
+    is_numpy = issubclass(type(value), np.ndarray | np.generic)
+    return is_numpy and (value.dtype.kind in "biufc" or value.dtype.type.__module__ == "ml_dtypes")
+
+
 class DeviceArray(Protocol):
     """A framework's array. Nothing here launches a program across hosts."""
 
@@ -51,6 +57,9 @@ class ArrayReader(Protocol):
 
     def leaves(self, value: Any) -> list[tuple[str, Any]]:
         """The arrays in `value`, abstract ones too, each with its path."""
+
+    def host_leaves(self, value: Any) -> list[tuple[str, np.ndarray]]:
+        """The arrays of numbers in `value` that belong to no device, such as NumPy's, each with its path."""
 
     def map_leaves(self, function: Callable[[str, Any], Any], value: Any) -> Any:
         """`value` with each of its leaves, array or not, replaced by `function(path, leaf)`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tpunb.arrays.layout import Index, Layout
+from tpunb.arrays.layout import Index, Layout, LayoutKind
 from tpunb.arrays.reader import ArrayReader, DeviceArray
 from tpunb.arrays.values import Positions, intersect
 from tpunb.model.errors import TpunbError
@@ -54,6 +54,10 @@ def data_layout(reader: ArrayReader, leaf: Any) -> Layout:
         spec=layout.spec + ((),) * extra if layout.mesh else (),
         placed=tuple((device, index + (slice(None),) * extra) for device, index in layout.placed),
     )
+
+
+def host_layout(values: np.ndarray) -> Layout:
+    return Layout(values.shape, values.dtype.name, 8 * values.dtype.itemsize, LayoutKind.CPU)
 
 
 def wait_until_ready(arrays: Sequence[DeviceArray], name: str, seconds: float) -> None:

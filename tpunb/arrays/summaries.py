@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpunb.arrays.layout import Index, Layout
+
+NAN, PLUS_INF, MINUS_INF, LARGEST = "NaN", "+Inf", "-Inf", "largest"
+Places = dict[str, list[tuple[int, ...]]]  # for each of those kinds of value, its first indices
+PLACES_KEPT = 3
 
 
 @dataclass(frozen=True)
@@ -24,44 +29,66 @@ class Stats:
     max: float = math.nan
     mean: float = math.nan
     squares: float = 0.0  # the sum of squared distances from the mean
+    minus_inf: int = 0  # how many of `inf` are negative
+
+    @property
+    def not_finite(self) -> dict[str, int]:
+        """How many values there are of each kind that is not finite."""
+        return {NAN: self.nan, PLUS_INF: self.inf - self.minus_inf, MINUS_INF: self.minus_inf}
+
+    @property
+    def largest(self) -> float:
+        """The value of the largest magnitude, with its sign."""
+        return self.min if -self.min > self.max else self.max
 
     @property
     def std(self) -> float:
         return math.sqrt(self.squares / self.finite) if self.finite else math.nan
 
+    def __reduce__(self) -> tuple:
+        return Stats, tuple(vars(self).values())  # far quicker than the default, and a reply may have thousands
+
     def __add__(self, other: Stats) -> Stats:
-        nan, inf, finite = self.nan + other.nan, self.inf + other.inf, self.finite + other.finite
-        if not (self.finite and other.finite):
-            some = self if self.finite else other
-            return Stats(finite, nan, inf, some.min, some.max, some.mean, some.squares)
-        gap = other.mean - self.mean
-        squares = self.squares + other.squares + gap * gap * self.finite * other.finite / finite
-        mean = self.mean + gap * other.finite / finite
-        return Stats(finite, nan, inf, min(self.min, other.min), max(self.max, other.max), mean, squares)
+        return Stats.total([self, other])
+
+    @classmethod
+    def total(cls, parts: Iterable[Stats]) -> Stats:
+        """The statistics of all the parts' values together."""
+        finite = nan = inf = minus_inf = 0
+        low, high, mean, squares = math.nan, math.nan, math.nan, 0.0
+        for part in parts:
+            nan, inf, minus_inf = nan + part.nan, inf + part.inf, minus_inf + part.minus_inf
+            if part.finite and not finite:
+                low, high, mean, squares = part.min, part.max, part.mean, part.squares
+            elif part.finite:
+                gap, share = part.mean - mean, part.finite / (finite + part.finite)
+                squares += part.squares + gap * gap * finite * share
+                low, high, mean = min(low, part.min), max(high, part.max), mean + gap * share
+            finite += part.finite
+        return cls(finite, nan, inf, low, high, mean, squares, minus_inf)
 
 
-@dataclass(frozen=True)
-class Patch:
-    """One shard's part of a heat map. `row` and `column` are the position of its first cell in the whole map.
+class Patch(NamedTuple):
+    """One shard's part of a grid of cells. `row` and `column` are the position of its first cell in the whole grid.
 
-    `totals` is an array of shape (3, rows, columns). For each cell, it has the sum of the finite values, the count of
-    the finite values, and the count of the other values.
+    Its numbers are `stack[position]`. Patches that were computed together share one array, which is quick to send.
     """
 
     row: int
     column: int
-    totals: Any
+    stack: Any
+    position: int
 
 
-@dataclass(frozen=True)
-class ShardValues:
-    """A summary of the values in one device's shard."""
+class ShardValues(NamedTuple):
+    """A summary of the values in one shard."""
 
-    device: int
-    index: Index
+    holder: int  # a device's id; or a rank, if the array is on no device
+    index_in_array: Index
     stats: Stats
     digest: bytes  # a hash of the values, for comparing replicas
-    patch: Patch | None  # only the first replica of each part has a patch
+    patch: Patch | None  # only the first replica of each part has a patch and places
+    places: Places | None
 
 
 @dataclass(frozen=True)
@@ -81,6 +108,9 @@ class HostMemory:
     capacity: dict[int, int] = field(default_factory=dict)  # empty unless the runtime measures memory
     # For each holder of arrays, its bytes by device. Several names for one buffer count as one holder.
     holders: dict[str, dict[int, int]] = field(default_factory=dict)
+    in_host_memory: dict[str, int] = field(default_factory=dict)  # for each holder, its bytes outside the devices
+    # The path and the layout of each holder's arrays. To keep the replies small, only rank 0 lists them.
+    leaves: dict[str, list[tuple[str, Layout]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

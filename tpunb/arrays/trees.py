@@ -1,21 +1,22 @@
-"""Combines the layouts that hosts report, folds repeated layers of a pytree, and suggests better shardings."""
+"""Combines the layouts that hosts report, and names and folds the leaves of a pytree."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
+import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tpunb.arrays.layout import STAND_IN_AXIS, Layout, LayoutKind
+from tpunb.arrays.layout import Layout, LayoutKind
 from tpunb.model.errors import TpunbError
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import format_ranges, name_ranks
 
 Leaves = list[tuple[str, Layout]]  # the path and the layout of each array in a pytree
-LARGE_BYTES = 2**20
+Numbers = tuple[str, ...]  # as they are written in a path
 _NUMBER = re.compile(r"\d+")
 
 
@@ -44,7 +45,9 @@ def combine(by_rank: Mapping[int, Leaves], name: str) -> Leaves:
             layout = dataclasses.replace(
                 layout, kind=LayoutKind.PER_HOST, mesh=None, spec=(), placed=tuple(placed.items())
             )
-        combined.append((path, dataclasses.replace(layout, deleted=any(other.deleted for other in others))))
+        if any(other.deleted for other in others):
+            layout = dataclasses.replace(layout, deleted=True)
+        combined.append((path, layout))
     return combined
 
 
@@ -61,9 +64,24 @@ def _first_difference(signature: Sequence[tuple[str, str]], other: Sequence[tupl
     return "nothing"
 
 
+@functools.lru_cache(maxsize=2**16)
 def short_path(path: str) -> str:
     """Shortens a pytree path for display. For example, `['layers'][0].kernel.value` becomes `layers[0].kernel`."""
-    return re.sub(r"\['([^\W\d]\w*)'\]", r".\1", path).removesuffix(".value").removeprefix(".")
+    path = path.removesuffix(".value") or path  # the attribute of a Flax variable, and not a key of that name
+    return re.sub(r"\['([^\W\d]\w*)'\]", r".\1", path).removeprefix(".")
+
+
+def full_name(root: str, path: str) -> str:
+    """Names a leaf from its variable on, as in `params.layers[0].kernel`. A longer expression is left out."""
+    short = short_path(path)
+    if not short or not re.fullmatch(r"[\w.]+(\[[^]]*\]|\.\w+)*", root):
+        return short or root
+    return root + ("" if short.startswith("[") else ".") + short
+
+
+def pattern(path: str) -> tuple[str, ...]:
+    """What remains of a path without its numbers. The same array of each layer has the same pattern."""
+    return tuple(_NUMBER.split(short_path(path)))
 
 
 @dataclass(frozen=True)
@@ -73,96 +91,54 @@ class Row:
     path: str
     layout: Layout
     count: int
+    members: tuple[str, ...] = ()  # the paths of those leaves
 
 
 def fold(leaves: Leaves) -> list[Row]:
     """Puts leaves that differ only by the numbers in their paths into one row, such as `layers[0-11].kernel`."""
-    groups: dict[tuple, tuple[Layout, list[list[str]]]] = {}
+    groups: dict[tuple, tuple[Layout, dict[Numbers, str]]] = {}
     for path, layout in leaves:
-        short = short_path(path)
-        key = tuple(_NUMBER.split(short)), layout.type_name, layout.spec_name, layout.device_ids, layout.deleted
-        _, numbers = groups.setdefault(key, (layout, []))
-        numbers.append(_NUMBER.findall(short))
+        _, paths = groups.setdefault((pattern(path), layout.type_name, placement(layout)), (layout, {}))
+        paths[tuple(_NUMBER.findall(short_path(path)))] = path
     rows = []
-    for (pieces, *_), (layout, numbers) in groups.items():
-        spans = [_name_numbers(column) for column in zip(*numbers)]
-        path = "".join(piece + span for piece, span in zip(pieces, [*spans, ""]))
-        rows.append(Row(re.sub(r"\[\{([\d,-]+)\}\]", r"[\1]", path), layout, len(numbers)))
+    for (pieces, *_), (layout, paths) in groups.items():
+        for block in _blocks(list(paths)):
+            name = "".join(piece + span for piece, span in zip(pieces, [*map(_name_numbers, block), ""]))
+            members = tuple(paths[numbers] for numbers in itertools.product(*block))
+            rows.append(Row(re.sub(r"\[\{([\d,-]+)\}\]", r"[\1]", name), layout, len(members), members))
     return rows
 
 
-def _name_numbers(numbers: Sequence[str]) -> str:
-    """Returns the number itself if all the numbers are equal, and otherwise their ranges, such as `{0-11}`."""
-    if len(set(numbers)) == 1:
-        return numbers[0]
-    return "{" + format_ranges(map(int, numbers)) + "}"
+def placement(layout: Layout) -> tuple:
+    """Is equal for arrays that lie on the devices in the same way."""
+    return layout.spec_name, layout.device_ids, layout.deleted, layout.is_offloaded
+
+
+def _blocks(members: list[Numbers]) -> list[tuple[Numbers, ...]]:
+    """Splits tuples of numbers into blocks that have every combination of theirs, so that ranges name them exactly."""
+    if not members[0]:
+        return [()]
+    rests: dict[str, list[Numbers]] = {}
+    for first, *rest in members:
+        rests.setdefault(first, []).append(tuple(rest))
+    firsts: dict[tuple[Numbers, ...], list[str]] = {}
+    for first, its_rests in rests.items():
+        for block in _blocks(its_rests):
+            firsts.setdefault(block, []).append(first)
+    return [(tuple(numbers), *block) for block, numbers in firsts.items()]
+
+
+def _name_numbers(numbers: Numbers) -> str:
+    """Returns the number itself if there is only one, and otherwise their ranges, such as `{0-11}`."""
+    return numbers[0] if len(numbers) == 1 else "{" + format_ranges(map(int, numbers)) + "}"
 
 
 def bytes_by_device(rows: Sequence[Row]) -> dict[int, int]:
-    """Returns the bytes that the rows' arrays take on each device. Deleted arrays take none."""
+    """Returns the bytes that the rows' arrays take of each device's own memory."""
     by_devices: Counter[tuple[int, ...]] = Counter()
     for row in rows:
-        by_devices[row.layout.device_ids] += 0 if row.layout.deleted else row.count * row.layout.shard_bytes
+        by_devices[row.layout.device_ids] += row.count * row.layout.device_bytes
     totals: Counter[int] = Counter()
     for devices, size in by_devices.items():
         totals.update(dict.fromkeys(devices, size))
     return dict(totals)
-
-
-@dataclass(frozen=True)
-class Advice:
-    """A suggestion to shard an array differently, so that it takes less memory."""
-
-    path: str
-    problem: str
-    suggestion: str
-    saved_bytes: int  # per device that holds the array
-
-
-def advise(rows: Sequence[Row], device_count: int) -> list[Advice]:
-    """Returns advice for large arrays that are replicated or on one device, with the largest saving first."""
-    found = []
-    for row in rows:
-        layout = row.layout
-        if layout.deleted or row.count * layout.shard_bytes < LARGE_BYTES or not layout.device_count:
-            continue
-        if layout.mesh and (spare := _spare_axes(layout)):
-            better = _spread(layout)
-            problem = f"is replicated over {', '.join(spare)} ({layout.replicas} copies)"
-            suggestion, after = f"as {better.spec_name}", better.shard_bytes
-        elif layout.mesh and layout.device_count > 1:
-            continue
-        else:
-            ways = max((math.gcd(size, device_count) for size in layout.shape), default=1)
-            if layout.kind == LayoutKind.PER_HOST:
-                problem = "is whole on every host"
-            elif layout.kind == LayoutKind.COMPILER:
-                problem = f"has {layout.replicas} copies"
-            else:
-                problem = "sits on one device"
-            suggestion, after = f"split {ways} ways", layout.nbytes // ways
-        if after < layout.shard_bytes:
-            found.append(Advice(row.path, problem, suggestion, row.count * (layout.shard_bytes - after)))
-    return sorted(found, key=lambda advice: -advice.saved_bytes)
-
-
-def _spare_axes(layout: Layout) -> list[str]:
-    """Returns the mesh axes that the array is replicated over and could be split over instead."""
-    return [axis for axis in layout.replicated_over if axis != STAND_IN_AXIS]
-
-
-def _spread(layout: Layout) -> Layout:
-    """Returns a layout in which each spare mesh axis splits a dimension, if the axis divides one evenly.
-
-    It prefers a dimension that is not split yet, then the longest, and then the first.
-    """
-    assert layout.mesh
-    sizes = layout.mesh.shape
-    for axis in _spare_axes(layout):
-        fits = [dim for dim, size in enumerate(layout.shard_shape) if size % sizes[axis] == 0]
-        if fits:
-            preference = {dim: (not layout.spec[dim], layout.shard_shape[dim], -dim) for dim in fits}
-            dim = max(fits, key=preference.__getitem__)
-            spec = tuple((*axes, axis) if d == dim else axes for d, axes in enumerate(layout.spec))
-            layout = dataclasses.replace(layout, spec=spec)
-    return layout

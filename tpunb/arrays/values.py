@@ -1,119 +1,23 @@
-"""Computes statistics, heat maps and selections of an array, one shard at a time."""
+"""Selects elements of an array, one shard at a time."""
 
 from __future__ import annotations
 
-import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from tpunb.arrays.layout import Index, Layout, LayoutKind, bounds
-from tpunb.arrays.summaries import Block, Patch, Stats
+from tpunb.arrays.layout import Index, bounds
 
-_CHUNK = 2**20
 # The positions wanted along one dimension, in increasing order.
 Positions = range | np.ndarray
 
 
-def _real(values: np.ndarray) -> np.ndarray:
-    """Converts values to float64. Complex numbers become their magnitudes."""
-    return np.abs(values).astype(np.float64) if values.dtype.kind == "c" else values.astype(np.float64)
-
-
-def statistics(values: np.ndarray) -> Stats:
-    """Computes statistics in float64, one chunk at a time to save memory. Complex numbers count by magnitude."""
-    total, flat = Stats(), values.reshape(-1)
-    with np.errstate(all="ignore"):
-        for start in range(0, flat.size, _CHUNK):
-            raw = flat[start : start + _CHUNK]
-            chunk = _real(raw)
-            is_finite = np.isfinite(chunk)
-            finite = chunk if is_finite.all() else chunk[is_finite]
-            nan = int(np.isnan(chunk).sum()) if finite is not chunk else 0
-            total += Stats(nan=nan, inf=chunk.size - finite.size - nan)
-            if finite.size:
-                exact = raw if raw.dtype.kind in "iu" else finite  # float64 would round large integers
-                mean = float(finite.mean())
-                squares = float(np.square(finite - mean).sum())
-                total += Stats(finite.size, 0, 0, exact.min().item(), exact.max().item(), mean, squares)
-    return total
-
-
 def digest(values: np.ndarray) -> bytes:
     """Returns a hash of an array's bytes, so that replicas can be compared without sending them."""
-    return hashlib.sha1(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data).digest()
-
-
-def plane(layout: Layout) -> tuple[int | None, int | None]:
-    """Chooses the two dimensions that a picture shows as rows and columns.
-
-    It prefers split dimensions, then dimensions longer than 1, and then later dimensions. A vector has None for its
-    rows, and a scalar has None for both.
-    """
-    ranked = sorted(range(len(layout.shape)), key=lambda d: (layout.ways[d] > 1, layout.shape[d] > 1, d))
-    rows, columns = [None, None, *sorted(ranked[-2:])][-2:]
-    return rows, columns
-
-
-def heat_shape(layout: Layout, resolution: int) -> tuple[int, int]:
-    """Returns the numbers of rows and columns in an array's heat map. Each is at most `resolution`."""
-    rows, columns = (1 if dim is None else min(layout.shape[dim], resolution) for dim in plane(layout))
-    return rows, columns
-
-
-def patch(layout: Layout, index: Index, values: np.ndarray, resolution: int) -> Patch | None:
-    """Computes one shard's part of the heat map, or None for an empty shard. The shard holds `values` at `index`."""
-    if not values.size:
-        return None
-    dims, spans = plane(layout), bounds(index, layout.shape)
-    # For each row and each column of the shard, the row or the column of the heat map that it falls in.
-    row_cells, column_cells = (
-        np.zeros(1, int) if dim is None else np.arange(*spans[dim]) * count // layout.shape[dim]
-        for dim, count in zip(dims, heat_shape(layout, resolution))
-    )
-    shown = [dim for dim in dims if dim is not None]
-    grid = np.moveaxis(values, shown, range(len(shown)))[(None,) * (2 - len(shown))]
-    column_starts = np.flatnonzero(np.diff(column_cells, prepend=-1))
-    totals = np.zeros((3, row_cells[-1] - row_cells[0] + 1, len(column_starts)))
-    step = max(1, _CHUNK // (values.size // len(row_cells)))
-    with np.errstate(all="ignore"):
-        for start in range(0, len(row_cells), step):
-            block = _real(grid[start : start + step])
-            block = block.reshape(*block.shape[:2], -1)
-            finite = np.isfinite(block)
-            counts = finite.sum(2)
-            layers = np.stack([np.where(finite, block, 0).sum(2), counts, block.shape[2] - counts])
-            rows = row_cells[start : start + step] - row_cells[0]
-            by_column = np.add.reduceat(layers, column_starts, axis=2)
-            np.add.at(totals.swapaxes(0, 1), rows, by_column.swapaxes(0, 1))
-    return Patch(int(row_cells[0]), int(column_cells[0]), totals)
-
-
-def heat_map(layout: Layout, patches: Iterable[Patch], resolution: int) -> tuple[np.ndarray, np.ndarray]:
-    """Joins patches into two grids: the mean of each cell's finite values, and whether the cell holds NaN or Inf."""
-    totals = np.zeros((3, *heat_shape(layout, resolution)))
-    for part in patches:
-        _, rows, columns = part.totals.shape
-        totals[:, part.row : part.row + rows, part.column : part.column + columns] += part.totals
-    sums, finite_counts, other_counts = totals
-    with np.errstate(all="ignore"):
-        return sums / finite_counts, other_counts > 0
-
-
-def thumbnail(values: np.ndarray, side: int = 16) -> Block:
-    """Returns a small array as it is, and a large array as a grid of means with at most `side` rows and columns.
-
-    The array's last dimension becomes the columns of the grid.
-    """
-    if values.size <= side * side:
-        return Block(values.shape, values.copy(), True)
-    grid = values.reshape(-1, values.shape[-1])
-    layout = Layout(grid.shape, "", 0, LayoutKind.SINGLE)
-    whole = patch(layout, (slice(None),) * 2, grid, side)
-    means, _ = heat_map(layout, [whole] if whole else [], side)
-    return Block(values.shape, means, False)
+    return xxhash.xxh3_128_digest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
 def corner_positions(shape: tuple[int, ...]) -> tuple[list[Positions], int]:

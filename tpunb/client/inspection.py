@@ -2,33 +2,82 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from tpunb.arrays import trees
+from tpunb.arrays import trees, windows
+from tpunb.arrays.layout import Layout
 from tpunb.arrays.summaries import ArrayPreview
+from tpunb.arrays.windows import Window
 from tpunb.client.display import frontend
 from tpunb.client.session.session import Session
 from tpunb.client.values import check_expression
-from tpunb.ops.arrays.inspection import DescribeLayouts, Inspect
-from tpunb.views.arrays.inspection import InspectionView, TreeInspectionView, summarise
-from tpunb.views.arrays.sharding import ShardingView, TreeShardingView
+from tpunb.ops.arrays.inspection import Inspect, ReadWindow
+from tpunb.ops.arrays.layouts import DescribeLayouts
+from tpunb.ops.arrays.memory import MeasureMemory, MeasureValue
+from tpunb.protocol.requests import new_id
+from tpunb.views.arrays.inspection import InspectionView
+from tpunb.views.arrays.memory import MemoryView
+from tpunb.views.arrays.preview import summarise
+from tpunb.views.arrays.sharding import ShardingView
+from tpunb.views.arrays.tree_inspection import TreeInspectionView
+from tpunb.views.arrays.tree_sharding import TreeShardingView
+from tpunb.views.live import page
+
+_RANKS_AT_ONCE = 16
+_WINDOW_SECONDS = 120.0
 
 
 def sharding(session: Session, expr: str) -> ShardingView | TreeShardingView:
-    leaves = trees.combine(session.run(DescribeLayouts(check_expression(expr))), f"`{expr}`")
+    expr = check_expression(expr)
+    reports = session.run(DescribeLayouts(expr))
+    leaves = trees.combine({rank: report.leaves for rank, report in reports.items()}, f"`{expr}`")
     path, layout = leaves[0]
-    return ShardingView(session.info, expr, layout) if path == "" else TreeShardingView(session.info, expr, leaves)
+    if path == "":
+        return ShardingView(session.info, expr, layout)
+    return TreeShardingView(session.info, expr, leaves, reports[0].without_devices)
 
 
 def inspect(session: Session, expr: str) -> InspectionView | TreeInspectionView:
-    reports = session.run(Inspect(check_expression(expr)))
-    leaves = trees.combine({rank: report.leaves for rank, report in reports.items()}, f"`{expr}`")
-    views = {}
-    for position, (path, layout) in enumerate(leaves):
-        shards = [shard for report in reports.values() for shard in report.shards[position]]
-        name = trees.short_path(path) or expr
-        views[path] = InspectionView(session.info, name, layout, shards, resolution=reports[0].resolution)
-    return views[""] if "" in views else TreeInspectionView(session.info, expr, views)
+    expr = check_expression(expr)
+    snapshot = new_id() if page.is_watching() else None
+    reports = session.run(Inspect(expr, snapshot))
+    first = reports[0]
+
+    def view_of(path: str, layout: Layout, ranks: list[int]) -> InspectionView:
+        shards = [shard for rank in ranks for shard in reports[rank].shards.get(path, ())]
+        window = Window(first.spans or windows.whole(layout.shape), windows.default_plane(layout), first.most_cells)
+        read = functools.partial(_read_window, session, snapshot, path) if snapshot else None
+        return InspectionView(session.info, expr, path, layout, shards, window, read, first.is_new_array)
+
+    on_devices = trees.combine({rank: report.leaves for rank, report in reports.items()}, f"`{expr}`")
+    views = {path: view_of(path, layout, list(reports)) for path, layout in on_devices}
+    # Arrays in host memory may differ in shape between hosts, as batches do. Each shape is then a leaf of its own.
+    holders: dict[tuple[str, Layout], list[int]] = {}
+    for rank, report in reports.items():
+        for leaf in report.host_leaves:
+            holders.setdefault(leaf, []).append(rank)
+    for (path, layout), ranks in holders.items():
+        key = f"{path} on {session.info.rank_noun} {ranks[0]}" if path in views else path
+        views[key] = view_of(path, layout, ranks)
+    return views[""] if list(views) == [""] else TreeInspectionView(session.info, expr, views)
+
+
+def _read_window(
+    session: Session, snapshot: str, path: str, window: Window, as_histogram: bool, ranks: list[int]
+) -> list[Any]:
+    op = ReadWindow(snapshot, path, window, as_histogram)
+    with ThreadPoolExecutor(_RANKS_AT_ONCE, "tpunb-zoom") as pool:
+        return [part for part in pool.map(lambda rank: session.run_aside(op, rank, _WINDOW_SECONDS), ranks) if part]
+
+
+def memory(session: Session, expr: str | None) -> MemoryView:
+    if expr is None:
+        return MemoryView(session.info, session.run(MeasureMemory()))
+    expr = check_expression(expr)
+    return MemoryView(session.info, session.run(MeasureValue(expr)), expr)
 
 
 def show_previews(session: Session, by_rank: dict[int, list[ArrayPreview] | None]) -> None:

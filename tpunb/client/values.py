@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import keyword
+import tokenize
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,9 +27,16 @@ def check_name(name: object) -> None:
 
 
 def check_expression(expr: object) -> str:
+    """Returns the expression without a comment at its end, which would show in titles and messages."""
     if not isinstance(expr, str):
         raise TpunbError(f"Give the expression as text, such as 'w', not as a {type(expr).__name__}.")
-    return expr.strip()
+    code = expr.strip()
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # the hosts say what is wrong with it
+        *lines, last_line = code.split("\n")
+        for token in tokenize.generate_tokens(io.StringIO(code).readline) if "#" in last_line else ():
+            if token.type == tokenize.COMMENT and token.start[0] == len(lines) + 1:
+                return "\n".join([*lines, last_line[: token.start[1]]]).strip()
+    return code
 
 
 def push_values(session: Session, values: Mapping[str, Any], ranks: Ranks) -> None:

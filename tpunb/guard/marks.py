@@ -5,6 +5,7 @@ A host describes an array in a `Mark`. Marks travel only when a vote was refused
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -56,6 +57,7 @@ class Marker:
     def __init__(self, trusts_replicas: bool = False) -> None:
         self._trusts_replicas = trusts_replicas
         self._histories: dict[Maker, History] = {}
+        self._lines = functools.cache(_lines)  # a loop makes many arrays on one line
 
     def mark(self, label: str, group: Group, *origins: Origin) -> Mark:
         """One mark for some arrays. It has the history of the newest."""
@@ -64,8 +66,8 @@ class Marker:
             inputs = Inputs(inputs.name)
         maker = max((maker for maker, _ in origins), key=lambda maker: maker.serial)
         if maker not in self._histories:
-            trail = {(_lines(site), what): event for (site, what), event in maker.trail.items()}
-            self._histories[maker] = History(maker.kind, maker.what, _lines(maker.site), trail)
+            trail = {(self._lines(site), what): event for (site, what), event in maker.trail.items()}
+            self._histories[maker] = History(maker.kind, maker.what, self._lines(maker.site), trail)
         return Mark(label, group, inputs, self._histories[maker])
 
 

@@ -27,10 +27,10 @@ def tpu_inspect(shell: Any, args: Namespace) -> Any:
     return tpunb.current().inspect(args.rest)
 
 
-@magic()
+@magic(rest="[EXPR]")
 def tpu_memory(shell: Any, args: Namespace) -> Any:
-    """Show each device's memory, and the variables that hold it."""
-    return tpunb.current().memory()
+    """Show each device's memory, and the variables that hold it; with an expression, only what that holds."""
+    return tpunb.current().memory(args.rest or None)
 
 
 @magic(

@@ -120,6 +120,11 @@ def name_hosts(numbers: Iterable[int], noun: str = "host") -> str:
     return f"{noun}{'s' if len(distinct) != 1 else ''} {format_ranges(distinct)}"
 
 
+def name_devices(ids: Iterable[int]) -> str:
+    """Names some devices, as in `devices 2, 2050`. Without the space, large ids would read as one number."""
+    return name_hosts(ids, "device").replace(",", ", ")
+
+
 class Naming:
     """What ranks are called in this process, which serves one connection: hosts, unless a host has several."""
 

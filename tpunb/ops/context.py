@@ -105,7 +105,7 @@ class OpContext(WorkerParts):
 
     def evaluate(self, expr: str | ast.expr) -> Any:
         """The value of a user's expression among the variables of cells."""
-        tree = self._parse(expr) if isinstance(expr, str) else ast.Expression(expr)
+        tree = self.parse(expr) if isinstance(expr, str) else ast.Expression(expr)
         code = compile(tree, "<expression>", "eval")
         try:
             return eval(code, self.namespace)
@@ -115,7 +115,7 @@ class OpContext(WorkerParts):
             name = error.name
         raise MissingName(f"`{name}` is not defined there. Define it in a %%tpu cell, or send it with %tpu_push.")
 
-    def _parse(self, expr: str) -> ast.Expression:
+    def parse(self, expr: str) -> ast.Expression:
         remember_source("<expression>", expr.strip().splitlines(keepends=True))
         try:
             return ast.parse(expr.strip(), "<expression>", "eval")

@@ -108,3 +108,4 @@ class EndSession(Op[None]):
 
     def run(self, host: OpContext) -> None:
         held_values.table.end_session(self.session)
+        host.runtime.snapshots.clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tpunb.arrays.trees import LARGE_BYTES
+from tpunb.arrays.advice import LARGE_BYTES
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device
 from tpunb.model.units import format_bytes

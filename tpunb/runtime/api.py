@@ -89,7 +89,8 @@ def kept() -> dict[str, dict[str, Any]]:
 def forget() -> None:
     """Drops the frames that are kept for `kept()` and `%tpu_debug`, and so frees the arrays that only they hold.
 
-    The local variables that a stopped run has left to the cells go too.
+    The local variables that a stopped run has left to the cells go too, and so do the copies in the hosts' memory that
+    `%tpu_inspect` keeps for zooming.
 
     Raises:
         TpunbError: It was called in the notebook, and not on a host.
@@ -97,4 +98,6 @@ def forget() -> None:
     Example:
         tpunb.forget()
     """
-    require_runtime("forget()").failures.forget()
+    runtime = require_runtime("forget()")
+    runtime.snapshots.clear()
+    runtime.failures.forget()

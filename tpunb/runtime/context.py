@@ -15,6 +15,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.failures import Failures
 from tpunb.runtime.recorder import Recorder
+from tpunb.runtime.snapshots import Snapshots
 from tpunb.transport.blobs import LocalBlobs
 from tpunb.transport.serialization import share_classes
 
@@ -39,6 +40,7 @@ class Runtime:
         self.namespace = namespace  # the variables of cells
         self.guard = Guard(backend, votes, len(hosts))
         self.failures = Failures(backend, namespace)
+        self.snapshots = Snapshots()
         self.serve_next_request: Callable[[], None] | None = None  # only a worker has requests
         self.held_seconds = self.compiled_while_held = 0.0  # which are no part of any step
         # While a run is going:

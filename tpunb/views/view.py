@@ -17,6 +17,7 @@ from tpunb.model.hosts import SliceInfo
 _HOST_COLOURS = ("#7db8e8", "#f5b35c", "#7fcf9f", "#e99ac0", "#b8a5e8", "#e3d56b", "#7fd3d6", "#d9a88a")
 LINE_COLOURS = ("#2f86d6", "#e0862e", "#2fa36b", "#c9579b", "#8a6fd1", "#a8962a", "#2aa3a8", "#a8704a")
 INK = "#16191d"
+ALARM, CAUTION, NEUTRAL = "#e0386a", "#e69f00", "#c5cad1"
 RULE = "1px solid rgba(128,128,128,.35)"
 MONO = "font-family:var(--jp-code-font-family,monospace)"
 
@@ -32,6 +33,17 @@ class Markup(str):
     plain = ""  # the same content without tags, for tables of plain text
 
 
+class Part:
+    """A piece of a view that has two forms: static HTML, and a record from which the page builds a live one."""
+
+    def html(self) -> Markup:
+        raise NotImplementedError
+
+    def record(self) -> dict[str, Any]:
+        """Its `kind` names the module in `live/js` that draws it."""
+        raise NotImplementedError
+
+
 def markup(source: str, plain: str = "") -> Markup:
     """Marks `source` as safe HTML. `plain` is the text to show where HTML can't be used."""
     result = Markup(source)
@@ -43,6 +55,8 @@ def escape(text: object) -> str:
     """Returns `text` as safe HTML. Markup is returned unchanged."""
     if isinstance(text, Markup):
         return text
+    if isinstance(text, Part):
+        return text.html()
     # Front ends also read dollar signs as TeX, unless they are in separate elements.
     return html.escape(str(text)).replace("$", "<span>$</span>")
 
@@ -58,12 +72,17 @@ def element(tag: str, style: str, *children: object) -> Markup:
     return markup(f"{opening}{''.join(map(escape, children))}</{tag}>", "".join(map(plain, children)))
 
 
+def joined(*children: object) -> Markup:
+    """Puts pieces of HTML one after the other, with no element around them."""
+    return markup("".join(map(escape, children)))
+
+
 def code(text: object) -> Markup:
     return element("span", MONO, text)
 
 
 def muted(*children: object) -> Markup:
-    return element("span", "opacity:.72", *children)
+    return element("span", "opacity:.8", *children)
 
 
 def line(*children: object) -> Markup:
@@ -79,7 +98,7 @@ def host_badge(host: int) -> Markup:
     return badge(f"host {host}", host_colour(host))
 
 
-def callout(*children: object, colour: str = "#e69f00") -> Markup:
+def callout(*children: object, colour: str = CAUTION) -> Markup:
     """Builds a box with a coloured left edge, for warnings and advice."""
     style = f"border-left:4px solid {colour};background-color:rgba(128,128,128,.12);padding:5px 10px;margin:6px 0"
     return element("div", style, *children)
@@ -105,8 +124,8 @@ def picture(png: bytes, description: str) -> Markup:
     # These bytes of a PNG hold its width. Pictures are drawn at twice their size, to be sharp on dense screens.
     width = int.from_bytes(png[16:20]) // 2
     source = base64.b64encode(png).decode()
-    alt = html.escape(description)
-    return markup(f'<img src="data:image/png;base64,{source}" alt="{alt}" width="{width}" style="max-width:100%">')
+    alt, style = html.escape(description), "max-width:100%;margin:0 8px 6px 0;border-radius:6px;vertical-align:top"
+    return markup(f'<img src="data:image/png;base64,{source}" alt="{alt}" width="{width}" style="{style}">')
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> Markup:
@@ -115,13 +134,14 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric:
 
     def row(tag: str, cells: Sequence[object]) -> Markup:
         style = f"padding:3px 14px 3px 0;border-bottom:{RULE};max-width:none;text-align:"
-        cells = [element(tag, style + ("right" if i in right else "left"), cell) for i, cell in enumerate(cells)]
+        sides = ("right;white-space:nowrap" if i in right else "left" for i in range(len(cells)))
+        cells = [element(tag, style + side, cell) for side, cell in zip(sides, cells)]
         return element("tr", "background-color:transparent", *cells)
 
     style = "border-collapse:collapse;margin:4px 0;font-size:13px;table-layout:auto;color:inherit"
     heading = [row("th", header)] if header else []
     body = [row("td", cells) for cells in rows]
-    return element("table", style, *heading, *body)
+    return element("div", "overflow-x:auto", element("table", style, *heading, *body))
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> str:
@@ -176,7 +196,7 @@ class View:
         raise NotImplementedError
 
     def body_html(self) -> Sequence[object]:
-        """Returns everything below the heading, as a sequence of Markup and of text that will be escaped."""
+        """Returns everything below the heading, as a sequence of Markup, Parts and text that will be escaped."""
         raise NotImplementedError
 
     def where(self) -> tuple[str, bool]:
@@ -189,11 +209,17 @@ class View:
         where = f"  [{name}]" if name else ""
         return f"{self.title()}{where}\n{self.body_text()}".rstrip()
 
+    def title_html(self) -> Markup:
+        return element("b", "margin-right:10px", self.title())
+
+    def heading(self) -> Markup:
+        """Returns the title and the name of the slice, as HTML."""
+        name, simulated = self.where()
+        return joined(self.title_html(), badge(name, "#f5d76e") if simulated else muted(name))
+
     def html(self) -> str:
         """Returns the whole view as HTML."""
-        name, simulated = self.where()
-        where = badge(name, "#f5d76e") if simulated else muted(name)
-        heading = element("div", "margin:2px 0 5px", element("b", "margin-right:10px", self.title()), where)
+        heading = element("div", "margin:2px 0 5px", self.heading())
         style = "font-family:var(--jp-ui-font-family,sans-serif);font-size:13px;line-height:1.45"
         # As a plain `str`: the subclass that marks text as safe HTML must not leave this module.
         return str.__str__(element("div", style, heading, *self.body_html()))

@@ -1,4 +1,4 @@
-"""Selections and statistics that are put together from shards, against NumPy."""
+"""Selections that are put together from shards, against NumPy."""
 
 import math
 
@@ -10,8 +10,6 @@ from hypothesis.extra import numpy as arrays
 
 from tests.support.strategies import sharded
 from tpunb.arrays import values
-from tpunb.arrays.summaries import Stats
-from tpunb.backends.jax.arrays import layout as layout_of
 
 
 def first_replicas(array):
@@ -38,17 +36,3 @@ def test_a_selection_from_shards_is_numpys(array, data):
 def test_a_bad_index_is_numpys_error():
     with pytest.raises(IndexError, match="index 8 is out of bounds for axis 1"):
         values.plan_selection((0, [1, 8]), (8, 8))
-
-
-@given(sharded(), st.integers(0, 1000))
-def test_statistics_and_heat_maps_from_shards_are_numpys(array, seed):
-    whole, layout = np.asarray(np.random.default_rng(seed).normal(1e6, 1, array.shape)), layout_of(array)
-    if not whole.size:
-        return
-    stats = sum((values.statistics(np.asarray(whole[index])) for index in first_replicas(array)), Stats())
-    assert (stats.min, stats.max, stats.mean, stats.std) == pytest.approx(
-        (whole.min(), whole.max(), whole.mean(), whole.std())
-    )
-    patches = [values.patch(layout, index, np.asarray(whole[index]), 100) for index in first_replicas(array)]
-    hidden = tuple(set(range(whole.ndim)) - set(values.plane(layout)))
-    np.testing.assert_allclose(values.heat_map(layout, patches, 100)[0], np.atleast_2d(whole.mean(hidden)), rtol=1e-12)

@@ -16,11 +16,12 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tpunb.arrays.layout import Index, Layout, LayoutKind, MeshInfo, ShardingInfo, Spec
-from tpunb.arrays.reader import DeviceArray, LocalShard
+from tpunb.arrays.reader import DeviceArray, LocalShard, is_numpy_numbers
 from tpunb.backends.jax import private
 from tpunb.model.hosts import Device
 
 _SLICE_ON_DEVICE_BYTES = 16 * 2**20  # below this, compiling a slice costs more than copying the shard
+_CACHED_BYTES = 128 * 2**10  # below this, a copy that stays costs less than avoiding it
 _SKIMMED_LENGTH = 100
 _OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarray, *weakref.ProxyTypes)
 
@@ -35,7 +36,7 @@ def _contents(value: Any) -> Any:
 
 
 def is_key(value: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+    return not isinstance(value.dtype, np.dtype) and bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 class JaxArray:
@@ -74,8 +75,14 @@ class JaxArray:
         return {
             (shard.device.id, shard.data.unsafe_buffer_pointer() if ready else id(shard.data)): size
             for shard in self._array.addressable_shards
-            if (size := shard.data.on_device_size_in_bytes())
+            if (size := _size_on_device(shard.data))
         }
+
+
+def _size_on_device(data: Any) -> int:
+    if jax.default_backend() == "cpu":  # it gives int4 a whole byte, unlike the TPU that it stands for
+        return -(-data.size * jax.dtypes.itemsize_bits(data.dtype) // 8)
+    return int(data.on_device_size_in_bytes())
 
 
 def is_on_slice(array: Any) -> bool:
@@ -91,8 +98,9 @@ def read(data: Any, index: Any = None) -> np.ndarray:
     if index is not None and data.nbytes > _SLICE_ON_DEVICE_BYTES:
         with jax.set_mesh(None):
             return np.asarray(data[index])
-    # Through a second array object, as JAX would cache the copy on `data` for as long as it lives.
-    whole = np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data]))
+    if data.nbytes > _CACHED_BYTES:  # JAX keeps the copy for as long as the array object lives, so use a second one
+        data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
+    whole = np.asarray(data)
     return whole if index is None else np.asarray(whole[index])
 
 
@@ -118,23 +126,41 @@ def leaves(value: Any, depth: int = 3, skim: bool = False) -> list[tuple[str, An
 
     `skim` passes over long containers with no array at either end, such as a corpus.
     """
+    return [(path, _contents(leaf)) for path, leaf in _find(value, _is_jax_leaf, depth, skim)]
+
+
+def host_leaves(value: Any) -> list[tuple[str, np.ndarray]]:
+    return [(path, np.asarray(leaf)) for path, leaf in _find(value, is_numpy_numbers, depth=3, skim=False)]
+
+
+def _is_jax_leaf(leaf: Any) -> bool:
+    return not issubclass(type(leaf), _OPAQUE) and (is_array(_contents(leaf)) or isinstance(leaf, jax.ShapeDtypeStruct))
+
+
+def _find(value: Any, is_wanted: Callable[[Any], bool], depth: int, skim: bool) -> list[tuple[str, Any]]:
+    """The wanted leaves of a pytree. It also looks into plain objects, down to `depth` levels."""
     try:
         flat = jax.tree_util.tree_flatten_with_path(value, _looks_like_plain_data if skim else None)[0]
     except Exception:  # a cycle, or keys that can't be sorted
         if type(value) is not dict or not depth:
             return []
-        return [(f"[{key!r}]{path}", leaf) for key in value for path, leaf in leaves(value[key], depth - 1, skim)]
+        below = {key: _find(value[key], is_wanted, depth - 1, skim) for key in value}
+        return [(f"[{key!r}]{path}", leaf) for key in below for path, leaf in below[key]]
     found = []
     for path, leaf in flat:
-        if issubclass(type(leaf), _OPAQUE):
-            continue
-        if is_array(_contents(leaf)) or isinstance(leaf, jax.ShapeDtypeStruct):
-            found.append((jax.tree_util.keystr(path), _contents(leaf)))
-        elif depth and type(leaf).__dictoffset__:
+        if is_wanted(leaf):
+            found.append((jax.tree_util.keystr(path), leaf))
+        elif depth and _may_hold_arrays(type(leaf)):
             prefix = jax.tree_util.keystr(path)
             for name, child in list(vars(leaf).items()):
-                found += [(f"{prefix}.{name}{below}", array) for below, array in leaves(child, depth - 1, skim)]
+                found += [(f"{prefix}.{name}{rest}", array) for rest, array in _find(child, is_wanted, depth - 1, skim)]
     return found
+
+
+def _may_hold_arrays(kind: type) -> bool:
+    # tpunb's own objects, such as `Checkpoints`, lead to all variables. A JAX array may have a copy on the host.
+    is_not_the_users = str(kind.__module__).partition(".")[0] in ("tpunb", "jaxlib")
+    return bool(kind.__dictoffset__) and not issubclass(kind, _OPAQUE) and not is_not_the_users
 
 
 @functools.lru_cache(maxsize=64)
@@ -153,17 +179,19 @@ def spec_of(sharding: NamedSharding, rank: int = 0) -> Spec:
 
 def layout(leaf: Any) -> Layout:
     leaf = _contents(leaf)
-    shape, abstract = tuple(leaf.shape), not is_array(leaf)
-    packed = not is_key(leaf) and jax.default_backend() != "cpu"  # a CPU device gives int4 a whole byte
-    bits = jax.dtypes.itemsize_bits(leaf.dtype) if packed else leaf.dtype.itemsize * 8
-    describe = functools.partial(
-        Layout, shape, str(leaf.dtype), bits, abstract=abstract, deleted=not abstract and leaf.is_deleted()
-    )
-    sharding = leaf.sharding
+    abstract = not is_array(leaf)
+    return _layout(tuple(leaf.shape), leaf.dtype, leaf.sharding, abstract, not abstract and leaf.is_deleted())
+
+
+@functools.lru_cache(maxsize=1024)  # the arrays of a model have few layouts between them
+def _layout(shape: tuple[int, ...], dtype: Any, sharding: Any, abstract: bool, deleted: bool) -> Layout:
+    bits = jax.dtypes.itemsize_bits(dtype) if isinstance(dtype, np.dtype) else dtype.itemsize * 8
+    describe = functools.partial(Layout, shape, str(dtype), bits, abstract=abstract, deleted=deleted)
     if sharding is None:
         return describe(LayoutKind.UNPLACED)
     if not abstract and next(iter(sharding.device_set)).platform != jax.default_backend():
         return describe(LayoutKind.CPU)  # its devices' ids are not those of chips
+    describe = functools.partial(describe, is_offloaded=sharding.memory_kind == "pinned_host")
     if isinstance(sharding, NamedSharding):
         return describe(LayoutKind.NAMED, mesh_info(sharding.mesh), spec_of(sharding, len(shape))[: len(shape)])
     placed = tuple((device.id, index) for device, index in sharding.devices_indices_map(shape).items())

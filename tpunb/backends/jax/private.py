@@ -76,9 +76,10 @@ def live_bytes() -> int | None:
                 parts = [*array._arrays, *([array._fully_replicated_shard()] if array.is_fully_replicated else [])]
                 views |= set(map(id, parts))
         return sum(
-            math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize * len(a.sharding.addressable_devices)
+            math.ceil(math.prod(a.sharding.shard_shape(a.shape)) * jax.dtypes.itemsize_bits(a.dtype) / 8)
+            * len(a.sharding.addressable_devices)
             for a in arrays
-            if id(a) not in views
+            if id(a) not in views and a.sharding.memory_kind != "pinned_host"
         )
     return None
 

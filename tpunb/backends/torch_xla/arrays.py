@@ -19,6 +19,7 @@ from tpunb.model.hosts import Device
 
 class TensorReader:
     leaves = staticmethod(tensors.leaves)
+    host_leaves = staticmethod(tensors.host_leaves)
     layout = staticmethod(tensors.layout)
     to_numpy = staticmethod(tensors.to_numpy)
 

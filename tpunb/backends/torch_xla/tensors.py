@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -18,7 +18,7 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
 from tpunb.arrays.layout import STAND_IN_AXIS, Index, Layout, LayoutKind, MeshInfo, Spec, bounds
-from tpunb.arrays.reader import LocalShard
+from tpunb.arrays.reader import LocalShard, is_numpy_numbers
 from tpunb.backends.torch_xla.world import world
 from tpunb.planning.hlo.groups import device_order
 
@@ -83,11 +83,19 @@ def named_state(optimizer: Any) -> Iterator[tuple[int, Any, str, Any]]:
             yield position, parameter, name, value
 
 
-def leaves(value: Any, depth: int = 8) -> list[tuple[str, Any]]:
+def host_leaves(value: Any) -> list[tuple[str, np.ndarray]]:
+    def is_on_host(leaf: Any) -> bool:
+        is_tensor = isinstance(leaf, torch.Tensor) and leaf.device.type == "cpu" and leaf.layout == torch.strided
+        return is_numpy_numbers(leaf) or (is_tensor and not leaf.is_quantized)
+
+    return [(path, to_numpy(leaf)) for path, leaf in leaves(value, is_wanted=is_on_host)]
+
+
+def leaves(value: Any, depth: int = 8, is_wanted: Callable[[Any], bool] = is_on_device) -> list[tuple[str, Any]]:
     """Returns the path and the tensor for each XLA tensor inside `value`, down to `depth` levels of nesting."""
     children: Any = ()
-    if isinstance(value, torch.Tensor):
-        return [("", value)] if is_on_device(value) else []
+    if is_wanted(value):
+        return [("", value)]
     if isinstance(value, torch.nn.Module):
         named = itertools.chain(value.named_parameters(), value.named_buffers())
         children = ((f".{plain_name(name)}", tensor) for name, tensor in named)
@@ -104,7 +112,7 @@ def leaves(value: Any, depth: int = 8) -> list[tuple[str, Any]]:
         children = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
     if not depth:
         return []
-    return [(step + path, leaf) for step, child in children for path, leaf in leaves(child, depth - 1)]
+    return [(step + path, leaf) for step, child in children for path, leaf in leaves(child, depth - 1, is_wanted)]
 
 
 def across_copies(mesh: MeshInfo) -> MeshInfo:

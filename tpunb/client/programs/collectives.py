@@ -10,7 +10,7 @@ from tpunb.client.session.session import Session
 from tpunb.client.values import check_expression, check_name
 from tpunb.model.errors import TpunbError
 from tpunb.model.units import format_bytes
-from tpunb.ops.arrays.inspection import DescribeMesh
+from tpunb.ops.arrays.layouts import DescribeMesh
 from tpunb.ops.programs.collectives import RunCollective, TimeCollective
 from tpunb.planning.records import OPS
 from tpunb.views.programs.bench import BenchView, Timing
@@ -33,15 +33,16 @@ def collective(
 ) -> CollectiveView | BenchView:
     if op not in OPS:
         raise TpunbError(f"There is no collective {op!r}. Use one of {', '.join(OPS)}.")
+    expr = check_expression(expr)
     names = axis.split(",") if isinstance(axis, str) else axis or ()
     axes = tuple(name.strip() for name in names)
     if bench:
         if out:
             raise TpunbError("--bench makes its own arrays, and has no result for --out. Drop one of them.")
-        return _bench(session, op, check_expression(expr), axes)
+        return _bench(session, op, expr, axes)
     if out is not None:
         check_name(out)
-    results = list(session.run(RunCollective(op, check_expression(expr), axes, dim, shift, out)).values())
+    results = list(session.run(RunCollective(op, expr, axes, dim, shift, out)).values())
     before = {device: block for result in results for device, block in result.before.blocks.items()}
     after = {device: block for result in results for device, block in result.after.blocks.items()}
     layouts = results[0].before.layout, results[0].after.layout

@@ -14,6 +14,7 @@ LAUNCHER = '"$HOME/.tpunb/tpunb"'
 _REQUIRED = (
     "ray[client,data,train]",
     "jax",
+    "anywidget",
     "cloudpickle",
     "cryptography",
     "ipykernel",  # for a notebook on one of the hosts
@@ -22,6 +23,7 @@ _REQUIRED = (
     "matplotlib",
     "numpy",
     "pathspec",
+    "pillow",
     "psutil",
     "xxhash",
 )

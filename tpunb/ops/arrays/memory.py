@@ -1,4 +1,4 @@
-"""Finding out what holds the devices' memory."""
+"""Finding out what holds the memory of the devices and of their hosts."""
 
 from __future__ import annotations
 
@@ -6,11 +6,16 @@ import contextlib
 import gc
 import traceback
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tpunb.arrays.shards import wait_until_ready
+import numpy as np
+
+from tpunb.arrays.layout import Layout
+from tpunb.arrays.shards import array_leaves, host_layout, wait_until_ready
 from tpunb.arrays.summaries import HostMemory
+from tpunb.arrays.trees import Leaves
 from tpunb.model.errors import TpunbError
 from tpunb.ops.base import Op
 from tpunb.runtime import held_values
@@ -19,6 +24,7 @@ if TYPE_CHECKING:
     from tpunb.ops.context import OpContext
 
 Buffer = tuple[int, int]  # a device's id, and an address on it
+_NO_VARIABLE = "(no variable: closures, caches)"
 
 
 @dataclass(frozen=True)
@@ -28,40 +34,107 @@ class MeasureMemory(Op[HostMemory]):
     runs_user_code = False
 
     def run(self, host: OpContext) -> HostMemory:
-        gc.collect()
-        live = [array for array in host.arrays.live_arrays() if not array.is_deleted]
-        with contextlib.suppress(TpunbError):  # a buffer that is still not ready is counted without its variable
-            wait_until_ready(live, "", 5)
-        sizes = {buffer: size for array in live for buffer, size in array.buffers().items()}
-        names = _names_of_buffers(host)
-        held: dict[str, Counter[int]] = {}
+        sizes, holdings = _live_buffers(host), _Holdings(host)
+        for name, value in list(host.namespace.items()):
+            if name not in host.shell.user_ns_hidden:
+                holdings.add(name, value)
+        holdings.add("(handles in the notebook)", held_values.table.values())
+        holdings.add("(frames of a failed cell; tpunb.forget() frees them)", _variables_of_failed_cells(host))
+        report = holdings.report(sizes, unnamed=_NO_VARIABLE)
+        if copied := host.runtime.snapshots.nbytes:
+            report.in_host_memory["(copies for zooming; tpunb.forget() frees them)"] = copied
+        return report
+
+
+@dataclass(frozen=True)
+class MeasureValue(Op[HostMemory]):
+    """Gives the memory in use on this rank's devices, and the part of it that one expression's value holds."""
+
+    expr: str
+
+    def run(self, host: OpContext) -> HostMemory:
+        value, holdings = host.evaluate(self.expr), _Holdings(host)
+        if not host.arrays.host_leaves(value):
+            array_leaves(host.arrays, value, self.expr)  # which refuses a value without arrays
+        sizes = _live_buffers(host)
+        holdings.add(self.expr, value)
+        return holdings.report(sizes, unnamed=None)
+
+
+def _live_buffers(host: OpContext) -> dict[Buffer, int]:
+    gc.collect()
+    live = [array for array in host.arrays.live_arrays() if not array.is_deleted]
+    with contextlib.suppress(TpunbError):  # a buffer that is still not ready is counted without its variable
+        wait_until_ready(live, "", 5)
+    return {buffer: size for array in live for buffer, size in array.buffers().items()}
+
+
+@dataclass
+class _Held:
+    """An array, and the variables that hold it. `path` leads to it from the first of them."""
+
+    path: str
+    layout: Layout
+    host_bytes: int
+    names: list[str]
+
+    @property
+    def holder(self) -> str:
+        # A description in brackets stands only for what no variable holds.
+        return ", ".join([self.names[0], *(name for name in self.names[1:] if not name.startswith("("))])
+
+
+class _Holdings:
+    """Collects the arrays in variables. One that several variables hold counts once."""
+
+    def __init__(self, host: OpContext) -> None:
+        self._host = host
+        self._arrays: dict[Hashable, _Held] = {}
+        self._buffers: dict[Buffer, _Held] = {}
+
+    def add(self, name: str, value: Any) -> None:
+        reader = self._host.arrays
+        for path, leaf in reader.leaves(value):
+            if (array := reader.as_array(leaf)) and not array.is_deleted:
+                layout, buffers = reader.layout(leaf), array.buffers()
+                host_bytes = layout.shard_bytes * len(array.shards()) if layout.in_host_memory else 0
+                held = self._note(frozenset(buffers) or id(leaf), name, path, layout, host_bytes)
+                for buffer in buffers:
+                    self._buffers.setdefault(buffer, held)
+        for path, values in reader.host_leaves(value):
+            if values.ndim and not _is_mapped_file(values):
+                self._note((values.ctypes.data, values.nbytes), name, path, host_layout(values), values.nbytes)
+
+    def _note(self, key: Hashable, name: str, path: str, layout: Layout, host_bytes: int) -> _Held:
+        held = self._arrays.setdefault(key, _Held(path, layout, host_bytes, []))
+        if name not in held.names:
+            held.names.append(name)
+        return held
+
+    def report(self, sizes: dict[Buffer, int], unnamed: str | None) -> HostMemory:
+        """`unnamed` is the holder of the buffers that no variable has. With None they are left out."""
+        total: Counter[int] = Counter()
+        holders: dict[str, Counter[int]] = {}
         for buffer, size in sizes.items():
-            holder = ", ".join(names.get(buffer, ())) or "(no variable: closures, caches)"
             device, _ = buffer
-            held.setdefault(holder, Counter())[device] += size
-        measured = host.backend.memory()
-        used = {device: used for device, (used, _) in measured.items()} or sum(held.values(), Counter())
+            total[device] += size
+            if holder := self._buffers[buffer].holder if buffer in self._buffers else unnamed:
+                holders.setdefault(holder, Counter())[device] += size
+        in_host_memory: Counter[str] = Counter()
+        leaves: dict[str, Leaves] = {}
+        for held in self._arrays.values():
+            in_host_memory[held.holder] += held.host_bytes
+            if self._host.rank == 0:
+                leaves.setdefault(held.holder, []).append((held.path, held.layout))
+        measured = self._host.backend.memory()
+        used = {device: used for device, (used, _) in measured.items()} or total
         capacity = {device: capacity for device, (_, capacity) in measured.items()}
-        return HostMemory(dict(used), capacity, {name: dict(by_device) for name, by_device in held.items()})
+        by_holder = {name: dict(by_device) for name, by_device in holders.items()}
+        return HostMemory(dict(used), capacity, by_holder, dict(+in_host_memory), leaves)
 
 
-def _names_of_buffers(host: OpContext) -> dict[Buffer, list[str]]:
-    """For each buffer, the variables that hold it. A buffer that only tpunb holds gets a description instead."""
-
-    def buffers_in(value: Any) -> set[Buffer]:
-        arrays = (host.arrays.as_array(leaf) for _, leaf in host.arrays.leaves(value))
-        return {buffer for array in arrays if array for buffer in array.buffers()}
-
-    names: dict[Buffer, list[str]] = {}
-    for name, value in list(host.namespace.items()):
-        if name not in host.shell.user_ns_hidden:
-            for buffer in buffers_in(value):
-                names.setdefault(buffer, []).append(name)
-    for buffer in buffers_in(held_values.table.values()):
-        names.setdefault(buffer, ["(handles in the notebook)"])
-    for buffer in buffers_in(_variables_of_failed_cells(host)):
-        names.setdefault(buffer, ["(frames of a failed cell; tpunb.forget() frees them)"])
-    return names
+def _is_mapped_file(values: Any) -> bool:
+    return isinstance(values, np.memmap) or (isinstance(values, np.ndarray) and _is_mapped_file(values.base))
 
 
 def _variables_of_failed_cells(host: OpContext) -> list[list[Any]]:

@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tpunb.arrays.cells import thumbnail
 from tpunb.arrays.layout import Layout
 from tpunb.arrays.shards import concrete, wait_until_ready
 from tpunb.arrays.summaries import Block
-from tpunb.arrays.values import thumbnail
 from tpunb.backends.capabilities import Collectives
 from tpunb.model.errors import TpunbError
 from tpunb.ops.base import Op

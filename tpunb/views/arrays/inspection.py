@@ -1,48 +1,34 @@
-"""Views of the values in an array or a pytree, device by device."""
+"""The view of the values in an array, device by device."""
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from tpunb.arrays import values
-from tpunb.arrays.layout import Index, Layout, LayoutKind, bounds, format_index
-from tpunb.arrays.summaries import ArrayPreview, ShardValues, Stats
-from tpunb.arrays.trees import short_path
+from tpunb.arrays import trees, windows
+from tpunb.arrays.cells import Cells
+from tpunb.arrays.layout import Index, Layout, LayoutKind, Spans, bounds, format_index
+from tpunb.arrays.summaries import LARGEST, PLACES_KEPT, Places, ShardValues, Stats
+from tpunb.arrays.windows import Window
 from tpunb.model.grouping import group_by_value
-from tpunb.model.hosts import SliceInfo, name_hosts
-from tpunb.model.units import count_of, format_bytes
-from tpunb.views.arrays.mesh import NOTHING, describe_choice, device_options
-from tpunb.views.controls import ExplorableView, Options
-from tpunb.views.view import Table, callout, code, element, fold, host_badge, host_colour, line, muted, picture
+from tpunb.model.hosts import SliceInfo, name_devices, name_ranks
+from tpunb.views.arrays import explorer
+from tpunb.views.arrays.explorer import NOTHING, DeviceTable, Explorer
+from tpunb.views.arrays.sharding import chip_grid
+from tpunb.views.arrays.wording import COLUMNS, alarm, describe_stats, first_few, number, stats_cells
+from tpunb.views.arrays.zooming import ReadWindow, Zoom
+from tpunb.views.drawing import heat
+from tpunb.views.drawing.canvas import Canvas, as_png
+from tpunb.views.drawing.colours import NOT_FINITE
+from tpunb.views.drawing.histogram import draw_histogram
+from tpunb.views.live.page import Record
+from tpunb.views.live.view import LiveView, menu, part_record, text_box
+from tpunb.views.view import Table, code, fold, host_badge, line
 
-_ALARM = "#d62f5b"
-_COLUMNS = ("Min", "Max", "Mean", "Std", "NaN", "Inf")
-_PROBLEMS_SHOWN = 8
-
-
-def number(value: float) -> str:
-    """Formats a statistic. NaN means that there were no finite values, so it is written as "none"."""
-    if isinstance(value, int):
-        return str(value)
-    return "none" if math.isnan(value) else f"{value:.5g}"
-
-
-def _cells(stats: Stats) -> list[object]:
-    """Returns the statistics as table cells, in the order of `_COLUMNS`."""
-    counts = [element("b", f"color:{_ALARM}", f"{n:,}") if n else 0 for n in (stats.nan, stats.inf)]
-    return [*map(number, (stats.min, stats.max, stats.mean, stats.std)), *counts]
-
-
-def _sentence(stats: Stats) -> str:
-    """Returns the statistics as one line of text."""
-    named = zip(("min", "max", "mean", "std"), (stats.min, stats.max, stats.mean, stats.std))
-    finite = ", ".join(f"{name} {number(value)}" for name, value in named) if stats.finite else "no finite values"
-    return f"{finite}; " + (f"{stats.nan:,} NaN, {stats.inf:,} Inf" if stats.nan or stats.inf else "no NaN or Inf")
+_MODES = [("largest magnitude", "largest"), ("mean", "mean"), ("histogram", "histogram")]
 
 
 @dataclass(frozen=True)
@@ -54,213 +40,224 @@ class Disagreement:
 
 
 def _find_disagreements(layout: Layout, shards: list[ShardValues]) -> list[Disagreement]:
-    if layout.kind == LayoutKind.PER_HOST:  # the hosts' arrays are not replicas, so they may differ
+    if layout.kind == LayoutKind.PER_HOST or all(shard.patch for shard in shards):  # it has no replicas
         return []
-    replicas_by_part: dict[tuple, list[ShardValues]] = {}
+    replicas_by_part: dict[Spans, list[ShardValues]] = {}
     for shard in shards:
-        replicas_by_part.setdefault(bounds(shard.index, layout.shape), []).append(shard)
+        replicas_by_part.setdefault(bounds(shard.index_in_array, layout.shape), []).append(shard)
     found = []
     for replicas in replicas_by_part.values():
-        groups = group_by_value({shard.device: shard.digest for shard in replicas})
+        groups = group_by_value({shard.holder: shard.digest for shard in replicas})
         if len(groups) > 1:
-            found.append(Disagreement(replicas[0].index, sorted(groups.values(), key=len, reverse=True)))
+            found.append(Disagreement(replicas[0].index_in_array, sorted(groups.values(), key=len, reverse=True)))
     return found
 
 
-class InspectionView(ExplorableView):
+class InspectionView(LiveView):
     """Statistics of one array's values, with the devices that hold NaN, Inf or replicas that disagree.
 
     Attributes:
-        stats: The statistics of the whole array: `.min`, `.max`, `.mean`, `.std`, `.nan` and `.inf`. Values that are
-            replicated count once.
+        stats: The statistics of the whole array, or of the slice that was asked for: `.min`, `.max`, `.mean`, `.std`,
+            `.nan` and `.inf`. Values that are replicated count once.
+        places: A dict from `"NaN"`, `"+Inf"` and `"-Inf"` to the first indices of each that the array has.
         devices: A dict from device id to the statistics of that device's shard.
         disagreements: The parts of the array whose replicas differ. Each has `.index`, and `.groups` of devices that
             agree with each other.
         name: The expression or path that names the array.
-        layout: The array's shape, type and sharding.
-        device: The id of the device chosen in the dropdown, or "" for none.
+        layout: The array's shape, type and sharding. For a slice, they are those of the array that was sliced.
+        device: The id of the device that is outlined, or "" for none. You can set it before you show the view.
     """
 
     info: SliceInfo
 
-    def __init__(self, info: SliceInfo, name: str, layout: Layout, shards: list[ShardValues], resolution: int) -> None:
-        self.info, self.name, self.layout = info, name, layout
-        self._shards, self._resolution = sorted(shards, key=lambda shard: shard.device), resolution
-        self._hosts = {device.id: device.host for device in info.devices}
-        self.devices = {shard.device: shard.stats for shard in self._shards}
-        # Only the first replica of each part has a patch, so each value counts once.
-        self.stats = sum((shard.stats for shard in shards if shard.patch), Stats())
-        self.disagreements = _find_disagreements(layout, shards)
+    def __init__(
+        self, info: SliceInfo, root: str, path: str, layout: Layout, shards: list[ShardValues], window: Window,
+        read: ReadWindow | None = None, is_new_array: bool = False,
+    ) -> None:  # fmt: skip
+        self.info, self.name, self.layout = info, trees.short_path(path) or root, layout
+        self._root, self._path, self._window, self._read, self._is_new_array = root, path, window, read, is_new_array
+        self._shards = sorted(shards, key=lambda shard: shard.holder)
+        self._is_on_devices = layout.kind != LayoutKind.CPU
+        self.devices = {shard.holder: shard.stats for shard in self._shards} if self._is_on_devices else {}
+        # Each value counts once: only the first replica of a part has a patch, and equal copies on hosts are one.
+        self._counted = [shard for shard in self._shards if shard.patch]
+        if not self._is_on_devices:
+            self._counted = list({shard.digest: shard for shard in reversed(self._counted)}.values())
+        self.stats = Stats.total(shard.stats for shard in self._counted)
+        self.disagreements = _find_disagreements(layout, self._shards) if self._is_on_devices else []
         self.device: int | str = NOTHING
-
-    def choices(self) -> dict[str, Options]:
-        return {"device": device_options(self.info, self.devices)}
 
     def title(self) -> str:
         return f"{self.name}: {self.layout.type_name}, {self.layout.spec_name}"
 
-    def _where(self, devices: list[int]) -> str:
-        """Names the devices and their hosts."""
-        return f"{name_hosts(devices, 'device')} ({name_hosts(self._hosts[device] for device in devices)})"
+    @cached_property
+    def places(self) -> Places:
+        """The first indices of each kind of value that is not finite."""
+        found: dict[str, set[tuple[int, ...]]] = {kind: set() for kind, n in self.stats.not_finite.items() if n}
+        for shard in self._counted:
+            for kind in found:
+                found[kind].update((shard.places or {}).get(kind, ()))
+        return {kind: sorted(indices)[:PLACES_KEPT] for kind, indices in found.items()}
+
+    def _place_of_largest(self) -> tuple[int, ...] | None:
+        holders = (shard for shard in self._counted if shard.stats.largest == self.stats.largest)
+        return min((index for shard in holders for index in (shard.places or {}).get(LARGEST, ())), default=None)
+
+    def _where(self, holders: Iterable[int]) -> str:
+        if self._is_on_devices:
+            return f"on {explorer.name_with_hosts(self.info, holders)}"
+        return f"in the memory of {name_ranks(holders)}"
 
     def problems(self) -> list[str]:
         """Returns a sentence for each problem: NaN, Inf, or replicas that disagree."""
-        found = []
-        for kind in ("NaN", "Inf"):
-            if devices := [device for device, stats in self.devices.items() if getattr(stats, kind.lower())]:
-                found.append(f"{self.name} has {kind} on {self._where(devices)}.")
+        if not (self.stats.nan or self.stats.inf or self.disagreements):
+            return []
+        found, name = [], trees.full_name(self._root, self._path)
+        for kind in NOT_FINITE:
+            if holders := [shard.holder for shard in self._shards if shard.stats.not_finite[kind]]:
+                indices = self.places.get(kind, []) if self.layout.shape else []
+                first = "first " * (self.stats.not_finite[kind] > len(indices))
+                at = f", {first}at {', '.join(str(list(index)) for index in indices)}" if indices else ""
+                found.append(f"{name} has {kind} {self._where(holders)}{at}.")
         for odd in self.disagreements:
-            others = [device for group in odd.groups[1:] for device in group]
+            others = explorer.name_with_hosts(self.info, (device for group in odd.groups[1:] for device in group))
             found.append(
-                f"Replicas of {self.name}{format_index(odd.index)} disagree: {self._where(others)} against "
-                f"{name_hosts(odd.groups[0], 'device')}."
+                f"Replicas of {name}{format_index(odd.index)} disagree: {others} against {name_devices(odd.groups[0])}."
             )
         return found
 
+    def why_no_values(self) -> str:
+        """Returns a word on an array that has no values to read, and otherwise nothing."""
+        return "deleted" if self.layout.deleted else "abstract" if self.layout.abstract else ""
+
     def _overall(self) -> str:
         """Returns the statistics of the whole array as text, with notes on how to read them."""
-        notes = []
-        if self.layout.dtype.startswith("complex"):
+        if why := self.why_no_values():
+            return f"It is {why}, and has no values."
+        layout, notes = self.layout, []
+        if self._window.spans != windows.whole(layout.shape):
+            notes.append("This covers only the slice; indices are those of the whole array.")
+        if self._is_new_array:
+            notes.append("That index made a new array, so these devices are not those that hold the original.")
+        if layout.dtype.startswith("complex"):
             notes.append("Complex values count by magnitude.")
-        if self.layout.kind == LayoutKind.PER_HOST:
+        if layout.is_offloaded:
+            notes.append("It is in host memory (pinned_host).")
+        if layout.kind == LayoutKind.PER_HOST or (not self._is_on_devices and len(self._counted) > 1):
             notes.append("Over every host's own array.")
-        if self.layout.replicas > 1 and not notes and not self.disagreements:
+        elif layout.replicas > 1 and not self.disagreements:
             notes.append("All replicas agree.")
-        return " ".join([f"{_sentence(self.stats)}.", *notes])
+        return " ".join([f"{describe_stats(self.stats)}.", *notes])
 
-    def _table(self) -> Table:
-        troubled_first = sorted(self._shards, key=lambda shard: not (shard.stats.nan or shard.stats.inf))
+    def _table(self) -> DeviceTable | None:
+        if not self.devices:
+            return None
+        hosts, shards = {device.id: device.host for device in self.info.devices}, self._shards
+        if len(shards) > 32:
+            shards = sorted(shards, key=lambda shard: not (shard.stats.nan or shard.stats.inf))
         rows = (
-            (shard.device, host_badge(self._hosts[shard.device]), code(format_index(shard.index)), *_cells(shard.stats))
-            for shard in (troubled_first if len(self._shards) > 32 else self._shards)
+            (s.holder, host_badge(hosts[s.holder]), code(format_index(s.index_in_array)))
+            + tuple(cell.shown for cell in stats_cells(s.stats))
+            for s in shards
         )
-        return Table(("Device", "Host", "Slice", *_COLUMNS), rows, numeric=(0, *range(3, 9)))
+        table = Table(("Device", "Host", "Slice", *COLUMNS), rows, numeric=(0, *range(3, 9)))
+        return DeviceTable("By device", table, [[shard.holder] for shard in shards])
+
+    def _largest(self) -> list[str]:
+        index = self._place_of_largest()
+        return [f"The largest in magnitude is {number(self.stats.largest)}, at {list(index)}."] if index else []
 
     def body_text(self) -> str:
-        return "\n".join([self._overall(), *_limited(self.problems()), self._table().text(32)])
+        table = self._table()
+        lines = [self._overall(), *self._largest(), *first_few(self.problems()), table.table.text(32) if table else ""]
+        return "\n".join(lines)
+
+    @cached_property
+    def _zoom(self) -> Zoom:
+        ranks = {device.id: device.rank for device in self.info.devices} if self._is_on_devices else {}
+        pieces = [(ranks.get(s.holder, s.holder), bounds(s.index_in_array, self.layout.shape)) for s in self._counted]
+        return Zoom(self._window, [shard.patch for shard in self._counted if shard.patch], pieces, self._read)
 
     def heat_map(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns two grids: the mean of each cell's finite values, and whether the cell holds NaN or Inf."""
-        return values.heat_map(self.layout, (s.patch for s in self._shards if s.patch), self._resolution)
+        cells = self._zoom.cells(self._window)
+        return cells.mean, cells.nan + cells.plus_inf + cells.minus_inf > 0
+
+    def _describe(self) -> dict[int, str]:
+        about = explorer.describe_devices(self.info, None, self.layout) if self.devices else {}
+        return about | {device: f"{about[device]} · {describe_stats(stats)}" for device, stats in self.devices.items()}
+
+    def _chips(self, chosen: list[int]) -> Canvas:
+        marks = explorer.marks_of(self.info, self.devices, ())
+        for device, stats in self.devices.items():
+            flag = next((NOT_FINITE[kind] for kind, count in stats.not_finite.items() if count), None)
+            marks[device] = marks[device]._replace(flag=flag)
+        return chip_grid(self.info).draw("On the chips", marks, chosen)
+
+    def _grid_record(self, picture: heat.HeatMap, cells: Cells) -> Record:
+        """What the page needs to read a cell under the pointer, and to zoom."""
+        window = picture.window
+        where = {"spans": window.spans, "limits": self._window.spans, "plane": window.plane, "steps": window.steps}
+        counts = {"NaN": cells.nan, "+Inf": cells.plus_inf, "-Inf": cells.minus_inf}
+        numbers = {"mean": cells.mean, "min": cells.min, "max": cells.max, "counts": counts}
+        return {"box": picture.box, "shape": window.grid_shape, "digits": self._digits(), **where, **numbers}
+
+    def _digits(self) -> int:
+        return 16 if self.layout.dtype in ("float64", "complex128") or "int" in self.layout.dtype else 8
+
+    def _explorer(self, window: Window, mode: str = "largest", marked: Spans | None = None) -> Explorer:
+        chosen = [self.device] if isinstance(self.device, int) and self.device in self.devices else []
+        links = [(f"{kind} at", index) for kind, indices in self.places.items() for index in indices]
+        links += [("largest at", index)] if (index := self._place_of_largest()) else []
+        more: Record = {"links": [{"label": f"{what} {list(i)}", "index": str(list(i))} for what, i in links]}
+        if mode == "histogram":
+            panel = draw_histogram(self._zoom.bins(window), heat.WIDTH, 250)
+        else:
+            picture = heat.HeatMap(self.layout, window, self._zoom.cells(window), shows_means=mode == "mean")
+            panel, more["grid"] = picture.draw(chosen, marked), self._grid_record(picture, picture.cells)
+        index_text = windows.format_spans(marked or window.spans, self.layout.shape)
+        return Explorer(
+            [panel, self._chips(chosen)] if self.devices else [panel],
+            self._describe,
+            hint="Point at a bar."
+            if mode == "histogram"
+            else "Point at a value. Click, then scroll to zoom; drag to pan.",
+            controls=[
+                menu("mode", "Show", _MODES, mode),
+                *explorer.plane_menus(self.layout, window.plane),
+                text_box("index", "Index", "all", index_text),
+            ],
+            chosen=chosen,
+            caption=self._describe()[chosen[0]] if chosen else "",
+            table=self._table(),
+            more=more,
+        )
+
+    def _has_picture(self) -> bool:
+        return bool(self.layout.shape and self._counted)
+
+    def answer(self, question: str, arguments: Record) -> Record:
+        if question == "open":
+            window = (
+                self._zoom.sharpest(Window(self._window.spans, self._window.plane)) if self._has_picture() else None
+            )
+            return {"heading": self.heading(), "parts": [part_record(part) for part in self._parts(window)]}
+        text = arguments["index"].strip()
+        spans = windows.parse_spans(text, self.layout.shape) if text else None
+        window, marked = self._zoom.window(spans, explorer.chosen_plane(arguments, self._window.plane))
+        mode = arguments["mode"]
+        return self._explorer(window if mode == "histogram" else self._zoom.sharpest(window), mode, marked).record()
 
     def png(self) -> bytes:
         """Draws the heat map, and the chips that hold the array, as a PNG."""
-        from tpunb.views.drawing.canvas import Canvas
-        from tpunb.views.drawing.chips import ChipGrid
-        from tpunb.views.drawing.heat import NOT_FINITE, draw_heat_map
+        return as_png(self._explorer(self._window).panels if self._has_picture() else [self._chips([])])
 
-        canvas, chosen = Canvas(), [self.device] if isinstance(self.device, int) else []
-        draw_heat_map(canvas, self.layout, *self.heat_map(), chosen)
-        marks = {}
-        for device, stats in self.devices.items():
-            if stats.nan or stats.inf:
-                marks[device] = (NOT_FINITE, "×")
-            else:
-                marks[device] = (host_colour(self._hosts[device]), str(device))
-        grid = ChipGrid(self.info, 270 if len(self.info.devices) <= 32 else 380)
-        grid.draw(canvas, (canvas.width + 24, 0), "On the chips", marks, chosen)
-        return canvas.png()
+    def _parts(self, window: Window | None) -> list[object]:
+        words = [line(" ".join([self._overall(), *self._largest()])), alarm(self.problems())]
+        if window:
+            return [*words, self._explorer(window)]
+        table = self._table()
+        return [*words, fold(table.title, table.table.html()) if table else ""]
 
     def body_html(self) -> Sequence[object]:
-        parts: list[object] = [line(self._overall()), *(callout(p, colour=_ALARM) for p in _limited(self.problems()))]
-        if self.layout.shape and all(self.layout.shape):
-            parts.append(picture(self.png(), self.title()))
-            per_cell = math.prod(self.layout.shape) / math.prod(values.heat_shape(self.layout, self._resolution))
-            if per_cell >= 1.5:
-                parts.append(line(muted(f"Each cell is the mean of about {per_cell:,.0f} values.")))
-        if isinstance(self.device, int) and self.device in self.devices:
-            parts.append(line(f"{describe_choice(self.info, [self.device])}: {_sentence(self.devices[self.device])}"))
-        return [*parts, fold("By device", self._table().html(), is_open=len(self.devices) <= 8)]
-
-
-def _limited(problems: list[str]) -> list[str]:
-    """Returns the first few problems. If there are more, a last line says how many were left out."""
-    more = len(problems) - _PROBLEMS_SHOWN
-    return problems if more <= 0 else [*problems[:_PROBLEMS_SHOWN], f"… and {more:,} more."]
-
-
-class TreeInspectionView(ExplorableView):
-    """Statistics of every array in a pytree.
-
-    Attributes:
-        leaves: A dict from each array's path to its InspectionView.
-        stats: The statistics of all the floating-point and complex arrays together. If there are no such arrays, they
-            cover every array.
-        name: The expression that names the pytree.
-        leaf: The path of the array chosen in the dropdown, or "" for none. It starts as the first array with a problem.
-        device: The id of the device chosen in the dropdown, or "" for none.
-    """
-
-    info: SliceInfo
-
-    def __init__(self, info: SliceInfo, name: str, leaves: dict[str, InspectionView]) -> None:
-        self.info, self.name, self.leaves = info, name, leaves
-        # Integers, such as step counts and PRNG keys, are so large that they would hide the weights.
-        counted = [leaf for leaf in leaves.values() if re.search("float|complex", leaf.layout.dtype)] or leaves.values()
-        self.stats = sum((leaf.stats for leaf in counted), Stats())
-        prefix = "Floating-point arrays: " if len(counted) < len(leaves) else ""
-        self._overall = f"{prefix}{_sentence(self.stats)}."
-        problems = {path: leaf.problems() for path, leaf in leaves.items()}
-        self._problems = {path: found for path, found in problems.items() if found}
-        self.leaf: str = next(iter(self._problems), NOTHING)
-        self.device: int | str = NOTHING
-
-    def choices(self) -> dict[str, Options]:
-        leaves = [("none", NOTHING), *((short_path(path), path) for path in self.leaves)]
-        return {"leaf": leaves, "device": device_options(self.info, (device.id for device in self.info.devices))}
-
-    def title(self) -> str:
-        return f"{self.name}: {count_of(len(self.leaves), 'array')}"
-
-    def _table(self) -> Table:
-        troubled_first = sorted(self.leaves, key=lambda path: path not in self._problems)
-        leaves = (self.leaves[path] for path in troubled_first)
-        rows = ((code(leaf.name), code(leaf.layout.type_name), *_cells(leaf.stats)) for leaf in leaves)
-        return Table(("Path", "Type", *_COLUMNS), rows, numeric=range(2, 8))
-
-    def problems(self) -> list[str]:
-        """Returns a sentence for each problem in any of the arrays."""
-        return [problem for found in self._problems.values() for problem in found]
-
-    def body_text(self) -> str:
-        return "\n".join([self._overall, *_limited(self.problems()), self._table().text()])
-
-    def body_html(self) -> Sequence[object]:
-        parts: list[object] = [line(self._overall)]
-        parts += [callout(problem, colour=_ALARM) for problem in _limited(self.problems())]
-        parts.append(fold("By array", self._table().html(1000), is_open=len(self.leaves) <= 24))
-        if self.leaf or self.device != NOTHING:
-            leaf = self.leaves[self.leaf or next(iter(self.leaves))]
-            leaf.device = self.device
-            parts += [element("div", "margin-top:10px;font-weight:bold", leaf.title()), *leaf.body_html()]
-        return parts
-
-
-def summarise(info: SliceInfo, glimpses: list[ArrayPreview]) -> str:
-    """Formats an array that spans hosts as NumPy would print it, under a line about its sharding.
-
-    `glimpses` has the part of the array that each rank sent.
-    """
-    layout = glimpses[0].layout
-    heading = (
-        f"Array {layout.type_name}, {layout.spec_name} on {count_of(layout.device_count, 'device')} of "
-        f"{info.title}, {format_bytes(layout.shard_bytes)} each"
-    )
-    wanted, edge = values.corner_positions(layout.shape)
-    pieces = [piece for glimpse in glimpses for piece in glimpse.corners]
-    if sum(piece.size for _, piece in pieces) != math.prod(map(len, wanted)) or not pieces:
-        if not all(layout.shape):  # an empty array has no values to miss
-            return heading
-        return heading + "\n(its values are not ready, or are on hosts that didn't run this cell)"
-    dtype = pieces[0][1].dtype
-    corners = np.empty([len(positions) for positions in wanted], dtype if dtype.kind in "biufc" else np.float32)
-    for index, piece in pieces:
-        corners[index] = piece
-    for dim, size in enumerate(layout.shape):
-        if size > 2 * edge:  # NumPy prints "..." only if it leaves something out, so add a filler
-            corners = np.insert(corners, edge, corners.take(0, dim), dim)
-    lines = [heading, np.array2string(corners, 110, 4, separator=", ", threshold=0, edgeitems=edge)]
-    known = [glimpse.stats for glimpse in glimpses if glimpse.stats]
-    if len(known) == len(glimpses):
-        lines.append(_sentence(sum(known, Stats())))
-    return "\n".join(lines)
+        return self._parts(self._window if self._has_picture() else None)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tpunb.arrays import trees
 from tpunb.arrays.summaries import HostMemory
-from tpunb.model.hosts import SliceInfo, name_hosts
-from tpunb.model.units import format_bytes
-from tpunb.views.view import Table, View, badge, code, host_colour, line, meter, muted
+from tpunb.model.hosts import SliceInfo, name_devices, name_hosts
+from tpunb.model.units import count_of, format_bytes
+from tpunb.views.arrays import leaf_rows
+from tpunb.views.live.tree import Node, Tree
+from tpunb.views.live.view import LiveView
+from tpunb.views.view import NEUTRAL, Table, badge, code, element, host_colour, line, meter, muted
 
 _GROUPS_SHOWN = 16
+_OPEN_SHARE = 0.2  # a variable that holds this much of the fullest device's arrays is listed with its largest leaves
 
 
 @dataclass(frozen=True)
@@ -23,20 +30,22 @@ class DeviceMemory:
     capacity: int
 
 
-class MemoryView(View):
+class MemoryView(LiveView):
     """How much memory each device uses, and which variables hold that memory.
 
     Attributes:
         devices: A record per device, with `.device`, `.host`, `.used` and `.capacity`. Sizes are in bytes.
         variables: For each variable's name, a dict from device id to bytes. The largest variable comes first.
+        in_host_memory: For each variable with arrays in host memory, their bytes on the host that has most.
+        leaves: For each variable's name, a dict from the path of each of its arrays to that array's layout.
         measured: Whether the figures come from the runtime. If not, `used` is the size of the live arrays, and
             `capacity` is the published figure for the TPU generation.
     """
 
     info: SliceInfo
 
-    def __init__(self, info: SliceInfo, reports: dict[int, HostMemory]) -> None:
-        self.info = info
+    def __init__(self, info: SliceInfo, reports: dict[int, HostMemory], expr: str | None = None) -> None:
+        self.info, self._expr = info, expr
         self.measured = all(report.capacity for report in reports.values())
         generation = info.type.generation
         nominal = generation.hbm_bytes // generation.devices_per_chip
@@ -50,9 +59,16 @@ class MemoryView(View):
             for name, sizes in report.holders.items():
                 variables.setdefault(name, {}).update(sizes)
         self.variables = dict(sorted(variables.items(), key=lambda entry: -max(entry[1].values())))
+        on_hosts: dict[str, Counter[int]] = {}
+        for rank, report in reports.items():
+            for name, size in report.in_host_memory.items():
+                on_hosts.setdefault(name, Counter())[info.hosts[rank].host] += size
+        most = {name: max(sizes.values()) for name, sizes in on_hosts.items()}
+        self.in_host_memory = dict(sorted(most.items(), key=lambda entry: -entry[1]))
+        self.leaves = {name: dict(leaves) for name, leaves in reports[0].leaves.items()}
 
     def title(self) -> str:
-        return "Device memory"
+        return f"Memory of {self._expr}" if self._expr else "Device memory (HBM)"
 
     def _source(self) -> str:
         """Says where the figures come from."""
@@ -74,11 +90,11 @@ class MemoryView(View):
             hosts = {device.host for device in group}
             ids = [device.device for device in group]
             share = first.used / first.capacity
-            colour = host_colour(first.host) if len(hosts) == 1 else "#c5cad1"
+            colour = host_colour(first.host) if len(hosts) == 1 else NEUTRAL
             rows.append(
                 (
                     badge(name_hosts(hosts) if len(name_hosts(hosts)) < 40 else f"{len(hosts)} hosts", colour),
-                    name_hosts(ids, "device") if len(ids) <= 8 else f"{len(ids):,} devices",
+                    name_devices(ids) if len(ids) <= 8 else f"{len(ids):,} devices",
                     format_bytes(first.used),
                     format_bytes(first.capacity),
                     "<0.1%" if 0 < share < 0.001 else f"{share:.1%}",
@@ -87,26 +103,61 @@ class MemoryView(View):
             )
         return Table(("Host", "Devices", "Each uses", "Of", "", ""), rows, numeric=(2, 3, 4))
 
-    def _variables(self) -> Table:
-        fullest = max(device.used for device in self.devices) or 1
+    def _leaf_nodes(self, name: str, longest_bar: int) -> list[Node]:
+        """The rows of a variable's arrays, with the largest first."""
+        rows = trees.fold(list(self.leaves.get(name, {}).items()))
+        rows.sort(key=lambda row: (-row.count * row.layout.device_bytes, -row.count * row.layout.nbytes))
+        named = (row if row.path else dataclasses.replace(row, path=name) for row in rows)
+        return [leaf_rows.size_node(row, longest_bar, can_open=False) for row in named]
+
+    def _variable_node(self, name: str, longest_bar: int) -> Node:
+        layouts = self.leaves.get(name, {})
+        if list(layouts) == [""] and name in self.variables:
+            return self._leaf_nodes(name, longest_bar)[0]
+        per_device = max(self.variables.get(name, {0: 0}).values())
+        in_all = sum(layout.nbytes for layout in layouts.values()) if layouts else None
+        label = muted(name) if name.startswith("(") else code(name)
+        arrays = muted(count_of(len(layouts), "array")) if layouts else ""
+        cells = label, arrays, "", leaf_rows.size_cell(per_device), leaf_rows.size_cell(in_all)
+        share = per_device / longest_bar
+        return Node(cells, share, children=lambda: self._leaf_nodes(name, longest_bar), is_open=share >= _OPEN_SHARE)
+
+    def _tree(self) -> Tree:
+        longest_bar = max([1, *(max(sizes.values()) for sizes in self.variables.values())])
+        if self._expr:
+            nodes = self._leaf_nodes(self._expr, longest_bar)
+        else:
+            nodes = [self._variable_node(name, longest_bar) for name in self.variables]
+        return Tree(("Path" if self._expr else "Held by", *leaf_rows.HEADER), nodes, (3, 4), bar_after=3)
+
+    def _host_memory(self) -> Table:
         rows = (
-            (
-                muted(name) if name.startswith("(") else code(name),
-                format_bytes(max(sizes.values())),
-                len(sizes),
-                format_bytes(sum(sizes.values())),
-                meter(max(sizes.values()) / fullest, "#7b828a"),
-            )
-            for name, sizes in self.variables.items()
+            (muted(n) if n.startswith("(") else code(n), format_bytes(size)) for n, size in self.in_host_memory.items()
         )
-        return Table(("Held by", "A device", "Devices", "In all", ""), rows, numeric=(1, 2, 3))
+        return Table(("In host memory, not HBM", "Per host"), rows, numeric=[1])
+
+    def _summary(self) -> str:
+        """For one expression, what it takes of a device and of a host."""
+        name = self._expr or ""
+        held, capacity = max(self.variables.get(name, {0: 0}).values()), min(d.capacity for d in self.devices)
+        text = f"Up to {format_bytes(held)} of HBM per device, of {format_bytes(capacity)}"
+        if name in self.in_host_memory:
+            text += f"; and {format_bytes(self.in_host_memory[name])} of host memory per host"
+        return f"{text}."
 
     def body_text(self) -> str:
+        if self._expr:
+            return f"{self._summary()}\n{self._tree().text()}"
         blocks = [self._source(), self._devices().text(_GROUPS_SHOWN)]
-        if self.variables:
-            blocks.append(self._variables().text(20))
-        return "\n\n".join(blocks)
+        blocks += [self._tree().text(40)] if self.variables else []
+        return "\n\n".join([*blocks, self._host_memory().text(8) if self.in_host_memory else ""])
 
     def body_html(self) -> Sequence[object]:
-        variables = self._variables().html(20) if self.variables else line("No arrays are on the devices.")
-        return [line(muted(self._source())), self._devices().html(_GROUPS_SHOWN), variables]
+        if self._expr:
+            return [line(self._summary()), self._tree()]
+        return [
+            line(muted(self._source())),
+            self._devices().html(_GROUPS_SHOWN),
+            self._tree() if self.variables else line("No arrays are on the devices."),
+            element("div", "margin-top:10px", self._host_memory().html(8)) if self.in_host_memory else "",
+        ]

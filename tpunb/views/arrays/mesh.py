@@ -2,39 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tpunb.arrays.layout import MeshInfo
 from tpunb.arrays.topology import Axis, describe_axes
-from tpunb.model.hosts import SliceInfo, name_hosts
+from tpunb.model.hosts import SliceInfo
 from tpunb.model.units import count_of
-from tpunb.views.controls import ExplorableView, Options
-from tpunb.views.view import Table, code, line, muted, picture, text_table
-
-PAGE_WIDTH = 900
-NOTHING = ""  # means that nothing is chosen, because a dropdown can't hold None
-
-
-def device_options(info: SliceInfo, among: Iterable[int]) -> Options:
-    """Returns the options of a dropdown that chooses one of the devices in `among`."""
-    chosen = set(among)
-    return [("none", NOTHING), *((f"{d.id} (host {d.host})", d.id) for d in info.devices if d.id in chosen)]
-
-
-def axis_options(mesh: MeshInfo | None) -> Options:
-    """Returns the options of a dropdown that chooses an axis of `mesh`."""
-    return [("none", NOTHING), *((name, name) for name in (mesh.axis_names if mesh else ()))]
-
-
-def group_along(mesh: MeshInfo | None, axis: str, device: int | str) -> list[int]:
-    """Returns the devices to highlight for the chosen axis and device.
-
-    With an axis, this is the group along that axis that contains `device`, or else the first group. Without an axis, it
-    is only the chosen device, if there is one.
-    """
-    if mesh and axis in mesh.axis_names and (groups := mesh.groups((axis,))):
-        return next((group for group in groups if device in group), groups[0])
-    return [device] if isinstance(device, int) else []
+from tpunb.views.arrays import explorer
+from tpunb.views.arrays.explorer import NOTHING, Explorer
+from tpunb.views.drawing.canvas import PAGE_WIDTH, as_png
+from tpunb.views.drawing.chips import ChipGrid, Mark
+from tpunb.views.drawing.colours import position_colour
+from tpunb.views.live.page import Record
+from tpunb.views.live.view import LiveView
+from tpunb.views.view import Table, code, line, text_table
 
 
 def _neighbours(axis: Axis) -> str:
@@ -46,7 +27,7 @@ def _neighbours(axis: Axis) -> str:
     return f"up to {axis.hops} links apart" if axis.hops > 1 else "adjacent"
 
 
-class MeshView(ExplorableView):
+class MeshView(LiveView):
     """The chips, hosts and links of a slice, and how a mesh lies on them.
 
     Attributes:
@@ -54,8 +35,8 @@ class MeshView(ExplorableView):
         axes: How each axis of the mesh lies on the chips. Each has `.name`, `.size`, `.hosts`, `.hops`,
             `.crosses_hosts` and `.crosses_slices`. The list is empty if there is no mesh.
         mesh: The mesh, or None if only the chips are shown.
-        axis: The axis chosen in the dropdown, or "" for none.
-        device: The id of the device chosen in the dropdown, or "" for none.
+        axis: The mesh axis whose groups are coloured, or "" for none. You can set it before you show the view.
+        device: The id of the device that is outlined, or "" for none. You can set that too.
     """
 
     info: SliceInfo
@@ -65,9 +46,6 @@ class MeshView(ExplorableView):
         self.axes = describe_axes(info, mesh) if mesh else []
         self.axis: str = NOTHING
         self.device: int | str = NOTHING
-
-    def choices(self) -> dict[str, Options]:
-        return {"axis": axis_options(self.mesh), "device": device_options(self.info, (d.id for d in self.devices))}
 
     def title(self) -> str:
         return f"Mesh({self.mesh})" if self.mesh else f"Chips of {self.info.name}"
@@ -104,7 +82,7 @@ class MeshView(ExplorableView):
         for device in self.devices:
             x, y, z = device.coords
             row = layers.setdefault((device.slice, z), {}).setdefault(y, {})
-            row[x] = f"{row[x]},{device.id}" if x in row else f"h{device.host}:{device.id}"
+            row[x] = f"{row[x]}/{device.id}" if x in row else f"h{device.host}:{device.id}"
         grids = []
         for (number, z), rows in sorted(layers.items()):
             heading = "host:device by x (across) and y (down)"
@@ -128,47 +106,54 @@ class MeshView(ExplorableView):
             blocks += self._text_grids()
         return "\n\n".join(blocks)
 
-    def png(self) -> bytes:
-        """Draws the devices, and each device's position along each mesh axis, as a PNG."""
-        from tpunb.views.drawing.canvas import Canvas
-        from tpunb.views.drawing.chips import ChipGrid, position_colour
-
-        axes = [axis for axis in self.axes if axis.size > 1]
-        panels = 1 + len(axes)
-        # Put as many panels in a row as leave the chips large enough to read.
-        grids = ((n, ChipGrid(self.info, PAGE_WIDTH / n - 10)) for n in range(min(4, panels), 0, -1))
-        least_pitch = min(44, ChipGrid(self.info, PAGE_WIDTH).pitch * 0.48)
-        per_row, grid = next((n, candidate) for n, candidate in grids if candidate.pitch >= least_pitch)
-        origins = [(n % per_row * (grid.width + 10), n // per_row * (grid.height + 8)) for n in range(panels)]
-        canvas = Canvas()
-        grid.draw(canvas, origins[0], "Devices", highlight=group_along(self.mesh, self.axis, self.device))
-        positions = self.mesh.positions() if self.mesh else {}
-        for axis, origin in zip(axes, origins[1:]):
-            marks = {i: (position_colour(at[axis.name], axis.size), str(at[axis.name])) for i, at in positions.items()}
-            group = group_along(self.mesh, axis.name, self.device)
-            grid.draw(canvas, origin, f"Position along {axis.name}", marks, group, group, plain_hosts=True)
-        return canvas.png()
-
-    def body_html(self) -> Sequence[object]:
-        key = ["Tinted blocks are hosts, and lines are links."]
+    def _key(self, groups_key: str) -> str:
+        key = ["Blocks are hosts, and lines are links."]
         if any(self.info.type.wraparound or ()):
             key.append("Dotted links wrap around.")
         if self._has_z_layers():
-            key.append("Each chip also links to the same place in the next z layer.")
+            wraps = (self.info.type.wraparound or (False,))[-1]
+            key.append(
+                "Each chip also links to the same place in the next z layer"
+                + ", and the last to the first" * wraps
+                + "."
+            )
         if any(axis.size > 1 for axis in self.axes):
-            key.append("Outlined: one group of devices that communicate along the axis.")
-        chosen = group_along(self.mesh, self.axis, self.device)
-        return [
-            line(self._hardware()),
-            picture(self.png(), self.title()),
-            line(muted(" ".join(key))),
-            line(describe_choice(self.info, chosen)) if chosen else "",
-            self._axes().html() if self.axes else "",
-        ]
+            key.append("Bold links join neighbours along an axis.")
+        return " ".join(filter(None, [*key, groups_key, explorer.note_on_ids(self.info)]))
 
+    def _explorer(self, axis: str) -> Explorer:
+        info, mesh = self.info, self.mesh
+        long_axes = [each for each in self.axes if each.size > 1]
+        # Make the panels as narrow as leaves the chips large enough to read.
+        least_pitch = min(52, ChipGrid(info, PAGE_WIDTH).pitch * 0.6)
+        grids = (ChipGrid(info, width) for width in (290, 340, 460, PAGE_WIDTH))
+        grid = next(candidate for candidate in grids if candidate.pitch >= least_pitch)
+        groups, chosen = explorer.groups_along(mesh, axis), [self.device] if isinstance(self.device, int) else []
+        marks = explorer.marks_of(info, mesh.device_ids if mesh else (device.id for device in self.devices), groups)
+        panels = [grid.draw(f"Groups along {axis}" if groups else "Devices", marks, chosen, groups, bool(groups))]
+        positions = mesh.positions() if mesh else {}
+        for each in long_axes:
+            places = {device: at[each.name] for device, at in positions.items()}
+            marks = {device: Mark(position_colour(at, each.size), str(at)) for device, at in places.items()}
+            links = explorer.groups_along(mesh, each.name)
+            panels.append(grid.draw(f"Position along {each.name}", marks, chosen, links, plain_hosts=True))
+        return Explorer(
+            panels,
+            describe=lambda: explorer.describe_devices(info, mesh),
+            hint="Point at a chip or a host.",
+            controls=[explorer.axis_menu(mesh, axis)],
+            key=self._key(explorer.key_to_groups(axis, groups)),
+            groups=groups,
+            chosen=chosen,
+            caption=explorer.describe_devices(info, mesh).get(chosen[0], "") if chosen else "",
+        )
 
-def describe_choice(info: SliceInfo, chosen: list[int]) -> str:
-    """Returns a caption that names the highlighted devices and their hosts."""
-    devices = [device for device in info.devices if device.id in set(chosen)]
-    where = f", chip {devices[0].coords}" if len(devices) == 1 else ""
-    return f"Highlighted: {name_hosts(chosen, 'device')} on {name_hosts(d.host for d in devices)}{where}"
+    def answer(self, question: str, arguments: Record) -> Record:
+        return self._explorer(arguments["axis"]).record() if question == "draw" else super().answer(question, arguments)
+
+    def png(self) -> bytes:
+        """Draws the devices, and each device's position along each mesh axis, as a PNG."""
+        return as_png(self._explorer(self.axis).panels)
+
+    def body_html(self) -> Sequence[object]:
+        return [line(self._hardware()), self._explorer(self.axis), self._axes().html() if self.axes else ""]

@@ -1,92 +1,115 @@
-"""Draws small line charts, side by side."""
+"""Draws static line charts. The page draws the live ones itself, in `live/js/chart.js`."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from tpunb.run_log.history import downsample
-from tpunb.views.drawing.canvas import GREY, render
+from tpunb.views.drawing.canvas import Canvas, shortened, text_width
+from tpunb.views.drawing.colours import GREY
+from tpunb.views.drawing.ticks import linear_ticks, log_ticks
+from tpunb.views.view import ALARM
 
-_WIDTH, _ROW_HEIGHT = 900, 190
-_LEGEND_ENTRIES = 8
+WIDTH, _HEIGHT, _TOP = 328, 170, 24
+DASHES = ((), (6, 3), (1.5, 2.5), (7, 2.5, 1.5, 2.5))
+_FEW_POINTS = 20  # up to this many, each is marked
+Ticks = list[tuple[float, str]]
+
+
+class Pen(NamedTuple):
+    """How the curves of one run or one host look in all charts. A pen without a name is not in the legend."""
+
+    name: str
+    colour: str
+    dashes: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Curve:
-    """One line of a chart. `style` is a Matplotlib line style."""
-
-    steps: np.ndarray
-    values: np.ndarray
-    colour: str
-    label: str = ""
-    style: str = "-"
+    pen: Pen
+    xs: np.ndarray
+    ys: np.ndarray
 
 
-def draw_curves(panels: dict[str, list[Curve]], end: int | None = None, always_legend: bool = False) -> bytes:
-    """Draws a chart for each title in `panels`, and returns them as one PNG.
+@dataclass(frozen=True)
+class Axis:
+    """`spell` writes the ticks, if they are more than plain numbers."""
 
-    `end` fixes the last step shown, so that the axes don't move while a run goes on.
-    """
-    columns = min(3, max(2, len(panels))) if len(panels) != 4 else 2
-    height, width = math.ceil(len(panels) / columns) * _ROW_HEIGHT, _WIDTH / columns
-    figure = Figure((_WIDTH / 100, height / 100), dpi=200)
-    figure.set_layout_engine("none")  # a fixed layout draws several times as fast
-    for position, (title, curves) in enumerate(panels.items()):
-        row, column = divmod(position, columns)
-        left, bottom = column * width + 52, height - (row + 1) * _ROW_HEIGHT + 26
-        axes = figure.add_axes((left / _WIDTH, bottom / height, (width - 72) / _WIDTH, (_ROW_HEIGHT - 52) / height))
-        for curve in curves:
-            steps, values = downsample(curve.steps, curve.values, 400)
-            marker = "o" if len(steps) <= 20 else None
-            axes.plot(steps, values, curve.style, color=curve.colour, lw=1.1, marker=marker, ms=2.2)
-            bad = ~np.isfinite(curve.values)
-            if bad.any():  # mark the first NaN or Inf
-                axes.axvline(curve.steps[bad.argmax()], color="#d62f5b", lw=1, ls="--")
-        if (always_legend or len(curves) > 1) and len(curves) <= _LEGEND_ENTRIES:
-            lines = [line for line in axes.lines if line.get_color() != "#d62f5b"]
-            legend = axes.legend(
-                lines,
-                [c.label[:24] for c in curves],
-                fontsize=6.5,
-                frameon=False,
-                labelcolor=GREY,
-                loc="upper right",
-                ncols=1 + len(curves) // 5,
-            )
-            for text in legend.get_texts():
-                text.set_parse_math(False)
-        figure.text(
-            left / _WIDTH,
-            (bottom + _ROW_HEIGHT - 44) / height,
-            title[: int(width / 9)],
-            color=GREY,
-            size=8.5,
-            weight="bold",
-            parse_math=False,
-        )
-        first_step, last_step = axes.get_xlim()
-        if last_step - first_step < 1:  # with a single step, the ticks would be fractions of a step
-            axes.set_xlim(round(last_step) - 0.1, round(last_step) + 1)
-        if end:
-            axes.set_xlim(right=max(end, axes.get_xlim()[0] + 1))
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(4))
-        axes.yaxis.set_major_formatter("{x:.4g}")
-        style_axes(axes)
-    return render(figure)
+    is_log: bool = False
+    least_step: float = 0
+    spell: Callable[[float], str] | None = None
 
 
-def style_axes(axes: Any) -> None:
-    """Makes a chart transparent, with grey ticks and lines, so that it suits both light and dark pages."""
-    axes.patch.set_alpha(0)
-    axes.tick_params(colors=GREY, labelsize=7, length=2)
-    axes.grid(True, "major", "y", color=GREY, alpha=0.22, lw=0.5)
-    for side, spine in axes.spines.items():
-        spine.set(visible=side == "bottom", color=GREY)
+class _Scale:
+    """Places the numbers of an axis, from 0 at its start to 1 at its end."""
+
+    def __init__(self, axis: Axis, columns: Sequence[np.ndarray]) -> None:
+        self._axis = axis
+        shown = np.concatenate([column[self.can_show(column)] for column in columns])
+        self._low, self._high = (float(shown.min()), float(shown.max())) if shown.size else (1.0, 1.0)
+        if self._low == self._high:
+            room = axis.least_step or abs(self._low) / 10 or 1
+            self._low, self._high = self._low - (0 if axis.least_step else room), self._high + room
+
+    def can_show(self, values: np.ndarray) -> np.ndarray:
+        return np.isfinite(values) & (values > 0 if self._axis.is_log else True)
+
+    def share(self, values: np.ndarray | float) -> np.ndarray:
+        warp = np.log if self._axis.is_log else lambda value: np.divide(value, 2)  # halves can't overflow below
+        return (warp(values) - warp(self._low)) / (warp(self._high) - warp(self._low))
+
+    def ticks(self, most: int) -> Ticks:
+        axis, ends = self._axis, (self._low, self._high)
+        ticks = log_ticks(*ends, most) if axis.is_log else linear_ticks(*ends, most, axis.least_step)
+        return [(value, axis.spell(value)) for value, _ in ticks] if axis.spell else ticks
+
+
+def draw_chart(title: str, curves: Sequence[Curve], x_axis: Axis, y_axis: Axis) -> Canvas:
+    canvas = Canvas(f"A chart of {title}")
+    canvas.heading(0, 8, shortened(title + " (log scale)" * y_axis.is_log, WIDTH, 12, is_bold=True))
+    thinned = [Curve(curve.pen, *downsample(curve.xs, curve.ys, WIDTH)) for curve in curves]
+    across, up = _Scale(x_axis, [c.xs for c in thinned]), _Scale(y_axis, [c.ys for c in thinned])
+    y_ticks = up.ticks(4)
+    left = max([30, *(text_width(label, 10) + 8 for _, label in y_ticks)])
+    width, bottom = WIDTH - left - 20, _HEIGHT - 20
+    canvas.width = WIDTH
+
+    def place(xs: np.ndarray | float, ys: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+        return left + width * across.share(xs), bottom - 4 - (bottom - _TOP - 4) * up.share(ys)
+
+    for value, label in y_ticks:
+        y = float(place(1, value)[1])
+        canvas.box((left, y, width, 0.5), GREY, 0.3, layer=0.5)
+        canvas.text(left - 5, y, label, 10, align="right")
+    canvas.line([(left, bottom), (left + width, bottom)])
+    for value, label in across.ticks(4):
+        x = float(place(value, 1)[0])
+        canvas.line([(x, bottom), (x, bottom + 3)])
+        canvas.text(x, bottom + 12, label, 10)
+    for curve, thin in zip(curves, thinned):
+        is_shown = up.can_show(thin.ys)
+        points = list(zip(*(side.tolist() for side in place(thin.xs[is_shown], thin.ys[is_shown]))))
+        if len(points) > 1:
+            canvas.line(points, curve.pen.colour, 1.4, curve.pen.dashes)
+        for x, y in points if len(points) <= _FEW_POINTS else ():
+            canvas.box((x - 2, y - 2, 4, 4), curve.pen.colour, radius=2)
+        if (is_bad := ~np.isfinite(curve.ys)).any():  # mark the first NaN or Inf
+            x = float(place(curve.xs[is_bad.argmax()], 1)[0])
+            canvas.line([(x, _TOP), (x, bottom)], ALARM, 1.2, (4, 3))
+    return canvas
+
+
+def draw_legend(pens: Sequence[Pen], width: float) -> Canvas:
+    canvas, x, y = Canvas("The legend: " + ", ".join(pen.name for pen in pens)), 0.0, 8.0
+    for pen in pens:
+        name = shortened(pen.name, width - 34, 12)
+        if x and x + 32 + text_width(name, 12) > width:
+            x, y = 0, y + 18
+        canvas.line([(x, y), (x + 26, y)], pen.colour, 2, pen.dashes)
+        canvas.text(x + 32, y, name, 12, align="left")
+        x += 32 + text_width(name, 12) + 18
+    return canvas

@@ -1,71 +1,164 @@
-"""Draws an array's values, with the borders of its shards."""
+"""Draws the values in a window on an array, with the borders of its shards."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import to_rgba
 
-from tpunb.arrays.layout import Layout, bounds
-from tpunb.arrays.values import plane
-from tpunb.views.drawing.canvas import ACCENT, GREY, Canvas
-from tpunb.views.drawing.tiles import draw_dimension_labels, draw_ticks
+from tpunb.arrays.cells import Cells
+from tpunb.arrays.layout import Layout, Spans, bounds
+from tpunb.arrays.summaries import MINUS_INF, NAN, PLUS_INF
+from tpunb.arrays.windows import Window, overlap
+from tpunb.views.drawing import colours
+from tpunb.views.drawing.canvas import Canvas, text_width
+from tpunb.views.drawing.colours import ACCENT, GREY, NOT_FINITE
+from tpunb.views.drawing.shapes import Rectangle
+from tpunb.views.drawing.ticks import distinct_labels, linear_ticks
+from tpunb.views.drawing.tiles import draw_dimension_labels, draw_ticks, left_margin
 from tpunb.views.view import INK
 
-NOT_FINITE = "#ff00d4"
+WIDTH = 448
+_MOST_SIGNS = 40  # more cells of one kind are plain to see by their colour
+_WHITE = "#fefefe"  # not the paper's colour, which follows the theme
 
 
-def draw_heat_map(
-    canvas: Canvas, layout: Layout, means: np.ndarray, bad: np.ndarray, highlight: Collection[int]
-) -> None:
-    """Draws the grid `means` in colour, with the borders of the shards and a colour bar.
+@dataclass(frozen=True)
+class HeatMap:
+    """With `shows_means`, a cell has the colour of its values' mean, and otherwise that of the largest in magnitude."""
 
-    `bad` says which cells hold NaN or Inf. The shards of the devices in `highlight` are outlined.
-    """
-    rows, columns = plane(layout)
-    x, y, width, height = (14, 40, 440, 50) if rows is None else (62, 40, 400, 250)
-    finite = means[np.isfinite(means)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    signed = low < 0 < high
-    if signed:  # put zero in the middle of the colour scale
-        low, high = -max(-low, high), max(-low, high)
-    colours = colormaps["RdBu_r" if signed else "viridis"]
-    pixels = colours(np.nan_to_num((means - low) / (high - low)) if high > low else np.full(means.shape, 0.5))
-    pixels[bad] = to_rgba(NOT_FINITE)
-    canvas.image(x, y, width, height, pixels)
-    # A lone cell is easy to miss, and colour alone is not enough.
-    if bad.sum() <= 40:
-        for row, column in np.argwhere(bad):
-            cx, cy = x + (column + 0.5) * width / bad.shape[1], y + (row + 0.5) * height / bad.shape[0]
-            canvas.box(cx - 6, cy - 6, 12, 12, NOT_FINITE, layer=5)
-            canvas.text(cx, cy, "×", 12, "white", weight="bold")
+    layout: Layout
+    window: Window
+    cells: Cells
+    shows_means: bool
 
-    def span(index: tuple[slice, ...], dim: int | None, length: float) -> tuple[float, float]:
-        """Returns the offset and the length, in pixels, of a shard along a side that is `length` pixels long."""
-        start, stop = (0, 1) if dim is None else np.divide(bounds(index, layout.shape)[dim], layout.shape[dim])
-        return start * length, (stop - start) * length
+    @property
+    def box(self) -> Rectangle:
+        """Where the cells are drawn."""
+        return left_margin(self.layout, self.window.plane), 40, WIDTH, 56 if self.window.plane[0] is None else 280
 
-    boxes: dict[tuple[float, ...], bool] = {}
-    for device, index in layout.indices().items():
-        (top, h), (left, w) = span(index, rows, height), span(index, columns, width)
-        box = (x + left, y + top, w, h)
-        boxes[box] = boxes.get(box, False) or device in highlight
-    for (left, top, w, h), chosen in boxes.items():
-        thin = min(w, h) < 14
-        canvas.box(left, top, w, h, None, edge=INK if signed else "white", weight=0.3 if thin else 1.2)
-        if chosen:
-            canvas.box(left, top, w, h, None, edge=ACCENT, weight=1.5 if thin else 3, layer=4)
-    canvas.box(x, y, width, height, None, edge=GREY, layer=3)
-    draw_ticks(canvas, layout, (x, y), width, height)
-    draw_dimension_labels(canvas, layout, (x, y), width, height)
-    bar_top, bar_width = y + height + 12, 160
-    shades = np.linspace(0, 1, 64) if high > low else np.full(1, 0.5)
-    canvas.image(x, bar_top, bar_width, 9, colours(shades)[None])
-    canvas.text(x, bar_top + 19, f"{low:.3g}", 10, align="left")
-    canvas.text(x + bar_width, bar_top + 19, f"{high:.3g}", 10, align="right")
-    if bad.any():
-        canvas.box(x + 200, bar_top - 1, 12, 12, NOT_FINITE)
-        canvas.text(x + 206, bar_top + 5, "×", 12, "white", weight="bold")
-        canvas.text(x + 218, bar_top + 5, "NaN or Inf", 10, align="left")
+    def draw(self, highlight: Collection[int], marked: Spans | None) -> Canvas:
+        """The shards of the devices in `highlight` are outlined, and so are the elements in `marked`."""
+        canvas = Canvas("A heat map of the values")
+        values = self.cells.mean if self.shows_means else self.cells.largest
+        finite = values[np.isfinite(values)]
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+        scale = colours.DIVERGING if low < 0 < high else colours.SEQUENTIAL
+        if low < 0 < high:  # put zero in the middle of the scale
+            low, high = -max(-low, high), max(-low, high)
+        pixels = colours.shade(scale, (values / 2 - low / 2) / (high / 2 - low / 2) if high > low else values * 0 + 0.3)
+        for kind, is_of_kind in self._not_finite():
+            pixels[is_of_kind] = colours.rgb(NOT_FINITE[kind][0])
+        canvas.image(self.box, pixels)
+        if not self._draw_numbers(canvas, values, pixels):
+            self._draw_signs(canvas)
+        self._draw_shards(canvas, highlight)
+        if marked:
+            canvas.box(self._place(marked), None, edge=ACCENT, weight=3, layer=6)
+        self._draw_axes(canvas)
+        self._draw_key(canvas, scale, (low, high) if finite.size else None)
+        return canvas
+
+    def _not_finite(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each kind of value that is not finite, with its cells. Among several, NaN wins, and then +Inf."""
+        nan, plus, minus = self.cells.nan > 0, self.cells.plus_inf > 0, self.cells.minus_inf > 0
+        kinds = {NAN: nan, PLUS_INF: plus & ~nan, MINUS_INF: minus & ~plus & ~nan}
+        return ((kind, is_of_kind) for kind, is_of_kind in kinds.items() if is_of_kind.any())
+
+    def _centre(self, row: int, column: int) -> tuple[float, float]:
+        (x, y, width, height), (rows, columns) = self.box, self.window.grid_shape
+        return x + (column + 0.5) * width / columns, y + (row + 0.5) * height / rows
+
+    def _draw_numbers(self, canvas: Canvas, values: np.ndarray, pixels: np.ndarray) -> bool:
+        """Writes each cell's value in it, if each has only one and there is room. Returns whether it did."""
+        (*_, width, height), (rows, columns) = self.box, values.shape
+        if self.window.values_per_cell > 1 or height / rows < 13 or width / columns < 14:
+            return False
+        is_whole = np.nan_to_num(values % 1).max() == 0 and np.nan_to_num(abs(values)).max() < 1e7
+        for form in [".0f"] if is_whole else [".5g", ".4g", ".3g", ".2g"]:
+            texts = np.array([[f"{value:{form}}" for value in row] for row in values], object)
+            for kind, is_of_kind in self._not_finite():
+                texts[is_of_kind] = kind
+            size = min(12, 0.8 * height / rows, (width / columns - 5) / max(text_width(t, 1) for t in texts.flat))
+            if size >= 9:
+                for (row, column), text in np.ndenumerate(texts):
+                    canvas.text(
+                        *self._centre(row, column), text, size, INK if colours.is_light(pixels[row, column]) else _WHITE
+                    )
+                return True
+        return False
+
+    def _draw_signs(self, canvas: Canvas) -> None:
+        """A lone cell is easy to miss, and colour alone is not enough."""
+        for kind, is_of_kind in self._not_finite():
+            for row, column in np.argwhere(is_of_kind) if is_of_kind.sum() <= _MOST_SIGNS else ():
+                _draw_sign(canvas, *self._centre(row, column), kind)
+
+    def _share(self, side: int, index: float) -> float:
+        """How far along the rows (side 0) or the columns (side 1) an index lies."""
+        dim = self.window.plane[side]
+        assert dim is not None
+        return (index - self.window.spans[dim][0]) / (self.window.steps[side] * self.window.grid_shape[side])
+
+    def _place(self, spans: Spans) -> Rectangle:
+        (top, bottom), (left, right) = (
+            (0.0, 1.0) if dim is None else (self._share(side, spans[dim][0]), self._share(side, spans[dim][1]))
+            for side, dim in enumerate(self.window.plane)
+        )
+        x, y, width, height = self.box
+        return x + left * width, y + top * height, (right - left) * width, (bottom - top) * height
+
+    def _draw_shards(self, canvas: Canvas, highlight: Collection[int]) -> None:
+        holders: dict[Rectangle, list[int]] = {}
+        for device, index in self.layout.indices().items():
+            if common := overlap(bounds(index, self.layout.shape), self.window.spans):
+                holders.setdefault(self._place(common), []).append(device)
+        for place, devices in holders.items():
+            is_thin = min(place[2:]) < 14
+            if min(place[2:]) > 4:  # or the borders would hide the values
+                canvas.box(place, None, edge=INK, weight=0.3 if is_thin else 0.9)
+            if any(device in highlight for device in devices):
+                canvas.box(place, None, edge=ACCENT, weight=1.5 if is_thin else 3, layer=4)
+            canvas.target(place, devices)
+        canvas.box(self.box, None, edge=GREY, layer=3)
+
+    def _draw_axes(self, canvas: Canvas) -> None:
+        for side, dim in enumerate(self.window.plane):
+            if dim is None:
+                continue
+            (start, stop), step = self.window.spans[dim], self.layout.shard_shape[dim]
+            borders = range(math.ceil(start / step) * step, stop + 1, step)
+            if stop - start <= 32:  # few enough to name each by its middle
+                ticks = {self._share(side, index + 0.5): index for index in range(start, stop)}
+            elif len(borders) > 2:
+                ticks = {self._share(side, index): index for index in borders}
+            else:
+                ticks = {self._share(side, index): int(index) for index, _ in linear_ticks(start, stop, 6, 1)}
+            draw_ticks(canvas, self.box, ticks, is_top=side == 1)
+        draw_dimension_labels(canvas, self.layout, self.window.plane, self.box)
+
+    def _draw_key(self, canvas: Canvas, scale: tuple[str, ...], ends: tuple[float, float] | None) -> None:
+        x, y, _, height = self.box
+        top, bar_width = y + height + 12, 170
+        if ends:
+            shades = np.linspace(0, 1, 64) if ends[1] > ends[0] else np.full(1, 0.3)
+            canvas.image((x, top, bar_width, 9), colours.shade(scale, shades)[None])
+            low, high = distinct_labels(*ends)
+            canvas.text(x, top + 19, low, 10, align="left")
+            canvas.text(x + bar_width, top + 19, high, 10, align="right")
+        if (count := self.window.values_per_cell) > 1:
+            what = "the mean" if self.shows_means else "the largest in magnitude"
+            canvas.text(x + bar_width + 14, top + 4, f"Each cell is {what} of {count:,} values.", 10, align="left")
+        left = x + bar_width + 21
+        for kind, _ in self._not_finite():
+            _draw_sign(canvas, left, top + 21, kind)
+            canvas.text(left + 11, top + 21, kind, 10, align="left")
+            left += 56
+
+
+def _draw_sign(canvas: Canvas, x: float, y: float, kind: str) -> None:
+    colour, sign = NOT_FINITE[kind]
+    canvas.box((x - 7, y - 7, 14, 14), colour, edge=_WHITE, radius=7, layer=5)
+    canvas.text(x, y, sign, 11, _WHITE, is_bold=True)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 from tpunb.arrays.layout import MeshInfo
 from tpunb.model.hosts import SliceInfo
 from tpunb.model.units import format_bytes, format_duration, format_quantity
 from tpunb.planning import costs
-from tpunb.views.view import LINE_COLOURS, Table, View, code, fold, line, muted, picture
+from tpunb.views.drawing.canvas import PAGE_WIDTH, Canvas, as_png, pictures
+from tpunb.views.drawing.curves import DASHES, Axis, Curve, Pen, draw_chart, draw_legend
+from tpunb.views.view import LINE_COLOURS, Table, View, code, fold, line, muted
 
 # HLO's name for each operation. The operations that are not listed are all-reduces.
 _KINDS = {
@@ -91,47 +94,35 @@ class BenchView(View):
             (code(t.axis), format_bytes(t.nbytes), format_duration(t.seconds), _speed(t.bandwidth))
             for t in self.timings
         )
-        return Table(("Axis", "A device", "Time", "Bandwidth"), rows, (1, 2, 3))
+        return Table(("Axis", "Per device", "Time", "Bandwidth"), rows, (1, 2, 3))
 
     def body_text(self) -> str:
         return "\n\n".join([self._note(), self._summary().text(), self._all().text()])
 
+    def _panels(self) -> list[Canvas]:
+        pens = [Pen(axis, LINE_COLOURS[n % len(LINE_COLOURS)]) for n, axis in enumerate(self._by_axis)]
+        latency, bandwidth = [], []
+        for pen, timings in zip(pens, self._by_axis.values()):
+            sizes, seconds, speeds = np.array([(t.nbytes, t.seconds, t.bandwidth) for t in timings]).T
+            latency.append(Curve(pen, sizes, seconds))
+            bandwidth.append(Curve(pen, sizes, speeds))
+            if limit := self.limits.get(pen.name):
+                limit_pen = Pen(f"{pen.name}, limit", pen.colour, DASHES[1])
+                bandwidth.append(Curve(limit_pen, sizes[[0, -1]], np.full(2, limit)))
+        size = Axis(is_log=True, spell=lambda count: f"{format_quantity(count, ' ')}B")
+        return [
+            draw_chart("Latency by size", latency, size, Axis(is_log=True, spell=format_duration)),
+            draw_chart("Bandwidth per device", bandwidth, size, Axis(is_log=True, spell=_speed)),
+            draw_legend([curve.pen for curve in bandwidth], PAGE_WIDTH),
+        ]
+
     def png(self) -> bytes:
-        """Draws latency and bandwidth against size, with a line per mesh axis, as a PNG."""
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import LogLocator, NullLocator
-
-        from tpunb.views.drawing.canvas import GREY, render
-        from tpunb.views.drawing.curves import style_axes
-
-        figure = Figure((9, 2.6), dpi=200)
-        figure.set_layout_engine("none")
-        for left, field, title, spell in (
-            (0.07, "seconds", "latency", format_duration),
-            (0.58, "bandwidth", "bandwidth a device", _speed),
-        ):
-            axes: Any = figure.add_axes((left, 0.17, 0.4, 0.72), xscale="log", yscale="log")
-            for number, (axis, timings) in enumerate(self._by_axis.items()):
-                style = {"color": LINE_COLOURS[number % len(LINE_COLOURS)], "lw": 1.1}
-                points = [t.nbytes for t in timings], [getattr(t, field) or None for t in timings]
-                axes.plot(*points, marker="os^Dv"[number % 5], ms=3, label=f" {axis}", **style)
-                if field == "bandwidth" and axis in self.limits:
-                    axes.axhline(self.limits[axis], ls="--", label=f" {axis}, limit", **style)
-            axes.xaxis.set_major_locator(LogLocator(16))
-            axes.xaxis.set_major_formatter(lambda value, _: format_bytes(value))
-            axes.yaxis.set_major_formatter(lambda value, _, spell=spell: spell(value))
-            for ticks in (axes.xaxis, axes.yaxis):
-                ticks.set_minor_locator(NullLocator())
-            axes.set_title(title, color=GREY, size=8.5, weight="bold", loc="left")
-            axes.set_xlabel("size on one device", color=GREY, size=7)
-            for text in axes.legend(fontsize=7, frameon=False, labelcolor=GREY).get_texts():
-                text.set_parse_math(False)
-            style_axes(axes)
-        return render(figure)
+        """Draws latency and bandwidth against the size on one device, with a line per mesh axis, as a PNG."""
+        return as_png(self._panels(), per_row=2)
 
     def body_html(self) -> Sequence[object]:
         return [
-            picture(self.png(), self.title()),
+            pictures(self._panels()),
             self._summary().html(),
             line(muted(self._note())),
             fold("Each size", self._all().html()),

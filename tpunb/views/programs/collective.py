@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tpunb.arrays.layout import Layout
-from tpunb.arrays.summaries import Block
+from tpunb.arrays.summaries import MINUS_INF, NAN, PLUS_INF, Block
 from tpunb.model.hosts import SliceInfo
 from tpunb.model.units import count_of
-from tpunb.views.arrays.mesh import PAGE_WIDTH
-from tpunb.views.view import INK, Table, View, code, host_colour, line, muted, picture
+from tpunb.views.drawing.canvas import PAGE_WIDTH, Canvas, as_png, pictures, text_width
+from tpunb.views.drawing.colours import GREY, NOT_FINITE, PAPER, SEQUENTIAL, is_light, rgb, shade
+from tpunb.views.drawing.shapes import Rectangle
+from tpunb.views.view import INK, Table, View, code, host_colour, line, muted
 
-if TYPE_CHECKING:
-    from tpunb.views.drawing.canvas import Canvas
-
-_GROUPS_DRAWN, _MEMBERS_DRAWN = 4, 16
+_GROUPS_DRAWN, _MEMBERS_DRAWN, _MOST_ROWS = 4, 16, 16
+_NUMBER_SIZE = 10
 _MEANINGS = {
     "psum": "Each device gets the sum of its group's blocks.",
     "pmean": "Each device gets the mean of its group's blocks.",
@@ -92,77 +91,69 @@ class CollectiveView(View):
         at = self._mesh.positions()[group[0]]
         return ", ".join(f"{axis}={place}" for axis, place in at.items() if axis not in self._axes) or "all devices"
 
-    def png(self) -> bytes:
-        """Draws the blocks of the first few groups, before and after the collective, as a PNG."""
-        from tpunb.views.drawing.canvas import GREY, Canvas
-
-        canvas, groups = Canvas(), [group[:_MEMBERS_DRAWN] for group in self.groups[:_GROUPS_DRAWN]]
-        members = len(groups[0])
-        beside = members <= 4  # whether "After" fits to the right of "Before"; if not, it goes below
-        pitch = min(150, (PAGE_WIDTH - 70) / (2 * members) if beside else (PAGE_WIDTH - 20) / members)
-        grids = [{device: _grid(side[device]) for group in groups for device in group} for side in self._blocks]
-        heights = [min(120 if pitch > 60 else 70, max(24, 15 * len(side[groups[0][0]]))) for side in grids]
+    def _panels(self) -> list[Canvas]:
+        groups = [group[:_MEMBERS_DRAWN] for group in self.groups[:_GROUPS_DRAWN]]
+        sides = [{device: _grid(side[device]) for group in groups for device in group} for side in self._blocks]
+        widest = (PAGE_WIDTH - 12) / len(groups[0])
+        # Numbers are written on both sides or on neither, as one side alone can't show what has happened.
+        pitches = [_pitch_for_numbers(side) for side in sides]
+        has_numbers = max(pitches) <= widest and all(b.is_exact for side in self._blocks for b in side.values())
+        has_numbers &= all(len(grid) <= _MOST_ROWS for side in sides for grid in side.values())
         # Both sides share a colour scale, except for sums, which are much larger than their inputs.
-        shared = self._op not in ("psum", "reduce_scatter")
-        for number, (title, side) in enumerate(zip(("Before", "After"), grids)):
-            row = (max(heights) if beside else heights[number]) + 46
-            if beside:
-                x, y = 2 + number * (members * pitch + 52), 22
-            else:
-                x, y = 2, 22 + number * (len(groups) * (heights[0] + 46) + 26)
-            canvas.text(x, y - 12, title, 12, align="left", weight="bold")
-            on_scale = grids if shared else [side]
-            values = np.concatenate([grid.ravel() for by_device in on_scale for grid in by_device.values()])
+        is_shared = self._op not in ("psum", "reduce_scatter")
+        panels = []
+        for title, side, pitch in zip(("Before", "After"), sides, pitches):
+            values = np.concatenate([grid.ravel() for s in (sides if is_shared else [side]) for grid in s.values()])
             finite = values[np.isfinite(values)]
             span = (finite.min(), finite.max()) if finite.size else (0, 0)
-            digits = max(len(f"{value:.4g}") for grid in side.values() for value in grid.flat)
+            pitch = min(widest, max(82, pitch if has_numbers else 0))
+            rows = len(side[groups[0][0]])
+            height = max(24, 15 * rows) if has_numbers else min(70, max(24, 15 * rows))
+            canvas = Canvas(f"What each device holds {title.lower()} the collective")
+            canvas.heading(0, 9, title)
             for position, group in enumerate(groups):
-                top = y + position * row
-                canvas.box(x, top, members * pitch + 6, row - 6, None, edge=GREY, layer=3)
-                canvas.text(x + 6, top + 9, f"group: {self._group_name(group)}", 9.5, align="left")
+                top = 22 + position * (height + 48)
+                canvas.box((1, top, len(group) * pitch + 6, height + 41), None, edge=GREY, radius=4, layer=3)
+                canvas.text(7, top + 10, f"group: {self._group_name(group)}", 10, align="left")
                 for place, device in enumerate(group):
-                    box = x + 6 + place * pitch, top + 18, pitch - 6, heights[number]
-                    is_exact = self._blocks[number][device].is_exact
-                    self._draw_block(canvas, box, device, side[device], span, digits if is_exact else 0)
-                if beside and not number:
-                    canvas.text(x + members * pitch + 29, top + row / 2, "→", 20)
-        return canvas.png()
+                    box = 7 + place * pitch, top + 20, pitch - 6, height
+                    self._draw_block(canvas, box, device, side[device], span, has_numbers)
+            panels.append(canvas)
+        return panels
+
+    def png(self) -> bytes:
+        """Draws the blocks of the first few groups, before and after the collective, as a PNG."""
+        return as_png(self._panels())
 
     def _draw_block(
-        self, canvas: Canvas, box: tuple[float, ...], device: int, grid: np.ndarray, span: tuple, digits: int
+        self, canvas: Canvas, box: Rectangle, device: int, grid: np.ndarray, span: tuple, has_numbers: bool
     ) -> None:
-        """Draws one device's block as coloured cells, under a label.
-
-        `span` has the values at the two ends of the colour scale. `digits` is the length of the longest number to write
-        in a cell, or 0 to write no numbers.
-        """
-        from matplotlib import colormaps
-
-        from tpunb.views.drawing.canvas import text_width
-        from tpunb.views.drawing.heat import NOT_FINITE
-
+        """Draws one device's block as coloured cells, under a label. `span` has the ends of the colour scale."""
         (x, y, width, height), host = box, self._hosts[device]
-        canvas.box(x, y, width, 15, host_colour(host))
+        canvas.box((x, y, width, 15), host_colour(host))
         labels = (f"{device} · host {host}", f"{device}·h{host}", str(device))
-        label = next((text for text in labels if text_width(text, 9) < width), "")
-        canvas.text(x + width / 2, y + 8, label, 9, INK)
+        label = next((text for text in labels if text_width(text, 9.5) < width), "")
+        canvas.text(x + width / 2, y + 8, label, 9.5, INK)
         low, high = span
-        shade = np.nan_to_num((grid - low) / (high - low)) if high > low else np.full(grid.shape, 0.5)
-        canvas.image(x, y + 15, width, height, colormaps["viridis"](shade))
+        pixels = shade(SEQUENTIAL, (grid - low) / (high - low) if high > low else np.full(grid.shape, 0.3))
+        for kind, is_of_kind in ((NAN, np.isnan(grid)), (PLUS_INF, grid == np.inf), (MINUS_INF, grid == -np.inf)):
+            pixels[is_of_kind] = rgb(NOT_FINITE[kind][0])
+        canvas.image((x, y + 15, width, height), pixels)
         w, h = width / grid.shape[1], height / grid.shape[0]
-        texts = [f"{value:.4g}" for value in grid.flat]
-        size = min(11, h * 0.8, (w - 5) / text_width("0" * max(1, digits), 1))
-        for (row, column), text in zip(np.ndindex(grid.shape), texts):
-            if not np.isfinite(grid[row, column]):
-                canvas.box(x + column * w, y + 15 + row * h, w, h, NOT_FINITE)
-            if digits and size >= 7:
-                colour = INK if shade[row, column] > 0.55 else "white"
-                canvas.text(x + (column + 0.5) * w, y + 15.5 + (row + 0.5) * h, text, size, colour)
+        for (row, column), value in np.ndenumerate(grid) if has_numbers else ():
+            colour = INK if is_light(pixels[row, column]) else PAPER
+            canvas.text(x + (column + 0.5) * w, y + 15 + (row + 0.5) * h, f"{value:.4g}", _NUMBER_SIZE, colour)
 
     def body_html(self) -> Sequence[object]:
-        notes = ["Each frame is a group. Values run from dark (least) to yellow (greatest)."]
+        notes = ["Each frame is a group. Values run from light (least) to dark (greatest)."]
         if len(self.groups) > _GROUPS_DRAWN:
             notes.append(f"The first {_GROUPS_DRAWN} groups are drawn.")
         if len(self.groups[0]) > _MEMBERS_DRAWN:
             notes.append(f"The first {_MEMBERS_DRAWN} devices of each are drawn.")
-        return [*map(line, self._facts()), picture(self.png(), self.title()), line(muted(" ".join(notes)))]
+        return [*map(line, self._facts()), pictures(self._panels()), line(muted(" ".join(notes)))]
+
+
+def _pitch_for_numbers(grids: dict[int, np.ndarray]) -> float:
+    """How wide a block must be, with the gap after it, for its numbers to fit."""
+    longest = max((f"{value:.4g}" for grid in grids.values() for value in grid.flat), key=len)
+    return 6 + max(grid.shape[1] for grid in grids.values()) * (text_width(longest, _NUMBER_SIZE) + 6)

@@ -9,7 +9,9 @@ from tpunb.model.hosts import SliceInfo
 from tpunb.model.units import count_of, format_bytes, format_duration, format_quantity
 from tpunb.planning import costs
 from tpunb.planning.records import Collective, Traffic
-from tpunb.views.view import INK, MONO, Table, View, callout, code, element, fold, line, muted, picture
+from tpunb.views.drawing.canvas import PAGE_WIDTH, Canvas, as_png, text_width
+from tpunb.views.drawing.colours import GREY, TEXT
+from tpunb.views.view import INK, MONO, NEUTRAL, Table, View, callout, code, element, fold, line, muted, picture
 
 _KIND_COLOURS = {
     "all-gather": "#7db8e8",
@@ -18,7 +20,6 @@ _KIND_COLOURS = {
     "all-to-all": "#e99ac0",
     "collective-permute": "#b8a5e8",
 }
-_OTHER = "#c5cad1"
 _SURPRISES_SHOWN = 5
 
 
@@ -28,27 +29,26 @@ def name_axes(axes: tuple[str, ...]) -> str:
 
 def draw_bars(bars: dict[str, list[tuple[str, float]]]) -> bytes:
     """Draws stacked bars as a PNG. `bars` maps the name of each bar to its parts, as (name, seconds) pairs."""
-    from tpunb.views.drawing.canvas import GREY, Canvas, text_width
-
-    canvas, left = Canvas(), max(text_width(name, 12) for name in bars) + 4
+    canvas = Canvas("Estimated time, by mesh axis")
+    left = max(text_width(name, 12, is_bold=True) for name in bars)
     totals = {name: sum(seconds for _, seconds in parts) for name, parts in bars.items()}
-    scale = (760 - left) / (max(totals.values()) or 1)
+    scale = max(200, PAGE_WIDTH - 90 - left) / (max(totals.values()) or 1)
     for row, (name, parts) in enumerate(bars.items()):
         x, y = left + 8, 4 + 28 * row
-        canvas.text(left, y + 11, name, 12, align="right", weight="bold")
+        canvas.text(left, y + 11, name, 12, TEXT, align="right", is_bold=True)
         for part, seconds in parts:
-            canvas.box(x, y, max(1, seconds * scale), 22, _KIND_COLOURS.get(part, _OTHER), edge=GREY, weight=0.5)
-            if text_width(part, 10) < seconds * scale:
-                canvas.text(x + seconds * scale / 2, y + 11, part, 10, INK)
+            canvas.box((x, y, max(1, seconds * scale), 22), _KIND_COLOURS.get(part, NEUTRAL), edge=GREY, weight=0.5)
+            if text_width(part, 11) + 6 < seconds * scale:
+                canvas.text(x + seconds * scale / 2, y + 11, part, 11, INK)
             x += max(1, seconds * scale)
         canvas.text(x + 6, y + 11, format_duration(totals[name]), 11, align="left")
     x, y = left + 8, 28 * len(bars) + 8
     legend = dict.fromkeys(part for parts in bars.values() for part, _ in parts if part)
     for part in legend:
-        canvas.box(x, y, 11, 11, _KIND_COLOURS.get(part, _OTHER), edge=GREY, weight=0.5)
-        canvas.text(x + 16, y + 6, part, 10, align="left")
-        x += text_width(part, 10) + 30
-    return canvas.png()
+        canvas.box((x, y, 11, 11), _KIND_COLOURS.get(part, NEUTRAL), edge=GREY, weight=0.5)
+        canvas.text(x + 16, y + 6, part, 11, align="left")
+        x += text_width(part, 11) + 30
+    return as_png([canvas])
 
 
 def _times(op: Collective) -> str:
@@ -80,11 +80,11 @@ class TrafficReport:
     def _summary(self) -> list[str]:
         traffic, count = self._traffic, sum(total.count for total in self.totals.values())
         moved = format_bytes(sum(total.nbytes for total in self.totals.values()))
-        found = f"{count_of(count, 'collective')}, with {moved} of results a device" if count else "No collectives"
+        found = f"{count_of(count, 'collective')}, with {moved} of results per device" if count else "No collectives"
         lines = [
             f"{found}; mesh {traffic.mesh}.",
             f"Estimated for a {self._kind.name}: {format_duration(self.seconds)} of collectives if none overlap, and "
-            f"{format_duration(self.compute_seconds)} for {format_quantity(traffic.flops, ' ')}FLOP a device.",
+            f"{format_duration(self.compute_seconds)} for {format_quantity(traffic.flops, ' ')}FLOP per device.",
         ]
         if traffic.has_open_loops:
             lines.append("A loop of unknown length is counted once.")
@@ -104,7 +104,7 @@ class TrafficReport:
             (code(name_axes(axes)), f"{total.count:,}", format_bytes(total.nbytes), format_duration(total.seconds))
             for axes, total in self.totals.items()
         )
-        return Table(("Axes", "Collectives", "A device", "Estimated"), rows, numeric=(1, 2, 3))
+        return Table(("Axes", "Collectives", "Per device", "Estimated"), rows, numeric=(1, 2, 3))
 
     def _ops(self) -> Table:
         def whole(text: object) -> object:
@@ -123,7 +123,7 @@ class TrafficReport:
             )
             for op in self._traffic.ops
         )
-        return Table(("Kind", "Axes", "Result", "A device", "Times", "Hosts", "Estimated", "From"), rows, (3, 4, 6))
+        return Table(("Kind", "Axes", "Result", "Per device", "Times", "Hosts", "Estimated", "From"), rows, (3, 4, 6))
 
     def _unread_heading(self) -> str:
         return f"Unread: {count_of(len(self._traffic.unread), 'instruction')}, left out of the figures."

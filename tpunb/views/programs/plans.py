@@ -144,7 +144,7 @@ class ComparisonView(View):
             for plan in self.plans
         )
         return Table(
-            ("Slice", "Chips", "Mesh", "HBM a device", "", "Fits", "Step, at least", "Bound by"), rows, (1, 3, 6)
+            ("Slice", "Chips", "Mesh", "HBM per device", "", "Fits", "Step, at least", "Bound by"), rows, (1, 3, 6)
         )
 
     def body_text(self) -> str:

@@ -1,0 +1,51 @@
+"""Describing where arrays lie. It reads no data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tpunb.arrays.layout import MeshInfo
+from tpunb.arrays.shards import array_leaves, deleted_message
+from tpunb.arrays.trees import Leaves
+from tpunb.model.errors import TpunbError
+from tpunb.ops.base import Op
+
+if TYPE_CHECKING:
+    from tpunb.ops.context import OpContext
+
+
+@dataclass(frozen=True)
+class DescribeMesh(Op[MeshInfo]):
+    """Gives the mesh that an expression is, or lies on."""
+
+    expr: str
+
+    def run(self, host: OpContext) -> MeshInfo:
+        value = host.evaluate(self.expr)
+        if (mesh := host.arrays.mesh(value)) is None:
+            raise TpunbError(
+                f"`{self.expr}` is of type {type(value).__name__}, and has no mesh of devices. "
+                "Name a Mesh, a NamedSharding or an array that has one."
+            )
+        return mesh
+
+
+@dataclass(frozen=True)
+class Described:
+    leaves: Leaves
+    without_devices: list[str]  # the paths of the arrays that have no sharding, such as NumPy's
+
+
+@dataclass(frozen=True)
+class DescribeLayouts(Op[Described]):
+    """Gives the layout of each array in an expression's value."""
+
+    expr: str
+
+    def run(self, host: OpContext) -> Described:
+        value = host.evaluate(self.expr)
+        layouts = [(path, host.arrays.layout(leaf)) for path, leaf in array_leaves(host.arrays, value, self.expr)]
+        if all(layout.deleted for _, layout in layouts):
+            raise TpunbError(deleted_message(f"`{self.expr}`"))
+        return Described(layouts, [path for path, _ in host.arrays.host_leaves(value)])

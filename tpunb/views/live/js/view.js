@@ -1,0 +1,117 @@
+// A live view: a heading, and parts that each have a module of their own.
+
+import { Charts } from "./charts.js";
+import { button, div, make, showHtml } from "./dom.js";
+import { Explorer } from "./explorer.js";
+import { Media } from "./media.js";
+import { Tree } from "./tree.js";
+
+/** @typedef {{element: HTMLElement, update?: (record: any) => void}} Part */
+
+/**
+ * @typedef {object} ViewRecord
+ * @property {string} heading
+ * @property {({kind: string} & Record<string, any> | null)[]} parts In news, null stands for a part that is unchanged.
+ * @property {boolean} [stop] Whether it has a Stop button.
+ * @property {boolean} [isMoving] Whether more news will come.
+ */
+
+const SILENCE_MS = 10_000;
+
+export class View {
+  element = div("view");
+  #heading = make("span");
+  #warning = make("div", { className: "warning", role: "alert" });
+  #stop = button("Stop", () => this.#askToStop());
+  /** @type {Map<number, {kind: string, part: Part}>} */
+  #parts = new Map();
+  /** @type {HTMLElement | undefined} */
+  #focused;
+  #silence = 0;
+  #ask;
+
+  /**
+   * @param {ViewRecord} record
+   * @param {import("./kernel.js").Ask} ask
+   */
+  constructor(record, ask) {
+    this.#ask = ask;
+    this.#stop.className = "stop";
+    this.element.append(div("heading", this.#heading, this.#stop), this.#warning);
+    this.element.addEventListener("focusin", (event) => {
+      this.#focused = /** @type {HTMLElement} */ (event.target);
+    });
+    this.element.addEventListener("focusout", () => {
+      // The focus also leaves when this view is taken out of the page, to be put back at once.
+      queueMicrotask(() => {
+        if (this.element.isConnected && !this.element.matches(":focus-within")) this.#focused = undefined;
+      });
+    });
+    this.update(record);
+  }
+
+  /** @param {ViewRecord} record */
+  update(record) {
+    showHtml(this.#heading, record.heading);
+    this.#stop.hidden = !record.stop;
+    record.parts.forEach((part, position) => {
+      if (part) this.#updatePart(position, part);
+    });
+    this.#warning.textContent = "";
+    clearTimeout(this.#silence);
+    if (record.isMoving) {
+      const text = `The kernel has sent no news since ${new Date().toLocaleTimeString()}, so this may be out of date.`;
+      this.#silence = setTimeout(() => this.#warning.replaceChildren(text), SILENCE_MS);
+    }
+  }
+
+  /** Gives the focus back to the control that had it before the view was moved. */
+  refocus() {
+    if (!document.activeElement?.matches("input, textarea, [contenteditable]")) {
+      this.#focused?.focus({ preventScroll: true });
+    }
+  }
+
+  /**
+   * @param {number} position
+   * @param {any} record
+   */
+  #updatePart(position, record) {
+    const old = this.#parts.get(position);
+    if (old?.kind === record.kind && old?.part.update) return old.part.update(record);
+    const part = this.#makePart(record);
+    this.#parts.set(position, { kind: record.kind, part });
+    if (old) old.part.element.replaceWith(part.element);
+    else this.element.append(part.element);
+  }
+
+  /**
+   * @param {any} record
+   * @returns {Part}
+   */
+  #makePart(record) {
+    if (record.kind === "explorer") return new Explorer(record, this.#ask);
+    if (record.kind === "charts") return new Charts(record, this.#ask);
+    if (record.kind === "media") return new Media(record, this.#ask);
+    if (record.kind === "tree") return new Tree(record, (leaf) => this.#openLeaf(leaf));
+    const element = make("div", { innerHTML: record.html });
+    return { element, update: ({ html }) => showHtml(element, html) };
+  }
+
+  /** @param {string} leaf */
+  async #openLeaf(leaf) {
+    /** @type {import("./kernel.js").Ask} */
+    const ask = (question, values) => this.#ask(question, { ...values, leaf });
+    return new View(await ask("open"), ask).element;
+  }
+
+  async #askToStop() {
+    Object.assign(this.#stop, { disabled: true, textContent: "Stopping…" });
+    try {
+      await this.#ask("stop");
+    } catch (error) {
+      Object.assign(this.#stop, { disabled: false, textContent: "Stop" });
+      this.#stop.after(make("span", { className: "warning" }, /** @type {Error} */ (error).message));
+    }
+  }
+}
