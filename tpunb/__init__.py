@@ -36,6 +36,8 @@ if TYPE_CHECKING:  # so that editors and type checkers see the real names
     from tpunb.training.datasets import dataset as dataset
     from tpunb.training.loop import report as report
     from tpunb.training.loop import steps as steps
+    from tpunb.training.media import Histogram as Histogram
+    from tpunb.training.media import Image as Image
 
 # Imported on first use, so that loading the extension is quick and a host loads no client.
 _HOMES = {
@@ -51,6 +53,7 @@ _HOMES = {
     "tpunb.training.collectives": ("all_gather", "barrier", "broadcast", "reduce"),
     "tpunb.training.datasets": ("dataset",),
     "tpunb.training.loop": ("report", "steps"),
+    "tpunb.training.media": ("Histogram", "Image"),
     "tpunb.client.slice": ("Slice",),
     "tpunb.client.refs": ("Ref",),
     "tpunb.model.hosts": ("SliceInfo",),

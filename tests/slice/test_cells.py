@@ -245,8 +245,8 @@ def test_a_late_host_is_waited_for_visibly(kernel, tmp_path):
     start = time.monotonic()
     assert kernel.run(f"%%tpu\n{code}", watch=release_once_explained).lines == ["[hosts 0-3] 2016"]
     assert time.monotonic() - start > 10
-    assert re.search(r"hosts 0-1,3: waiting at cell \d+, line 2 to run reduce_sum", seen[0])
-    assert re.search(r"host 2: running, cell \d+, line 1: while host == 2", seen[0])
+    assert re.search(r"hosts 0-1,3: waiting at cell \d+, line 3 to run reduce_sum", seen[0])
+    assert re.search(r"host 2: running, cell \d+, line 2: while host == 2", seen[0])
 
 
 def test_replay_runs_an_edited_setup_cell_in_place_of_its_old_version(kernel):
@@ -258,17 +258,30 @@ def test_replay_runs_an_edited_setup_cell_in_place_of_its_old_version(kernel):
     assert kernel.run("%tpu order, 'not_setup' in globals()").lines == ["[hosts 0-3] (['edited', 'second'], False)"]
 
 
-def test_the_stop_button_works_while_the_kernel_is_busy(kernel):
-    def click(cell):
-        for view in cell.data("application/vnd.jupyter.widget-view+json"):
-            content = {"comm_id": view["model_id"], "data": {"method": "custom", "content": {"event": "click"}}}
-            kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", content))
-            return True
+def test_errors_have_the_prompts_number_and_the_editors_line(kernel):
+    number = int(kernel.run("get_ipython().displayhook.exec_result.execution_count").text) + 1
+    kernel.run("%%tpu\ndef fail():\n    1 / 0")
+    shown = kernel.run("\n%tpu a = 1\n%tpu fail()", fails=True).traceback
+    assert re.findall(r"<cell (.*)>., line (\d+)", shown) == [(f"{number + 1}.2", "3"), (str(number), "3")]
+    assert shown.count("ZeroDivisionError") == 1
+    assert f'<cell {number + 2}>", line 2' in kernel.run("%%tpu_train\n1 / 0", fails=True).traceback
+    kernel.run("%tpu_auto on")
+    assert f'<cell {number + 4}>", line 2' in kernel.run("\n1 / 0", fails=True).traceback
 
-    kernel.run("%env TPUNB_WIDGETS=1")
-    cell = kernel.run("%%tpu_train --name busy-click\nfor i in tpunb.steps(None): time.sleep(0.01)", watch=click)
-    kernel.run("%env TPUNB_WIDGETS=0")
-    assert "busy-click: stopped" in cell.text
+
+def test_help_and_kinds_of_remote_names(kernel):
+    def help_on(code, cursor=None):
+        data = kernel.client.inspect(code, cursor, reply=True, timeout=30)["content"]["data"]
+        return re.sub(r"\x1b\[\d+m", "", data.get("text/plain", ""))
+
+    kernel.run("%%tpu\n@jax.jit\ndef scaled(a, by=2):\n    'Scales it.'")
+    kernel.run("here = 1")
+    assert re.match(r"Signature: scaled\(a, by=2\)\n.*\nDocstring: Scales it", help_on("%%tpu\nscaled("))
+    assert "Shape: [8, 8]\nDtype: float32" in help_on("%tpu_pull x") and "Shape" in help_on("%%tpu\nx + 1", 7)
+    assert "int" in help_on("here") and not help_on("%%tpu\nhere")
+    for code in ("%%tpu\nscale", "%%tpu\nx.resha"):
+        reply = kernel.client.complete(code, reply=True, timeout=30)["content"]
+        assert [match["type"] for match in reply["metadata"]["_jupyter_types_experimental"]] == ["function"]
 
 
 def test_a_flag_after_the_expression_is_explained(kernel):
@@ -284,7 +297,7 @@ def test_the_next_cell_tells_of_a_background_run_that_failed(kernel):
 
 @pytest.mark.parametrize("code", ["\n\n1 / 0", "  \n\n    1 / 0", "\nif True:\n    1 / 0"])
 def test_blank_lines_at_the_start_count_in_line_numbers(kernel, code):
-    assert re.search(r"line 3, in <module>\n +1 / 0", kernel.run(f"%%tpu\n{code}", fails=True).traceback)
+    assert re.search(r"line 4, in <module>\n +1 / 0", kernel.run(f"%%tpu\n{code}", fails=True).traceback)
 
 
 def test_a_huge_last_value_is_cut_and_says_so(kernel):

@@ -9,7 +9,7 @@ def test_a_breakpoint_pauses_a_cell_until_it_is_resumed(kernel):
     code = "%%tpu\ndef f(a):\n    print('before')\n    breakpoint()\n    return a.sum()\nprint(f(x * 2))\nx + 1"
     paused = kernel.run(code)
     assert paused.lines[0] == "[hosts 0-3] before" and paused.lines[1].startswith("Paused at cell ")
-    assert paused.lines[1].endswith("line 3, in f: breakpoint()") and "%tpu_resume" in paused.lines[-1]
+    assert paused.lines[1].endswith("line 4, in f: breakpoint()") and "%tpu_resume" in paused.lines[-1]
     assert "data" in kernel.run("%tpu_sharding a").text
     assert "skipped" in kernel.run("%tpu a = a * 2; breakpoint()").text
     resumed = kernel.run("%tpu_resume")

@@ -1,7 +1,9 @@
 """Runs on a live slice."""
 
 import gc
+import json
 import shutil
+from textwrap import indent
 from unittest import mock
 
 import psutil
@@ -145,10 +147,75 @@ def test_a_run_without_steps_can_be_stopped_and_a_background_error_is_kept(tpu):
         tpu.train("for step in tpunb.steps(2 + (host == 3)): pass", background=True).wait()
 
 
-def test_stop_ends_a_loop_over_epochs(tpu):
-    run = tpu.train("while True:\n    for step in tpunb.steps(5): tpunb.report(n=1)", background=True)
-    wait_until(lambda: run.metrics)
+EPOCHS = """
+for epoch in range(50):
+    for step in tpunb.steps(None if epoch == 2 else 3):
+        tpunb.report(epoch=epoch, own=step)
+        time.sleep(0.01)
+    tpunb.report(ended=epoch)
+"""
+
+
+def stopped_in_epoch_2(tpu, code):
+    run = tpu.train(code, background=True)
+    wait_until(lambda: 2 in column(run, "epoch"))
     assert run.stop(wait=False).wait(60).state == "stopped"
+    return run
+
+
+def logged(run, kind):
+    lines = map(json.loads, run.path.read_text().splitlines())
+    return [entry for entry in lines if entry.get("type") == kind and entry.get("rank", 0) == 0]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        EPOCHS + "tpunb.report(saved=epoch)",
+        f"def train():{indent(EPOCHS, '  ')}  with mesh:\n    tpunb.report(saved=epoch)\ntrain()",
+        f"def train():\n  global epoch{indent(EPOCHS, '  ')}train()\ntpunb.report(saved=epoch)",
+    ],
+    ids=["cell", "function", "end of function"],
+)
+def test_steps_count_on_over_epochs_and_stop_breaks_out_of_them(tpu, code):
+    run = stopped_in_epoch_2(tpu, code)
+    for host in range(4):
+        assert column(run, "ended", host) == [0, 1, 2] and column(run, "saved", host) == [2]
+    assert [(row["step"], row["own"]) for row in run.metrics if "own" in row][:28:4] == [(n, n % 3) for n in range(7)]
+    loops = [(entry["start"], entry["stop"], entry["round"]) for entry in logged(run, "loop")]
+    assert loops == [(0, 3, 1), (3, 6, 2), (6, None, 3)] and not logged(run, "warning")
+    timings = logged(run, "steps")
+    assert [step for entry in timings for step in entry["step"]][:7] == list(range(7))
+    assert all(len(entry["time"]) == len(entry["step"]) for entry in timings)
+
+
+def test_stop_says_what_it_has_skipped(tpu):
+    run = stopped_in_epoch_2(tpu, f"with mesh:{indent(EPOCHS, '  ')}tpunb.report(saved=epoch)")
+    (warning,) = logged(run, "warning")
+    assert "line 7: tpunb.report(saved=epoch)" in warning["text"] and not column(run, "saved")
+    run = stopped_in_epoch_2(tpu, EPOCHS + "    for step in tpunb.steps(1): pass\ntpunb.report(saved=epoch)")
+    (warning,) = logged(run, "warning")
+    assert "skipped the steps() loop at" in warning["text"] and column(run, "saved") == [2]
+
+
+def test_images_and_histograms_are_reported_without_a_launch(tpu):
+    run = tpu.train("""
+if host == 1: tpunb.report(alone=tpunb.Histogram(x))
+tpunb.report(w={"all": tpunb.Histogram(x), "picture": np.zeros((2, 2, 3), np.uint8)})
+""")
+    parts = [row["w/all"] for row in run.metrics if "w/all" in row]
+    assert sum(sum(part["histogram"]["counts"]) for part in parts) == 64 and all(part["is_part"] for part in parts)
+    assert column(run, "w/picture")[0]["image"].startswith("iVBOR")
+    with pytest.raises(tpunb.RemoteError, match="sharded across hosts"):
+        tpu.train("tpunb.report(w=tpunb.Image(x))")
+    with pytest.raises(tpunb.RemoteError, match=r"has shape \[8, 8\].*tpunb.Histogram\(\) or tpunb.Image"):
+        tpu.train("tpunb.report(w=x)")
+
+
+def test_memory_is_not_measured_while_the_weights_are_away(tpu):
+    tpu.run("big = jnp.ones(2**20)")
+    run = tpu.train("for step in tpunb.steps(1):\n    del big\n    time.sleep(1)\n    big = jnp.ones(2**20)")
+    assert min(entry["bytes"] for entry in logged(run, "memory")) >= 2**22
 
 
 def test_a_dropped_run_frees_its_result(tpu):

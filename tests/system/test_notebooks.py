@@ -27,7 +27,7 @@ EXPECTED = {
         r"300 of 300 steps[^\n]*\nloss [12]\.",
         r"kept: \[299\]",
     ],
-    "05-planning": [r"line 26: hidden = ", *(PLANS if HAS_LIBTPU else ["(?s)(Skipped: planning needs libtpu.*){2}"])],
+    "05-planning": [r"line 27: hidden = ", *(PLANS if HAS_LIBTPU else ["(?s)(Skipped: planning needs libtpu.*){2}"])],
     "03-seeing": [r"layers\[0-5\]\.experts", r"layers\[3\]\.attention has NaN on devices", "embedding is replicated"],
     "07-scripts": [
         r"train: finished[^\n]*\n[^\n]*150",

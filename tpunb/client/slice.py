@@ -31,10 +31,9 @@ from tpunb.client.values import (
 from tpunb.guard.votes import Strictness
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Hosts, SliceInfo
-from tpunb.ops.arrays.inspection import DescribeMesh
-from tpunb.ops.arrays.memory import MeasureMemory
+from tpunb.ops.arrays.layouts import DescribeMesh
 from tpunb.ops.arrays.per_shard import RunPerShard
-from tpunb.ops.cells import Complete, Completions, Debug, RunCell
+from tpunb.ops.cells import Complete, Completions, Debug, DescribeName, RunCell
 from tpunb.ops.handles import HoldValue
 from tpunb.ops.programs.calls import ListCollectives
 from tpunb.ops.train import RunScript, Train
@@ -43,10 +42,12 @@ from tpunb.protocol.pausing import FindPaused
 from tpunb.protocol.requests import new_id
 from tpunb.protocol.setup_cells import SetupCell
 from tpunb.run_log.copies import Copies
-from tpunb.views.arrays.inspection import InspectionView, TreeInspectionView
+from tpunb.views.arrays.inspection import InspectionView
 from tpunb.views.arrays.memory import MemoryView
 from tpunb.views.arrays.mesh import MeshView
-from tpunb.views.arrays.sharding import ShardingView, TreeShardingView
+from tpunb.views.arrays.sharding import ShardingView
+from tpunb.views.arrays.tree_inspection import TreeInspectionView
+from tpunb.views.arrays.tree_sharding import TreeShardingView
 from tpunb.views.logs import InternalLogsView, LogsView
 from tpunb.views.programs.bench import BenchView
 from tpunb.views.programs.collective import CollectiveView
@@ -126,13 +127,15 @@ class Slice:
         if not isinstance(code, str):
             raise TpunbError(f"run takes code as text, not a {type(code).__name__}. For a function, use call.")
         chosen, strictness = self._session.ranks(hosts, ranks), Strictness.of(guard, trust_replicas)
-        inspection.show_previews(self._session, self._session.run(RunCell(code), chosen, strictness))
+        code, number = frontend.place_in_cell(code)
+        inspection.show_previews(self._session, self._session.run(RunCell(code, number), chosen, strictness))
         if setup:
             cell_id, run_id = frontend.cell_run()
             last_run_id, last_part = self._last_setup
             part = last_part + 1 if cell_id and run_id == last_run_id else 0
             self._last_setup = run_id, part
-            self._session.remote.call(notebook.RememberSetupCell(SetupCell(code, cell_id, chosen, strictness, part)))
+            cell = SetupCell(code, cell_id, chosen, strictness, part, number)
+            self._session.remote.call(notebook.RememberSetupCell(cell))
 
     def eval(
         self,
@@ -315,6 +318,7 @@ class Slice:
             raise TpunbError("No inputs were named. Name at least one array, whose shards the code runs on.")
         for name in (*inputs, *outputs):
             check_name(name)
+        code, _ = frontend.place_in_cell(code)
         self._session.run(RunPerShard(code, inputs, outputs))
 
     # Looking at arrays and programs.
@@ -365,23 +369,30 @@ class Slice:
             The view of one array, or that of a pytree.
 
         Raises:
-            RemoteError: The expression raised an exception, or an array in it is abstract or has been deleted.
+            RemoteError: The expression raised an exception, or none of its arrays has values.
 
         Example:
             tpu.inspect("grads").problems()
         """
         return inspection.inspect(self._session, expr)
 
-    def memory(self) -> MemoryView:
-        """Shows each device's memory, and the variables that hold it.
+    def memory(self, expr: str | None = None) -> MemoryView:
+        """Shows each device's memory, and the variables that hold it, down to their leaves.
+
+        Args:
+            expr: An expression for an array or a pytree, to show only what that holds. With None, all variables are
+                shown.
 
         Returns:
             The view.
 
+        Raises:
+            RemoteError: The expression raised an exception, or its value holds no array.
+
         Example:
             tpu.memory().variables
         """
-        return MemoryView(self.info, self._session.run(MeasureMemory()))
+        return inspection.memory(self._session, expr)
 
     def collective(
         self,
@@ -431,9 +442,10 @@ class Slice:
         Example:
             tpu.comms("train_step(state, batch)")
         """
-        traffic = self._session.run(ListCollectives(check_expression(call)))[0]
+        call = check_expression(call)
+        traffic = self._session.run(ListCollectives(call))[0]
         assert traffic
-        return CommsView(self.info, call.strip(), traffic)
+        return CommsView(self.info, call, traffic)
 
     def plan(self, type: plans.Types, call: str, mesh: plans.MeshShape = None) -> PlanView | ComparisonView:
         """Compiles a call for another slice, to see whether it fits there. Its arguments keep their partition specs.
@@ -504,11 +516,12 @@ class Slice:
         Example:
             run = tpu.train(loop, {"steps": 1000}, name="baseline", retries=2)
         """
-        loop = fn if isinstance(fn, str) else starting.pack_loop(fn, config)
+        loop, number = frontend.place_in_cell(fn) if isinstance(fn, str) else (starting.pack_loop(fn, config), None)
         sources = starting.dataset_sources(datasets, dataset_config)
         strictness = Strictness.of(guard, trust_replicas)
         options = starting.RunOptions(name, background, retries, strictness, tokens_per_step, flops_per_step)
-        return starting.start(self._session, Train(new_id(), Copies.of(tensorboard, wandb), sources, loop), options)
+        op = Train(new_id(), Copies.of(tensorboard, wandb), sources, loop, number)
+        return starting.start(self._session, op, options)
 
     def run_script(
         self,
@@ -723,7 +736,7 @@ class Slice:
         progress.finish(ConnectionView(self.info, f"Restarted in {time.monotonic() - progress.started:.1f} s"))
         if replay:
             for cell in self._session.remote.call(notebook.ReadSetupCells()):
-                self._session.run(RunCell(cell.code), cell.ranks, cell.strictness)
+                self._session.run(RunCell(cell.code, cell.number), cell.ranks, cell.strictness)
 
     def disconnect(self, release: bool = False) -> None:
         """Lets go of the slice. A connection without a name ends, and a named one stays up with its variables.
@@ -748,3 +761,6 @@ class Slice:
     def _complete(self, code: str) -> Completions:
         # A host's first completion imports modules, which can take seconds when its cores are busy.
         return self._session.run_aside(Complete(code), seconds=5)
+
+    def _describe(self, name: str) -> dict[str, str]:
+        return self._session.run_aside(DescribeName(name), seconds=5)

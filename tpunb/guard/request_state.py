@@ -80,7 +80,7 @@ class RequestState:
     steps_begun: int = 0
     may_skip_boundary: bool = False  # the latest vote said that the end of this step needs none
     preemption_notice: threading.Event | None = None  # once a loop listens for one
-    loop_was_stopped: bool = False
+    stopped_loops: set[Site] = field(default_factory=set)  # where those that Stop has ended were made
 
     # The steps of a script, which tpunb recognises by itself.
     stepped_at: float | None = None  # when the latest was launched

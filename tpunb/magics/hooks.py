@@ -1,4 +1,4 @@
-"""What tpunb adds to the notebook's shell: automatic mode, completion of remote names, and news of failed runs."""
+"""What tpunb adds to the shell: automatic mode, completion and help for remote names, and news of failed runs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import traceback
 from typing import Any
 
 import IPython
+from IPython.utils.tokenutil import token_at_cursor
 
 import tpunb
 from tpunb.magics.parsing import MAGICS
@@ -37,6 +38,9 @@ class Hooks:
         self._matcher = self.complete_remotely if IPython.version_info >= (8, 6) else self.complete_on_old_ipython
         shell.Completer.custom_matchers.append(self._matcher)
         shell.debugger = self._debug  # which %debug calls
+        self._kernel: Any = getattr(shell, "kernel", None)
+        if self._kernel is not None:  # Shift+Tab calls this; IPython has no hook that sees the whole cell
+            self._inspect_locally, self._kernel.do_inspect = self._kernel.do_inspect, self._inspect
 
     def remove(self) -> None:
         for event, callback in self._events.items():
@@ -44,6 +48,8 @@ class Hooks:
         self._shell.input_transformers_cleanup.remove(self._route)
         self._shell.Completer.custom_matchers.remove(self._matcher)
         del self._shell.debugger
+        if self._kernel is not None:
+            self._kernel.do_inspect = self._inspect_locally
 
     def _debug(self, force: bool = False) -> None:
         """After an error on the hosts, opens their frames in place of tpunb's own."""
@@ -70,18 +76,43 @@ class Hooks:
     def _goes_to_hosts(self, cell: str) -> bool:
         return self.auto and bool(cell.strip()) and not _STAYS_LOCAL.search(cell)
 
-    def _remote_names(self, text: str, token: str) -> list[str] | None:
-        """Completions for the text before the cursor. None means that the text is not code for the hosts."""
+    def _remote_code(self, text: str, token: str) -> str | None:
+        """The code for the hosts with which the text before the cursor ends, if it ends with any."""
         if match := self._remote_cell.match(text) or self._remote_line.search(text):
-            text = text[match.end() :]
-        elif not self._goes_to_hosts(text) or token.startswith("%"):
+            return text[match.end() :]
+        return text if self._goes_to_hosts(text) and not token.startswith("%") else None
+
+    def _inspect(self, code: str, cursor_pos: int, *args: Any, **kwargs: Any) -> Any:
+        """Answers a request for help on the name at the cursor."""
+        sections = self._remote_help(code, cursor_pos)
+        if sections is None:
+            return self._inspect_locally(code, cursor_pos, *args, **kwargs)
+        lines = [
+            f"\x1b[31m{title}:\x1b[0m" + ("\n" if "\n" in text else " ") + text for title, text in sections.items()
+        ]
+        data = {"text/plain": "\n".join(lines)} if lines else {}
+        return {"status": "ok", "found": bool(lines), "data": data, "metadata": {}}
+
+    def _remote_help(self, code: str, cursor: int) -> dict[str, str] | None:
+        before = code[:cursor] + re.split(r"\W", code[cursor:], maxsplit=1)[0]  # the cursor may be inside a word
+        if self._remote_code(before, re.split(r"\s", before)[-1]) is None:
+            return None
+        try:
+            return tpunb.current()._describe(token_at_cursor(code, cursor))
+        except tpunb.TpunbError:
+            return None
+
+    def _remote_names(self, before: str, token: str) -> dict[str, str] | None:
+        """Completions for the text before the cursor, with their kinds. None means that it isn't code for the hosts."""
+        if (text := self._remote_code(before, token)) is None:
             return None
         try:
             found = tpunb.current()._complete(text)
         except tpunb.TpunbError:
             return None
         # IPython replaces its own idea of the token, which may begin before or after the host's.
-        return [(text[: found.start] + name)[len(text) - len(token) :] for name in found.names]
+        names = ((text[: found.start] + name)[len(text) - len(token) :] for name in found.names)
+        return dict(zip(names, found.kinds))
 
     def complete_on_old_ipython(self, token: str) -> list[str]:
         """Completes names under IPython before 8.6.
@@ -90,14 +121,15 @@ class Hooks:
         """
         frames = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "do_complete")
         request = next(frames, {"code": self._shell.Completer.text_until_cursor})
-        return self._remote_names(request["code"][: request.get("cursor_pos")], token) or []
+        return list(self._remote_names(request["code"][: request.get("cursor_pos")], token) or ())
 
     def complete_remotely(self, context: Any) -> dict[str, Any]:
         from IPython.core.completer import SimpleCompletion
 
         lines = context.full_text.split("\n")[: context.cursor_line]
         names = self._remote_names("\n".join([*lines, context.text_until_cursor]), context.token)
-        return {"completions": [SimpleCompletion(name) for name in names or ()], "suppress": names is not None}
+        completions = [SimpleCompletion(name, type=kind) for name, kind in (names or {}).items()]
+        return {"completions": completions, "suppress": names is not None}
 
     complete_remotely.matcher_api_version = 2  # type: ignore[attr-defined]
     complete_remotely.matcher_priority = 1000  # type: ignore[attr-defined]

@@ -3,22 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
 _WIDTH = 110
+_RED, _GREEN, _CYAN, _BOLD, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[36m", "\x1b[1m", "\x1b[0m"
+_HOSTS = r"\[(?:host|rank)s? [^\]\n]+\]"
+# The parts of a traceback that stand out: its hosts, each frame's place, and the exception after the last frame.
+_COLOURS = (
+    (rf"(?m)^((?:{_HOSTS})? +File .*\n(?:  .*\n)*)([\w.<>]+)(?=:|$)", rf"\1{_RED}\2{_PLAIN}"),
+    (r'(File )("[^"\n]+", line \d+)(, in )(.+)', rf"\1{_GREEN}\2{_PLAIN}\3{_CYAN}\4{_PLAIN}"),
+    (r'(?m)(File )("[^"\n]+", line \d+)$', rf"\1{_GREEN}\2{_PLAIN}"),
+    (r"(?m)^( +)([~^]+)$", rf"\1{_RED}\2{_PLAIN}"),
+    (rf"(?m)^{_HOSTS}", rf"{_BOLD}\g<0>{_PLAIN}"),
+)
 
 
 def _render(error: BaseException) -> list[str]:
     """An error's lines for IPython, wrapped because JupyterLab would break long ones inside words.
 
-    Tracebacks, indented lines and lines to copy stay as they are.
+    Tracebacks, indented lines and lines to copy are not wrapped.
     """
-    name, lines = type(error).__name__, f"{type(error).__name__}: {error}".split("\n")
-    if "Traceback (most recent" not in str(error):
+    name, text = type(error).__name__, f": {error}"
+    if re.search(r'Traceback \(most recent|  File ".*", line \d', text):
+        # The message begins with the exception for the sake of logs, and the traceback below ends with it.
+        text = re.sub(rf"\A: .*\n\n(?={_HOSTS} )", "\n", text) if isinstance(error, RemoteError) else text
+        for pattern, coloured in _COLOURS:
+            text = re.sub(pattern, coloured, text)
+    else:
         wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
+        lines = (name + text).split("\n")
         lines = [line if line.startswith(" ") or "%tpu " in line else wrapper.fill(line) for line in lines]
-    return [f"\x1b[31m{name}\x1b[0m" + "\n".join(lines).removeprefix(name)]
+        text = "\n".join(lines).removeprefix(name)
+    return [f"{_RED}{name}{_PLAIN}{text}"]
 
 
 class TpunbError(Exception):

@@ -42,6 +42,8 @@ class Op(abc.ABC, Generic[Result]):
     reaches_the_user: ClassVar[bool] = False
     # Whether it is a training run, whose reports are recorded.
     is_run: ClassVar[bool] = False
+    # The number at the prompt of the notebook's cell. An operation that has a `source` makes this one of its fields.
+    cell_number: int | None = None
 
     @abc.abstractmethod
     def run(self, host: OpContext) -> Result:
@@ -71,7 +73,18 @@ class Op(abc.ABC, Generic[Result]):
     ) -> Request:
         """The request that carries this operation. `body` is the operation, wrapped."""
         name = type(self).__name__
-        return Request(request_id, session, name, body, ranks, strictness, self.source, self.is_run, replay=self.replay)
+        return Request(
+            request_id,
+            session,
+            name,
+            body,
+            ranks,
+            strictness,
+            self.source,
+            self.is_run,
+            replay=self.replay,
+            cell_number=self.cell_number,
+        )
 
 
 class SideOp(abc.ABC, Generic[Result]):

@@ -1,4 +1,4 @@
-"""Running a cell, and what goes with writing one: completing its names and debugging its error."""
+"""Running a cell, and what goes with writing one: completing and describing its names, and debugging its error."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tpunb.arrays.summaries import ArrayPreview
-from tpunb.ops.arrays.inspection import preview
+from tpunb.ops.arrays.preview import preview
 from tpunb.ops.base import Op, SideOp
+from tpunb.process import introspection
 from tpunb.runtime.debugger import PostMortem
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ class RunCell(Op[list[ArrayPreview] | None]):
     """Runs a cell. If its last expression is an array that spans hosts, each rank gives its part of a summary."""
 
     code: str
+    cell_number: int | None = None
 
     shows_earlier_output = True
     reports_dead_threads = True
@@ -47,6 +49,7 @@ class RunCell(Op[list[ArrayPreview] | None]):
 class Completions:
     start: int  # where in the code the names begin
     names: list[str]
+    kinds: list[str]  # of each name, such as "function"
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,19 @@ class Complete(SideOp[Completions]):
     code: str
 
     def run(self, host: WorkerParts) -> Completions:
-        return Completions(*host.shell.complete_code(self.code, len(self.code)))
+        start, names = host.shell.complete_code(self.code, len(self.code))
+        before = self.code[:start].rpartition("\n")[2]
+        return Completions(start, names, [introspection.kind_of(before + name, host.namespace) for name in names])
+
+
+@dataclass(frozen=True)
+class DescribeName(SideOp[dict[str, str]]):
+    """Gives the sections of the help on a dotted name. There are none if the name is unknown."""
+
+    name: str
+
+    def run(self, host: WorkerParts) -> dict[str, str]:
+        return introspection.describe(self.name, host.namespace)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Recorded(Op[None]):
 @dataclass(frozen=True)
 class Train(Recorded):
     loop: str | Parcel  # a cell's code, or a function with its config
+    cell_number: int | None = None
 
     @property
     def source(self) -> str | None:

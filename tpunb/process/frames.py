@@ -31,6 +31,16 @@ _paths: dict[str, str] = {}  # the path of each of the user's files, by the name
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class LeaveStatement(BaseException):
+    """Ends a cell's top-level statement, or a run's function. A cell goes on with its next statement."""
+
+
+def catches_leaving(frame: FrameType | None) -> bool:
+    """Whether this is one of the two frames that call the user's code and catch `LeaveStatement`."""
+    code = frame.f_code if frame else None
+    return code is not None and code.co_name in ("run_code", "call_loop") and code.co_filename.startswith(PACKAGE)
+
+
 def starts_requests(function: Function) -> Function:
     """Marks the function under which requests run. A request's stack ends there."""
     _request_starts.add(id(function.__code__))

@@ -200,7 +200,11 @@ class FindAssignments(ForWorker, Call[list[Assignment]]):
     """Looks through earlier cells for statements that would repair these variables."""
 
     names: tuple[str, ...]
-    last_cell: int
+    cells: tuple[str, ...]  # their file names, the newest first
+
+    @property
+    def last_cell(self) -> tuple[str, ...]:
+        return self.cells
 
 
 @dataclass(frozen=True)

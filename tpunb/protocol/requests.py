@@ -36,13 +36,15 @@ class Request:
     is_run: bool = False
     background: bool = False  # other requests may run between its steps
     is_attended: bool = False  # a user is there, who can answer `input()` or look at a breakpoint
+    has_page: bool = False  # a front end is there that can show widgets
     replay: Replay = Replay.NEVER
-    number: int = 0  # the cell's number; the controller gives it, so that it is the same on every host
+    cell_number: int | None = None  # the number at the prompt of the notebook's cell, if it comes from one
+    label: str = ""  # such as "26" or "26.2"; the controller gives it, so that no two pieces of code share one
 
     @property
     def filename(self) -> str:
         """What tracebacks call the request's code."""
-        return "<expression>" if self.source is None else f"<cell {self.number}>"
+        return "<expression>" if self.source is None else f"<cell {self.label}>"
 
     @property
     def blob_owner(self) -> str:

@@ -16,6 +16,7 @@ class SetupCell:
     ranks: tuple[int, ...] | None = None
     strictness: Strictness = Strictness.FULL
     part: int = 0  # one cell of a notebook may make several setup calls
+    number: int | None = None  # at its prompt, when it ran
 
 
 def remember(cells: list[SetupCell], new: SetupCell) -> list[SetupCell]:
@@ -34,7 +35,7 @@ def _is_edit(old: SetupCell, new: SetupCell) -> bool:
     # Without ids, an edit is a cell that defines all the same names and doesn't build on their values.
     defined, (redefined, needed) = _names(old.code)[0], _names(new.code)
     same_names = bool(defined) and defined <= redefined and not defined & needed
-    return old.ranks == new.ranks and (old.code == new.code or same_names)
+    return old.ranks == new.ranks and (old.code.lstrip("\n") == new.code.lstrip("\n") or same_names)
 
 
 def _names(code: str) -> tuple[set[str], set[str]]:

@@ -6,14 +6,16 @@ import math
 import sys
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tpunb.backends.base import Backend
 from tpunb.model.errors import TpunbError
+from tpunb.model.stacks import Site
 from tpunb.process.background import log_errors, start_thread
 from tpunb.protocol.runs import RunEntry
 from tpunb.run_log.entries import MAX_STEP, encode_entry
@@ -21,6 +23,15 @@ from tpunb.run_log.entries import MAX_STEP, encode_entry
 SEND_SECONDS = 0.25
 _MEMORY_SECONDS = 3.0
 RESERVED = ("host", "rank", "time")
+_TIMING_COLUMNS = ("step", "seconds", "waiting", "compiling", "time")
+
+
+@dataclass
+class Rounds:
+    """How far the `steps()` loops that were made at one place have got, as in a loop over epochs."""
+
+    count: int = 0
+    next_step: int | None = None  # as it is recorded
 
 
 class Recorder:
@@ -30,6 +41,7 @@ class Recorder:
         self, backend: Backend, request_id: str, rank: int, host: int, send: Callable[[RunEntry], None], first_step: int
     ) -> None:
         self.step: int | None = None  # the latest of `steps()`
+        self.rounds: defaultdict[Site, Rounds] = defaultdict(Rounds)
         self.has_reported_in_step = False
         self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
         self.copy: Callable[[int, float, dict[str, Any]], None] | None = (
@@ -44,7 +56,12 @@ class Recorder:
             self._counted_before = backend.lazy.counters()
         self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
         self._tapped: deque[tuple[int, float, str, float]] = deque()
-        self._timings: deque[tuple[int, float, float, float]] = deque()
+        self._timings: deque[tuple[int, float, float, float, float]] = deque()
+        # Where the runtime doesn't measure memory, the live arrays are added up. In mid-step the donated ones are
+        # missing from those, so it is done between steps, once there are any.
+        self._counts_arrays = not backend.memory()
+        self._has_steps = False
+        self._measured_between_steps = -math.inf
         self._flushing = threading.Lock()
         self._closed = threading.Event()
         start_thread("reports", self._send_regularly)
@@ -56,6 +73,7 @@ class Recorder:
 
     def begin_step(self, step: int) -> None:
         self.step, self.urgent, self.has_reported_in_step = step, False, False
+        self._has_steps = True
 
     def report(self, metrics: dict[str, Any]) -> None:
         step = metrics.pop("step", self._count if self.step is None else self.step)
@@ -90,18 +108,26 @@ class Recorder:
             raise TpunbError(
                 f"The metric {name!r} is too large for a float. Report its logarithm, or report it as text."
             )
-        if value is None or type(value) in (float, int, bool, str):
+        if value is None or type(value) in (float, int, bool, str, dict):  # a dict is an image or a histogram
             return value
         shape = getattr(value, "shape", None)
         if shape is None or math.prod(shape) != 1 or _is_not_real(getattr(value, "dtype", None)):
             what = f"has shape {list(shape)}" if shape and math.prod(shape) != 1 else f"is a {type(value).__name__}"
-            raise TpunbError(f"The metric {name!r} {what}. Report one real number, such as its mean.")
+            raise TpunbError(
+                f"The metric {name!r} {what}. Report one real number, such as its mean, or wrap an array in "
+                "tpunb.Histogram() or tpunb.Image()."
+            )
         return (
             _number(value) if isinstance(value, np.generic | np.ndarray) else self._backend.training.read_later(value)
         )
 
     def time_step(self, step: int, seconds: float, waiting: float, compiling: float) -> None:
-        self._timings.append((step, round(seconds, 6), round(waiting, 6), round(compiling, 6)))
+        """Records a step that has just ended. The loop's own thread calls this."""
+        self._timings.append((step, round(seconds, 6), round(waiting, 6), round(compiling, 6), round(time.time(), 4)))
+        self._has_steps = True
+        if self._counts_arrays and time.monotonic() - self._measured_between_steps > _MEMORY_SECONDS:
+            self._measure_memory()
+            self._measured_between_steps = time.monotonic()
 
     def flush(self, wait: bool = True) -> None:
         """Sends what was reported; without `wait`, only as far as the devices have got."""
@@ -120,7 +146,7 @@ class Recorder:
                 self.write({"type": "metrics", "step": steps, "time": times, "values": dict(zip(names, columns))})
             self._flush_tapped()
             if timings := [self._timings.popleft() for _ in range(len(self._timings))]:
-                self.write({"type": "steps", **dict(zip(("step", "seconds", "waiting", "compiling"), zip(*timings)))})
+                self.write({"type": "steps", **dict(zip(_TIMING_COLUMNS, zip(*timings)))})
 
     def _flush_tapped(self) -> None:
         by_name: dict[str, list[tuple[int, float, float]]] = {}
@@ -147,12 +173,17 @@ class Recorder:
                 self.flush(wait=False)
             if time.monotonic() - measured > _MEMORY_SECONDS:
                 measured = time.monotonic()
-                self._measure_memory()
+                if not (self._counts_arrays and self._has_steps):
+                    self._measure_memory()
+                self._read_counters()
 
     def _measure_memory(self) -> None:
         with log_errors("measuring the devices' memory"):
             usage = self._backend.usage()
             self.write({"type": "memory", "bytes": usage.used_bytes, "capacity": usage.capacity})
+
+    def _read_counters(self) -> None:
+        with log_errors("reading the framework's counters"):
             if self._backend.lazy:
                 now = self._backend.lazy.counters()
                 counts = {name: count - self._counted_before.get(name, 0) for name, count in now.items()}
@@ -162,6 +193,7 @@ class Recorder:
         self._closed.set()
         self.flush(wait)
         self._measure_memory()
+        self._read_counters()
 
 
 def _is_not_real(dtype: Any) -> bool:

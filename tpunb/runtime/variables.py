@@ -6,7 +6,7 @@ import ast
 import builtins
 import linecache
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from tpunb.guard.marks import Marker
@@ -17,7 +17,6 @@ from tpunb.protocol.torn import Assignment, Variable
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.shell import HostShell
 
-_CELLS_SEARCHED = 200
 _LONGEST_LINE = 200
 
 
@@ -35,11 +34,10 @@ def describe_variables(runtime: Runtime, shell: HostShell, request_id: str, code
     return variables
 
 
-def find_assignments(namespace: dict[str, Any], names: Collection[str], last_cell: int) -> list[Assignment]:
-    """The statements of cells that gave these variables a new value, and could run again. The newest is first."""
+def find_assignments(namespace: dict[str, Any], names: Collection[str], cells: Iterable[str]) -> list[Assignment]:
+    """The statements of `cells` that gave these variables a new value, and could run again. The newest is first."""
     found = []
-    for number in range(last_cell, max(0, last_cell - _CELLS_SEARCHED), -1):
-        file = f"<cell {number}>"
+    for file in cells:
         try:
             statements = ast.parse("".join(linecache.getlines(file))).body
         except SyntaxError:

@@ -30,8 +30,10 @@ def open_copies(copies: Copies) -> Iterator[Copy]:
             targets.append(stack.enter_context(_to_wandb(copies.wandb, copies.run_name, copies.run_id)))
 
         def copy(step: int, when: float, values: dict[str, Any]) -> None:
-            for target in targets:
-                target(step, when, {name: value for name, value in values.items() if value is not None})
+            # Images and histograms, which are dicts, stay in the run's own log.
+            plain = {name: value for name, value in values.items() if not isinstance(value, dict | None)}
+            for target in targets if plain else ():
+                target(step, when, plain)
 
         yield copy
 

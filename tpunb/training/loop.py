@@ -11,24 +11,28 @@ from typing import Any
 from tpunb.guard.request_state import RequestState
 from tpunb.guard.votes import Boundary, Step
 from tpunb.model.errors import TpunbError
+from tpunb.model.stacks import Site
 from tpunb.model.units import count_of
 from tpunb.process import frames
 from tpunb.run_log.entries import MAX_STEP
 from tpunb.runtime.context import Runtime, require_runtime
-from tpunb.runtime.recorder import Recorder
-from tpunb.training import preemption
+from tpunb.runtime.recorder import Recorder, Rounds
+from tpunb.training import breaking, media, preemption
 from tpunb.training.clocks import Clocks
 
 
 def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
     """Records metrics for the current step of a run.
 
-    A scalar on a device is read later, so the loop doesn't wait for it. Outside a run this warns and records nothing.
+    A scalar on a device is read later, so the loop doesn't wait for it. An image or a histogram is read at once.
+    Outside a run this warns and records nothing.
 
     Args:
         metrics: Metrics by name, for names that can't be keywords.
-        **more: Metrics by name. Each is a real number, an array with one element, a piece of text or None. The name
-            `step` says which step the report belongs to; inside `tpunb.steps` that is known already.
+        **more: Metrics by name. Each is a real number, an array with one element, a piece of text, None, a
+            `tpunb.Image`, a `tpunb.Histogram`, or a dict of these, whose names are joined by `/`. A PIL image, a
+            matplotlib figure and a uint8 array of shape [height, width, 3 or 4] count as images. The name `step` says
+            which step the report belongs to; inside `tpunb.steps` that is known already.
 
     Raises:
         TpunbError: A value is none of those things, or a metric is called `host`, `rank` or `time`.
@@ -36,12 +40,12 @@ def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
     Example:
         for step in tpunb.steps(1000):
             state, loss = train_step(state, next(batches))
-            tpunb.report(loss=loss)
+            tpunb.report(loss=loss, norms={"embed": embed_norm, "head": head_norm})
     """
     runtime = require_runtime("report()")
     state = runtime.guard.state
     if recorder := runtime.own_recorder:
-        recorder.report({**(metrics or {}), **more})
+        recorder.report(media.flatten({**(metrics or {}), **more}, runtime.backend.arrays))
     elif state and not state.warned_of_reports:
         state.warned_of_reports = True
         print("tpunb.report() records nothing outside a run. Use %%tpu_train.", file=sys.stderr)
@@ -52,6 +56,9 @@ def steps(start: int | None, stop: int | None | EllipsisType = ..., /) -> Iterat
 
     Between two steps all hosts meet. That is where they stop for an interrupt, and where other cells run beside a
     background run. A later cell can go on with an iterator that an earlier one has left unfinished.
+
+    Inside a loop over epochs, the steps that a run records count on from one epoch to the next, and Stop ends both
+    loops.
 
     Args:
         start: The first step. If it is the only argument, it is `stop` instead, and the first step is 0.
@@ -75,18 +82,23 @@ def steps(start: int | None, stop: int | None | EllipsisType = ..., /) -> Iterat
         raise TpunbError(f"steps() takes whole numbers, not {first!r} and {end!r}. Convert them with int().")
     if max(abs(first or 0), abs(end or 0)) > MAX_STEP:
         raise TpunbError(f"steps() counts only as far as {MAX_STEP:,}. For a loop without an end, use steps(None).")
-    return _Steps(runtime, int(first or 0), None if end is None else int(end))
+    # A library's loop reports under step numbers of its own, which must stay those of the timings.
+    counts_on = frames.is_user_file(sys._getframe(1).f_code.co_filename)
+    return _Steps(runtime, int(first or 0), None if end is None else int(end), frames.call_site(), counts_on)
 
 
 class _Steps:
     """The iterator of `steps`. It is not a generator, which an interrupt would end for good."""
 
-    def __init__(self, runtime: Runtime, start: int, stop: int | None) -> None:
+    def __init__(self, runtime: Runtime, start: int, stop: int | None, site: Site, counts_on: bool) -> None:
         self._runtime, self._next, self._stop = runtime, start, stop
+        self._site, self._counts_on = site, counts_on
         self._is_over = self._is_meeting = False
         # While the loop is part of a request:
         self._state: RequestState | None = None
         self._recorder: Recorder | None = None
+        self._rounds = Rounds()
+        self._offset = 0  # what is added to a step's number where it is recorded
         self._stop_listening: Callable[[], None] | None = None
         self._step_began: Clocks | None = None  # until that step has been timed
 
@@ -104,17 +116,17 @@ class _Steps:
             if is_first_here:
                 self._enter(state)
             must_end = self._meet(state, may_skip=not is_first_here and self._next != self._stop).end
-            if must_end and is_first_here and len(state.loops) == 1 and state.loop_was_stopped:
-                self._runtime.guard.interrupts.stop()  # or a loop over epochs would go round without steps
+            if must_end and len(state.loops) == 1:
+                self._obey_stop(state, has_begun=not is_first_here)
         except BaseException:
             self.suspend()
             raise
-        state.loop_was_stopped |= must_end
         if must_end or (self._stop is not None and self._next >= self._stop):
             self.close()
             raise StopIteration
         if self._recorder:
-            self._recorder.begin_step(self._next)
+            self._recorder.begin_step(self._next + self._offset)
+            self._rounds.next_step = self._next + self._offset + 1
         self._step_began = Clocks.read(self._runtime)
         state.steps_begun += 1
         self._next += 1
@@ -130,8 +142,34 @@ class _Steps:
         if self._recorder and state.stepped_at:  # the script counts its steps itself after all
             self._recorder.begin_steps_anew()
             state.stepped_at = None
-        if self._recorder and not state.loop_was_stopped:
-            self._recorder.write({"type": "loop", "start": self._next, "stop": self._stop})
+        if self._recorder and not state.stopped_loops:
+            self._begin_round(self._recorder)
+
+    def _begin_round(self, recorder: Recorder) -> None:
+        self._rounds = rounds = recorder.rounds[self._site] if self._counts_on else Rounds()
+        rounds.count += 1
+        # A loop that counts on by itself, as `steps(20 * epoch, 20 * (epoch + 1))` does, keeps its numbers.
+        start = self._next if rounds.next_step is None else max(self._next, rounds.next_step)
+        self._offset = start - self._next
+        stop = None if self._stop is None else min(self._stop + self._offset, MAX_STEP)
+        recorder.write({"type": "loop", "start": start, "stop": stop, "round": rounds.count})
+
+    def _obey_stop(self, state: RequestState, has_begun: bool) -> None:
+        """Has the loops around this one end too. Where they can't, the run ends at its next `steps()` loop."""
+        is_breaking = any(isinstance(one, breaking.Breaker) and one.is_waiting for one in state.observers)
+        if has_begun or not state.stopped_loops:
+            if not is_breaking:
+                state.observers.append(breaking.Breaker())
+        elif is_breaking and self._site not in state.stopped_loops:  # such as an evaluation at the end of the epoch
+            self._warn(breaking.describe_skipped_loop())
+        else:
+            self._warn(breaking.describe_skipped_code())
+            self._runtime.guard.interrupts.stop()  # or a loop over epochs would go round without steps
+        state.stopped_loops.add(self._site)
+
+    def _warn(self, text: str) -> None:
+        if self._recorder and self._runtime.rank == 0:
+            self._recorder.write({"type": "warning", "text": text})
 
     def _meet(self, state: RequestState, may_skip: bool) -> Boundary:
         """Meets the other ranks, and runs the requests that wait for this boundary.
@@ -179,7 +217,7 @@ class _Steps:
     def _time_step(self) -> None:
         began, self._step_began = self._step_began, None
         if began and self._recorder:
-            self._recorder.time_step(self._next - 1, *Clocks.read(self._runtime).since(began))
+            self._recorder.time_step(self._next - 1 + self._offset, *Clocks.read(self._runtime).since(began))
 
     def suspend(self) -> None:
         self._time_step()
@@ -196,7 +234,8 @@ class _Steps:
 
     def __del__(self) -> None:
         if self._step_began and self._recorder and self._last_step_was_discarded(self._recorder):
-            self._step_began, self._recorder.step = None, self._next - 2
+            self._rounds.next_step = self._next - 1 + self._offset
+            self._step_began, self._recorder.step = None, self._rounds.next_step - 1
         self.suspend()
 
     def _last_step_was_discarded(self, recorder: Recorder) -> bool:

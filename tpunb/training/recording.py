@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tpunb.process.frames import LeaveStatement
 from tpunb.protocol.runs import RunEntry
 from tpunb.run_log.copies import Copies
 from tpunb.run_log.entries import dead_thread_entry
@@ -44,6 +45,8 @@ def recording(
 def call_loop(function: Parcel) -> Any:
     """Calls a function of no argument or one, as Ray Train does."""
     loop, config = unpack(function, "the training function")
-    if not inspect.signature(loop).parameters:
-        return loop()
-    return loop({} if config is None else config)
+    arguments = [{} if config is None else config] if inspect.signature(loop).parameters else []
+    try:
+        return loop(*arguments)
+    except LeaveStatement:  # Stop has ended the loop that the function ends with
+        return None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import traceback
 import uuid
 from typing import Any
 
@@ -52,6 +54,27 @@ def cell_run() -> tuple[str | None, str | None]:
     """Returns the front end's id for the cell that is running, and the id of this run of the cell."""
     parent = getattr(shell(), "parent_header", None) or {}
     return parent.get("metadata", {}).get("cellId"), parent.get("header", {}).get("msg_id")
+
+
+def place_in_cell(code: str) -> tuple[str, int | None]:
+    """Returns `code` with blank lines before it, so that its lines are the editor's, and the cell's prompt number."""
+    # The shell's own `exec_result` would do, but a magic that runs a cell of its own, as %%capture does, replaces it.
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    results = (frame.f_locals.get("result") for frame in stack if frame.f_code.co_name == "run_cell_async")
+    result: Any = next((result for result in results if getattr(result, "execution_count", None)), None)
+    if result is None:
+        return code, None
+    return "\n" * lines_before(code, result.info.raw_cell) + code, result.execution_count
+
+
+def lines_before(code: str, cell: str) -> int:
+    """Returns how many lines of a cell come before `code`: its body, the rest of a %tpu line, or a string in it."""
+    own, whole = ([line.strip() for line in text.rstrip().split("\n")] for text in (code, cell))
+    if whole[-len(own) :] == own:
+        return len(whole) - len(own)
+    literal = re.escape(code)
+    found = re.search(rf"""(?m)^[ \t]*%tpu(?: +--.*?)? +{literal}[ \t]*$|(["']){literal}\1""", cell)
+    return cell.count("\n", 0, found.start()) if found else 0
 
 
 class Slot:

@@ -39,7 +39,7 @@ def may_have_torn(outcome: Outcome) -> bool:
     return bool(is_cut_short or outcome.divergence or outcome.mixture)
 
 
-async def note_torn_variables(task: Task, outcome: Outcome, ranks: list[RankHandle], last_cell: int) -> Outcome:
+async def note_torn_variables(task: Task, outcome: Outcome, ranks: list[RankHandle], cells: tuple[str, ...]) -> Outcome:
     """Adds a note on each variable that differs between the ranks, with a line that repairs it."""
     asked = {rank: ranks[rank] for rank in task.replies}
     code = " ".join([task.request.source or "", *_labels(task)])
@@ -48,7 +48,7 @@ async def note_torn_variables(task: Task, outcome: Outcome, ranks: list[RankHand
             census = Census(await _ask_all(asked, ReadVariables(task.request.id, code)), len(ranks))
             if not census.torn:
                 return outcome
-            assignments = await _ask_all(asked, FindAssignments(tuple(census.torn), last_cell))
+            assignments = await _ask_all(asked, FindAssignments(tuple(census.torn), cells))
     except (TimeoutError, ConnectionError, TpunbError) as error:  # a use of such a variable is still refused
         logger.warning("Can't compare the variables after %s: %r", task.title, error)
         return outcome

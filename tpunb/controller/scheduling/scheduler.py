@@ -9,6 +9,7 @@ from collections import deque
 from tpunb.controller.fleet.fleet import Fleet
 from tpunb.controller.fleet.rank_handle import RankHandle
 from tpunb.controller.scheduling import audit, pauses, watchdog
+from tpunb.controller.scheduling.cell_labels import CellLabels
 from tpunb.controller.scheduling.task import Task
 from tpunb.controller.scheduling.threads import ThreadWatch
 from tpunb.guard.deciding.star import Poll, Voter
@@ -40,13 +41,12 @@ class Scheduler:
         self.running: list[Task] = []  # the outermost first
         self.queued: deque[Task] = deque()
         self._fleet = fleet
-        self._cells = 0
+        self._cells = CellLabels()
         self._threads: ThreadWatch | None = None  # of the present workers
 
     def submit(self, request: Request) -> Task:
         if request.source is not None:
-            self._cells += 1
-            request.number = self._cells
+            self._cells.assign(request)
         world_size = len(self._fleet.ranks)
         task = Task(request, Poll(request.ranks or range(world_size), world_size, self._voter_of))
         task.poll.on_boundary, task.poll.on_breakpoint = self._on_boundary, lambda: self.pause(task)
@@ -183,7 +183,7 @@ class Scheduler:
 
     async def _audit(self, task: Task, outcome: Outcome) -> None:
         with log_errors("comparing the hosts' variables"):
-            outcome = await audit.note_torn_variables(task, outcome, self._fleet.ranks, self._cells)
+            outcome = await audit.note_torn_variables(task, outcome, self._fleet.ranks, self._cells.recent_files)
         if task in self.running:
             self._finish(task, outcome)
 

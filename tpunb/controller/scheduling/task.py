@@ -62,4 +62,4 @@ class Task:
     def title(self) -> str:
         if self.name:
             return self.name
-        return f"the request {self.request.name}" if self.request.source is None else f"cell {self.request.number}"
+        return f"the request {self.request.name}" if self.request.source is None else f"cell {self.request.label}"
