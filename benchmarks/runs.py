@@ -59,8 +59,8 @@ def listing(folder, count):
 
     contestants = {
         "tpunb": lambda: first_time(lambda view: view.bundle()),
-        "with all rows for a page": lambda: first_time(lambda view: view.content().answer("open", {})),
         "the second time": lambda: catalog.compare([]).bundle(),
+        "with all rows for a page": lambda: first_time(lambda view: view.content().answer("open", {})),
     }
     if count <= 200:
         contestants["json.loads"] = lambda: parse(paths)

@@ -15,7 +15,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread
 from tpunb.run_log.entries import FORMAT, HEADER, VERSION, has_fields, is_well_formed
 from tpunb.run_log.media import Media, read_medium
-from tpunb.run_log.series import Metric, Series
+from tpunb.run_log.series import Metric, Series, as_floats
 
 _OUTPUT_LINES = 12
 _RECENT_TIMINGS = 1000
@@ -193,24 +193,20 @@ class History:
     def _reported(self) -> list[Metric | Media]:
         return [*self.metrics.values(), *self.media.values()]
 
-    def _since_start(self, times: list[float]) -> list[float]:
-        start = self.header["time"]
-        try:
-            return [time - start for time in times]
-        except OverflowError:  # only in a damaged file
-            return [math.nan] * len(times)
+    def _since_start(self, times: list[float]) -> np.ndarray:
+        return as_floats([times])[0] - self.header["time"]
 
     def _add_metrics(self, rank: int, entry: dict[str, Any]) -> None:
-        steps, times = entry["step"], self._since_start(entry["time"])
+        steps, times = np.array(entry["step"], float), self._since_start(entry["time"])
         for name, values in entry["values"].items():
-            columns: list[list[Any]] = [steps, values, times]
+            columns: list[Any] = [steps, values, times]
             if not _NUMBERS.issuperset(map(type, values)):
-                for step, medium in zip(steps, map(read_medium, values)):
+                for step, medium in zip(entry["step"], map(read_medium, values)):
                     if medium is not None:
                         self.media.setdefault(name, Media()).add(rank, step, medium)
                 is_number = [type(value) in _NUMBERS for value in values]
                 columns = [list(itertools.compress(column, is_number)) for column in columns]
-            if columns[0]:
+            if len(columns[0]):
                 if name not in self.metrics:
                     self.metrics[name] = Metric()
                 self.metrics[name].extend(rank, *columns)

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tpunb.run_log.figures import RECENT_STEPS, recent_steps
-from tpunb.run_log.history import entries, loop_bounds
+from tpunb.run_log.history import loop_bounds
+from tpunb.run_log.line_index import LineIndex
 from tpunb.run_log.series import as_floats
 
-_COLUMN = re.compile(rb":\[[^]]*")
-_UNUSED = (b'{"type":"memory"', b'{"type":"output"', b'{"type":"counters"')
-_LOOP = b'{"type":"loop"'
-_MOST_TIMED_STEPS = 4 * RECENT_STEPS
+_MOST_TIMED_STEPS = 2 * RECENT_STEPS
+_LINES_PER_RANK = 3  # how far back to look for the other ranks' last values
 Span = tuple[float, float]
 
 
@@ -37,54 +34,47 @@ def span_of(values: Iterable[float]) -> Span:
     return ordered[0], ordered[-1]
 
 
-class _Log:
-    """A line's shape is what remains without its columns, such as its type, its rank and its metrics' names.
-
-    A log has many lines and few shapes, and only the last lines of a shape say how the run stands.
-    """
-
-    def __init__(self, data: bytes) -> None:
-        self._lines = data.split(b"\n")[:-1]  # without what is unfinished
-        self._shapes = _COLUMN.sub(b"", data).split(b"\n")[:-1]
-        if len(self._shapes) != len(self._lines):  # a bracket that its line doesn't close
-            self._shapes = [_COLUMN.sub(b"", line) for line in self._lines]
-
-    def last_of_each_shape(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Entries with their positions, in the order of the log."""
-        last = dict(zip(self._shapes, itertools.count()))
-        loops = sorted(position for shape, position in last.items() if shape.startswith(_LOOP))
-        others = [position for shape, position in last.items() if not shape.startswith((*_UNUSED, _LOOP))]
-        for position in sorted(others + loops[-1:]):
-            for entry in itertools.islice(self.back_from(position), 1):
-                yield position, entry
-
-    def back_from(self, position: int, until: int = -1) -> Iterator[dict[str, Any]]:
-        """The entry at this position, and then the earlier ones of its shape."""
-        shape = self._shapes[position]
-        return entries(self._lines[n] for n in range(position, until, -1) if self._shapes[n] == shape)
+class _Report(NamedTuple):
+    line: int
+    step: int
+    value: Any
 
 
-def _last_numbers(backwards: Iterable[dict[str, Any]]) -> dict[str, tuple[int, float]]:
-    """The step and the value of each metric's last number. Texts and the like end the search too."""
-    found: dict[str, tuple[int, float]] = {}
-    settled: set[str] = set()
-    for entry in backwards:
-        for name in entry["values"].keys() - settled:
-            for step, value in zip(reversed(entry["step"]), reversed(entry["values"][name])):
-                if isinstance(value, int | float):
-                    found[name] = step, float(as_floats([[value]])[0, 0])
-                if value is not None:
-                    settled.add(name)
-                    break
-        if settled >= entry["values"].keys():
+def _last_reports(log: LineIndex, name: str, lines: np.ndarray, ranks: int) -> dict[int, _Report]:
+    """Each rank's last report of a metric. Some ranks may never have made one, so the search is limited."""
+    found: dict[int, _Report] = {}
+    patience = _LINES_PER_RANK * ranks
+    for line, entry in log.backwards(lines):
+        if name not in entry["values"]:  # it is the column of steps or of times
             break
-    return {name: found[name] for name in entry["values"] if name in found}
+        for step, value in zip(reversed(entry["step"]), reversed(entry["values"][name])):
+            if value is not None:
+                found.setdefault(entry["rank"], _Report(line, step, value))
+                break
+        patience -= bool(found)
+        if len(found) == ranks or not patience:
+            break
+    return found
 
 
-def _pace(backwards: Iterable[dict[str, Any]]) -> tuple[int | None, float | None]:
-    """The next step, and the mean time of the last ones."""
-    parts, count = [], 0
-    for entry in backwards:
+def _latest(log: LineIndex, ranks: int) -> dict[str, Span]:
+    reports: dict[str, list[tuple[int, _Report]]] = {}
+    for name, lines in log.by_column("metrics"):
+        reports.setdefault(name, []).extend(_last_reports(log, name, lines, ranks).items())
+    latest = {}
+    for name, found in reports.items():
+        by_rank = dict(sorted(found, key=lambda pair: pair[1].line))
+        if numbers := [report for report in by_rank.values() if isinstance(report.value, int | float)]:
+            last = max(report.step for report in numbers)  # a rank that lags doesn't differ from the others
+            values = as_floats([[report.value for report in numbers if report.step == last]])
+            latest[name] = span_of(values[0].tolist())
+    return latest
+
+
+def _pace(log: LineIndex) -> tuple[int | None, float | None]:
+    """The next step, and the mean time of the last ones. Rank 0 stands for the run."""
+    lines, parts, count = log.of_type("steps", rank=0), [], 0
+    for _, entry in log.backwards(lines[lines > log.of_type("step program", rank=0).max(initial=-1)]):
         parts.append(as_floats([entry["step"], entry["seconds"], entry["compiling"]]))
         if (count := count + len(entry["step"])) >= _MOST_TIMED_STEPS:
             break
@@ -95,34 +85,14 @@ def _pace(backwards: Iterable[dict[str, Any]]) -> tuple[int | None, float | None
     return int(steps[-1]) + 1, float(seconds[recent].mean()) if len(recent) else None
 
 
-def _at_last_step(by_rank: Sequence[tuple[int, float]]) -> Span:
-    last = max(step for step, _ in by_rank)
-    return span_of(value for step, value in by_rank if step == last)
+def skim(data: bytes, ranks: int) -> Summary:
+    """Sums up a run's file."""
+    log = LineIndex(data)
 
+    def last(kind: str) -> dict[str, Any] | None:
+        return next((entry for _, entry in log.backwards(log.of_type(kind))), None)
 
-def skim(data: bytes) -> Summary:
-    """Sums up the lines that follow a run's header."""
-    log, state, has_dead_threads = _Log(data), "unfinished", False
-    start, stop = None, None
-    numbers: dict[str, dict[int, tuple[int, float]]] = {}  # by name and rank
-    timed: dict[int, int] = {}  # by rank, the position of its last timings
-    voided: dict[int, int] = {}  # and the position before which they don't count
-    for position, entry in log.last_of_each_shape():
-        kind, rank = entry.get("type"), entry.get("rank", 0)
-        if kind == "metrics":
-            for name, number in _last_numbers(log.back_from(position)).items():
-                numbers.setdefault(name, {})[rank] = number
-        elif kind == "steps":
-            timed[rank] = position
-        elif kind == "step program":
-            voided[rank] = position
-            timed.pop(rank, None)
-        elif kind == "loop":
-            start, stop = loop_bounds(entry)
-        elif kind == "dead thread":
-            has_dead_threads = True
-        elif kind == "end":
-            state = entry["state"]
-    done, seconds = _pace(log.back_from(timed[min(timed)], voided.get(min(timed), -1)) if timed else ())
-    latest = {name: _at_last_step(list(by_rank.values())) for name, by_rank in numbers.items()}
-    return Summary(state, has_dead_threads, start if done is None else done, stop, seconds, latest)
+    end, loop, (done, seconds) = last("end"), last("loop"), _pace(log)
+    start, stop = loop_bounds(loop) if loop else (None, None)
+    state, has_dead_threads = end["state"] if end else "unfinished", bool(last("dead thread"))
+    return Summary(state, has_dead_threads, start if done is None else done, stop, seconds, _latest(log, ranks))

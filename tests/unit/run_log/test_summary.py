@@ -1,5 +1,6 @@
 """Skimming a log gives what reading it gives."""
 
+import json
 import math
 
 from hypothesis import given
@@ -10,12 +11,17 @@ from tpunb.run_log.history import History
 from tpunb.run_log.snapshot import Snapshot
 from tpunb.run_log.summary import skim
 
-NAMES = st.lists(st.sampled_from(["top1", "top5", "loss", "loss2", 'a":[b', "x]"]), min_size=1, max_size=3, unique=True)
+NAMES = st.lists(
+    st.sampled_from(["top1", "top5", "loss", "loss2", 'a":[b', "x]", "layer/1/grad_norm", "layer/2/grad_norm", "é,"]),
+    min_size=1,
+    max_size=3,
+    unique=True,
+)
 OTHERS = [
     {"type": "output", "rank": 0, "lines": ['{"type":"dead thread"} a:[b', "]"]},
     {"type": "note", "text": "open:["},
     {"type": "dead thread", "rank": 1, "name": "loader", "error": "KeyError"},
-    {"type": "step program", "rank": 0},
+    metrics([0], sample=['{"loss":[1]}']),
     loop(0, 50),
     loop(7, 9, round=2),
 ]
@@ -33,15 +39,26 @@ def test_skimming_agrees_with_reading(data):
     history = History(header(ranks=2))
     for entry in log:
         history.add(entry)
-    assert skim(encode([*log, END])) == Snapshot.of(history, "finished").summary()
+    assert skim(encode([history.header, *log, END]), 2) == Snapshot.of(history, "finished").summary()
 
 
 def test_a_damaged_or_unfinished_line_costs_only_itself():
     whole, last = encode([metrics([0], loss=[3.0])]), encode([metrics([1], loss=[2.0]), END])
-    found = skim(whole + whole[:30] + b"\n" + last[:-1])
+    found = skim(encode([header()]) + whole + last[:-1].replace(b"\n", b"\n" + whole[:40] + b"\n"), 1)
     assert (found.state, found.latest) == ("unfinished", {"loss": (2, 2)})
 
 
 def test_a_host_that_lags_makes_no_range():
     log = [metrics([0, 1], 0, loss=[3.0, 2.0]), metrics([0], 1, loss=[3.0])]
-    assert skim(encode(log)).latest == {"loss": (2, 2)}
+    assert skim(encode([header(), *log]), 2).latest == {"loss": (2, 2)}
+
+
+def test_timings_before_another_step_program_are_void():
+    log = [header(), timings([0, 1], 9), {"type": "step program", "rank": 0}, timings([0], 2), timings([5], rank=10)]
+    found = skim(encode(log), 11)
+    assert (found.done, found.step_seconds) == (1, 2)
+
+
+def test_a_file_that_another_program_has_spelled_gives_the_same():
+    log = [header(), loop(0, 4), metrics([0], loss=[3.0]), timings([0]), END]
+    assert skim("".join(json.dumps(entry, sort_keys=True) + "\n" for entry in log).encode(), 1) == skim(encode(log), 1)

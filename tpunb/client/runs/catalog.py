@@ -122,7 +122,9 @@ def _known() -> dict[str, Run]:
 
 def _come_back_to_job(run: Run, where: dict[str, Any]) -> None:
     """Follows a job that has outlived its notebook. One that can't be reached is tried now and then."""
-    if store.summary(run.path).state != "unfinished" or time.monotonic() < _job_retries.get(run._id, 0):
+    if store.summary(run.path, run._history.header).state != "unfinished" or time.monotonic() < _job_retries.get(
+        run._id, 0
+    ):
         return
     from tpunb.client.runs import jobs  # here, as listing other runs doesn't need a session
 
@@ -137,7 +139,7 @@ def _come_back_to_job(run: Run, where: dict[str, Any]) -> None:
 def _none_going(known: Iterable[Run]) -> TpunbError:
     """A run on a named connection outlives its kernel."""
     for run in known:
-        if "connect" in run._history.header and store.summary(run.path).state == "unfinished":
+        if "connect" in run._history.header and store.summary(run.path, run._history.header).state == "unfinished":
             return TpunbError(f"No run is going in this notebook. {run._out_of_reach()}")
     return TpunbError("No run is going.")
 
@@ -171,5 +173,5 @@ def compare(names: Collection[str]) -> RunsView:
     known = _Runs(_known())
     if names:
         return overlay({name: _named(known, name, besides=names)._source() for name in names})
-    listed = [Listed(name, run._history.header, run._summary()) for name, run in reversed(known.items())]
+    listed = [Listed(name, run._history.header, run._summariser()) for name, run in reversed(known.items())]
     return RunsView(listed, {}, {})

@@ -181,11 +181,11 @@ class Run:
     def _source(self) -> RunSource:
         return RunSource(self, functools.partial(Run, self.path, self._history.header))
 
-    def _summary(self) -> Callable[[], Summary]:
+    def _summariser(self) -> Callable[[], Summary]:
         """What gives the run's row in a list. A stored run's file is only skimmed, and not before that is called."""
         if self._session or self._file.disk_error:
             return self._snapshot().summary
-        return functools.partial(store.summary, self.path)
+        return functools.partial(store.summary, self.path, self._history.header)
 
     # What users call.
 

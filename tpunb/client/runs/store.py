@@ -68,19 +68,17 @@ def holds(path: Path, run_id: str) -> bool:
         return False
 
 
-def summary(path: Path) -> Summary:
+def summary(path: Path, header: Header) -> Summary:
     try:
         status = path.stat()
-        return _summary(path, status.st_size, status.st_mtime_ns)
+        return _summary(path, header["ranks"], status.st_size, status.st_mtime_ns)
     except OSError:  # it has gone since it was listed
-        return skim(b"")
+        return skim(b"", 1)
 
 
 @functools.lru_cache(maxsize=8192)
-def _summary(path: Path, size: int, modified: int) -> Summary:
-    with path.open("rb") as file:
-        file.readline()
-        return skim(file.read())
+def _summary(path: Path, ranks: int, size: int, modified: int) -> Summary:
+    return skim(path.read_bytes(), ranks)
 
 
 def stored() -> list[tuple[Path, Header]]:
