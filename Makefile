@@ -9,7 +9,7 @@ LIBTPU ?= yes
 BIN := $(VENV)/bin
 
 .PHONY: lab lab-torch demo lint lint-js test-quick test test-all test-newest test-newest-jax test-oldest \
-	test-colab test-torch test-maxtext reference bench stress
+	test-colab test-torch test-maxtext reference pictures bench stress
 
 # $(call create,ENVIRONMENT,PYTHON) and $(call install,ENVIRONMENT)
 create = test -x $(1)/bin/python || $(if $(UV),"$(UV)" venv --seed --python $(2),$(2) -m venv) $(1)
@@ -98,7 +98,7 @@ test-newest-jax: .venv-jax/.ready
 	@touch $@
 
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/pytest $(addprefix tests/slice/test_,cells.py guard.py guard_arguments.py ray_node.py inspection.py transfer.py) $(PYTEST_FLAGS)
+	.venv-oldest/bin/pytest $(addprefix tests/slice/test_,cells.py guard.py guard_arguments.py ray_node.py inspection.py transfer.py dashboards.py) $(PYTEST_FLAGS)
 
 # The documented install, on top of the versions that a TPU runtime of Colab has had.
 .venv-colab/.ready: pyproject.toml
@@ -136,6 +136,9 @@ test-maxtext: .venv-maxtext/.ready
 
 reference: $(VENV)/.dev
 	$(BIN)/python docs/make_reference.py
+
+pictures: $(VENV)/.dev
+	PATH=$(abspath $(BIN)):$$PATH $(BIN)/python -m docs.make_pictures
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks

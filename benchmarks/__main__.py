@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-PARTS = ["connect", "cells v6e-16", "cells v6e-64", "notebook", "scaling", "guard", "training", "views", "runs"]
+PARTS = ["connect", "cells v6e-16", "cells v6e-64", "notebook", "scaling", "guard", "training", "views", "runs", "page"]
 
 for part, *args in map(str.split, PARTS):
     subprocess.run([sys.executable, "-m", f"benchmarks.{part}", *args], check=True)

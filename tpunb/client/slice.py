@@ -318,8 +318,8 @@ class Slice:
             raise TpunbError("No inputs were named. Name at least one array, whose shards the code runs on.")
         for name in (*inputs, *outputs):
             check_name(name)
-        code, _ = frontend.place_in_cell(code)
-        self._session.run(RunPerShard(code, inputs, outputs))
+        code, number = frontend.place_in_cell(code)
+        self._session.run(RunPerShard(code, inputs, outputs, number))
 
     # Looking at arrays and programs.
 

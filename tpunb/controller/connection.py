@@ -205,7 +205,7 @@ class Connection:
             page = await journal.read(page.cursor, 1)
         if page.outcome.error:
             raise page.outcome.error
-        return [_own_request(RunCell(cell.code), cell.ranks, cell.strictness) for cell in self.setup_cells]
+        return [_own_request(RunCell(cell.code, cell.number), cell.ranks, cell.strictness) for cell in self.setup_cells]
 
 
 def _own_request(

@@ -202,10 +202,6 @@ class FindAssignments(ForWorker, Call[list[Assignment]]):
     names: tuple[str, ...]
     cells: tuple[str, ...]  # their file names, the newest first
 
-    @property
-    def last_cell(self) -> tuple[str, ...]:
-        return self.cells
-
 
 @dataclass(frozen=True)
 class RunSideOp(ForWorker, Call[Parcel]):

@@ -16,6 +16,7 @@ import numpy as np
 from tpunb.backends.base import Backend
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import Site
+from tpunb.model.status import DeviceUsage
 from tpunb.process.background import log_errors, start_thread
 from tpunb.protocol.runs import RunEntry
 from tpunb.run_log.entries import MAX_STEP, encode_entry
@@ -61,6 +62,7 @@ class Recorder:
         # missing from those, so it is done between steps, once there are any.
         self._counts_arrays = not backend.memory()
         self._has_steps = False
+        self.usage_between_steps: DeviceUsage | None = None
         self._measured_between_steps = -math.inf
         self._flushing = threading.Lock()
         self._closed = threading.Event()
@@ -126,7 +128,7 @@ class Recorder:
         self._timings.append((step, round(seconds, 6), round(waiting, 6), round(compiling, 6), round(time.time(), 4)))
         self._has_steps = True
         if self._counts_arrays and time.monotonic() - self._measured_between_steps > _MEMORY_SECONDS:
-            self._measure_memory()
+            self.usage_between_steps = self._measure_memory()
             self._measured_between_steps = time.monotonic()
 
     def flush(self, wait: bool = True) -> None:
@@ -145,8 +147,15 @@ class Recorder:
                 steps, times, *columns = zip(*rows)
                 self.write({"type": "metrics", "step": steps, "time": times, "values": dict(zip(names, columns))})
             self._flush_tapped()
-            if timings := [self._timings.popleft() for _ in range(len(self._timings))]:
-                self.write({"type": "steps", **dict(zip(_TIMING_COLUMNS, zip(*timings)))})
+            # A step counts only with its reports, as Python runs ahead of the devices.
+            self._flush_timings(before=round(self._reports[0][1], 4) if self._reports and not wait else math.inf)
+
+    def _flush_timings(self, before: float) -> None:
+        timings = []
+        while self._timings and self._timings[0][-1] < before:
+            timings.append(self._timings.popleft())
+        if timings:
+            self.write({"type": "steps", **dict(zip(_TIMING_COLUMNS, zip(*timings)))})
 
     def _flush_tapped(self) -> None:
         by_name: dict[str, list[tuple[int, float, float]]] = {}
@@ -177,10 +186,12 @@ class Recorder:
                     self._measure_memory()
                 self._read_counters()
 
-    def _measure_memory(self) -> None:
+    def _measure_memory(self) -> DeviceUsage | None:
         with log_errors("measuring the devices' memory"):
             usage = self._backend.usage()
             self.write({"type": "memory", "bytes": usage.used_bytes, "capacity": usage.capacity})
+            return usage
+        return None
 
     def _read_counters(self) -> None:
         with log_errors("reading the framework's counters"):

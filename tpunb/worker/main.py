@@ -215,7 +215,7 @@ class Worker:
 
     @handles(hosts.FindAssignments)
     def find_assignments(self, message: hosts.FindAssignments) -> list[Assignment]:
-        return variables.find_assignments(self._shell.user_ns, message.names, message.last_cell)
+        return variables.find_assignments(self._shell.user_ns, message.names, message.cells)
 
     @handles(hosts.Deliver)
     def deliver(self, message: hosts.Deliver) -> None:
@@ -238,7 +238,9 @@ class Worker:
     def read_device_usage(self, _: hosts.ReadDeviceUsage) -> DeviceUsage:
         if self._inbox is None:  # asking now would start the runtime
             return DeviceUsage()
-        return dataclasses.replace(self._backend.usage(), duty_cycle=self._backend.duty_cycle())
+        recorder = self._inbox.parts.runtime.recorder
+        usage = (recorder and recorder.usage_between_steps) or self._backend.usage()
+        return dataclasses.replace(usage, duty_cycle=self._backend.duty_cycle())
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from tpunb.client.runs import attending, catalog, store
 from tpunb.client.runs.run import Run
 from tpunb.client.session.follow import Ending
 from tpunb.client.session.session import Session
+from tpunb.client.session.widgets import has_page
 from tpunb.guard.votes import Strictness
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
@@ -29,7 +30,6 @@ from tpunb.protocol.runs import DatasetSource, SourceKind, StartRun
 from tpunb.run_log.entries import FORMAT, VERSION, Header
 from tpunb.transport.messages import Call
 from tpunb.transport.serialization import Parcel, pack, wrap
-from tpunb.views.live import page
 
 
 def pack_loop(function: Callable[..., Any], config: Any) -> Parcel:
@@ -161,7 +161,7 @@ def start(session: Session, op: Recorded, options: RunOptions) -> Run:
     # It goes inside its request whatever its size, as a retry sends it again.
     request = op.in_envelope(op.run_id, session.remote.session_id, wrap(op).copy(), strictness=options.strictness)
     request.background, request.is_attended = options.background, frontend.can_ask()
-    request.has_page = page.widgets_wanted()
+    request.has_page = has_page()
     run = begin(session, path, header, StartRun(request, header, options.retries))
     if op.has_result:
         result = Held(session, op.run_id, f"the result of {run.name}", None)

@@ -29,6 +29,7 @@ class RunPerShard(Op[None]):
     code: str
     inputs: list[str]
     outputs: list[str]
+    cell_number: int | None = None
 
     reports_dead_threads = True
 

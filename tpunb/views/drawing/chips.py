@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tpunb.model.hosts import Device, SliceInfo, name_devices
 from tpunb.model.units import count_of
 from tpunb.views.drawing.canvas import DOTTED, Canvas, text_width
-from tpunb.views.drawing.colours import ACCENT, GREY, TEXT
+from tpunb.views.drawing.colours import ACCENT, GREY, TEXT, WHITE
 from tpunb.views.drawing.shapes import Point, Rectangle
 from tpunb.views.view import INK, host_colour
 
@@ -141,8 +141,8 @@ class ChipGrid:
                 canvas.box(box, None, edge=ACCENT, weight=2.5 if width > 16 else 1.5, radius=radius, layer=4)
             if mark.flag and width > 20:
                 canvas.box(box, None, edge=mark.flag[0], weight=2.5, radius=radius, layer=4)
-                canvas.box((x + width - 8, y - 6, 14, 14), mark.flag[0], radius=7, layer=5)
-                canvas.text(x + width - 1, y + 1, mark.flag[1], 11, "#fefefe", is_bold=True)
+                canvas.box((x + width - 8, y - 6, 14, 14), mark.flag[0], edge=WHITE, radius=7, layer=5)
+                canvas.text(x + width - 1, y + 1, mark.flag[1], 11, WHITE, is_bold=True)
             elif mark.flag:
                 canvas.box(box, mark.flag[0], edge=TEXT, layer=4)
 

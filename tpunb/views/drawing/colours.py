@@ -12,13 +12,14 @@ from tpunb.arrays.summaries import MINUS_INF, NAN, PLUS_INF
 # A live picture replaces these three with the theme's own.
 TEXT, SOFT_TEXT, PAPER = "#24292f", "#565e69", "#ffffff"
 GREY, ACCENT = "#8b929b", "#e0542e"
+WHITE = "#fefefe"  # in any theme
 
 # Paler than the hosts' colours, which a picture never shows beside these.
 GROUPS = ("#cdbdf2", "#f6e58d", "#a8e6e0", "#f7c0ad", "#d3e8a3", "#efc9ee", "#c3d5f7", "#ded3bd")
 SEQUENTIAL = ("#f3f8fd", "#b5d4ee", "#5b9fd4", "#1f5fa8", "#0a2a5e")
 DIVERGING = ("#123f7a", "#4f95cc", "#f6f6f4", "#e5825f", "#7d1020")
 # For each kind of value that is not finite: a colour that neither scale has, and a sign.
-NOT_FINITE = {NAN: ("#e600d2", "×"), PLUS_INF: ("#12a150", "+"), MINUS_INF: ("#3b3b3b", "−")}
+NOT_FINITE = {NAN: ("#e600d2", "×"), PLUS_INF: ("#12a150", "+"), MINUS_INF: ("#5c5c5c", "−")}
 
 
 @functools.cache

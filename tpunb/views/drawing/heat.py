@@ -14,7 +14,7 @@ from tpunb.arrays.summaries import MINUS_INF, NAN, PLUS_INF
 from tpunb.arrays.windows import Window, overlap
 from tpunb.views.drawing import colours
 from tpunb.views.drawing.canvas import Canvas, text_width
-from tpunb.views.drawing.colours import ACCENT, GREY, NOT_FINITE
+from tpunb.views.drawing.colours import ACCENT, GREY, NOT_FINITE, WHITE
 from tpunb.views.drawing.shapes import Rectangle
 from tpunb.views.drawing.ticks import distinct_labels, linear_ticks
 from tpunb.views.drawing.tiles import draw_dimension_labels, draw_ticks, left_margin
@@ -22,7 +22,6 @@ from tpunb.views.view import INK
 
 WIDTH = 448
 _MOST_SIGNS = 40  # more cells of one kind are plain to see by their colour
-_WHITE = "#fefefe"  # not the paper's colour, which follows the theme
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class HeatMap:
             if size >= 9:
                 for (row, column), text in np.ndenumerate(texts):
                     canvas.text(
-                        *self._centre(row, column), text, size, INK if colours.is_light(pixels[row, column]) else _WHITE
+                        *self._centre(row, column), text, size, INK if colours.is_light(pixels[row, column]) else WHITE
                     )
                 return True
         return False
@@ -160,5 +159,5 @@ class HeatMap:
 
 def _draw_sign(canvas: Canvas, x: float, y: float, kind: str) -> None:
     colour, sign = NOT_FINITE[kind]
-    canvas.box((x - 7, y - 7, 14, 14), colour, edge=_WHITE, radius=7, layer=5)
-    canvas.text(x, y, sign, 11, _WHITE, is_bold=True)
+    canvas.box((x - 7, y - 7, 14, 14), colour, edge=WHITE, radius=7, layer=5)
+    canvas.text(x, y, sign, 11, WHITE, is_bold=True)

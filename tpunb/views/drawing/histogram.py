@@ -7,6 +7,7 @@ import math
 from tpunb.arrays.statistics import Bins
 from tpunb.model.units import count_of
 from tpunb.views.drawing.canvas import Canvas, text_width
+from tpunb.views.drawing.colours import GREY
 from tpunb.views.drawing.ticks import distinct_labels, linear_ticks, log_ticks
 from tpunb.views.view import LINE_COLOURS
 
@@ -28,17 +29,19 @@ def draw_histogram(bins: Bins, width: float, height: float) -> Canvas:
 
     for count, label in log_ticks(1, tallest, 4):
         if count == int(count):
-            canvas.box((left, bottom - rise(count), width, 0.5), "#8b929b", 0.35, layer=1)
+            canvas.box((left, bottom - rise(count), width, 0.5), GREY, 0.35, layer=1)
             canvas.text(left - 5, bottom - rise(count), label, 10, align="right")
     bar = width / len(bins.counts)
     for position, count in enumerate(bins.counts):
         if count:
-            canvas.box((left + position * bar, bottom - rise(count), max(1, bar - 0.6), rise(count)), LINE_COLOURS[0])
+            canvas.box(
+                (left + position * bar, bottom - rise(count), bar - 1 if bar > 8 else bar, rise(count)), LINE_COLOURS[0]
+            )
         low, high = distinct_labels(edges[position], edges[position + 1])
         label = f"{count_of(count, 'value')} ({count / total:.2%}) from {low} up to {high}"
         canvas.target((left + position * bar, _TOP, bar, height), label=label)
     canvas.line([(left, bottom), (left + width, bottom)])
-    for value, label in linear_ticks(edges[0], edges[-1], max(2, int(width / 90))):
+    for value, label in linear_ticks(edges[0], edges[-1], max(5, int(width / 70))):
         x = left + width * (value / 2 - edges[0] / 2) / (edges[-1] / 2 - edges[0] / 2)
         canvas.line([(x, bottom), (x, bottom + 3)])
         canvas.text(x, bottom + 12, label, 10)

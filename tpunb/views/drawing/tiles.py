@@ -24,7 +24,7 @@ _TICK_SIZE = 10
 
 def left_margin(layout: Layout, plane: Plane) -> float:
     """The room that the rows' heading and ticks need."""
-    return 14 if plane[0] is None else 26 + text_width(f"{layout.shape[plane[0]]:,}", _TICK_SIZE)
+    return 14 if plane[0] is None else 28 + text_width(f"{layout.shape[plane[0]]:,}", _TICK_SIZE)
 
 
 def draw_ticks(canvas: Canvas, box: Rectangle, ticks: Mapping[float, int], is_top: bool) -> None:

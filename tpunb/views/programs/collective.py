@@ -101,14 +101,13 @@ class CollectiveView(View):
         has_numbers &= all(len(grid) <= _MOST_ROWS for side in sides for grid in side.values())
         # Both sides share a colour scale, except for sums, which are much larger than their inputs.
         is_shared = self._op not in ("psum", "reduce_scatter")
-        panels = []
+        height = max(24, *(15 * len(side[groups[0][0]]) for side in sides))
+        height, panels = height if has_numbers else min(70, height), []
         for title, side, pitch in zip(("Before", "After"), sides, pitches):
             values = np.concatenate([grid.ravel() for s in (sides if is_shared else [side]) for grid in s.values()])
             finite = values[np.isfinite(values)]
             span = (finite.min(), finite.max()) if finite.size else (0, 0)
             pitch = min(widest, max(82, pitch if has_numbers else 0))
-            rows = len(side[groups[0][0]])
-            height = max(24, 15 * rows) if has_numbers else min(70, max(24, 15 * rows))
             canvas = Canvas(f"What each device holds {title.lower()} the collective")
             canvas.heading(0, 9, title)
             for position, group in enumerate(groups):

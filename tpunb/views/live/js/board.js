@@ -18,6 +18,8 @@ import { div, make, onKeys } from "./dom.js";
  * @property {TableRecord | null} table
  */
 
+const MANY_TARGETS = 100;
+
 /**
  * Lists things by each of their devices.
  * @template Thing
@@ -34,6 +36,20 @@ function byDevice(things, devicesOf) {
     }
   }
   return (devices) => new Set(devices.flatMap((device) => index.get(device) ?? []));
+}
+
+/** @param {Target[]} targets */
+function places(targets) {
+  return targets.map(([place]) => place);
+}
+
+/**
+ * @param {string} className
+ * @param {number[][]} boxes
+ */
+function outlines(className, boxes) {
+  const path = boxes.map(([x, y, w, h]) => `M${x} ${y}h${w}v${h}h${-w}z`).join("");
+  return path && `<path class="${className}" d="${path}"/>`;
 }
 
 export class Panel {
@@ -114,14 +130,17 @@ export class Panel {
   light(devices, partners, pointed) {
     const lit = this.#targetsOf(devices);
     if (pointed && this.#record.targets.includes(pointed)) lit.add(pointed);
-    const outline = (/** @type {string} */ name, /** @type {Target[]} */ targets) => {
-      const path = targets.map(([[x, y, w, h]]) => `M${x} ${y}h${w}v${h}h${-w}z`).join("");
-      return path && `<path class="${name}" d="${path}"/>`;
-    };
     const [hosts, others] = [true, false].map((isHost) => [...lit].filter((target) => target[3] === isHost));
     const inGroup = [...this.#targetsOf(partners)].filter((target) => !target[3] && !lit.has(target));
-    const paths = outline("host", hosts) + outline("partner", inGroup) + outline("lit", others);
-    this.#lights.innerHTML = `<svg viewBox="0 0 ${this.#record.width} ${this.#record.height}">${paths}</svg>`;
+    const { width, height, targets } = this.#record;
+    // Among many small shapes an outline is lost, so all the others are dimmed.
+    const veil =
+      targets.length > MANY_TARGETS && devices.length
+        ? [[0, 0, width, height], ...places([...others, ...inGroup])]
+        : [];
+    const layers = { veil, host: places(hosts), partner: places(inGroup), lit: places(others) };
+    const paths = Object.entries(layers).map(([name, boxes]) => outlines(name, boxes));
+    this.#lights.innerHTML = `<svg viewBox="0 0 ${width} ${height}">${paths.join("")}</svg>`;
   }
 }
 

@@ -169,16 +169,22 @@ export class Chart {
     list.style.marginLeft = `${this.#left}px`;
     this.#cursor.append(placed(div("rule"), this.placeX(x), 0), list);
     const curves = this.curves.filter((curve) => curve.length);
-    for (const curve of curves.slice(0, VALUES_LISTED)) {
-      const n = curve.nearest(along, x);
+    const points = curves.slice(0, VALUES_LISTED).map((curve) => ({ curve, n: curve.nearest(along, x) }));
+    const steps = points.map(({ curve, n }) => `step ${curve.steps[n].toLocaleString("en-US")}`);
+    const isOneStep = points.length > 1 && new Set(steps).size === 1;
+    if (isOneStep) list.append(make("span", { className: "soft" }, steps[0]));
+    points.forEach(({ curve, n }, position) => {
       const [dot, swatch, smooth] = [div("dot"), div("swatch"), curve.smoothed(smoothing)[n]];
       dot.style.background = swatch.style.background = curve.record.colour;
-      if (Number.isFinite(placeY(smooth)))
+      if (Number.isFinite(placeY(smooth))) {
         this.#cursor.append(placed(dot, this.placeX(curve[along][n]), placeY(smooth)));
-      const more = `${smoothing > 1 ? ` (smoothed ${Number(smooth.toPrecision(4))})` : ""} at step ${curve.steps[n].toLocaleString("en-US")}`;
-      const words = make("span", { className: "soft" }, more + (curve.record.pen && `, ${curve.record.pen}`));
-      list.append(div("", swatch, make("b", {}, spell(curve.values[n])), words));
-    }
+      }
+      const smoothed = smoothing > 1 && `(smoothed ${Number(smooth.toPrecision(4))})`;
+      const words = [smoothed, !isOneStep && `at ${steps[position]}`, curve.record.pen].filter(Boolean).join(" ");
+      list.append(
+        div("", swatch, make("b", {}, spell(curve.values[n])), make("span", { className: "soft" }, ` ${words}`)),
+      );
+    });
     if (curves.length > VALUES_LISTED) list.append(div("soft", `and ${curves.length - VALUES_LISTED} more`));
     return [...list.children].map((row) => row.textContent).join("; ");
   }

@@ -33,13 +33,13 @@ export class Media {
 class Reel {
   #shown = div("");
   #slider = make("input", { type: "range", min: "0", max: "0", value: "0" });
-  element = div("reel", this.#shown, this.#slider);
 
   /**
    * @param {string} name
    * @param {import("./kernel.js").Ask} ask
    */
   constructor(name, ask) {
+    this.element = div("reel", div("group", make("b", {}, name), this.#slider), this.#shown);
     this.#slider.ariaLabel = `Earlier reports of ${name}`;
     this.#slider.oninput = async () => {
       const position = this.#slider.valueAsNumber;
