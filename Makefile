@@ -94,7 +94,8 @@ test-newest-jax: .venv-jax/.ready
 .venv-oldest/.ready: pyproject.toml
 	$(call create,$(@D),$(PYTHON))
 	$(call install,$(@D)) -e '.[test]' flax 'ray==2.52.0' 'jax==0.10.0' \
-		'ipython==7.34.0' 'ipykernel==6.17.1' 'ipywidgets==7.7.1' 'matplotlib==3.8.4' 'numpy==2.0.2'
+		'ipython==7.34.0' 'ipykernel==6.17.1' 'ipywidgets==7.7.1' 'matplotlib==3.8.4' 'numpy==2.0.2' \
+		'pillow==10.1.0' 'anywidget==0.9.13'
 	@touch $@
 
 test-oldest: .venv-oldest/.ready

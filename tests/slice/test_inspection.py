@@ -207,7 +207,7 @@ def test_numpy_and_deleted_leaves_neither_hide_nor_spoil_a_tree(tpu):
     assert view.title().startswith("tree: ") and view.stats.nan == 1 and view.stats.finite == 64 + 1 + 1 + 2
     assert view.problems() == ["tree.bias has NaN in the memory of hosts 0-3, at [0]."]
     assert (
-        "no values: value (deleted)" in repr(view)
+        "Left out: value (deleted)" in repr(view)
         and "<img" in view.html()
         and json.dumps(view.record(), allow_nan=False)
     )
@@ -224,6 +224,9 @@ def test_a_slice_is_inspected_where_it_lies(tpu):
     assert view.places == {"NaN": [(30, 50)]} and view.stats.mean == pytest.approx(np.nanmean(data))
     np.testing.assert_array_equal(view.heat_map()[0], data)
     assert tpu.inspect("big[-1, 3]").stats.max == 63 * 64 + 3 and "made a new array" in repr(tpu.inspect("big[::2]"))
+    chained = tpu.inspect("{'a': big}['a'][np.int64(30)][40:][5:20]")
+    assert (chained.places, chained.stats.finite) == (view.places, 14) and chained.devices[holder].nan
+    assert tpu.inspect("put(np.zeros((4, 4, 9, 7)), 'data', 'model')[0, 1]").heat_map()[0].shape == (9, 7)
     assert "no finite values" in tpu.inspect("big[3:3]").html()
 
 
@@ -271,3 +274,16 @@ checkpoints = tpunb.Checkpoints({str(tmp_path)!r})
     assert [row.split()[0] for row in rows] == ["large", "small", "far"] and "in host memory" in rows[2]
     with pytest.raises(tpunb.TpunbError, match="holds no device array"):
         tpu.memory("host")
+
+
+def test_data_on_the_hosts_is_counted_once_and_a_mapped_file_is_not_read(tpu):
+    tpu.run("""
+data = np.ones((1000, 256), np.float32)
+train, wide = data[:900], np.broadcast_to(np.float32(0), (10**5, 10**5))
+np.save("mapped.npy", data)
+tree = {"w": x, "file": np.load("mapped.npy", mmap_mode="r")[5:], "loss": float("nan"), "rate": 0.1}
+""")
+    on_hosts = tpu.memory().in_host_memory
+    assert (on_hosts["data, train"], on_hosts["wide"], "tree" in on_hosts) == (1000 * 256 * 4, 4, False)
+    view = tpu.inspect("tree")
+    assert (view.stats.finite, view.stats.nan) == (64, 1) and "Left out: file (a mapped file)" in repr(view)

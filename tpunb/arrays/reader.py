@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -20,6 +21,11 @@ class LocalShard:
     index: Index
     is_first_replica: bool
     read: Callable[..., np.ndarray]  # copies it to the host; or, given a NumPy index, only that part
+
+
+def is_host_leaf(value: Any) -> bool:
+    """Whether a view of a pytree should count this leaf, though it is on no device."""
+    return is_numpy_numbers(value) or (type(value) is float and not math.isfinite(value))
 
 
 def is_numpy_numbers(value: Any) -> bool:

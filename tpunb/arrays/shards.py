@@ -60,6 +60,15 @@ def host_layout(values: np.ndarray) -> Layout:
     return Layout(values.shape, values.dtype.name, 8 * values.dtype.itemsize, LayoutKind.CPU)
 
 
+def owner_of(values: np.ndarray) -> np.ndarray:
+    """The array whose memory `values` is a view of, or else `values` itself."""
+    return owner_of(values.base) if isinstance(values.base, np.ndarray) else values
+
+
+def is_mapped_file(values: np.ndarray) -> bool:
+    return isinstance(owner_of(values), np.memmap)
+
+
 def wait_until_ready(arrays: Sequence[DeviceArray], name: str, seconds: float) -> None:
     start = time.monotonic()
     for array in arrays:

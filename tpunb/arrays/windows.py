@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 import math
+import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 from tpunb.arrays.layout import Layout, Spans
 from tpunb.model.errors import TpunbError
+from tpunb.model.units import count_of
 
 Plane = tuple[int | None, int | None]  # the dimensions that are drawn as rows and as columns
 FINEST = 80, 128  # the most rows and columns of cells in a picture
@@ -43,13 +46,14 @@ class Window:
         return size_of(self.spans) // max(1, math.prod(self.lengths)) * math.prod(self.steps)
 
 
-def default_plane(layout: Layout) -> Plane:
-    """Chooses the two dimensions that a picture shows.
+def default_plane(layout: Layout, spans: Spans | None = None) -> Plane:
+    """Chooses the two dimensions that a picture of an array, or of a box in it, shows.
 
-    It prefers split dimensions, then dimensions longer than 1, and then later dimensions. A vector has None for its
+    It prefers dimensions longer than 1, then split dimensions, and then later dimensions. A vector has None for its
     rows, and a scalar has None for both.
     """
-    ranked = sorted(range(len(layout.shape)), key=lambda d: (layout.ways[d] > 1, layout.shape[d] > 1, d))
+    is_long = [stop - start > 1 for start, stop in spans or whole(layout.shape)]
+    ranked = sorted(range(len(layout.shape)), key=lambda dim: (is_long[dim], layout.ways[dim] > 1, dim))
     rows, columns = [None, None, *sorted(ranked[-2:])][-2:]
     return rows, columns
 
@@ -84,33 +88,44 @@ def format_spans(spans: Spans, shape: tuple[int, ...]) -> str:
     return "[" + ", ".join(word(*span, size) for span, size in zip(spans, shape)) + "]"
 
 
-def spans_of(key: Any, shape: tuple[int, ...]) -> Spans | None:
-    """The box that a NumPy index selects. It is None if the index selects anything but a box."""
-    parts = list(key) if isinstance(key, tuple) else [key]
-    if not all(part is Ellipsis or type(part) is int or _is_plain_slice(part) for part in parts):
-        return None
-    if parts.count(Ellipsis) > 1:
-        return None
-    given = len(parts) - parts.count(Ellipsis)
-    if given > len(shape):
-        raise TpunbError(f"That index has {given} parts, and the array's shape is {list(shape)}. Give fewer.")
-    gap = parts.index(Ellipsis) if Ellipsis in parts else given
-    parts[gap : gap + 1] = [slice(None)] * (len(shape) - given)
-    spans = []
-    for dim, (part, size) in enumerate(zip(parts, shape)):
-        if isinstance(part, slice):
-            start, stop, _ = part.indices(size)
-            spans.append((start, max(start, stop)))
-        elif -size <= part < size:
-            spans.append((part % size, part % size + 1))
-        else:
-            raise TpunbError(f"The index {part} is outside dim {dim}, whose size is {size}. Use one below that.")
+def spans_of(keys: Sequence[Any], shape: tuple[int, ...]) -> Spans | None:
+    """The box that NumPy indices select, one after the other. It is None if they select anything but a box."""
+    spans, dims = list(whole(shape)), list(range(len(shape)))  # `dims` are those that no integer has taken away
+    for key in keys:
+        if (parts := _parts_of(key, len(dims))) is None:
+            return None
+        for dim, part in zip(list(dims), parts):
+            first, size = spans[dim][0], spans[dim][1] - spans[dim][0]
+            if isinstance(part, slice):
+                start, stop, _ = part.indices(size)
+            elif -size <= part < size:
+                start, stop = int(part) % size, int(part) % size + 1
+                dims.remove(dim)
+            else:
+                raise TpunbError(f"The index {part} is outside dim {dim}, whose size is {size}. Use one below that.")
+            spans[dim] = first + start, first + max(start, stop)
     return tuple(spans)
+
+
+def _parts_of(key: Any, rank: int) -> list[Any] | None:
+    """An integer or a slice without a step for each dimension, if that is all that an index has."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    gaps = [position for position, part in enumerate(parts) if part is Ellipsis]
+    if len(gaps) > 1 or not all(part is Ellipsis or _is_integer(part) or _is_plain_slice(part) for part in parts):
+        return None
+    if (given := len(parts) - len(gaps)) > rank:
+        raise TpunbError(f"That index has {given} parts, and the array has {count_of(rank, 'dimension')}. Give fewer.")
+    gap = gaps[0] if gaps else given
+    return [*parts[:gap], *[slice(None)] * (rank - given), *parts[gap + 1 :]]
+
+
+def _is_integer(part: Any) -> bool:
+    return isinstance(part, numbers.Integral) and not isinstance(part, bool)
 
 
 def _is_plain_slice(part: Any) -> bool:
     ends = (part.start, part.stop, part.step) if isinstance(part, slice) else ("",)
-    return all(end is None or type(end) is int for end in ends) and part.step in (None, 1)
+    return all(end is None or _is_integer(end) for end in ends) and part.step in (None, 1)
 
 
 def _is_one_index(tree: ast.expr) -> TypeGuard[ast.Subscript]:
@@ -129,7 +144,7 @@ def parse_spans(text: str, shape: tuple[int, ...]) -> Spans:
 
     try:
         tree = ast.parse(f"_[{text.strip().removeprefix('[').removesuffix(']') or '...'}]", mode="eval").body
-        spans = spans_of(literal(tree.slice), shape) if _is_one_index(tree) else None
+        spans = spans_of([literal(tree.slice)], shape) if _is_one_index(tree) else None
     except (SyntaxError, ValueError, TypeError):
         spans = None
     if spans is None:

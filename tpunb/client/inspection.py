@@ -48,7 +48,9 @@ def inspect(session: Session, expr: str) -> InspectionView | TreeInspectionView:
 
     def view_of(path: str, layout: Layout, ranks: list[int]) -> InspectionView:
         shards = [shard for rank in ranks for shard in reports[rank].shards.get(path, ())]
-        window = Window(first.spans or windows.whole(layout.shape), windows.default_plane(layout), first.most_cells)
+        window = Window(
+            first.spans or windows.whole(layout.shape), windows.default_plane(layout, first.spans), first.most_cells
+        )
         read = functools.partial(_read_window, session, snapshot, path) if snapshot else None
         return InspectionView(session.info, expr, path, layout, shards, window, read, first.is_new_array)
 

@@ -35,7 +35,7 @@ _ENTRIES: dict[str, dict[str, Any]] = {
 def has_fields(entry: dict[str, Any], fields: dict[str, Any]) -> bool:
     def fits(value: Any, kind: Any) -> bool:
         if isinstance(kind, list):
-            return isinstance(value, list) and all(isinstance(item, kind[0]) for item in value)
+            return isinstance(value, list) and all(issubclass(found, kind[0]) for found in set(map(type, value)))
         return isinstance(value, kind)
 
     return all(name in entry and fits(entry[name], kind) for name, kind in fields.items())
@@ -45,7 +45,11 @@ def is_well_formed(entry: dict[str, Any]) -> bool:
     fields = _ENTRIES.get(str(entry.get("type")), {})
     if not has_fields(entry, fields) or not isinstance(entry.get("rank", 0), int):
         return False
-    steps = [*entry["step"]] if "step" in fields else [entry[name] for name in ("start", "stop") if name in fields]
+    steps = (
+        [min(entry["step"], default=0), max(entry["step"], default=0)]
+        if "step" in fields
+        else [entry[name] for name in ("start", "stop") if name in fields]
+    )
     if any(step is not None and not abs(step) <= MAX_STEP for step in steps):
         return False
     columns = [entry[name] for name, kind in fields.items() if isinstance(kind, list)]

@@ -76,7 +76,13 @@ class Snapshot:
         return self.state in ("running", "paused")
 
     def latest(self) -> dict[str, Span]:
-        return {name: span_of(float(trace.points[1, -1]) for trace in traces) for name, traces in self.metrics.items()}
+        """Each metric's last value. A rank that lags doesn't differ from the others, so it is left out."""
+        latest = {}
+        for name, traces in self.metrics.items():
+            lasts = [trace.points[:2, -1].tolist() for trace in traces]
+            last_step = max(step for step, _ in lasts)
+            latest[name] = span_of(value for step, value in lasts if step == last_step)
+        return latest
 
     def summary(self) -> Summary:
         shown = self.figures

@@ -48,10 +48,10 @@ def _last_reports(log: LineIndex, name: str, lines: np.ndarray, ranks: int) -> d
         if name not in entry["values"]:  # it is the column of steps or of times
             break
         for step, value in zip(reversed(entry["step"]), reversed(entry["values"][name])):
-            if value is not None:
+            if isinstance(value, int | float):
                 found.setdefault(entry["rank"], _Report(line, step, value))
                 break
-        patience -= bool(found)
+        patience -= bool(found) or any(value is not None for value in entry["values"][name])
         if len(found) == ranks or not patience:
             break
     return found
@@ -64,7 +64,7 @@ def _latest(log: LineIndex, ranks: int) -> dict[str, Span]:
     latest = {}
     for name, found in reports.items():
         by_rank = dict(sorted(found, key=lambda pair: pair[1].line))
-        if numbers := [report for report in by_rank.values() if isinstance(report.value, int | float)]:
+        if numbers := list(by_rank.values()):
             last = max(report.step for report in numbers)  # a rank that lags doesn't differ from the others
             values = as_floats([[report.value for report in numbers if report.step == last]])
             latest[name] = span_of(values[0].tolist())

@@ -33,6 +33,22 @@ class Rounds:
 
     count: int = 0
     next_step: int | None = None  # as it is recorded
+    _start: int | None = None  # of the latest round, in the loop's own numbers
+    _end: int | None = None  # the step that is recorded next if that round runs to its end
+
+    def begin(self, start: int, stop: int | None) -> int:
+        """Returns the number under which a round's first step is recorded.
+
+        A loop that repeats its numbers counts on. One that counts on by itself keeps them, and so does one that was
+        broken off and goes back, as to a checkpoint.
+        """
+        first = start
+        if self.next_step is None or start >= self.next_step:
+            self.count += 1
+        elif start == self._start and (start == 0 or self.next_step == self._end):
+            self.count, first = self.count + 1, self.next_step
+        self._start, self._end = start, None if stop is None else first + stop - start
+        return first
 
 
 class Recorder:

@@ -27,10 +27,13 @@ class Snapshot:
     nbytes: int = 0
     leaves: dict[str, Pieces] = field(default_factory=dict)
 
+    def has_room(self, size: int) -> bool:
+        return self.nbytes + size <= self.room
+
     def keep(self, path: str, pieces: Pieces) -> None:
         """Keeps all of an array's pieces if there is room, and otherwise none."""
         size = sum(values.nbytes for _, values in pieces)
-        if self.nbytes + size <= self.room:
+        if self.has_room(size):
             # Copies, as a view may keep a whole shard alive, and on a CPU the device's own buffer.
             self.leaves[path] = [(spans, np.array(values)) for spans, values in pieces]
             self.nbytes += size
@@ -48,14 +51,14 @@ class Snapshots:
         with self._lock:
             return sum(snapshot.nbytes for snapshot in self._by_key.values())
 
-    def begin(self, key: str) -> Snapshot:
+    def begin(self, key: str, ranks_on_machine: int) -> Snapshot:
         with self._lock:
             kept, room = {}, _EARLIER_BYTES
             for earlier_key, earlier in reversed(self._by_key.items()):
                 if 0 < earlier.nbytes <= room:
                     kept[earlier_key], room = earlier, room - earlier.nbytes
             self._by_key = dict(reversed(kept.items()))
-            self._by_key[key] = Snapshot(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+            self._by_key[key] = Snapshot(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY / ranks_on_machine)
             return self._by_key[key]
 
     def find(self, key: str, path: str) -> Pieces | None:

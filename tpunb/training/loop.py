@@ -147,9 +147,7 @@ class _Steps:
 
     def _begin_round(self, recorder: Recorder) -> None:
         self._rounds = rounds = recorder.rounds[self._site] if self._counts_on else Rounds()
-        rounds.count += 1
-        # A loop that counts on by itself, as `steps(20 * epoch, 20 * (epoch + 1))` does, keeps its numbers.
-        start = self._next if rounds.next_step is None else max(self._next, rounds.next_step)
+        start = rounds.begin(self._next, self._stop)
         self._offset = start - self._next
         stop = None if self._stop is None else min(self._stop + self._offset, MAX_STEP)
         recorder.write({"type": "loop", "start": start, "stop": stop, "round": rounds.count})

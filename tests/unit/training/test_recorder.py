@@ -1,10 +1,11 @@
-"""What the recorder sends while the devices are behind."""
+"""When the recorder sends steps, and under which numbers."""
 
 import json
 import time
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from tpunb.runtime import recorder
 
@@ -34,3 +35,21 @@ def test_progress_does_not_outrun_the_curves(monkeypatch):
     log.flush()
     steps = [(entry["type"], entry["step"]) for entry in sent]
     assert steps == [("metrics", [0, 1]), ("steps", [0, 1]), ("metrics", [2, 3, 4]), ("steps", [2, 3, 4])]
+
+
+@pytest.mark.parametrize(
+    ("loops", "firsts", "rounds"),
+    [
+        ([(0, 20, 20)] * 3, [0, 20, 40], 3),
+        ([(1, 21, 20)] * 2, [1, 21], 2),
+        ([(0, None, 7)] * 2, [0, 7], 2),  # each epoch ends with its data
+        ([(0, 20, 20), (20, 40, 20)], [0, 20], 2),
+        ([(0, 1000, 150), (100, 1000, 30), (100, 1000, 900)], [0, 100, 100], 1),  # back to a checkpoint, twice
+    ],
+)
+def test_epochs_count_on_and_a_rollback_keeps_its_numbers(loops, firsts, rounds):
+    counter, found = recorder.Rounds(), []
+    for start, stop, steps_made in loops:
+        found.append(counter.begin(start, stop))
+        counter.next_step = found[-1] + steps_made
+    assert (found, counter.count) == (firsts, rounds)

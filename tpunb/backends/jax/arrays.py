@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tpunb.arrays.layout import Index, Layout, LayoutKind, MeshInfo, ShardingInfo, Spec
-from tpunb.arrays.reader import DeviceArray, LocalShard, is_numpy_numbers
+from tpunb.arrays.reader import DeviceArray, LocalShard, is_host_leaf
 from tpunb.backends.jax import private
 from tpunb.model.hosts import Device
 
@@ -114,11 +114,11 @@ def from_shards(like: Any, shape: tuple[int, ...], dtype: Any, dims: list[int | 
     return jax.make_array_from_single_device_arrays(shape, sharding, placed, dtype=jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _looks_like_plain_data(value: Any) -> bool:
+def _looks_like_plain_data(is_wanted: Callable[[Any], bool], value: Any) -> bool:
     if type(value) not in (list, tuple, dict) or len(value) <= _SKIMMED_LENGTH:
         return False
     items = value.values() if type(value) is dict else value
-    return not leaves([next(iter(items)), next(reversed(items))], 1, skim=True)
+    return not _find([next(iter(items)), next(reversed(items))], is_wanted, 1, skim=True)
 
 
 def leaves(value: Any, depth: int = 3, skim: bool = False) -> list[tuple[str, Any]]:
@@ -130,7 +130,7 @@ def leaves(value: Any, depth: int = 3, skim: bool = False) -> list[tuple[str, An
 
 
 def host_leaves(value: Any) -> list[tuple[str, np.ndarray]]:
-    return [(path, np.asarray(leaf)) for path, leaf in _find(value, is_numpy_numbers, depth=3, skim=False)]
+    return [(path, np.asarray(leaf)) for path, leaf in _find(value, is_host_leaf, depth=3, skim=True)]
 
 
 def _is_jax_leaf(leaf: Any) -> bool:
@@ -139,8 +139,9 @@ def _is_jax_leaf(leaf: Any) -> bool:
 
 def _find(value: Any, is_wanted: Callable[[Any], bool], depth: int, skim: bool) -> list[tuple[str, Any]]:
     """The wanted leaves of a pytree. It also looks into plain objects, down to `depth` levels."""
+    passes_over = functools.partial(_looks_like_plain_data, is_wanted) if skim else None
     try:
-        flat = jax.tree_util.tree_flatten_with_path(value, _looks_like_plain_data if skim else None)[0]
+        flat = jax.tree_util.tree_flatten_with_path(value, passes_over)[0]
     except Exception:  # a cycle, or keys that can't be sorted
         if type(value) is not dict or not depth:
             return []

@@ -18,7 +18,7 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
 from tpunb.arrays.layout import STAND_IN_AXIS, Index, Layout, LayoutKind, MeshInfo, Spec, bounds
-from tpunb.arrays.reader import LocalShard, is_numpy_numbers
+from tpunb.arrays.reader import LocalShard, is_host_leaf
 from tpunb.backends.torch_xla.world import world
 from tpunb.planning.hlo.groups import device_order
 
@@ -84,11 +84,26 @@ def named_state(optimizer: Any) -> Iterator[tuple[int, Any, str, Any]]:
 
 
 def host_leaves(value: Any) -> list[tuple[str, np.ndarray]]:
-    def is_on_host(leaf: Any) -> bool:
-        is_tensor = isinstance(leaf, torch.Tensor) and leaf.device.type == "cpu" and leaf.layout == torch.strided
-        return is_numpy_numbers(leaf) or (is_tensor and not leaf.is_quantized)
+    """The CPU tensors and NumPy arrays inside `value`, without copying them."""
+    return [(path, _as_view(leaf)) for path, leaf in leaves(value, is_wanted=_is_on_host)]
 
-    return [(path, to_numpy(leaf)) for path, leaf in leaves(value, is_wanted=is_on_host)]
+
+def _is_on_host(leaf: Any) -> bool:
+    if type(leaf) not in (torch.Tensor, torch.nn.Parameter):  # a subclass may have no data, as a lazy parameter
+        return is_host_leaf(leaf)
+    name = str(leaf.dtype).removeprefix("torch.")
+    is_dense = leaf.layout == torch.strided and not leaf.is_nested
+    return leaf.device.type == "cpu" and is_dense and (hasattr(np, name) or hasattr(ml_dtypes, name))
+
+
+def _as_view(leaf: Any) -> np.ndarray:
+    if not isinstance(leaf, torch.Tensor):
+        return np.asarray(leaf)
+    tensor = leaf.detach().resolve_conj().resolve_neg()
+    if numpy_dtype(tensor).type.__module__ != "ml_dtypes":
+        return tensor.numpy()
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]  # `numpy()` refuses bfloat16
+    return tensor.view(bits).numpy().view(numpy_dtype(tensor))
 
 
 def leaves(value: Any, depth: int = 8, is_wanted: Callable[[Any], bool] = is_on_device) -> list[tuple[str, Any]]:

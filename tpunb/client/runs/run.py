@@ -33,6 +33,8 @@ if TYPE_CHECKING:  # opening a stored run needs neither
 
     from tpunb.client.session.session import Session
 
+_SLOW_READ_BYTES = 50 * 2**20
+
 
 class Run:
     """A training run, with its metrics and its state.
@@ -151,7 +153,10 @@ class Run:
     def _read_file(self) -> history.History:
         with self._lock:
             if self._history.end is None:
+                noted_at = self._read_to + _SLOW_READ_BYTES
                 for line in self._file.lines(self._read_to):
+                    if self._read_to < noted_at <= self._read_to + len(line):
+                        frontend.write("stdout", f"Reading the long log of {self.name} …\n")
                     self._read_to += len(line)
                     for entry in history.entries([line]):
                         self._history.add(entry)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import functools
+import operator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,7 +13,15 @@ import numpy as np
 from tpunb.arrays import cells, windows
 from tpunb.arrays.layout import Index, Layout, LayoutKind, Spans, bounds
 from tpunb.arrays.reader import ArrayReader, LocalShard
-from tpunb.arrays.shards import READY_SECONDS, array_leaves, concrete, data_layout, host_layout, wait_until_ready
+from tpunb.arrays.shards import (
+    READY_SECONDS,
+    array_leaves,
+    concrete,
+    data_layout,
+    host_layout,
+    is_mapped_file,
+    wait_until_ready,
+)
 from tpunb.arrays.statistics import CHUNK, Bins, find_places, statistics_of_each
 from tpunb.arrays.summaries import Patch, ShardValues
 from tpunb.arrays.trees import Leaves
@@ -56,7 +66,10 @@ class Inspect(Op[Inspection]):
         host.expose([(name + path, leaf) for path, leaf in leaves if path in arrays], compares_replicas=True)
 
         found = Inspection(_most_cells(len(leaves) + len(on_host)), spans, is_new_array)
-        summaries = _Summaries(found, host.runtime.snapshots.begin(self.snapshot) if self.snapshot else None)
+        neighbours = sum(other.hostname == host.info.hosts[host.rank].hostname for other in host.info.hosts)
+        summaries = _Summaries(
+            found, host.runtime.snapshots.begin(self.snapshot, neighbours) if self.snapshot else None
+        )
         for path, leaf in leaves:
             layout = data_layout(reader, leaf)
             if layout.kind == LayoutKind.CPU and path in arrays:
@@ -67,7 +80,8 @@ class Inspect(Op[Inspection]):
                 summaries.add(path, layout, arrays[path].shards())
         for path, values in on_host:
             found.host_leaves.append((path, host_layout(values)))
-            summaries.add(path, host_layout(values), [_as_shard(host.rank, values)])
+            if not (path and is_mapped_file(values)):  # which may be a whole dataset
+                summaries.add(path, host_layout(values), [_as_shard(host.rank, values)])
         summaries.finish()
         return found
 
@@ -75,13 +89,19 @@ class Inspect(Op[Inspection]):
 def _evaluate(host: OpContext, expr: str) -> tuple[Any, Spans | None, bool]:
     """The expression's value. A slice of an array is given as that array and a box, so that it stays where it is."""
     tree = host.parse(expr).body
-    if not isinstance(tree, ast.Subscript):
-        return host.evaluate(tree), None, False
-    base, key = host.evaluate(tree.value), host.evaluate(tree.slice)
-    if (shape := _shape_of(host.arrays, base)) is None:
-        return base[key], None, False
-    spans = windows.spans_of(key, shape)
-    return (base[key], None, True) if spans is None else (base, spans or None, False)
+    subscripts: list[ast.expr] = []
+    while isinstance(tree, ast.Subscript):
+        subscripts.insert(0, tree.slice)
+        tree = tree.value
+    value, keys = host.evaluate(tree), [host.evaluate(subscript) for subscript in subscripts]
+    while keys and (shape := _shape_of(host.arrays, value)) is None:  # a container, as in `params["w"][0]`
+        value = value[keys.pop(0)]
+    if not keys:
+        return value, None, False
+    assert shape is not None
+    if (spans := windows.spans_of(keys, shape)) is not None:
+        return value, spans or None, False
+    return functools.reduce(operator.getitem, keys, value), None, True
 
 
 def _shape_of(reader: ArrayReader, value: Any) -> tuple[int, ...] | None:
@@ -118,8 +138,12 @@ class _Summaries:
 
     def add(self, path: str, layout: Layout, shards: list[LocalShard]) -> None:
         found = self._found
-        window = Window(found.spans or windows.whole(layout.shape), windows.default_plane(layout), found.most_cells)
+        window = Window(
+            found.spans or windows.whole(layout.shape), windows.default_plane(layout, found.spans), found.most_cells
+        )
         found.shards[path], kept = [], []
+        own_bytes = layout.shard_bytes * sum(shard.is_first_replica for shard in shards)
+        snapshot = self._snapshot if self._snapshot and (found.spans or self._snapshot.has_room(own_bytes)) else None
         for shard in shards:
             spans = held = bounds(shard.index, layout.shape)
             if found.spans is None:
@@ -128,15 +152,15 @@ class _Summaries:
                 spans, values = common, shard.read(windows.within(common, held))
             else:
                 continue
-            if shard.is_first_replica and self._snapshot:
+            if shard.is_first_replica and snapshot:
                 kept.append((spans, values))
             if self._waiting_size + values.size > CHUNK:
                 self.finish()
             key = window, spans, values.dtype, shard.is_first_replica
             self._waiting.setdefault(key, []).append(_Piece(path, shard.device, shard.index, values))
             self._waiting_size += values.size
-        if self._snapshot:
-            self._snapshot.keep(path, kept)
+        if snapshot:
+            snapshot.keep(path, kept)
 
     def finish(self) -> None:
         for (window, spans, _, is_first_replica), pieces in self._waiting.items():

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tpunb.arrays.layout import Layout
-from tpunb.arrays.shards import array_leaves, host_layout, wait_until_ready
+from tpunb.arrays.shards import array_leaves, is_mapped_file, owner_of, wait_until_ready
 from tpunb.arrays.summaries import HostMemory
 from tpunb.arrays.trees import Leaves
 from tpunb.model.errors import TpunbError
@@ -74,7 +74,7 @@ class _Held:
     """An array, and the variables that hold it. `path` leads to it from the first of them."""
 
     path: str
-    layout: Layout
+    layout: Layout | None  # None if it belongs to no device
     host_bytes: int
     names: list[str]
 
@@ -102,10 +102,11 @@ class _Holdings:
                 for buffer in buffers:
                     self._buffers.setdefault(buffer, held)
         for path, values in reader.host_leaves(value):
-            if values.ndim and not _is_mapped_file(values):
-                self._note((values.ctypes.data, values.nbytes), name, path, host_layout(values), values.nbytes)
+            if values.ndim and not is_mapped_file(values):
+                start, stop = np.lib.array_utils.byte_bounds(owner_of(values))  # so that views count once
+                self._note((start, stop), name, path, None, stop - start)
 
-    def _note(self, key: Hashable, name: str, path: str, layout: Layout, host_bytes: int) -> _Held:
+    def _note(self, key: Hashable, name: str, path: str, layout: Layout | None, host_bytes: int) -> _Held:
         held = self._arrays.setdefault(key, _Held(path, layout, host_bytes, []))
         if name not in held.names:
             held.names.append(name)
@@ -124,17 +125,13 @@ class _Holdings:
         leaves: dict[str, Leaves] = {}
         for held in self._arrays.values():
             in_host_memory[held.holder] += held.host_bytes
-            if self._host.rank == 0:
+            if self._host.rank == 0 and held.layout:
                 leaves.setdefault(held.holder, []).append((held.path, held.layout))
         measured = self._host.backend.memory()
         used = {device: used for device, (used, _) in measured.items()} or total
         capacity = {device: capacity for device, (_, capacity) in measured.items()}
         by_holder = {name: dict(by_device) for name, by_device in holders.items()}
         return HostMemory(dict(used), capacity, by_holder, dict(+in_host_memory), leaves)
-
-
-def _is_mapped_file(values: Any) -> bool:
-    return isinstance(values, np.memmap) or (isinstance(values, np.ndarray) and _is_mapped_file(values.base))
 
 
 def _variables_of_failed_cells(host: OpContext) -> list[list[Any]]:

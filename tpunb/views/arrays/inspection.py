@@ -127,13 +127,15 @@ class InspectionView(LiveView):
         return found
 
     def why_no_values(self) -> str:
-        """Returns a word on an array that has no values to read, and otherwise nothing."""
+        """Returns a word on why the array's values were not read, and otherwise nothing."""
+        if not (self._is_on_devices or self._shards):
+            return "a mapped file"
         return "deleted" if self.layout.deleted else "abstract" if self.layout.abstract else ""
 
     def _overall(self) -> str:
         """Returns the statistics of the whole array as text, with notes on how to read them."""
         if why := self.why_no_values():
-            return f"It is {why}, and has no values."
+            return f"It is {why}, so no values were read."
         layout, notes = self.layout, []
         if self._window.spans != windows.whole(layout.shape):
             notes.append("This covers only the slice; indices are those of the whole array.")

@@ -46,7 +46,7 @@ class TreeInspectionView(TreeView):
         prefix = "Floating-point arrays: " if len(counted) < len(leaves) else ""
         self._overall = f"{prefix}{describe_stats(self.stats)}."
         if unread := [f"{leaf.name} ({leaf.why_no_values()})" for leaf in leaves.values() if leaf.why_no_values()]:
-            self._overall += f" Left out, as they have no values: {list_some(unread)}."
+            self._overall += f" Left out: {list_some(unread)}."
         self._problems = {path: found for path, leaf in leaves.items() if (found := leaf.problems())}
         self.leaf: str = next(iter(self._problems), NOTHING)
         self.device: int | str = NOTHING

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -52,8 +53,9 @@ class _Scale:
         shown = np.concatenate([column[self.can_show(column)] for column in columns])
         self._low, self._high = (float(shown.min()), float(shown.max())) if shown.size else (1.0, 1.0)
         if self._low == self._high:
-            room = axis.least_step or abs(self._low) / 10 or 1
-            self._low, self._high = self._low - (0 if axis.least_step else room), self._high + room
+            room = max(axis.least_step, abs(self._low) * 1e-12) if axis.least_step else abs(self._low) / 10 or 1
+            self._low = max(self._low - (0 if axis.least_step else room), -sys.float_info.max)
+            self._high = min(self._high + room, sys.float_info.max)
 
     def can_show(self, values: np.ndarray) -> np.ndarray:
         return np.isfinite(values) & (values > 0 if self._axis.is_log else True)
@@ -73,7 +75,7 @@ def draw_chart(title: str, curves: Sequence[Curve], x_axis: Axis, y_axis: Axis) 
     canvas.heading(0, 8, shortened(title + " (log scale)" * y_axis.is_log, WIDTH, 12, is_bold=True))
     thinned = [Curve(curve.pen, *downsample(curve.xs, curve.ys, WIDTH)) for curve in curves]
     across, up = _Scale(x_axis, [c.xs for c in thinned]), _Scale(y_axis, [c.ys for c in thinned])
-    y_ticks = up.ticks(4)
+    y_ticks = up.ticks(6)
     left = max([30, *(text_width(label, 10) + 8 for _, label in y_ticks)])
     width, bottom = WIDTH - left - 20, _HEIGHT - 20
     canvas.width = WIDTH

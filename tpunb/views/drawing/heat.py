@@ -75,8 +75,7 @@ class HeatMap:
         (*_, width, height), (rows, columns) = self.box, values.shape
         if self.window.values_per_cell > 1 or height / rows < 13 or width / columns < 14:
             return False
-        is_whole = np.nan_to_num(values % 1).max() == 0 and np.nan_to_num(abs(values)).max() < 1e7
-        for form in [".0f"] if is_whole else [".5g", ".4g", ".3g", ".2g"]:
+        for form in _number_forms(values[np.isfinite(values)]):
             texts = np.array([[f"{value:{form}}" for value in row] for row in values], object)
             for kind, is_of_kind in self._not_finite():
                 texts[is_of_kind] = kind
@@ -155,6 +154,15 @@ class HeatMap:
             _draw_sign(canvas, left, top + 21, kind)
             canvas.text(left + 11, top + 21, kind, 10, align="left")
             left += 56
+
+
+def _number_forms(values: np.ndarray) -> list[str]:
+    """The formats that are worth trying, the longest first. None writes the least and the greatest value alike."""
+    if (values % 1 == 0).all() and (abs(values) < 1e15).all():
+        return [".0f"]
+    low, high = values.min(), values.max()
+    least = next((digits for digits in range(2, 17) if f"{low:.{digits}g}" != f"{high:.{digits}g}"), 2)
+    return [f".{digits}g" for digits in range(max(5, least + 2), least - 1, -1)]
 
 
 def _draw_sign(canvas: Canvas, x: float, y: float, kind: str) -> None:

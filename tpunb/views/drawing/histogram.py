@@ -42,7 +42,7 @@ def draw_histogram(bins: Bins, width: float, height: float) -> Canvas:
         canvas.target((left + position * bar, _TOP, bar, height), label=label)
     canvas.line([(left, bottom), (left + width, bottom)])
     for value, label in linear_ticks(edges[0], edges[-1], max(5, int(width / 70))):
-        x = left + width * (value / 2 - edges[0] / 2) / (edges[-1] / 2 - edges[0] / 2)
+        x = left + (value / 2 - edges[0] / 2) / (edges[-1] / 2 - edges[0] / 2) * width
         canvas.line([(x, bottom), (x, bottom + 3)])
         canvas.text(x, bottom + 12, label, 10)
     return canvas

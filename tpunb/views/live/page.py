@@ -38,7 +38,7 @@ class Content(Protocol):
         """The question "open" asks for the view's record. A TpunbError is shown to the user."""
 
     def news(self) -> Record | None:
-        """What has changed since the last call. None means that nothing ever will again."""
+        """What has changed since the last call. None means that nothing will, unless it is opened again."""
 
 
 def _shell() -> Any:
@@ -71,6 +71,7 @@ class Page:
         self._name = os.urandom(4).hex()  # keys begin with it, so that those of an earlier kernel are left alone
         self._contents: OrderedDict[str, Content] = OrderedDict()
         self._opened: set[str] = set()
+        self._with_news: set[str] = set()  # the keys whose news a thread is sending
         self._offers = self._bridges = 0
         self._greeted_at = 0.0
         self._lock = threading.RLock()
@@ -141,10 +142,14 @@ class Page:
             logger.exception("Can't answer the page's question %r.", question)
             return self._send({"to": message["from"], "error": f"{error!r}. %tpu_logs --internal has the details."})
         with self._lock:
-            is_first = key not in self._opened
             self._opened.add(key)
-        if is_first:
+            if question != "open" or key in self._with_news:
+                return
+            self._with_news.add(key)
+        try:
             self._send_news(key, content)
+        finally:
+            self._with_news.discard(key)
 
     def _send_news(self, key: str, content: Content) -> None:
         while key in self._contents:
