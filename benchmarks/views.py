@@ -1,9 +1,9 @@
 """Drawing views, beside Matplotlib; and inspecting many leaves, beside pulling them and asking NumPy."""
 
 import io
-import json
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 
@@ -50,27 +50,37 @@ def first_draw(slice_type, what):
     return float(subprocess.check_output([sys.executable, "-c", DRAWING, slice_type, what]))
 
 
+def inspect_for_a_page(tpu):
+    from tpunb.views.live import page  # here, or Matplotlib's process would import it too
+
+    with mock.patch.object(page, "is_watching", return_value=True):  # so that the hosts keep their copies for zooming
+        return tpu.inspect("tree").bundle()
+
+
 def pull_and_summarise(tpu):
     return [(a.min(), a.max(), a.mean(), a.std(), np.isnan(a).sum()) for a in tpu.pull("tree").values()]
 
 
-def main():
+def drawing():
     for slice_type, count in (("v6e-16", 16), ("v5p-2048", 1024), ("tpu7x-10240", 10_240)):
         names = {"tpunb": "sharding", "tpunb, mesh": "mesh", "matplotlib, boxes only": "matplotlib"}
         contestants = {name: lambda what=what, on=slice_type: first_draw(on, what) for name, what in names.items()}
         report(f"A first draw of {count:,} devices, static and live", interleaved(contestants, rounds=3))
+
+
+def inspecting():
     with tpunb.connect(simulate="v6e-16") as tpu:
         tpu.run(PRELUDE)
         for count in (1000, 10_000):
             tpu.run(LEAVES.format(count))
 
-            def inspect():
-                view = tpu.inspect("tree")
-                return view.bundle(), json.dumps(view.record())
-
-            contestants = {"tpunb": inspect, "pull, then NumPy": lambda: pull_and_summarise(tpu)}
-            report(f"Inspecting {count:,} leaves of [16, 16] on 16 devices", interleaved(contestants, rounds=3))
+            contestants = {
+                "tpunb": lambda: inspect_for_a_page(tpu),
+                "pull, then NumPy": lambda: pull_and_summarise(tpu),
+            }
+            report(f"Inspecting {count:,} leaves of [16, 16] on 16 devices", interleaved(contestants, rounds=5))
 
 
 if __name__ == "__main__":
-    main()
+    drawing()
+    inspecting()

@@ -137,3 +137,14 @@ checkpoints.save(3, {{"model": small}});
     with pytest.raises(tpunb.RemoteError, match="already has it, with another state"):
         tpu.run("with torch.no_grad(): small.weight.add_(1)\ncheckpoints.save(3, {'model': small}, force=True)")
     tpu.run("del small, checkpoints; tpunb.forget()")
+
+
+def test_odd_cpu_tensors_spoil_no_view(tpu):
+    tpu.run("""
+odd = {"strided": torch.ones(4, 4)[:1, 0], "conjugate": torch.ones(2, dtype=torch.cfloat).conj(), "lazy": torch.nn.LazyLinear(3)}
+odd["half"] = torch.full((4, 6), float("nan"), dtype=torch.bfloat16)[:, ::2]
+""")
+    assert tpu.memory().in_host_memory["odd"] > 0
+    stats = tpu.inspect("odd").stats
+    assert (stats.finite, stats.nan) == (3, 12)
+    tpu.run("del odd")

@@ -26,6 +26,7 @@ from tpunb.model.units import parse_duration
 from tpunb.process.log import logger
 from tpunb.protocol.notebook import CheckHosts, CheckLease, ReadOptions, SetIdleLimit
 from tpunb.protocol.outcomes import WHILE_PAUSED
+from tpunb.views.live import page
 from tpunb.views.programs.plans import ComparisonView, PlanView
 from tpunb.views.status import ConnectionView
 
@@ -218,6 +219,8 @@ def _connect(address: str | None, options: ConnectOptions, simulate: bool, takeo
     event = f"{'Reattached' if earlier else 'Connected'} in {time.monotonic() - progress.started:.1f} s"
     logger.info("%s to %s (%s) at %s.", event, session.info.name, session.info.title, attached.address)
     progress.finish(ConnectionView(session.info, event))
+    if page.is_watching():
+        page.current()  # now, so that the first view doesn't wait for the widget libraries
     session.connect_line = connect_line(session.info, address, earlier or options, bool(session.cluster))
     if earlier:
         syncing.resume(session)

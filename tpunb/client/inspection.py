@@ -17,6 +17,7 @@ from tpunb.client.values import check_expression
 from tpunb.ops.arrays.inspection import Inspect, ReadWindow
 from tpunb.ops.arrays.layouts import DescribeLayouts
 from tpunb.ops.arrays.memory import MeasureMemory, MeasureValue
+from tpunb.process.garbage import collector_paused
 from tpunb.protocol.requests import new_id
 from tpunb.views.arrays.inspection import InspectionView
 from tpunb.views.arrays.memory import MemoryView
@@ -40,6 +41,7 @@ def sharding(session: Session, expr: str) -> ShardingView | TreeShardingView:
     return TreeShardingView(session.info, expr, leaves, reports[0].without_devices)
 
 
+@collector_paused()
 def inspect(session: Session, expr: str) -> InspectionView | TreeInspectionView:
     expr = check_expression(expr)
     snapshot = new_id() if page.is_watching() else None

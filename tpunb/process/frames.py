@@ -6,7 +6,6 @@ import ast
 import dataclasses
 import dis
 import functools
-import gc
 import itertools
 import linecache
 import os
@@ -20,6 +19,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from tpunb.model.stacks import Place, Site, Stack
+from tpunb.process.garbage import collector_paused
 
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (PACKAGE, "<frozen", "<string>", sysconfig.get_path("stdlib") + os.sep)
@@ -124,14 +124,8 @@ def of_all_threads(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
     They hold a lock that a starting thread needs. In Python 3.11 a collection can begin inside them and let such a
     thread run, and then the whole process hangs.
     """
-    with _LOOKING:
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return look()
-        finally:
-            if was_collecting:
-                gc.enable()
+    with _LOOKING, collector_paused():
+        return look()
 
 
 def current_stack() -> Stack:

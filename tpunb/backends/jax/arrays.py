@@ -6,6 +6,7 @@ This module is the backend's `ArrayReader`, its `ArrayBuilder` and its `Donation
 from __future__ import annotations
 
 import functools
+import math
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -95,10 +96,11 @@ def is_on_slice(array: Any) -> bool:
 
 def read(data: Any, index: Any = None) -> np.ndarray:
     """Copies an array that this host holds, or a part of it, to the host's memory."""
-    if index is not None and data.nbytes > _SLICE_ON_DEVICE_BYTES:
+    size = math.prod(data.shape) * data.dtype.itemsize
+    if index is not None and size > _SLICE_ON_DEVICE_BYTES:
         with jax.set_mesh(None):
             return np.asarray(data[index])
-    if data.nbytes > _CACHED_BYTES:  # JAX keeps the copy for as long as the array object lives, so use a second one
+    if size > _CACHED_BYTES:  # JAX keeps the copy for as long as the array object lives, so use a second one
         data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
     whole = np.asarray(data)
     return whole if index is None else np.asarray(whole[index])

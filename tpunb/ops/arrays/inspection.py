@@ -29,6 +29,7 @@ from tpunb.arrays.values import digest
 from tpunb.arrays.windows import Window
 from tpunb.model.errors import TpunbError
 from tpunb.ops.base import Op, SideOp
+from tpunb.process.garbage import collector_paused
 from tpunb.runtime.snapshots import Snapshot
 
 if TYPE_CHECKING:
@@ -55,8 +56,12 @@ class Inspect(Op[Inspection]):
     snapshot: str | None  # the key under which the values are kept for `ReadWindow`
 
     def run(self, host: OpContext) -> Inspection:
+        evaluated = _evaluate(host, self.expr)
+        with collector_paused():
+            return self._inspect(host, *evaluated)
+
+    def _inspect(self, host: OpContext, value: Any, spans: Spans | None, is_new_array: bool) -> Inspection:
         name, reader = f"`{self.expr}`", host.arrays
-        value, spans, is_new_array = _evaluate(host, self.expr)
         on_host = reader.host_leaves(value)
         leaves = reader.leaves(value) if on_host else array_leaves(reader, value, self.expr)
         arrays = {path: array for path, leaf in leaves if (array := reader.as_array(leaf)) and not array.is_deleted}
