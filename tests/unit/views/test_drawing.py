@@ -1,28 +1,74 @@
-"""Pictures of awkward numbers."""
+"""What can be read off the pictures."""
 
+import io
 import re
 import sys
 
 import numpy as np
+import PIL.Image
 import pytest
 
+from tests.support.topologies import slice_info
 from tpunb.arrays import cells
+from tpunb.arrays.layout import Layout, LayoutKind, MeshInfo
 from tpunb.arrays.shards import host_layout
 from tpunb.arrays.statistics import Bins
 from tpunb.arrays.windows import Window, whole
+from tpunb.views.drawing.chips import ChipGrid, Mark
+from tpunb.views.drawing.colours import NOT_FINITE, rgb
 from tpunb.views.drawing.curves import Axis, Curve, Pen, draw_chart
 from tpunb.views.drawing.heat import HeatMap
 from tpunb.views.drawing.histogram import draw_histogram
+from tpunb.views.programs.collective import CollectiveView
+from tpunb.views.programs.comms import draw_bars
+
+
+def heat_map_of(values):
+    window = Window(whole(values.shape), (0, 1))
+    found = cells.join(window, cells.patches(window, window.spans, values[None]))
+    return HeatMap(host_layout(values), window, found, shows_means=False).draw((), None)
+
+
+def texts(canvas):
+    return re.findall(r">([^<]+)</text>", canvas.record()["svg"])
+
+
+def test_a_nan_shows_in_a_causal_mask_and_the_key_has_the_outlier():
+    scores = np.where(np.tri(512, dtype=bool), np.random.default_rng(0).normal(size=(512, 512)), -np.inf)
+    scores[10, 400], scores[300, 20], scores[400, 100] = np.nan, np.inf, 60
+    canvas = heat_map_of(scores)
+    colours = {colour for _, colour in canvas.raster().getcolors(2**24)}
+    assert len({rgb(colour) for colour, _ in NOT_FINITE.values()} & colours) == 3
+    assert texts(canvas).count("×") == texts(canvas).count("+") == 2 and {"-60", "60"} <= set(texts(canvas))
+
+
+def test_chips_have_coordinates_and_a_flag_leaves_the_id():
+    written = texts(ChipGrid(slice_info("v4-16"), 290).draw("Chips", {5: Mark("#7db8e8", "2049", NOT_FINITE["NaN"])}))
+    assert {"x", "y", "0", "1", "z = 0", "z = 1", "2049", "×"} <= set(written)
+
+
+def test_no_label_of_the_bars_is_clipped():
+    image = np.asarray(PIL.Image.open(io.BytesIO(draw_bars({"compute": [("", 1.0)], "a": [("all-gather", 2.0)]}))))
+    assert (image[:, :8] == 255).all() and (image[:, -8:] == 255).all() and (image[:, 8:40] < 100).any()
+
+
+@pytest.mark.parametrize(("columns", "has_numbers"), [(2, True), (16, False)])
+def test_a_collective_has_numbers_on_both_sides_or_on_neither(columns, has_numbers):
+    mesh = MeshInfo(("model",), (4,), (0, 1, 2, 3))
+    layouts = tuple(
+        Layout((1, 4 * columns), "int32", 32, LayoutKind.NAMED, mesh, ((), axes)) for axes in (("model",), ())
+    )
+    gathered = 100 + np.arange(4 * columns)[None]
+    before = {device: cells.thumbnail(block) for device, block in enumerate(np.split(gathered, 4, axis=1))}
+    after = dict.fromkeys(before, cells.thumbnail(gathered))
+    view = CollectiveView(slice_info("v6e-4"), "all_gather", "x", ("model",), layouts, before, after)
+    assert [texts(panel).count("101") for panel in view._panels()] == ([1, 4] if has_numbers else [0, 0])
 
 
 @pytest.mark.parametrize("values", [[[10000.25, 10000.5], [10000.375, 10000.125]], [[20_000_001, 20_000_002]]])
 def test_close_values_are_written_differently(values):
     values = np.array(values)
-    window = Window(whole(values.shape), (0, 1))
-    picture = HeatMap(
-        host_layout(values), window, cells.join(window, cells.patches(window, window.spans, values[None])), False
-    )
-    written = re.findall(r">([\d.]+)</text>", picture.draw((), None).record()["svg"])[: values.size]
+    written = texts(heat_map_of(values))[: values.size]
     np.testing.assert_allclose(np.array(written, float), values.ravel(), rtol=0, atol=0.006)
 
 

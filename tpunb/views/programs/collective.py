@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from tpunb.views.view import INK, Table, View, code, host_colour, line, muted
 
 _GROUPS_DRAWN, _MEMBERS_DRAWN, _MOST_ROWS = 4, 16, 16
 _NUMBER_SIZE = 10
+_GROUP_WIDTH = PAGE_WIDTH - 12  # a group whose numbers need more takes two lines
 _MEANINGS = {
     "psum": "Each device gets the sum of its group's blocks.",
     "pmean": "Each device gets the mean of its group's blocks.",
@@ -94,28 +96,29 @@ class CollectiveView(View):
     def _panels(self) -> list[Canvas]:
         groups = [group[:_MEMBERS_DRAWN] for group in self.groups[:_GROUPS_DRAWN]]
         sides = [{device: _grid(side[device]) for group in groups for device in group} for side in self._blocks]
-        widest = (PAGE_WIDTH - 12) / len(groups[0])
+        members, rows = len(groups[0]), max(len(grid) for side in sides for grid in side.values())
         # Numbers are written on both sides or on neither, as one side alone can't show what has happened.
         pitches = [_pitch_for_numbers(side) for side in sides]
-        has_numbers = max(pitches) <= widest and all(b.is_exact for side in self._blocks for b in side.values())
-        has_numbers &= all(len(grid) <= _MOST_ROWS for side in sides for grid in side.values())
+        is_exact = all(block.is_exact for side in self._blocks for block in side.values())
+        has_numbers = is_exact and rows <= _MOST_ROWS and max(pitches) <= _GROUP_WIDTH / math.ceil(members / 2)
+        height = max(24, 15 * rows if has_numbers else min(70, 15 * rows))
         # Both sides share a colour scale, except for sums, which are much larger than their inputs.
         is_shared = self._op not in ("psum", "reduce_scatter")
-        height = max(24, *(15 * len(side[groups[0][0]]) for side in sides))
-        height, panels = height if has_numbers else min(70, height), []
+        panels = []
         for title, side, pitch in zip(("Before", "After"), sides, pitches):
-            values = np.concatenate([grid.ravel() for s in (sides if is_shared else [side]) for grid in s.values()])
-            finite = values[np.isfinite(values)]
-            span = (finite.min(), finite.max()) if finite.size else (0, 0)
-            pitch = min(widest, max(82, pitch if has_numbers else 0))
+            pitch = max(min(82, _GROUP_WIDTH / members), pitch if has_numbers else 0)
+            per_line = members if pitch <= _GROUP_WIDTH / members else math.ceil(members / 2)
+            frame_height = 20 + math.ceil(members / per_line) * (height + 21)
+            span = _span_of(sides if is_shared else [side])
             canvas = Canvas(f"What each device holds {title.lower()} the collective")
             canvas.heading(0, 9, title)
             for position, group in enumerate(groups):
-                top = 22 + position * (height + 48)
-                canvas.box((1, top, len(group) * pitch + 6, height + 41), None, edge=GREY, radius=4, layer=3)
+                top = 22 + position * (frame_height + 7)
+                canvas.box((1, top, per_line * pitch + 6, frame_height), None, edge=GREY, radius=4, layer=3)
                 canvas.text(7, top + 10, f"group: {self._group_name(group)}", 10, align="left")
                 for place, device in enumerate(group):
-                    box = 7 + place * pitch, top + 20, pitch - 6, height
+                    line_number, column = divmod(place, per_line)
+                    box = 7 + column * pitch, top + 20 + line_number * (height + 21), pitch - 6, height
                     self._draw_block(canvas, box, device, side[device], span, has_numbers)
             panels.append(canvas)
         return panels
@@ -150,6 +153,12 @@ class CollectiveView(View):
         if len(self.groups[0]) > _MEMBERS_DRAWN:
             notes.append(f"The first {_MEMBERS_DRAWN} devices of each are drawn.")
         return [*map(line, self._facts()), pictures(self._panels()), line(muted(" ".join(notes)))]
+
+
+def _span_of(sides: list[dict[int, np.ndarray]]) -> tuple[float, float]:
+    values = np.concatenate([grid.ravel() for side in sides for grid in side.values()])
+    finite = values[np.isfinite(values)]
+    return (finite.min(), finite.max()) if finite.size else (0, 0)
 
 
 def _pitch_for_numbers(grids: dict[int, np.ndarray]) -> float:
