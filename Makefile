@@ -57,8 +57,11 @@ test-quick: lint
 test: lint
 	$(BIN)/pytest tests/unit tests/slice $(PYTEST_FLAGS)
 
+# The training notebook with few steps, for the environments that don't run it whole.
+SHORT_TRAINING := tests/system/test_notebooks.py::test_the_short_form_of_the_training_notebook
+
 test-all: test
-	$(BIN)/pytest tests/system $(PYTEST_FLAGS)
+	$(BIN)/pytest tests/system --deselect $(SHORT_TRAINING) $(PYTEST_FLAGS)
 
 # The tests that rest on JAX's private names.
 JAX_TESTS := tests/unit/backends tests/unit/planning/test_hlo.py tests/unit/client/test_planning.py \
@@ -77,7 +80,7 @@ NEWEST_PYTHON ?= python3.13
 
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/pytest $(JAX_TESTS) $(PYTHON_TESTS) tests/slice/test_interrupts.py tests/slice/test_planning.py \
-		tests/system/test_notebooks.py::test_the_short_form_of_the_training_notebook $(PYTEST_FLAGS)
+		$(SHORT_TRAINING) $(PYTEST_FLAGS)
 
 # The latest JAX, which needs Python 3.12. Flax may not support it yet, so this environment has none.
 NEWER_PYTHON ?= python3.12
@@ -110,7 +113,7 @@ test-oldest: .venv-oldest/.ready
 	@touch $@
 
 test-colab: .venv-colab/.ready
-	.venv-colab/bin/pytest tests/system/test_notebooks.py::test_the_short_form_of_the_training_notebook $(PYTEST_FLAGS)
+	.venv-colab/bin/pytest $(SHORT_TRAINING) $(PYTEST_FLAGS)
 
 # torch_xla and current JAX need different versions of libtpu, and so an environment each.
 .venv-torch/.ready: pyproject.toml

@@ -5,6 +5,8 @@ With the first two it starts from the variables of `PRELUDE`, and with `tpu` als
 whatever earlier tests did.
 """
 
+from pathlib import Path
+
 import pytest
 
 import tpunb
@@ -90,3 +92,14 @@ def connected_kernel(shared, tmp_path_factory):
 def kernel(connected_kernel):
     connected_kernel.run("%tpu_auto off\n%reset -f\n%tpu restore_variables('');")
     return connected_kernel
+
+
+def pytest_collection_modifyitems(items):
+    """Runs the tests that ask for `tpu` first, as the others end its connection."""
+    places = [place for place, item in enumerate(items) if item.path.parent == Path(__file__).parent]
+    ours = sorted(
+        (items[place] for place in places),
+        key=lambda item: [name in item.fixturenames for name in ("cluster", "kernel")],
+    )
+    for place, item in zip(places, ours):
+        items[place] = item

@@ -1,9 +1,11 @@
-"""The training notebook's model on a slice, beside one plain process."""
+"""Runs beside one plain process: the training notebook's model, and runs that lose a host."""
 
 import nbformat
 import numpy as np
+import pytest
 
 import tpunb
+from tests.support import fault_trials
 from tests.support.notebooks import NOTEBOOKS
 from tests.support.slices import BLOCKS, PRELUDE
 
@@ -27,3 +29,12 @@ for step in tpunb.steps(5):
     tpunb.report(loss=loss)
 """)
     np.testing.assert_allclose([row["loss"] for row in run.metrics if row["host"] == 1], expected, rtol=1e-4)
+
+
+def test_a_run_survives_killed_hosts_only_with_retries(cluster, tmp_path):
+    with tpunb.connect(cluster) as tpu:
+        tpu.run(PRELUDE + fault_trials.SETUP, setup=True)
+        fault_trials.trial(tpu, tmp_path, seed=1)
+        with pytest.raises(tpunb.HostLostError):
+            tpu.train("for step in tpunb.steps(9):\n    if (step, host) == (3, 1): os._exit(1)", name="unlucky")
+    assert tpunb.runs()["unlucky"].state == "failed"
