@@ -3,7 +3,19 @@
 import subprocess
 import sys
 
-PARTS = ["connect", "cells v6e-16", "cells v6e-64", "notebook", "scaling", "guard", "training", "views", "runs", "page"]
+PARTS = [
+    "connect",
+    "cells v6e-16",
+    "cells v6e-64",
+    "notebook",
+    "scaling",
+    "guard",
+    "training",
+    "views",
+    "runs",
+    "page",
+    "profiles",
+]
 
 for part, *args in map(str.split, PARTS):
     subprocess.run([sys.executable, "-m", f"benchmarks.{part}", *args], check=True)

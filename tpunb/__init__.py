@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # so that editors and type checkers see the real names
     from tpunb.client.connect import current as current
     from tpunb.client.connect import plan as plan
     from tpunb.client.detect import detect as detect
+    from tpunb.client.programs.profiles import read_profile as read_profile
     from tpunb.client.refs import Ref as Ref
     from tpunb.client.runs.catalog import runs as runs
     from tpunb.client.runs.run import Run as Run
@@ -43,6 +44,7 @@ if TYPE_CHECKING:  # so that editors and type checkers see the real names
 _HOMES = {
     "tpunb.client.connect": ("connect", "current", "plan"),
     "tpunb.client.colocated": ("colocated",),
+    "tpunb.client.programs.profiles": ("read_profile",),
     "tpunb.client.detect": ("detect",),
     "tpunb.cluster.detect.environments": ("ClusterEnv",),
     "tpunb.client.submit": ("submit",),

@@ -34,6 +34,7 @@ class Backend(abc.ABC):
     arrays: ArrayReader
     training: TrainingSupport
     scripts: capabilities.Scripts
+    profiler: capabilities.Profiler
 
     launches: capabilities.Launches | None = None
     donation: capabilities.Donation | None = None

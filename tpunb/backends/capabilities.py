@@ -14,6 +14,7 @@ from tpunb.guard.origins import Origin
 from tpunb.guard.votes import Group
 from tpunb.model.generations import SliceType
 from tpunb.planning.records import Compiled
+from tpunb.profiling.capture import Tracer
 
 
 class Launches(Protocol):
@@ -102,6 +103,16 @@ class Collectives(Protocol):
 
     def collective_timer(self, op: str, value: Any, axes: tuple[str, ...], elements: int) -> Callable[[int], float]:
         """A function that runs the collective a given number of times, and returns the seconds that one took."""
+
+
+class Profiler(Protocol):
+    """The framework can trace what the devices do."""
+
+    def start_tracer(self) -> Tracer:
+        """Raises a TpunbError if the user's own trace is running."""
+
+    def wait_for_devices(self) -> None:
+        """Returns once this rank's devices have done all that was launched."""
 
 
 class GradientGathering(Protocol):

@@ -13,7 +13,7 @@ from tpunb.client import fetching, inspection, refs
 from tpunb.client.display import frontend
 from tpunb.client.display.progress import Progress
 from tpunb.client.logs import read_internal, read_output
-from tpunb.client.programs import collectives, plans
+from tpunb.client.programs import collectives, plans, profiles
 from tpunb.client.refs import Ref
 from tpunb.client.runs import catalog, paused_cells, starting
 from tpunb.client.runs.run import Run
@@ -49,6 +49,7 @@ from tpunb.views.arrays.sharding import ShardingView
 from tpunb.views.arrays.tree_inspection import TreeInspectionView
 from tpunb.views.arrays.tree_sharding import TreeShardingView
 from tpunb.views.logs import InternalLogsView, LogsView
+from tpunb.views.profiles.profile import ProfileView
 from tpunb.views.programs.bench import BenchView
 from tpunb.views.programs.collective import CollectiveView
 from tpunb.views.programs.comms import CommsView
@@ -446,6 +447,27 @@ class Slice:
         traffic = self._session.run(ListCollectives(call))[0]
         assert traffic
         return CommsView(self.info, call, traffic)
+
+    def profile(self, code: str | None = None, steps: int = 3, save: profiles.Directory | None = None) -> ProfileView:
+        """Shows where the time goes, in a cell or in the next steps of the run that is going.
+
+        Args:
+            code: The cell, which is run on all hosts. With None, the run is profiled, and goes on.
+            steps: How many of the run's steps to profile. Steps that compile don't count.
+            save: A directory on the notebook's machine for the raw traces, which xprof and TensorBoard open, and for
+                one timeline of all hosts, which Perfetto opens.
+
+        Returns:
+            The view.
+
+        Raises:
+            TpunbError: There is no code and no run is going, or `save` can't be written to.
+            RemoteError: The code raised an exception on some host.
+
+        Example:
+            tpu.profile("for _ in range(5): state = train_step(state, next(batches))")
+        """
+        return profiles.take_profile(self._session, code, steps, save)
 
     def plan(self, type: plans.Types, call: str, mesh: plans.MeshShape = None) -> PlanView | ComparisonView:
         """Compiles a call for another slice, to see whether it fits there. Its arguments keep their partition specs.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tpunb.magics import connecting, inspection, planning, running, training  # noqa: F401  (they define the magics)
+# These define the magics.
+from tpunb.magics import connecting, inspection, planning, profiling, running, training  # noqa: F401
 from tpunb.magics.hooks import Hooks
 from tpunb.magics.parsing import MAGICS
 

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -51,6 +51,14 @@ class Rounds:
         return first
 
 
+class StepWatcher(Protocol):
+    """Something that follows a run's steps for a while, as a profile does. The loop's own thread calls it."""
+
+    def after_step(self, step: int) -> None: ...
+
+    def after_run(self, was_forced: bool) -> None: ...
+
+
 class Recorder:
     """One rank's part of one attempt at a run."""
 
@@ -64,6 +72,7 @@ class Recorder:
         self.copy: Callable[[int, float, dict[str, Any]], None] | None = (
             None  # gets each report's step, time and values
         )
+        self.watcher: StepWatcher | None = None
         self._backend, self._request_id, self._send = backend, request_id, send
         self._who = {"host": host, "rank": rank}
         self._count = first_step  # the step of the next report outside `steps()`
@@ -146,6 +155,8 @@ class Recorder:
         if self._counts_arrays and time.monotonic() - self._measured_between_steps > _MEMORY_SECONDS:
             self.usage_between_steps = self._measure_memory()
             self._measured_between_steps = time.monotonic()
+        if self.watcher:
+            self.watcher.after_step(step)
 
     def flush(self, wait: bool = True) -> None:
         """Sends what was reported; without `wait`, only as far as the devices have got."""
@@ -218,6 +229,8 @@ class Recorder:
 
     def close(self, wait: bool = True) -> None:
         self._closed.set()
+        if self.watcher:
+            self.watcher.after_run(was_forced=not wait)
         self.flush(wait)
         self._measure_memory()
         self._read_counters()

@@ -12,6 +12,7 @@ from tpunb.backends.base import Backend, Joined
 from tpunb.backends.jax import arrays, collectives, compiling, joining, private, scripts
 from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.planning import abstract_call
+from tpunb.backends.jax.profiling import executables, tracer
 from tpunb.backends.jax.training import JaxTraining
 from tpunb.model.hosts import ProcessConfig
 from tpunb.model.status import DeviceUsage
@@ -33,9 +34,11 @@ class JaxBackend(Backend):
         self.planning = abstract_call
         self.collectives = collectives
         self.jobs = joining
+        self.profiler = tracer
         self._has_logged_duty_cycle_error = False
 
     def join(self, config: ProcessConfig) -> Joined:
+        executables.install()
         return joining.join(config)
 
     def is_framework(self, frame: FrameType) -> bool:

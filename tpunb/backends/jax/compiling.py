@@ -35,6 +35,11 @@ def _apart() -> Iterator[None]:
             jax.config.update(name, value)
 
 
+def is_only_looking() -> bool:
+    """Whether what is being compiled is only to be looked at, and will never run."""
+    return _only_looking.value
+
+
 def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple, dict[str, Any]]:
     """Rewrites a call of a partial or a method as a call of the jitted function inside it.
 

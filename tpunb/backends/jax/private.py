@@ -1,4 +1,4 @@
-"""Every use of a private JAX name, apart from the hooks in `guard/`."""
+"""Every use of a private JAX name, apart from the hooks in `guard/` and `profiling/`."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt
 
 from tpunb.backends.base import Backend, Joined
-from tpunb.backends.torch_xla import patches, scripts, tracing
+from tpunb.backends.torch_xla import patches, profiler, scripts, tracing
 from tpunb.backends.torch_xla.arrays import TensorReader
 from tpunb.backends.torch_xla.training import TorchTraining
 from tpunb.backends.torch_xla.world import world
@@ -51,6 +51,7 @@ class TorchXlaBackend(Backend):
         self.training = self.lazy = self.gradients = TorchTraining()
         self.compiler = _Compiler()
         self.scripts = scripts
+        self.profiler = profiler
 
     def join(self, config: ProcessConfig) -> Joined:
         if config.per_chip and config.type.generation.name in ("v2", "v3"):

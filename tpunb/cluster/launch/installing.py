@@ -24,6 +24,7 @@ _REQUIRED = (
     "numpy",
     "pathspec",
     "pillow",
+    "protobuf",
     "psutil",
     "xxhash",
 )

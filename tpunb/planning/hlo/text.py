@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 _HEADING = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{\s*$")
-_INSTRUCTION = re.compile(r"\s*(ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\(")
+_INSTRUCTION = re.compile(r"\s*(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\(")
 _ARRAY = re.compile(r"\b([a-z]+[0-9]*[a-z0-9]*)\[((?:<=)?[0-9]+(?:,(?:<=)?[0-9]+)*|)\]")
 _BRACKET = re.compile(r"[()\[\]{},]")
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
@@ -161,17 +161,22 @@ class Module:
         return {key: int(value) for key, value in re.findall(r"(\w+)=([0-9]+)", self._tables[table].get(number, ""))}
 
 
-def _add_instruction(computation: Computation, line: str) -> bool:
-    """Parses `line` and adds it to the computation. Returns False if the line is not an instruction."""
+def parse_instruction(line: str) -> Instruction | None:
     match = _INSTRUCTION.match(line)
     if not match:
-        return False
+        return None
     try:
         arguments, attributes = split_bracketed(line[match.end() :])
     except ValueError:
+        return None
+    return Instruction(match[1], match[2], match[3], arguments, attributes)
+
+
+def _add_instruction(computation: Computation, line: str) -> bool:
+    """Parses `line` and adds it to the computation. Returns False if the line is not an instruction."""
+    if (instruction := parse_instruction(line)) is None:
         return False
-    is_root, name, shape, opcode = match.groups()
-    instruction = computation.instructions[name] = Instruction(name, shape, opcode, arguments, attributes)
-    if is_root:
+    computation.instructions[instruction.name] = instruction
+    if line.lstrip().startswith("ROOT "):
         computation.root = instruction
     return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import re
@@ -21,9 +22,9 @@ from tpunb.planning.hlo.groups import Groups, groups_of
 from tpunb.planning.hlo.text import Instruction, Module, arrays, shape_bytes, split_bracketed
 from tpunb.planning.records import Collective, Compiled, Traffic
 
-_KINDS = "all-reduce|all-gather|reduce-scatter|(?:ragged-)?all-to-all|collective-permute|collective-broadcast"
-_COLLECTIVE = re.compile(rf"({_KINDS})(?:-start)?")
-_SUSPECT = re.compile(rf"\b(?:{_KINDS})(?:-start)?\(|replica_groups=|source_target_pairs=")
+COLLECTIVE_KINDS = "all-reduce|all-gather|reduce-scatter|(?:ragged-)?all-to-all|collective-permute|collective-broadcast"
+_COLLECTIVE = re.compile(rf"({COLLECTIVE_KINDS})(?:-start)?")
+_SUSPECT = re.compile(rf"\b(?:{COLLECTIVE_KINDS})(?:-start)?\(|replica_groups=|source_target_pairs=")
 
 
 def _communicates(instruction: Instruction) -> bool:
@@ -35,7 +36,7 @@ def _communicates(instruction: Instruction) -> bool:
     return is_message or is_kernel or bool(_SUSPECT.search(f"{instruction.opcode}({instruction.attributes}"))
 
 
-def _result_shape(instruction: Instruction) -> str:
+def result_shape(instruction: Instruction) -> str:
     """Returns the shape of a collective's result.
 
     The shape of most "-start" instructions is a tuple of the operands, the results and some bookkeeping.
@@ -89,7 +90,7 @@ class _Reader:
         match = _COLLECTIVE.fullmatch(instruction.opcode)
         if not match:
             raise ValueError(instruction.opcode)
-        kind, shape = match[1], _result_shape(instruction)
+        kind, shape = match[1], result_shape(instruction)
         described = [instruction, scope.caller] if scope.caller else [instruction]
         if kind == "all-reduce" and scope.caller and scope.computation.name.startswith("all-reduce-scatter"):
             kind, shape = "reduce-scatter", scope.caller.shape
@@ -158,3 +159,15 @@ def read_traffic(
     ranked = tuple(sorted(ops, key=lambda op: -op.total_bytes))
     unread += map(str, unseen)
     return Traffic(compiled.mesh, ranked, tuple(unread), flops, has_kernels, has_open_loops, conditional_flops)
+
+
+def collectives_by_name(compiled: Compiled, kind: SliceType, devices: Iterable[Device]) -> dict[str, Collective]:
+    """Returns each collective under the name of its instruction, and under that of a fusion or a call around it."""
+    reader, found = _Reader(compiled, kind, devices, lambda file: False), {}
+    for scope, instruction in flow.walk(reader.module):
+        if _COLLECTIVE.fullmatch(instruction.opcode):
+            with contextlib.suppress(ValueError, LookupError):  # one that can't be read has no estimate
+                found[instruction.name] = reader.read(scope, instruction)
+                if scope.caller:
+                    found.setdefault(scope.caller.name, found[instruction.name])
+    return found

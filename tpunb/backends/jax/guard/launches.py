@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from tpunb.backends.jax import arrays
-from tpunb.backends.jax.guard import dispatch, failures, orbax, stamps, threads, waits
+from tpunb.backends.jax.guard import dispatch, failures, locations, orbax, stamps, threads, waits
 from tpunb.backends.jax.guard.programs import FINGERPRINTS_MUST_MATCH, Programs
 from tpunb.guard.guard import Guard, Held
 from tpunb.guard.origins import Kind, Maker, Origin
@@ -63,7 +63,7 @@ def install(guard: Guard) -> str | None:
         patches.undo()
         return unguarded
     if FINGERPRINTS_MUST_MATCH:
-        jax.config.update("jax_traceback_in_locations_limit", 0)
+        locations.number_locations(patches)
     if _works(hooks, programs):
         return None
     hooks.keep_fast_path = False

@@ -4,6 +4,7 @@ import { Charts } from "./charts.js";
 import { button, div, make, showHtml } from "./dom.js";
 import { Explorer } from "./explorer.js";
 import { Media } from "./media.js";
+import { Timeline } from "./timeline.js";
 import { Tree } from "./tree.js";
 
 /** @typedef {{element: HTMLElement, update?: (record: any) => void}} Part */
@@ -93,6 +94,7 @@ export class View {
     if (record.kind === "explorer") return new Explorer(record, this.#ask);
     if (record.kind === "charts") return new Charts(record, this.#ask);
     if (record.kind === "media") return new Media(record, this.#ask);
+    if (record.kind === "timeline") return new Timeline(record);
     if (record.kind === "tree") return new Tree(record, (leaf) => this.#openLeaf(leaf));
     const element = make("div", { innerHTML: record.html });
     return { element, update: ({ html }) => showHtml(element, html) };

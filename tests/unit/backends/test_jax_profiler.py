@@ -1,0 +1,170 @@
+"""JAX's tracer in this process: the causes of compilations, the lines of operations, and reads."""
+
+import functools
+import inspect
+import time
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.interpreters import pxla
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tpunb
+from tests.support.topologies import slice_info
+from tpunb.backends.jax.guard import locations
+from tpunb.backends.jax.profiling import executables, tracer
+from tpunb.process.patches import Patches
+from tpunb.profiling.analysis.profile import Profile
+from tpunb.profiling.capture import Capture
+from tpunb.profiling.reading import xplane
+from tpunb.views.profiles.profile import ProfileView
+
+
+@pytest.fixture(autouse=True)
+def hooked():
+    with mock.patch.object(pxla.MeshComputation, "compile", pxla.MeshComputation.compile):
+        executables.install()
+        yield
+
+
+@pytest.fixture
+def numbered():
+    patches, limit = Patches(), jax.config.jax_traceback_in_locations_limit
+    locations.number_locations(patches)
+    yield
+    patches.undo()
+    jax.config.update("jax_traceback_in_locations_limit", limit)
+
+
+def put(shape, *spec):
+    mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
+    return jax.device_put(np.ones(shape, np.float32), NamedSharding(mesh, P(*spec)))
+
+
+def take(work):
+    tracer.wait_for_devices()
+    capture = Capture(tracer.start_tracer, slice_info("v6e-4"), 0, 0)
+    try:
+        work()
+        tracer.wait_for_devices()
+    finally:
+        capture.stop()
+    return capture.finish(keeps_file=True)
+
+
+def profile_of(work):
+    return ProfileView(Profile([take(work).summary]), "the test")
+
+
+def line_with(text, function):
+    lines, first = inspect.getsourcelines(function)
+    return f"{__file__}:{first + next(n for n, line in enumerate(lines) if text in line)}"
+
+
+def model(x, w):
+    y = jnp.where(x > 0, x, 0) @ w
+    return y.sum(axis=0)
+
+
+@pytest.mark.parametrize("has_numbers", [False, True])
+def test_operations_have_their_lines_and_collectives_their_axes(request, has_numbers):
+    if has_numbers:
+        request.getfixturevalue("numbered")
+    step, x, w = jax.jit(lambda x, w: model(x, w)), put((256, 256), "data", "model"), put((256, 256), "model")
+    step(put((8, 256), "model"), put((256, 256)))  # another program of that name
+    profile = profile_of(lambda: [step(x, w).block_until_ready() for _ in range(3)])
+    assert [op.source for op in profile.ops if "dot" in op.category] == [line_with("@ w", model)]
+    assert {(one.axes, one.source) for one in profile.collectives} == {
+        (("model",), line_with("@ w", model)),
+        (("data",), line_with("y.sum", model)),
+    }
+    assert profile.is_cpu and "This is a CPU profile" in repr(profile)
+    assert [step.number for step in profile.steps] == [1, 2] and "Step 0 compiled" in repr(profile)
+
+
+def test_numbered_locations_are_the_same_wherever_a_program_is_written_and_called(numbered):
+    def fingerprint(file, blank_lines):
+        scope, code = {"jax": jax, "x": put((8, 8), "data")}, "jax.jit(lambda a: jax.nn.relu(a @ a).sum()).lower(x)"
+        lowered = eval(compile("\n" * blank_lines + code, file, "eval"), scope)
+        return lowered.as_text(debug_info=True), lowered.compile().runtime_executable().fingerprint
+
+    first = fingerprint("/host0/train.py", 0)
+    assert first == fingerprint("/host1/train.py", 5) and locations.FILE in first[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"batch": {"x": np.ones(5, np.float32)}}, "`batch['x']` is now float32[5], and was float32[4]."),
+        ({"batch": {"x": np.ones(4, np.int32)}}, "`batch['x']` is now int32[4], and was float32[4]."),
+        ({"batch": {"x": np.ones(4, np.float32), "mask": None}}, "`batch` has another pytree structure."),
+        ({"rate": 0.5}, "`rate` is now float32[] from a Python number, and was float32[]."),
+        ({"depth": 3}, "The static argument `depth` is now 3, and was 2."),
+        ({"mode": "eval"}, "The static argument `mode` is now 'eval', and was 'train'."),
+    ],
+)
+def test_a_recompilation_names_its_argument_and_its_line(change, cause):
+    @functools.partial(jax.jit, static_argnames=("depth", "mode"))
+    def step(batch, rate, depth, *, mode):
+        return batch["x"] * rate * depth
+
+    def call(batch=None, rate=np.float32(1), depth=2, mode="train"):  # noqa: B008
+        return step(batch or {"x": np.ones(4, np.float32)}, rate, depth, mode=mode)
+
+    call()
+    (compilation,) = profile_of(lambda: call(**change)).compilations
+    assert (compilation.function, compilation.cause) == ("step", cause)
+    assert f"{__file__}:{compilation.place.line}" == line_with("return step(", call)
+
+
+def test_a_new_sharding_and_a_new_jit_are_causes_too():
+    double = jax.jit(lambda x: 2 * x)
+    double(put(8, "data"))
+    (moved,) = profile_of(lambda: double(put(8, "model"))).compilations
+    assert "`x` is now sharded as P" in moved.cause and moved.cause.index("'model'") < moved.cause.index("'data'")
+    x = put(8, "data")
+    profile = profile_of(lambda: [jax.jit(lambda x: 3 * x)(x) for _ in range(3)])
+    assert ["jitted anew" in one.cause for one in profile.compilations] == [False, True, True]
+    assert [finding.kind for finding in profile.findings if "again and again" in finding] == ["recompiling"]
+
+
+def test_a_saved_trace_gives_the_same_view_and_a_newer_one_is_refused(tmp_path):
+    step, x, w = jax.jit(lambda x, w: model(x, w).sum()), put((256, 256), "data", "model"), put((256, 256), "model")
+
+    def loop():
+        for _ in range(5):
+            float(step(x, w))
+            time.sleep(0.03)
+
+    taken, file = take(loop), tmp_path / "host-0.xplane.pb"
+    file.write_bytes(taken.file)
+    live, opened = ProfileView(Profile([taken.summary]), "the test"), tpunb.read_profile(file)
+    assert (opened.ops, opened.steps, opened.collectives) == (live.ops, live.steps, live.collectives)
+    assert {finding.kind: finding.place.source for finding in opened.findings} == {
+        "read back": "float(step(x, w))",
+        "python": "time.sleep(0.03)",
+    }
+    with mock.patch("tpunb.profiling.notes.VERSION", 2):
+        file.write_bytes(taken.file + xplane.notes_as_plane(xplane.read_xplane(taken.file).notes))
+    with pytest.raises(tpunb.TpunbError, match="a newer tpunb saved it"):
+        tpunb.read_profile(file)
+
+
+def test_jaxs_own_log_directory_opens_and_its_tracer_is_not_disturbed(tmp_path):
+    step, x, w = jax.jit(lambda x, w: model(x, w)), put((256, 256), "data", "model"), put((256, 256), "model")
+    step(x, w).block_until_ready()
+    with jax.profiler.trace(tmp_path):
+        with pytest.raises(tpunb.TpunbError, match="stop_trace"):
+            tracer.start_tracer()
+        for number in (7, 8):
+            with jax.profiler.StepTraceAnnotation("train", step_num=number):
+                step(x, w).block_until_ready()
+    whole, exported = tpunb.read_profile(tmp_path), tpunb.read_profile(next(tmp_path.rglob("*.trace.json.gz")))
+    assert [step.number for step in whole.steps] == [step.number for step in exported.steps] == [7, 8]
+    assert {op.name: op.count for op in whole.ops} == {op.name: op.count for op in exported.ops}
+    assert {op.count for op in whole.ops} == {2 * 4} and exported.is_cpu
+    assert [op.source for op in whole.ops if "dot" in op.category] == [line_with("@ w", model)]

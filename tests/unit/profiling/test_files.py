@@ -1,0 +1,113 @@
+"""Finding traces in a directory, and refusing what is not one."""
+
+import gzip
+import random
+import subprocess
+import sys
+
+import pytest
+
+import tpunb
+from tests.support.traces import Host, save_session, steady
+from tpunb import TpunbError
+from tpunb.profiling.reading.schema import MESSAGES
+
+
+def test_reading_needs_neither_jax_nor_ray(tmp_path):
+    code = (
+        "import sys, tpunb; tpunb.read_profile(sys.argv[1]).html(); print({'jax', 'jaxlib', 'ray'} & set(sys.modules))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, save_session(tmp_path, [steady()])], capture_output=True, text=True
+    )
+    assert done.stdout == "set()\n", done.stderr
+
+
+def test_the_newest_session_is_opened_though_its_hosts_stopped_in_different_seconds(tmp_path):
+    logs = tmp_path / "run" / "tensorboard"
+    save_session(logs, [steady(steps=2)] * 3, "2026_01_01_12_00_00")
+    for second, host in ((20, 10), (21, 9)):
+        directory = logs / "plugins" / "profile" / f"2026_01_01_12_00_{second}"
+        steady(steps=4).save(directory / f"vm-w-{host}.xplane.pb")
+        steady(steps=3).save(directory / f"vm-w-{host}.trace.json.gz")
+    steady(steps=4).save(directory / "vm-w-0.xplane.pb")
+    (directory / "._vm-w-0.xplane.pb").write_bytes(b"what macOS adds to an archive")
+    profile = tpunb.read_profile(tmp_path)
+    assert len(profile.steps) == 4 and "newest session" in repr(profile)
+    assert all(name in repr(profile) for name in ("host 0 (vm-w-0)", "host 1 (vm-w-9)", "host 2 (vm-w-10)"))
+    assert len(tpunb.read_profile(logs / "plugins" / "profile" / "2026_01_01_12_00_00").steps) == 2
+
+
+def test_hosts_of_one_name_in_directories_of_their_own(tmp_path):
+    for name in ("a", "b"):
+        save_session(tmp_path / name, [steady()])
+    assert [device.host for device in tpunb.read_profile(tmp_path).devices] == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["vm.xplane.pb", "vm.trace.json", "vm.trace.json.gz"])
+def test_a_truncated_file_is_said_to_be(tmp_path, name):
+    file = steady().save(tmp_path / name)
+    file.write_bytes(file.read_bytes()[:-30])
+    with pytest.raises(TpunbError, match=f"{name}: it is truncated"):
+        tpunb.read_profile(tmp_path)
+
+
+def planes(*names):
+    return MESSAGES["Space"](
+        planes=[MESSAGES["Plane"](name=name).SerializeToString() for name in names]
+    ).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "cause"),
+    [
+        ("a.xplane.pb", b"", "it is empty"),
+        ("a.xplane.pb", b"<!DOCTYPE html><title>Sign in</title>", "not an XPlane protobuf"),
+        ("a.xplane.pb", planes(b"/device:GPU:0"), "a trace of GPUs"),
+        ("a.xplane.pb", planes(b"/host:CPU"), "no operation of any device"),
+        ("a.trace.json", b'{"cells": []}', "not a trace by JAX or xprof"),
+        ("a.trace.json", b'[{"ph": "X", "pid": 1}]', "not a trace by JAX or xprof"),
+        ("a.trace.json", b"[" * 100_000, "not a trace by JAX or xprof"),
+        ("a.trace.json.gz", b"{}", "not compressed with gzip"),
+        ("a.trace.json.gz", gzip.compress(b"\x89PNG"), "not a trace by JAX or xprof"),
+        ("weights.npz", b"PK", "doesn't end in .xplane.pb"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_foreign_file_gets_a_short_error(tmp_path, name, contents, cause):
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(TpunbError, match=cause) as caught:
+        tpunb.read_profile(tmp_path / name)
+    assert name in str(caught.value) and len(str(caught.value)) < 250 + len(str(tmp_path))
+
+
+def test_places_without_a_trace(tmp_path):
+    with (tmp_path / "huge.pb").open("wb") as file:
+        file.truncate(3 << 30)
+    cases = {tmp_path: "no .xplane.pb", tmp_path / "x": "There is no", "gs://b/logs": "is a URL", 3: "not 3"}
+    for path, cause in (cases | {tmp_path / "huge.pb": "more than 2 GiB"}).items():
+        with pytest.raises(TpunbError, match=cause):
+            tpunb.read_profile(path)
+
+
+@pytest.mark.parametrize("name", ["vm.xplane.pb", "vm.trace.json"])
+def test_a_file_with_changed_bytes_is_shown_or_refused(tmp_path, name):
+    file, chance, refused = steady(steps=3).save(tmp_path / name), random.Random(0), 0
+    whole = file.read_bytes()
+    for _ in range(150):
+        damaged = bytearray(whole)
+        damaged[chance.randrange(len(whole))] = chance.randrange(256)
+        file.write_bytes(damaged)
+        try:
+            assert tpunb.read_profile(file).record()["parts"]
+        except TpunbError:
+            refused += 1
+    assert 0 < refused < 150
+
+
+def test_a_chip_that_ran_nothing_is_listed_and_not_averaged(tmp_path):
+    host = steady()
+    host.add_chip(1)
+    profile = tpunb.read_profile(save_session(tmp_path, [host, Host()]))
+    assert [bool(device.categories) for device in profile.devices] == [True, False]
+    assert profile.steps[1].seconds == pytest.approx(0.01)

@@ -1,0 +1,1 @@
+"""Reads profiler traces, and works out where the time went. It needs no framework."""

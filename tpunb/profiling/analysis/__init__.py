@@ -1,0 +1,1 @@
+"""Reduces each host's trace to a summary, and the summaries to a profile with its findings."""

@@ -1,0 +1,97 @@
+"""Takes one host's trace, and makes its summary there."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from tpunb.model.hosts import SliceInfo
+from tpunb.planning.hlo.traffic import collectives_by_name
+from tpunb.planning.records import Compiled
+from tpunb.process import frames
+from tpunb.profiling.analysis.records import HostSummary
+from tpunb.profiling.analysis.summary import summarise
+from tpunb.profiling.notes import Estimate, Notes
+from tpunb.profiling.reading.xplane import notes_as_plane, read_xplane
+from tpunb.profiling.sampler import Sampler
+from tpunb.profiling.trace import Line, Operation, Trace
+
+frames.never_interrupt(__file__)
+
+
+class KnownProgram(NamedTuple):
+    """What the framework knows of a program that is in a trace."""
+
+    compiled: Compiled
+    real_lines: Callable[[Sequence[Line]], Sequence[Line]]  # for the lines that an operation of it names
+
+
+class Tracer(Protocol):
+    """A framework's profiler, while it runs and afterwards."""
+
+    def begin_step(self, number: int) -> None:
+        """Marks a step for other tools."""
+
+    def count_compilations(self) -> int:
+        """A number that grows with each one."""
+
+    def stop(self, notes: Notes) -> bytes:
+        """Adds what it has seen to `notes`, and returns an `.xplane.pb` file's bytes. Any thread may call this."""
+
+    def find_program(self, program: str, operations: Collection[Operation]) -> KnownProgram | None: ...
+
+
+class Taken(NamedTuple):
+    summary: HostSummary
+    file: bytes  # the trace, with the notes
+
+
+class Capture:
+    """Traces from when it is made until it is stopped. Make it on the thread that launches programs."""
+
+    def __init__(self, start_tracer: Callable[[], Tracer], info: SliceInfo, host: int, rank: int) -> None:
+        self.tracer, self._info = start_tracer(), info
+        self.notes = Notes(host, rank, info.type.name, start_ns=time.time_ns())
+        self._sampler: Sampler | None = Sampler()
+        self._stopping = threading.Lock()
+        self._data = b""
+
+    def stop(self) -> None:
+        """Any thread may call this, and more than once."""
+        with self._stopping:
+            if sampler := self._sampler:
+                self._sampler, self.notes.end_ns = None, time.time_ns()
+                try:
+                    self.notes.samples = sampler.stop()
+                finally:
+                    self._data = self.tracer.stop(self.notes)
+
+    def finish(self, keeps_file: bool) -> Taken:
+        data, self._data = self._data, b""
+        trace = read_xplane(data)
+        trace.notes = self.notes
+        self._describe_operations(trace)
+        summary = summarise(trace, self.notes.host)
+        return Taken(summary, data + notes_as_plane(self.notes) if keeps_file else b"")
+
+    def _describe_operations(self, trace: Trace) -> None:
+        """Notes what only this process knows: the text of source lines, and the meshes of collectives."""
+        by_program: defaultdict[str, list[Operation]] = defaultdict(list)
+        for operation in trace.operations:
+            by_program[operation.program].append(operation)
+        for program, operations in by_program.items():
+            known = self.tracer.find_program(program, operations)
+            collectives = {}
+            if known and any(operation.exchange for operation in operations):
+                collectives = collectives_by_name(known.compiled, self._info.type, self._info.devices)
+            for operation in operations:
+                lines = known.real_lines(operation.stack) if known else operation.stack
+                if line := next((line for line in lines if frames.is_user_file(line[0])), None):
+                    self.notes.sources[operation.key] = frames.place(*line, "")
+                if found := operation.exchange and (
+                    collectives.get(operation.name) or collectives.get(operation.exchange.name)
+                ):
+                    self.notes.estimates[operation.key] = Estimate(found.axes, found.nbytes, found.seconds)

@@ -1,0 +1,1 @@
+"""Turns trace files into `Trace` records."""

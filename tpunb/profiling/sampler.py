@@ -1,0 +1,88 @@
+"""Looks at the loop's thread a few hundred times a second, to learn which line runs while the devices are idle."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+import re
+import sys
+import threading
+import time
+from types import CodeType, FrameType
+
+from tpunb.process import frames
+from tpunb.process.background import start_thread
+from tpunb.profiling.notes import Activity
+from tpunb.profiling.trace import Doing
+
+_PERIOD_SECONDS = 0.002
+_OUR_INPUT = tuple(f"{frames.PACKAGE}training/{name}.py" for name in ("batches", "datasets"))
+_WAITS_FOR_HOSTS = ("_exchange", "wait_for_other_hosts")
+_INPUT_FUNCTION = re.compile(
+    r"__next__$|__iter__$|device_put|make_array_from|host_local_array_to|(\w*_)?(load|loader)(_|$)"
+    r"|(\w*_)?(get|make|next|read|fetch|sample|prepare)_(\w*_)?(batch|data|input)"
+)
+_INPUT_LINE = re.compile(r"\s*[\w, ()]*\b(batch|inputs|examples)\b[\w, ()]*=[^=]|.*\bnext\(|\s*for\b.*(batch|loader)")
+
+
+@functools.lru_cache(maxsize=4096)
+def _doing_at(code: CodeType, file: str, line: int) -> Doing:
+    """What one frame says of its thread. `file` tells apart code objects that are equal."""
+    if file.startswith(frames.PACKAGE):
+        if code.co_name in _WAITS_FOR_HOSTS:
+            return Doing.HOSTS
+        return Doing.INPUT if file in _OUR_INPUT else Doing.TPUNB
+    if _INPUT_FUNCTION.match(code.co_name):
+        return Doing.INPUT
+    is_generator = code.co_flags & inspect.CO_GENERATOR and code.co_name != "<genexpr>"
+    if frames.is_user_file(file) and (is_generator or _INPUT_LINE.match(linecache.getline(file, line))):
+        return Doing.INPUT
+    return Doing.PYTHON
+
+
+def look_at(frame: FrameType | None) -> tuple[Doing, tuple[str, int, str] | None]:
+    """What a thread with this innermost frame is doing, and the innermost line of the user's code in it."""
+    stack = [(one.f_code, one.f_code.co_filename, one.f_lineno or 0) for one in frames.walk(frame)]
+    users = [depth for depth, (_, file, _) in enumerate(stack) if frames.is_user_file(file)]
+    if not users:
+        return Doing.TPUNB, None
+    code, file, line = stack[users[0]]
+    called = [_doing_at(*one) for one in reversed(stack[: users[0]])]
+    callers = [_doing_at(*one) for one in stack[users[0] : users[-1] + 1]]
+    # What tpunb calls, such as a transfer for a report, is tpunb's doing.
+    before_ours = called[: called.index(Doing.TPUNB)] if Doing.TPUNB in called else called
+    if Doing.HOSTS in called:
+        doing = Doing.HOSTS
+    elif Doing.INPUT in (*callers, *before_ours):
+        doing = Doing.INPUT
+    else:
+        doing = Doing.TPUNB if Doing.TPUNB in called else Doing.PYTHON
+    return doing, (file, line, code.co_name)
+
+
+class Sampler:
+    """Samples the thread that makes it."""
+
+    def __init__(self) -> None:
+        self._thread, self._stopped = threading.get_ident(), threading.Event()
+        self._changes: list[tuple[int, tuple]] = []  # when each new sight began
+        self._latest_ns = time.time_ns()
+        self._sampling = start_thread("profile", self._sample)
+
+    def _sample(self) -> None:
+        while not self._stopped.wait(_PERIOD_SECONDS):
+            seen = look_at(frames.of_all_threads(sys._current_frames).get(self._thread))
+            if not self._changes or self._changes[-1][1] != seen:
+                self._changes.append((self._latest_ns, seen))
+            self._latest_ns = time.time_ns()
+
+    def stop(self) -> list[Activity]:
+        self._stopped.set()
+        self._sampling.join()
+        ends = [*(start for start, _ in self._changes[1:]), self._latest_ns]
+        place = functools.cache(frames.place)
+        return [
+            Activity(doing.name, start, end, line and place(*line))
+            for (start, (doing, line)), end in zip(self._changes, ends)
+        ]

@@ -1,0 +1,195 @@
+"""A profile's tables: the hosts, the operations, the collectives and the compilations."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from tpunb.model.stacks import Place
+from tpunb.model.units import count_of, format_bytes, format_duration, format_quantity
+from tpunb.profiling.analysis.profile import Profile
+from tpunb.profiling.analysis.records import CollectiveTime, HostSummary, OpTime, Split
+from tpunb.profiling.notes import Compilation
+from tpunb.views.live.tree import Node, Number, Tree
+from tpunb.views.profiles.wording import percent, source
+from tpunb.views.view import ALARM, Markup, Table, code, element, muted
+
+Item = TypeVar("Item")
+COLOURS = {"compute": "#6aaee6", "communication": "#f5b35c", "input": "#e98ab4", "idle": "#c5cad1"}
+_BAR_WIDTH = 200
+_GROUPS_SHOWN, _OPS_SHOWN = 8, 25
+
+
+def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups: defaultdict[Hashable, list[Item]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _line_of(place: Place | None) -> Hashable:
+    return place and (place.in_short.file if place.source else place.file, place.line)
+
+
+def _box(colour: str, width: float, height: int) -> Markup:
+    return element("span", f"display:inline-block;width:{width:.1f}px;height:{height}px;background-color:{colour}")
+
+
+def _bar(split: Split, longest: float) -> Markup:
+    boxes = (_box(colour, _BAR_WIDTH * part / longest, 13) for colour, part in zip(COLOURS.values(), split))
+    return element("div", "white-space:nowrap;line-height:0", *boxes)
+
+
+def hosts(profile: Profile) -> Table:
+    """The late host comes first, so that a long table can't hide it."""
+    longest = max(host.split.seconds for host in profile.working) or 1
+
+    def row(host: HostSummary) -> list[object]:
+        name: list[object] = [host.name, "" if host.slice_type or not host.machine else muted(f" ({host.machine})")]
+        if profile.late and host is profile.late.host:
+            name.append(element("b", f"color:{ALARM}", f" late by {format_duration(profile.late.seconds)}"))
+        shares = (percent(part / (host.split.seconds or 1)) for part in host.split)
+        return [element("span", "", *name), _bar(host.split, longest), format_duration(host.split.seconds), *shares]
+
+    parts = (element("span", "", _box(colour, 9, 9), f" {name.capitalize()}") for name, colour in COLOURS.items())
+    late_first = sorted(profile.working, key=lambda host: not (profile.late and host is profile.late.host))
+    header = ("Host", "", "Step" if profile.has_steps else "Time", *parts)
+    return Table(header, map(row, late_first if len(late_first) > 16 else profile.working), range(2, 7))
+
+
+def stalls(profile: Profile) -> Table:
+    """What Python did while the devices had nothing to do, as a mean over the hosts that did it."""
+    every = [(host, stall) for host in profile.working for stall in host.stalls]
+    rows = []
+    for group in _grouped(every, lambda pair: (pair[1].doing, _line_of(pair[1].place))):
+        seconds, (host, stall) = sum(stall.seconds for _, stall in group) / len(group), group[0]
+        who = "all" if len(group) == len(profile.working) else host.name if len(group) == 1 else f"{len(group)} hosts"
+        if seconds > 0.02 * profile.split.seconds:
+            rows.append((seconds, (str(stall.doing), who, format_duration(seconds), source(stall.place))))
+    rows.sort(key=lambda pair: -pair[0])
+    return Table(
+        ("Python was", "Hosts", "Per step" if profile.has_steps else "Time", "At"), (row for _, row in rows), (2,)
+    )
+
+
+class Operations:
+    """The operations as trees. Times are for one device, and for one step where the profile has only steps."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._ops, self._chip = profile.ops, profile.chip
+        self._total = sum(op.seconds for op in profile.ops) or 1
+        self._has_speeds = any(op.flops or op.nbytes for op in profile.ops)
+        self.time_heading, self.divisor = scale_of(profile)
+
+    def by_category(self) -> Tree:
+        groups = _grouped(self._ops, lambda op: op.category)
+        return self._tree("Category", groups, lambda op: op.category, lambda op: source(op.place, 32))
+
+    def by_line(self) -> Tree:
+        groups = _grouped(self._ops, lambda op: _line_of(op.place))
+        return self._tree("Source line", groups, lambda op: source(op.place), lambda op: op.category)
+
+    def _tree(
+        self,
+        title: str,
+        groups: list[list[OpTime]],
+        name: Callable[[OpTime], object],
+        about: Callable[[OpTime], object],
+    ) -> Tree:
+        def node(label: object, ops: Sequence[OpTime]) -> Node:
+            seconds = sum(op.seconds for op in ops)
+            return Node([label, *self._figures(ops, seconds)], seconds / self._total)
+
+        def opened(ops: list[OpTime]) -> list[Node]:
+            nodes = [node(element("span", "", code(op.name), " ", muted(about(op))), [op]) for op in ops[:_OPS_SHOWN]]
+            rest = ops[_OPS_SHOWN:]
+            return [*nodes, node(muted(f"{len(rest):,} more"), rest)] if rest else nodes
+
+        def group_node(ops: list[OpTime]) -> Node:
+            own = node(name(ops[0]), ops)
+            return Node(own.cells, own.share, children=lambda: opened(ops))
+
+        groups.sort(key=lambda ops: -sum(op.seconds for op in ops))
+        nodes, rest = list(map(group_node, groups[:_GROUPS_SHOWN])), groups[_GROUPS_SHOWN:]
+        if rest:
+            others = node(muted(count_of(len(rest), "other")), [op for ops in rest for op in ops])
+            nodes.append(Node(others.cells, others.share, children=lambda: map(group_node, rest[:100])))
+        header = [title, self.time_heading, "Share", *(["FLOP/s", "Bytes/s"] if self._has_speeds else [])]
+        return Tree(header, nodes, range(1, len(header)), bar_after=2)
+
+    def _figures(self, ops: Sequence[OpTime], seconds: float) -> list[Number]:
+        figures = [
+            Number(format_duration(seconds / self.divisor), seconds),
+            Number(percent(seconds / self._total), seconds),
+        ]
+        if self._has_speeds:
+            # The bytes of an asynchronous copy move while other operations run, and so have no speed of their own.
+            moved = sum(op.nbytes for op in ops if not op.category.endswith(("-start", "-done")))
+            figures.append(_speed(sum(op.flops for op in ops), seconds, self._chip.flops_per_second))
+            figures.append(_speed(moved, seconds, self._chip.bytes_per_second))
+        return figures
+
+    def peaks(self) -> str:
+        flops, speed = self._chip.flops_per_second, self._chip.bytes_per_second
+        if not (self._has_speeds and flops and speed):
+            return "The trace doesn't give the chip's peak speeds." if self._has_speeds else ""
+        return (
+            f"In brackets are shares of the peaks of a {self._chip.name}: {format_quantity(flops, ' ')}FLOP/s, and "
+            f"{format_quantity(speed, ' ')}B/s from HBM."
+        )
+
+
+def _speed(amount: float, seconds: float, peak: float | None) -> Number:
+    if not (amount and seconds):
+        return Number("", None)
+    of_peak = muted(f" ({amount / seconds / peak:.0%})") if peak else ""
+    return Number(element("span", "", format_quantity(amount / seconds, " "), of_peak), amount / seconds)
+
+
+def scale_of(profile: Profile) -> tuple[str, int]:
+    """A heading for the times of operations, and what their totals are divided by."""
+    devices = sum(bool(device.categories) for device in profile.devices)
+    if all(host.covers_only_steps for host in profile.working):
+        return "Per step", devices * len(profile.steps)
+    return "Per device", devices
+
+
+def collectives(profile: Profile) -> Table:
+    heading, divisor = scale_of(profile)
+    has_estimates = any(one.estimate is not None for one in profile.collectives)
+
+    def row(group: list[CollectiveTime]) -> list[object]:
+        first, count, seconds = group[0], sum(one.count for one in group), sum(one.seconds for one in group)
+        over = code(" × ".join(first.axes)) if first.axes else f"{first.members:,} devices" if first.members else ""
+        return [
+            element("span", "white-space:nowrap", first.kind),
+            over,
+            "" if first.nbytes is None else format_bytes(first.nbytes),
+            f"{count / divisor:,.3g}" if count / divisor < 100 else f"{count / divisor:,.0f}",
+            format_duration(seconds / count),
+            *([format_duration(first.estimate)] if has_estimates else []),
+            percent(sum(one.hidden_seconds for one in group) / (seconds or 1)),
+            format_duration(sum(one.exposed_seconds for one in group) / divisor),
+            source(first.place, 32),
+        ]
+
+    groups = _grouped(
+        profile.collectives, lambda one: (one.kind, one.axes, one.members, one.nbytes, _line_of(one.place))
+    )
+    groups.sort(key=lambda group: -sum(one.exposed_seconds for one in group))
+    header = ["Kind", "Over", "Result", heading, "Each", *["Estimated"] * has_estimates, "Hidden", "Exposed", "From"]
+    return Table(header, map(row, groups), range(2, len(header) - 1))
+
+
+def compilations(profile: Profile) -> Table:
+    """Those that have a cause come first."""
+
+    def row(one: Compilation) -> list[object]:
+        pieces = (code(piece) if n % 2 else piece for n, piece in enumerate(one.cause.split("`")))
+        cause = element("span", "", *pieces) if one.cause else muted("The first call." if is_known else "")
+        return [code(one.function), format_duration(one.seconds), source(one.place), cause]
+
+    is_known = any(host.knows_causes for host in profile.hosts)
+    ranked = sorted(profile.compilations, key=lambda one: (not one.cause, -one.seconds * (not one.cause)))
+    return Table(("Function", "Took", "Called at", "Why" if is_known else ""), map(row, ranked), (1,))
