@@ -91,6 +91,15 @@ def take_dashboard(page):
     save(cell, "dashboard")
 
 
+def take_profile(page):
+    run_cell(page, "%tpu_stop")
+    run_cell(page, cells_of("08-profiling", "%%tpu\n")[0])
+    run_cell(page, cells_of("08-profiling", "%%tpu_train")[0])
+    cell = shown(page, "%tpu_profile --steps 3", ".timeline")
+    point_at(cell.locator(".plot"), 0.45, 0.1)
+    save(cell, "profile")
+
+
 def main():
     expect.set_options(timeout=120_000)
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as folder:
@@ -98,7 +107,7 @@ def main():
         with open_lab(write_notebook(Path(source, "slice.ipynb"), *first), folder, height=880) as page:
             take_the_first(page)
             page.set_viewport_size({"width": 1180, "height": 1400})
-            for take in (take_arrays, take_programs, take_dashboard):
+            for take in (take_arrays, take_programs, take_dashboard, take_profile):
                 take(page)
 
 

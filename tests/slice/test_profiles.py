@@ -137,14 +137,15 @@ def test_an_unchanged_script_is_profiled_and_goes_on(tpu, tmp_path, monkeypatch)
     assert "train.py, line 22, in train: time.sleep" in profile.findings[0]
 
 
-def test_no_tracer_outlasts_a_failure_or_an_interrupt(tpu):
+def test_no_tracer_outlasts_a_failure_or_an_interrupt(tpu, tmp_path):
     with pytest.raises(tpunb.RemoteError, match="ZeroDivisionError"):
         tpu.profile("1 / (host - 1)")
     wait_until(lambda: tpu.eval("is_tracing()") == [False] * 4)
-    with pytest.raises(KeyboardInterrupt), ctrl_c(0.5):
-        tpu.profile("time.sleep(60)")
+    with pytest.raises(KeyboardInterrupt), ctrl_c((tmp_path / "begun").exists):
+        tpu.profile(f"open('{tmp_path}/begun', 'w').close(); time.sleep(60)")
     with running(tpu, "w, loss = step(w, batch); time.sleep(0.05)") as run:
-        with pytest.raises(KeyboardInterrupt), ctrl_c(1):
+        before = run.dashboard().figures.done
+        with pytest.raises(KeyboardInterrupt), ctrl_c(lambda: run.dashboard().figures.done > before + 10):
             tpu.profile(steps=1000)
         assert tpu.eval("is_tracing()") == [False] * 4 and run.state == "running"
     # A tracer that was still running would keep this one from seeing anything.

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 from tests.support import REPOSITORY
 from tests.support.lab import CHROMIUM, cell, open_lab, point_at, run_all, run_cell, save_and_reload
 from tests.support.processes import wait_until
+from tests.support.traces import save_session, steady
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.getenv("CI"), reason="no chromium on PATH, or in $CHROMIUM")
 QUICKSTART = REPOSITORY / "notebooks" / "01-quickstart.ipynb"
@@ -199,6 +200,26 @@ def test_stop_works_in_the_foreground_and_views_work_after_a_reload(page):
     view = live(cell(page, "%tpu_mesh mesh"))
     view.get_by_label("Colour by").select_option("groups along model")
     expect(view).to_contain_text("4 groups of 4 devices that communicate along model")
+
+
+def test_a_profiles_timeline_answers_the_pointer_and_the_keys(page, folder):
+    late = steady(gap=6, first=7)
+    late.tpu.op(MARKUP, "loop fusion", 34, 4)  # in the idle time of the step that is drawn
+    save_session(folder / "logs", [steady(wait=7), late])
+    view = live(run_cell(page, "%tpu_profile --open logs"))
+    plot, readout = view.locator(".timeline .plot"), view.locator(".timeline .readout")
+    point_at(plot, 0.9, 0.25)
+    expect(readout).to_contain_text("psum.2 · 7 ms, from 9 ms · host 0, TPU:0 · all-reduce, from model.py, line 20")
+    point_at(plot, 0.25, 0.65)
+    expect(readout).to_contain_text(MARKUP)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    expect(view.locator(".timeline .tools")).to_contain_text("8 ms of 16 ms")
+    plot.press("ArrowRight")
+    expect(readout).to_contain_text("fusion.1 · 9 ms, from 6 ms · host 1")
+    plot.press("Escape")
+    expect(view.locator(".timeline .tools")).not_to_contain_text("of 16 ms")
+    assert view.locator(".injected").count() == 0
 
 
 def test_markup_stays_text(page):

@@ -36,6 +36,13 @@ EXPECTED = {
         r"'down': \(256, 4\)",
         "Fetched 2 files",
     ],
+    "08-profiling": [
+        r"Host 0 is late\..*time\.sleep\(0\.3\)",
+        "The input starves the devices",
+        r"reads a value back every step\..*latest = float\(loss\)",
+        r"A step is now (1\.[5-9]|[2-9]|\d\d)[\d.]* times as fast",
+        r"`batch` is now float32\[384,256\]",
+    ],
 }
 
 

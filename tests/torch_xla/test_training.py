@@ -189,3 +189,18 @@ def test_a_script_that_launches_a_process_per_chip(tpu, per_chip, tmp_path, monk
         with pytest.raises(tpunb.TpunbError, match="Connect with --per-chip"):
             tpu.run_script("launching.py")
     tpu.sync(off=True)
+
+
+def test_a_profile_has_the_steps_and_the_read_in_each(tpu, tmp_path):
+    tpu.run("square = torch.eye(256).to('xla'); torch_xla.sync()")
+    loop = "for step in tpunb.steps(None):\n    square = torch.tanh(square @ square); torch_xla.sync()\n    seen = square.cpu(); time.sleep(0.02)"
+    run = tpu.train(f"import time\n{loop}", background=True)
+    try:
+        profile = tpu.profile(steps=4, save=tmp_path)
+    finally:
+        run.stop()
+    assert len(profile.steps) == 4 and {device.host for device in profile.devices} == {0, 1}
+    assert "dot" in profile.devices[0].categories and "This is a CPU profile" in repr(profile)
+    assert ["square.cpu()" in finding for finding in profile.findings if finding.kind == "read back"] == [True], profile
+    assert tpunb.read_profile(tmp_path).steps == profile.steps
+    assert tpu.profile("square = square @ square").compilations[0].seconds > 0

@@ -34,7 +34,7 @@ def hooked():
 @pytest.fixture
 def numbered():
     patches, limit = Patches(), jax.config.jax_traceback_in_locations_limit
-    locations.number_locations(patches)
+    locations.make_alike(patches, in_programs=True)
     yield
     patches.undo()
     jax.config.update("jax_traceback_in_locations_limit", limit)
@@ -76,12 +76,13 @@ def test_operations_have_their_lines_and_collectives_their_axes(request, has_num
         request.getfixturevalue("numbered")
     step, x, w = jax.jit(lambda x, w: model(x, w)), put((256, 256), "data", "model"), put((256, 256), "model")
     step(put((8, 256), "model"), put((256, 256)))  # another program of that name
-    profile = profile_of(lambda: [step(x, w).block_until_ready() for _ in range(3)])
+    profile = profile_of(lambda: [step(x, w) is None for _ in range(3)])  # whose results are dropped
     assert [op.source for op in profile.ops if "dot" in op.category] == [line_with("@ w", model)]
     assert {(one.axes, one.source) for one in profile.collectives} == {
         (("model",), line_with("@ w", model)),
         (("data",), line_with("y.sum", model)),
     }
+    assert {(op.program, op.count) for op in profile.ops} == {("jit__lambda", 3 * 4)}
     assert profile.is_cpu and "This is a CPU profile" in repr(profile)
     assert [step.number for step in profile.steps] == [1, 2] and "Step 0 compiled" in repr(profile)
 
@@ -90,7 +91,7 @@ def test_numbered_locations_are_the_same_wherever_a_program_is_written_and_calle
     def fingerprint(file, blank_lines):
         scope, code = {"jax": jax, "x": put((8, 8), "data")}, "jax.jit(lambda a: jax.nn.relu(a @ a).sum()).lower(x)"
         lowered = eval(compile("\n" * blank_lines + code, file, "eval"), scope)
-        return lowered.as_text(debug_info=True), lowered.compile().runtime_executable().fingerprint
+        return lowered.compile().as_text(), lowered.compile().runtime_executable().fingerprint
 
     first = fingerprint("/host0/train.py", 0)
     assert first == fingerprint("/host1/train.py", 5) and locations.FILE in first[0]
@@ -168,3 +169,28 @@ def test_jaxs_own_log_directory_opens_and_its_tracer_is_not_disturbed(tmp_path):
     assert {op.name: op.count for op in whole.ops} == {op.name: op.count for op in exported.ops}
     assert {op.count for op in whole.ops} == {2 * 4} and exported.is_cpu
     assert [op.source for op in whole.ops if "dot" in op.category] == [line_with("@ w", model)]
+
+
+def test_a_trace_that_the_code_starts_takes_over_unharmed(tmp_path):
+    x = put((8, 8), "data")
+
+    def work():
+        with jax.profiler.trace(tmp_path):
+            (x @ x).block_until_ready()
+
+    with pytest.raises(tpunb.TpunbError, match="started a trace of its own"):
+        take(work)
+    assert tpunb.read_profile(tmp_path).ops and take(lambda: x @ x).summary.ops
+
+
+def test_a_kernel_for_a_tpu_is_the_same_wherever_it_is_written(numbered):
+    from jax.experimental import pallas
+
+    def lowered(file):
+        exec(compile("def double(x, out):\n    out[...] = 2 * x[...]", file, "exec"), scope := {})
+        shape = jax.ShapeDtypeStruct((8, 128), np.float32)
+        call = jax.jit(pallas.pallas_call(scope["double"], out_shape=shape))
+        return call.trace(shape).lower(lowering_platforms=("tpu",)).as_text()
+
+    jax.config.update("jax_traceback_in_locations_limit", 10)
+    assert lowered("/host0/train.py") == lowered("/host1/train.py")

@@ -111,3 +111,23 @@ def test_a_chip_that_ran_nothing_is_listed_and_not_averaged(tmp_path):
     profile = tpunb.read_profile(save_session(tmp_path, [host, Host()]))
     assert [bool(device.categories) for device in profile.devices] == [True, False]
     assert profile.steps[1].seconds == pytest.approx(0.01)
+
+
+# As version 1 wrote them, with times that count from the trace's start at 0. Don't edit them.
+NOTES_1 = """{"version": 1, "host": 3, "rank": 3, "slice_type": "v6e-16", "start_ns": 0, "end_ns": 60000000,
+"steps": [[7, 1000000, true], [8, 21000000, false], [9, 41000000, false]],
+"samples": [["INPUT", 11000000, 20000000, ["<cell 2>", 4, "<module>", "batch = next(batches)", true]]],
+"reads": [], "compilations": [["step", 0, 500000, "`x` has another pytree structure.", null]],
+"sources": {"jit_step(7)/psum.2": ["<cell 1>", 9, "", "return x.sum()", true]},
+"estimates": {"jit_step(7)/psum.2": [["data"], 4096, 2e-05]}}"""
+
+
+def test_a_profile_that_version_1_saved_opens(tmp_path):
+    host = steady(steps=3, gap=10, started_ns=0)
+    host.add("tpunb", notes=NOTES_1)
+    profile = tpunb.read_profile(host.save(tmp_path / "host-3.xplane.pb"))
+    assert [step.number for step in profile.steps] == [8, 9] and profile.devices[0].host == 3
+    (collective,) = profile.collectives
+    assert (collective.axes, collective.estimate, collective.source) == (("data",), 2e-5, "<cell 1>:9")
+    assert "next(batches)" in profile.findings[0] and profile.findings[0].seconds == pytest.approx(0.0045)
+    assert profile.compilations[0].cause == "`x` has another pytree structure."

@@ -12,6 +12,7 @@ from torch_xla.debug import metrics, profiler
 from tpunb.model.errors import TpunbError
 from tpunb.process.frames import never_interrupt
 from tpunb.profiling.notes import Notes
+from tpunb.profiling.session import YieldingSession
 from tpunb.profiling.trace import Operation
 
 never_interrupt(__file__)
@@ -32,8 +33,7 @@ def start_tracer() -> TorchTracer:
 
 class TorchTracer:
     def __init__(self) -> None:
-        # Not `start_trace`: that writes files, and would make the user's own call of it fail.
-        self._session = torch_xla._XLAC.profiler.TslProfilerSessionWrapper()
+        self._session = YieldingSession(torch_xla._XLAC.profiler, "TslProfilerSessionWrapper")
         self._step = contextlib.ExitStack()
 
     def begin_step(self, number: int) -> None:
@@ -46,8 +46,7 @@ class TorchTracer:
 
     def stop(self, notes: Notes) -> bytes:
         self._step.close()
-        data, self._session = self._session.stop(), None
-        return data
+        return self._session.stop()
 
     def find_program(self, program: str, operations: Collection[Operation]) -> None:
         """torch_xla doesn't show its executables."""

@@ -10,7 +10,7 @@ from tpunb.arrays.summaries import ArrayPreview
 from tpunb.model.errors import TpunbError
 from tpunb.ops.base import Op, SideOp
 from tpunb.ops.cells import RunCell
-from tpunb.process.background import start_thread
+from tpunb.process.background import log_errors, start_thread
 from tpunb.process.frames import never_interrupt
 from tpunb.process.log import logger
 from tpunb.profiling.capture import Capture, Taken
@@ -85,7 +85,8 @@ class _Job:
     def cancel(self, reason: Exception | None = None) -> None:
         if self.headway.is_tracing:
             self.result, self.headway = reason, Headway()
-            self._capture.stop()
+            with log_errors("stopping a tracer"):
+                self._capture.stop()
 
 
 class _Latest:

@@ -48,7 +48,8 @@ def _is_notable(profile: Profile, seconds: float, share: float = _NOTABLE_SHARE)
 
 
 def _of_step(profile: Profile, seconds: float) -> str:
-    return f"{format_duration(seconds)} of each step ({min(1, seconds / (profile.split.seconds or 1)):.0%})"
+    share = min(1, seconds / (profile.split.seconds or 1))
+    return f"{format_duration(seconds)}{' of each step' * profile.has_steps} ({share:.0%})"
 
 
 def _longest(host: HostSummary, *kinds: Doing) -> Stall | None:

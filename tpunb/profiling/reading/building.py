@@ -19,14 +19,15 @@ Stats = Mapping[str, Any]
 
 _TPU = re.compile(r"/device:(TPU:[0-9]+)( SparseCore)?")
 DEVICE_LINES = ("XLA Ops", "Async XLA Ops", "XLA Modules", "Steps", "Sparse Core Ops")
-_HOST_EVENTS = {
-    Doing.LAUNCH: r"PjitFunction\(|ExecuteReplicated|(Pj[rR]tComputationClient::)?ExecuteComputation",
-    Doing.READ: r"np\.asarray\(jax\.Array\)|(Pj[rR]tComputationClient::)?TransferFromDevice",
-    Doing.COMPILE: r"backend_compile|lower_sharding_computation|trace_to_jaxpr|(Pj[rR]tComputationClient::)?Compile$",
+_HOST_EVENTS = {  # JAX's, and then torch_xla's
+    Doing.LAUNCH: r"PjitFunction\(|ScheduleSyncTensorsGraph$",
+    Doing.READ: r"np\.asarray\(jax\.Array\)|\w+ComputationClient::TransferFromDevice",
+    Doing.COMPILE: r"backend_compile|lower_sharding_computation|trace_to_jaxpr|XLAGraphExecutor::Compile",
     # Transfers to the devices, tf.data, Python's own tracer, and what people call their annotations.
     Doing.INPUT: r"(Batched)?DevicePut|batched_device_put|Iterator(GetNext|::)|\$.* (__)?next(__)?$"
     r"|(?i:([a-z]+[_ ])*(load(ing|er)?|data(loader)?|input|batch(es)?)([_ ][a-z]+)*$)",
 }
+_FENCE = "jit_tpunb_fence"  # the program with which tpunb waits for the devices
 # On a CPU these only wait for the operations inside them, which may be on other threads.
 _CPU_CONTAINERS = ("while", "conditional", "call")
 
@@ -194,8 +195,10 @@ class TraceBuilder:
             self._devices[device] = DeviceTrace(device, ops, ops.lengths, runs=Spans.of(runs[device].values()))
 
     def finish(self) -> Trace:
+        fences = [n for n, one in enumerate(self.trace.operations) if without_number(one.program) == _FENCE]
         for device in sorted(self._devices.values(), key=lambda device: (len(device.name), device.name)):
             order = device.ops.order()
+            order = order[~np.isin(device.ops.labels[order], fences)]
             device.ops, device.op_seconds = device.ops[order], device.op_seconds[order]
             device.runs = device.runs.in_order()
             self.trace.devices.append(device)

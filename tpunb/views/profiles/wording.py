@@ -40,7 +40,9 @@ def answer(profile: Profile, findings: list[Finding]) -> str:
     sentences = [f"{subject} {format_duration(split.seconds)}: {list_some(parts)}."]
     if findings:
         first = findings[0]
-        sentences.append(f"{first.headline}, which costs {format_duration(first.seconds)} a step.")
+        sentences.append(
+            f"{first.headline}, which costs {format_duration(first.seconds)}{' a step' * profile.has_steps}."
+        )
         if profile.late and first.kind != "late host":
             sentences.append(
                 f"{profile.late.host.name.capitalize()} is late by {format_duration(profile.late.seconds)}."

@@ -63,7 +63,7 @@ def install(guard: Guard) -> str | None:
         patches.undo()
         return unguarded
     if FINGERPRINTS_MUST_MATCH:
-        locations.number_locations(patches)
+        locations.make_alike(patches, in_programs=locations.are_in_fingerprints())
     if _works(hooks, programs):
         return None
     hooks.keep_fast_path = False

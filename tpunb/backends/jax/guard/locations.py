@@ -1,49 +1,66 @@
 """Keeps the source lines of operations where hosts' programs must not differ in them.
 
-From JAX 0.11, hosts hang if their executables differ only in source locations, as they do when two hosts reach one
-program by different lines or from different directories. So each location in a program is replaced by its number, which
-is the same on all hosts, and each host keeps a table of the tracebacks that the numbers stand for.
+From JAX 0.11, hosts hang if their executables' fingerprints differ. In some versions those cover source locations,
+which differ when two hosts reach one program by different lines, or from different directories. There each location in
+a program is replaced by its number, which is the same on all hosts, and each host keeps a table of the tracebacks that
+the numbers stand for. A Pallas kernel is embedded with its locations, so those are always left out.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from tpunb.process.patches import Patches
-from tpunb.profiling.trace import Line
 
 FILE = "<tpunb location>"
-_tables: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # by a lowering's MLIR context
+_tables: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # by MLIR module
 
 
-def number_locations(patches: Patches) -> None:
+def are_in_fingerprints() -> bool:
+    """Compiles one program as if from two files."""
+
+    def fingerprint(file: str) -> Any:
+        negate = jax.jit(eval(compile("lambda x: -x", file, "eval")))
+        return negate.lower(np.ones(2, np.float32)).compile().runtime_executable().fingerprint
+
+    return fingerprint("first.py") != fingerprint("second.py")
+
+
+def make_alike(patches: Patches, in_programs: bool) -> None:
+    """Without `in_programs`, this only leaves out the locations inside kernels."""
     from jax._src.interpreters import mlir
 
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # first, since hosts need this even without the table
-    if hasattr(mlir, "_traceback_to_location"):
-        patches.wrap(mlir, "_traceback_to_location", _locate)
+    can_number = hasattr(mlir, "_traceback_to_location")
+    if in_programs or not can_number:
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+    if can_number:
+        patches.wrap(mlir, "_traceback_to_location", functools.partial(_locate, mlir.ModuleContext))
 
 
-def _locate(original: Any, lowering: Any, traceback: Any) -> Any:
+def _locate(program_type: type, original: Any, lowering: Any, traceback: Any) -> Any:
     from jax._src.lib.mlir import ir
 
-    if jax.config.jax_traceback_in_locations_limit != 0:  # someone wants real locations, as %tpu_comms does
+    if not isinstance(lowering, program_type):
+        return ir.Location.unknown()
+    if jax.config.jax_traceback_in_locations_limit != 0:  # as it also is for %tpu_comms
         return original(lowering, traceback)
-    table = _tables.setdefault(ir.Context.current, [])
+    table = _tables.setdefault(lowering.module, [])
     table.append(traceback)
     return ir.Location.name("operation", childLoc=ir.Location.file(FILE, len(table), 0))
 
 
 def table_of(module: Any) -> list[Any]:
     """The tracebacks of a program that has been lowered."""
-    return _tables.get(module.context, []) if _tables else []
+    return _tables.get(module, []) if _tables else []
 
 
-def real_lines(table: list[Any], stack: Sequence[Line]) -> list[Line]:
+def real_lines(table: list[Any], stack: Sequence[tuple[str, int]]) -> list[tuple[str, int]]:
     lines = []
     for file, number in stack:
         if file != FILE:

@@ -16,7 +16,7 @@ from tpunb.backends.jax import arrays, private
 from tpunb.guard.votes import Program, as_group
 from tpunb.process.patches import Patches
 
-# From this version, hosts whose executables differ only in their source locations hang in a collective.
+# From this version, hosts whose executables have different fingerprints hang in a collective.
 FINGERPRINTS_MUST_MATCH = jax.__version_info__ >= (0, 11)
 # An operation that moves data between devices. A Pallas kernel can do so too, and the text doesn't always say whether.
 _COMMUNICATES = re.compile(

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import jax
+import numpy as np
 
 from tpunb.backends.jax.profiling import executables, signatures
 from tpunb.backends.jax.profiling.executables import Birth
@@ -20,21 +21,29 @@ from tpunb.process import frames
 from tpunb.process.patches import Patches
 from tpunb.profiling.capture import KnownProgram
 from tpunb.profiling.notes import Activity, Compilation, Notes
+from tpunb.profiling.session import YieldingSession
 from tpunb.profiling.trace import Doing, Operation
 
 frames.never_interrupt(__file__)
 
 
+@jax.jit
+def tpunb_fence(x: Any) -> Any:
+    return x + 1
+
+
 def wait_for_devices() -> None:
-    for array in jax.live_arrays():
-        with contextlib.suppress(RuntimeError):  # it has been donated since, or its program has failed
-            array.block_until_ready()
+    """A device runs programs in order, so this waits for one more. Live arrays don't show results that were dropped."""
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), ("local",))
+    with jax.set_mesh(mesh):
+        zeros = jax.device_put(np.zeros(mesh.size, np.float32), jax.NamedSharding(mesh, jax.P("local")))
+        tpunb_fence(zeros).block_until_ready()
 
 
 def start_tracer() -> JaxTracer:
     from jax._src import profiler
 
-    if profiler._profile_state.profile_session is not None:
+    if any(name.endswith("session") and value for name, value in vars(profiler._profile_state).items()):
         raise TpunbError(
             "A trace from jax.profiler.start_trace is running, and there can be only one. Call "
             "jax.profiler.stop_trace() on the hosts, or wait until it ends."
@@ -55,8 +64,7 @@ class JaxTracer:
 
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # which would record every Python call
-        # Not `start_trace`: that writes two files, and would make the user's own call of it fail.
-        self._session = _profiler.ProfilerSession(options)
+        self._session = YieldingSession(_profiler, "ProfilerSession", options)  # `start_trace` would write two files
         self._thread, self._step = threading.get_ident(), contextlib.ExitStack()
         self._executables = executables.alive()  # which keeps them until the trace has been read
         self._reads: list[Activity] = []
@@ -117,7 +125,7 @@ class JaxTracer:
             self._step.close()
             notes.reads, notes.compilations = self._reads, self._compilations
         finally:
-            data, self._session = self._session.stop(), None
+            data = self._session.stop()
         return data
 
     def find_program(self, program: str, operations: Collection[Operation]) -> KnownProgram | None:
