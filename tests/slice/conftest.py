@@ -12,7 +12,8 @@ import pytest
 import tpunb
 from tests.support.kernel import Kernel
 from tests.support.slices import PRELUDE, simulated_cluster
-from tpunb.protocol.notebook import ReadSetupCells
+from tpunb.protocol.notebook import ReadReplay
+from tpunb.protocol.setup_cells import SetupCell
 
 # Saved variables are kept outside the namespace, where tests would see them.
 SAVING = """
@@ -36,7 +37,8 @@ class SharedConnection:
     def prepare(self, setup):
         if self._tpu and self._tpu.closed:
             self.release()
-        if self._tpu and len(self._tpu._session.remote.call(ReadSetupCells())) > 1:  # setup cells can't be taken back
+        steps = self._tpu._session.remote.call(ReadReplay()) if self._tpu else []
+        if sum(isinstance(step, SetupCell) for step in steps) > 1:  # setup cells can't be taken back
             self.release()
         if not self._tpu:
             self._tpu = tpunb.connect(self.address)

@@ -4,6 +4,7 @@ import json
 import re
 import time
 
+import IPython
 import pytest
 
 from tests.support.processes import wait_until
@@ -279,6 +280,8 @@ def test_help_and_kinds_of_remote_names(kernel):
     assert re.match(r"Signature: scaled\(a, by=2\)\n.*\nDocstring: Scales it", help_on("%%tpu\nscaled("))
     assert "Shape: [8, 8]\nDtype: float32" in help_on("%tpu_pull x") and "Shape" in help_on("%%tpu\nx + 1", 7)
     assert "int" in help_on("here") and not help_on("%%tpu\nhere")
+    if IPython.version_info < (8, 6):
+        return  # which has no kinds
     for code in ("%%tpu\nscale", "%%tpu\nx.resha"):
         reply = kernel.client.complete(code, reply=True, timeout=30)["content"]
         assert [match["type"] for match in reply["metadata"]["_jupyter_types_experimental"]] == ["function"]

@@ -258,8 +258,7 @@ def test_zooming_reads_the_inspected_values_while_the_hosts_are_busy_and_the_arr
 def test_memory_opens_down_to_leaves_and_tells_hbm_from_host_memory(tpu, tmp_path):
     before = used_without_garbage(tpu)
     tpu.run(f"""
-offloaded = jax.jit(lambda: jnp.ones((512, 512)), out_shardings=x.sharding)()
-offloaded = jax.device_put(offloaded, x.sharding.with_memory_kind("pinned_host"))
+offloaded = jax.make_array_from_callback((512, 512), x.sharding.with_memory_kind("pinned_host"), lambda _: np.ones((128, 128), np.float32))
 tree = {{"small": put(np.zeros((64, 64), jnp.int4), "data"), "large": put(np.ones((1024, 1024), np.float32), "data"), "far": offloaded}}
 del offloaded
 checkpoints = tpunb.Checkpoints({str(tmp_path)!r})

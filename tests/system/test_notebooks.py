@@ -19,7 +19,10 @@ EXPECTED = {
         "half of the loss: 800.0",
         r"min 9, max 9",
         r"\] (\d+) steps; w is \1\.0",
-        "SIGSEGV",
+        "w is as it was: True",
+        r"(?s)`loss` is NaN at step \d.*NaNs are in w\..*%tpu_undo w",
+        "w is finite again: True",
+        "(?s)SIGSEGV.*The restart will bring back `w`.*Restored `w`.*and w is [1-9]",
     ],
     "04-training": [
         r"first: interrupted",

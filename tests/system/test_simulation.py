@@ -79,7 +79,7 @@ jax.jit(lambda s: s["n"] * s["w"])(checkpoints.restore(saved)[0])
             tpunb.connect(accelerator="v5e-8")
 
 
-def test_a_lost_node_is_reported_and_replaced_also_over_ray_client(monkeypatch):
+def test_a_lost_node_is_reported_and_replaced_also_over_ray_client(monkeypatch, tmp_path, capsys):
     nodes = plan_nodes([parse_type("v4-16")] * 2)
     nodes[0]["client_port"] = port = free_port()
     cluster = start_simulation(nodes)
@@ -93,16 +93,22 @@ def test_a_lost_node_is_reported_and_replaced_also_over_ray_client(monkeypatch):
             assert tpu.pull("blob[::-1]", host=1) == bytes(range(255, -1, -1)) * 20_000
             assert tpu.info.name == "sim-v4-16-0"
             (host,) = [host.host for host in tpu.info.hosts if host.worker_id == 1]
+            opening = f"checkpoints = tpunb.Checkpoints('{tmp_path}', every=2, memory_every=1)"
+            tpu.run(f"{opening}\nfor n in range(3): checkpoints.save(n, y + n)")
+            tpu.protect("y")
             # A node that vanishes closes no socket.
             frozen = psutil.Process(cluster.node_pids[2]).children(recursive=True)
             for process in frozen:
                 process.suspend()
-            with pytest.raises(tpunb.HostLostError, match=f"Lost host {host}: its node"):
+            with pytest.raises(tpunb.HostLostError, match=f"(?s)Lost host {host}: its node.*can't bring back `y`"):
                 tpu.run("x.sum()")
             for process in survivors(frozen):
                 process.kill()
             tpu.restart(replay=True)
             assert tpu.info.name == "sim-v4-16-1" and tpu.eval("int(x.sum())") == [2016] * 2
+            assert tpu.eval("len(blob)") == [256 * 20_000] * 2 and "no copy of `y`" in capsys.readouterr().out
+            tpu.run(f"{opening}\nz, start = checkpoints.restore(y)")
+            assert tpu.pull("start, int(z.min())") == (2, 1) and "step 1 from the disk" in capsys.readouterr().out
         with refused(r"incomplete: 1 of 2 hosts have joined Ray, and worker 1 has not"):
             tpunb.connect(address, slice="sim-v4-16-0")
     finally:

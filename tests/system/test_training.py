@@ -1,11 +1,13 @@
 """Runs beside one plain process: the training notebook's model, and runs that lose a host."""
 
+import os
+
 import nbformat
 import numpy as np
 import pytest
 
 import tpunb
-from tests.support import fault_trials
+from tests.support import crash_trials, fault_trials
 from tests.support.notebooks import NOTEBOOKS
 from tests.support.slices import BLOCKS, PRELUDE
 
@@ -38,3 +40,13 @@ def test_a_run_survives_killed_hosts_only_with_retries(cluster, tmp_path):
         with pytest.raises(tpunb.HostLostError):
             tpu.train("for step in tpunb.steps(9):\n    if (step, host) == (3, 1): os._exit(1)", name="unlucky")
     assert tpunb.runs()["unlucky"].state == "failed"
+
+
+def test_a_whole_state_comes_back_from_each_kind_of_crash_and_nothing_outlives_the_release(cluster, tmp_path):
+    shared_memory = set(os.listdir("/dev/shm"))
+    with tpunb.connect(cluster) as tpu:
+        tpu.run(PRELUDE + crash_trials.SETUP, setup=True)
+        tpu.protect("state", "twin")
+        assert {crash_trials.trial(tpu, tmp_path, seed) for seed in range(6)} == set(crash_trials.MOMENTS)
+        assert tpu.protect().nbytes > 1 << 20
+    assert set(os.listdir("/dev/shm")) <= shared_memory

@@ -204,3 +204,38 @@ def test_a_profile_has_the_steps_and_the_read_in_each(tpu, tmp_path):
     assert ["square.cpu()" in finding for finding in profile.findings if finding.kind == "read back"] == [True], profile
     assert tpunb.read_profile(tmp_path).steps == profile.steps
     assert tpu.profile("square = square @ square").compilations[0].seconds > 0
+
+
+def test_protected_modules_and_copies_of_checkpoints_outlive_a_restart(tpu, tmp_path):
+    tpu.run("model = tpunb.torch.fsdp(Net()); optimizer = torch.optim.AdamW(model.parameters(), 0.01)", setup=True)
+    steps = "batches = tpunb.shard_batches(loader)\nfor n in tpunb.steps(2): loss = train_step(model, optimizer, next(batches))"
+    tpu.run(steps)
+    opening = f"checkpoints = tpunb.Checkpoints('{tmp_path}', every=100, memory_every=1)"
+    tpu.run(f"{opening}; checkpoints.save(1, [model, optimizer]);")
+    tpu.protect("model", "optimizer")
+
+    def weights_after_more_steps():
+        tpu.run(steps)
+        return tpu.pull("model")
+
+    try:
+        expected = weights_after_more_steps()
+        tpu.undo()
+        np.testing.assert_equal(weights_after_more_steps(), expected)
+        tpu.undo()
+        tpu.restart(replay=True)
+        np.testing.assert_equal(weights_after_more_steps(), expected)
+        tpu.run(f"{opening}; _, start = checkpoints.restore([model, optimizer])")
+        assert tpu.pull("start") == 2
+        np.testing.assert_equal(weights_after_more_steps(), expected)
+    finally:
+        tpu.protect(off=True)
+
+
+def test_a_run_pauses_at_a_nan(tpu):
+    loop = "v = torch.ones(8).to('xla')\nfor n in tpunb.steps(6):\n    v = (v - 0.3).sqrt() ** 2; tpunb.report(loss=v.sum())"
+    run = tpu.train(loop, stop_on_nan=True)
+    try:
+        assert "`loss` is NaN at step 3" in repr(run.dashboard()) and "NaNs are in v." in repr(run.dashboard())
+    finally:
+        run.stop()

@@ -44,6 +44,7 @@ from tpunb.transport.link import Link, allow_many_sockets
 from tpunb.transport.messages import Call, handles
 from tpunb.transport.peer import Peer
 from tpunb.transport.serialization import remember_source
+from tpunb.transport.vault import Listing, ListVersions
 
 BEAT_SECONDS = 1.0
 CHIPS_FREE_SECONDS = 30.0
@@ -212,6 +213,10 @@ class Agent:
         self._blobs.drop(message.owner)
 
     # Questions.
+
+    @handles(ListVersions)
+    def list_versions(self, _: ListVersions) -> dict[str, Listing]:
+        return self._blobs.vault.listings()
 
     @handles(hosts.ReadStack)
     async def read_stack(self, _: hosts.ReadStack) -> Stack:

@@ -35,6 +35,7 @@ class Backend(abc.ABC):
     training: TrainingSupport
     scripts: capabilities.Scripts
     profiler: capabilities.Profiler
+    copying: capabilities.Copying
 
     launches: capabilities.Launches | None = None
     donation: capabilities.Donation | None = None

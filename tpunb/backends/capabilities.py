@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import enum
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from tpunb.arrays.layout import MeshInfo
 from tpunb.backends.training import Peers
@@ -113,6 +116,51 @@ class Profiler(Protocol):
 
     def wait_for_devices(self) -> None:
         """Returns once this rank's devices have done all that was launched."""
+
+
+class Mutability(enum.Enum):
+    """Whether an object changes in place, so that going back to a copy should write into it."""
+
+    NONE = enum.auto()
+    HOLDER = enum.auto()  # such as a module
+    PART = enum.auto()  # only inside a holder
+
+
+Shards = dict[Hashable, Callable[[], np.ndarray]]  # a function that reads each distinct local shard, by its place
+
+
+class Copying(Protocol):
+    """What copies in memory need: reading arrays, building them again, and writing into objects."""
+
+    def describe_array(self, value: Any) -> Any:
+        """All that `build` needs apart from the shards, or None if it is no array. Raises if it can't be copied."""
+
+    def mark_of(self, array: Any) -> Hashable:
+        """Something that is equal only for arrays with the same contents."""
+
+    def local_bytes(self, array: Any) -> int: ...
+
+    def shards_of(self, values: Sequence[Any], overlaps: bool) -> list[Shards]:
+        """Any thread may read them. With `overlaps` it may do so after the arrays have been changed or donated."""
+
+    def build(self, description: Any, read: Callable[[Hashable], np.ndarray]) -> Any:
+        """`read` gives the bytes of the shard at a place."""
+
+    def device_id(self, value: Any) -> Hashable | None:
+        """An integer for one of the slice's devices, something else for another device, and None for other values."""
+
+    def device(self, key: Any) -> Any: ...
+
+    def mutability(self, value: Any) -> tuple[Mutability, Hashable]:
+        """The second part is equal for objects that can be written into each other."""
+
+    def overwrite(self, target: Any, source: Any) -> None: ...
+
+    def reduce(self, value: Any) -> Any:
+        """A `__reduce__` value for an object of the framework's whose own would not do. Otherwise None."""
+
+    def carry(self, value: Any, what: str, reduce: Callable[[Any], Any]) -> Callable[[], Any]:
+        """Pickles a class, and gives a function that unpickles it. That function can be pickled plainly."""
 
 
 class GradientGathering(Protocol):

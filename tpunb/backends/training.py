@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,6 +22,9 @@ class Peers(Protocol):
     count: int
 
     def all_gather(self, value: Any) -> list[Any]: ...
+
+    def tally(self, value: Hashable) -> dict[Any, int]:
+        """The distinct values among the ranks, each with the first rank that gave it. They must be small and plain."""
 
     def broadcast(self, value: Any) -> Any:
         """Gives rank 0's value to every rank."""
@@ -60,6 +63,12 @@ class CheckpointStore(Protocol):
     def restore(self, step: int, like: Any) -> Any: ...
 
     def wait(self) -> None: ...
+
+    def to_parts(self, state: Any) -> Any:
+        """What a copy in memory holds of `state`. As on the disk, that is its contents and not its classes."""
+
+    def from_parts(self, parts: Any, like: Any) -> Any:
+        """Does for such a copy what `restore` does. It raises ValueError if the copy doesn't fit `like`."""
 
 
 class TrainingSupport(Protocol):

@@ -18,6 +18,7 @@ from tpunb.ops.arrays.inspection import Inspect, ReadWindow
 from tpunb.ops.arrays.layouts import DescribeLayouts
 from tpunb.ops.arrays.memory import MeasureMemory, MeasureValue
 from tpunb.process.garbage import collector_paused
+from tpunb.protocol.notebook import ReadCopies
 from tpunb.protocol.requests import new_id
 from tpunb.views.arrays.inspection import InspectionView
 from tpunb.views.arrays.memory import MemoryView
@@ -79,7 +80,7 @@ def _read_window(
 
 def memory(session: Session, expr: str | None) -> MemoryView:
     if expr is None:
-        return MemoryView(session.info, session.run(MeasureMemory()))
+        return MemoryView(session.info, session.run(MeasureMemory()), copies=session.remote.call(ReadCopies()))
     expr = check_expression(expr)
     return MemoryView(session.info, session.run(MeasureValue(expr)), expr)
 

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from tpunb.client import fetching, inspection, refs
+from tpunb.client import fetching, inspection, protection, refs
 from tpunb.client.display import frontend
-from tpunb.client.display.progress import Progress
 from tpunb.client.logs import read_internal, read_output
 from tpunb.client.programs import collectives, plans, profiles
 from tpunb.client.refs import Ref
@@ -48,6 +47,7 @@ from tpunb.views.arrays.mesh import MeshView
 from tpunb.views.arrays.sharding import ShardingView
 from tpunb.views.arrays.tree_inspection import TreeInspectionView
 from tpunb.views.arrays.tree_sharding import TreeShardingView
+from tpunb.views.copies import CopiesView
 from tpunb.views.logs import InternalLogsView, LogsView
 from tpunb.views.profiles.profile import ProfileView
 from tpunb.views.programs.bench import BenchView
@@ -55,7 +55,7 @@ from tpunb.views.programs.collective import CollectiveView
 from tpunb.views.programs.comms import CommsView
 from tpunb.views.programs.plans import ComparisonView, PlanView
 from tpunb.views.stacks import StacksView
-from tpunb.views.status import ConnectionView, StatusView
+from tpunb.views.status import StatusView
 
 
 class Slice:
@@ -507,6 +507,7 @@ class Slice:
         flops_per_step: float | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
         wandb: str | None = None,
+        stop_on_nan: bool = False,
     ) -> Run:
         """Runs a training loop on the hosts, with a live dashboard, and stores its metrics.
 
@@ -527,6 +528,7 @@ class Slice:
             flops_per_step: The floating-point operations in one step, with which the dashboard shows utilisation.
             tensorboard: A directory on host 0, or a `gs://` path, to which host 0's metrics are copied for TensorBoard.
             wandb: The Weights & Biases project to which host 0's metrics are copied.
+            stop_on_nan: Whether to pause at the first metric that is not finite. Each report then waits for its values.
 
         Returns:
             The run.
@@ -542,7 +544,7 @@ class Slice:
         sources = starting.dataset_sources(datasets, dataset_config)
         strictness = Strictness.of(guard, trust_replicas)
         options = starting.RunOptions(name, background, retries, strictness, tokens_per_step, flops_per_step)
-        op = Train(new_id(), Copies.of(tensorboard, wandb), sources, loop, number)
+        op = Train(new_id(), Copies.of(tensorboard, wandb), sources, loop, number, stops_on_nan=stop_on_nan)
         return starting.start(self._session, op, options)
 
     def run_script(
@@ -562,6 +564,7 @@ class Slice:
         flops_per_step: float | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
         wandb: str | None = None,
+        stop_on_nan: bool = False,
     ) -> Run:
         """Runs an unchanged script on every host, as `python` would, with a live dashboard.
 
@@ -582,6 +585,7 @@ class Slice:
             flops_per_step: The floating-point operations in one step, with which the dashboard shows utilisation.
             tensorboard: A directory on host 0, or a `gs://` path, to which host 0's metrics are copied for TensorBoard.
             wandb: The Weights & Biases project to which host 0's metrics are copied.
+            stop_on_nan: Whether to pause at the first metric that is not finite. Each report then waits for its values.
 
         Returns:
             The run.
@@ -599,7 +603,8 @@ class Slice:
         options = starting.RunOptions(name or None, background, retries, strictness, tokens_per_step, flops_per_step)
         copies, sources = Copies.of(tensorboard, wandb), starting.dataset_sources(datasets, dataset_config)
         prepared = scripts.prepare(self._session, script, args, module, self._session.connect_line)
-        return starting.start(self._session, RunScript(new_id(), copies, sources, prepared), options)
+        op = RunScript(new_id(), copies, sources, prepared, stops_on_nan=stop_on_nan)
+        return starting.start(self._session, op, options)
 
     def resume(self, stop: bool = False) -> None:
         """Lets the cell or the run that is paused go on, and waits for it unless it is in the background.
@@ -741,11 +746,46 @@ class Slice:
             except (EOFError, KeyboardInterrupt, NotImplementedError):  # the last is from a front end without input
                 command = "quit"
 
-    def restart(self, replay: bool = False) -> None:
-        """Starts fresh processes on the slice, whatever state the old ones are in. All variables are lost.
+    def protect(self, *names: str, off: bool = False) -> CopiesView:
+        """Keeps copies of variables in the hosts' memory, where they outlive a crash, a hang and a restart.
+
+        A variable is copied now, after each cell that changes it, and at intervals during a run.
 
         Args:
-            replay: Whether to run the setup cells again afterwards.
+            *names: The variables. With none, this only lists the copies.
+            off: Whether to stop protecting them, and drop their copies. With no names, it drops all copies, also those
+                of checkpoints.
+
+        Returns:
+            The view of all copies.
+
+        Raises:
+            TpunbError: A variable is not defined or can't be pickled, or the hosts have no room for its copy.
+
+        Example:
+            tpu.protect("state")
+        """
+        return protection.protect(self._session, names, off)
+
+    def undo(self, *names: str) -> None:
+        """Gives protected variables their previous values. A second call brings back the values that they had.
+
+        Args:
+            *names: The variables. With none, they are those that have changed last.
+
+        Raises:
+            TpunbError: A variable is not protected, or has had no other value.
+
+        Example:
+            tpu.undo("state")
+        """
+        protection.undo(self._session, names)
+
+    def restart(self, replay: bool = False) -> None:
+        """Starts fresh processes on the slice, whatever state the old ones are in. Only protected variables come back.
+
+        Args:
+            replay: Whether to run the setup cells again first, and to send again what was pushed.
 
         Raises:
             ConnectError: The processes could not be started, or a lost slice has no replacement.
@@ -753,12 +793,7 @@ class Slice:
         Example:
             tpu.restart(replay=True)
         """
-        progress = Progress(f"Restarting {self.info.title}")
-        self._session.start(None, progress)
-        progress.finish(ConnectionView(self.info, f"Restarted in {time.monotonic() - progress.started:.1f} s"))
-        if replay:
-            for cell in self._session.remote.call(notebook.ReadSetupCells()):
-                self._session.run(RunCell(cell.code, cell.number), cell.ranks, cell.strictness)
+        protection.restart(self._session, replay)
 
     def disconnect(self, release: bool = False) -> None:
         """Lets go of the slice. A connection without a name ends, and a named one stays up with its variables.

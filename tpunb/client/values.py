@@ -50,7 +50,7 @@ def push_values(session: Session, values: Mapping[str, Any], ranks: Ranks) -> No
         for name, value in values.items():  # for an error that names the variable
             pack(value, name)
         raise
-    session.run(Push(parcel, ", ".join(values)), ranks)
+    session.run(Push(parcel, tuple(values)), ranks)
 
 
 def pull_value(session: Session, expr: str, rank: int, max_bytes: str | int) -> Any:

@@ -12,28 +12,31 @@ from tpunb.controller.fleet.reservation import FIND_SECONDS, REPLACE_SECONDS, RE
 from tpunb.controller.health import Health
 from tpunb.controller.journal import Journal, Journals
 from tpunb.controller.lease import Lease
+from tpunb.controller.own_requests import own_request
+from tpunb.controller.protection import Protection
+from tpunb.controller.replays import Replays
 from tpunb.controller.runs.manager import RunManager
+from tpunb.controller.runs.slice_run import Recovery
 from tpunb.controller.scheduling.scheduler import Scheduler
 from tpunb.controller.topics import TopicHub
 from tpunb.controller.widgets import Widgets
-from tpunb.guard.votes import Strictness
 from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.hosts import Address
 from tpunb.model.options import ConnectOptions
-from tpunb.ops.base import Op
-from tpunb.ops.cells import RunCell
+from tpunb.ops.cells import ReplayCell
 from tpunb.ops.handles import EndSession
 from tpunb.output.records import Stage
 from tpunb.process.background import log_errors, spawn
 from tpunb.process.log import logger
+from tpunb.protection import wording
 from tpunb.protocol.notebook import Attach, SyncSettings
 from tpunb.protocol.requests import Outcome, Replay, Request, blob_owner, new_id
+from tpunb.protocol.runs import NOT_FINITE
 from tpunb.protocol.setup_cells import SetupCell
 from tpunb.transport.blobs import DropBlobs
 from tpunb.transport.identity import Identity
 from tpunb.transport.messages import as_sendable
 from tpunb.transport.peer import Peer
-from tpunb.transport.serialization import wrap
 
 TICK_SECONDS = 0.1
 # How long a connection without a name, or without a slice, outlives its notebook's sockets. The gateway normally ends
@@ -54,7 +57,11 @@ class Connection:
         self.runs = RunManager(self.scheduler, self.topics, self._recover)
         self.widgets = Widgets(self.topics)
         self.journals = Journals()
-        self.setup_cells: list[SetupCell] = []
+        self.replays = Replays(self.fleet)
+        self.scheduler.before_finish.append(self.replays.note_finished)
+        self.protection = Protection(self.fleet, self.scheduler, self.runs)
+        self.topics.subscribe(NOT_FINITE, self.protection.pause_at)
+        self.health.describe_copies = self._describe_copies
         self.sync_settings: SyncSettings | None = None
         self.is_ending = False
         self._replayed: list[Request] = []  # every fresh worker runs these first; they hold synced code
@@ -81,6 +88,8 @@ class Connection:
             self.health.tick(now, slept)
         with log_errors("announcing runs"):
             self.runs.tick(now)
+        with log_errors("copying protected variables"):
+            self.protection.tick(now)
         with log_errors("announcing widgets"):
             self.widgets.announce()
         with log_errors("checking whether the connection is idle"):
@@ -127,7 +136,7 @@ class Connection:
         """Frees what the hosts hold for a notebook that won't come back."""
         self.fleet.tell_agents(DropBlobs(blob_owner(session, "")))
         if self.fleet.info and not self.health.broken:
-            self.scheduler.submit(_own_request(EndSession(session)))
+            self.scheduler.submit(own_request(EndSession(session)))
 
     # Requests.
 
@@ -194,8 +203,8 @@ class Connection:
             await asyncio.wait([start])
             self._start = None
 
-    async def _recover(self, tell: Callable[[str], None]) -> list[Request]:
-        """Restarts the slice for a run's retry, and tells of each stage. Returns the setup cells, to be run again."""
+    async def _recover(self, tell: Callable[[str], None]) -> Recovery:
+        """Restarts the slice for a run's retry, and tells of each stage."""
         journal = Journal()
         self._begin_start(new_id(), journal, RETRY_SECONDS)
         page = await journal.read(0, 1)
@@ -205,11 +214,13 @@ class Connection:
             page = await journal.read(page.cursor, 1)
         if page.outcome.error:
             raise page.outcome.error
-        return [_own_request(RunCell(cell.code, cell.number), cell.ranks, cell.strictness) for cell in self.setup_cells]
+        steps: list[Request | str] = [
+            own_request(ReplayCell(one.code, one.number), one.ranks, one.strictness)
+            if isinstance(one, SetupCell)
+            else one
+            for one in self.replays.plan()
+        ]
+        return Recovery(steps, self.protection.names)
 
-
-def _own_request(
-    op: Op[object], ranks: tuple[int, ...] | None = None, strictness: Strictness = Strictness.FULL
-) -> Request:
-    """A request that comes from the controller, and from no notebook."""
-    return op.in_envelope(new_id(), "controller", wrap(op), ranks, strictness)
+    async def _describe_copies(self) -> str:
+        return wording.after_loss(await self.protection.read_catalog())

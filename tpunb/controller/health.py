@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+from collections.abc import Awaitable, Callable
 
 from tpunb.controller.fleet.fleet import Fleet
 from tpunb.controller.fleet.losses import last_output, report_loss
@@ -22,6 +23,7 @@ class Health:
     def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
         self.broken = False  # True from a loss until the next start
         self._fleet, self._scheduler = fleet, scheduler
+        self.describe_copies: Callable[[], Awaitable[str]] | None = None  # says what a restart would bring back
         self._report: asyncio.Task[HostLostError] | None = None
 
     def reset(self) -> None:
@@ -59,7 +61,10 @@ class Health:
         await asyncio.sleep(_COLLECT_SECONDS)
         with log_errors("asking Ray why an agent has gone"):
             await self._ask_ray_for_causes()
-        error = report_loss(self._fleet.ranks, between_cells)
+        copies = ""
+        with log_errors("asking the agents for their copies"):
+            copies = await self.describe_copies() if self.describe_copies else ""
+        error = report_loss(self._fleet.ranks, between_cells, copies)
         self._scheduler.abandon(error)
         return error
 

@@ -19,9 +19,10 @@ from tpunb.model.options import ConnectOptions
 from tpunb.model.stacks import Stack
 from tpunb.model.status import HostStatus, HostUsage
 from tpunb.process import log
+from tpunb.protection.catalog import Catalog
 from tpunb.protocol import hosts, notebook, pausing, runs, widgets
 from tpunb.protocol.requests import Request, blob_owner
-from tpunb.protocol.setup_cells import SetupCell, remember
+from tpunb.protocol.setup_cells import SetupCell
 from tpunb.run_log.entries import Header
 from tpunb.transport.blobs import DropBlobs
 from tpunb.transport.messages import handles
@@ -179,15 +180,29 @@ class NotebookApi:
     @handles(notebook.Abandon)
     def abandon(self, message: notebook.Abandon) -> None:
         self._fleet.tell_agents(DropBlobs(blob_owner(self._check_lease(), message.request_id)))
+        self._connection.replays.abandon(message.request_id)
 
     @handles(notebook.RememberSetupCell)
     def remember_setup_cell(self, message: notebook.RememberSetupCell) -> None:
         self._check_lease()
-        self._connection.setup_cells = remember(self._connection.setup_cells, message.cell)
+        self._connection.replays.remember_cell(message.cell)
 
-    @handles(notebook.ReadSetupCells)
-    def read_setup_cells(self, _: notebook.ReadSetupCells) -> list[SetupCell]:
-        return self._connection.setup_cells
+    @handles(notebook.ReadReplay)
+    def read_replay(self, _: notebook.ReadReplay) -> list[SetupCell | Request | str]:
+        return self._connection.replays.plan()
+
+    @handles(notebook.SetProtected)
+    def set_protected(self, message: notebook.SetProtected) -> None:
+        self._check_lease()
+        self._connection.protection.names = message.names
+
+    @handles(notebook.ReadProtected)
+    def read_protected(self, _: notebook.ReadProtected) -> tuple[str, ...]:
+        return self._connection.protection.names
+
+    @handles(notebook.ReadCopies)
+    async def read_copies(self, _: notebook.ReadCopies) -> Catalog:
+        return await self._connection.protection.read_catalog()
 
     @handles(notebook.RememberSync)
     def remember_sync(self, message: notebook.RememberSync) -> None:

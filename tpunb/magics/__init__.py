@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 # These define the magics.
-from tpunb.magics import connecting, inspection, planning, profiling, running, training  # noqa: F401
+from tpunb.magics import connecting, inspection, planning, profiling, protecting, running, training  # noqa: F401
 from tpunb.magics.hooks import Hooks
 from tpunb.magics.parsing import MAGICS
 

@@ -45,7 +45,7 @@ def tpu_status(shell: Any, args: Namespace) -> Any:
     return tpunb.current().status(watch=args.watch)
 
 
-@magic(switch("--replay", "rerun the --setup cells, in order"))
+@magic(switch("--replay", "rerun the --setup cells and the pushes, in order"))
 def tpu_restart(shell: Any, args: Namespace) -> None:
     """Start fresh processes on the same slice. Variables are lost."""
     tpunb.current().restart(args.replay)

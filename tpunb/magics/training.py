@@ -32,6 +32,7 @@ _RUN_FLAGS = (
     ),
     argument("--tensorboard", "copy the metrics to this directory on host 0, for TensorBoard", metavar="DIR"),
     argument("--wandb", "copy the metrics to this Weights & Biases project", metavar="PROJECT"),
+    switch("--stop-on-nan", "pause at the first metric that is not finite, and say how to go back"),
     NO_GUARD,
     TRUST_REPLICAS,
 )
@@ -58,6 +59,7 @@ def _run_options(shell: Any, args: Namespace) -> dict[str, Any]:
         "flops_per_step": args.flops_per_step,
         "tensorboard": args.tensorboard,
         "wandb": args.wandb,
+        "stop_on_nan": args.stop_on_nan,
     }
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from tpunb.model.errors import TpunbError
@@ -81,6 +82,16 @@ class SliceInfo:
     backend: str = "jax"
     stand_in: str = ""  # what the simulation replaces, beyond the devices
     start_id: str = field(default="", repr=False)  # changes with every restart
+
+    def device_places(self) -> dict[int, Hashable]:
+        """Where each device is, by its id: its slice, its machine's worker id, and its position on that machine."""
+        places: dict[int, Hashable] = {}
+        counts: Counter[tuple[int, int]] = Counter()
+        for device in self.devices:
+            machine = device.slice, self.hosts[device.rank].worker_id
+            places[device.id] = (*machine, counts[machine])
+            counts[machine] += 1
+        return places
 
     @property
     def host_count(self) -> int:

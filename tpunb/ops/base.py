@@ -42,6 +42,10 @@ class Op(abc.ABC, Generic[Result]):
     reaches_the_user: ClassVar[bool] = False
     # Whether it is a training run, whose reports are recorded.
     is_run: ClassVar[bool] = False
+    # Whether it is meant to change the variables of cells. Those that are protected are copied after it.
+    changes_variables: ClassVar[bool] = False
+    # Whether it is a push, which a replay sends again.
+    is_push: ClassVar[bool] = False
     # The number at the prompt of the notebook's cell. An operation that has a `source` makes this one of its fields.
     cell_number: int | None = None
 
@@ -58,6 +62,11 @@ class Op(abc.ABC, Generic[Result]):
     def replay(self) -> Replay:
         """Whether the controller runs the operation again after each restart."""
         return Replay.NEVER
+
+    @property
+    def assigns(self) -> tuple[str, ...]:
+        """The variables that it assigns, as far as its source doesn't show them."""
+        return ()
 
     def tolerates(self, rank: int, failure: Failure) -> bool:
         """Whether the operation can do without a rank that has failed like this."""
@@ -84,6 +93,9 @@ class Op(abc.ABC, Generic[Result]):
             self.is_run,
             replay=self.replay,
             cell_number=self.cell_number,
+            changes_variables=self.changes_variables,
+            assigns=self.assigns,
+            is_push=self.is_push,
         )
 
 

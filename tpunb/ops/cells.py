@@ -25,6 +25,7 @@ class RunCell(Op[list[ArrayPreview] | None]):
     shows_earlier_output = True
     reports_dead_threads = True
     reaches_the_user = True
+    changes_variables = True
 
     @property
     def source(self) -> str:
@@ -43,6 +44,13 @@ class RunCell(Op[list[ArrayPreview] | None]):
 
         host.shell.run(self.code, host.request.filename, show_from_all_hosts)
         return previews or None
+
+
+@dataclass(frozen=True)
+class ReplayCell(RunCell):
+    """Runs a setup cell again. What it assigns to a protected variable is about to be replaced, and is not copied."""
+
+    changes_variables = False
 
 
 @dataclass(frozen=True)

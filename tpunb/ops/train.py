@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tpunb.ops.base import Op
-from tpunb.protocol.runs import RUN_ENTRIES, DatasetSource
+from tpunb.protocol.runs import NOT_FINITE, RUN_ENTRIES, DatasetSource, NotFinite
 from tpunb.run_log.copies import Copies
 from tpunb.scripts.script import Script
 from tpunb.training import datasets
@@ -19,6 +20,13 @@ if TYPE_CHECKING:
     from tpunb.ops.context import OpContext
 
 
+def _pause(host: OpContext, step: int, name: str, value: float) -> None:
+    """The controller holds all ranks. This one stays where it is, if the metric came from the loop's own thread."""
+    host.topics.publish(NOT_FINITE, NotFinite(host.request.id, host.rank, step, name, value))
+    if (state := host.runtime.guard.state) and not state.is_nested:
+        host.runtime.guard.offer(state, is_breakpoint=True)
+
+
 @dataclass(frozen=True)
 class Recorded(Op[None]):
     """Work whose reports and step times are recorded."""
@@ -26,8 +34,10 @@ class Recorded(Op[None]):
     run_id: str
     copies: Copies
     sources: dict[str, DatasetSource]
+    stops_on_nan: bool = field(default=False, kw_only=True)
 
     is_run = True
+    changes_variables = True
     shows_earlier_output = True
     reaches_the_user = True
 
@@ -37,7 +47,9 @@ class Recorded(Op[None]):
         return False
 
     def run(self, host: OpContext) -> None:
-        with recording(host.runtime, lambda entry: host.topics.publish(RUN_ENTRIES, entry), self.copies):
+        with recording(host.runtime, lambda entry: host.topics.publish(RUN_ENTRIES, entry), self.copies) as recorder:
+            if self.stops_on_nan:
+                recorder.on_not_finite = functools.partial(_pause, host)
             host.runtime.datasets = datasets.attach(host.runtime, self.sources, host.namespace)
             self.work(host)
 

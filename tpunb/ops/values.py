@@ -19,10 +19,16 @@ class Push(Op[None]):
     """Assigns variables."""
 
     values: Parcel  # holds a dict of names and values
-    names: str
+    names: tuple[str, ...]
+
+    changes_variables = is_push = True
+
+    @property
+    def assigns(self) -> tuple[str, ...]:
+        return self.names
 
     def run(self, host: OpContext) -> None:
-        host.namespace.update(unpack(self.values, self.names))
+        host.namespace.update(unpack(self.values, ", ".join(self.names)))
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class CallFunction(Op[Export]):
     name: str
     limit: int
 
-    reports_dead_threads = True
+    reports_dead_threads = changes_variables = True
 
     def run(self, host: OpContext) -> Export:
         function, args, kwargs = unpack(self.call, self.name)

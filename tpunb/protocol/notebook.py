@@ -158,8 +158,21 @@ class RememberSetupCell(Call[None]):
     cell: SetupCell
 
 
-class ReadSetupCells(Call[list[SetupCell]]):
+class ReadReplay(Call[list[SetupCell | Request | str]]):
+    """Gives the steps of a replay: setup cells, pushes, and a note for each push that can't be sent again."""
+
+
+@dataclass(frozen=True)
+class SetProtected(Call[None]):
+    names: tuple[str, ...]
+
+
+class ReadProtected(Call[tuple[str, ...]]):
     pass
+
+
+class ReadCopies(Call[Any]):
+    """Gives the `Catalog` of the copies in the hosts' memory."""
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ class Request:
     has_page: bool = False  # a front end is there that can show widgets
     replay: Replay = Replay.NEVER
     cell_number: int | None = None  # the number at the prompt of the notebook's cell, if it comes from one
+    changes_variables: bool = False  # so protected ones are copied after it
+    assigns: tuple[str, ...] = ()  # the variables that it is known to assign
+    is_push: bool = False  # it is kept, so that a replay can send it again
+    between_steps: bool = False  # it may run between the steps even of a run in the foreground
     label: str = ""  # such as "26" or "26.2"; the controller gives it, so that no two pieces of code share one
 
     @property
@@ -108,6 +112,7 @@ class Outcome:
     error: TpunbError | None = None  # the request could not run to its end, as when a host was lost
     mixture: str | None = None  # why the ranks' results must not be joined
     torn: tuple[TornVariable, ...] = ()  # the variables that a failure has left different between the ranks
+    warning: str = ""  # such as that a protected variable could not be copied afterwards
 
     @property
     def failures(self) -> dict[int, Failure]:

@@ -131,3 +131,17 @@ class JobWorkerHello(Call[int]):
 @dataclass(frozen=True)
 class JobWorkerDone(Call[None]):
     reply: Reply
+
+
+@dataclass(frozen=True)
+class NotFinite:
+    """A metric of a run that is to pause at such a one."""
+
+    request_id: str
+    rank: int
+    step: int
+    name: str
+    value: float
+
+
+NOT_FINITE = Topic[NotFinite]("not finite")

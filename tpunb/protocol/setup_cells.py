@@ -33,12 +33,12 @@ def _is_edit(old: SetupCell, new: SetupCell) -> bool:
     if old.cell_id or new.cell_id:
         return old.cell_id == new.cell_id
     # Without ids, an edit is a cell that defines all the same names and doesn't build on their values.
-    defined, (redefined, needed) = _names(old.code)[0], _names(new.code)
+    defined, (redefined, needed) = names_in(old.code)[0], names_in(new.code)
     same_names = bool(defined) and defined <= redefined and not defined & needed
     return old.ranks == new.ranks and (old.code.lstrip("\n") == new.code.lstrip("\n") or same_names)
 
 
-def _names(code: str) -> tuple[set[str], set[str]]:
+def names_in(code: str) -> tuple[set[str], set[str]]:
     """The names that a cell binds, and those that it reads first."""
     try:
         statements = ast.parse(re.sub(r"(?m)^\s*[%!].*$", "", code)).body

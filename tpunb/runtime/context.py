@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any
 
@@ -41,6 +41,8 @@ class Runtime:
         self.guard = Guard(backend, votes, len(hosts))
         self.failures = Failures(backend, namespace)
         self.snapshots = Snapshots()
+        self.ranks_on_machine = 1  # which share its memory
+        self.device_places: dict[int, Hashable] = {}  # by id; a place stays the same if the hosts are renumbered
         self.serve_next_request: Callable[[], None] | None = None  # only a worker has requests
         self.held_seconds = self.compiled_while_held = 0.0  # which are no part of any step
         # While a run is going:

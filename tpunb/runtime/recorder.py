@@ -73,7 +73,10 @@ class Recorder:
             None  # gets each report's step, time and values
         )
         self.watcher: StepWatcher | None = None
-        self._backend, self._request_id, self._send = backend, request_id, send
+        self.on_not_finite: Callable[[int, str, float], None] | None = None  # gets a metric's step, name and value
+        self._unchecked: list[tuple[int, dict[str, Any]]] = []  # for that
+        self._not_finite: set[str] = set()  # the metrics that it has been told of, until they are finite again
+        self._backend, self.request_id, self._send = backend, request_id, send
         self._who = {"host": host, "rank": rank}
         self._count = first_step  # the step of the next report outside `steps()`
         self._counted_before: dict[str, int] = {}
@@ -93,10 +96,14 @@ class Recorder:
         self._closed = threading.Event()
         start_thread("reports", self._send_regularly)
 
+    @property
+    def is_retry(self) -> bool:
+        return "/" in self.request_id
+
     def write(self, entry: dict[str, Any]) -> None:
         """Sends a line for the run's log at once."""
         last_step = entry["step"][-1] if entry["type"] == "metrics" else None
-        self._send(RunEntry(self._request_id, encode_entry(entry | self._who), last_step))
+        self._send(RunEntry(self.request_id, encode_entry(entry | self._who), last_step))
 
     def begin_step(self, step: int) -> None:
         self.step, self.urgent, self.has_reported_in_step = step, False, False
@@ -114,6 +121,23 @@ class Recorder:
         self.has_reported_in_step = True
         if self.urgent:
             self.flush()
+        if self.on_not_finite:
+            self._unchecked.append((int(step), values))
+            if not self._backend.lazy:  # under which a value is there only once the step has been launched
+                self.check_reports()
+
+    def check_reports(self) -> None:
+        """Waits for the values that have been reported, and tells of one that is not finite."""
+        while self._unchecked:
+            step, values = self._unchecked.pop(0)
+            self._check(step, {name: _plain(value) for name, value in values.items()})
+
+    def _check(self, step: int, values: dict[str, Any]) -> None:
+        bad = {name: value for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)}
+        news = [name for name in bad if name not in self._not_finite]
+        self._not_finite = self._not_finite - values.keys() | bad.keys()
+        if news and self.on_not_finite:
+            self.on_not_finite(step, news[0], bad[news[0]])
 
     def tap(self, name: str, value: float, step: int) -> None:
         """Records a number that a script has given to another library. Any thread may call this."""
@@ -121,6 +145,8 @@ class Recorder:
             self._tapped.append(
                 (step, round(time.time(), 4), f"{name}_" if name in (*RESERVED, "step") else name, value)
             )
+            if self.on_not_finite:
+                self._check(step, {name: value})
 
     def begin_steps_anew(self) -> None:
         with self._flushing:

@@ -6,6 +6,7 @@ import os
 import time
 import uuid
 import weakref
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,11 @@ from tpunb.arrays.values import digest
 from tpunb.files.places import describe_failed_write
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import name_ranks
+from tpunb.model.units import list_some
+from tpunb.protection.states import StateCopies
 from tpunb.runtime.context import require_runtime
 from tpunb.training.exchanges import Peers, flush_together, tally
+from tpunb.transport.vault import Version
 
 _VISIBLE_SECONDS = 3.0  # a network file system may show a new file late
 _open: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
@@ -24,6 +28,15 @@ _open: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
 
 def _fingerprint(part: Any) -> bytes | str:
     return digest(part) if isinstance(part, np.ndarray) and part.dtype != object else repr(part)
+
+
+def _list_steps(steps: Collection[int]) -> str:
+    return list_some([str(step) for step in sorted(steps, reverse=True)], 6) or "none"
+
+
+def all_open() -> list[Checkpoints]:
+    """One `Checkpoints` for each directory that is in use, in the same order on all ranks."""
+    return [one for _, one in sorted({one.dir: one for one in _open}.items())]
 
 
 class Checkpoints:
@@ -35,26 +48,33 @@ class Checkpoints:
         dir: A directory that all hosts share, such as a `gs://` path.
         every: The number of steps from one checkpoint to the next.
         keep: How many of the latest checkpoints stay. With None, all do.
+        memory_every: The number of steps from one copy in the hosts' memory to the next. Such a copy costs far less
+            than a checkpoint, and outlives a crash or a restart, but not the loss of a machine.
 
     Raises:
         TpunbError: The directory can't be written, or the hosts don't share it.
 
     Example:
-        checkpoints = tpunb.Checkpoints("gs://bucket/run", every=500)
+        checkpoints = tpunb.Checkpoints("gs://bucket/run", every=500, memory_every=10)
         state, start = checkpoints.restore(state)
         for step in tpunb.steps(start, 10_000):
             state = train_step(state, next(batches))
             checkpoints.save(step, state)
     """
 
-    def __init__(self, dir: str | os.PathLike[str], every: int = 1, keep: int | None = 3) -> None:
+    def __init__(
+        self, dir: str | os.PathLike[str], every: int = 1, keep: int | None = 3, memory_every: int | None = None
+    ) -> None:
         self._runtime = require_runtime("Checkpoints()")
-        for name, value in (("every", every), ("keep", 1 if keep is None else keep)):
-            if not isinstance(value, int) or value < 1:
+        for name, value in (("every", every), ("keep", keep), ("memory_every", memory_every)):
+            if (value is not None or name == "every") and (not isinstance(value, int) or value < 1):
                 raise TpunbError(f"Checkpoints' {name} must be a whole number from 1 up, not {value!r}.")
         path = os.fspath(dir)
         self.dir = path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path))
-        self.every = every
+        self.every, self.memory_every = every, memory_every
+        self._copies = StateCopies(self._runtime, self.dir)
+        self._has_warned_of_copies = False
+        self._paths: list[str] | None = None
         self._store = self._runtime.backend.training.checkpoint_store(self.dir)
         self._skipped: tuple[int, Any] | None = None
         self._save_next = False
@@ -63,8 +83,10 @@ class Checkpoints:
         self._finish_saves()  # opening clears away whatever is half written
         peers = Peers("Checkpoints")
         key = peers.broadcast(uuid.uuid4().hex)
+        is_new = peers.broadcast("://" not in self.dir and not self._store.directory.exists())
         self._check_shared(f".tpunb-probe-{key}")
         self._store.open(keep, key, peers)
+        self._copies.drop_if_outlived(peers, is_new, self.steps)
         _open.add(self)
         self._observe()
 
@@ -77,6 +99,10 @@ class Checkpoints:
         """Something that is equal for two states only if they hold the same. It reads no array that spans hosts."""
         own_parts = {path: _fingerprint(part) for path, part in self._store.saved_once(state).items()}
         return own_parts, self._store.versions(state)
+
+    def _is_like_saved(self, value: Any) -> bool:
+        """Whether `value` has the arrays of the state that was last given to `save`, by their paths."""
+        return bool(self._paths) and [path for path, _ in self._runtime.backend.arrays.leaves(value)] == self._paths
 
     def _check_alike(self, step: int, state: Any) -> None:
         """Raises if the ranks differ in a part of `state` of which only one rank's would be saved."""
@@ -128,36 +154,77 @@ class Checkpoints:
         """The steps that are saved, or are being saved."""
         return self._store.steps()
 
-    def restore(self, state: Any) -> tuple[Any, int]:
-        """Reads the latest checkpoint, if there is one.
+    def restore(self, state: Any, step: int | None = None) -> tuple[Any, int]:
+        """Reads the newest whole copy, from the hosts' memory or from the disk, if there is one.
 
         Args:
             state: A state of the same structure. The restored arrays get its shardings and its dtypes.
+            step: The step to read, in place of the newest.
 
         Returns:
             The restored state and the step to go on from. If there is no checkpoint, they are `state` and 0.
 
         Raises:
-            TpunbError: The checkpoint doesn't have the structure or the shapes of `state`.
+            TpunbError: The checkpoint doesn't have the structure or the shapes of `state`, or there is no such step.
 
         Example:
             state, start = checkpoints.restore(state)
         """
         self._observe()
         self._finish_saves()
-        tally("Checkpoints.restore()", None)  # so that no host looks while another is still saving
+        peers = Peers("Checkpoints.restore()")
+        # This is a vote, so no host looks at the disk while another is still saving.
+        in_memory = {version.step or 0: version for version in self._copies.versions(peers)}
         self._store.reload()
-        latest = max(self.steps, default=None)
-        if len(answers := tally("Checkpoints.restore()", latest)) > 1:
-            raise TpunbError(
-                f"The hosts see different latest steps in {self.dir}: {list(answers)}. Run the cell again."
-            )
-        if latest is None:
+        chosen = max([*self.steps, *in_memory], default=None) if step is None else step
+        if len(answers := peers.tally((chosen, chosen in self.steps))) > 1:
+            steps = [one for one, _ in answers]
+            raise TpunbError(f"The hosts see different latest steps in {self.dir}: {steps}. Run the cell again.")
+        if chosen is None:
+            if self.memory_every and self._runtime.recorder and self._runtime.recorder.is_retry:
+                self._runtime.note(f"There is no copy in memory, and no checkpoint in {self.dir}. Starting afresh.")
             return state, 0
-        restored = self._store.restore(latest, state)
+        if chosen in in_memory:
+            restored, source = self._restore_from_memory(in_memory[chosen], state), "the hosts' memory."
+        elif chosen in self.steps:
+            restored, source = self._store.restore(chosen, state), f"{self.dir}."
+            if self.memory_every and not in_memory:
+                source = f"the disk, in {source} There is no copy in memory, as after the loss of a node."
+        else:
+            raise TpunbError(
+                f"There is no step {step!r} to restore. The hosts' memory has {_list_steps(in_memory)}, and {self.dir} "
+                f"has {_list_steps(self.steps)}."
+            )
         self._runtime.adopt(restored)
-        self._runtime.note(f"Restored step {latest:,} from {self.dir}.")
-        return restored, latest + 1
+        self._runtime.note(f"Restored step {chosen:,} from {source}")
+        return restored, int(chosen) + 1
+
+    def _restore_from_memory(self, version: Version, like: Any) -> Any:
+        parts = self._copies.read(version)
+        try:
+            return self._store.from_parts(parts, like)
+        except ValueError as error:
+            raise TpunbError(
+                f"Step {version.step} in the hosts' memory doesn't match the state that was given: {error}. Give a "
+                "state of the structure and shapes that were saved, or choose another directory."
+            ) from None
+
+    def _copy_to_memory(self, step: int, state: Any) -> None:
+        what = f"Checkpoints.save({step})"
+        flush_together(what)
+        # A run that resumes from here must already have this step's reports. The copy's own thread waits for them.
+        flush_reports = None
+        if recorder := self._runtime.recorder:
+            recorder.urgent, flush_reports = True, recorder.flush
+            if self._runtime.backend.lazy:  # under which only this thread may
+                recorder.flush()
+                flush_reports = None
+        self._runtime.check_same(f"tpunb.{what}", "state", state)
+        has_disk = any(saved != self._saved for saved in self.steps)  # the latest may still be unfinished
+        problem = self._copies.save(step, self._store.to_parts(state), Peers(what), has_disk, flush_reports)
+        if problem and not self._has_warned_of_copies:
+            self._has_warned_of_copies = True
+            self._runtime.note(f"A copy in memory was not made at step {step:,}, as {problem}. Earlier ones are kept.")
 
     def save(self, step: int, state: Any, force: bool = False) -> bool:
         """Saves the state if a checkpoint is due.
@@ -170,7 +237,7 @@ class Checkpoints:
             force: Whether to save even if no checkpoint is due.
 
         Returns:
-            Whether it began a save.
+            Whether it began a save to the disk.
 
         Raises:
             TpunbError: The directory has this step or a later one, or a part of `state` can't be saved or differs
@@ -181,6 +248,8 @@ class Checkpoints:
         """
         self._observe()
         step, urgent = int(step), self._save_next
+        if self._paths is None:
+            self._paths = [path for path, _ in self._runtime.backend.arrays.leaves(state)]
         if step == self._saved:
             if force and self._identify(state) != self._saved_identity:
                 raise TpunbError(
@@ -188,7 +257,10 @@ class Checkpoints:
                     "never overwritten. Save this state as a later step, or in another directory."
                 )
             return False
+        is_copy_due = self.memory_every and (step + 1) % self.memory_every == 0
         if not (force or urgent or (step + 1) % self.every == 0):
+            if is_copy_due:
+                self._copy_to_memory(step, state)
             self._skipped = step, state
             return False
         if (latest := max(self.steps, default=-1)) >= step:
@@ -202,6 +274,8 @@ class Checkpoints:
             recorder.urgent = True
         self._runtime.check_same(f"tpunb.Checkpoints.save({step})", "state", state)
         self._check_alike(step, state)
+        if is_copy_due:  # which is whole long before the checkpoint is
+            self._copy_to_memory(step, state)
         self._store.save(step, state)
         self._saved_identity = self._identify(state)
         self._saved, self._skipped, self._save_next = step, None, False
@@ -217,6 +291,7 @@ class Checkpoints:
             checkpoints.wait()
         """
         self._skipped = None
+        self._copies.wait()
         self._store.wait()
 
     def _at_boundary(self, preempted: bool) -> None:

@@ -86,6 +86,9 @@ class Peers:
     def all_gather(self, value: Any) -> list[Any]:
         return gather(self._what, value)
 
+    def tally(self, value: Hashable) -> dict[Any, int]:
+        return tally(self._what, value)
+
     def broadcast(self, value: Any) -> Any:
         return gather(self._what, value, src=0)[0]
 

@@ -184,6 +184,8 @@ class _Steps:
             while True:
                 boundary = Boundary() if skips else self._vote(state)
                 self._time_step()  # now, as what follows is no part of the step
+                if self._recorder:
+                    self._recorder.check_reports()
                 if boundary.preempted:
                     preemption.notice.clear()
                     runtime.note(f"A preemption notice came before step {self._next}.")

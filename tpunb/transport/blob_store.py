@@ -24,6 +24,7 @@ from tpunb.transport.identity import Identity
 from tpunb.transport.link import Link, listen
 from tpunb.transport.messages import FrameKind, as_sendable
 from tpunb.transport.serialization import Parcel
+from tpunb.transport.vault import OpenVault, Vault
 
 _BRANCHES = 3  # how many stores each store passes a blob on to
 _REMEMBERED_DROPS = 256
@@ -33,6 +34,7 @@ class BlobStore:
     """Any thread may use a store. It serves each caller on a thread of its own."""
 
     def __init__(self, ip: str, identity: Identity) -> None:
+        self.vault = Vault()  # which its worker reaches through the same door
         self._identity = identity
         self._parcels: dict[BlobId, Parcel] = {}
         self._dropped_owners: deque[str] = deque(maxlen=_REMEMBERED_DROPS)
@@ -65,8 +67,10 @@ class BlobStore:
             self._parcels = {blob: parcel for blob, parcel in self._parcels.items() if not blob.owner.startswith(owner)}
 
     def clear(self) -> None:
+        """Drops what was for or from a worker that has ended."""
         with self._lock:
-            self._parcels = {}
+            self._parcels = {blob: one for blob, one in self._parcels.items() if blob.owner.startswith(blobs.PUSHED)}
+        self.vault.drop_unfinished()
 
     def _keep(self, blob: BlobId, parcel: Parcel) -> None:
         with self._lock:
@@ -122,6 +126,9 @@ class BlobStore:
                 link.send(None)
             case GetBlob(blob, take):
                 blobs.send_parcel(link, self._find(blob, take))
+            case OpenVault():
+                with contextlib.suppress(ConnectionError):  # which is how the worker ends its visit
+                    self.vault.serve(link)
             case DropBlobs(owner):
                 self.drop(owner)
                 link.send(None)

@@ -18,8 +18,10 @@ from tpunb.transport.door import Door
 from tpunb.transport.link import Link
 from tpunb.transport.messages import Call
 from tpunb.transport.serialization import Parcel
+from tpunb.transport.vault import VaultLink
 
 INLINE_BYTES = 256 * 1024  # a parcel up to this size travels inside its message
+PUSHED = "pushed/"  # begins the owner of a blob that is kept for replays, and so outlives a restart
 STALL_SECONDS = 60.0
 _CHUNK_BYTES = 8 * 2**20
 Dial = Callable[[Address], Link]
@@ -123,10 +125,11 @@ def deliver(dial: Dial, addresses: Sequence[Address], blob: BlobId, parcel: Parc
         _put(link, PutBlob(blob, addresses[1:]), parcel)
 
 
-def fetch(dial: Dial, blob: BlobId, take: bool) -> Parcel:
-    """Gets a blob from the store that its id names."""
-    assert blob.address
-    with _connected(dial, blob.address) as link:
+def fetch(dial: Dial, blob: BlobId, take: bool, store: Address | None = None) -> Parcel:
+    """Gets a blob from `store`, or else from the store that its id names."""
+    address = store or blob.address
+    assert address
+    with _connected(dial, address) as link:
         return receive_parcel(link, link.call(GetBlob(blob, take)))
 
 
@@ -154,6 +157,9 @@ class LocalBlobs:
             return payload
         with self._link() as link:
             return receive_parcel(link, link.call(GetBlob(payload, take)))
+
+    def open_vault(self, series: str) -> VaultLink:
+        return VaultLink(Link(self._door.knock()), series)
 
     def drop(self, owner: str) -> None:
         with self._link() as link:

@@ -6,7 +6,9 @@ tpunb's own records, which may hold such parcels.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import io
 import linecache
 import pickle
@@ -24,6 +26,7 @@ import cloudpickle
 from tpunb.model.errors import TpunbError
 
 _ANONYMOUS = "<dynamic-code>"
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
 _outer_buffers: ContextVar[list[Any]] = ContextVar("outer_buffers")
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()  # classes that were defined here and sent away
 _received_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -80,20 +83,26 @@ def share_classes(namespace: Mapping[str, Any], request_id: str, seen: Counter[s
             share_classes(vars(cls), request_id, seen)
 
 
-class _Pickler(cloudpickle.Pickler):
+class ValuePickler(cloudpickle.Pickler):
+    """Pickles a user's value. It adds large buffers to `buffers`, and the lines of cells to its `sources`."""
+
     def __init__(self, file: io.BytesIO, buffers: list[Any], reduce: Callable[[Any], Any] | None) -> None:
         super().__init__(file, protocol=5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
         self.sources: dict[str, list[str]] = {}
         self._reduce = reduce
 
+    def note_source(self, function: types.FunctionType) -> None:
+        filename = function.__code__.co_filename
+        entry: Any = linecache.cache.get(filename, ())
+        is_old_cell = filename in getattr(linecache, "_ipython_cache", ())  # IPython 7's
+        if len(entry) == 4 and (entry[1] is None or is_old_cell):
+            self.sources[filename] = entry[2]
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.FunctionType):
             if value.__globals__.get("__name__") == "__main__":
                 self.globals_ref.setdefault(id(value.__globals__), _MainGlobals())
-            entry: Any = linecache.cache.get(value.__code__.co_filename, ())
-            is_old_cell = value.__code__.co_filename in getattr(linecache, "_ipython_cache", ())  # IPython 7's
-            if len(entry) == 4 and (entry[1] is None or is_old_cell):
-                self.sources[value.__code__.co_filename] = entry[2]
+            self.note_source(value)
         elif isinstance(value, types.CodeType) and value.co_filename != _ANONYMOUS:
             return _named, (value.replace(co_filename=_ANONYMOUS), value.co_filename)
         if self._reduce and (reduced := self._reduce(value)) is not None:
@@ -104,6 +113,44 @@ class _Pickler(cloudpickle.Pickler):
                 _own_classes.add(value)
             return *reduced[:5], functools.partial(_fill_class, reduced[5])
         return reduced
+
+
+def reduce_function(function: types.FunctionType) -> tuple:
+    """Pickles a function without its globals, for which it gets those of its module where it is unpickled.
+
+    Only the modules that it uses go with it, in case nobody has imported them there.
+    """
+    contents = {}
+    for position, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # the cell is empty
+            contents[position] = cell.cell_contents
+    used = ((name, function.__globals__.get(name)) for name in _names_in(function.__code__))
+    modules = {name: module for name, module in used if isinstance(module, types.ModuleType)}
+    state = {name: getattr(function, name) for name in _FUNCTION_FIELDS}, contents, modules
+    home = function.__globals__.get("__name__", "__main__")
+    return _empty_function, (home, function.__code__), state, None, None, _fill_function
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _empty_function(module: str, code: types.CodeType) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_function(function: Any, state: tuple[dict[str, Any], dict[int, Any], dict[str, Any]]) -> None:
+    fields, contents, modules = state
+    for name, value in fields.items():
+        setattr(function, name, value)
+    for position, value in contents.items():
+        function.__closure__[position].cell_contents = value
+    for name, module in modules.items():
+        function.__globals__.setdefault(name, module)
 
 
 def remember_source(filename: str, lines: list[str]) -> None:
@@ -117,7 +164,7 @@ def pack(value: Any, name: str, reduce: Callable[[Any], Any] | None = None) -> P
     except TpunbError:
         raise
     except Exception as error:
-        path, culprit = _blame(value, reduce)
+        path, culprit = blame(value, lambda part: _pack(part, reduce))
         raise TpunbError(
             f"Can't send {name}{path}, a {type(culprit).__name__}: {error}. "
             "Leave it out, or create it where it is needed."
@@ -127,19 +174,19 @@ def pack(value: Any, name: str, reduce: Callable[[Any], Any] | None = None) -> P
 def _pack(value: Any, reduce: Callable[[Any], Any] | None) -> Parcel:
     file = io.BytesIO()
     buffers: list[Any] = []
-    pickler = _Pickler(file, buffers, reduce)
+    pickler = ValuePickler(file, buffers, reduce)
     pickler.dump(value)
     return Parcel(file.getvalue(), buffers, pickler.sources)
 
 
-def _blame(value: Any, reduce: Callable[[Any], Any] | None) -> tuple[str, Any]:
-    """The innermost part of `value` that can't be pickled, and the path to it."""
+def blame(value: Any, dump: Callable[[Any], object]) -> tuple[str, Any]:
+    """The innermost part of `value` for which `dump` raises, and the path to it."""
     path, seen = "", {id(value)}
     while len(seen) < 20:
         for step, child in children(value):
             try:
                 if id(child) not in seen:
-                    _pack(child, reduce)
+                    dump(child)
             except Exception:
                 path, value = path + step, child
                 seen.add(id(child))

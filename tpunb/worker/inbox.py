@@ -59,7 +59,7 @@ class Inbox:
         interrupts.switch(state)
         op: Op[object] | None = None
         try:
-            op = unwrap(self._runtime.blobs.open(request.body, take=True))
+            op = unwrap(self._runtime.blobs.open(request.body, take=not request.is_push))
             assert op is not None
             self._to_agent.send(pipe.Began(request.id, op.shows_earlier_output))
             with around(), self.parts.states[HostWidgets].serving(request):

@@ -155,6 +155,8 @@ class Worker:
             self._dead_threads,
             self._shell.user_ns,
         )
+        runtime.ranks_on_machine = sum(host.hostname == info.hosts[self._rank].hostname for host in info.hosts)
+        runtime.device_places = info.device_places()
         devices = {device.id: device for device in info.devices}
         reloader = Reloader(Mirror(Path(self._settings.sync_directory), Path.cwd()), runtime.namespace)
         synced_code.send_with_datasets(reloader.mirror.code)

@@ -9,7 +9,7 @@ from types import FrameType
 import jax
 
 from tpunb.backends.base import Backend, Joined
-from tpunb.backends.jax import arrays, collectives, compiling, joining, private, scripts
+from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, private, scripts
 from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.planning import abstract_call
 from tpunb.backends.jax.profiling import executables, tracer
@@ -35,6 +35,7 @@ class JaxBackend(Backend):
         self.collectives = collectives
         self.jobs = joining
         self.profiler = tracer
+        self.copying = copying
         self._has_logged_duty_cycle_error = False
 
     def join(self, config: ProcessConfig) -> Joined:

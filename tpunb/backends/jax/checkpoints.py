@@ -167,6 +167,34 @@ class OrbaxStore:
     def wait(self) -> None:
         self._manager.wait_until_finished()
 
+    def to_parts(self, state: Any) -> dict[str, Any]:
+        return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(state)}
+
+    def from_parts(self, parts: dict[str, Any], like: Any) -> Any:
+        wanted = self.to_parts(like)
+        if odd := wanted.keys() ^ parts.keys():
+            raise ValueError(f"only one of them has state{min(odd)}")
+        with jax.set_mesh(None):
+            leaves = [_conformed(path, parts.pop(path), leaf) for path, leaf in wanted.items()]
+        return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _conformed(path: str, leaf: Any, like: Any) -> Any:
+    """Gives a leaf from a copy in memory the dtype and the sharding of `like`."""
+    if hasattr(like, "shape") and np.shape(leaf) != like.shape:
+        raise ValueError(f"state{path} is {list(like.shape)}, and was saved as {list(np.shape(leaf))}")
+    if not (is_array(like) or isinstance(like, jax.ShapeDtypeStruct)):
+        return leaf
+    if not is_array(leaf) or leaf.dtype != like.dtype:
+        leaf = jax.numpy.asarray(leaf, like.dtype)
+    # Where `like` is on no mesh yet, as a count that no step has touched, the leaf stays where the steps have put it.
+    is_placed = like.sharding is not None and getattr(like, "committed", True)
+    if not is_placed or leaf.sharding == like.sharding:
+        return leaf
+    if like.sharding.is_fully_addressable and not leaf.is_fully_addressable and leaf.is_fully_replicated:
+        leaf = leaf.addressable_data(0)
+    return jax.device_put(leaf, like.sharding)
+
 
 def _boxed(state: Any) -> Any:
     """Puts a bare array into a dict, as Orbax saves only trees."""

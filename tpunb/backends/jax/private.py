@@ -56,6 +56,13 @@ def key_data(key: Any) -> Any:
     return key._base_array
 
 
+def retyped(array: Any, is_weak: bool, is_committed: bool) -> Any:
+    """An array with the same buffers. A jitted function is compiled again if either of these differs."""
+    from jax._src.array import ArrayImpl
+
+    return ArrayImpl(array.aval.update(weak_type=is_weak), array.sharding, array._arrays, is_committed, True)
+
+
 def ref_buffer(ref: Any) -> Any:
     """The array inside a `jax.Ref`. Reading it as `ref[...]` would launch a program."""
     return ref._refs._buf

@@ -15,6 +15,7 @@ from torch_xla._internal import pjrt
 from tpunb.backends.base import Backend, Joined
 from tpunb.backends.torch_xla import patches, profiler, scripts, tracing
 from tpunb.backends.torch_xla.arrays import TensorReader
+from tpunb.backends.torch_xla.checkpoints import copying
 from tpunb.backends.torch_xla.training import TorchTraining
 from tpunb.backends.torch_xla.world import world
 from tpunb.model.errors import ConnectError, TpunbError
@@ -52,6 +53,7 @@ class TorchXlaBackend(Backend):
         self.compiler = _Compiler()
         self.scripts = scripts
         self.profiler = profiler
+        self.copying = copying
 
     def join(self, config: ProcessConfig) -> Joined:
         if config.per_chip and config.type.generation.name in ("v2", "v3"):

@@ -170,7 +170,7 @@ def _axes_giving(mesh: MeshInfo, tile_of: dict[int, int]) -> tuple[str, ...] | N
 
 
 @functools.lru_cache(maxsize=256)
-def _read_sharding(text: str, rank: int, mesh: MeshInfo) -> tuple[MeshInfo, Spec]:
+def read_sharding(text: str, rank: int, mesh: MeshInfo) -> tuple[MeshInfo, Spec]:
     """Converts the XLA sharding text of a tensor with `rank` dimensions to a mesh and a partition spec.
 
     XLA records only the tiles, without axis names. If the tiles lie along the axes of `mesh`, those axes are used.
@@ -196,7 +196,7 @@ def layout(leaf: Any) -> Layout:
     tensor = settle(leaf)
     shape, dtype, bits = tuple(tensor.shape), numpy_dtype(tensor).name, 8 * tensor.element_size()
     if not world.per_chip:
-        mesh, spec = _read_sharding(torch_xla._XLAC._get_xla_sharding_spec(tensor), len(shape), default_mesh())
+        mesh, spec = read_sharding(torch_xla._XLAC._get_xla_sharding_spec(tensor), len(shape), default_mesh())
         return Layout(shape, dtype, bits, LayoutKind.NAMED, across_copies(mesh), spec)
     if hasattr(tensor, "_is_sharded"):
         spec = (("fsdp",), *[()] * (len(shape) - 1))

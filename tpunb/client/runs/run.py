@@ -166,7 +166,7 @@ class Run:
         """Says once that the run is paused. It asks nothing of the cluster, as it is called before every cell."""
         paused = self._read_file().paused
         if paused and paused is not self._pause_told_of:
-            frontend.write("stderr", f"The run {self.name} has come to a breakpoint. {paused}\n{WHILE_PAUSED}\n")
+            frontend.write("stderr", f"The run {self.name} has paused by itself. {paused}\n{WHILE_PAUSED}\n")
         self._pause_told_of = paused
 
     def _state_of(self, loaded: history.History) -> str:

@@ -33,7 +33,7 @@ from tpunb.protocol.hosts import RunSideOp
 from tpunb.protocol.outcomes import WHILE_PAUSED, describe_dead_threads, error_for
 from tpunb.protocol.requests import Replay, Request, blob_owner, new_id
 from tpunb.protocol.widgets import WIDGETS_CHANGED
-from tpunb.transport.blobs import INLINE_BYTES, BlobId, Payload
+from tpunb.transport.blobs import INLINE_BYTES, PUSHED, BlobId, Payload
 from tpunb.transport.serialization import unwrap, wrap
 
 MAX_POSTED = 256
@@ -199,6 +199,10 @@ class Session:
                 self.abandon(request_id)
             raise
 
+    def repeat(self, request: Request) -> None:
+        """Runs a request that the controller has kept, and that has no result."""
+        self.raise_if_failed(follow(self.remote, request.id, notebook.Submit(request), self.output(request.ranks)))
+
     def follow_again(self, request_id: str, ranks: Ranks, cursor: int) -> dict[int, Any]:
         """Does the rest of `run` for a request that was paused."""
         ending = follow(self.remote, request_id, notebook.ReadJournal(request_id, cursor), self.output(ranks))
@@ -227,7 +231,8 @@ class Session:
         else:
             self.refresh()
             hosts = self.info.hosts if ranks is None else [self.info.hosts[rank] for rank in ranks]
-            body = transfers.upload(self.remote, self.info, hosts, parcel, blob_owner(session_id, request_id))
+            owner = PUSHED + request_id if op.is_push else blob_owner(session_id, request_id)
+            body = transfers.upload(self.remote, self.info, hosts, parcel, owner)
         request = op.in_envelope(request_id, session_id, body, ranks, strictness)
         request.has_page = has_page()
         return request
@@ -304,5 +309,7 @@ class Session:
 def _tell_of(ending: Ending) -> None:
     if deaths := {rank: reply.dead_threads for rank, reply in ending.outcome.replies.items() if reply.dead_threads}:
         frontend.write("stderr", f"Warning: {describe_dead_threads(deaths, Naming.rank)}\n")
+    if ending.outcome.warning:
+        frontend.write("stderr", f"Warning: {ending.outcome.warning}\n")
     if ending.paused:
         frontend.write("stdout", f"{ending.paused}\n{WHILE_PAUSED}\n")

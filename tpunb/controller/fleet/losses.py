@@ -22,7 +22,7 @@ def last_output(text: str) -> str:
     return "".join(f"\n    {line}" for line in lines[-_LAST_LINES:])
 
 
-def report_loss(handles: list[RankHandle], between_cells: bool) -> HostLostError:
+def report_loss(handles: list[RankHandle], between_cells: bool, copies: str = "") -> HostLostError:
     lost = {handle.rank: handle.loss for handle in handles if handle.loss}
     # Those that ended only because a peer did are no news.
     first = {rank: loss for rank, loss in lost.items() if _FOLLOWED_A_PEER not in loss.output} or lost
@@ -34,4 +34,4 @@ def report_loss(handles: list[RankHandle], between_cells: bool) -> HostLostError
     paragraphs.append(
         "A slice can't go on without all its hosts. Run %tpu_restart, with --replay to rerun the setup cells."
     )
-    return HostLostError("\n".join(paragraphs), first)
+    return HostLostError("\n".join(filter(None, [*paragraphs, copies])), first)

@@ -5,24 +5,37 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
+from tpunb.controller.own_requests import own_request, result_of
 from tpunb.controller.runs.run import ControlledRun
 from tpunb.controller.scheduling.scheduler import Scheduler
 from tpunb.model.errors import HostLostError, TpunbError
+from tpunb.ops.protection import RestoreVariables
 from tpunb.output.records import Output, Text, Unfinished
+from tpunb.protection import wording
 from tpunb.protocol.requests import Outcome, Request
 from tpunb.run_log.entries import Header, dead_thread_entry
 from tpunb.transport.messages import as_sendable
 
-# Restarts the slice, tells its argument of each stage, and returns the setup cells.
-Recover = Callable[[Callable[[str], None]], Awaitable[list[Request]]]
+
+class Recovery(NamedTuple):
+    """What fresh workers need before a run is tried again."""
+
+    steps: list[Request | str]  # of the replay, with a note for each that can't be done
+    protected: tuple[str, ...]
+
+
+Recover = Callable[
+    [Callable[[str], None]], Awaitable[Recovery]
+]  # restarts the slice, and tells its argument of each stage
 
 
 class SliceRun(ControlledRun):
     def __init__(self, header: Header, scheduler: Scheduler, recover: Recover) -> None:
         super().__init__(header)
         self._scheduler, self._recover = scheduler, recover
-        self._restart: asyncio.Future[list[Request]] | None = None
+        self._restart: asyncio.Future[Recovery] | None = None
 
     def stop(self) -> None:
         super().stop()
@@ -59,16 +72,28 @@ class SliceRun(ControlledRun):
         try:
             await asyncio.wait([self._restart])
             self.journal.notice("")
-            setup_cells = [] if self._restart.cancelled() else self._restart.result()
-            for cell in setup_cells:
-                outcome = await self._attempt(cell)
-                if outcome.error or outcome.failures:
-                    return outcome
+            if not self._restart.cancelled() and (failed := await self._prepare(self._restart.result())):
+                return failed
         except TpunbError as error:  # another host may be lost during the restart, which costs a retry too
             return Outcome(error=HostLostError(str(error)))
         finally:
             self.is_recovering = False
         return await self._attempt(request)
+
+    async def _prepare(self, recovery: Recovery) -> Outcome | None:
+        """Returns the outcome of the first request that fails."""
+        for step in recovery.steps:
+            if isinstance(step, str):
+                self.log.write({"type": "warning", "text": step})
+            elif (outcome := await self._attempt(step)).error or outcome.failures:
+                return outcome
+        if recovery.protected:
+            outcome = await self._attempt(own_request(RestoreVariables(before_run=self.header["id"])))
+            if outcome.error or outcome.failures:
+                return outcome
+            if not self._must_end:
+                self.log.write({"type": "note", "text": wording.restored(result_of(outcome), recovery.protected)})
+        return None
 
     async def _attempt(self, request: Request) -> Outcome:
         if self._must_end:
@@ -82,6 +107,8 @@ class SliceRun(ControlledRun):
             outcome = await finished
         finally:
             self.task = None
+        if outcome.warning:
+            self.log.write({"type": "warning", "about": "copies", "text": outcome.warning})
         for rank, reply in outcome.replies.items():  # only a setup cell's replies carry dead threads
             for death in reply.dead_threads:
                 self.log.write(dead_thread_entry(rank, death))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from tpunb.controller.scheduling.task import Task
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import name_ranks
@@ -24,7 +26,12 @@ def announce_if_paused(task: Task) -> None:
         return
     if task.places_serial != holding.serial or len(task.places) < len(holding.held):
         return
-    places = _describe(task)
+    if explain := task.explain_pause:
+        task.explain_pause = task.explanation = None
+        asyncio.get_running_loop().call_soon(explain)
+    if task.explanation is None:
+        return
+    places, task.explanation = "\n".join(filter(None, [_describe(task), task.explanation])), ""
     task.journal.notice("")
     if not task.request.background:
         task.journal.add(None, [Paused(places)])

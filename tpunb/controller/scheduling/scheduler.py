@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 
 from tpunb.controller.fleet.fleet import Fleet
 from tpunb.controller.fleet.rank_handle import RankHandle
@@ -40,23 +41,25 @@ class Scheduler:
     def __init__(self, fleet: Fleet) -> None:
         self.running: list[Task] = []  # the outermost first
         self.queued: deque[Task] = deque()
+        self.before_finish: list[Callable[[Task, Outcome], None]] = []  # each may give the task a follower
         self._fleet = fleet
         self._cells = CellLabels()
         self._threads: ThreadWatch | None = None  # of the present workers
 
-    def submit(self, request: Request) -> Task:
+    def submit(self, request: Request, is_next: bool = False) -> Task:
         if request.source is not None:
             self._cells.assign(request)
         world_size = len(self._fleet.ranks)
         task = Task(request, Poll(request.ranks or range(world_size), world_size, self._voter_of))
         task.poll.on_boundary, task.poll.on_breakpoint = self._on_boundary, lambda: self.pause(task)
-        self.queued.append(task)
+        self.queued.insert(0 if is_next else len(self.queued), task)
         self._move_on()
         return task
 
     def find(self, request_id: str) -> Task | None:
         """The running or queued task of a request."""
-        return self._find_running(request_id) or next((t for t in self.queued if t.request.id == request_id), None)
+        tasks = (task.leader or task for task in (*self.running, *self.queued))
+        return next((task for task in tasks if task.request.id == request_id), None)
 
     def _find_running(self, request_id: str) -> Task | None:
         for task in self.running:
@@ -81,7 +84,10 @@ class Scheduler:
         is_held = bool(task.poll.decider.holding.held)
         if is_held and task is not self.running[-1]:
             return Boundary(hold=True)
-        if self.queued and (is_held or (task.request.background and not task.pause_wanted)):
+        may_enter = self.queued and (
+            task.request.background or (task.request.is_run and self.queued[0].request.between_steps)
+        )
+        if self.queued and (is_held or (may_enter and not task.pause_wanted)):
             return Boundary(serving=self.queued[0].request.ranks or (), is_paused=task.pause_wanted)
         return Boundary(end=task.stop_wanted, hold=task.pause_wanted)
 
@@ -113,6 +119,11 @@ class Scheduler:
         if not (task.pause_wanted or task.stop_wanted or task.interrupted_at):
             task.pause_wanted = True
             self._move_on()
+
+    def explain_pause(self, task: Task, explanation: str) -> None:
+        """Announces a pause that has waited for this."""
+        task.explanation = explanation if task.pause_wanted else ""
+        self._move_on()
 
     def resume(self, task: Task) -> None:
         pauses.lift(task)
@@ -189,12 +200,17 @@ class Scheduler:
 
     def _finish(self, task: Task, outcome: Outcome) -> None:
         self.running.remove(task)
-        task.finish(outcome)
+        for listener in self.before_finish:
+            with log_errors("ending a request"):
+                listener(task, outcome)
+        if task.follower is None:
+            task.finish(outcome)
         self._move_on()
 
     # Stopping.
 
     def interrupt(self, task: Task, force: bool) -> None:
+        task = task.follower or task
         if task in self.queued:
             self.queued.remove(task)
             task.finish(Outcome())
@@ -246,10 +262,10 @@ class Scheduler:
                 logger.info("Interrupting %s, as its ranks have diverged (%s).", task.title, divergence.reason.name)
                 task.hurried = True
                 self._hurry(task, Urgency.SOON)
-        is_stalled = watchdog.is_stalled(task, now)
+        is_stalled = watchdog.is_stalled(task, now) and not task.activity
         if not is_stalled:
-            task.journal.notice("")
-        blocked = [waiting for waiting in self.queued if now - waiting.moved_at > _NOTICE_SECONDS]
+            task.journal.notice(task.activity if now - (task.started_at or now) > _NOTICE_SECONDS else "")
+        blocked = [one for one in self.queued if now - one.moved_at > _NOTICE_SECONDS and not one.request.between_steps]
         if (is_stalled or blocked) and now - task.explained_at > _NOTICE_SECONDS:
             task.explained_at = now
             spawn(self._explain(task, is_stalled, blocked))

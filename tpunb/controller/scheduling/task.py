@@ -49,6 +49,14 @@ class Task:
     on_pause: Callable[[str | None], None] | None = None  # is told where it is paused, and None when it goes on
     on_finish: Callable[[Outcome], None] | None = None
 
+    # A task of the controller's own, such as a copy, may follow another, whose outcome then waits for it.
+    follower: Task | None = None
+    leader: Task | None = None
+    activity: str = ""  # what such a task tells a user who waits for it
+    # This is called once all ranks are held, and the pause is announced only when it has set `explanation`.
+    explain_pause: Callable[[], None] | None = None
+    explanation: str | None = ""
+
     def finish(self, outcome: Outcome) -> None:
         self.is_finished = True
         self.poll.on_boundary = self.poll.on_breakpoint = None  # which refer to this task, and would keep it alive

@@ -71,7 +71,7 @@ class Inspect(Op[Inspection]):
         host.expose([(name + path, leaf) for path, leaf in leaves if path in arrays], compares_replicas=True)
 
         found = Inspection(_most_cells(len(leaves) + len(on_host)), spans, is_new_array)
-        neighbours = sum(other.hostname == host.info.hosts[host.rank].hostname for other in host.info.hosts)
+        neighbours = host.runtime.ranks_on_machine
         summaries = _Summaries(
             found, host.runtime.snapshots.begin(self.snapshot, neighbours) if self.snapshot else None
         )

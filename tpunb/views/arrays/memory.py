@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from tpunb.arrays import trees
 from tpunb.arrays.summaries import HostMemory
 from tpunb.model.hosts import SliceInfo, name_devices, name_hosts
-from tpunb.model.units import count_of, format_bytes
+from tpunb.model.units import count_of, format_bytes, list_some
+from tpunb.protection.catalog import Catalog
 from tpunb.views.arrays import leaf_rows
 from tpunb.views.live.tree import Node, Tree
 from tpunb.views.live.view import LiveView
@@ -44,7 +45,9 @@ class MemoryView(LiveView):
 
     info: SliceInfo
 
-    def __init__(self, info: SliceInfo, reports: dict[int, HostMemory], expr: str | None = None) -> None:
+    def __init__(
+        self, info: SliceInfo, reports: dict[int, HostMemory], expr: str | None = None, copies: Catalog | None = None
+    ) -> None:
         self.info, self._expr = info, expr
         self.measured = all(report.capacity for report in reports.values())
         generation = info.type.generation
@@ -64,6 +67,11 @@ class MemoryView(LiveView):
             for name, size in report.in_host_memory.items():
                 on_hosts.setdefault(name, Counter())[info.hosts[rank].host] += size
         most = {name: max(sizes.values()) for name, sizes in on_hosts.items()}
+        if copies and copies.nbytes:
+            names = list_some(
+                list(dict.fromkeys("checkpoints" if one.is_checkpoint else one.name for one in copies.copies))
+            )
+            most[f"(copies of {names}; %tpu_protect lists them)"] = copies.nbytes
         self.in_host_memory = dict(sorted(most.items(), key=lambda entry: -entry[1]))
         self.leaves = {name: dict(leaves) for name, leaves in reports[0].leaves.items()}
 

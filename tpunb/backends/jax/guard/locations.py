@@ -43,7 +43,7 @@ def make_alike(patches: Patches, in_programs: bool) -> None:
         patches.wrap(mlir, "_traceback_to_location", functools.partial(_locate, mlir.ModuleContext))
 
 
-def _locate(program_type: type, original: Any, lowering: Any, traceback: Any) -> Any:
+def _locate(program_type: Any, original: Any, lowering: Any, traceback: Any) -> Any:
     from jax._src.lib.mlir import ir
 
     if not isinstance(lowering, program_type):

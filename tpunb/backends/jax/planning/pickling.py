@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +11,7 @@ from unittest import mock
 import jax
 
 from tpunb.backends.jax import private
-from tpunb.transport.serialization import Parcel, pack, unpack
-
-_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
+from tpunb.transport.serialization import Parcel, pack, reduce_function, unpack
 
 
 @dataclass(frozen=True)
@@ -34,30 +30,13 @@ class Carried:
         return unpack(self.value, self.what)
 
 
-def _empty_closure(module: str, code: types.CodeType) -> types.FunctionType:
-    cells = tuple(types.CellType() for _ in code.co_freevars)
-    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
-
-
-def _fill_closure(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
-    for name, value in state[0].items():
-        setattr(function, name, value)
-    for position, value in state[1].items():
-        function.__closure__[position].cell_contents = value
-
-
 def _reduce_closure(function: Any) -> Any:
     """Pickles a wrapper that a library has made, as `jax.checkpoint` does, without copying the library's globals."""
     if not isinstance(function, types.FunctionType) or "-packages" not in function.__code__.co_filename:
         return None
     if function.__module__ != "__main__" and "<locals>" not in function.__qualname__:
         return None
-    contents = {}
-    for position, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # the cell is empty
-            contents[position] = cell.cell_contents
-    state = {name: getattr(function, name) for name in _FUNCTION_FIELDS}, contents
-    return _empty_closure, (function.__globals__["__name__"], function.__code__), state, None, None, _fill_closure
+    return reduce_function(function)
 
 
 def carry(value: Any, what: str, reduce: Callable[[Any], Any] = lambda _: None) -> Carried:

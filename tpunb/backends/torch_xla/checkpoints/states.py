@@ -10,7 +10,12 @@ import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from tpunb.backends.torch_xla import tensors
@@ -20,8 +25,12 @@ from tpunb.model.errors import TpunbError
 OBJECTS = "(objects)"
 
 
-class Mismatch(Exception):
+class Mismatch(ValueError):
     """The state that was given does not have the structure or the shapes of the state that was saved."""
+
+
+def _whole_size(shard: Any) -> Any:
+    return torch.Size(shard._orig_size if shard.ndim > 1 else [math.prod(shard._orig_size)])
 
 
 class _Part(torch.Tensor):
@@ -35,7 +44,7 @@ class _Part(torch.Tensor):
 
     def __init__(self, shard: Any) -> None:
         self.padded = shard.detach().cpu()
-        self._size = torch.Size(shard._orig_size if shard.ndim > 1 else [math.prod(shard._orig_size)])
+        self._size = _whole_size(shard)
         start = min(world.rank * len(shard), self._size[0])
         self._rows = self.padded[: self._size[0] - start]
         self._chunk = ChunkStorageMetadata(torch.Size([start, *[0] * (shard.ndim - 1)]), self._rows.size())
@@ -58,6 +67,20 @@ class _Part(torch.Tensor):
 def on_host(tensor: Any) -> Any:
     """Returns a tensor on the CPU. A shard of FSDP v1 becomes a `_Part`, which knows its place in the whole."""
     return _Part(tensor) if hasattr(tensor, "_is_sharded") else tensor.detach().cpu()
+
+
+def detached(tensor: Any) -> Any:
+    """Returns a plain tensor with the same data, which still says whether it is a shard of FSDP v1."""
+    plain = tensor.detach()
+    if hasattr(tensor, "_is_sharded"):
+        plain._is_sharded, plain._orig_size = True, tensor._orig_size
+    return plain
+
+
+def describe(tensor: Any) -> TensorStorageMetadata:
+    """Returns what a checkpoint's metadata would say of a tensor."""
+    size = _whole_size(tensor) if hasattr(tensor, "_is_sharded") else tensor.size()
+    return TensorStorageMetadata(TensorProperties(tensor.dtype), size, [])
 
 
 def _items(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:

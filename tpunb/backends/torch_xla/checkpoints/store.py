@@ -225,3 +225,17 @@ class DistributedStore:
                 f"Step {step} in {self.directory.url} doesn't match the state that was given: {error}. "
                 "Give a state of the structure and shapes that were saved, or choose another directory."
             ) from None
+
+    def to_parts(self, state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        found, objects = states.flatten(state)
+        return {name: states.detached(tensor) for name, tensor in found.items()}, objects
+
+    def from_parts(self, parts: tuple[dict[str, Any], dict[str, Any]], like: Any) -> Any:
+        found, objects = parts
+
+        def load(targets: dict[str, Any]) -> None:
+            for name, target in targets.items():
+                getattr(target, "padded", target).copy_(found[name])
+
+        stored = {name: states.describe(tensor) for name, tensor in found.items()}
+        return states.restore(like, stored, objects, load)

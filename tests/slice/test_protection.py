@@ -1,0 +1,217 @@
+"""Copies in the hosts' memory: protected variables, checkpoints, pushes, and the pause at a NaN."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import tpunb
+from tests.support.processes import ctrl_c, wait_until
+
+SETUP = """
+rows = ("data", "model")
+bump = jax.jit(lambda tree: jax.tree.map(lambda a: a + 1 + 0 * a.sum(), tree), donate_argnums=0)
+fresh = lambda: {"w": put(np.arange(16, dtype=np.float32), rows), "b": put(np.float32(0))}
+state = fresh()
+"""
+MODEL = """
+import optax
+from flax import linen, nnx
+from flax.training import train_state
+class State(train_state.TrainState):
+    key: jax.Array
+class Net(nnx.Module):
+    def __init__(self):
+        self.scale = nnx.Param(put(np.ones(16, np.float32), ("data", "model")))
+dense, tx = linen.Dense(16), optax.adam(0.1)
+init = lambda: State.create(apply_fn=dense.apply, params=dense.init(jax.random.key(0), jnp.ones(4)), tx=tx, key=jax.random.key(seed))
+shardings = jax.tree.map(lambda a: NamedSharding(mesh, P(*[None, "model"][: 2 * (a.ndim == 2)])), jax.eval_shape(init))
+flax_state = jax.jit(init, out_shardings=shardings)()
+@jax.jit(in_shardings=(shardings,), out_shardings=shardings, donate_argnums=0)
+def flax_step(state):
+    return state.apply_gradients(grads=state.params).replace(key=jax.random.fold_in(state.key, 1))
+net = Net()
+optimizer = nnx.Optimizer(net, optax.adam(0.1), wrt=nnx.Param)
+nnx_step = functools.partial(nnx.jit(lambda net, optimizer: optimizer.update(net, nnx.state(net))), net, optimizer)
+def numbers():
+    leaves = jax.tree.leaves((flax_state.replace(key=jax.random.key_data(flax_state.key)), nnx.state((net, optimizer))))
+    return [(str(a.sharding), [np.asarray(s.data).tobytes() for s in a.addressable_shards]) for a in leaves]
+"""
+
+
+@pytest.fixture(autouse=True)
+def unprotected(tpu):
+    yield
+    tpu.protect(off=True)
+
+
+def added(tpu, name="state"):
+    """How many steps the state has had, which must be as many for each of its parts."""
+    value = tpu.pull(name)
+    np.testing.assert_array_equal(value["w"], np.arange(16) + value["b"])
+    return value["b"]
+
+
+def test_a_careless_cell_is_undone_and_the_undo_too(tpu, capsys):
+    tpu.protect("state", "x")
+    with pytest.raises(tpunb.TpunbError, match="no other value"):
+        tpu.undo("state")
+    tpu.run("for _ in range(3): state = bump(state)")
+    tpu.run("unrelated = 1")
+    tpu.run("state = fresh()")
+    tpu.run("state = fresh()")  # the same numbers again, which are no new version
+    tpu.undo()
+    assert added(tpu) == 3 and "Restored `state` (" in capsys.readouterr().out
+    tpu.undo("state")
+    assert added(tpu) == 0
+    assert [copy.name for copy in tpu.protect().copies].count("state") == 2
+    assert "(copies of " in repr(tpu.memory())
+    assert tpu.protect("state", off=True).names == ["x"] and [copy.name for copy in tpu.protect().copies] == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [
+        ("bump(state);", "deleted or donated"),
+        ("1 / (host - 1)\nstate = jax.tree.map(lambda a: a * 2, state)", "differs between the hosts"),
+        ("del state", "not defined"),
+    ],
+)
+def test_a_torn_or_deleted_value_replaces_no_copy(tpu, capsys, cell, reason):
+    tpu.protect("state")
+    tpu.run("state = bump(state)")
+    try:
+        tpu.run(cell)
+    except tpunb.RemoteError:
+        assert "1 /" in cell
+    assert reason in capsys.readouterr().err
+    tpu.run("unrelated = 1")
+    assert capsys.readouterr().err == ""
+    tpu.undo("state")
+    tpu.run("state = bump(state)")
+    assert added(tpu) == 2
+
+
+def test_an_interrupted_cell_and_a_run_are_copied_and_the_value_before_the_run_is_kept(tpu):
+    tpu.protect("state")
+    loop = "def train(state):\n    for n in tpunb.steps(None): state = bump(state); time.sleep(0.01)\n    return state"
+    run = tpu.train(f"{loop}\nstate = train(state)", background=True)
+    wait_until(lambda: tpu.protect().copies[0].step)
+    run.stop()
+    assert added(tpu) > 50 and len(tpu.protect().copies) == 2
+    tpu.undo("state")
+    assert added(tpu) == 0
+    with pytest.raises(KeyboardInterrupt), ctrl_c(lambda: True, 0.5):
+        tpu.run("while True: state = bump(state)")
+    steps = added(tpu)
+    tpu.run("state = None")
+    tpu.undo("state")
+    assert added(tpu) == steps > 0
+
+
+def test_mistakes_and_a_lack_of_room_are_refused(tpu, capsys):
+    tpu.run("locked = {'log': threading.Lock()}; vast = np.zeros(1 << 20)")
+    cases = {"nothing": "not defined", "state['w']": "Give state", "locked": r"locked\['log'\]` is a lock"}
+    for name, message in cases.items():
+        with pytest.raises(tpunb.TpunbError, match=message):
+            tpu.protect(name)
+    with pytest.raises(tpunb.TpunbError, match="not protected"):
+        tpu.undo("state")
+    tpu.protect("state")
+    tpu.run("os.environ['TPUNB_COPIES_SHARE'] = '1e-4'", hosts=2)
+    try:
+        with pytest.raises(tpunb.TpunbError, match="needs 8 MiB .* 0.01% of its free memory"):
+            tpu.protect("vast")
+        tpu.run("state = vast")
+        assert "No new copy was made of `state`" in capsys.readouterr().err
+    finally:
+        tpu.run("del os.environ['TPUNB_COPIES_SHARE']", hosts=2)
+    tpu.undo("state")
+    assert added(tpu) == 0 and tpu.protect().names == ["state"]
+
+
+def test_checkpoints_take_the_newest_copy_or_a_given_step(tpu, tmp_path, capsys):
+    opening = f"checkpoints = tpunb.Checkpoints('{tmp_path}/run', every=5, memory_every=2)"
+    tpu.run(f"{opening}\nfor n in range(9): state = bump(state); checkpoints.save(n, state)")
+    for step, expected, source in ((None, 8, "memory"), (5, 6, "memory"), (4, 5, "run")):
+        tpu.run(f"back, start = checkpoints.restore(fresh(), step={step})")
+        assert added(tpu, "back") == tpu.pull("start") == expected and source in capsys.readouterr().out
+    tpu.run("like = {'w': put(np.zeros(16, jnp.bfloat16), 'model'), 'b': put(np.float32(0))}")
+    tpu.run("back, _ = checkpoints.restore(like)")
+    assert added(tpu, "back") == 8 and tpu.pull("(back['w'].sharding, back['w'].dtype) == (like['w'].sharding, jnp.bfloat16)")  # fmt: skip
+    with pytest.raises(tpunb.RemoteError, match="no step 3 to restore. The hosts' memory has 7 and 5, and .* has 4"):
+        tpu.run("checkpoints.restore(state, step=3)")
+    with pytest.raises(tpunb.RemoteError, match=r"only one of them has state\['b'\]"):
+        tpu.run("checkpoints.restore({'w': x})")
+    tpu.run(f"import shutil; shutil.rmtree('{tmp_path}/run')", hosts=0)
+    tpu.run(opening)
+    assert tpu.pull("checkpoints.restore(state)[1]") == 0
+
+
+DIVERGING = """
+checkpoints = tpunb.Checkpoints("{}", every=1000, memory_every=2)
+poison = jax.jit(lambda state: state | {{"w": state["w"].at[13].set(jnp.nan)}})
+for n in tpunb.steps(12):
+    state = bump(state)
+    tpunb.report(loss=state["w"].sum() if host == 1 or {} else [state["w"].sum(), 0][1])
+    state = poison(state) if n == 5 else state
+    checkpoints.save(n, state)
+"""
+
+
+@pytest.mark.parametrize("on_all_hosts", [True, False])
+def test_a_run_pauses_at_its_first_nan_and_goes_back(tpu, tmp_path, on_all_hosts):
+    run = tpu.train(DIVERGING.format(tmp_path, on_all_hosts), stop_on_nan=True)
+    try:
+        text = repr(run.dashboard())
+        assert run.state == "paused" and "`loss` is NaN at step 6" in text and "NaNs are in state['w']." in text
+        assert "without NaNs is step 3" in text
+        line = text.partition("%tpu ")[2].partition("\n")[0]
+        assert line == "state, _ = checkpoints.restore(state, step=3)"
+        tpu.run(line)
+        assert added(tpu) == 4
+        run.resume()
+        assert run.state == "finished" and np.isfinite(tpu.pull("state['w']")).all()
+    finally:
+        run.stop()
+
+
+def test_after_a_crash_a_replay_has_the_pushes_and_the_weights(tpu, capsys):
+    tpu.push({"seed": 3, "table": np.arange(1 << 17)})
+    tpu.run(MODEL, setup=True)
+    tpu.push({"seed": 4})
+    tpu.run("mine = {'host': host}")
+    tpu.protect("flax_state", "net", "optimizer", "mine")
+    tpu.run("for _ in range(2): flax_state = flax_step(flax_state); nnx_step()")
+    before = tpu.eval("numbers()")
+    with pytest.raises(tpunb.HostLostError, match=r"will bring back `flax_state` \(\d+ s old\), `net`"):
+        tpu.run("if host == 2: os.kill(os.getpid(), 11)\ntime.sleep(30)")
+    tpu.restart(replay=True)
+    assert "Restored `" in capsys.readouterr().out
+    assert tpu.eval("numbers()") == before and tpu.eval("mine['host']") == [0, 1, 2, 3]
+    assert tpu.pull("seed, int(table.sum())") == (4, sum(range(1 << 17)))
+    tpu.run("flax_state = flax_step(flax_state); nnx_step()")
+    assert tpu.pull("int(flax_state.step), int(optimizer.step[...])") == (3, 3)
+    tpu.undo("flax_state", "net", "optimizer")
+    assert tpu.eval("numbers()") == before
+
+
+def test_a_retry_goes_on_from_memory_and_ends_as_an_undisturbed_run(tpu, tmp_path):
+    tpu.run(SETUP, setup=True)
+    tpu.push({"count": 40})
+    loop = f"""
+checkpoints = tpunb.Checkpoints('{tmp_path}', every=1000, memory_every=3)
+state, start = checkpoints.restore(state)
+for n in tpunb.steps(start, count):
+    state = bump(state)
+    checkpoints.save(n, state)
+    tpunb.report(n=n)
+    time.sleep(30 if (n, start) == (22, 0) else 0)
+"""
+    run = tpu.train(loop, retries=1, background=True)
+    wait_until(lambda: any(row["n"] == 22 for row in run.metrics))
+    os.kill(tpu.info.hosts[1].pid, signal.SIGKILL)
+    run.wait()
+    assert added(tpu) == 40 and tpu.pull("start") == 21
+    assert "Restored step 20 from the hosts' memory." in repr(run.dashboard())

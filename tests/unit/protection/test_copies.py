@@ -1,0 +1,207 @@
+"""Copies in one process, with a real vault: what comes back, and which versions count."""
+
+import functools
+import gc
+import threading
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tpunb import TpunbError
+from tpunb.backends.jax import copying
+from tpunb.protection import series
+from tpunb.protection.likeness import likeness
+from tpunb.protection.nans import has_nan
+from tpunb.protection.pickling import Assembler, Surroundings, take_apart
+from tpunb.protection.series import Series
+from tpunb.protection.variables import keep_one_to_go_back_to
+from tpunb.transport.blob_store import BlobStore
+from tpunb.transport.blobs import LocalBlobs
+from tpunb.transport.door import Door
+from tpunb.transport.identity import Identity
+from tpunb.transport.vault import Version, VersionId
+
+ALONE = SimpleNamespace(tally=lambda value: {value: 0})
+IN_ORDER = {number: number for number in range(12)}
+
+
+class Worker:
+    """A new one on the same store stands for a restart."""
+
+    def __init__(self, store, places=IN_ORDER):
+        self.around = Surroundings(copying, {}, places)
+        self.series = Series("", LocalBlobs(Door(store.open_door()), store.address), self.around, 1)
+
+    def versions(self):
+        return self.series.settle(ALONE, lambda versions: versions).versions["x"]
+
+    def copy(self, value, overlaps=False):
+        self.series.settle(ALONE, lambda versions: versions)
+        self.series.begin({"x": take_apart(value, "x", self.around)}, "", None, overlaps)
+
+    def restore(self, present=None):
+        with self.series.reading(self.versions()[0], Assembler(self.around), present, may_overwrite=True) as make:
+            return make()
+
+
+@pytest.fixture
+def store():
+    return BlobStore("127.0.0.1", Identity.create())
+
+
+def put(value, *spec, devices=range(4)):
+    mesh = Mesh(np.array([jax.devices()[n] for n in devices]).reshape(2, 2), ("data", "model"))
+    return jax.device_put(value, NamedSharding(mesh, P(*spec)))
+
+
+def test_every_kind_of_leaf_comes_back_as_it_was(store):
+    shared = put(np.arange(16.0, dtype=np.float32).reshape(4, 4), "data")
+    with jax.enable_x64(True):
+        wide = jnp.asarray(1 / 3, jnp.float64)
+    arrays = {
+        "tied": shared,
+        "bf16": put(np.array([np.nan, -0.0, 1, np.inf], ml_dtypes.bfloat16), ("data", "model")),
+        "int4": jnp.arange(-3, 3, dtype=jnp.int4),
+        "weak": jnp.asarray(2.0),
+        "empty": put(np.zeros((0, 4), bool), None, "model"),
+        "offloaded": jax.device_put(shared, shared.sharding.with_memory_kind("pinned_host")),
+        "wide": wide,
+    }
+    keys = put(jax.random.split(jax.random.key(1, impl="rbg"), 4), "data")
+    value = arrays | {"again": shared, "keys": keys, "numpy": np.arange(5), "plain": {1: ("a", None, {2})}}
+    first = Worker(store)
+    first.copy(value, overlaps=True)
+    first.versions()
+    back = Worker(store).restore()
+    for name, array in arrays.items():
+        assert np.asarray(back[name]).tobytes() == np.asarray(array).tobytes(), name
+        assert (back[name].aval, back[name].sharding, back[name].committed) == (array.aval, array.sharding, array.committed)  # fmt: skip
+    assert back["again"] is back["tied"] and back["plain"] == value["plain"] and back["numpy"].tolist() == [0, 1, 2, 3, 4]  # fmt: skip
+    assert (back["keys"] == keys).all() and back["keys"].sharding == keys.sharding and back["numpy"].flags.writeable
+
+
+def test_replicas_and_unchanged_arrays_are_held_and_read_once(store, monkeypatch):
+    worker, frozen = Worker(store), put(np.random.default_rng(0).random(250_000, np.float32))
+    worker.copy([frozen, put(np.zeros(4))])
+    worker.versions()
+    reads, read = [], copying._read
+    monkeypatch.setattr(copying, "_read", lambda shard: reads.append(shard.size) or read(shard))
+    worker.copy([frozen, put(np.ones(4))])
+    assert len(worker.versions()) == 2 and reads == [4]
+    assert 10**6 < store.vault.listings()[""].nbytes < 10**6 + 10_000
+
+
+def test_a_copy_that_overlaps_is_safe_from_donation_and_from_changes_in_place(store, monkeypatch):
+    may_send, send = threading.Event(), Series._send_part
+    monkeypatch.setattr(Series, "_send_part", lambda *args: may_send.wait() and send(*args))
+    worker, weights, counts = Worker(store), put(np.zeros(1 << 16, np.float32), "data") + 1, np.zeros(1000)
+    worker.copy((weights, counts), overlaps=True)
+    jax.jit(lambda x: x + 1, donate_argnums=0)(weights).block_until_ready()
+    counts += 1
+    may_send.set()
+    assert weights.is_deleted() and [np.unique(part).tolist() for part in worker.restore()] == [[1], [0]]
+
+
+def test_shards_stay_with_their_chips_when_the_devices_are_renumbered(store):
+    worker = Worker(store)
+    worker.copy(put(np.arange(4.0), ("data", "model")))
+    worker.versions()
+    back = Worker(store, {2: 0, 3: 1, 0: 2, 1: 3}).restore()
+    assert {shard.device.id: shard.data.item() for shard in back.addressable_shards} == {2: 0, 3: 1, 0: 2, 1: 3}
+
+
+def train_state(rate):
+    optax, linen = pytest.importorskip("optax"), pytest.importorskip("flax.linen")
+    from flax.training.train_state import TrainState
+
+    model = linen.Dense(2)
+    tx = optax.adamw(optax.cosine_decay_schedule(rate, 100))
+    return TrainState.create(apply_fn=model.apply, params=model.init(jax.random.key(0), jnp.ones(3)), tx=tx)
+
+
+def test_a_train_state_takes_the_replays_functions_unless_they_differ(store):
+    worker, state = Worker(store), train_state(0.1)
+    state = state.apply_gradients(grads=state.params)
+    worker.copy(state)
+    assert jax.tree.structure(worker.restore(train_state(0.1))) == jax.tree.structure(state)
+    replayed, other = train_state(0.1), train_state(0.5)
+    assert jax.tree.structure(Worker(store).restore(replayed)) == jax.tree.structure(replayed)
+    back = Worker(store).restore(other)
+    assert back.step == 1 and back.tx.update is not other.tx.update
+    expected, found = (one.apply_gradients(grads=one.params).params for one in (state, back))
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_likeness_tells_closures_apart_by_their_values():
+    def scaled(factor):
+        return functools.partial(lambda x, y: factor * x, y=1)
+
+    assert likeness(scaled(2)) == likeness(scaled(2)) != likeness(scaled(3))
+    assert likeness(scaled(jnp.ones(2))) is None
+
+
+def test_an_nnx_model_is_filled_in_place_and_a_state_is_not(store):
+    optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
+
+    def make(seed):
+        model = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))
+        return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    worker, (model, optimizer) = Worker(store), make(0)
+    optimizer.update(model, nnx.state(model, nnx.Param))
+    model.eval()
+    expected = np.array(model.layers[0].kernel[...])
+    worker.copy((model, optimizer))
+    worker.versions()
+    replayed = make(1)
+    kernel, back = replayed[0].layers[0].kernel, Worker(store).restore(replayed)
+    assert back[0] is replayed[0] and back[1] is replayed[1] and back[0].layers[0].kernel is kernel
+    assert (kernel[...] == expected).all() and back[1].step[...] == 1 and back[0].layers[1].deterministic
+    assert (nnx.jit(lambda m: m(jnp.ones(3)))(Worker(store).restore()[0]) == model(jnp.ones(3))).all()
+
+    worker.copy(nnx.state(model, nnx.Param))
+    other = nnx.state(make(2)[0], nnx.Param)
+    gc.collect()
+    assert (worker.restore(other)["layers"][0]["kernel"][...] != other["layers"][0]["kernel"][...]).all()
+
+
+def test_what_cannot_be_copied_is_named(store):
+    around, gone = Worker(store).around, jnp.ones(3)
+    gone.delete()
+    with pytest.raises(TpunbError, match=r"`x\['log'\]\[0\]` is a lock"):
+        take_apart({"w": jnp.ones(3), "log": [threading.Lock()]}, "x", around)
+    with pytest.raises(TpunbError, match="deleted or donated"):
+        take_apart([gone], "x", around)
+
+
+def version(serial, maker="", has_nan=False):
+    return Version(VersionId(serial, "x"), maker, None, f"content {serial}", has_nan, 0, 0)
+
+
+@given(st.lists(st.sets(st.integers(0, 5)), min_size=1, max_size=4))
+def test_every_rank_counts_just_the_versions_that_all_have(held):
+    vaults = [{one.id: one for one in map(version, serials)} for serials in held]
+    answers = {("", series._as_vote(vault.values())): rank for rank, vault in enumerate(vaults)}
+    for vault in vaults:
+        whole = series._agree(vault, answers, lambda versions: versions).versions.get("x", [])
+        assert [one.id.serial for one in whole] == sorted(set.intersection(*held), reverse=True)
+
+
+def test_the_version_to_go_back_to():
+    during_run = [version(3, "run"), version(2, "run"), version(1, "cell")]
+    assert [one.id.serial for one in keep_one_to_go_back_to(during_run)] == [3, 1]
+    assert [one.id.serial for one in keep_one_to_go_back_to([version(4, "run", True), *during_run])] == [4, 3]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, ml_dtypes.float8_e5m2, np.complex64])
+def test_only_a_nan_is_a_nan(dtype):
+    numbers = [0, -0.0, 1, -1, np.inf, -np.inf]
+    assert [has_nan(np.array([*numbers, last], dtype)) for last in (2, np.nan, -np.nan)] == [False, True, True]

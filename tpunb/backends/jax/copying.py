@@ -1,0 +1,155 @@
+"""JAX's arrays and Flax's NNX objects, for copies in memory. This module is the backend's `Copying`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tpunb.arrays.layout import bounds
+from tpunb.backends.capabilities import Mutability, Shards
+from tpunb.backends.jax import arrays, private
+from tpunb.backends.jax.guard import stamps
+from tpunb.backends.jax.planning import pickling
+from tpunb.model.errors import TpunbError
+
+_MARK = "_tpunb_mark"
+_marks = itertools.count()
+
+
+class _Description(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    sharding: Any
+    is_weak: bool
+    is_committed: bool
+    key_impl: Any  # if the array is the data of PRNG keys
+    is_ref: bool
+
+
+def describe_array(value: Any) -> _Description | None:
+    is_ref = type(value) is jax.Ref
+    if not (is_ref or issubclass(type(value), jax.Array) or type(value).__name__ in ("ArrayImpl", "PRNGKeyArray")):
+        return None
+    data = stamps.plain_array(value)
+    if not arrays.is_array(data):
+        raise TpunbError("it holds a tracer that has leaked from a jitted function")
+    if data.is_deleted():
+        raise TpunbError("it holds an array that has been deleted or donated")
+    if getattr(getattr(data.sharding, "spec", None), "unreduced", None):
+        raise TpunbError("it holds an array that is unreduced")
+    impl = jax.random.key_impl(value) if not is_ref and arrays.is_key(value) else None
+    return _Description(data.shape, data.dtype, data.sharding, data.weak_type, data.committed, impl, is_ref)
+
+
+def mark_of(array: Any) -> Hashable:
+    if type(array) is jax.Ref:  # which changes in place
+        return next(_marks)
+    data = stamps.plain_array(array)
+    if not hasattr(data, _MARK):
+        setattr(data, _MARK, next(_marks))
+    return getattr(data, _MARK)
+
+
+@functools.lru_cache(maxsize=1024)
+def _distinct_shards(sharding: Any, shape: tuple[int, ...]) -> dict[Hashable, Any]:
+    """For each part of an array that this host holds, one device that has it."""
+    return {bounds(index, shape): device for device, index in sharding.addressable_devices_indices_map(shape).items()}
+
+
+def local_bytes(array: Any) -> int:
+    data = stamps.plain_array(array)
+    count = len(_distinct_shards(data.sharding, data.shape))
+    return count * math.prod(data.sharding.shard_shape(data.shape)) * data.dtype.itemsize
+
+
+def shards_of(values: Sequence[Any], overlaps: bool) -> list[Shards]:
+    found = []
+    for data in map(stamps.plain_array, values):
+        by_device = {shard.device: shard.data for shard in data.addressable_shards}
+        found.append({place: by_device[one] for place, one in _distinct_shards(data.sharding, data.shape).items()})
+    if overlaps:
+        # The runtime makes these copies in the order of the device's work, so a later donation waits for them.
+        targets = [{place: _in_host_memory(shard.device) for place, shard in shards.items()} for shards in found]
+        with jax.set_mesh(None):
+            found = jax.device_put(found, targets, may_alias=False)
+    return [{place: functools.partial(_read, shard) for place, shard in shards.items()} for shards in found]
+
+
+@functools.cache
+def _in_host_memory(device: Any) -> Any:
+    has_pinned = any(memory.kind == "pinned_host" for memory in device.addressable_memories())
+    return jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host" if has_pinned else None)
+
+
+def _read(shard: Any) -> np.ndarray:
+    with jax.transfer_guard_device_to_host("allow"):  # the user's setting is meant for their own code
+        return arrays.read(shard)
+
+
+def build(description: _Description, read: Callable[[Hashable], np.ndarray]) -> Any:
+    shape, dtype, sharding = description[:3]
+
+    @functools.cache
+    def shard(place: Any) -> np.ndarray:
+        return read(place).view(dtype).reshape([stop - start for start, stop in place])
+
+    with jax.set_mesh(None), jax.enable_x64(True), jax.transfer_guard_host_to_device("allow"):
+        array = jax.make_array_from_callback(shape, sharding, lambda index: shard(bounds(index, shape)), dtype=dtype)
+        if description.is_weak or not description.is_committed:
+            origin, array = (
+                stamps.known_origin(array),
+                private.retyped(array, description.is_weak, description.is_committed),
+            )
+            if origin:
+                setattr(array, stamps.ORIGIN, origin)
+        if description.key_impl is not None:
+            array = jax.random.wrap_key_data(array, impl=description.key_impl)
+    return jax.new_ref(array) if description.is_ref else array
+
+
+def device_id(value: Any) -> Hashable | None:
+    if type(value) is not jax.Device:
+        return None
+    return value.id if value.platform == jax.default_backend() else f"{value.platform}:{value.id}"
+
+
+def device(key: Any) -> Any:
+    platform, _, number = str(key).rpartition(":")
+    return _devices(platform or None)[int(number)]
+
+
+@functools.cache
+def _devices(platform: str | None) -> dict[int, Any]:
+    return {one.id: one for one in jax.devices(platform)}
+
+
+def mutability(value: Any) -> tuple[Mutability, Hashable]:
+    if nnx := sys.modules.get("flax.nnx"):
+        if issubclass(type(value), nnx.Variable):  # outside a module, as in a `State`, it is used like an array
+            return Mutability.PART, getattr(value.get_raw_value(), "shape", None)
+        if issubclass(type(value), nnx.Pytree):
+            return Mutability.HOLDER, None
+    return Mutability.NONE, None
+
+
+def overwrite(target: Any, source: Any) -> None:
+    if mutability(target)[0] is Mutability.PART:
+        target.__setstate__(source.__getstate__())
+    else:
+        vars(target).clear()
+        vars(target).update(vars(source))
+
+
+def reduce(value: Any) -> Any:
+    return private.reduce_jitted(value)
+
+
+def carry(value: Any, what: str, reduce: Callable[[Any], Any]) -> Callable[[], Any]:
+    return pickling.carry(value, what, reduce).open

@@ -1,0 +1,258 @@
+"""Takes a value apart into a pickle and its arrays, and puts it together among the objects that exist by then.
+
+Three kinds of object are not simply made anew, since other code may depend on their identity:
+
+- A class or a function that a cell has defined is looked up by its name.
+- Any other function is replaced by a live one that is like it (`likeness.py`).
+- An object that changes in place, such as a torch parameter, gives its contents to the live object that stands for it.
+
+Each is also pickled whole, for when no such object exists.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import io
+import itertools
+import os
+import pickle
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpunb.backends.capabilities import Copying, Mutability
+from tpunb.model.errors import TpunbError
+from tpunb.protection import likeness
+from tpunb.transport.serialization import ValuePickler, blame, reduce_function
+
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset})
+_classes: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()  # pickled, or empty if that fails
+
+
+class Identities:
+    """Gives objects tokens, by which they are known in all copies that this process makes or restores."""
+
+    def __init__(self) -> None:
+        self._objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._tokens: dict[int, str] = {}
+        self._fresh = (f"{prefix}-{number}" for prefix in [os.urandom(4).hex()] for number in itertools.count())
+
+    def token(self, value: Any) -> str:
+        if self._objects.get(self._tokens.get(id(value), "")) is not value:
+            self.assign(next(self._fresh), value)
+        return self._tokens[id(value)]
+
+    def assign(self, token: str, value: Any) -> None:
+        self._objects[token], self._tokens[id(value)] = value, token
+
+    def find(self, token: str) -> Any:
+        return self._objects.get(token)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What both directions need of their process."""
+
+    backend: Copying
+    namespace: dict[str, Any]
+    device_places: Mapping[int, Hashable]  # by id. A place stays the same if hosts are renumbered
+    identities: Identities = field(default_factory=Identities)
+
+
+@dataclass
+class Snapshot:
+    """A value, taken apart. It shares memory with the value."""
+
+    body: bytes = b""
+    buffers: list[memoryview] = field(default_factory=list)  # of NumPy's arrays
+    arrays: list[Any] = field(default_factory=list)  # on the devices
+    mutables: list[Any] = field(default_factory=list)
+    outline: list[Hashable] = field(default_factory=list)  # what each of `mutables` is
+    sources: dict[str, list[str]] = field(default_factory=dict)
+
+
+class _Whole:
+    """Stands for an object inside its own persistent id, where it is pickled in the ordinary way."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _new(cls: type, *args: Any) -> Any:
+    return cls.__new__(cls, *args)
+
+
+class _Dumper(ValuePickler):
+    def __init__(self, file: io.BytesIO, snapshot: Snapshot, around: Surroundings) -> None:
+        super().__init__(file, snapshot.buffers, around.backend.reduce)
+        self._snapshot, self._around, self._backend = snapshot, around, around.backend
+        self._ids: dict[int, tuple] = {}  # which also keep their objects alive
+
+    def persistent_id(self, value: Any) -> tuple | None:
+        if type(value) in _PLAIN_TYPES or type(value) is _Whole:
+            return None
+        if id(value) in self._ids:
+            return self._ids[id(value)]
+        if (found := self._first_id(value)) is not None:
+            self._ids[id(value)] = ("met", *found[1:]) if found[0] == "mutable" else found
+        return found
+
+    def _first_id(self, value: Any) -> tuple | None:
+        snapshot, around = self._snapshot, self._around
+        if (description := self._backend.describe_array(value)) is not None:
+            snapshot.arrays.append(value)
+            return "array", len(snapshot.arrays) - 1, description
+        if (device := self._backend.device_id(value)) is not None:
+            return "device", around.device_places.get(device, device) if isinstance(device, int) else device
+        if isinstance(value, type):
+            is_cells = value.__module__ == "__main__"
+            return ("class", value.__qualname__, _pickled_class(value, self._backend)) if is_cells else None
+        if likeness.has_identity(value):
+            name = getattr(value, "__qualname__", "")
+            key = (name, None) if around.namespace.get(name) is value else ("", likeness.likeness(value))
+            return "callable", *key, around.identities.token(value), _Whole(value)
+        mutability, outline = self._backend.mutability(value)
+        if mutability is Mutability.HOLDER or (mutability is Mutability.PART and snapshot.mutables):
+            snapshot.mutables.append(value)
+            snapshot.outline.append((type(value).__qualname__, outline))
+            token = around.identities.token(value) if mutability is Mutability.HOLDER else None
+            return "mutable", len(snapshot.mutables) - 1, token, _Whole(value)
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not _Whole:
+            return super().reducer_override(value)
+        value = value.value
+        if isinstance(value, types.FunctionType):
+            self.note_source(value)
+            return reduce_function(value)
+        if isinstance(value, types.MethodType):
+            return types.MethodType, (value.__func__, value.__self__)
+        make, arguments, *rest = self._backend.reduce(value) or value.__reduce_ex__(5)
+        if rest and type(rest[0]) is dict:  # in one order, so that the parts of two objects can be paired
+            rest[0] = dict(sorted(rest[0].items()))
+        return (_new if make is copyreg.__newobj__ else make), arguments, *rest  # type: ignore[attr-defined]
+
+
+def _pickled_class(cls: type, backend: Copying) -> bytes:
+    def reduce(part: Any) -> Any:
+        return reduce_function(part) if type(part) is types.FunctionType and not likeness.is_importable(part) else None
+
+    if cls not in _classes:
+        try:
+            _classes[cls] = pickle.dumps(backend.carry(cls, cls.__qualname__, reduce))
+        except TpunbError:  # it is enough that a setup cell defines it again
+            _classes[cls] = b""
+    return _classes[cls]
+
+
+def _dump(value: Any, around: Surroundings) -> Snapshot:
+    snapshot, file = Snapshot(), io.BytesIO()
+    dumper = _Dumper(file, snapshot, around)
+    dumper.dump(value)
+    snapshot.body, snapshot.sources = file.getvalue(), dumper.sources
+    return snapshot
+
+
+def take_apart(value: Any, name: str, around: Surroundings) -> Snapshot:
+    """Reads no device. The message of its error is a clause that says what is wrong with the value."""
+    try:
+        return _dump(value, around)
+    except TpunbError:
+        raise
+    except Exception as error:
+        path, culprit = blame(value, lambda part: _dump(part, around))
+        raise TpunbError(f"`{name}{path}` is a {type(culprit).__name__}, which can't be pickled ({error})") from None
+
+
+class Assembler:
+    """Puts values together. What they shared when they were taken apart, those of one assembler share again."""
+
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._made: dict[Hashable, Any] = {}
+        self._devices = {place: device for device, place in around.device_places.items()}
+
+    @functools.cached_property
+    def _callables(self) -> dict[str | None, Any]:
+        return self._by_likeness(list(self._around.namespace.values()))
+
+    def _by_likeness(self, roots: Iterable[Any]) -> dict[str | None, Any]:
+        return {likeness.likeness(found): found for found in reversed(list(likeness.callables_in(roots)))}
+
+    def prepare(self, present: Any, outline: list[Hashable], may_overwrite: bool) -> Callable[..., Any]:
+        """Learns what it needs from the value that is to be replaced, which may then be freed.
+
+        Returns a function that takes a pickle, its buffers, and a function that builds an array.
+        """
+        callables, mutables = self._by_likeness([present]), []
+        if outline and may_overwrite:
+            try:
+                snapshot = _dump(present, self._around)
+                mutables = snapshot.mutables if snapshot.outline == outline else []
+            except Exception:  # then it is nothing like the value that was copied
+                pass
+        return functools.partial(self._load, callables, mutables)
+
+    def _load(
+        self, callables: dict, mutables: list[Any], body: Any, buffers: list[Any], build: Callable[[int, Any], Any]
+    ) -> Any:
+        arrays: dict[int, Any] = {}
+        targets: dict[int, Any] = {}
+
+        class Loader(pickle.Unpickler):
+            def persistent_load(_, key: tuple) -> Any:
+                match key:
+                    case "array", number, description:
+                        if number not in arrays:
+                            arrays[number] = build(number, description)
+                        return arrays[number]
+                    case "device", place:
+                        return self._around.backend.device(self._devices.get(place, place))
+                    case "class", name, pickled:
+                        return self._class(name, pickled)
+                    case "callable", name, alike, token, copy:
+                        return self._callable(name, alike, token, copy, callables)
+                    case kind, number, token, copy:
+                        if number not in targets:
+                            targets[number] = self._target(token, copy, mutables[number : number + 1])
+                        # An object that leads back to itself is "met" before its copy is whole.
+                        if kind == "mutable" and targets[number] is not copy:
+                            self._around.backend.overwrite(targets[number], copy)
+                        return targets[number]
+
+        return Loader(io.BytesIO(body), buffers=buffers).load()
+
+    def _class(self, name: str, pickled: bytes) -> type:
+        first, *rest = name.split(".")
+        found = functools.reduce(
+            lambda outer, inner: getattr(outer, inner, None), rest, self._around.namespace.get(first)
+        )
+        if isinstance(found, type):
+            return found
+        if not pickled:
+            raise TpunbError(f"its class `{name}` is not defined. Run the cell that defines it")
+        if pickled not in self._made:
+            self._made[pickled] = pickle.loads(pickled)()
+        return self._made[pickled]
+
+    def _callable(self, name: str, alike: str | None, token: str, copy: Any, nearby: dict) -> Any:
+        if name:
+            return found if callable(found := self._around.namespace.get(name)) else copy
+        if alike is None:
+            return copy
+        if (own := self._around.identities.find(token)) is not None and likeness.likeness(own) == alike:
+            return own
+        return nearby.get(alike) or self._callables.get(alike) or self._made.setdefault(token, copy)
+
+    def _target(self, token: str | None, copy: Any, counterpart: list[Any]) -> Any:
+        """The object itself if it still exists, or else its counterpart in the value that is replaced, or the copy."""
+        itself = [self._made.get(token), self._around.identities.find(token)] if token else []
+        target = next(one for one in (*itself, *counterpart, copy) if type(one) is type(copy))
+        if token:
+            self._made[token] = target
+            self._around.identities.assign(token, target)
+        return target

@@ -1,0 +1,257 @@
+"""One rank's side of a series of copies: making its part, agreeing on which copies are whole, and reading one back.
+
+A copy is whole once every rank's vault has its part. Nothing else records that, so a crash at any moment leaves nothing
+to repair: the ranks compare their vaults, and drop what is not in all of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import xxhash
+
+from tpunb.backends.capabilities import Shards
+from tpunb.backends.training import Peers
+from tpunb.model.errors import TpunbError
+from tpunb.model.units import format_bytes
+from tpunb.process.background import start_thread
+from tpunb.protection.nans import has_nan
+from tpunb.protection.pickling import Assembler, Snapshot, Surroundings
+from tpunb.transport.blobs import LocalBlobs
+from tpunb.transport.serialization import remember_source
+from tpunb.transport.vault import Version, VersionId
+
+SHARE_VARIABLE = "TPUNB_COPIES_SHARE"
+_SHARE = 0.5  # of the memory that a host would have free without the copies
+_SENDERS = max(1, min(8, (os.cpu_count() or 1) // 4))
+
+Keep = Callable[[list[Version]], list[Version]]  # picks among the versions of one name, which have the newest first
+
+
+class _Stored(NamedTuple):
+    """One array in the vault."""
+
+    pieces: tuple[tuple[Hashable, str], ...]  # the place of each distinct shard, with its digest
+    nbytes: int
+    has_nan: bool
+
+
+class _Content(NamedTuple):
+    """What a version's own piece holds."""
+
+    body: bytes
+    buffers: list[str]
+    arrays: list[_Stored]
+    outline: list[Hashable]
+    sources: dict[str, list[str]]
+
+
+@dataclass
+class Settled:
+    """What all ranks know after comparing their vaults."""
+
+    versions: dict[str, list[Version]] = field(default_factory=dict)  # the whole ones by name, with the newest first
+    accepted: set[VersionId] = field(default_factory=set)  # those, and any that only repeated the one before
+    failure: str = ""  # why the latest copy is not whole, if a rank knows
+
+
+def _bytes_of(values: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+class Series:
+    def __init__(self, name: str, blobs: LocalBlobs, around: Surroundings, ranks_on_machine: int) -> None:
+        self.name, self._blobs, self._around, self._neighbours = name, blobs, around, ranks_on_machine
+        self._sending: Future[None] | None = None
+        self._next_serial = self._held_bytes = 0
+        self._present: set[str] = set()  # the digests in the vault
+        self._arrays: dict[str, dict[Hashable, _Stored]] = {}  # of each name's latest copy, by their marks
+
+    def _vault(self) -> contextlib.closing:
+        return contextlib.closing(self._blobs.open_vault(self.name))
+
+    def wait(self) -> None:
+        """Returns once this rank has sent its part of the latest copy, or has failed to."""
+        while self._sending and not self._sending.done():
+            with contextlib.suppress(TimeoutError):  # in slices, so that an interrupt is noticed
+                self._sending.exception(0.1)
+
+    def settle(self, peers: Peers, keep: Keep) -> Settled:
+        """Finds the copies that are whole, and drops all but those that `keep` picks. All ranks call this."""
+        self.wait()
+        error, self._sending = self._sending and self._sending.exception(), None
+        with self._vault() as vault:
+            listing = vault.listings().get(self.name)
+            own = {version.id: version for version in listing.versions} if listing else {}
+            answers = peers.tally((f"{error}" if error else "", _as_vote(own.values())))
+            settled = _agree(own, answers, keep)
+            self._next_serial = 1 + max([self._next_serial - 1, *(key[0] for _, vote in answers for key, *_ in vote)])
+            self.wait()  # for a copy that was begun while the vote was held
+            kept = {version.id for versions in settled.versions.values() for version in versions}
+            vault.drop(own.keys() - kept)
+            self._present = vault.digests()
+            self._held_bytes = sum(listing.nbytes for listing in vault.listings().values())
+        return settled
+
+    def drop(self) -> None:
+        self.wait()
+        with self._vault() as vault:
+            vault.drop(None)
+
+    def _find_stored(self, name: str, array: Any) -> _Stored | None:
+        stored = self._arrays.get(name, {}).get(self._around.backend.mark_of(array))
+        return stored if stored and all(digest in self._present for _, digest in stored.pieces) else None
+
+    def shortage(self, snapshots: Mapping[str, Snapshot]) -> str:
+        """Says why there is no room for a copy of these, or else is empty. Call it after `settle`."""
+        share = float(os.environ.get(SHARE_VARIABLE, _SHARE))
+        limit = share * (psutil.virtual_memory().available / self._neighbours + self._held_bytes)
+        needed = 0
+        for name, snapshot in snapshots.items():
+            changed = (array for array in snapshot.arrays if not self._find_stored(name, array))
+            needed += len(snapshot.body) + sum(map(self._around.backend.local_bytes, changed))
+            buffers = [buffer for buffer in snapshot.buffers if buffer.nbytes]
+            if sum(buffer.nbytes for buffer in buffers) < limit < self._held_bytes + needed + sum(map(len, buffers)):
+                buffers = [one for one in buffers if xxhash.xxh3_128_hexdigest(one) not in self._present]
+            needed += sum(buffer.nbytes for buffer in buffers)
+        if self._held_bytes + needed <= limit:
+            return ""
+        return (
+            f"it needs {format_bytes(needed)} on a host where copies take {format_bytes(self._held_bytes)} already, "
+            f"and may take {format_bytes(limit)}, which is {share * 100:.3g}% of its free memory"
+        )
+
+    def begin(
+        self,
+        snapshots: Mapping[str, Snapshot],
+        maker: str,
+        step: int | None,
+        overlaps: bool,
+        label: str = "",
+        before_end: Callable[[], None] | None = None,
+    ) -> int:
+        """Starts to send a copy, and returns its serial number. Call it after `settle`, on all ranks.
+
+        With `overlaps`, the values may be changed or donated as soon as this returns. Otherwise `wait` first.
+        The sending thread calls `before_end` just before this rank's part begins to count.
+        """
+        serial, backend, parts = self._next_serial, self._around.backend, []
+        self._next_serial += 1
+        for name, snapshot in snapshots.items():
+            marks = [backend.mark_of(array) for array in snapshot.arrays]
+            known = [self._find_stored(name, array) for array in snapshot.arrays]
+            fresh = iter(backend.shards_of([a for a, stored in zip(snapshot.arrays, known) if not stored], overlaps))
+            buffers = [memoryview(bytes(one)) if overlaps else one for one in snapshot.buffers]
+            version = Version(VersionId(serial, name), maker, step, "", False, 0, time.monotonic(), label)
+            content = _Content(snapshot.body, [], [], snapshot.outline, snapshot.sources)
+            parts.append((version, content, buffers, marks, [stored or next(fresh) for stored in known]))
+        self._sending = sending = Future[None]()
+
+        def send() -> None:
+            try:
+                versions = [self._send_part(*parts.pop()) for _ in range(len(parts))]
+                if before_end:
+                    before_end()
+                with self._vault() as vault:
+                    vault.put_versions(versions)
+                sending.set_result(None)
+            except BaseException as error:
+                sending.set_exception(error)
+
+        start_thread("copy", send)
+        return serial
+
+    def _send_part(
+        self, version: Version, content: _Content, buffers: list[memoryview], marks: list[Hashable], arrays: list[Any]
+    ) -> tuple[Version, frozenset[str]]:
+        """Each of `arrays` is stored already, or is its shards, which are freed as they are sent."""
+
+        def send_every_nth(first: int) -> None:
+            with self._vault() as vault:
+                for position in range(first, len(arrays), _SENDERS):
+                    if not isinstance(arrays[position], _Stored):
+                        arrays[position] = self._send_array(vault, arrays[position])
+
+        with ThreadPoolExecutor(_SENDERS, "tpunb-copy") as pool:
+            list(pool.map(send_every_nth, range(min(_SENDERS, len(arrays)))))
+        with self._vault() as vault:
+            content = content._replace(buffers=[self._send(vault, buffer) for buffer in buffers], arrays=arrays)
+            own = self._send(vault, memoryview(pickle.dumps(content)))
+        self._arrays[version.id.name] = dict(zip(marks, arrays))
+        nbytes = len(content.body) + sum(map(len, buffers)) + sum(stored.nbytes for stored in arrays)
+        digests = frozenset([own, *content.buffers, *(digest for stored in arrays for _, digest in stored.pieces)])
+        return replace(version, content=own, nbytes=nbytes, has_nan=any(one.has_nan for one in arrays)), digests
+
+    def _send_array(self, vault: Any, shards: Shards) -> _Stored:
+        pieces, nbytes, is_nan = [], 0, False
+        for place, read in shards.items():
+            values = read()
+            pieces.append((place, self._send(vault, _bytes_of(values))))
+            nbytes, is_nan = nbytes + values.nbytes, is_nan or has_nan(values)
+        return _Stored(tuple(pieces), nbytes, is_nan)
+
+    def _send(self, vault: Any, data: memoryview) -> str:
+        if (digest := xxhash.xxh3_128_hexdigest(data)) not in self._present:
+            vault.put_piece(digest, data)
+            self._present.add(digest)
+        return digest
+
+    @contextlib.contextmanager
+    def reading(self, version: Version, assembler: Assembler, present: Any, may_overwrite: bool) -> Iterator[Callable]:
+        """Gives a function that makes the version's value. It will replace `present`, which may be freed first."""
+        with self._vault() as vault:
+            content: _Content = pickle.loads(vault.get_piece(version.content))
+            load = assembler.prepare(present, content.outline, may_overwrite)
+            del present
+            for filename, lines in content.sources.items():
+                remember_source(filename, lines)
+            stored = self._arrays[version.id.name] = {}
+
+            def build(number: int, description: Any) -> Any:
+                digests = dict(content.arrays[number].pieces)
+                array = self._around.backend.build(description, lambda place: vault.get_piece(_at(digests, place)))
+                stored[self._around.backend.mark_of(array)] = content.arrays[number]
+                return array
+
+            yield lambda: load(content.body, [vault.get_piece(digest) for digest in content.buffers], build)
+
+
+def _at(digests: Mapping[Hashable, str], place: Hashable) -> str:
+    if place not in digests:
+        raise TpunbError("this host now has other shards of it than it had. Restore a checkpoint from the disk")
+    return digests[place]
+
+
+def _as_vote(versions: Any) -> tuple[tuple[tuple[int, str], bool, bool], ...]:
+    """For each version, its id, whether it has NaNs, and whether it only repeats the one before."""
+    vote, latest = [], dict[str, tuple]()
+    for version in sorted(versions, key=lambda version: version.id):
+        same = version.content, version.label
+        vote.append(((version.id.serial, version.id.name), version.has_nan, latest.get(version.id.name) == same))
+        latest[version.id.name] = same
+    return tuple(vote)
+
+
+def _agree(own: Mapping[VersionId, Version], answers: Mapping[Any, int], keep: Keep) -> Settled:
+    votes = [{VersionId(*key): facts for key, *facts in vote} for _, vote in answers]
+    whole = sorted(set(own).intersection(*votes), reverse=True)
+    by_name: dict[str, list[Version]] = {}
+    repeats = set()
+    for key in whole:
+        older = {max((one for one in vote if one.name == key.name and one < key), default=None) for vote in votes}
+        if len(older) == 1 and all(vote[key][1] for vote in votes):
+            repeats.add(key)
+        else:
+            by_name.setdefault(key.name, []).append(replace(own[key], has_nan=any(vote[key][0] for vote in votes)))
+    kept = {name: keep(versions) for name, versions in by_name.items()}
+    accepted = repeats | {version.id for versions in kept.values() for version in versions}
+    return Settled(kept, accepted, next((failure for failure, _ in answers if failure), ""))

@@ -1,0 +1,65 @@
+"""The copies in memory of one directory of checkpoints."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any
+
+from tpunb.backends.training import Peers
+from tpunb.model.errors import TpunbError
+from tpunb.protection.pickling import Assembler, take_apart
+from tpunb.protection.workshop import workshop_of
+from tpunb.runtime.context import Runtime
+from tpunb.transport.vault import Version
+
+_NAME = "state"
+
+
+def _keep(versions: list[Version], count: int) -> list[Version]:
+    """The newest few, and the newest without NaNs. A run that has gone back leaves its later steps behind."""
+    line: list[Version] = []
+    for version in versions:
+        if not line or (version.step or 0) < (line[-1].step or 0):
+            line.append(version)
+    clean = [version for version in line if not version.has_nan][:1]
+    return [version for position, version in enumerate(line) if position < count or version in clean]
+
+
+class StateCopies:
+    """All ranks make each call."""
+
+    def __init__(self, runtime: Runtime, directory: str) -> None:
+        self._workshop = workshop_of(runtime)
+        self._series = self._workshop.series(directory)
+        self.wait, self.drop = self._series.wait, self._series.drop
+
+    def versions(self, peers: Peers, count: int = 2) -> list[Version]:
+        """The whole copies, with the newest first."""
+        return self._series.settle(peers, lambda versions: _keep(versions, count)).versions.get(_NAME, [])
+
+    def drop_if_outlived(self, peers: Peers, is_new_directory: bool, steps_on_disk: Collection[int]) -> None:
+        """Someone who has removed or emptied the directory wants to start afresh."""
+        for version in self.versions(peers)[:1]:
+            had_checkpoints = json.loads(version.label)["has_disk"]
+            if True in peers.tally(is_new_directory or (had_checkpoints and not steps_on_disk)):
+                self.drop()
+
+    def save(self, step: int, parts: Any, peers: Peers, has_disk: bool, before_end: Callable[[], None] | None) -> str:
+        """Returns why it makes no copy, or why the one before has failed. The state may be donated at once."""
+        failure = self._series.settle(peers, lambda versions: _keep(versions, 2)).failure
+        try:
+            snapshots = {_NAME: take_apart(parts, _NAME, self._workshop.around)}
+        except TpunbError as error:
+            raise TpunbError(f"Can't copy step {step} to memory, as {error}.") from None
+        if any(peers.tally(bool(self._series.shortage(snapshots)))):
+            self.versions(peers, count=1)
+            if shortage := next(filter(None, peers.tally(self._series.shortage(snapshots))), ""):
+                return shortage
+        label = json.dumps({"step": step, "has_disk": has_disk})
+        self._series.begin(snapshots, "", step, overlaps=True, label=label, before_end=before_end)
+        return failure
+
+    def read(self, version: Version) -> Any:
+        with self._series.reading(version, Assembler(self._workshop.around), None, may_overwrite=False) as make:
+            return make()

@@ -1,0 +1,64 @@
+"""Says which arrays hold NaNs, and how to go back to a copy without any."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tpunb.arrays.reader import ArrayReader
+from tpunb.backends.training import Peers
+from tpunb.model.units import list_some
+from tpunb.process.background import log_errors
+from tpunb.protection.nans import has_nan
+from tpunb.training.checkpoints import Checkpoints, all_open
+from tpunb.transport.vault import Version
+
+_PATHS_SENT = 200
+
+
+def describe(
+    arrays: ArrayReader, variables: Mapping[str, Any], undo_targets: Mapping[str, Version], step: int, peers: Peers
+) -> str:
+    """All ranks call this. `undo_targets` has the version that each protected variable would go back to."""
+    own = list(_paths_with_nans(arrays, variables))[:_PATHS_SENT]
+    found = list(dict.fromkeys(path for paths in peers.all_gather(own) for path in paths))
+    lines = [f"NaNs are in {list_some(found, 6)}." if found else "No variable holds a NaN."]
+    remedies = []
+    for checkpoints in all_open():
+        name = next((name for name, value in variables.items() if value is checkpoints), "checkpoints")
+        state = next((name for name, value in variables.items() if checkpoints._is_like_saved(value)), "state")
+        if way_back := _way_back(checkpoints, step, peers):
+            remedies.append(f"{way_back[0]}\n    %tpu {state}, _ = {name}.restore({state}, step={way_back[1]})")
+    if clean := {name: version for name, version in undo_targets.items() if not version.has_nan}:
+        steps = {version.step for version in clean.values()} - {None}
+        when = f"from step {max(filter(None, steps), default=0):,}" if steps else "from before the run"
+        names = list_some([f"`{name}`" for name in clean])
+        remedies.append(
+            f"The newest copy of {names} without NaNs is {when}. To go back to it:\n    %tpu_undo {' '.join(clean)}"
+        )
+    none = "There is no copy without NaNs to go back to. %tpu_protect and Checkpoints(memory_every=...) make copies."
+    return "\n".join([*lines, *(remedies or [none])])
+
+
+def _way_back(checkpoints: Checkpoints, step: int, peers: Peers) -> tuple[str, int] | None:
+    versions = checkpoints._copies.versions(peers)
+    if clean := [version.step or 0 for version in versions if not version.has_nan]:
+        return f"The newest copy without NaNs is step {clean[0]:,}, in memory. To go back to it:", clean[0]
+    first_bad = min([step, *(version.step or 0 for version in versions)])
+    if earlier := [saved for saved in checkpoints.steps if saved < first_bad]:
+        text = f"The newest checkpoint before them is step {earlier[-1]:,}, which has not been searched for NaNs."
+        return f"{text} To go back to it:", earlier[-1]
+    return None
+
+
+def _paths_with_nans(arrays: ArrayReader, variables: Mapping[str, Any]) -> Iterator[str]:
+    seen = set()
+    for name, value in variables.items():
+        with log_errors("looking for NaNs in a variable"):  # the user's objects can raise when they are looked at
+            for path, leaf in arrays.leaves(value):
+                array = arrays.as_array(leaf)
+                if array and id(leaf) not in seen and not array.is_deleted:
+                    seen.add(id(leaf))
+                    if any(has_nan(values) for _, values in array.pieces()):
+                        yield name + path
+            yield from (name + path for path, values in arrays.host_leaves(value) if has_nan(values))
