@@ -13,7 +13,6 @@ SETUP = """
 rows = ("data", "model")
 bump = jax.jit(lambda tree: jax.tree.map(lambda a: a + 1 + 0 * a.sum(), tree), donate_argnums=0)
 fresh = lambda: {"w": put(np.arange(16, dtype=np.float32), rows), "b": put(np.float32(0))}
-state = fresh()
 """
 MODEL = """
 import optax
@@ -41,7 +40,8 @@ def numbers():
 
 
 @pytest.fixture(autouse=True)
-def unprotected(tpu):
+def fresh_and_unprotected(tpu):
+    tpu.run("state = fresh()")  # an earlier test has donated the arrays
     yield
     tpu.protect(off=True)
 
@@ -198,7 +198,7 @@ def test_after_a_crash_a_replay_has_the_pushes_and_the_weights(tpu, capsys):
 
 
 def test_a_retry_goes_on_from_memory_and_ends_as_an_undisturbed_run(tpu, tmp_path):
-    tpu.run(SETUP, setup=True)
+    tpu.run(f"{SETUP}state = fresh()", setup=True)
     tpu.push({"count": 40})
     loop = f"""
 checkpoints = tpunb.Checkpoints('{tmp_path}', every=1000, memory_every=3)
