@@ -15,6 +15,7 @@ PARTS = [
     "runs",
     "page",
     "profiles",
+    "copies",
 ]
 
 for part, *args in map(str.split, PARTS):

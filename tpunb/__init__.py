@@ -29,7 +29,6 @@ if TYPE_CHECKING:  # so that editors and type checkers see the real names
     from tpunb.runtime.api import rank as rank
     from tpunb.runtime.api import world_size as world_size
     from tpunb.training.batches import shard_batches as shard_batches
-    from tpunb.training.checkpoints import Checkpoints as Checkpoints
     from tpunb.training.collectives import all_gather as all_gather
     from tpunb.training.collectives import barrier as barrier
     from tpunb.training.collectives import broadcast as broadcast
@@ -39,6 +38,7 @@ if TYPE_CHECKING:  # so that editors and type checkers see the real names
     from tpunb.training.loop import steps as steps
     from tpunb.training.media import Histogram as Histogram
     from tpunb.training.media import Image as Image
+    from tpunb.training.saving.checkpoints import Checkpoints as Checkpoints
 
 # Imported on first use, so that loading the extension is quick and a host loads no client.
 _HOMES = {
@@ -51,7 +51,7 @@ _HOMES = {
     "tpunb.client.runs.run": ("Run",),
     "tpunb.client.runs.catalog": ("runs",),
     "tpunb.training.batches": ("shard_batches",),
-    "tpunb.training.checkpoints": ("Checkpoints",),
+    "tpunb.training.saving.checkpoints": ("Checkpoints",),
     "tpunb.training.collectives": ("all_gather", "barrier", "broadcast", "reduce"),
     "tpunb.training.datasets": ("dataset",),
     "tpunb.training.loop": ("report", "steps"),

@@ -10,8 +10,8 @@ from tpunb.ops.base import Op
 from tpunb.protection.catalog import VARIABLES
 from tpunb.protection.variables import Protector, Restored
 from tpunb.protection.workshop import workshop_of
-from tpunb.training import nan_report
 from tpunb.training.exchanges import Peers, flush_together
+from tpunb.training.saving import nan_report
 
 if TYPE_CHECKING:
     from tpunb.ops.context import OpContext

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,18 +12,12 @@ from tpunb.run_log.copies import Copies
 from tpunb.scripts.script import Script
 from tpunb.training import datasets
 from tpunb.training.recording import call_loop, recording
+from tpunb.training.saving import nan_pause
 from tpunb.training.stopped_frames import keeping_locals
 from tpunb.transport.serialization import Parcel
 
 if TYPE_CHECKING:
     from tpunb.ops.context import OpContext
-
-
-def _pause(host: OpContext, step: int, name: str, value: float) -> None:
-    """The controller holds all ranks. This one stays where it is, if the metric came from the loop's own thread."""
-    host.topics.publish(NOT_FINITE, NotFinite(host.request.id, host.rank, step, name, value))
-    if (state := host.runtime.guard.state) and not state.is_nested:
-        host.runtime.guard.offer(state, is_breakpoint=True)
 
 
 @dataclass(frozen=True)
@@ -47,9 +40,10 @@ class Recorded(Op[None]):
         return False
 
     def run(self, host: OpContext) -> None:
-        with recording(host.runtime, lambda entry: host.topics.publish(RUN_ENTRIES, entry), self.copies) as recorder:
+        with recording(host.runtime, lambda entry: host.topics.publish(RUN_ENTRIES, entry), self.copies):
             if self.stops_on_nan:
-                recorder.on_not_finite = functools.partial(_pause, host)
+                who = host.request.id, host.rank
+                nan_pause.arm(host.runtime, lambda *metric: host.topics.publish(NOT_FINITE, NotFinite(*who, *metric)))
             host.runtime.datasets = datasets.attach(host.runtime, self.sources, host.namespace)
             self.work(host)
 

@@ -69,12 +69,11 @@ class Recorder:
         self.rounds: defaultdict[Site, Rounds] = defaultdict(Rounds)
         self.has_reported_in_step = False
         self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
-        self.copy: Callable[[int, float, dict[str, Any]], None] | None = (
-            None  # gets each report's step, time and values
-        )
+        self.copy: Callable[[int, float, dict[str, Any]], None] | None = None  # gets a report's step, time and values
         self.watcher: StepWatcher | None = None
         self.on_not_finite: Callable[[int, str, float], None] | None = None  # gets a metric's step, name and value
-        self._unchecked: list[tuple[int, dict[str, Any]]] = []  # for that
+        self.pause_for_nan: Callable[[], None] | None = None  # asks for the pause that is due at this step's end
+        self._unchecked: list[tuple[int, dict[str, Any]]] = []  # the reports that may hold such a metric
         self._not_finite: set[str] = set()  # the metrics that it has been told of, until they are finite again
         self._backend, self.request_id, self._send = backend, request_id, send
         self._who = {"host": host, "rank": rank}

@@ -19,6 +19,7 @@ from tpunb.runtime.context import Runtime, require_runtime
 from tpunb.runtime.recorder import Recorder, Rounds
 from tpunb.training import breaking, media, preemption
 from tpunb.training.clocks import Clocks
+from tpunb.training.saving import nan_pause
 
 
 def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
@@ -184,16 +185,16 @@ class _Steps:
             while True:
                 boundary = Boundary() if skips else self._vote(state)
                 self._time_step()  # now, as what follows is no part of the step
-                if self._recorder:
-                    self._recorder.check_reports()
                 if boundary.preempted:
                     preemption.notice.clear()
                     runtime.note(f"A preemption notice came before step {self._next}.")
                 for observer in state.observers:
                     observer.at_boundary(boundary.preempted)
                 if boundary.serving is None:
-                    return boundary
-                if runtime.serve_next_request and (not boundary.serving or runtime.rank in boundary.serving):
+                    if boundary.end or not (self._recorder and nan_pause.pause_if_due(runtime)):
+                        return boundary
+                    skips = False  # the user may have pressed Stop during the pause
+                elif runtime.serve_next_request and (not boundary.serving or runtime.rank in boundary.serving):
                     runtime.serve_next_request()
         finally:
             self._is_meeting = state.may_skip_boundary = False

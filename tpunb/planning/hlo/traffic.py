@@ -99,6 +99,7 @@ class _Reader:
         axes, crosses, group = self._place(groups_of(instruction, len(self._devices)))
         names = (part.attribute("op_name", r'"[^"]*"') for part in described)
         origin = next(filter(None, names), "").strip('"')
+        operands = filter(None, map(scope.computation.instructions.get, instruction.operands))
         return Collective(
             kind=kind,
             axes=axes,
@@ -107,7 +108,7 @@ class _Reader:
             count=scope.count,
             crosses_hosts=crosses,
             seconds=costs.collective_seconds(self._kind, kind, shape_bytes(shape), group),
-            source=self._source(*described),
+            source=self._source(*described, *operands),  # one that `out_shardings` asked for has no line of its own
             origin=origin.rpartition("/")[2] + (" (backward)" if "transpose(" in origin else ""),
             fate=flow.fate(self.module, scope, instruction) if kind == "all-gather" else "",
             conditional=scope.conditional,

@@ -115,7 +115,8 @@ def _exposed_gather(profile: Profile) -> Iterator[Finding]:
         return
     worst = gathers[0]
     size = f" of {format_bytes(worst.nbytes)}" if worst.nbytes else ""
-    what = f"all-gather{size}{' over ' + ' × '.join(worst.axes) if worst.axes else ''} ({worst.name})"
+    axes = f" over {' × '.join(worst.axes)}" if worst.axes else ""
+    what = f"all-gather{size}{axes}{'' if worst.place else f' ({worst.name})'}"
     which = f"an {what}" if len(gathers) == 1 else f"{len(gathers)} all-gathers, above all an {what},"
     problem = f"The devices wait for {which} for {_of_step(profile, seconds)}."
     problem += f" Computing hides {worst.hidden_seconds / worst.seconds:.0%} of it."

@@ -14,6 +14,7 @@ def read_operations(program: str, data: bytes) -> dict[str, Operation]:
     computations = {computation.id: computation.instructions for computation in module.computations}
     operations = {}
     for instructions in computations.values():
+        stacks: dict[int, tuple[Line, ...]] = {}
         for instruction in instructions:
             name, category = text(instruction.name), text(instruction.opcode)
             parts = [instruction]
@@ -23,7 +24,11 @@ def read_operations(program: str, data: bytes) -> dict[str, Operation]:
                 kind = products[0].opcode if products else instruction.fusion_kind.removeprefix(b"k").lower()
                 category, parts = f"{text(kind)} fusion", [*products, instruction, *reversed(inner)]
             stack = next(filter(None, (_stack(module.frames, part.origin) for part in parts)), ())
-            operations[name] = Operation(program, name, category, stack, exchange=exchange_of(name, category))
+            exchange = exchange_of(name, category)
+            if exchange and not stack:  # one that `out_shardings` asked for gets the line that made its operand
+                stack = next(filter(None, map(stacks.get, instruction.operands)), ())
+            stacks[instruction.id] = stack
+            operations[name] = Operation(program, name, category, stack, exchange=exchange)
     return operations
 
 

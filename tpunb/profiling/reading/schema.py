@@ -47,6 +47,8 @@ _MESSAGES = {
         "opcode": "2 bytes",
         "origin": "7 Origin",
         "fusion_kind": "11 bytes",
+        "id": "35 int64",
+        "operands": "36 int64*",
         "callees": "38 int64*",
     },
     "Origin": {"file": "3 bytes", "line": "4 int32", "frame": "15 int32"},

@@ -10,7 +10,7 @@ from tpunb.backends.training import Peers
 from tpunb.model.units import list_some
 from tpunb.process.background import log_errors
 from tpunb.protection.nans import has_nan
-from tpunb.training.checkpoints import Checkpoints, all_open
+from tpunb.training.saving.checkpoints import Checkpoints, all_open
 from tpunb.transport.vault import Version
 
 _PATHS_SENT = 200

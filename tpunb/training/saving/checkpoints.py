@@ -20,6 +20,7 @@ from tpunb.model.units import list_some
 from tpunb.protection.states import StateCopies
 from tpunb.runtime.context import require_runtime
 from tpunb.training.exchanges import Peers, flush_together, tally
+from tpunb.training.saving import nan_pause
 from tpunb.transport.vault import Version
 
 _VISIBLE_SECONDS = 3.0  # a network file system may show a new file late
@@ -258,7 +259,10 @@ class Checkpoints:
                 )
             return False
         is_copy_due = self.memory_every and (step + 1) % self.memory_every == 0
-        if not (force or urgent or (step + 1) % self.every == 0):
+        is_due = force or urgent or (step + 1) % self.every == 0
+        if (is_due or is_copy_due) and not force and nan_pause.is_coming(self._runtime):
+            return False  # this state would push out one without NaNs
+        if not is_due:
             if is_copy_due:
                 self._copy_to_memory(step, state)
             self._skipped = step, state

@@ -1,0 +1,1 @@
+"""Keeps the state of a run: in checkpoints, in copies in memory, and by pausing at a NaN."""
