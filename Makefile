@@ -64,7 +64,8 @@ test-all: test
 	$(BIN)/pytest tests/system --deselect $(SHORT_TRAINING) $(PYTEST_FLAGS)
 
 # The tests that rest on JAX's private names.
-JAX_TESTS := tests/unit/backends tests/unit/protection tests/unit/planning/test_hlo.py tests/unit/client/test_planning.py \
+JAX_TESTS := tests/unit/backends tests/unit/protection tests/unit/planning/test_hlo.py tests/unit/planning/test_estimates.py \
+	tests/unit/client/test_planning.py \
 	$(addprefix tests/slice/test_,collectives.py comms.py guard.py guard_arguments.py guard_waits.py) \
 	tests/slice/test_profiles.py::test_a_healthy_run_has_no_finding_goes_on_and_is_saved
 

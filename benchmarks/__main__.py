@@ -16,6 +16,8 @@ PARTS = [
     "page",
     "profiles",
     "copies",
+    "plans",
+    "step_times",
 ]
 
 for part, *args in map(str.split, PARTS):

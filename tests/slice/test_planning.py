@@ -6,13 +6,10 @@ import pytest
 
 import tpunb
 from tests.support import REPOSITORY
-from tests.support.needs import needs_libtpu
 from tests.support.plan_target import job
-from tpunb.client.programs.plans import compile_plans
-from tpunb.planning.libtpu import has_libtpu
+from tpunb.client.programs.compiling import compile_plans
 
 
-@needs_libtpu
 def test_a_plan_carries_specs_over_and_leaves_a_background_run_going(tpu):
     tpu.run("""
 from flax import nnx
@@ -43,7 +40,6 @@ square = jax.checkpoint(lambda w: w @ w)
 """
 
 
-@needs_libtpu
 def test_a_plan_takes_a_cells_classes_methods_and_wrapped_functions(tpu):
     tpu.run(f"{TRAINER}\nstate = State(jax.ShapeDtypeStruct((512, 512), 'float32'))")
     assert tpu.comms("state.step(0)").flops == 2 * 512**3
@@ -84,7 +80,8 @@ def test_plans_compile_on_a_host_beside_a_busy_worker(tpu):
     tpu.run("sys.path.pop();")
 
 
-@pytest.mark.skipif(has_libtpu(), reason="it is about a host without libtpu")
-def test_a_host_without_libtpu_says_how_to_get_it(tpu):
-    with pytest.raises(tpunb.TpunbError, match="on the host has no libtpu. Run `tpunb install-libtpu` there"):
-        tpu.plan("v6e-4", "jnp.sum(x)")
+def test_a_live_call_is_searched_with_its_specs(tpu):
+    tpu.run("wide = jax.ShapeDtypeStruct((4, 2**20), 'float32', sharding=x.sharding)")
+    found = tpu.plan("v6e-8", "jnp.sum(wide)", mesh="data=-1,model=-1")
+    assert sorted(plan.mesh.shape["data"] for plan in found) == [1, 2, 4] and len(found.ruled_out) == 1
+    assert {plan.memory.arguments for plan in found} == {4 * 4 * 2**20 // 8}

@@ -179,6 +179,7 @@ def test_a_run_pauses_at_its_first_nan_and_goes_back(tpu, tmp_path, on_all_hosts
 
 def test_after_a_crash_a_replay_has_the_pushes_and_the_weights(tpu, capsys):
     tpu.push({"seed": 3, "table": np.arange(1 << 17)})
+    tpu.push({"handled": tpunb.remote(lambda: 1)()})
     tpu.run(MODEL, setup=True)
     tpu.push({"seed": 4})
     tpu.run("mine = {'host': host}")
@@ -188,7 +189,8 @@ def test_after_a_crash_a_replay_has_the_pushes_and_the_weights(tpu, capsys):
     with pytest.raises(tpunb.HostLostError, match=r"will bring back `flax_state` \(\d+ s old\), `net`"):
         tpu.run("if host == 2: os.kill(os.getpid(), 11)\ntime.sleep(30)")
     tpu.restart(replay=True)
-    assert "Restored `" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "Restored `" in printed.out and "Push `handled` again" in printed.err
     assert tpu.eval("numbers()") == before and tpu.eval("mine['host']") == [0, 1, 2, 3]
     assert tpu.pull("seed, int(table.sum())") == (4, sum(range(1 << 17)))
     tpu.run("flax_state = flax_step(flax_state); nnx_step()")

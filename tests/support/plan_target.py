@@ -2,7 +2,7 @@
 
 from tpunb.arrays.layout import MeshInfo
 from tpunb.model.generations import parse_type
-from tpunb.planning.records import Compiled, Memory, PlanJob
+from tpunb.planning.records import Compilation, Memory, PlanJob
 from tpunb.process.entry_points import EntryPoint
 from tpunb.protocol.requests import new_id
 from tpunb.transport.serialization import pack
@@ -11,14 +11,14 @@ from tpunb.transport.serialization import pack
 class Target:
     """It makes the call, and reports the result as the bytes of the arguments."""
 
-    compiler, devices = "stand-in", ()
+    compiler, made_by, devices = "tpu", "a stand-in", ()
 
-    def __init__(self, kind, sizes, explicit):
+    def __init__(self, kind, sizes, explicit, is_candidate):
         self.mesh = sizes
 
     def compile(self, function, args, kwargs, variables, stage):
         stage("compiling")
-        return Compiled("", MeshInfo((), (), ())), Memory(1, function(*args, **kwargs), 0)
+        return Compilation(MeshInfo((), (), ()), memory=Memory(1, function(*args, **kwargs), 0))
 
 
 def job(cell, mesh=None):

@@ -27,7 +27,8 @@ from tpunb.process.log import logger
 from tpunb.protocol.notebook import CheckHosts, CheckLease, ReadOptions, SetIdleLimit
 from tpunb.protocol.outcomes import WHILE_PAUSED
 from tpunb.views.live import page
-from tpunb.views.programs.plans import ComparisonView, PlanView
+from tpunb.views.programs.plan import PlanView
+from tpunb.views.programs.plans import ComparisonView, SearchView
 from tpunb.views.status import ConnectionView
 
 
@@ -71,29 +72,37 @@ def current() -> Slice:
 
 
 def plan(
-    type: plans.Types, code: str, mesh: plans.MeshShape = None, variables: Mapping[str, Any] | None = None
-) -> PlanView | ComparisonView:
+    type: plans.Types,
+    code: str,
+    mesh: plans.MeshShape = None,
+    variables: Mapping[str, Any] | None = None,
+    *,
+    tokens_per_step: float | None = None,
+) -> PlanView | ComparisonView | SearchView:
     """Compiles a call for a slice that you don't have, to see whether it fits. It needs no connection.
 
     Args:
         type: A slice type such as `"v5p-128"`, or several to compare, as a list or separated by commas.
         code: Python whose last line is the call. While it runs, `jax.devices()` are the devices of that slice.
         mesh: The sizes of a mesh's axes, such as `"data=-1,model=4"`, where -1 takes the devices that are left. The
-            code gets that mesh as the variable `mesh`.
+            code gets that mesh as the variable `mesh`. With several sizes of -1, every way to share them is tried.
         variables: Values that the code may use, by name.
+        tokens_per_step: The tokens in one step, to show tokens per second and MFU.
 
     Returns:
-        The plan; or, for several types, a comparison of their plans.
+        The plan; or, for several types, a comparison of their plans; or, for a search, the plans in their ranks.
 
     Raises:
-        TpunbError: Neither this machine nor a connected host has libtpu, or the compiler refuses the call.
+        TpunbError: The mesh doesn't fit the slice, or the compiler refuses the call.
         RemoteError: The code raised an exception.
 
     Example:
         tpunb.plan("v6e-16", "import jax\\njax.numpy.sum(jax.ShapeDtypeStruct((1024, 1024), 'float32'))").fits
     """
     connection = current_connection()
-    return plans.plan_cell(type, code, mesh, variables or {}, connection.tpu._session if connection else None)
+    return plans.plan_cell(
+        type, code, mesh, variables or {}, connection.tpu._session if connection else None, tokens_per_step
+    )
 
 
 def connect(

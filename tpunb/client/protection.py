@@ -16,6 +16,7 @@ from tpunb.ops.protection import Protect, RestoreVariables, Undo, Unprotect
 from tpunb.protection import wording
 from tpunb.protection.series import SHARE_VARIABLE
 from tpunb.protocol import notebook
+from tpunb.protocol.requests import Request
 from tpunb.protocol.setup_cells import SetupCell
 from tpunb.views.copies import CopiesView
 from tpunb.views.status import ConnectionView
@@ -86,11 +87,19 @@ def restart(session: Session, replay: bool) -> None:
             elif isinstance(step, str):
                 frontend.write("stderr", f"{step}\n")
             else:
-                session.repeat(step)
+                _push_again(session, step)
     except (RemoteError, DivergenceError):  # a setup cell that fails must not cost the weights too
         _restore(session)
         raise
     _restore(session)
+
+
+def _push_again(session: Session, push: Request) -> None:
+    try:
+        session.repeat(push)
+    except RemoteError as error:  # as when it refers to a handle, which the restart has lost
+        names = list_some([f"`{name}`" for name in push.assigns])
+        frontend.write("stderr", f"Push {names} again, as the replay could not: {str(error).splitlines()[-1]}\n")
 
 
 def _restore(session: Session) -> None:

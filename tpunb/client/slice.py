@@ -53,7 +53,8 @@ from tpunb.views.profiles.profile import ProfileView
 from tpunb.views.programs.bench import BenchView
 from tpunb.views.programs.collective import CollectiveView
 from tpunb.views.programs.comms import CommsView
-from tpunb.views.programs.plans import ComparisonView, PlanView
+from tpunb.views.programs.plan import PlanView
+from tpunb.views.programs.plans import ComparisonView, SearchView
 from tpunb.views.stacks import StacksView
 from tpunb.views.status import StatusView
 
@@ -469,25 +470,29 @@ class Slice:
         """
         return profiles.take_profile(self._session, code, steps, save)
 
-    def plan(self, type: plans.Types, call: str, mesh: plans.MeshShape = None) -> PlanView | ComparisonView:
+    def plan(
+        self, type: plans.Types, call: str, mesh: plans.MeshShape = None, *, tokens_per_step: float | None = None
+    ) -> PlanView | ComparisonView | SearchView:
         """Compiles a call for another slice, to see whether it fits there. Its arguments keep their partition specs.
 
         Args:
             type: A slice type such as `"v5p-128"`, or several to compare, as a list or separated by commas.
             call: The call, as code.
             mesh: The sizes of the other slice's mesh, such as `"data=-1,model=4"`, where -1 takes the devices that are
-                left. With None, the first axis of the present mesh grows or shrinks.
+                left. With several sizes of -1, every way to share them is tried. With None, the first axis of the
+                present mesh grows or shrinks.
+            tokens_per_step: The tokens in one step, to show tokens per second and MFU.
 
         Returns:
-            The plan; or, for several types, a comparison of their plans.
+            The plan; or, for several types, a comparison of their plans; or, for a search, the plans in their ranks.
 
         Raises:
-            TpunbError: Host 0 has no libtpu, the mesh doesn't fit the slice, or the function is tied to the live mesh.
+            TpunbError: The mesh doesn't fit the slice, or the function is tied to the live mesh.
 
         Example:
             tpu.plan("v6e-64,v5p-128", "train_step(state, batch)")
         """
-        return plans.plan_call(self._session, type, call, mesh)
+        return plans.plan_call(self._session, type, call, mesh, tokens_per_step)
 
     # Training.
 

@@ -19,7 +19,6 @@ from tpunb.model.options import ConnectOptions
 from tpunb.model.stacks import Stack
 from tpunb.model.status import HostStatus, HostUsage
 from tpunb.process import log
-from tpunb.protection.catalog import Catalog
 from tpunb.protocol import hosts, notebook, pausing, runs, widgets
 from tpunb.protocol.requests import Request, blob_owner
 from tpunb.protocol.setup_cells import SetupCell
@@ -201,7 +200,7 @@ class NotebookApi:
         return self._connection.protection.names
 
     @handles(notebook.ReadCopies)
-    async def read_copies(self, _: notebook.ReadCopies) -> Catalog:
+    async def read_copies(self, _: notebook.ReadCopies) -> Any:
         return await self._connection.protection.read_catalog()
 
     @handles(notebook.RememberSync)

@@ -32,7 +32,12 @@ def tpu_comms(shell: Any, args: Namespace) -> Any:
 
 
 @magic(
-    argument("--mesh", "the target's mesh, such as data=16,model=4; -1 takes what is left", metavar="AXES"),
+    argument(
+        "--mesh",
+        "the target's mesh, such as data=16,model=4; -1 takes what is left, and several search",
+        metavar="AXES",
+    ),
+    argument("--tokens-per-step", "the tokens in one step, to show throughput and MFU", type=float, metavar="N"),
     argument("type", "the slice's type, such as v5p-128, or a list to compare: v6e-16,v6e-64", metavar="TYPE"),
     kind="line_cell",
     rest="[CALL]",
@@ -44,5 +49,5 @@ def tpu_plan(shell: Any, args: Namespace, cell: str | None) -> Any:
             "Write %tpu_plan TYPE CALL on one line, or %%tpu_plan TYPE above a cell that ends in the call."
         )
     if cell is None:
-        return tpunb.current().plan(args.type, args.rest, args.mesh)
-    return tpunb.plan(args.type, cell, args.mesh, shell.user_ns)
+        return tpunb.current().plan(args.type, args.rest, args.mesh, tokens_per_step=args.tokens_per_step)
+    return tpunb.plan(args.type, cell, args.mesh, shell.user_ns, tokens_per_step=args.tokens_per_step)

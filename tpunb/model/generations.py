@@ -28,6 +28,16 @@ class Generation:
     link_bytes_per_second: float | None  # for one link, in one direction
     hbm_bytes_per_second: float
 
+    @property
+    def usable_bytes(self) -> int:
+        """The memory of one device that programs may use, as libtpu reports it."""
+        return int(_USABLE_GIB[self.name] * GIB)
+
+    @property
+    def matrix_unit(self) -> int:
+        """The side of the square of numbers that the chip multiplies at a time."""
+        return 256 if self.name in ("v6e", "tpu7x") else 128
+
 
 GENERATIONS = {
     generation.name: generation
@@ -41,6 +51,7 @@ GENERATIONS = {
         Generation("tpu7x", "v7x", 2, 2, 3, 9216, 192 * GIB, 2307e12, 100e9, 7400e9),
     )
 }
+_USABLE_GIB = {"v2": 7.48, "v3": 15.48, "v4": 30.75, "v5e": 15.748, "v5p": 95.74, "v6e": 31.24, "tpu7x": 94.75}
 _SPELLINGS = {"v5litepod": "v5e", "v5lite": "v5e", "v7x": "tpu7x", "7x": "tpu7x", "trillium": "v6e"}
 _FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16), (16, 32), (32, 32))
 _SMALL_CUBES = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
@@ -57,6 +68,7 @@ class SliceType:
         chips: The number of chips in the slice.
         hosts: The number of hosts in the slice.
         devices_per_host: The number of devices on each host. Some generations have two devices per chip.
+        devices: The number of devices in the slice.
         name: The name of the type, such as "v5e-16".
         ray_name: The name that Ray uses for the type, such as "v5litepod-16".
         topology_name: The topology as text, such as "4x4".
@@ -78,6 +90,10 @@ class SliceType:
     @property
     def devices_per_host(self) -> int:
         return self.chips_per_host * self.generation.devices_per_chip
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.generation.devices_per_chip
 
     @property
     def name(self) -> str:
@@ -132,6 +148,13 @@ def topologies(generation: Generation) -> list[Coords]:
     )
     one_chip = [(1, 1, 1)] if generation.name == "tpu7x" else []
     return [*one_chip, *_SMALL_CUBES, *sorted(cubes, key=lambda t: (math.prod(t), sum(t)))]
+
+
+def larger_types(kind: SliceType) -> list[SliceType]:
+    """Returns the larger types of the same generation, smallest first, each in its usual topology."""
+    generation = kind.generation
+    sizes = dict.fromkeys(math.prod(shape) for shape in topologies(generation) if math.prod(shape) > kind.chips)
+    return [parse_type(f"{generation.name}-{chips * generation.cores_in_name}") for chips in sizes]
 
 
 def parse_generation(text: str) -> tuple[Generation, int | None]:

@@ -83,16 +83,6 @@ class SliceInfo:
     stand_in: str = ""  # what the simulation replaces, beyond the devices
     start_id: str = field(default="", repr=False)  # changes with every restart
 
-    def device_places(self) -> dict[int, Hashable]:
-        """Where each device is, by its id: its slice, its machine's worker id, and its position on that machine."""
-        places: dict[int, Hashable] = {}
-        counts: Counter[tuple[int, int]] = Counter()
-        for device in self.devices:
-            machine = device.slice, self.hosts[device.rank].worker_id
-            places[device.id] = (*machine, counts[machine])
-            counts[machine] += 1
-        return places
-
     @property
     def host_count(self) -> int:
         """The number of hosts, over all slices."""
@@ -168,3 +158,14 @@ def parse_hosts(selection: str | int | Iterable[int], count: int, noun: str = "h
         if not 0 <= end < count:
             raise TpunbError(f"There is no {noun} {end}: this slice has {name_hosts(range(count), noun)}.")
     return tuple(sorted({number for first, last in spans for number in range(first, last + 1)}))
+
+
+def device_places(info: SliceInfo) -> dict[int, Hashable]:
+    """Where each device is, by its id: its slice, its machine's worker id, and its position on that machine."""
+    places: dict[int, Hashable] = {}
+    counts: Counter[tuple[int, int]] = Counter()
+    for device in info.devices:
+        machine = device.slice, info.hosts[device.rank].worker_id
+        places[device.id] = (*machine, counts[machine])
+        counts[machine] += 1
+    return places

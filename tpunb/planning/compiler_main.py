@@ -1,10 +1,11 @@
-"""The main program of a compiler process, which compiles one plan. `compilers.py` starts it."""
+"""The main program of a compiler process, which compiles plans one after another. `compilers.py` starts it."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import os
+import re
 import socket
 import sys
 import traceback
@@ -12,15 +13,18 @@ import types
 from collections.abc import Callable
 
 from tpunb.model.errors import RemoteError, TpunbError
+from tpunb.planning import estimates
 from tpunb.planning.calls import parse_cell
 from tpunb.planning.hlo.traffic import read_traffic
-from tpunb.planning.records import CompilerNews, Plan, PlanJob
+from tpunb.planning.records import Compiled, CompilerNews, Estimate, Indivisible, Plan, PlanJob
 from tpunb.process.background import start_thread
 from tpunb.process.frames import is_user_file
 from tpunb.transport.link import Link
 from tpunb.transport.serialization import remember_source, unpack
 
 _CELL = "<plan>"
+_INDIVISIBLE = re.compile("divisible|evenly divide", re.IGNORECASE)
+_SIGNS_OF_RUNNING = ("compile-only", "CompileOnly", "ShapeDtypeStruct", "non-addressable", "No compiler factory")
 _HINT = (
     "\nNothing can run on the target's devices. Jitted calls and jax.device_put give abstract results there; make "
     "other arrays with jax.ShapeDtypeStruct or jax.eval_shape."
@@ -29,7 +33,7 @@ _HINT = (
 
 def _plan(job: PlanJob, stage: Callable[[str], None]) -> Plan:
     stage("loading the compiler")
-    target = job.target.load()(job.type, job.mesh, job.explicit)
+    target = job.target.load()(job.type, job.mesh, job.explicit, job.is_candidate)
     sys.modules["__main__"] = module = types.ModuleType("__main__")
     namespace = vars(module)
     if job.call:
@@ -44,9 +48,17 @@ def _plan(job: PlanJob, stage: Callable[[str], None]) -> Plan:
         body, parts = parse_cell(job.cell, _CELL)
         exec(compile(body, _CELL, "exec"), namespace)
         call = eval(compile(ast.Expression(parts), _CELL, "eval"), namespace)
-    compiled, memory = target.compile(*call, list(namespace.values()), stage)
-    traffic = read_traffic(compiled, job.type, target.devices, is_user_file) if compiled.hlo else None
-    return Plan(job.type, compiled.mesh, memory, traffic, target.compiler)
+    made = target.compile(*call, list(namespace.values()), stage)
+    memory, traffic, estimate = made.memory, None, Estimate(estimates.largest(made.arguments))
+    if made.partitioned:
+        stage("estimating")
+        reading = estimates.read(made.partitioned, job.type, target.devices, is_user_file)
+        estimate = reading.estimate
+        if memory is None:
+            memory, traffic = reading.memory, reading.traffic
+    if made.hlo:
+        traffic = read_traffic(Compiled(made.hlo, made.mesh), job.type, target.devices, is_user_file)
+    return Plan(job.type, made.mesh, memory, traffic, target.compiler, target.made_by, estimate, made.notes)
 
 
 def _explain(error: BaseException, job: PlanJob) -> TpunbError:
@@ -54,12 +66,14 @@ def _explain(error: BaseException, job: PlanJob) -> TpunbError:
         return error
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
     text = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()[-6000:]
-    ran = any(sign in text for sign in ("compile-only", "CompileOnly", "ShapeDtypeStruct", "non-addressable"))
+    if job.is_candidate and _INDIVISIBLE.search(traceback.format_exception_only(error)[0]):
+        return Indivisible(str(error))
+    ran = any(sign in text for sign in _SIGNS_OF_RUNNING)
     return RemoteError(f"Planning for {job.type.name} failed:\n{text}{_HINT if ran and job.cell else ''}")
 
 
 def _end_with_parent(parent: Link) -> None:
-    """The parent sends nothing after the job, so this read returns only when the parent is gone."""
+    """The parent sends nothing after the jobs, so this read returns only when the parent is gone."""
     try:
         parent.read_some()
     finally:
@@ -70,13 +84,18 @@ def main() -> None:
     parent = Link(socket.socket(fileno=int(sys.argv[1])))
     parent.sock.set_inheritable(False)
     sys.path[:] = parent.receive()
-    job: PlanJob = parent.receive()
+    jobs: list[PlanJob] = parent.receive()
     start_thread("parent", _end_with_parent, parent)
+    for job in jobs:
+        _answer(job, parent, os.path.join(sys.argv[2], job.id))
+    os._exit(0)
+
+
+def _answer(job: PlanJob, parent: Link, output_file: str) -> None:
     # What the cell prints goes to a file of its own, apart from the compiler's log, and survives a crash there.
-    with open(sys.argv[2], "w", buffering=1, encoding="utf-8") as output, contextlib.redirect_stdout(output):
+    with open(output_file, "w", buffering=1, encoding="utf-8") as output, contextlib.redirect_stdout(output):
         try:
             result: Plan | TpunbError = _plan(job, lambda stage: parent.send(CompilerNews(job.id, stage)))
         except BaseException as error:
             result = _explain(error, job)
     parent.send(CompilerNews(job.id, "done", result=result))
-    os._exit(0)

@@ -1,4 +1,4 @@
-"""Compiles plans, each in a process of its own, beside the notebook or beside a worker.
+"""Compiles plans in other processes, beside the notebook or beside a worker.
 
 libtpu must never load beside a live runtime, and a plan's cell and its pretended devices change their process for good.
 A compiler process touches no chip and no network.
@@ -53,12 +53,13 @@ class Compilers:
         self._threads: list[threading.Thread] = []
         self._processes: dict[str, subprocess.Popen[bytes] | None] = {}  # by job; None until the job's turn
 
-    def submit(self, job: PlanJob) -> None:
+    def submit(self, *jobs: PlanJob) -> None:
+        """Jobs that are submitted together share one process, and take turns in it. Cancelling one ends them all."""
         with self._lock:
-            if job.id not in self._processes:
-                self._processes[job.id] = None
+            if jobs[0].id not in self._processes:
+                self._processes |= dict.fromkeys(job.id for job in jobs)
                 self._threads = [thread for thread in self._threads if thread.is_alive()]
-                self._threads.append(start_thread("compiler", self._see_through, job))
+                self._threads.append(start_thread("compiler", self._see_through, list(jobs)))
 
     def cancel(self, job_ids: Iterable[str]) -> None:
         with self._lock:
@@ -71,49 +72,65 @@ class Compilers:
         for thread in self._threads:
             thread.join()
 
-    def _see_through(self, job: PlanJob) -> None:
-        try:
-            with self._turns, tempfile.TemporaryDirectory(prefix="tpunb-plan-") as directory:
-                last_news = self._compile(job, Path(directory))
-        except Exception as error:
-            last_news = CompilerNews(job.id, "failed", result=as_sendable(error))
+    def _see_through(self, jobs: list[PlanJob]) -> None:
+        """Takes each job off the list as it ends. After a crash, a new process gets those that are left."""
+        while jobs:
+            try:
+                with self._turns, tempfile.TemporaryDirectory(prefix="tpunb-plan-") as directory:
+                    last_news = self._compile(jobs, Path(directory))
+            except Exception as error:
+                last_news = CompilerNews(jobs[0].id, "failed", result=as_sendable(error))
+            if last_news is None:
+                return
+            self._end(jobs, last_news)
+
+    def _end(self, jobs: list[PlanJob], last_news: CompilerNews) -> None:
         with self._lock:
-            is_wanted = job.id in self._processes
-            self._processes.pop(job.id, None)
-        if is_wanted and last_news:
+            is_wanted = jobs.pop(0).id in self._processes
+            self._processes.pop(last_news.job_id, None)
+        if is_wanted:
             self._tell(last_news)
 
-    def _compile(self, job: PlanJob, directory: Path) -> CompilerNews | None:
+    def _compile(self, jobs: list[PlanJob], directory: Path) -> CompilerNews | None:
+        """Returns the news of the job with which the process ends, or None if the jobs were cancelled."""
         ours, theirs = socket.socketpair()
         with ours:
             with theirs, self._lock:
-                if job.id not in self._processes:
+                if any(job.id not in self._processes for job in jobs):
                     return None
-                process = self._processes[job.id] = _start_process(theirs, directory)
+                process = _start_process(theirs, directory)
+                self._processes |= {job.id: process for job in jobs}
             try:
-                news = self._follow(job, Link(ours))
+                news = self._follow(jobs, Link(ours), directory)
             finally:
                 process.kill()
                 status = process.wait()
-        output = _end_of(directory / "output", _OUTPUT_CHARS)
         if news.result is not None:
-            return dataclasses.replace(news, output=output)
+            return _with_output(news, directory)
         killed = "was killed, probably for using too much memory"
         cause = killed if status == -signal.SIGKILL else f"ended with status {status}"
         log = _end_of(directory / "log", 1500)
         error = TpunbError(f"The compiler {cause} while {news.stage}. Its last output:\n{log}")
-        return CompilerNews(job.id, "failed", output, error)
+        return _with_output(CompilerNews(news.job_id, "failed", result=error), directory)
 
-    def _follow(self, job: PlanJob, link: Link) -> CompilerNews:
-        """Passes on the job's stages. Returns its last news, which has no result if the process has died."""
-        news = CompilerNews(job.id, "starting")
+    def _follow(self, jobs: list[PlanJob], link: Link, directory: Path) -> CompilerNews:
+        """Passes on all news but the last, which it returns. That has no result if the process has died."""
+        news = CompilerNews(jobs[0].id, "starting")
         with contextlib.suppress(ConnectionError):  # the caller explains the process's end
             link.send(sys.path)
-            link.send(job)
-            while news.result is None:
-                self._tell(news)
+            link.send(jobs)
+            while news.result is None or len(jobs) > 1:
+                if news.result is None:
+                    self._tell(news)
+                else:
+                    self._end(jobs, _with_output(news, directory))
+                    news = CompilerNews(jobs[0].id, "starting")
                 news = link.receive()
         return news
+
+
+def _with_output(news: CompilerNews, directory: Path) -> CompilerNews:
+    return dataclasses.replace(news, output=_end_of(directory / news.job_id, _OUTPUT_CHARS))
 
 
 def _end_of(path: Path, characters: int) -> str:
@@ -125,7 +142,7 @@ def _start_process(sock: socket.socket, directory: Path) -> subprocess.Popen[byt
     env |= OFFLINE | {"TPU_LOG_DIR": str(directory)}  # or libtpu leaves its logs in /tmp
     with (directory / "log").open("wb") as log:
         return subprocess.Popen(
-            COMPILER.command(str(sock.fileno()), str(directory / "output")),
+            COMPILER.command(str(sock.fileno()), str(directory)),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

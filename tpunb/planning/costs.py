@@ -93,6 +93,11 @@ def compute_seconds(kind: SliceType, flops: float) -> float:
     return flops * kind.generation.devices_per_chip / kind.generation.bf16_flops
 
 
+def memory_seconds(kind: SliceType, nbytes: float) -> float:
+    """Estimates the time that one device needs to read or write `nbytes` of its memory."""
+    return nbytes * kind.generation.devices_per_chip / kind.generation.hbm_bytes_per_second
+
+
 def total_seconds(ops: Iterable[Collective]) -> float | None:
     """Adds up the estimated times of collectives. Returns None if any of the times is unknown."""
     times = [op.total_seconds for op in ops]
@@ -131,10 +136,8 @@ def bounds(kind: SliceType, traffic: Traffic, memory: Memory) -> dict[str, float
 
     A step takes at least as long as the largest bound, even if all its work overlaps.
     """
-    generation = kind.generation
-    touched = (memory.arguments + (memory.outputs or 0)) * generation.devices_per_chip
     found = {"compute": compute_seconds(kind, traffic.flops - traffic.conditional_flops)}
-    found["HBM traffic"] = touched / generation.hbm_bytes_per_second
+    found["HBM traffic"] = memory_seconds(kind, memory.arguments + (memory.outputs or 0))
     for axes, ops in by_axes(op for op in traffic.ops if not op.conditional).items():
         if axes and total_seconds(ops) is not None:
             # Permutations in opposite directions don't share a link.
@@ -157,7 +160,7 @@ def surprises(kind: SliceType, traffic: Traffic) -> list[str]:
         elif op.nbytes >= LARGE_BYTES and op.fate == "returned":
             found.append(f"{what} only to be returned. Leave it sharded, with out_shardings.{where}")
     talking, computing = total_seconds(traffic.ops), compute_seconds(kind, traffic.flops)
-    if talking and talking > max(computing, 1e-3) and computing and not traffic.has_kernels:
+    if talking and talking > max(computing, 1e-3) and computing and not traffic.unknown_kernels:
         worst = max(traffic.ops, key=lambda op: op.total_seconds or 0)
         found.append(
             f"Collectives would take {talking / computing:.2g} times as long as computing. The costliest is the "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tpunb.arrays.layout import MeshInfo
 from tpunb.model.errors import TpunbError
@@ -48,14 +49,22 @@ class Compiled:
 
 
 @dataclass(frozen=True)
+class Partitioned:
+    """A program just after it was split between its devices, and its HLO just before."""
+
+    program: Compiled
+    whole: str
+
+
+@dataclass(frozen=True)
 class Traffic:
     """What a compiled program sends between devices, and how much it computes."""
 
     mesh: MeshInfo
     ops: tuple[Collective, ...]
     unread: tuple[str, ...]
-    flops: float  # the operations in one device's matrix products and convolutions
-    has_kernels: bool = False  # it has custom kernels, whose FLOPs can't be counted
+    flops: float  # the operations in one device's matrix products, convolutions and custom kernels
+    unknown_kernels: tuple[str, ...] = ()  # the custom kernels that declare no cost
     has_open_loops: bool = False
     conditional_flops: float = 0  # the part of `flops` that is in branches
 
@@ -69,10 +78,58 @@ class Memory:
     temporaries: int
     outputs: int | None = None
     donated: int | None = None
+    temporaries_range: tuple[int, int] | None = None  # if they are estimated
 
     @property
     def peak(self) -> int:
         return self.arguments + self.temporaries + (self.outputs or 0) - (self.donated or 0)
+
+    @property
+    def peak_range(self) -> tuple[int, int]:
+        least, most = self.temporaries_range or (self.temporaries, self.temporaries)
+        return self.peak - self.temporaries + least, self.peak - self.temporaries + most
+
+
+@dataclass(frozen=True)
+class Held:
+    """An argument, or the temporaries of one line of code, on one device."""
+
+    name: str
+    shape: str
+    nbytes: int
+    source: Place | None = None
+
+
+class Work(NamedTuple):
+    """The seconds that one device would spend at the chip's published speeds, by what limits each part."""
+
+    products: float = 0
+    kernels: float = 0
+    memory: float = 0
+    exposed: float = 0  # in collectives that computing can't hide
+    exposed_if_slow: float = 0  # the same, with slower links
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What tpunb works out itself, from the partitioned program."""
+
+    arguments: tuple[Held, ...]  # the largest
+    temporaries: tuple[Held, ...] = ()
+    work: Work | None = None
+    model_flops: int = 0  # of all devices, without what is computed again
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """What a framework gives for a call. It has `partitioned`, or what the TPU's compiler said, or both."""
+
+    mesh: MeshInfo
+    partitioned: Partitioned | None = None
+    memory: Memory | None = None
+    hlo: str = ""  # from the TPU's compiler, if the program fits
+    arguments: tuple[Held, ...] = ()  # if they alone were too big, so that nothing was compiled
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +144,7 @@ class PlanJob:
     cell: str | None = None
     variables: Parcel | None = None  # the notebook's variables that the cell reads
     call: Parcel | None = None
+    is_candidate: bool = False  # one of many, so libtpu is too slow for it, and its arguments may rule it out
 
 
 @dataclass(frozen=True)
@@ -97,7 +155,22 @@ class Plan:
     mesh: MeshInfo
     memory: Memory
     traffic: Traffic | None  # None if it was too big to compile
-    compiler: str
+    compiler: str  # "tpu" or "cpu"
+    made_by: str  # the compiler's name and version
+    estimate: Estimate = Estimate(())
+    notes: tuple[str, ...] = ()
+
+    @property
+    def fits(self) -> bool | None:
+        """None means that it is too close to call."""
+        least, most = self.memory.peak_range
+        if self.traffic is None or least > self.memory.capacity:
+            return False
+        return True if most <= self.memory.capacity else None
+
+
+class Indivisible(TpunbError):
+    """An array's shape doesn't divide over a candidate's mesh."""
 
 
 @dataclass(frozen=True)

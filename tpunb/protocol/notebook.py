@@ -172,7 +172,7 @@ class ReadProtected(Call[tuple[str, ...]]):
 
 
 class ReadCopies(Call[Any]):
-    """Gives the `Catalog` of the copies in the hosts' memory."""
+    """Gives the `Catalog` of the copies in the hosts' memory, which is a class of a higher layer."""
 
 
 @dataclass(frozen=True)

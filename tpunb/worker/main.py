@@ -24,7 +24,7 @@ from tpunb.cluster import synced_code
 from tpunb.cluster.doctor import checks
 from tpunb.files.mirror import Mirror
 from tpunb.guard.channel import VoteChannel
-from tpunb.model.hosts import Naming, SliceInfo
+from tpunb.model.hosts import Naming, SliceInfo, device_places
 from tpunb.model.stacks import Stack
 from tpunb.model.status import DeviceUsage
 from tpunb.ops.base import SideOp
@@ -156,7 +156,7 @@ class Worker:
             self._shell.user_ns,
         )
         runtime.ranks_on_machine = sum(host.hostname == info.hosts[self._rank].hostname for host in info.hosts)
-        runtime.device_places = info.device_places()
+        runtime.device_places = device_places(info)
         devices = {device.id: device for device in info.devices}
         reloader = Reloader(Mirror(Path(self._settings.sync_directory), Path.cwd()), runtime.namespace)
         synced_code.send_with_datasets(reloader.mirror.code)

@@ -9,14 +9,12 @@ import psutil
 import pytest
 
 import tpunb
-from tests.support.needs import needs_libtpu
+from tests.support.needs import HAS_LIBTPU, needs_libtpu
 from tests.support.processes import ctrl_c
 from tests.support.programs import KNOWN, PRELUDE, bytes_by_kind
-from tpunb.client.programs import plans
 from tpunb.planning.compilers import OFFLINE
 
 
-@needs_libtpu
 def test_the_cell_form_covers_every_generation():
     call, known = KNOWN["data parallel"]
     plans = tpunb.plan(
@@ -26,6 +24,7 @@ def test_the_cell_form_covers_every_generation():
         assert plan.fits and bytes_by_kind(plan.ops) == known and plan.flops == 2 * 2 * 128 * 128 * 256
         published = plan.type.generation.hbm_bytes / plan.type.generation.devices_per_chip
         assert 0.9 < plan.hbm_bytes / published < 1.02
+        assert plan.compiler == ("tpu" if HAS_LIBTPU else "cpu") and plan.seconds <= plan.likely_seconds[0]
 
 
 REFERENCE = """
@@ -53,7 +52,6 @@ def test_memory_is_the_compilers_and_too_big_is_an_answer():
     assert not plan.fits and plan.peak_bytes >= 200 * 2**28 and "too big" in repr(plan)
 
 
-@needs_libtpu
 def test_a_cell_that_fails_or_is_interrupted_leaves_nothing(tmp_path):
     with pytest.raises(tpunb.RemoteError, match=r'(?s)"<plan>", line 2.*1 / 0.*ZeroDivisionError'):
         tpunb.plan("v6e-4", "f = print\n1 / 0\nf()")
@@ -63,7 +61,85 @@ def test_a_cell_that_fails_or_is_interrupted_leaves_nothing(tmp_path):
     assert not psutil.pid_exists(int(pid.read_text()))
 
 
-def test_without_libtpu_it_says_what_to_do(monkeypatch):
-    monkeypatch.setattr(plans, "has_libtpu", lambda: False)
-    with pytest.raises(tpunb.TpunbError, match="needs the TPU compiler.*on the cluster"):
-        plans.plan_cell("v6e-4", "f()", None, {}, None)
+LIKE = """
+import jax, jax.numpy as jnp
+def like(shape, *spec): return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+"""
+
+
+def test_too_big_names_what_is_and_the_smallest_slice_that_fits():
+    scale = "jax.jit(lambda state: jax.tree.map(jnp.sin, state), donate_argnums=0)"
+    split = "{'w': like((2**20, 2**16), 'data'), 'b': like((2**20,))}"  # 128 GiB
+    plan = tpunb.plan("v5e-4", f"{LIKE}{scale}({split})", "data=-1")
+    assert plan.fits is False and plan.smallest_fit.name == "v5e-16"  # a v5e-8 would need 16 GiB of 15.75
+    assert [(one.name, one.nbytes) for one in plan.largest_arguments] == [("state['w']", 2**35), ("state['b']", 2**21)]
+    assert "state['w']" in repr(plan) and "would fit is a v5e-16, with mesh data=16" in repr(plan)
+    whole = tpunb.plan("v5e-4", f"{LIKE}{scale}(like((2**18, 2**16)))", "data=-1")
+    assert whole.smallest_fit is None and "32 GiB per device doesn't shrink" in repr(whole)
+
+
+MLP = """
+print("said once")
+with open({pids!r}, "a") as file: print(__import__("os").getpid(), file=file)
+{trouble}
+def loss(weights, x): return (jnp.tanh(x @ weights[0]) @ weights[1]).astype("float32").var()
+def step(weights, x): return jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights, x))
+weights = like((8192, 2**{hidden}), None, "model"), like((2**{hidden}, 8192), "model")
+jax.jit(step, donate_argnums=0)(weights, like(({rows}, 8192), "data"))
+"""
+
+
+def search(tmp_path, types="v6e-16", trouble="", hidden=14, rows=2**18, **options):
+    cell = LIKE + MLP.format(pids=str(tmp_path / "pids"), trouble=trouble, hidden=hidden, rows=rows)
+    return tpunb.plan(types, cell, {"data": -1, "model": -1}, **options)
+
+
+def test_a_search_ranks_every_mesh_in_one_process(tmp_path, capsys):
+    found = search(tmp_path, "v6e-16,v6e-4", tokens_per_step=2**18)
+    assert len(found) == 5 + 3 and len(set((tmp_path / "pids").read_text().split())) == 1
+    assert capsys.readouterr().out == "said once\n"
+    # The batch is far larger than the weights, so it is best to split the batch.
+    assert (found.best.type.name, found.best.mesh.shape) == ("v6e-16", {"data": 16, "model": 1})
+    assert (found.cheapest.type.name, found.cheapest.mesh.shape) == ("v6e-4", {"data": 4, "model": 1})
+    times = [sum(plan.likely_seconds) for plan in found if plan.fits]
+    assert times == sorted(times) and found[0] is found.best
+    low, high = found.best.likely_seconds
+    assert found.best.tokens_per_second == (2**18 / high, 2**18 / low)
+    flops = 5 * 2 * 2**18 * 8192 * 2**14  # two products forward and three backward
+    assert found.best.mfu == pytest.approx([flops / (16 * 918e12 * seconds) for seconds in (high, low)])
+    assert "tokens per second" in repr(found.best) and "Chip-seconds" in repr(found) and "<img" in found.html()
+    built = tpunb.plan("v6e-16", f"{LIKE}{found.mesh_code}\njnp.sum(like((16,), 'data'))")
+    assert built.mesh == found.best.mesh
+
+
+def test_a_search_prunes_and_outlives_failures(tmp_path):
+    trouble = "if mesh.shape['model'] == 4: __import__('os')._exit(3)\nassert mesh.shape['model'] != 8, 'planted'"
+    found = search(tmp_path, trouble=trouble, hidden=21, rows=8)  # 64 GiB of weights
+    assert [one.mesh for one in found.ruled_out] == [{"data": 16, "model": 1}]
+    assert [one.mesh["model"] for one in found.failures] == [4, 8]
+    assert [(plan.mesh.shape["model"], plan.fits, plan.flops is None) for plan in found] == [(16, True, False), (2, False, True)]  # fmt: skip
+    assert "failed: The compiler ended with status 3" in repr(found) and "failed: AssertionError: planted" in repr(
+        found
+    )
+
+
+def test_an_interrupted_search_keeps_its_rows(tmp_path):
+    trouble = f"if mesh.shape['model'] == 4: open('{tmp_path}/stuck', 'w'); __import__('time').sleep(600)"
+    with ctrl_c((tmp_path / "stuck").exists, 0.2):
+        found = search(tmp_path, trouble=trouble)
+    assert (len(found), found.untried) == (2, 3) and "so far" in found.title()
+    assert not psutil.pid_exists(int((tmp_path / "pids").read_text().split()[0]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"mesh": "a=-1,b=-1"}, "doesn't read it"),
+        ({"mesh": "a=-1,b=-1,c=3", "code": "f(mesh)"}, "needs a multiple of 3 devices"),
+        ({"mesh": dict.fromkeys("abcdefghijkl", -1), "code": "f(mesh)"}, "more than 500 ways"),
+        ({"tokens_per_step": 0}, "above 0, not 0"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_compiled(arguments, message):
+    with pytest.raises(tpunb.TpunbError, match=message):
+        tpunb.plan("v6e-16", **{"code": "f()"} | arguments)

@@ -6,7 +6,7 @@ import pytest
 import tpunb
 from tests.support.plan_target import job
 from tests.support.processes import wait_until
-from tpunb.client.programs.plans import compile_plans
+from tpunb.client.programs.compiling import compile_plans
 from tpunb.planning.compilers import Compilers
 
 

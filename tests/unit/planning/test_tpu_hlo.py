@@ -168,7 +168,7 @@ def test_a_kernel_is_noted_and_listed_as_unread_if_it_communicates(communicates)
     traffic = read(
         f'  ROOT %attention = f32[8,128] custom-call(%x), custom_call_target="tpu_custom_call", backend_config={config}'
     )
-    assert traffic.has_kernels and not traffic.ops
+    assert traffic.unknown_kernels and not traffic.ops
     assert [line.partition(" ")[0] for line in traffic.unread] == ["attention"] * communicates
 
 

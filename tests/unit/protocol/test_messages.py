@@ -36,4 +36,5 @@ def test_a_handler_returns_what_its_message_promises(kind, method):
 def test_every_call_has_a_handler():
     calls = {kind for kind in Call.__subclasses__() if kind.__module__.startswith("tpunb.")}
     unhandled = {kind.__name__ for kind in calls - {kind for kind, _ in ROUTES}}
-    assert unhandled == {"GetBlob", "KillController"}  # the blob store and the gateway match on these themselves
+    # The blob store, the gateway and the vault match on these themselves.
+    assert unhandled == {"GetBlob", "KillController", "_ListPieces", "_GetPiece", "_PutVersions", "_DropVersions"}

@@ -22,7 +22,7 @@ _WITH_SOURCES = {"jax_traceback_in_locations_limit": 30, "jax_compilation_cache_
 
 
 @contextlib.contextmanager
-def _apart() -> Iterator[None]:
+def apart() -> Iterator[None]:
     """Makes JAX record source lines, and keeps what is compiled meanwhile apart from the caches of real calls."""
     before = {name: getattr(jax.config, name) for name in _WITH_SOURCES}
     try:
@@ -57,15 +57,15 @@ def lower(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     function, args, kwargs = unbind(function, args, kwargs)
     if not callable(function):
         raise TpunbError(f"What is called is a {type(function).__name__}. Call a function, as in step(state, batch).")
-    with _apart():
+    with apart():
         jitted = function if hasattr(function, "lower") else jax.jit(function)
         lowered = jitted.lower(*args, **kwargs)
     return getattr(lowered, "lowered", lowered)  # Flax wraps it
 
 
-def compile_lowered(lowered: Any) -> Any:
-    with _apart():
-        return lowered.compile()
+def compile_lowered(lowered: Any, options: dict[str, Any] | None = None) -> Any:
+    with apart():
+        return lowered.compile(options)
 
 
 def mesh_of(shardings: Any, devices: list[Any]) -> MeshInfo:

@@ -16,7 +16,7 @@ from tpunb.backends.jax import private
 from tpunb.model.generations import Coords, SliceType
 from tpunb.process.patches import Patches
 
-_DEVICE_KINDS = {
+DEVICE_KINDS = {
     "v2": "TPU v2",
     "v3": "TPU v3",
     "v4": "TPU v4",
@@ -46,7 +46,7 @@ def place_chips(kind: SliceType, devices: Sequence[Any]) -> dict[Any, Chip]:
     for position, device in enumerate(devices):
         slice_index, host = divmod(device.process_index, kind.hosts)
         place = kind.locate(host, position % kind.devices_per_host)
-        chips[device] = Chip(device.id, device.process_index, slice_index, *place, _DEVICE_KINDS[kind.generation.name])
+        chips[device] = Chip(device.id, device.process_index, slice_index, *place, DEVICE_KINDS[kind.generation.name])
     return chips
 
 

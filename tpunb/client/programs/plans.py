@@ -1,77 +1,76 @@
-"""Has plans compiled, here or on a host, shows their progress, and makes their view."""
+"""Turns a call into plans: for some types of slice, for all their meshes, and for the smallest slice that fits."""
 
 from __future__ import annotations
 
-import contextlib
-import queue
+import functools
+import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tpunb.backends.specs import PACK_PLAN_VARIABLES, PLAN_TARGET
-from tpunb.client.display import frontend
-from tpunb.client.display.progress import Progress
+from tpunb.client.programs.compiling import STOPPED, compile_plans, compiling
 from tpunb.client.session.session import Session
 from tpunb.client.values import check_expression
 from tpunb.model.errors import ConnectError, Interrupted, TpunbError
 from tpunb.model.generations import SliceType, parse_type
 from tpunb.ops.programs.calls import MakeAbstractCall
-from tpunb.ops.programs.plans import PLAN_NEWS, PLAN_ORDERS, CancelPlans, ServePlans
+from tpunb.planning import growth
 from tpunb.planning.calls import free_names, parse_cell
-from tpunb.planning.compilers import Compilers
-from tpunb.planning.libtpu import has_libtpu, libtpu_exists_here
-from tpunb.planning.meshes import fit_mesh, parse_mesh
-from tpunb.planning.records import CompilerNews, Plan, PlanJob
-from tpunb.protocol.notebook import CheckHosts, CheckLease
+from tpunb.planning.libtpu import has_libtpu
+from tpunb.planning.meshes import all_meshes, fit_mesh, is_search, parse_mesh, spell
+from tpunb.planning.records import Indivisible, Plan, PlanJob
 from tpunb.protocol.requests import new_id
 from tpunb.transport.serialization import pack
-from tpunb.views.programs.plans import ComparisonView, PlanView
+from tpunb.views.programs.plan import PlanView
+from tpunb.views.programs.plans import ComparisonView, Failure, SearchView
 
 Types = str | Iterable[str]
 MeshShape = str | Mapping[str, int] | None
-Check = Callable[[], None]  # raises if no more news can come
-_REDRAW_SECONDS = 0.5
+Planned = PlanView | ComparisonView | SearchView
 
 
-def plan_call(session: Session, types: Types, call: str, mesh: MeshShape) -> PlanView | ComparisonView:
+def plan_call(session: Session, types: Types, call: str, mesh: MeshShape, tokens_per_step: float | None) -> Planned:
     """Plans a call whose function and arguments are on the hosts."""
     kinds, sizes = _parse_types(types), None if mesh is None else parse_mesh(mesh)
+    _check_tokens(tokens_per_step)
     abstract = session.run(MakeAbstractCall(check_expression(call)))[0]
     assert abstract
     live = abstract.mesh
     if sizes is None and live:  # the first axis grows or shrinks
         sizes = live.shape | {live.axis_names[0]: -1}
-    explicit, parcel = live.explicit if live else (), abstract.call.copy()
-    jobs = [
-        PlanJob(new_id(), PLAN_TARGET, kind, sizes and fit_mesh(sizes, kind), explicit, call=parcel) for kind in kinds
-    ]
-    return _view_of(compile_plans(jobs, session))
+    make_job = functools.partial(PlanJob, explicit=live.explicit if live else (), call=abstract.call.copy())
+    return _Planner(make_job, sizes, tokens_per_step, session).plan(kinds)
 
 
 def plan_cell(
-    types: Types, code: str, mesh: MeshShape, variables: Mapping[str, Any], session: Session | None
-) -> PlanView | ComparisonView:
-    """Plans the last line of a cell. That is done on this machine if it has libtpu, and otherwise on a host."""
+    types: Types,
+    code: str,
+    mesh: MeshShape,
+    variables: Mapping[str, Any],
+    session: Session | None,
+    tokens_per_step: float | None = None,
+) -> Planned:
+    """Plans the last line of a cell. That is done on this machine, unless only a real slice's host has libtpu."""
     kinds, sizes = _parse_types(types), None if mesh is None else parse_mesh(mesh)
+    _check_tokens(tokens_per_step)
     parse_cell(code, "<plan>")
-    if not has_libtpu() and session is None:
-        remedy = "Run `tpunb install-libtpu`" if libtpu_exists_here() else "It exists only for Linux on x86-64"
+    read = free_names(code)
+    if is_search(sizes) and "mesh" not in read:
         raise TpunbError(
-            f"Planning needs the TPU compiler, libtpu, which isn't here. {remedy}. "
-            "With a connection (%tpu_connect), the plan runs on the cluster instead."
+            "A search gives the cell each mesh as the variable `mesh`, and this cell doesn't read it. Use `mesh` in "
+            "place of building one."
         )
-    used = free_names(code) & variables.keys()
+    used = read & variables.keys()
     if sizes:
         used.discard("mesh")  # the target's takes its place
     values = {name: variables[name] for name in used}
     if "jax" in sys.modules:  # otherwise none of them is JAX's
         values = PACK_PLAN_VARIABLES.load()(values, "the notebook's variables")
-    parcel = pack(values, "the variables").copy()
-    jobs = [
-        PlanJob(new_id(), PLAN_TARGET, kind, sizes and fit_mesh(sizes, kind), cell=code, variables=parcel)
-        for kind in kinds
-    ]
-    return _view_of(compile_plans(jobs, None if has_libtpu() else session))
+    make_job = functools.partial(PlanJob, cell=code, variables=pack(values, "the variables").copy())
+    is_better_on_host = session and not session.info.simulated and not has_libtpu()
+    return _Planner(make_job, sizes, tokens_per_step, session if is_better_on_host else None).plan(kinds)
 
 
 def _parse_types(types: Types) -> list[SliceType]:
@@ -86,78 +85,77 @@ def _parse_types(types: Types) -> list[SliceType]:
     return kinds
 
 
-def _view_of(plans: list[Plan]) -> PlanView | ComparisonView:
-    views = [PlanView(plan) for plan in plans]
-    return ComparisonView(views) if len(views) > 1 else views[0]
+def _check_tokens(tokens: Any) -> None:
+    if tokens is not None and not (isinstance(tokens, int | float) and 0 < tokens < math.inf):
+        raise TpunbError(f"The tokens per step must be a number above 0, not {tokens!r}. Give batch size × length.")
 
 
-def compile_plans(jobs: list[PlanJob], session: Session | None) -> list[Plan]:
-    """Compiles the jobs, on host 0 if a session is given. It raises the first error that any of them meets."""
-    titles = {job.id: f"{job.type.name} ({job.type.topology_name})" for job in jobs}
-    progress, inbox = Progress("Asking the TPU compiler", in_turn=False), queue.SimpleQueue[CompilerNews]()
-    plans: dict[str, Plan] = {}
-    printed: set[str] = set()
-    try:
-        with _on_host(jobs, inbox.put, session) if session else _here(jobs, inbox.put) as check:
-            while len(plans) < len(jobs):
-                news = _next_news(inbox, progress, check)
-                if news.job_id not in titles:  # it belongs to an earlier call, which was interrupted
-                    continue
-                progress.stage(titles[news.job_id], news.stage)
-                if news.output not in printed:  # each job runs the same cell
-                    frontend.write("stdout", news.output)
-                    printed.add(news.output)
-                if isinstance(news.result, TpunbError):
-                    raise news.result
-                if news.result:
-                    plans[news.job_id] = news.result
-    except KeyboardInterrupt:
-        raise Interrupted("Stopped compiling. Nothing else was touched.") from None
-    finally:
-        progress.clear()
-    return [plans[job.id] for job in jobs]
+@dataclass(frozen=True)
+class _Planner:
+    make_job: Callable[..., PlanJob]
+    sizes: dict[str, int] | None
+    tokens_per_step: float | None
+    session: Session | None  # on whose host 0 the compilers run
 
+    def plan(self, kinds: list[SliceType]) -> Planned:
+        if self.sizes and is_search(self.sizes):
+            return self._search(kinds, self.sizes)
+        plans = compile_plans(
+            [self._job(kind, self.sizes and fit_mesh(self.sizes, kind)) for kind in kinds], self.session
+        )
+        found: dict[str, growth.Growth] = {}  # by generation, from the largest slice that is too small
+        for plan in sorted(plans, key=lambda plan: -plan.type.chips):
+            if plan.fits is False and plan.type.generation.name not in found:
+                found[plan.type.generation.name] = self._grow(plan, self.sizes)
+        views = [
+            PlanView(plan, self.tokens_per_step, found[plan.type.generation.name] if plan.fits is False else None)
+            for plan in plans
+        ]
+        return ComparisonView(views) if len(views) > 1 else views[0]
 
-def _next_news(inbox: queue.SimpleQueue[CompilerNews], progress: Progress, check: Check) -> CompilerNews:
-    while True:
+    def _job(self, kind: SliceType, sizes: dict[str, int] | None, is_candidate: bool = False) -> PlanJob:
+        return self.make_job(new_id(), PLAN_TARGET, kind, sizes, is_candidate=is_candidate)
+
+    def _grow(self, plan: Plan, sizes: dict[str, int] | None) -> growth.Growth:
+        """Tries larger slices until one fits. Whatever goes wrong here, the plan itself is kept."""
+        jobs = [self._job(kind, mesh, is_candidate=True) for kind, mesh in growth.candidates(plan, sizes)]
+        search = growth.Growth(plan)
         try:
-            return inbox.get(timeout=_REDRAW_SECONDS)
-        except queue.Empty:
-            progress.draw()
-            check()
+            with compiling([jobs] if jobs else [], self.session, "Looking for a slice that fits", True) as results:
+                for job, result in results:
+                    if search.note(job.type, result):
+                        break
+        except KeyboardInterrupt:
+            search.was_stopped = True
+        return search
+
+    def _search(self, kinds: list[SliceType], sizes: dict[str, int]) -> SearchView:
+        jobs = [self._job(kind, mesh, is_candidate=True) for kind in kinds for mesh in all_meshes(sizes, kind)]
+        plans: list[Plan] = []
+        failures: list[Failure] = []
+        try:
+            with compiling([jobs], self.session, "Trying every mesh") as results:
+                for job, result in results:
+                    if isinstance(result, Plan):
+                        plans.append(result)
+                    else:
+                        failures.append(Failure(job.type, job.mesh or {}, result))
+        except KeyboardInterrupt:
+            if not plans:
+                raise Interrupted(STOPPED) from None
+        if not plans:
+            raise _why_none(failures, sizes)
+        untried, larger = len(jobs) - len(plans) - len(failures), None
+        if not untried and all(plan.fits is False for plan in plans):
+            nearest = min(plans, key=lambda plan: (plan.traffic is None, plan.memory.peak / plan.memory.capacity))
+            larger = self._grow(nearest, nearest.mesh.shape | {next(a for a, n in sizes.items() if n < 0): -1})
+        views = [PlanView(plan, self.tokens_per_step) for plan in plans]
+        return SearchView(views, failures, untried, jobs[0].explicit, larger)
 
 
-@contextlib.contextmanager
-def _here(jobs: list[PlanJob], tell: Callable[[CompilerNews], None]) -> Iterator[Check]:
-    compilers = Compilers(tell)
-    try:
-        for job in jobs:
-            compilers.submit(job)
-        yield lambda: None
-    finally:
-        compilers.cancel(job.id for job in jobs)
-        compilers.wait()
-
-
-@contextlib.contextmanager
-def _on_host(jobs: list[PlanJob], tell: Callable[[CompilerNews], None], session: Session) -> Iterator[Check]:
-    session.refresh()
-    start_id = session.info.start_id
-
-    def check() -> None:
-        session.remote.call(CheckLease())
-        session.remote.call(CheckHosts())
-        session.refresh()
-        if session.info.start_id != start_id:
-            raise TpunbError("The slice was restarted while the plan was being compiled. Run it again.")
-
-    session.run_aside(ServePlans())
-    unsubscribe = session.topics.subscribe(PLAN_NEWS, tell)
-    try:
-        for job in jobs:
-            session.topics.send(PLAN_ORDERS, job, ranks=(0,))
-        yield check
-    finally:
-        unsubscribe()
-        with contextlib.suppress(TpunbError):  # the host is lost, and its compilers with it
-            session.topics.send(PLAN_ORDERS, CancelPlans(tuple(job.id for job in jobs)), ranks=(0,))
+def _why_none(failures: list[Failure], sizes: dict[str, int]) -> TpunbError:
+    other = next((one.error for one in failures if not isinstance(one.error, Indivisible)), None)
+    return other or TpunbError(
+        f"The arrays' shapes divide over no mesh of the form {spell(sizes)}. Pad them, or choose another slice. "
+        f"With {spell(failures[0].mesh)}: {failures[0].error}"
+    )

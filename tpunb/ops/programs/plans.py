@@ -19,7 +19,7 @@ class CancelPlans:
     job_ids: tuple[str, ...]
 
 
-PLAN_ORDERS = Topic[PlanJob | CancelPlans]("plan orders")  # from the notebook
+PLAN_ORDERS = Topic[tuple[PlanJob, ...] | CancelPlans]("plan orders")  # from the notebook
 PLAN_NEWS = Topic[CompilerNews]("plan news")  # to the notebook
 
 
@@ -37,10 +37,10 @@ class ServePlans(SideOp[None]):
             return
         compilers = service.compilers = Compilers(lambda news: host.topics.publish(PLAN_NEWS, news))
 
-        def obey(order: PlanJob | CancelPlans) -> None:
+        def obey(order: tuple[PlanJob, ...] | CancelPlans) -> None:
             if isinstance(order, CancelPlans):
                 compilers.cancel(order.job_ids)
             else:
-                compilers.submit(order)
+                compilers.submit(*order)
 
         host.topics.subscribe(PLAN_ORDERS, obey)

@@ -2,13 +2,75 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import re
+from typing import NamedTuple
 
 import numpy as np
 
-from tpunb.planning.hlo.text import Computation, Instruction, arrays
+from tpunb.planning.hlo import flow
+from tpunb.planning.hlo.text import Computation, Instruction, Module, arrays
+
+PRODUCTS = ("dot", "convolution", "ragged-dot")
+_ROWS_AT_A_TIME = 8
+
+
+class Cost(NamedTuple):
+    flops: int
+    nbytes: int
+
+
+def declared_cost(instruction: Instruction) -> Cost | None:
+    """Returns what a custom kernel says of itself, as with the `cost_estimate` of Pallas."""
+    declared = instruction.call_target and re.search(r"cost_estimate[^{]{0,9}\{([^}]*)\}", instruction.attributes)
+    if not declared:
+        return None
+    figures = dict(re.findall(r"([a-z_]+)\W+([0-9]+)", declared[1]))
+    return Cost(int(figures.get("flops", 0)), int(figures.get("bytes_accessed", 0)))
+
+
+def padded_flops(computation: Computation, instruction: Instruction, unit: int) -> int:
+    """Returns the FLOPs of a product whose sides are filled up to the size of the chip's matrix unit."""
+    flops = flops_of(computation, instruction)
+    if instruction.opcode != "dot" or not flops:
+        return flops
+    left, right = (_dimensions(computation.instructions[name].shape) for name in instruction.operands)
+    batch, inner = (
+        math.prod(left[d] for d in instruction.numbers(f"lhs_{what}_dims")) for what in ("batch", "contracting")
+    )
+    rows, columns = (math.prod(side) // (batch * inner) for side in (left, right))
+
+    def fill(size: int, step: int) -> int:
+        return -(-size // step) * step
+
+    area = min(fill(one, unit) * fill(other, _ROWS_AT_A_TIME) for one, other in ((rows, columns), (columns, rows)))
+    return 2 * batch * fill(inner, unit) * area
+
+
+def model_flops(whole: Module, devices: int) -> int:
+    """Returns the FLOPs of a program that is not yet split between the devices, without what it computes again."""
+    total = 0
+    for scope, instruction in flow.walk(whole):
+        declared = declared_cost(instruction)
+        if not (declared or instruction.opcode in PRODUCTS):
+            continue
+        if not any("rematted_computation" in one.attributes for one in (instruction, *scope.callers())):
+            with contextlib.suppress(ValueError, LookupError):  # the plan lists it as unread
+                flops = declared.flops if declared else flops_of(scope.computation, instruction)
+                total += flops * (scope.count or 1) * _copies(instruction, devices)
+    return total
+
+
+def _copies(instruction: Instruction, devices: int) -> int:
+    """Inside `shard_map`, shapes are those of one part. This returns the number of parts."""
+    if re.search(r"sharding=\{+manual", instruction.attributes):
+        return devices
+    tiles = re.search(r"devices=\[([0-9,]+)\].*?last_tile_dims=\{([^}]*)\}", instruction.attributes)
+    if tiles and "manual" in (kinds := tiles[2].split(", ")):
+        return int(tiles[1].split(",")[kinds.index("manual") - len(kinds)])
+    return 1
 
 
 def flops_of(computation: Computation, instruction: Instruction) -> int:
@@ -17,6 +79,9 @@ def flops_of(computation: Computation, instruction: Instruction) -> int:
     left, right, result = (_dimensions(shape) for shape in (*shapes, instruction.shape))
     if instruction.opcode == "dot":
         return 2 * math.prod(result) * math.prod(left[dim] for dim in instruction.numbers("lhs_contracting_dims"))
+    if instruction.opcode == "ragged-dot":  # each row of the left meets one of the matrices on the right
+        shared = [dim for name in ("contracting", "batch", "group") for dim in instruction.numbers(f"rhs_{name}_dims")]
+        return 2 * math.prod(left) * math.prod(size for dim, size in enumerate(right) if dim not in shared)
     # The TPU's compiler writes every product as a convolution, often with a window that mostly covers padding.
     labels = re.split("_|->", instruction.attribute("dim_labels") or "")
     source, kernel, output = (dict(zip(names, dims)) for names, dims in zip(labels, (left, right, result)))

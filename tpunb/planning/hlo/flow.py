@@ -33,6 +33,10 @@ class Scope:
     conditional: bool = False  # whether it is inside a branch, and so may not run
     depth: int = 0
 
+    def callers(self) -> list[Instruction]:
+        """The instructions through which the computation is reached, innermost first."""
+        return [self.caller, *self.outer.callers()] if self.caller and self.outer else []
+
 
 def walk(module: Module, scope: Scope | None = None) -> Iterator[tuple[Scope, Instruction]]:
     """Yields every instruction that the program reaches, with its scope. It follows loops, branches and calls."""
@@ -65,6 +69,19 @@ def _source(computation: Computation, name: str) -> Instruction | None:
             break
         found = computation.instructions.get(found.operands[0])
     return found
+
+
+def unchanged_slots(body: Computation) -> set[int]:
+    """Returns the positions in a loop's state that its body passes on as they are."""
+    if body.root is None or body.root.opcode != "tuple":
+        return set()
+    slots = set()
+    for number, name in enumerate(body.root.operands):
+        value = _source(body, name)
+        is_same_slot = value and value.opcode == "get-tuple-element" and value.attribute("index") == str(number)
+        if value and is_same_slot and body.instructions[value.operands[0]].opcode == "parameter":
+            slots.add(number)
+    return slots
 
 
 def trip_count(module: Module, outer: Computation, loop: Instruction) -> int | None:

@@ -12,6 +12,7 @@ _HEADING = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{\s*$")
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\(")
 _ARRAY = re.compile(r"\b([a-z]+[0-9]*[a-z0-9]*)\[((?:<=)?[0-9]+(?:,(?:<=)?[0-9]+)*|)\]")
 _BRACKET = re.compile(r"[()\[\]{},]")
+_JSON_LINES = re.compile(r'\{\n(?:".*\n)+(?=\})')  # a kernel's cost and metadata break its instruction's line
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
 
 
@@ -73,6 +74,12 @@ class Instruction:
         """The names of the arguments, without their shapes."""
         return [re.split(r"[ %/]", argument)[-1] for argument in self.arguments]
 
+    @cached_property
+    def call_target(self) -> str | None:
+        """The name of what a custom call calls."""
+        target = self.attribute("custom_call_target", r'"[^"]*"') if self.opcode == "custom-call" else None
+        return target and target.strip('"')
+
     def attribute(self, name: str, value: str = r"[^\s,}]+") -> str | None:
         """Returns the text of an attribute, or None if it is absent. `value` is a pattern that the text must match."""
         match = re.search(rf"(?<![\w\"]){name}=({value})", self.attributes)
@@ -121,11 +128,12 @@ class Module:
     def __init__(self, text: str) -> None:
         self.computations: dict[str, Computation] = {}
         self.entry = Computation("")
+        self.header = text.lstrip().partition("\n")[0]
         self.skipped: list[str] = []  # the lines that could not be parsed
         self._tables: dict[str, dict[int, str]] = {name: {} for name in _TABLES}
         current: Computation | None = None
         table: dict[int, str] = {}
-        for line in text.splitlines():
+        for line in _JSON_LINES.sub(lambda lines: lines[0].replace("\n", ""), text).splitlines():
             if not line.strip() or line.startswith("HloModule"):
                 continue
             if current is None and line in _TABLES:

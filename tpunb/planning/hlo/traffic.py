@@ -17,7 +17,7 @@ from tpunb.model.hosts import Device
 from tpunb.model.stacks import Place
 from tpunb.planning import costs
 from tpunb.planning.hlo import flow
-from tpunb.planning.hlo.flops import flops_of
+from tpunb.planning.hlo.flops import PRODUCTS, declared_cost, flops_of
 from tpunb.planning.hlo.groups import Groups, groups_of
 from tpunb.planning.hlo.text import Instruction, Module, arrays, shape_bytes, split_bracketed
 from tpunb.planning.records import Collective, Compiled, Traffic
@@ -25,6 +25,10 @@ from tpunb.planning.records import Collective, Compiled, Traffic
 COLLECTIVE_KINDS = "all-reduce|all-gather|reduce-scatter|(?:ragged-)?all-to-all|collective-permute|collective-broadcast"
 _COLLECTIVE = re.compile(rf"({COLLECTIVE_KINDS})(?:-start)?")
 _SUSPECT = re.compile(rf"\b(?:{COLLECTIVE_KINDS})(?:-start)?\(|replica_groups=|source_target_pairs=")
+
+
+def is_collective(instruction: Instruction) -> bool:
+    return bool(_COLLECTIVE.fullmatch(instruction.opcode))
 
 
 def _communicates(instruction: Instruction) -> bool:
@@ -47,17 +51,17 @@ def result_shape(instruction: Instruction) -> str:
     return instruction.shape
 
 
-def _name_shape(shape: str) -> str:
+def name_shape(shape: str) -> str:
     """Writes a shape for people to read, such as `2 × f32[8,4] + s32[]`."""
     counts = Counter(f"{kind}[{','.join(map(str, dims))}]" for kind, dims in arrays(shape))
     return " + ".join(name if count == 1 else f"{count} × {name}" for name, count in counts.items())
 
 
-class _Reader:
+class Reader:
     """Turns the collective instructions of one compiled program into Collective records."""
 
     def __init__(self, compiled: Compiled, kind: SliceType, devices: Iterable[Device], is_user: Callable) -> None:
-        self.module, self._mesh, self._kind, self._is_user = Module(compiled.hlo), compiled.mesh, kind, is_user
+        self.module, self.mesh, self.kind, self._is_user = Module(compiled.hlo), compiled.mesh, kind, is_user
         by_id = {device.id: device for device in devices}
         self._devices = [by_id[number] for number in compiled.mesh.device_ids]
         self._place = functools.cache(self._place_groups)
@@ -70,20 +74,23 @@ class _Reader:
         """
         members = [member for group in groups for member in group]
         firsts = [group[0] for group in groups for _ in group]
-        at, first_at = (np.unravel_index(ids, self._mesh.axis_sizes) for ids in (members, firsts))
-        axes = tuple(name for name, a, b in zip(self._mesh.axis_names, at, first_at) if (a != b).any())
+        at, first_at = (np.unravel_index(ids, self.mesh.axis_sizes) for ids in (members, firsts))
+        axes = tuple(name for name, a, b in zip(self.mesh.axis_names, at, first_at) if (a != b).any())
         placed = [[self._devices[member] for member in group] for group in groups]
         crosses = any(device.host != group[0].host for group in placed for device in group)
-        widest = max(placed, key=lambda group: (len({d.slice for d in group}), costs.hops(self._kind, group)))
+        widest = max(placed, key=lambda group: (len({d.slice for d in group}), costs.hops(self.kind, group)))
         return axes, crosses, widest
 
-    def _source(self, *instructions: Instruction) -> Place | None:
+    def source(self, *instructions: Instruction) -> Place | None:
         """Returns the innermost line of the user's code that the instructions were traced from, if there is one."""
         frames = [frame for instruction in instructions for frame in self.module.frames(instruction)]
         frame = next((frame for frame in frames if self._is_user(frame.file)), None)
         if frame is None or not frame.file:
             return None
         return Place(frame.file, frame.line, frame.function, linecache.getline(frame.file, frame.line).strip())
+
+    def group_size(self, collective: Instruction) -> int:
+        return len(groups_of(collective, len(self._devices))[0])
 
     def read(self, scope: flow.Scope, instruction: Instruction) -> Collective:
         """Describes one collective. Raises ValueError or LookupError if the instruction can't be read."""
@@ -103,12 +110,12 @@ class _Reader:
         return Collective(
             kind=kind,
             axes=axes,
-            shape=_name_shape(shape),
+            shape=name_shape(shape),
             nbytes=shape_bytes(shape),
             count=scope.count,
             crosses_hosts=crosses,
-            seconds=costs.collective_seconds(self._kind, kind, shape_bytes(shape), group),
-            source=self._source(*described, *operands),  # one that `out_shardings` asked for has no line of its own
+            seconds=costs.collective_seconds(self.kind, kind, shape_bytes(shape), group),
+            source=self.source(*described, *operands),  # one that `out_shardings` asked for has no line of its own
             origin=origin.rpartition("/")[2] + (" (backward)" if "transpose(" in origin else ""),
             fate=flow.fate(self.module, scope, instruction) if kind == "all-gather" else "",
             conditional=scope.conditional,
@@ -123,7 +130,10 @@ def read_traffic(
     `is_user` says whether a file holds the user's code. Equal collectives from one line of code become one record, with
     their total count.
     """
-    reader = _Reader(compiled, kind, devices, is_user)
+    return traffic_of(Reader(compiled, kind, devices, is_user))
+
+
+def traffic_of(reader: Reader) -> Traffic:
     unread = [line[:300] for line in reader.module.skipped if _SUSPECT.search(line)]
     # The instructions that communicate, until the walk reaches them. Any that are left are reported as unread.
     unseen: dict[Instruction, None] = {}
@@ -132,17 +142,21 @@ def read_traffic(
     communicating = set(unseen)
     chains: set[tuple[int, str]] = set()
     counts: dict[Collective, int] = {}
-    flops, conditional_flops, has_kernels, has_open_loops = 0, 0, False, False
+    flops, conditional_flops, has_open_loops = 0, 0, False
+    unknown_kernels: dict[str, None] = {}
     for scope, instruction in flow.walk(reader.module):
-        has_kernels |= instruction.opcode == "custom-call" and '"tpu_custom_call"' in instruction.attributes
+        declared = declared_cost(instruction)
+        if instruction.call_target == "tpu_custom_call" and not declared:
+            unknown_kernels[_name_kernel(reader, scope, instruction)] = None
         try:
-            if instruction.opcode in ("dot", "convolution"):
-                own = flops_of(scope.computation, instruction) * (1 if scope.count is None else scope.count)
+            if declared or instruction.opcode in PRODUCTS:
+                once = declared.flops if declared else flops_of(scope.computation, instruction)
+                own = once * (1 if scope.count is None else scope.count)
                 flops += own
                 if scope.conditional:
                     conditional_flops += own
                 has_open_loops |= scope.count is None
-            elif instruction in communicating:
+            if instruction in communicating:
                 unseen.pop(instruction, None)
                 # A collective that is overlapped with computing is repeated in each fusion that carries it forward.
                 if scope.outer and (chain := instruction.attribute("chain_id")):
@@ -159,14 +173,20 @@ def read_traffic(
     ops = (op if op.count is None else replace(op, count=count) for op, count in counts.items())
     ranked = tuple(sorted(ops, key=lambda op: -op.total_bytes))
     unread += map(str, unseen)
-    return Traffic(compiled.mesh, ranked, tuple(unread), flops, has_kernels, has_open_loops, conditional_flops)
+    return Traffic(reader.mesh, ranked, tuple(unread), flops, tuple(unknown_kernels), has_open_loops, conditional_flops)
+
+
+def _name_kernel(reader: Reader, scope: flow.Scope, kernel: Instruction) -> str:
+    path = (kernel.attribute("op_name", r'"[^"]*"') or "").strip('"').removesuffix("/pallas_call")
+    name, place = path.rpartition("/")[2] or kernel.name, reader.source(kernel, *scope.callers())
+    return f"{name} ({place.file.strip('<>').rpartition('/')[2]}, line {place.line})" if place else name
 
 
 def collectives_by_name(compiled: Compiled, kind: SliceType, devices: Iterable[Device]) -> dict[str, Collective]:
     """Returns each collective under the name of its instruction, and under that of a fusion or a call around it."""
-    reader, found = _Reader(compiled, kind, devices, lambda file: False), {}
+    reader, found = Reader(compiled, kind, devices, lambda file: False), {}
     for scope, instruction in flow.walk(reader.module):
-        if _COLLECTIVE.fullmatch(instruction.opcode):
+        if is_collective(instruction):
             with contextlib.suppress(ValueError, LookupError):  # one that can't be read has no estimate
                 found[instruction.name] = reader.read(scope, instruction)
                 if scope.caller:

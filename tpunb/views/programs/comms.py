@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import SliceInfo
-from tpunb.model.units import count_of, format_bytes, format_duration, format_quantity
+from tpunb.model.units import count_of, format_bytes, format_duration, format_quantity, list_some
 from tpunb.planning import costs
 from tpunb.planning.records import Collective, Traffic
 from tpunb.views.drawing.canvas import PAGE_WIDTH, Canvas, as_png, text_width
@@ -88,8 +88,11 @@ class TrafficReport:
         ]
         if traffic.has_open_loops:
             lines.append("A loop of unknown length is counted once.")
-        if traffic.has_kernels:
-            lines.append("The FLOPs of custom kernels are unknown, and left out.")
+        if traffic.unknown_kernels:
+            lines.append(
+                f"The FLOPs of custom kernels that declare no cost are unknown, and left out: "
+                f"{list_some(traffic.unknown_kernels)}. Give pallas_call a cost_estimate."
+            )
         return lines
 
     def _notes(self) -> list[str]:
@@ -191,7 +194,7 @@ class CommsView(View):
     def _caveat(self) -> str:
         if not self.info.simulated:
             return ""
-        return "The CPU's compiler made this: it widens bf16, and fuses differently. %tpu_plan asks the TPU's."
+        return "The CPU's compiler made this: it widens bf16, and fuses differently. %tpu_plan is closer to a TPU."
 
     def body_text(self) -> str:
         return f"{self._report.text()}\n{self._caveat()}"

@@ -1,100 +1,83 @@
-"""Views of whether a call fits a type of slice, and what the call would cost there."""
+"""Views that compare the plans for one call: on several types of slice, or on every mesh."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from tpunb.model.units import format_bytes, format_duration
-from tpunb.planning import costs
-from tpunb.planning.records import Plan
-from tpunb.views.programs.comms import TrafficReport
-from tpunb.views.view import Table, View, callout, code, element, fold, line, meter, muted
+from tpunb.model.errors import TpunbError
+from tpunb.model.generations import SliceType
+from tpunb.model.units import count_of, format_bytes, format_duration, format_quantity, list_some
+from tpunb.planning.growth import Growth, last_line
+from tpunb.planning.meshes import spell
+from tpunb.planning.records import Indivisible
+from tpunb.views.drawing.canvas import as_png
+from tpunb.views.programs.plan import COLOURS, PlanView, span
+from tpunb.views.programs.plan_chart import draw_plans
+from tpunb.views.view import MONO, Table, View, callout, code, element, fold, line, muted, picture
 
-_FITS, _TOO_BIG = "#2fa36b", "#d62f5b"
-_REMEDY = "Shard more of it, use a smaller batch or jax.checkpoint, donate the state, or take a larger slice."
+_FITS = {True: "yes", None: "too close to call", False: "no"}
+_PLAN_COLUMNS = ("HBM per device", "", "Fits", "Likely step", "Tokens/s", "MFU")
+_TEXT_COLUMNS = ("Slice", "Mesh", "Fits", "Bound by")
+_DETAILS_SHOWN = 5
 
 
-class PlanView(View):
-    """Whether a call fits in the memory of a type of slice, and how long it would take there.
+def _bold(text: object) -> object:
+    return element("b", "", text)
 
-    If the program was too big to compile, `flops`, `seconds` and `bound` are None, and the lists are empty.
 
-    Attributes:
-        fits: Whether the program compiled, and its peak memory fits on a device.
-        peak_bytes: The most memory that the call needs per device.
-        hbm_bytes: The memory that one device has.
-        memory: The parts of the peak, in bytes: `.arguments`, `.temporaries`, `.outputs` and `.donated`.
-        flops: The FLOPs per device of the matrix products and convolutions.
-        ops: The collectives, as in CommsView.
-        unread: The instructions that could not be read. They are left out of all the figures.
-        surprises: Messages about communication that is probably not intended.
-        bounds: A dict from each limit on speed, such as "compute", to the least time in seconds that it allows.
-        bound: The key of the longest time in `bounds`.
-        seconds: The longest time in `bounds`. This is an estimated lower bound on the time of the call.
-        type: The type of slice that the plan is for.
-        mesh: The mesh that the call was compiled for.
-    """
+def _whole(text: object) -> object:
+    return element("span", "white-space:nowrap", text)
 
-    def __init__(self, plan: Plan) -> None:
-        self.type, self.mesh, self.memory, self._compiler = plan.type, plan.mesh, plan.memory, plan.compiler
-        self.peak_bytes, self.hbm_bytes = plan.memory.peak, plan.memory.capacity
-        traffic = plan.traffic
-        self.fits = traffic is not None and self.peak_bytes <= self.hbm_bytes
-        self._report = traffic and TrafficReport(plan.type, traffic)
-        self.ops, self.unread = (list(traffic.ops), list(traffic.unread)) if traffic else ([], [])
-        self.flops = traffic.flops if traffic else None
-        self.surprises = self._report.surprises if self._report else []
-        self.bounds = costs.bounds(plan.type, traffic, plan.memory) if traffic else {}
-        self.bound = max(self.bounds, key=self.bounds.__getitem__, default=None)
-        self.seconds = self.bounds[self.bound] if self.bound else None
 
-    def title(self) -> str:
-        return f"Plan for {self.type.name} ({self.type.topology_name}): {'it fits' if self.fits else 'too big'}"
+def _speed(plan: PlanView) -> tuple[str, str]:
+    """The middles of the tokens per second and of the MFU."""
+    if plan.fits is False or not (plan.tokens_per_second and plan.likely_seconds and plan.mfu):
+        return "", ""
+    low, high = plan.likely_seconds
+    share = 2 * low / (low + high)
+    return format_quantity(plan.tokens_per_second[1] * share), f"{plan.mfu[1] * share:.0%}"
+
+
+def _cells(plan: PlanView, fits: object = None) -> list[object]:
+    """The cells of `_PLAN_COLUMNS`."""
+    likely = "" if plan.fits is False else span(plan.likely_seconds, format_duration)
+    return [plan.need(), plan.meter(50), fits or _FITS[plan.fits], likely, *_speed(plan)]
+
+
+def _without_empty_columns(header: Sequence[str], rows: list[list[object]]) -> Table:
+    kept = [column for column in range(len(header)) if any(row[column] != "" for row in rows)]
+    names = [header[column] for column in kept]
+    right = [column for column, name in enumerate(names) if name not in _TEXT_COLUMNS]
+    return Table(names, [[row[column] for column in kept] for row in rows], right)
+
+
+class _Plans(View):
+    """Several plans. It can be indexed and iterated like the list `plans`."""
+
+    plans: list[PlanView]
+
+    def __iter__(self) -> Iterator[PlanView]:
+        return iter(self.plans)
+
+    def __len__(self) -> int:
+        return len(self.plans)
+
+    def __getitem__(self, position: int) -> PlanView:
+        return self.plans[position]
 
     def where(self) -> tuple[str, bool]:
         """Returns a note about the compiler, in place of the name of a slice."""
-        return f"compiled by {self._compiler}, not run", False
+        return self.plans[0].where()
 
-    def _need(self) -> str:
-        need = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.hbm_bytes)}"
-        # The compiler stops early when a program is too big, so the real need may be higher.
-        return need if self._report else f"at least {need}"
-
-    def _meter(self, width: int) -> object:
-        return meter(self.peak_bytes / self.hbm_bytes, _FITS if self.fits else _TOO_BIG, width)
-
-    def _verdict(self) -> list[str]:
-        lines = [f"Each device needs {self._need()} of HBM ({self.peak_bytes / self.hbm_bytes:.0%}); mesh {self.mesh}."]
-        if self.bound:
-            lines.append(f"A step takes at least {format_duration(self.seconds)} (estimated), bound by {self.bound}.")
-        return lines
-
-    def _memory(self) -> Table:
-        memory = self.memory
-        sizes = (memory.arguments, memory.temporaries, memory.outputs, memory.donated, self.peak_bytes)
-        return Table(
-            ("Arguments", "+ Temporaries", "+ Outputs", "− Donated", "= Peak"), [[*map(format_bytes, sizes)]], range(5)
-        )
-
-    def body_text(self) -> str:
-        lines = self._verdict()
-        if not self.fits:
-            lines.append(_REMEDY)
-        lines.append(self._memory().text())
-        return "\n".join([*lines, "", self._report.text() if self._report else ""])
-
-    def body_html(self) -> Sequence[object]:
-        need, *rest = self._verdict()
-        return [
-            line(element("span", "margin-right:10px", self._meter(160)), need),
-            self._memory().html(),
-            "" if self.fits else callout(_REMEDY, colour=_TOO_BIG),
-            *map(line, rest),
-            *(self._report.html(is_open=False) if self._report else ()),
-        ]
+    def _sources(self) -> str:
+        is_estimated = self.plans[0].compiler == "cpu"
+        memory = " Arguments and outputs are the partitioner's, and temporaries are estimated from live ranges."
+        unknown = list(dict.fromkeys(name for plan in self.plans for name in plan.unknown_kernels))
+        return f"Times are estimated{f', without {list_some(unknown)}' if unknown else ''}.{memory * is_estimated}"
 
 
-class ComparisonView(View):
+class ComparisonView(_Plans):
     """The plans for one call on several types of slice. It can be indexed and iterated like the list `plans`.
 
     Attributes:
@@ -108,48 +91,162 @@ class ComparisonView(View):
         fitting = (plan for plan in plans if plan.fits)
         self.smallest = min(fitting, key=lambda plan: (plan.type.chips, plan.hbm_bytes), default=None)
 
-    def __iter__(self) -> Iterator[PlanView]:
-        return iter(self.plans)
-
-    def __len__(self) -> int:
-        return len(self.plans)
-
-    def __getitem__(self, position: int) -> PlanView:
-        return self.plans[position]
-
     def title(self) -> str:
-        return f"The smallest that fits is {self.smallest.type.name}" if self.smallest else "None of these fits"
-
-    def where(self) -> tuple[str, bool]:
-        """Returns a note about the compiler, in place of the name of a slice."""
-        return self.plans[0].where()
-
-    def _fits_cell(self, plan: PlanView) -> object:
-        if plan is self.smallest:
-            return element("b", "", "yes, smallest")
-        return "yes" if plan.fits else "no"
+        if self.smallest:
+            return f"The smallest that fits is {self.smallest.type.name}"
+        return "None of these is sure to fit" if any(plan.fits is None for plan in self) else "None of these fits"
 
     def _table(self) -> Table:
-        rows = (
-            (
-                element("b", "", plan.type.name) if plan is self.smallest else plan.type.name,
+        rows = [
+            [
+                _whole(_bold(plan.type.name) if plan is self.smallest else plan.type.name),
                 plan.type.chips,
-                code(plan.mesh),
-                plan._need(),
-                plan._meter(70),
-                self._fits_cell(plan),
-                format_duration(plan.seconds),
-                plan.bound or "",
-            )
+                _whole(code(plan.mesh)),
+                *_cells(plan, _bold("yes, smallest") if plan is self.smallest else None),
+                format_duration(plan.seconds) if plan.fits is not False else "",
+                plan.bound if plan.fits is not False else "",
+            ]
             for plan in self.plans
-        )
-        return Table(
-            ("Slice", "Chips", "Mesh", "HBM per device", "", "Fits", "Step, at least", "Bound by"), rows, (1, 3, 6)
-        )
+        ]
+        return _without_empty_columns(("Slice", "Chips", "Mesh", *_PLAN_COLUMNS, "At least", "Bound by"), rows)
+
+    def _notes(self) -> list[str]:
+        return [*dict.fromkeys(str(plan.growth) for plan in self.plans if plan.growth), self._sources()]
 
     def body_text(self) -> str:
-        return f"{self._table().text()}\nTimes are estimated."
+        return "\n".join([self._table().text(), *self._notes()])
 
     def body_html(self) -> Sequence[object]:
         details = (fold(plan.title(), *plan.body_html()) for plan in self.plans)
-        return [self._table().html(), line(muted("Times are estimated.")), *details]
+        *growth, sources = self._notes()
+        return [self._table().html(), *map(line, growth), line(muted(sources)), *details]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A mesh for which there is no plan."""
+
+    type: SliceType
+    mesh: dict[str, int]
+    error: TpunbError
+
+
+def _rank(plan: PlanView) -> tuple[float, ...]:
+    if plan.fits is False or plan.likely_seconds is None:
+        return 2, plan.peak_bytes / plan.hbm_bytes
+    seconds = float(f"{sum(plan.likely_seconds):.3g}")  # a smaller difference means nothing
+    return plan.fits is None, seconds, _traffic(plan)
+
+
+def _traffic(plan: PlanView) -> int:
+    return sum(op.total_bytes for op in plan.ops)
+
+
+class SearchView(_Plans):
+    """The plans for one call on every mesh, best first. It can be indexed and iterated like the list `plans`.
+
+    Attributes:
+        plans: A PlanView for each mesh. Those that fit come first, by likely time and then by traffic. Those that are
+            too close to call follow in the same order, and then those that are too big.
+        best: The first plan, or None if no plan fits.
+        cheapest: The plan that fits with the fewest chip-seconds per step, or None.
+        mesh_code: The line that builds the best plan's mesh, or None.
+        failures: The meshes that could not be planned, each with `.type`, `.mesh` and `.error`.
+        ruled_out: The same for the meshes over which an array's shape doesn't divide.
+        untried: How many meshes were left when the search was interrupted.
+    """
+
+    def __init__(
+        self,
+        plans: list[PlanView],
+        failures: list[Failure],
+        untried: int,
+        explicit: Sequence[str],
+        growth: Growth | None,
+    ) -> None:
+        self.plans, self.untried, self._growth = sorted(plans, key=_rank), untried, growth
+        self.failures = [one for one in failures if not isinstance(one.error, Indivisible)]
+        self.ruled_out = [one for one in failures if isinstance(one.error, Indivisible)]
+        self._by_cost = sorted((plan for plan in self.plans if plan.fits), key=lambda plan: plan.chip_seconds or 0)
+        self._has_types = len({plan.type for plan in plans} | {one.type for one in failures}) > 1
+        self.best = self.plans[0] if self.plans[0].fits else None
+        self.cheapest = next(iter(self._by_cost), None) if self._has_types else self.best
+        self.mesh_code = self.best and _mesh_code(self.best, explicit)
+
+    def title(self) -> str:
+        if self.best:
+            return f"The best mesh{' so far' * bool(self.untried)} is {self.best.mesh} on a {self.best.type.name}"
+        verdict = "is sure to fit" if self.plans[0].fits is None else "fits"
+        return f"No mesh{' so far' * bool(self.untried)} {verdict}"
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if self.untried:
+            notes.append(f"Stopped, with {count_of(self.untried, 'mesh', 'meshes')} not yet tried.")
+        if self.best and self._has_types and (cheapest := self.cheapest):
+            which = (
+                "It is also the cheapest"
+                if cheapest is self.best
+                else f"The cheapest is {cheapest.mesh} on a {cheapest.type.name}"
+            )
+            notes.append(f"{which}, at about {cheapest.chip_seconds:.3g} chip-seconds per step.")
+        return [*notes, *([str(self._growth)] if self._growth else [])]
+
+    def _footnotes(self) -> list[str]:
+        names = [f"{one.type.name} " * self._has_types + spell(one.mesh) for one in self.ruled_out]
+        ruled_out = [f"The arrays' shapes don't divide over {list_some(names, 6)}."] if names else []
+        return [*ruled_out, self._sources()]
+
+    def _row(self, number: int, plan: PlanView) -> list[object]:
+        cost = ""
+        if self._has_types and plan in self._by_cost:
+            cost = f"{plan.chip_seconds:.3g} (#{self._by_cost.index(plan) + 1})"
+        return [
+            number,
+            _whole(plan.type.name) if self._has_types else "",
+            _whole(_bold(code(plan.mesh)) if plan is self.best else code(plan.mesh)),
+            *_cells(plan),
+            cost,
+            format_bytes(_traffic(plan)) if plan.flops is not None else "",
+        ]
+
+    def _table(self) -> Table:
+        rows = [self._row(number, plan) for number, plan in enumerate(self.plans, 1)]
+        for one in self.failures:
+            where = [_whole(one.type.name) if self._has_types else "", _whole(code(spell(one.mesh).replace(",", ", ")))]
+            rows.append(["", *where, "", "", f"failed: {last_line(one.error)[:80]}", *[""] * 5])
+        return _without_empty_columns(("#", "Slice", "Mesh", *_PLAN_COLUMNS, "Chip-seconds", "Traffic"), rows)
+
+    def png(self) -> bytes:
+        """Draws each plan's likely time against its memory, as a PNG."""
+        return as_png([draw_plans(self.plans)])
+
+    def body_text(self) -> str:
+        return "\n".join([*self._notes(), self._table().text(), *self._footnotes(), self.mesh_code or ""])
+
+    def body_html(self) -> Sequence[object]:
+        has_times = any(plan.likely_seconds for plan in self.plans)
+        details = (
+            fold(f"{number}. {plan.mesh} on a {plan.type.name}", *plan.body_html())
+            for number, plan in enumerate(self.plans[:_DETAILS_SHOWN], 1)
+        )
+        return [
+            *map(line, self._notes()),
+            callout(element("div", f"{MONO};white-space:pre-wrap", self.mesh_code), colour=COLOURS[True])
+            if self.best
+            else "",
+            self._table().html(),
+            picture(self.png(), "Likely time against memory, for each mesh") if has_times else "",
+            *(line(muted(text)) for text in self._footnotes()),
+            *details,
+        ]
+
+
+def _mesh_code(plan: PlanView, explicit: Sequence[str]) -> str:
+    names = plan.mesh.axis_names
+    kinds = ", ".join(f"jax.sharding.AxisType.{'Explicit' if name in explicit else 'Auto'}" for name in names)
+    grid = f"create_device_mesh({plan.mesh.axis_sizes}, allow_split_physical_axes=True)"
+    return (
+        "from jax.experimental.mesh_utils import create_device_mesh\n"
+        f"mesh = jax.sharding.Mesh({grid}, {names}{f', ({kinds})' if explicit else ''})"
+    )

@@ -54,7 +54,13 @@ class _Jitted:
 
 
 def pretend(devices: list[Any]) -> None:
+    """It may be called again, with the devices of another slice."""
     private.pretend_devices(devices)
+    _make_calls_abstract()
+
+
+@functools.cache
+def _make_calls_abstract() -> None:
     jit, device_put = jax.jit, jax.device_put
 
     def abstract_jit(function: Any = None, /, **options: Any) -> Any:

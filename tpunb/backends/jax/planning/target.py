@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib.metadata
+import inspect
 import math
 import re
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +13,16 @@ import jax
 from jax.experimental import mesh_utils, topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+from tpunb.arrays.layout import MeshInfo
 from tpunb.backends.jax import arrays, compiling, private
-from tpunb.backends.jax.planning import abstract_devices
+from tpunb.backends.jax.planning import abstract_devices, donation, virtual_slice
 from tpunb.backends.jax.planning.abstract_call import PortableCall
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device
 from tpunb.model.units import parse_bytes
 from tpunb.planning.libtpu import has_libtpu
-from tpunb.planning.records import Compiled, Memory
+from tpunb.planning.records import Compilation, Compiled, Held, Memory, Partitioned
 
 _SIZE = r"([0-9.]+[KMGT]?)"
 # How versions of libtpu say that a program is too big, and whether the need includes the arguments.
@@ -50,14 +51,18 @@ def target_devices(kind: SliceType) -> list[Any]:
 
 
 class Target:
-    def __init__(self, kind: SliceType, sizes: dict[str, int] | None, explicit: tuple[str, ...]) -> None:
-        if not has_libtpu():
-            raise TpunbError(
-                f"Planning needs the TPU compiler, and {sys.executable} on the host has no libtpu. "
-                "Run `tpunb install-libtpu` there. It exists for Linux on x86-64 only."
-            )
-        self._devices = target_devices(kind)
-        self.compiler = f"libtpu {importlib.metadata.version('libtpu')}"
+    def __init__(
+        self, kind: SliceType, sizes: dict[str, int] | None, explicit: tuple[str, ...], is_candidate: bool
+    ) -> None:
+        self._is_candidate = is_candidate
+        if has_libtpu() and not is_candidate:
+            self._devices = target_devices(kind)
+            self.compiler, self.made_by = "tpu", f"libtpu {importlib.metadata.version('libtpu')}"
+        else:
+            self._devices = virtual_slice.make_devices(kind)
+            self.compiler, self.made_by = "cpu", f"JAX {jax.__version__}"
+        jax.set_mesh(None)  # an earlier candidate may have set its own
+        jax.clear_caches()
         self.devices = tuple(
             Device(d.id, d.process_index, d.process_index, d.device_kind, tuple(d.coords), d.core_on_chip)
             for d in self._devices
@@ -93,26 +98,64 @@ class Target:
 
     def compile(
         self, function: Any, args: tuple, kwargs: dict[str, Any], variables: list[Any], stage: Callable[[str], None]
-    ) -> tuple[Compiled, Memory]:
-        """Compiles the call. The text of a program that is too big for the devices is empty."""
+    ) -> Compilation:
+        function, args, kwargs = compiling.unbind(function, args, kwargs)
+        capacity, given = self._devices[0].device_memory_bytes_limit, _arguments(function, args, kwargs)
+        held = sum(one.nbytes for one in given)
+        if self._is_candidate and held > capacity:
+            return Compilation(arrays.mesh_info(self.mesh), memory=Memory(capacity, held, 0), arguments=given)
         stage("tracing")
+        notes: list[str] = []
+        if callable(function) and not hasattr(function, "lower"):
+            function, notes = donation.jit_with_inner_donation(function, args, kwargs)
         lowered = self._lower(function, args, kwargs, variables)
-        capacity = self._devices[0].device_memory_bytes_limit
+        mesh = self._mesh_of(lowered, args, kwargs, variables)
+        stage("partitioning")
+        try:
+            whole, split = virtual_slice.partition(lowered)
+            partitioned = Partitioned(Compiled(split, mesh), whole)
+        except Exception as error:
+            if self.compiler == "cpu":
+                raise
+            partitioned = None  # libtpu's own figures stand without it
+            notes.append(f"There is no likely time, as the CPU could not partition the call: {str(error)[:300]}")
+        if self.compiler == "cpu":
+            return Compilation(mesh, partitioned, notes=tuple(notes))
         stage("compiling")
         try:
             compiled = compiling.compile_lowered(lowered)
         except RuntimeError as error:
-            given = [leaf for _, leaf in arrays.leaves((args, kwargs))]
-            held = sum(map(_shard_bytes, given))
-            mesh = compiling.mesh_of([leaf.sharding for leaf in given], private.devices_of(lowered))
-            return Compiled("", mesh), Memory(capacity, held, _temporaries(error, held))
-        stats = compiled.memory_analysis()
+            held = sum(_shard_bytes(leaf) for _, leaf in arrays.leaves((args, kwargs)))
+            return Compilation(mesh, partitioned, Memory(capacity, held, _temporaries(error, held)), notes=tuple(notes))
+        stats, described = compiled.memory_analysis(), compiling.describe(compiled)
         sizes = (getattr(stats, f"{part}_size_in_bytes") for part in ("argument", "temp", "output", "alias"))
-        return compiling.describe(compiled), Memory(capacity, *sizes)
+        return Compilation(described.mesh, partitioned, Memory(capacity, *sizes), described.hlo, notes=tuple(notes))
+
+    def _mesh_of(self, lowered: Any, args: tuple, kwargs: dict[str, Any], variables: list[Any]) -> MeshInfo:
+        meshes = [mesh for mesh in (jax.sharding.get_mesh(), *variables, self.mesh) if isinstance(mesh, Mesh)]
+        shardings = [leaf.sharding for _, leaf in arrays.leaves((args, kwargs, lowered.out_info))]
+        shardings += [NamedSharding(mesh, jax.P()) for mesh in meshes if not mesh.empty]
+        return compiling.mesh_of(shardings, private.devices_of(lowered))
+
+
+def _arguments(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Held, ...]:
+    """The arguments whose place in the devices' memory is known before anything is compiled."""
+    try:
+        named = inspect.signature(function).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # tracing will explain it
+        return ()
+    return tuple(
+        Held(name + path, f"{leaf.dtype}{list(leaf.sharding.shard_shape(leaf.shape))}", _shard_bytes(leaf))
+        for name, value in named.items()
+        for path, leaf in arrays.leaves(value)
+        if leaf.sharding and leaf.sharding.memory_kind != "pinned_host"
+    )
 
 
 def _shard_bytes(leaf: Any) -> int:
-    return int(math.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape) * leaf.dtype.itemsize)
+    count = math.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape)
+    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)
+    return int(count * (leaf.dtype.itemsize if is_key else jax.dtypes.itemsize_bits(leaf.dtype) / 8))
 
 
 def _temporaries(error: RuntimeError, arguments: int) -> int:

@@ -1,0 +1,162 @@
+"""Plans without libtpu, for programs whose memory and work follow from reasoning or have been published."""
+
+import pytest
+
+from benchmarks import step_times
+from benchmarks.published_runs import RUNS
+from tests.support import REPOSITORY
+from tests.support.programs import KNOWN, PRELUDE, bytes_by_kind
+from tpunb.backends.specs import PLAN_TARGET
+from tpunb.client.programs.compiling import compiling
+from tpunb.model.generations import parse_type
+from tpunb.planning import step_time
+from tpunb.planning.meshes import fit_mesh
+from tpunb.planning.records import PlanJob
+from tpunb.transport.serialization import pack
+from tpunb.views.programs.plan import PlanView
+
+MIB, GIB = 2**20, 2**30
+HELPERS = """
+import functools
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
+x = like((2**15, 4096), "data")  # 128 MiB on a device
+half = jax.ShapeDtypeStruct(x.shape, jnp.bfloat16, sharding=x.sharding)
+def sines(x, wrap=lambda f: f):
+    return lax.scan(wrap(lambda x, _: (jnp.sin(checkpoint_name(x, "input")), None)), x, length=50)[0].sum()
+def kernel(**options):
+    def double(given, result): result[...] = 2 * given[...]
+    call = lambda x: pl.pallas_call(double, jax.ShapeDtypeStruct(x.shape, x.dtype), name="double", **options)(x)
+    return each(lambda x: lax.fori_loop(0, 3, lambda _, x: call(x), x), P("data"), P("data"))
+halve = jax.jit(lambda state: jax.tree.map(lambda a: a / 2, state), donate_argnums=0)
+offload = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[], names_which_can_be_offloaded=["input"], offload_src="device", offload_dst="pinned_host")
+on_host = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding.with_memory_kind("pinned_host"))
+def layers(x, weights):
+    for w in weights: x = jnp.tanh(x @ w)
+    return x.sum()
+"""
+CALLS = {name: call for name, (call, _) in KNOWN.items()} | {
+    "elementwise": "jax.jit(lambda x: jnp.tanh(x * 2 + 1).sum())(x)",
+    "stacked": "jax.jit(jax.grad(sines))(x)",
+    "stacked bf16": "jax.jit(jax.grad(sines))(half)",
+    "offloaded": "jax.jit(jax.grad(lambda x: sines(x, functools.partial(jax.checkpoint, policy=offload))))(x)",
+    "from the host": "jax.jit(lambda a, b: jax.device_put(a, x.sharding) + b)(on_host, x)",
+    "chain": "jax.jit(layers)(x, [like((4096, 4096))] * 20)",
+    "backward": "jax.jit(jax.grad(layers, 1))(x, [like((4096, 4096))] * 20)",
+    "branches": "jax.jit(lambda n, x: lax.switch(n, [lambda x: (x @ x.T @ x).sum(), jnp.sum], x))(0, like((8192, 64)))",
+    "auto fsdp": "jit(jax.grad(lambda w, x: jnp.tanh(x @ w).sum()), 'data')(like((4096, 256), 'data'), x)",
+    "nearly full": "jax.jit(jax.grad(sines))(like((4 * 2**15, 4096), 'data'))",
+    "declared": "kernel(cost_estimate=pl.CostEstimate(10**12, 0, 8))(x)",
+    "undeclared": "kernel()(x)",
+    "inner donation": "(lambda state, by: (halve(state), by + 1))({'a': x, 'b': half}, by=x)",
+    "partial donation": "(lambda state: halve(state['a']))({'a': x, 'b': half})",
+    "printing": "jax.jit(lambda x: (jax.debug.print('{}', x.sum()), x + 1)[1])(x)",
+    "initialised": "jnp.sum(jax.jit(lambda k: jax.random.normal(k, x.shape) + jnp.zeros_like(x), out_shardings=x.sharding)(jax.random.key(0)))",
+    "propagated": "jnp.sum(jax.jit(jnp.sin)(x))",
+    "eager": "jax.set_mesh(mesh)\njnp.sum(jnp.arange(2**30))",
+}
+NOTEBOOK = f"""
+import json, jax, jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec as P
+jax.set_mesh(mesh)
+cells = json.load(open("{REPOSITORY}/notebooks/05-planning.ipynb"))["cells"]
+exec(next("".join(cell["source"][1:]) for cell in cells if "def make_step" in "".join(cell["source"])))
+make_step(P("data", None, "model"))(state, batch)
+"""
+
+
+@pytest.fixture(scope="module")
+def plans():
+    def job(name, type, cell):
+        kind = parse_type(type)
+        mesh = fit_mesh({"data": -1, "model": min(4, kind.devices)}, kind)
+        return PlanJob(name, PLAN_TARGET, kind, mesh, cell=cell, variables=pack({}, ""), is_candidate=True)
+
+    jobs = [job(name, "v6e-16", f"{PRELUDE}{HELPERS}{call}") for name, call in CALLS.items()]
+    jobs += [job(type, type, NOTEBOOK) for type in ("v5e-8", "v6e-16", "v5p-32")]
+    one = "import jax\njax.jit(lambda a: jax.nn.relu(a @ a) @ a)(jax.ShapeDtypeStruct((4096, 4096), 'float32'))"
+    with compiling([[*jobs, job("one chip", "v6e-1", one)]], None, "") as results:
+        return {job.id: result if isinstance(result, Exception) else PlanView(result) for job, result in results}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_collectives_are_exact(plans, name):
+    assert bytes_by_kind(plans[name].ops) == KNOWN[name][1] and not plans[name].unread
+
+
+def test_a_sum_that_is_then_split_is_a_reduce_scatter(plans):
+    whole = 4096 * 256 * 4
+    assert bytes_by_kind(plans["auto fsdp"].ops) == {("all-gather", ("data",)): whole, ("reduce-scatter", ("data",)): whole // 4}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "needed"),
+    [
+        ("stacked", 50 * 128 * MIB),  # a cosine for each turn of the loop
+        ("stacked bf16", 50 * 64 * MIB),  # which the CPU's compiler would widen
+        ("chain", 2 * 128 * MIB),  # a layer's input and its output
+        ("backward", 20 * 128 * MIB),  # each layer's output
+        ("branches", 8192 * 8192 * 4),
+        ("one chip", 64 * MIB),
+    ],
+)
+def test_the_range_of_temporaries_holds_what_must_be_stored(plans, name, needed):
+    low, high = plans[name].memory.temporaries_range
+    assert needed * 0.5 < low <= needed <= high < needed * 2.2
+
+
+def test_what_is_fused_or_on_the_host_takes_no_room(plans):
+    assert plans["elementwise"].memory.temporaries < MIB and plans["elementwise"].memory.arguments == 128 * MIB
+    assert plans["offloaded"].memory.temporaries < 5 * 128 * MIB
+    assert plans["from the host"].memory.arguments == 128 * MIB
+
+
+def test_the_largest_temporary_has_its_line(plans):
+    largest = plans["stacked"].largest_temporaries[0]
+    assert "lax.scan(" in largest.source.source and largest.shape.startswith("f32[50,8192,4096]")
+
+
+def test_a_capacity_inside_the_range_is_too_close_to_call(plans):
+    plan = plans["nearly full"]  # 25 GiB must be stored, of 31.2
+    assert plan.fits is None and "too close to call" in plan.title() and "estimated from live ranges" in repr(plan)
+
+
+def test_notebook_05_agrees_with_libtpu(plans):
+    """The figures are those of libtpu 0.0.42.1."""
+    for type, milliseconds, bound in (("v6e-16", 434, "collectives over model"), ("v5p-32", 531, "compute")):
+        plan = plans[type]
+        assert plan.fits and plan.peak_range[0] < 19 * GIB < plan.peak_range[1]
+        assert (round(1000 * plan.seconds), plan.bound) == (milliseconds, bound)
+    assert plans["v5e-8"].fits is False and plans["v5e-8"].peak_range[0] < 37.6 * GIB < plans["v5e-8"].peak_range[1]
+
+
+def test_a_tpu_kernel_counts_as_it_declares_or_is_listed(plans):
+    declared, undeclared = plans["declared"], plans["undeclared"]
+    assert declared.flops == 3 * 10**12 and declared.likely_seconds[0] > 3e12 / 918e12 and not declared.unknown_kernels
+    assert undeclared.flops == 0 and undeclared.unknown_kernels[0].startswith("double (plan, line ")
+    assert "leaves out double" in repr(undeclared)
+
+
+def test_donation_inside_a_plain_function_is_counted_or_mentioned(plans):
+    assert plans["inner donation"].memory.donated == (128 + 64) * MIB
+    assert plans["partial donation"].memory.donated == 0 and "only a part of argument 1" in repr(
+        plans["partial donation"]
+    )
+
+
+def test_a_cell_may_print_and_make_its_arguments_but_runs_nothing_on_the_target(plans):
+    for name in ("printing", "initialised", "propagated"):
+        assert plans[name].memory.arguments == 128 * MIB
+    assert "Nothing can run on the target's devices" in str(plans["eager"])
+
+
+def test_each_published_run_is_predicted_from_the_others_and_none_is_too_big():
+    plans = step_times.plan_all()
+    for run, plan, (low, high) in zip(RUNS, plans, step_times.predict_each_from_the_others(plans)):
+        assert (low + high) / 2 == pytest.approx(run.seconds, rel=0.25) and low < run.seconds < high < 2 * low
+        assert plan.fits is not False
+    fitted = step_times.fit(plans, [run.seconds for run in RUNS])
+    for plan in plans:
+        generation = plan.type.generation
+        assert step_time.efficiency_of(generation) == pytest.approx(fitted[generation.matrix_unit], abs=0.02)

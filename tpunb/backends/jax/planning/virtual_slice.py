@@ -1,0 +1,157 @@
+"""Stands in for libtpu: CPU devices that JAX takes for a slice's chips, and XLA's partitioner on the CPU.
+
+JAX then lowers a call exactly as it does for a TPU, with the TPU's kernels and its offloading to the host. As with
+libtpu's own descriptions of devices, nothing can run on them. All of this rests on JAX's private names.
+"""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jax._src import compiler
+from jax._src.lib import xla_client
+from jax.extend.mlir import ir
+
+from tpunb.backends.jax import compiling, private
+from tpunb.backends.jax.simulated_chips import DEVICE_KINDS
+from tpunb.model.errors import TpunbError
+from tpunb.model.generations import SliceType
+from tpunb.process.patches import Patches
+
+# Without its fusion, the CPU's compiler ends or gives up soon after partitioning, which saves most of its time.
+_SKIPPED_PASSES = "fusion,fusion-wrapper,strip-memory-placement-annotations"
+_pretended: dict[Any, dict[str, Any]] = {}  # the attributes of devices, and of their clients
+_clients: list[Any] = []  # each has a thread per device for good, so the largest is used again
+
+
+def _cpu_client(devices: int) -> Any:
+    if not _clients or _clients[-1].device_count() < devices:
+        _clients.append(xla_client.make_cpu_client(num_devices=devices))
+    return _clients[-1]
+
+
+def make_devices(kind: SliceType) -> list[Any]:
+    _install()
+    real = _cpu_client(kind.devices).devices()[: kind.devices]
+    devices = list(xla_client.get_topology_for_devices(real)._make_compile_only_devices())[: kind.devices]
+    generation = kind.generation.name
+    for number, device in enumerate(devices):
+        host, local = divmod(number, kind.devices_per_host)
+        coords, core = kind.locate(host, local)
+        _pretended[device] = {
+            "platform": "tpu",
+            "device_kind": DEVICE_KINDS[generation],
+            "process_index": host,
+            "coords": list(coords),
+            "core_on_chip": core,
+            "num_cores": 2 if generation in ("v4", "v5p") else 1,
+            "device_memory_bytes_limit": kind.generation.usable_bytes,
+        }
+    _pretended[devices[0].client] = {"platform": "tpu", "_raw_platform": "tpu"}
+    return devices
+
+
+@functools.cache
+def _install() -> None:
+    def pretend(owner: type, name: str) -> None:
+        real = getattr(owner, name, None)
+
+        def read(instance: Any) -> Any:
+            if instance in _pretended:
+                return _pretended[instance][name]
+            if real is None:
+                raise AttributeError(name)
+            return real.__get__(instance)
+
+        setattr(owner, name, property(read))
+
+    for name in ("platform", "device_kind", "process_index", "coords", "core_on_chip", "num_cores"):
+        pretend(jax.Device, name)
+    pretend(jax.Device, "device_memory_bytes_limit")
+    for name in ("platform", "_raw_platform"):
+        pretend(xla_client.Client, name)
+
+    def compile_ahead(compile_lowered: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        real = compiler.backend_compile_and_load
+        if getattr(real, "is_stand_in", False):  # `partition` is at work
+            return compile_lowered(*args, **options)
+
+        def choose(backend: Any, *rest: Any) -> Any:
+            return (_compile_on_cpu if backend in _pretended else real)(backend, *rest)
+
+        with mock.patch.object(compiler, "backend_compile_and_load", choose):
+            return compile_lowered(*args, **options)
+
+    Patches().wrap(jax.stages.Lowered, "compile", compile_ahead)
+
+
+def _compile_on_cpu(backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> Any:
+    count = len(devices)
+    client = _cpu_client(count)
+    options.device_assignment = xla_client.DeviceAssignment.create(np.arange(count)[None])
+    options.parameter_is_tupled_arguments = False
+    options.env_option_overrides = []  # those of the TPU's compiler
+    options.executable_build_options.debug_options.xla_backend_optimization_level = 0
+    on = xla_client.DeviceList(tuple(client.devices()[:count]))
+    return client.compile_and_load(module, executable_devices=on, compile_options=options)
+
+
+def _with_plain_moves(module: Any) -> Any:
+    """A copy in which moves to the host and back are spelled as the TPU's compiler has them when it partitions.
+
+    The CPU's compiler would drop them, and the offloaded arrays would then count as being in HBM.
+    """
+
+    def respell(op: Any) -> Any:
+        if (
+            op.name == "stablehlo.custom_call"
+            and op.attributes["call_target_name"].value == "annotate_device_placement"
+        ):
+            is_to_host = "_host" in str(op.attributes["mhlo.frontend_attributes"])
+            op.attributes["call_target_name"] = ir.StringAttr.get("MoveToHost" if is_to_host else "MoveToDevice")
+            op.attributes["has_side_effect"] = ir.BoolAttr.get(False)
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        copy = ir.Module.parse(module.operation.get_asm(enable_debug_info=True))
+        copy.operation.walk(respell)
+    return copy
+
+
+class _Partitioned(Exception):
+    """Ends a compilation whose executable is not wanted."""
+
+
+def partition(lowered: Any) -> tuple[str, str]:
+    """Returns the HLO of a call just before it is split between its devices, and just after."""
+
+    def dump(backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> None:
+        debug = options.executable_build_options.debug_options
+        debug.xla_dump_to, debug.xla_dump_hlo_pass_re = directory, "spmd-partitioning"
+        debug.xla_dump_hlo_as_text, debug.xla_disable_hlo_passes = True, _SKIPPED_PASSES
+        try:
+            _compile_on_cpu(backend, _with_plain_moves(module), devices, options, callbacks)
+        except jax.errors.JaxRuntimeError as error:  # which matters only if it came before the dump
+            raise _Partitioned(str(error).partition("Suspected Python Code Location")[0].strip()) from None
+        raise _Partitioned
+
+    dump.is_stand_in = True  # type: ignore[attr-defined]
+    with tempfile.TemporaryDirectory(prefix="tpunb-hlo-") as directory:
+        try:
+            with mock.patch.object(compiler, "backend_compile_and_load", dump):
+                compiling.compile_lowered(lowered, {"xla_dump_to": directory})  # with an option, nothing is cached
+        except _Partitioned as stop:
+            refusal = str(stop)
+        is_split = len(private.devices_of(lowered)) > 1
+        stages = ("before_spmd-partitioning", "after_spmd-partitioning") if is_split else ("before_optimizations",) * 2
+        before, after = (max(Path(directory).glob(f"*{stage}*.txt"), default=None) for stage in stages)
+        if before and after:
+            return before.read_text("utf-8"), after.read_text("utf-8")
+    raise TpunbError(f"XLA's partitioner refused the call: {refusal[:3000]}")

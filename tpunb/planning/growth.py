@@ -1,0 +1,92 @@
+"""Looks for the smallest slice of a generation on which a call would fit."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from tpunb.model.errors import TpunbError
+from tpunb.model.generations import SliceType, larger_types
+from tpunb.model.units import format_bytes
+from tpunb.planning.meshes import fit_mesh
+from tpunb.planning.records import Indivisible, Plan
+
+_MOST_TRIED = 16
+
+
+def candidates(plan: Plan, sizes: dict[str, int] | None) -> list[tuple[SliceType, dict[str, int] | None]]:
+    """The larger slices that would fit if all memory were split. Their meshes grow along -1, or the first axis."""
+    if sizes and -1 not in sizes.values():
+        sizes = sizes | {next(iter(sizes)): -1}
+    fewest = plan.type.devices * plan.memory.peak_range[0] / plan.memory.capacity
+    found = []
+    for kind in larger_types(plan.type):
+        with contextlib.suppress(TpunbError):  # the other axes don't divide this slice
+            found += [(kind, sizes and fit_mesh(sizes, kind))] if kind.devices >= fewest else []
+    return found[:_MOST_TRIED]
+
+
+@dataclass
+class Growth:
+    """What has been found so far. `note` takes the candidates' results, smallest first."""
+
+    too_big: Plan  # the largest that is known to be
+    fitting: Plan | None = None
+    too_close: Plan | None = None  # the smallest that may fit
+    unsplit_bytes: int | None = None  # set if this much, which is too much, doesn't shrink as the slice grows
+    refusal: str = ""  # why the first candidate after `too_big` has no plan
+    was_stopped: bool = False
+
+    def note(self, kind: SliceType, result: Plan | TpunbError) -> bool:
+        """Returns whether the search is over."""
+        if isinstance(result, TpunbError):
+            why = "the arrays' shapes don't divide" if isinstance(result, Indivisible) else last_line(result)
+            self.refusal = self.refusal or f"On a {kind.name}, {why.rstrip('.')}."
+            return not isinstance(result, Indivisible)
+        if result.fits:
+            self.fitting = result
+        elif result.fits is None:
+            if self.too_close and result.memory.peak >= self.too_close.memory.peak:
+                return True
+            self.too_close = self.too_close or result
+        else:
+            unsplit = _unsplit_bytes(self.too_big, result)
+            self.too_big, self.refusal = result, ""
+            self.unsplit_bytes = unsplit if unsplit > result.memory.capacity else None
+        return bool(self.fitting or self.unsplit_bytes)
+
+    def __str__(self) -> str:
+        generation = self.too_big.type.generation.name
+        maybe = f" A {self.too_close.type.name} is too close to call." if self.too_close else ""
+        if plan := self.fitting:
+            need = f"mesh {plan.mesh} and about {format_bytes(plan.memory.peak)} per device (estimated)"
+            return f"The smallest {generation} that would fit is a {plan.type.name}, with {need}.{maybe}"
+        if self.too_close:
+            return (
+                f"The smallest {generation} that may fit is a {self.too_close.type.name}, which is too close to call."
+            )
+        if self.was_stopped:
+            return "The search for a larger slice was stopped."
+        if self.unsplit_bytes:
+            return (
+                f"No larger {generation} would fit: about {format_bytes(self.unsplit_bytes)} per device doesn't shrink "
+                "as the slice grows."
+            )
+        return f"No larger {generation} was found to fit. {self.refusal}".rstrip()
+
+
+def last_line(error: TpunbError) -> str:
+    """The line of an error that says most. In a traceback, that is the exception."""
+    first, *rest = str(error).splitlines() or [""]
+    is_traceback = first.startswith("Planning for")
+    return next((line for line in rest if is_traceback and not line.startswith(" ")), first)[:200]
+
+
+def _unsplit_bytes(smaller: Plan, larger: Plan) -> int:
+    """What an endless slice would need, if the need is a fixed part and a part that is split between the devices."""
+    if smaller.traffic and larger.traffic and smaller.compiler == larger.compiler:
+        first, second = smaller.memory.peak_range[0], larger.memory.peak_range[0]
+    else:
+        first, second = smaller.memory.arguments, larger.memory.arguments
+    few, many = smaller.type.devices, larger.type.devices
+    return min(second, (second * many - first * few) // (many - few))

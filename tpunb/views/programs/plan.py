@@ -1,0 +1,188 @@
+"""The view of whether a call fits a type of slice, and what the call would cost there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tpunb.model.units import format_bytes, format_duration, format_quantity, list_some
+from tpunb.planning import costs, step_time
+from tpunb.planning.growth import Growth
+from tpunb.planning.records import Held, Plan
+from tpunb.views.programs.comms import TrafficReport
+from tpunb.views.view import CAUTION, Table, View, callout, code, element, fold, line, meter, muted
+
+COLOURS = {True: "#2fa36b", None: CAUTION, False: "#d62f5b"}  # by whether a plan fits
+_VERDICTS = {True: "it fits", None: "too close to call", False: "too big"}
+_REMEDY = "Shard more of it, use a smaller batch or jax.checkpoint, donate the state, or take a larger slice."
+_ASK_LIBTPU = "The capacity lies within the estimate. Only the TPU's compiler, libtpu, can settle it."
+_LARGEST_SHOWN = 5
+
+
+def span(ends: tuple[float, float] | None, write: Callable[[float], str]) -> str:
+    """Writes a range, such as `1.2 to 1.8 s`."""
+    if ends is None:
+        return "unknown"
+    low, high = map(write, ends)
+    if low.count(" ") == 1 and low.partition(" ")[2] == high.partition(" ")[2]:
+        return high if low == high else f"{low.partition(' ')[0]} to {high}"
+    return high if low == high else f"{low} to {high}"
+
+
+class PlanView(View):
+    """Whether a call fits in the memory of a type of slice, and how long it would take there.
+
+    If the program was too big to compile, `flops`, `seconds` and `bound` are None, and `ops` is empty.
+
+    Attributes:
+        fits: Whether the peak memory fits on a device. It is None if that is too close to call.
+        compiler: `"tpu"` if libtpu compiled the call, or `"cpu"` if it was partitioned here and the rest estimated.
+        peak_bytes: The most memory that the call needs per device.
+        peak_range: The least and the most that `peak_bytes` may be. With libtpu the two are equal.
+        hbm_bytes: The memory that one device has.
+        memory: The parts of the peak, in bytes: `.arguments`, `.temporaries`, `.outputs` and `.donated`. Without
+            libtpu, `.temporaries` is an estimate within `.temporaries_range`.
+        largest_arguments: The largest arguments on a device, each with `.name`, `.shape` and `.nbytes`.
+        largest_temporaries: The same for the estimated temporaries at the peak, by their `.source` line.
+        smallest_fit: If the call is too big, the smallest type of this generation that was found to fit, or None.
+        flops: The FLOPs per device of the matrix products, the convolutions and the kernels that declare a cost.
+        ops: The collectives, as in CommsView.
+        unread: The instructions that could not be read. They are left out of all the figures.
+        unknown_kernels: The custom kernels that declare no cost. Their computing is left out of all the times.
+        surprises: Messages about communication that is probably not intended.
+        bounds: A dict from each limit on speed, such as "compute", to the least time in seconds that it allows.
+        bound: The key of the longest time in `bounds`.
+        seconds: The longest time in `bounds`. This is an estimated lower bound on the time of the call.
+        likely_seconds: The range, as (low, high), in which the time of the call probably lies; or None.
+        chip_seconds: The middle of that range, times the number of chips.
+        tokens_per_second: The range that follows from `likely_seconds`, if the tokens per step were given.
+        mfu: The range of the share of the chips' peak speed that the model's own FLOPs use, as fractions.
+        type: The type of slice that the plan is for.
+        mesh: The mesh that the call was compiled for.
+    """
+
+    def __init__(self, plan: Plan, tokens_per_step: float | None = None, growth: Growth | None = None) -> None:
+        self._plan, self.growth, traffic = plan, growth, plan.traffic
+        self.type, self.mesh, self.memory = plan.type, plan.mesh, plan.memory
+        self.fits, self.compiler = plan.fits, plan.compiler
+        self.peak_bytes, self.peak_range, self.hbm_bytes = (
+            plan.memory.peak,
+            plan.memory.peak_range,
+            plan.memory.capacity,
+        )
+        self.largest_arguments, self.largest_temporaries = (
+            list(plan.estimate.arguments),
+            list(plan.estimate.temporaries),
+        )
+        self.smallest_fit = growth.fitting.type if growth and growth.fitting else None
+        self._report = traffic and TrafficReport(plan.type, traffic)
+        self.ops, self.unread = (list(traffic.ops), list(traffic.unread)) if traffic else ([], [])
+        self.unknown_kernels = list(traffic.unknown_kernels) if traffic else []
+        self.flops = traffic.flops if traffic else None
+        self.surprises = self._report.surprises if self._report else []
+        self.bounds = costs.bounds(plan.type, traffic, plan.memory) if traffic else {}
+        self.bound = max(self.bounds, key=self.bounds.__getitem__, default=None)
+        self.seconds = self.bounds[self.bound] if self.bound else None
+
+        self.likely_seconds = self.chip_seconds = self.tokens_per_second = self.mfu = None
+        self._parts: dict[str, float] = {}
+        if work := plan.estimate.work:
+            efficiency = step_time.efficiency_of(plan.type.generation)
+            self.likely_seconds = low, high = step_time.likely_seconds(work, efficiency, self.seconds or 0)
+            self.chip_seconds, self._parts = (low + high) / 2 * plan.type.chips, step_time.parts(work, efficiency)
+            at_peak = costs.compute_seconds(plan.type, plan.estimate.model_flops / len(plan.mesh.device_ids))
+            self.mfu = (at_peak / high, at_peak / low) if low else None
+            self.tokens_per_second = (
+                (tokens_per_step / high, tokens_per_step / low) if tokens_per_step and low else None
+            )
+
+    def title(self) -> str:
+        return f"Plan for {self.type.name} ({self.type.topology_name}): {_VERDICTS[self.fits]}"
+
+    def where(self) -> tuple[str, bool]:
+        """Returns a note about the compiler, in place of the name of a slice."""
+        if self.compiler == "cpu":
+            return f"partitioned on the CPU by {self._plan.made_by}, not run", False
+        return f"compiled by {self._plan.made_by}, not run", False
+
+    def need(self) -> str:
+        need = f"{span(self.peak_range, format_bytes)} of {format_bytes(self.hbm_bytes)}"
+        # The compiler stops early when a program is too big, so the real need may be higher.
+        return need if self._report else f"at least {need}"
+
+    def meter(self, width: int) -> object:
+        return meter(self.peak_bytes / self.hbm_bytes, COLOURS[self.fits], width)
+
+    def _memory_line(self) -> str:
+        share = f"{'about ' * (self.compiler == 'cpu')}{self.peak_bytes / self.hbm_bytes:.0%}"
+        return f"Each device needs {self.need()} of HBM ({share}); mesh {self.mesh}."
+
+    def _advice(self) -> list[str]:
+        if self.fits is None:
+            return [f"{_ASK_LIBTPU} {_REMEDY}"]
+        return [] if self.fits else [f"{self.growth or ''} {_REMEDY}".lstrip()]
+
+    def _time_lines(self) -> list[str]:
+        lines = []
+        if self.likely_seconds and self.fits is not False:
+            parts = [f"{name} {format_duration(seconds)}" for name, seconds in self._parts.items() if seconds]
+            left_out = f" That leaves out {list_some(self.unknown_kernels)}." if self.unknown_kernels else ""
+            likely = span(self.likely_seconds, format_duration)
+            lines.append(f"A step likely takes {likely} (estimated{': ' * bool(parts)}{', '.join(parts)}).{left_out}")
+            if self.tokens_per_second:
+                tokens, mfu = span(self.tokens_per_second, format_quantity), span(self.mfu, "{:.0%}".format)
+                lines.append(f"That is {tokens} tokens per second, at an MFU of {mfu}.")
+        if self.bound and self.fits is not False:
+            lines.append(f"A step takes at least {format_duration(self.seconds)} (estimated), bound by {self.bound}.")
+        return lines
+
+    def _memory(self) -> Table:
+        memory, is_estimated = self.memory, self.memory.temporaries_range is not None
+        exact = "the partitioner" if self.compiler == "cpu" else "libtpu"
+        header = ("Arguments", "+ Temporaries", "+ Outputs", "− Donated", "= Peak")
+        if self._report is None and self.compiler == "cpu":
+            return Table(header[:1], [[format_bytes(memory.arguments)], [muted("from their shapes")]], [0])
+        temporaries = span(memory.temporaries_range or (memory.temporaries,) * 2, format_bytes)
+        outputs, donated = format_bytes(memory.outputs), format_bytes(memory.donated)
+        sizes = [format_bytes(memory.arguments), temporaries, outputs, donated, span(self.peak_range, format_bytes)]
+        sources = [f"from {exact}", "estimated from live ranges" if is_estimated else f"from {exact}"]
+        sources += [f"from {exact}"] * 2 + ["estimated" * is_estimated] if self._report else ["", "", ""]
+        return Table(header, [sizes, [*map(muted, sources)]], range(5))
+
+    def _largest(self) -> list[Table]:
+        def name(held: Held) -> object:
+            if held.source is None:
+                return code(held.name)
+            where = f"{held.source.file.strip('<>').rpartition('/')[2]}, line {held.source.line}: "
+            text = held.source.source if len(held.source.source) <= 56 else f"{held.source.source[:55]}…"
+            return element("span", "", muted(where), code(text))
+
+        lists = {
+            "Largest arguments": self.largest_arguments,
+            "Largest temporaries (estimated)": self.largest_temporaries,
+        }
+        return [
+            Table(
+                (title, "Shape on a device", "Per device"),
+                [(name(one), code(one.shape), format_bytes(one.nbytes)) for one in held[:_LARGEST_SHOWN]],
+                [2],
+            )
+            for title, held in lists.items()
+            if held
+        ]
+
+    def body_text(self) -> str:
+        lines = [self._memory_line(), *self._time_lines(), *self._advice(), *self._plan.notes, self._memory().text()]
+        largest = [] if self.fits else [table.text() for table in self._largest()]
+        return "\n\n".join(["\n".join(lines), *largest, self._report.text() if self._report else ""])
+
+    def body_html(self) -> Sequence[object]:
+        largest = [table.html() for table in self._largest()]
+        return [
+            line(element("span", "margin-right:10px", self.meter(160)), self._memory_line()),
+            *map(line, self._time_lines()),
+            *(callout(text, colour=COLOURS[self.fits]) for text in self._advice()),
+            *map(callout, self._plan.notes),
+            self._memory().html(),
+            fold("What takes the memory", *largest, is_open=not self.fits) if largest else "",
+            *(self._report.html(is_open=False) if self._report else ()),
+        ]
