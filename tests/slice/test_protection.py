@@ -179,7 +179,7 @@ def test_a_run_pauses_at_its_first_nan_and_goes_back(tpu, tmp_path, on_all_hosts
 
 def test_after_a_crash_a_replay_has_the_pushes_and_the_weights(tpu, capsys):
     tpu.push({"seed": 3, "table": np.arange(1 << 17)})
-    tpu.push({"handled": tpunb.remote(lambda: 1)()})
+    tpu.push({"handled": tpunb.colocated(lambda a: a)(tpu.ref("x"))})
     tpu.run(MODEL, setup=True)
     tpu.push({"seed": 4})
     tpu.run("mine = {'host': host}")

@@ -24,7 +24,7 @@ from tpunb.transport.serialization import remember_source, unpack
 
 _CELL = "<plan>"
 _INDIVISIBLE = re.compile("divisible|evenly divide", re.IGNORECASE)
-_SIGNS_OF_RUNNING = ("compile-only", "CompileOnly", "ShapeDtypeStruct", "non-addressable", "No compiler factory")
+_SIGNS_OF_RUNNING = ("compile-only", "CompileOnly", "ShapeDtypeStruct", "non-addressable")
 _HINT = (
     "\nNothing can run on the target's devices. Jitted calls and jax.device_put give abstract results there; make "
     "other arrays with jax.ShapeDtypeStruct or jax.eval_shape."
@@ -49,16 +49,25 @@ def _plan(job: PlanJob, stage: Callable[[str], None]) -> Plan:
         exec(compile(body, _CELL, "exec"), namespace)
         call = eval(compile(ast.Expression(parts), _CELL, "eval"), namespace)
     made = target.compile(*call, list(namespace.values()), stage)
-    memory, traffic, estimate = made.memory, None, Estimate(estimates.largest(made.arguments))
+    memory, traffic, notes = made.memory, None, made.notes
+    estimate = Estimate(estimates.largest(made.arguments))
     if made.partitioned:
         stage("estimating")
-        reading = estimates.read(made.partitioned, job.type, target.devices, is_user_file)
-        estimate = reading.estimate
-        if memory is None:
-            memory, traffic = reading.memory, reading.traffic
+        try:
+            reading = estimates.read(made.partitioned, job.type, target.devices, is_user_file)
+        except (AssertionError, LookupError, ValueError) as error:
+            where = traceback.extract_tb(error.__traceback__)[-1].name
+            problem = f"tpunb could not read the partitioned program ({error!r} in {where})."
+            if memory is None:
+                raise TpunbError(f"{problem} Please report that. With libtpu, a plan doesn't need to.") from None
+            notes = (*notes, f"There is no likely time, as {problem}")
+        else:
+            estimate = reading.estimate
+            if memory is None:
+                memory, traffic = reading.memory, reading.traffic
     if made.hlo:
         traffic = read_traffic(Compiled(made.hlo, made.mesh), job.type, target.devices, is_user_file)
-    return Plan(job.type, made.mesh, memory, traffic, target.compiler, target.made_by, estimate, made.notes)
+    return Plan(job.type, made.mesh, memory, traffic, target.compiler, target.made_by, estimate, notes)
 
 
 def _explain(error: BaseException, job: PlanJob) -> TpunbError:

@@ -16,7 +16,7 @@ from tpunb.model.stacks import Place
 from tpunb.planning.hlo.flops import model_flops
 from tpunb.planning.hlo.fusion import Buffer, Program, fuse
 from tpunb.planning.hlo.liveness import find_peak, room
-from tpunb.planning.hlo.text import Module, shape_bytes, split_bracketed
+from tpunb.planning.hlo.text import Module, shape_bytes
 from tpunb.planning.hlo.traffic import Reader, name_shape, traffic_of
 from tpunb.planning.hlo.work import read_work
 from tpunb.planning.records import Estimate, Held, Memory, Partitioned, Traffic
@@ -40,9 +40,10 @@ def read(
     reader = Reader(partitioned.program, kind, devices, is_user)
     module = reader.module
     _join_reduce_scatters(reader)
-    given_on_host, results_on_host = _on_host(module.header)
-    program = fuse(module, given_on_host)
-    outputs = [room(buffer) for number, buffer in enumerate(program.results) if number not in results_on_host]
+    program = fuse(module, partitioned.arguments_on_host)
+    outputs = [
+        room(buffer) for number, buffer in enumerate(program.results) if number not in partitioned.results_on_host
+    ]
     donated = _donated(program, module.header, outputs)
     peak = find_peak(program, donated)
 
@@ -101,15 +102,6 @@ def _join_reduce_scatters(reader: Reader) -> None:
                 continue
             if shape_bytes(users[0].shape) * reader.group_size(summed) == shape_bytes(summed.shape):
                 summed.opcode, summed.shape, users[0].opcode = "reduce-scatter", users[0].shape, "copy"
-
-
-def _on_host(header: str) -> tuple[frozenset[int], frozenset[int]]:
-    """The numbers of the parameters and of the results whose layouts name the host's memory."""
-    parameters, rest = split_bracketed(header.partition("entry_computation_layout={(")[2])
-    rest = rest.removeprefix("->")
-    results, _ = split_bracketed(rest.removeprefix("("))
-    given, returned = (frozenset(n for n, one in enumerate(side) if "S(5)" in one) for side in (parameters, results))
-    return given, returned
 
 
 def _donated(program: Program, header: str, outputs: list[int]) -> list[Buffer]:

@@ -54,6 +54,8 @@ class Partitioned:
 
     program: Compiled
     whole: str
+    arguments_on_host: frozenset[int]  # by their numbers
+    results_on_host: frozenset[int]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ import functools
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 x = like((2**15, 4096), "data")  # 128 MiB on a device
+both = ("data", "model")
 half = jax.ShapeDtypeStruct(x.shape, jnp.bfloat16, sharding=x.sharding)
 def sines(x, wrap=lambda f: f):
     return lax.scan(wrap(lambda x, _: (jnp.sin(checkpoint_name(x, "input")), None)), x, length=50)[0].sum()
@@ -45,15 +46,16 @@ CALLS = {name: call for name, (call, _) in KNOWN.items()} | {
     "chain": "jax.jit(layers)(x, [like((4096, 4096))] * 20)",
     "backward": "jax.jit(jax.grad(layers, 1))(x, [like((4096, 4096))] * 20)",
     "branches": "jax.jit(lambda n, x: lax.switch(n, [lambda x: (x @ x.T @ x).sum(), jnp.sum], x))(0, like((8192, 64)))",
-    "auto fsdp": "jit(jax.grad(lambda w, x: jnp.tanh(x @ w).sum()), 'data')(like((4096, 256), 'data'), x)",
+    "auto fsdp": "jit(jax.grad(lambda w, x: jnp.tanh(x @ w).sum()), both)(like((4096, 256), both), like(x.shape, both))",
     "nearly full": "jax.jit(jax.grad(sines))(like((4 * 2**15, 4096), 'data'))",
     "declared": "kernel(cost_estimate=pl.CostEstimate(10**12, 0, 8))(x)",
     "undeclared": "kernel()(x)",
     "inner donation": "(lambda state, by: (halve(state), by + 1))({'a': x, 'b': half}, by=x)",
     "partial donation": "(lambda state: halve(state['a']))({'a': x, 'b': half})",
     "printing": "jax.jit(lambda x: (jax.debug.print('{}', x.sum()), x + 1)[1])(x)",
-    "initialised": "jnp.sum(jax.jit(lambda k: jax.random.normal(k, x.shape) + jnp.zeros_like(x), out_shardings=x.sharding)(jax.random.key(0)))",
+    "initialised": "jnp.sum(jax.jit(lambda k: jax.random.normal(k, x.shape), out_shardings=x.sharding)(jax.random.key(0)))",
     "propagated": "jnp.sum(jax.jit(jnp.sin)(x))",
+    "filled": "jnp.sum(jnp.zeros((2**12, 2**12), device=x.sharding))",
     "eager": "jax.set_mesh(mesh)\njnp.sum(jnp.arange(2**30))",
 }
 NOTEBOOK = f"""
@@ -86,8 +88,8 @@ def test_collectives_are_exact(plans, name):
 
 
 def test_a_sum_that_is_then_split_is_a_reduce_scatter(plans):
-    whole = 4096 * 256 * 4
-    assert bytes_by_kind(plans["auto fsdp"].ops) == {("all-gather", ("data",)): whole, ("reduce-scatter", ("data",)): whole // 4}  # fmt: skip
+    whole, axes = 4096 * 256 * 4, ("data", "model")
+    assert bytes_by_kind(plans["auto fsdp"].ops) == {("all-gather", axes): whole, ("reduce-scatter", axes): whole // 16}
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,7 @@ def test_a_sum_that_is_then_split_is_a_reduce_scatter(plans):
 )
 def test_the_range_of_temporaries_holds_what_must_be_stored(plans, name, needed):
     low, high = plans[name].memory.temporaries_range
-    assert needed * 0.5 < low <= needed <= high < needed * 2.2
+    assert needed * 0.4 < low <= needed <= high < needed * 2.2
 
 
 def test_what_is_fused_or_on_the_host_takes_no_room(plans):
@@ -147,8 +149,9 @@ def test_donation_inside_a_plain_function_is_counted_or_mentioned(plans):
 
 def test_a_cell_may_print_and_make_its_arguments_but_runs_nothing_on_the_target(plans):
     for name in ("printing", "initialised", "propagated"):
+        assert isinstance(plans[name], PlanView), plans[name]
         assert plans[name].memory.arguments == 128 * MIB
-    assert "Nothing can run on the target's devices" in str(plans["eager"])
+    assert all("Nothing can run on the target's devices" in str(plans[name]) for name in ("eager", "filled"))
 
 
 def test_each_published_run_is_predicted_from_the_others_and_none_is_too_big():

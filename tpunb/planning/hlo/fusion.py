@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from tpunb.planning.hlo import flow
 from tpunb.planning.hlo.flops import PRODUCTS
-from tpunb.planning.hlo.text import Computation, Instruction, Module, shape_bytes, split_bracketed
+from tpunb.planning.hlo.text import Computation, Instruction, Module, shape_bytes, tuple_shapes
 
 _REDUCTIONS = ("reduce", "reduce-window")
 _UPDATES = ("dynamic-update-slice", "scatter")
@@ -86,8 +86,7 @@ def _leaves(tree: _Tree) -> Iterator[_Value]:
 
 
 def _build_tree(shape: str, make: Callable[[str], _Value]) -> _Tree:
-    shape = re.sub(r"/\*.*?\*/", "", shape).strip()
-    return [_build_tree(part, make) for part in split_bracketed(shape[1:])[0]] if shape[0] == "(" else make(shape)
+    return [_build_tree(part, make) for part in tuple_shapes(shape)] if shape.startswith("(") else make(shape)
 
 
 def _joined_reads(values: list[_Value]) -> dict[Buffer, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 _HEADING = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{\s*$")
@@ -57,6 +57,12 @@ def split_bracketed(text: str) -> tuple[list[str], str]:
         if depth < 0:
             return list(filter(None, items)), text[start:]
     raise ValueError("a bracket is never closed")
+
+
+@lru_cache(maxsize=64)
+def tuple_shapes(shape: str) -> list[str]:
+    """Returns the shapes of a tuple's elements."""
+    return split_bracketed(re.sub(r"/\*.*?\*/", "", shape)[1:])[0]
 
 
 @dataclass(eq=False)
@@ -184,7 +190,21 @@ def _add_instruction(computation: Computation, line: str) -> bool:
     """Parses `line` and adds it to the computation. Returns False if the line is not an instruction."""
     if (instruction := parse_instruction(line)) is None:
         return False
+    if "#" in line:
+        for operand in instruction.operands:
+            _spell_out_element(computation, operand)
     computation.instructions[instruction.name] = instruction
     if line.lstrip().startswith("ROOT "):
         computation.root = instruction
     return True
+
+
+def _spell_out_element(computation: Computation, name: str) -> None:
+    """Newer versions of XLA write a tuple's element as `tuple#2`, and leave out the instruction that takes it."""
+    whole, _, index = name.rpartition("#")
+    if not index.isdecimal() or not whole or name in computation.instructions:
+        return
+    _spell_out_element(computation, whole)
+    if source := computation.instructions.get(whole):
+        shape = tuple_shapes(source.shape)[int(index)]
+        computation.instructions[name] = Instruction(name, shape, "get-tuple-element", [whole], f", index={index}")

@@ -55,6 +55,7 @@ class _Jitted:
 
 def pretend(devices: list[Any]) -> None:
     """It may be called again, with the devices of another slice."""
+    jax.config.update("jax_default_device", jax.devices("cpu")[0])  # or it would be the first of `devices`
     private.pretend_devices(devices)
     _make_calls_abstract()
 

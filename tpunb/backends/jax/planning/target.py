@@ -22,7 +22,7 @@ from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device
 from tpunb.model.units import parse_bytes
 from tpunb.planning.libtpu import has_libtpu
-from tpunb.planning.records import Compilation, Compiled, Held, Memory, Partitioned
+from tpunb.planning.records import Compilation, Held, Memory
 
 _SIZE = r"([0-9.]+[KMGT]?)"
 # How versions of libtpu say that a program is too big, and whether the need includes the arguments.
@@ -80,9 +80,13 @@ class Target:
         return opened
 
     def _lower(self, function: Any, args: tuple, kwargs: dict[str, Any], meshes: list[Any]) -> Any:
-        lowered = compiling.lower(function, args, kwargs)
-        if any(device.platform == "tpu" for device in private.devices_of(lowered)):
-            return lowered
+        try:
+            lowered = compiling.lower(function, args, kwargs)
+            if any(device.platform == "tpu" for device in private.devices_of(lowered)):
+                return lowered
+        except ValueError as error:
+            if "CPU backend" not in str(error):  # which can't lower a TPU's kernel
+                raise
         # Nothing says where it runs, so every device gets all of it.
         mesh = next((mesh for mesh in meshes if isinstance(mesh, Mesh) and not mesh.empty), self.mesh)
 
@@ -112,8 +116,7 @@ class Target:
         mesh = self._mesh_of(lowered, args, kwargs, variables)
         stage("partitioning")
         try:
-            whole, split = virtual_slice.partition(lowered)
-            partitioned = Partitioned(Compiled(split, mesh), whole)
+            partitioned = virtual_slice.partition(lowered, mesh)
         except Exception as error:
             if self.compiler == "cpu":
                 raise

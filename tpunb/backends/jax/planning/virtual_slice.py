@@ -16,31 +16,32 @@ from unittest import mock
 import jax
 import numpy as np
 from jax._src import compiler
+from jax._src.interpreters import pxla
 from jax._src.lib import xla_client
 from jax.extend.mlir import ir
 
-from tpunb.backends.jax import compiling, private
+from tpunb.arrays.layout import MeshInfo
+from tpunb.backends.jax import compiling
 from tpunb.backends.jax.simulated_chips import DEVICE_KINDS
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
+from tpunb.planning.records import Compiled, Partitioned
 from tpunb.process.patches import Patches
 
 # Without its fusion, the CPU's compiler ends or gives up soon after partitioning, which saves most of its time.
 _SKIPPED_PASSES = "fusion,fusion-wrapper,strip-memory-placement-annotations"
 _pretended: dict[Any, dict[str, Any]] = {}  # the attributes of devices, and of their clients
-_clients: list[Any] = []  # each has a thread per device for good, so the largest is used again
 
 
-def _cpu_client(devices: int) -> Any:
-    if not _clients or _clients[-1].device_count() < devices:
-        _clients.append(xla_client.make_cpu_client(num_devices=devices))
-    return _clients[-1]
+@functools.cache
+def _cpu_client(devices: int, generation: str = "") -> Any:
+    """A client keeps a thread per device for good. Generations can't share one, as JAX remembers a mesh's kind."""
+    return xla_client.make_cpu_client(num_devices=devices)
 
 
 def make_devices(kind: SliceType) -> list[Any]:
     _install()
-    real = _cpu_client(kind.devices).devices()[: kind.devices]
-    devices = list(xla_client.get_topology_for_devices(real)._make_compile_only_devices())[: kind.devices]
+    devices = _cpu_client(1 << (kind.devices - 1).bit_length(), kind.generation.name).devices()[: kind.devices]
     generation = kind.generation.name
     for number, device in enumerate(devices):
         host, local = divmod(number, kind.devices_per_host)
@@ -79,22 +80,37 @@ def _install() -> None:
         pretend(xla_client.Client, name)
 
     def compile_ahead(compile_lowered: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        real = compiler.backend_compile_and_load
-        if getattr(real, "is_stand_in", False):  # `partition` is at work
-            return compile_lowered(*args, **options)
-
         def choose(backend: Any, *rest: Any) -> Any:
-            return (_compile_on_cpu if backend in _pretended else real)(backend, *rest)
+            return (_compile_on_cpu if backend in _pretended else real_compile)(backend, *rest)
 
+        if compiler.backend_compile_and_load is not compile_to_run:  # `partition` is at work
+            return compile_lowered(*args, **options)
         with mock.patch.object(compiler, "backend_compile_and_load", choose):
             return compile_lowered(*args, **options)
 
-    Patches().wrap(jax.stages.Lowered, "compile", compile_ahead)
+    def compile_to_run(backend: Any, *rest: Any) -> Any:
+        _refuse_if_pretended(backend)
+        return real_compile(backend, *rest)
+
+    def put(real_put: Callable[..., Any], aval: Any, sharding: Any, *rest: Any, **options: Any) -> Any:
+        _refuse_if_pretended(next(iter(sharding.device_set)))
+        return real_put(aval, sharding, *rest, **options)
+
+    patches, real_compile = Patches(), compiler.backend_compile_and_load
+    patches.replace(compiler, "backend_compile_and_load", compile_to_run)
+    patches.wrap(jax.stages.Lowered, "compile", compile_ahead)
+    patches.wrap(pxla, "batched_device_put", put)
+
+
+def _refuse_if_pretended(device_or_client: Any) -> None:
+    """These devices could run a program, and a slice's arrays would then fill this machine's memory."""
+    if device_or_client in _pretended:
+        raise RuntimeError("The target's devices are compile-only.")
 
 
 def _compile_on_cpu(backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> Any:
     count = len(devices)
-    client = _cpu_client(count)
+    client = backend if backend in _pretended else _cpu_client(count)
     options.device_assignment = xla_client.DeviceAssignment.create(np.arange(count)[None])
     options.parameter_is_tupled_arguments = False
     options.env_option_overrides = []  # those of the TPU's compiler
@@ -125,12 +141,19 @@ def _with_plain_moves(module: Any) -> Any:
     return copy
 
 
-class _Partitioned(Exception):
+def _on_host(lowered: Any) -> list[frozenset[int]]:
+    """The numbers of the arguments, and of the results, that lie in the host's memory."""
+    sides = (lowered._lowering.compile_args[name] for name in ("in_shardings", "out_shardings"))
+    kinds = ([getattr(sharding, "memory_kind", None) for sharding in side] for side in sides)
+    return [frozenset(number for number, kind in enumerate(side) if kind == "pinned_host") for side in kinds]
+
+
+class _Dumped(Exception):
     """Ends a compilation whose executable is not wanted."""
 
 
-def partition(lowered: Any) -> tuple[str, str]:
-    """Returns the HLO of a call just before it is split between its devices, and just after."""
+def partition(lowered: Any, mesh: MeshInfo) -> Partitioned:
+    """Has the CPU's compiler split a call between its devices, whether libtpu or this module has described them."""
 
     def dump(backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> None:
         debug = options.executable_build_options.debug_options
@@ -139,19 +162,18 @@ def partition(lowered: Any) -> tuple[str, str]:
         try:
             _compile_on_cpu(backend, _with_plain_moves(module), devices, options, callbacks)
         except jax.errors.JaxRuntimeError as error:  # which matters only if it came before the dump
-            raise _Partitioned(str(error).partition("Suspected Python Code Location")[0].strip()) from None
-        raise _Partitioned
+            raise _Dumped(str(error).partition("Suspected Python Code Location")[0].strip()) from None
+        raise _Dumped
 
-    dump.is_stand_in = True  # type: ignore[attr-defined]
     with tempfile.TemporaryDirectory(prefix="tpunb-hlo-") as directory:
         try:
             with mock.patch.object(compiler, "backend_compile_and_load", dump):
                 compiling.compile_lowered(lowered, {"xla_dump_to": directory})  # with an option, nothing is cached
-        except _Partitioned as stop:
+        except _Dumped as stop:
             refusal = str(stop)
-        is_split = len(private.devices_of(lowered)) > 1
+        is_split = len(mesh.device_ids) > 1
         stages = ("before_spmd-partitioning", "after_spmd-partitioning") if is_split else ("before_optimizations",) * 2
         before, after = (max(Path(directory).glob(f"*{stage}*.txt"), default=None) for stage in stages)
         if before and after:
-            return before.read_text("utf-8"), after.read_text("utf-8")
+            return Partitioned(Compiled(after.read_text("utf-8"), mesh), before.read_text("utf-8"), *_on_host(lowered))
     raise TpunbError(f"XLA's partitioner refused the call: {refusal[:3000]}")
