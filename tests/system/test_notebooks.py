@@ -2,11 +2,9 @@
 
 import pytest
 
-from tests.support.needs import HAS_LIBTPU
 from tests.support.notebooks import NOTEBOOKS, check_notebook
 
 pytestmark = pytest.mark.timeout(1200)
-PLANS = ["The smallest that fits is", r"v5e-8 .* no", r"Plan for v5p-128 \(4x4x4\): it fits"]
 EXPECTED = {
     "01-quickstart": ["SIMULATED", r"\[hosts 0-3\] 16 devices; w sums to 4194304", r"Test accuracy: (8[5-9]|9\d)\."],
     "02-mistakes": [
@@ -30,7 +28,14 @@ EXPECTED = {
         r"300 of 300 steps[^\n]*\nloss [12]\.",
         r"kept: \[299\]",
     ],
-    "05-planning": [r"line 27: hidden = ", *(PLANS if HAS_LIBTPU else ["(?s)(Skipped: planning needs libtpu.*){2}"])],
+    "05-planning": [
+        r"line 27: hidden = ",
+        "The smallest that fits is v6e-16",
+        r"v5e-8 .* no",
+        "The smallest v5e that would fit is a v5e-32",
+        "The best mesh is data=32, model=1",
+        r"Plan for v5p-128 \(4x4x4\): it fits",
+    ],
     "03-seeing": [r"layers\[0-5\]\.experts", r"layers\[3\]\.attention has NaN on devices", "embedding is replicated"],
     "07-scripts": [
         r"train: finished[^\n]*\n[^\n]*150",

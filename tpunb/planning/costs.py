@@ -1,4 +1,4 @@
-"""Estimates times from a generation's published figures. docs/planning.md gives the model and its limits."""
+"""Estimates times from a generation's published figures. docs/estimates.md gives the model and its limits."""
 
 from __future__ import annotations
 
