@@ -94,6 +94,8 @@ class _Dumper(ValuePickler):
     def persistent_id(self, value: Any) -> tuple | None:
         if type(value) in _PLAIN_TYPES or type(value) is _Whole:
             return None
+        if isinstance(value, functools.partial):
+            vars(value)  # this makes its dict. Anyone's first look would, and the pickle would then seem to have changed
         if id(value) in self._ids:
             return self._ids[id(value)]
         if (found := self._first_id(value)) is not None:

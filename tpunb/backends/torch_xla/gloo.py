@@ -74,8 +74,15 @@ class _Collectives:
     All of them are built on `gather`, because speed does not matter in a simulation.
     """
 
+    current: _Collectives
+
     def __init__(self, seat: ProcessConfig) -> None:
         self._group, self._rank, self._count = _connect(seat), seat.cpu_rank, seat.count
+        _Collectives.current = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """FSDP keeps these methods in its modules. A copy of such a module uses those of the process that opens it."""
+        return getattr, (_Collectives, "current")
 
     def _members(self, groups: Groups) -> list[int]:
         """Returns the ranks in this rank's group, or all ranks if there are no groups."""

@@ -81,7 +81,9 @@ def build(description: _Description, read: Callable[[Hashable], np.ndarray]) -> 
     if not _is_split(sharding):
         return _Data(_from_bytes(read(""), dtype, shape).to("xla"))
     mesh, spec = tensors.read_sharding(sharding, len(shape), tensors.default_mesh())
-    tensor = torch.zeros(shape, dtype=dtype, device="xla")
+    is_even = all(size % math.prod(mesh.shape[axis] for axis in axes) == 0 for size, axes in zip(shape, spec))
+    # A program's result can't be split unevenly, so such a tensor starts on the host.
+    tensor = torch.zeros(shape, dtype=dtype, device="xla") if is_even else torch.zeros(shape, dtype=dtype).to("xla")
     grid = xs.Mesh(np.array(mesh.device_ids), mesh.axis_sizes, mesh.axis_names)
     sharded = xs.mark_sharding(tensor, grid, tuple(axes or None for axes in spec))
     torch_xla.sync(wait=True)
