@@ -23,11 +23,12 @@ from tpunb.transport.link import Link
 from tpunb.transport.serialization import remember_source, unpack
 
 _CELL = "<plan>"
-_INDIVISIBLE = re.compile("divisible|evenly divide", re.IGNORECASE)
+_INDIVISIBLE = re.compile(r"(?=.*(?:shard|mesh|partition)).*(?:divisible|evenly divide)", re.IGNORECASE | re.DOTALL)
 _SIGNS_OF_RUNNING = ("compile-only", "CompileOnly", "ShapeDtypeStruct", "non-addressable")
 _HINT = (
     "\nNothing can run on the target's devices. Jitted calls and jax.device_put give abstract results there; make "
-    "other arrays with jax.ShapeDtypeStruct or jax.eval_shape."
+    "other arrays with jax.ShapeDtypeStruct or jax.eval_shape. Make small real ones, such as keys and masks, before "
+    "jax.set_mesh."
 )
 
 
@@ -75,7 +76,7 @@ def _explain(error: BaseException, job: PlanJob) -> TpunbError:
         return error
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
     text = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()[-6000:]
-    if job.is_candidate and _INDIVISIBLE.search(traceback.format_exception_only(error)[0]):
+    if job.is_candidate and _INDIVISIBLE.match(traceback.format_exception_only(error)[0]):
         return Indivisible(str(error))
     ran = any(sign in text for sign in _SIGNS_OF_RUNNING)
     return RemoteError(f"Planning for {job.type.name} failed:\n{text}{_HINT if ran and job.cell else ''}")

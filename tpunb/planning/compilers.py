@@ -139,7 +139,7 @@ def _end_of(path: Path, characters: int) -> str:
 
 def _start_process(sock: socket.socket, directory: Path) -> subprocess.Popen[bytes]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_LIVE_RUNTIME_VARIABLES)}
-    env |= OFFLINE | {"TPU_LOG_DIR": str(directory)}  # or libtpu leaves its logs in /tmp
+    env |= OFFLINE | dict.fromkeys(("TPU_LOG_DIR", "TMPDIR"), str(directory))  # so that a kill leaves no files
     with (directory / "log").open("wb") as log:
         return subprocess.Popen(
             COMPILER.command(str(sock.fileno()), str(directory)),

@@ -131,13 +131,16 @@ def totals(ops: Iterable[Collective]) -> dict[tuple[str, ...], AxisTotal]:
     return found
 
 
-def bounds(kind: SliceType, traffic: Traffic, memory: Memory) -> dict[str, float]:
+def bounds(kind: SliceType, traffic: Traffic, memory: Memory, touched_bytes: int | None = None) -> dict[str, float]:
     """Returns lower bounds on the time of a step, in seconds, by the name of the resource that sets each bound.
 
     A step takes at least as long as the largest bound, even if all its work overlaps.
     """
     found = {"compute": compute_seconds(kind, traffic.flops - traffic.conditional_flops)}
-    found["HBM traffic"] = memory_seconds(kind, memory.arguments + (memory.outputs or 0))
+    moved = memory.arguments + (memory.outputs or 0)
+    if touched_bytes is not None:  # a lookup or an update in place leaves most of its array alone
+        moved = min(moved, max(touched_bytes, (memory.outputs or 0) - (memory.donated or 0)))
+    found["HBM traffic"] = memory_seconds(kind, moved)
     for axes, ops in by_axes(op for op in traffic.ops if not op.conditional).items():
         if axes and total_seconds(ops) is not None:
             # Permutations in opposite directions don't share a link.
@@ -162,8 +165,9 @@ def surprises(kind: SliceType, traffic: Traffic) -> list[str]:
     talking, computing = total_seconds(traffic.ops), compute_seconds(kind, traffic.flops)
     if talking and talking > max(computing, 1e-3) and computing and not traffic.unknown_kernels:
         worst = max(traffic.ops, key=lambda op: op.total_seconds or 0)
+        times = round(talking / computing, 1)
         found.append(
-            f"Collectives would take {talking / computing:.2g} times as long as computing. The costliest is the "
+            f"Collectives would take {times:,g} times as long as computing. The costliest is the "
             f"{worst.kind} of {worst.shape} over {' × '.join(worst.axes)}, "
             f"at {(worst.total_seconds or 0) / talking:.0%}." + (f" See {worst.source}" if worst.source else "")
         )

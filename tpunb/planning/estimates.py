@@ -18,7 +18,7 @@ from tpunb.planning.hlo.fusion import Buffer, Program, fuse
 from tpunb.planning.hlo.liveness import find_peak, room
 from tpunb.planning.hlo.text import Module, shape_bytes
 from tpunb.planning.hlo.traffic import Reader, name_shape, traffic_of
-from tpunb.planning.hlo.work import read_work
+from tpunb.planning.hlo.work import read_work, touched_bytes
 from tpunb.planning.records import Estimate, Held, Memory, Partitioned, Traffic
 
 # The TPU's compiler may recompute what doesn't fit. It also pads, copies between layouts and fetches ahead.
@@ -64,6 +64,7 @@ def read(
         _by_line(peak.temporaries, reader),
         read_work(program, reader),
         model_flops(Module(partitioned.whole), len(partitioned.program.mesh.device_ids)),
+        touched_bytes(program),
     )
     return Reading(memory, traffic_of(reader), estimate)
 
@@ -77,15 +78,21 @@ def _argument_name(buffer: Buffer) -> str:
     return re.sub(r"\\(.)", r"\1", name.strip('"'))
 
 
+def _operation(buffer: Buffer) -> str:
+    if buffer.is_constant:
+        return "arrays that the function closes over"
+    return (buffer.made_by.attribute("op_name", r'"[^"]*"') or buffer.made_by.opcode).strip('"')
+
+
 def _by_line(buffers: list[Buffer], reader: Reader) -> tuple[Held, ...]:
     lines: dict[Place | None, list[Buffer]] = {}
     for buffer in filter(room, buffers):
-        lines.setdefault(reader.source(buffer.made_by), []).append(buffer)
+        lines.setdefault(None if buffer.is_constant else reader.source(buffer.made_by), []).append(buffer)
     found = []
     for place, held in lines.items():
         top = max(held, key=room)
         shape = name_shape(top.shape) + (f" and {len(held) - 1} more" if held[1:] else "")
-        found.append(Held(str(place or top.made_by.opcode), shape, sum(map(room, held)), place))
+        found.append(Held(str(place or _operation(top)), shape, sum(map(room, held)), place))
     return largest(found)
 
 

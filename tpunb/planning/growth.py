@@ -11,7 +11,7 @@ from tpunb.model.units import format_bytes
 from tpunb.planning.meshes import fit_mesh
 from tpunb.planning.records import Indivisible, Plan
 
-_MOST_TRIED = 16
+_ALL_TRIED = 16  # beyond this many sizes, only those that double the slice are tried
 
 
 def candidates(plan: Plan, sizes: dict[str, int] | None) -> list[tuple[SliceType, dict[str, int] | None]]:
@@ -23,7 +23,8 @@ def candidates(plan: Plan, sizes: dict[str, int] | None) -> list[tuple[SliceType
     for kind in larger_types(plan.type):
         with contextlib.suppress(TpunbError):  # the other axes don't divide this slice
             found += [(kind, sizes and fit_mesh(sizes, kind))] if kind.devices >= fewest else []
-    return found[:_MOST_TRIED]
+    doublings = {plan.type.devices << times for times in range(16)}
+    return [one for number, one in enumerate(found) if number < _ALL_TRIED or one[0].devices in doublings]
 
 
 @dataclass
@@ -43,6 +44,9 @@ class Growth:
             why = "the arrays' shapes don't divide" if isinstance(result, Indivisible) else last_line(result)
             self.refusal = self.refusal or f"On a {kind.name}, {why.rstrip('.')}."
             return not isinstance(result, Indivisible)
+        if len(result.mesh.device_ids) <= len(self.too_big.mesh.device_ids):
+            self.refusal = "The cell's mesh doesn't grow with the slice. Build it from all of jax.devices()."
+            return True
         if result.fits:
             self.fitting = result
         elif result.fits is None:

@@ -120,6 +120,7 @@ class Estimate:
     temporaries: tuple[Held, ...] = ()
     work: Work | None = None
     model_flops: int = 0  # of all devices, without what is computed again
+    touched_bytes: int | None = None  # all that one device reads from HBM and writes to it
 
 
 @dataclass(frozen=True)

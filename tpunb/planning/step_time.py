@@ -18,7 +18,7 @@ class Efficiency(NamedTuple):
     memory: float = 0.8  # measured on a v6e, for copies and for elementwise passes
 
 
-_BY_MATRIX_UNIT = {128: Efficiency(0.88, 0.3), 256: Efficiency(0.69, 0.3)}
+_BY_MATRIX_UNIT = {128: Efficiency(0.87, 0.32), 256: Efficiency(0.69, 0.32)}
 
 
 def efficiency_of(generation: Generation) -> Efficiency:

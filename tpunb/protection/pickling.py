@@ -95,7 +95,7 @@ class _Dumper(ValuePickler):
         if type(value) in _PLAIN_TYPES or type(value) is _Whole:
             return None
         if isinstance(value, functools.partial):
-            vars(value)  # this makes its dict. Anyone's first look would, and the pickle would then seem to have changed
+            vars(value)  # a first look makes its dict, which would otherwise change the pickle later
         if id(value) in self._ids:
             return self._ids[id(value)]
         if (found := self._first_id(value)) is not None:

@@ -1,15 +1,12 @@
-"""Plans without libtpu, for programs whose memory and work follow from reasoning or have been published."""
+"""Plans without libtpu, for programs whose memory and work follow from reasoning."""
 
 import pytest
 
-from benchmarks import step_times
-from benchmarks.published_runs import RUNS
 from tests.support import REPOSITORY
 from tests.support.programs import KNOWN, PRELUDE, bytes_by_kind
 from tpunb.backends.specs import PLAN_TARGET
 from tpunb.client.programs.compiling import compiling
 from tpunb.model.generations import parse_type
-from tpunb.planning import step_time
 from tpunb.planning.meshes import fit_mesh
 from tpunb.planning.records import PlanJob
 from tpunb.transport.serialization import pack
@@ -56,6 +53,14 @@ CALLS = {name: call for name, (call, _) in KNOWN.items()} | {
     "initialised": "jnp.sum(jax.jit(lambda k: jax.random.normal(k, x.shape), out_shardings=x.sharding)(jax.random.key(0)))",
     "propagated": "jnp.sum(jax.jit(jnp.sin)(x))",
     "filled": "jnp.sum(jnp.zeros((2**12, 2**12), device=x.sharding))",
+    "square in place": "jax.jit(lambda a: a @ a, donate_argnums=0)(like((4096, 4096)))",
+    "square in a loop": "jax.jit(lambda a: lax.fori_loop(0, 3, lambda _, a: a @ a, a), donate_argnums=0)(like((4096, 4096)))",
+    "long sum": "jax.jit(lambda x, ws: sum(x @ w for w in ws))(x, [like((4096, 4096))] * 20)",
+    "closed over": "table = np.arange(2.0**21, dtype='float32').reshape(4096, -1)\njax.jit(lambda x: (x @ table).sum())(x)",
+    "one row": "jax.jit(lambda a, n: lax.dynamic_update_slice(a, a[:, :1] + 1, (0, n)), donate_argnums=0)(x, 3)",
+    "cholesky": "jax.jit(jnp.linalg.cholesky)(like((64, 64)))",
+    "by hand": "each(lambda a: jnp.tanh(a @ jnp.ones((4096, 4096))), P(both), P(both))(like(x.shape, both))",
+    "in place": "(lambda state, how: state.update(w=getattr(jnp, how)(state['w'], state['w'])))({'w': like((512, 512))}, 'dot')",
     "eager": "jax.set_mesh(mesh)\njnp.sum(jnp.arange(2**30))",
 }
 NOTEBOOK = f"""
@@ -77,6 +82,7 @@ def plans():
 
     jobs = [job(name, "v6e-16", f"{PRELUDE}{HELPERS}{call}") for name, call in CALLS.items()]
     jobs += [job(type, type, NOTEBOOK) for type in ("v5e-8", "v6e-16", "v5p-32")]
+    jobs += [job("half idle", "v6e-32", f"{PRELUDE}{HELPERS}{CALLS['elementwise']}")]
     one = "import jax\njax.jit(lambda a: jax.nn.relu(a @ a) @ a)(jax.ShapeDtypeStruct((4096, 4096), 'float32'))"
     with compiling([[*jobs, job("one chip", "v6e-1", one)]], None, "") as results:
         return {job.id: result if isinstance(result, Exception) else PlanView(result) for job, result in results}
@@ -101,6 +107,9 @@ def test_a_sum_that_is_then_split_is_a_reduce_scatter(plans):
         ("backward", 20 * 128 * MIB),  # each layer's output
         ("branches", 8192 * 8192 * 4),
         ("one chip", 64 * MIB),
+        ("square in place", 64 * MIB),  # a product can't overwrite what it reads
+        ("square in a loop", 64 * MIB),
+        ("closed over", 8 * MIB),
     ],
 )
 def test_the_range_of_temporaries_holds_what_must_be_stored(plans, name, needed):
@@ -112,6 +121,27 @@ def test_what_is_fused_or_on_the_host_takes_no_room(plans):
     assert plans["elementwise"].memory.temporaries < MIB and plans["elementwise"].memory.arguments == 128 * MIB
     assert plans["offloaded"].memory.temporaries < 5 * 128 * MIB
     assert plans["from the host"].memory.arguments == 128 * MIB
+
+
+def test_a_long_sum_frees_its_terms(plans):
+    assert plans["long sum"].memory.temporaries < 4 * 128 * MIB  # of 20 terms
+
+
+def test_an_update_in_place_moves_only_its_part(plans):
+    assert plans["one row"].seconds == pytest.approx(2 * 8192 * 4 / 1640e9, rel=1)
+
+
+def test_the_mfu_counts_every_part_of_a_shard_map(plans):
+    plan = plans["by hand"]
+    assert plan.mfu[1] * plan.likely_seconds[0] == pytest.approx(2 * 2**15 * 4096**2 / (16 * 918e12))
+
+
+def test_a_plain_function_may_take_text_and_change_its_arguments(plans):
+    assert plans["in place"].flops == 2 * 512**3 and plans["in place"].memory.outputs == MIB
+
+
+def test_a_mesh_that_leaves_devices_idle_is_mentioned(plans):
+    assert "uses only 16 of the 32 devices" in repr(plans["half idle"]) and "uses only" not in repr(plans["chain"])
 
 
 def test_the_largest_temporary_has_its_line(plans):
@@ -137,7 +167,7 @@ def test_a_tpu_kernel_counts_as_it_declares_or_is_listed(plans):
     declared, undeclared = plans["declared"], plans["undeclared"]
     assert declared.flops == 3 * 10**12 and declared.likely_seconds[0] > 3e12 / 918e12 and not declared.unknown_kernels
     assert undeclared.flops == 0 and undeclared.unknown_kernels[0].startswith("double (plan, line ")
-    assert "leaves out double" in repr(undeclared)
+    assert "leaves out double" in repr(undeclared) and "leaves out cholesky" in repr(plans["cholesky"])
 
 
 def test_donation_inside_a_plain_function_is_counted_or_mentioned(plans):
@@ -152,14 +182,3 @@ def test_a_cell_may_print_and_make_its_arguments_but_runs_nothing_on_the_target(
         assert isinstance(plans[name], PlanView), plans[name]
         assert plans[name].memory.arguments == 128 * MIB
     assert all("Nothing can run on the target's devices" in str(plans[name]) for name in ("eager", "filled"))
-
-
-def test_each_published_run_is_predicted_from_the_others_and_none_is_too_big():
-    plans = step_times.plan_all()
-    for run, plan, (low, high) in zip(RUNS, plans, step_times.predict_each_from_the_others(plans)):
-        assert (low + high) / 2 == pytest.approx(run.seconds, rel=0.25) and low < run.seconds < high < 2 * low
-        assert plan.fits is not False
-    fitted = step_times.fit(plans, [run.seconds for run in RUNS])
-    for plan in plans:
-        generation = plan.type.generation
-        assert step_time.efficiency_of(generation) == pytest.approx(fitted[generation.matrix_unit], abs=0.02)

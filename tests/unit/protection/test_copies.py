@@ -148,6 +148,12 @@ def test_likeness_tells_closures_apart_by_their_values():
     assert likeness(scaled(jnp.ones(2))) is None
 
 
+def test_a_look_at_a_partial_function_does_not_change_its_copy(store):
+    around, value = Worker(store).around, {"schedule": functools.partial(min, 1)}
+    before = take_apart(value, "x", around).body
+    assert vars(value["schedule"]) == {} and take_apart(value, "x", around).body == before
+
+
 def test_an_nnx_model_is_filled_in_place_and_a_state_is_not(store):
     optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
 

@@ -52,14 +52,47 @@ def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tup
     return function, args, kwargs
 
 
+@jax.tree_util.register_static
+class _Fixed:
+    """An argument of a plain function that is no array, such as a string."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def as_traceable(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple, dict[str, Any]]:
+    """Rewrites a call of a plain function so that it can be jitted, and still does all of its work then."""
+
+    @functools.wraps(function, updated=())
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map(
+            lambda leaf: leaf.value if isinstance(leaf, _Fixed) else leaf,
+            (args, kwargs),
+            is_leaf=lambda leaf: isinstance(leaf, _Fixed),
+        )
+        before = {id(leaf): leaf for leaf in jax.tree.leaves((args, kwargs))}
+        result = function(*args, **kwargs)
+        # What changes in place, as NNX's modules do, must be returned, or the compiler drops the work behind it.
+        known = before | {id(leaf): leaf for leaf in jax.tree.leaves(result)}
+        changed = [leaf for leaf in jax.tree.leaves((args, kwargs)) if id(leaf) not in known]
+        return result, [leaf for leaf in changed if isinstance(leaf, jax.Array)]
+
+    def fix(leaf: Any) -> Any:
+        return leaf if hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex) else _Fixed(leaf)
+
+    return whole, jax.tree.map(fix, args), jax.tree.map(fix, kwargs)
+
+
 def lower(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Lowers a call, and jits the function first if it is not jitted."""
     function, args, kwargs = unbind(function, args, kwargs)
     if not callable(function):
         raise TpunbError(f"What is called is a {type(function).__name__}. Call a function, as in step(state, batch).")
+    if not hasattr(function, "lower"):
+        function, args, kwargs = as_traceable(function, args, kwargs)
+        function = jax.jit(function)
     with apart():
-        jitted = function if hasattr(function, "lower") else jax.jit(function)
-        lowered = jitted.lower(*args, **kwargs)
+        lowered = function.lower(*args, **kwargs)
     return getattr(lowered, "lowered", lowered)  # Flax wraps it
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -86,7 +87,7 @@ def _parse_types(types: Types) -> list[SliceType]:
 
 
 def _check_tokens(tokens: Any) -> None:
-    if tokens is not None and not (isinstance(tokens, int | float) and 0 < tokens < math.inf):
+    if tokens is not None and not (isinstance(tokens, numbers.Real) and 0 < float(tokens) < math.inf):
         raise TpunbError(f"The tokens per step must be a number above 0, not {tokens!r}. Give batch size × length.")
 
 

@@ -26,6 +26,8 @@ _NEEDS_STORED_OPERANDS = re.compile(
     "|collective-.*|rng.*|async-.*|send.*|recv.*|infeed|outfeed"
 )
 _WORTH_STORING = 1.5  # a result is stored if computing it again would read this many times its size
+_MOST_TERMS = 3  # a sum so far is stored once it has this many terms, so that they can be freed
+_SMALL_CONSTANT = 4096
 
 
 @dataclass(eq=False)
@@ -34,6 +36,7 @@ class Buffer:
     shape: str
     is_on_host: bool = False
     is_loop_state: bool = False
+    is_constant: bool = False  # part of the program, as an array is that a function closes over
 
     def __post_init__(self) -> None:
         self.nbytes = shape_bytes(self.shape)
@@ -128,12 +131,18 @@ class _Builder:
                 values[name] = value = self._result(computation, instruction, operands)
                 if isinstance(value, _Value) and len(computation.users.get(name, ())) > 1:
                     self._store_if_cheaper(value)
+                elif isinstance(value, _Value) and instruction.opcode == "add" and self._terms(value) >= _MOST_TERMS:
+                    self._store(value)
         assert computation.root
         return values[computation.root.name]
 
     def _result(self, computation: Computation, instruction: Instruction, operands: list[_Tree]) -> _Tree:
         opcode, shape = instruction.opcode, instruction.shape
         name = instruction.call_target or opcode
+        if opcode == "constant" and shape_bytes(shape) > _SMALL_CONSTANT:
+            constant = Buffer(instruction, shape, is_constant=True)
+            self._passes.append(Pass(instruction, {}, {constant: 0}))
+            return _Value.held_in(constant)
         if name in _FROM_NOTHING:
             return _build_tree(shape, lambda part: _Value(instruction, part, {}))
         if name in _VIEWS:
@@ -170,10 +179,13 @@ class _Builder:
             value.reads, value.buffer = {buffer: buffer.nbytes}, buffer
         return value.buffer
 
-    def _store_if_cheaper(self, value: _Value) -> None:
+    def _terms(self, value: _Value) -> int:
+        """Counts the temporaries that a value keeps alive, and that are at least as large as it is."""
         size = shape_bytes(value.shape)
-        frees_as_much = any(nbytes >= size and not self._is_given(buffer) for buffer, nbytes in value.reads.items())
-        if frees_as_much and sum(value.reads.values()) >= _WORTH_STORING * size:
+        return sum(nbytes >= size and not self._is_given(buffer) for buffer, nbytes in value.reads.items())
+
+    def _store_if_cheaper(self, value: _Value) -> None:
+        if self._terms(value) and sum(value.reads.values()) >= _WORTH_STORING * shape_bytes(value.shape):
             self._store(value)
 
     def _to_update(self, value: _Value) -> Buffer:

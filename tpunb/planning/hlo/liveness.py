@@ -21,7 +21,7 @@ class Peak:
         return sum(map(room, self.temporaries))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Life:
     """The time during which one place in memory is in use, perhaps by several buffers that overwrite each other."""
 
@@ -36,30 +36,49 @@ def room(buffer: Buffer) -> int:
 
 
 def find_peak(program: Program, donated: Collection[Buffer]) -> Peak:
-    """`donated` are the given buffers that the program may overwrite."""
+    """`donated` are the given buffers whose room the program's results take."""
     passes = _schedule(program)
     end = len(passes)
     last_use = {buffer: time for time, step in enumerate(passes) for buffer in step.reads}
-    last_use |= dict.fromkeys([*program.results, *set(program.given).difference(donated)], end)
+    constants = [buffer for buffer in last_use if buffer.is_constant]
+    last_use |= dict.fromkeys([*program.results, *constants, *set(program.given).difference(donated)], end)
     results = set(program.results)
     lives = {buffer: _Life(buffer, 0, last_use.get(buffer, 0), is_temporary=False) for buffer in program.given}
     inner: dict[int, Peak] = {}
     for time, step in enumerate(passes):
         dying = [buffer for buffer in step.reads if last_use[buffer] == time]
+        dying.sort(key=lambda buffer: lives[buffer].is_temporary)  # a donated buffer is the first to be overwritten
         for buffer in step.writes:
             if old := _overwritten(step, buffer, dying):
                 dying.remove(old)
-            life = lives[buffer] = lives[old] if old else _Life(buffer, time, time, is_temporary=True)
+            start = 0 if buffer.is_constant else time
+            life = lives[buffer] = lives[old] if old else _Life(buffer, start, time, is_temporary=True)
             life.buffer, life.end = buffer, last_use.get(buffer, time)
             life.is_temporary &= buffer not in results
         if step.bodies:
-            inner[time] = max((find_peak(body, body.given) for body in step.bodies), key=lambda peak: peak.nbytes)
+            peaks = (find_peak(body, body.given if step.instruction.opcode == "while" else ()) for body in step.bodies)
+            inner[time] = max(peaks, key=lambda peak: peak.nbytes)
 
-    distinct = list({id(life): life for life in lives.values()}.values())
+    distinct = list(dict.fromkeys(lives.values()))
+    vacated = [lives[buffer] for buffer in donated if lives[buffer].end < end]
+    moved_in = {lives[buffer] for buffer in results}.difference(lives[buffer] for buffer in program.given)
     temporaries = [life for life in distinct if life.is_temporary]
+    temporaries += _waiting_for_room([life for life in distinct if life in moved_in], vacated)
     worst = int(_in_use(temporaries, inner, end).argmax())
     alive = [life.buffer for life in temporaries if life.start <= worst <= life.end]
     return Peak(alive + (inner[worst].temporaries if worst in inner else []), int(_in_use(distinct, inner, end).max()))
+
+
+def _waiting_for_room(results: list[_Life], vacated: list[_Life]) -> list[_Life]:
+    """A result that is written while its donated room is still being read must wait elsewhere, as in `x = x @ x`."""
+    free_after: defaultdict[int, list[int]] = defaultdict(list)
+    for life in sorted(vacated, key=lambda life: -life.end):
+        free_after[room(life.buffer)].append(life.end)
+    waiting = []
+    for life in sorted(results, key=lambda life: life.start):
+        if (ends := free_after[room(life.buffer)]) and (end := ends.pop()) >= life.start:
+            waiting.append(_Life(life.buffer, life.start, end, is_temporary=True))
+    return waiting
 
 
 def _overwritten(step: Pass, buffer: Buffer, dying: list[Buffer]) -> Buffer | None:

@@ -26,6 +26,9 @@ COLLECTIVE_KINDS = "all-reduce|all-gather|reduce-scatter|(?:ragged-)?all-to-all|
 _COLLECTIVE = re.compile(rf"({COLLECTIVE_KINDS})(?:-start)?")
 _SUSPECT = re.compile(rf"\b(?:{COLLECTIVE_KINDS})(?:-start)?\(|replica_groups=|source_target_pairs=")
 
+# Custom kernels, and routines that only the TPU's compiler turns into products.
+_UNCOUNTED = ("tpu_custom_call", "cholesky", "triangular-solve", "fft", "Qr", "Eigh", "LuDecomposition")
+
 
 def is_collective(instruction: Instruction) -> bool:
     return bool(_COLLECTIVE.fullmatch(instruction.opcode))
@@ -146,7 +149,7 @@ def traffic_of(reader: Reader) -> Traffic:
     unknown_kernels: dict[str, None] = {}
     for scope, instruction in flow.walk(reader.module):
         declared = declared_cost(instruction)
-        if instruction.call_target == "tpu_custom_call" and not declared:
+        if (instruction.call_target or instruction.opcode) in _UNCOUNTED and not declared:
             unknown_kernels[_name_kernel(reader, scope, instruction)] = None
         try:
             if declared or instruction.opcode in PRODUCTS:

@@ -40,10 +40,22 @@ def read_work(program: Program, reader: Reader) -> Work:
     return Work(**total)
 
 
+def touched_bytes(program: Program) -> int:
+    """The bytes of HBM that a program reads and writes, if it takes its lightest branches."""
+    return sum(
+        step.repeats * min(map(touched_bytes, step.bodies)) if step.bodies else _touched(step)
+        for step in program.passes
+    )
+
+
+def _touched(step: Pass) -> int:
+    return sum(nbytes for side in (step.reads, step.writes) for one, nbytes in side.items() if not one.is_on_host)
+
+
 def _limit(step: Pass, reader: Reader) -> tuple[str, float]:
     """The field of `Work` for what limits a pass, and the pass's time."""
     kind, instruction = reader.kind, step.instruction
-    touched = sum(nbytes for side in (step.reads, step.writes) for one, nbytes in side.items() if not one.is_on_host)
+    touched = _touched(step)
     name, flops = "memory", 0.0
     if instruction.opcode in PRODUCTS and step.computation:
         with contextlib.suppress(ValueError, LookupError):  # the plan lists it as unread

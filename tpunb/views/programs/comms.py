@@ -90,8 +90,8 @@ class TrafficReport:
             lines.append("A loop of unknown length is counted once.")
         if traffic.unknown_kernels:
             lines.append(
-                f"The FLOPs of custom kernels that declare no cost are unknown, and left out: "
-                f"{list_some(traffic.unknown_kernels)}. Give pallas_call a cost_estimate."
+                f"The FLOPs of {list_some(traffic.unknown_kernels)} are unknown, and left out. "
+                "A Pallas kernel can declare them with its cost_estimate."
             )
         return lines
 

@@ -13,7 +13,7 @@ from tpunb.views.view import CAUTION, Table, View, callout, code, element, fold,
 
 COLOURS = {True: "#2fa36b", None: CAUTION, False: "#d62f5b"}  # by whether a plan fits
 _VERDICTS = {True: "it fits", None: "too close to call", False: "too big"}
-_REMEDY = "Shard more of it, use a smaller batch or jax.checkpoint, donate the state, or take a larger slice."
+_REMEDY = "To need less, shard more of it, use a smaller batch or jax.checkpoint, or donate the state."
 _ASK_LIBTPU = "The capacity lies within the estimate. Only the TPU's compiler, libtpu, can settle it."
 _LARGEST_SHOWN = 5
 
@@ -47,7 +47,8 @@ class PlanView(View):
         flops: The FLOPs per device of the matrix products, the convolutions and the kernels that declare a cost.
         ops: The collectives, as in CommsView.
         unread: The instructions that could not be read. They are left out of all the figures.
-        unknown_kernels: The custom kernels that declare no cost. Their computing is left out of all the times.
+        unknown_kernels: The custom kernels that declare no cost, and routines such as `cholesky`. Their computing is
+            left out of all the times.
         surprises: Messages about communication that is probably not intended.
         bounds: A dict from each limit on speed, such as "compute", to the least time in seconds that it allows.
         bound: The key of the longest time in `bounds`.
@@ -79,7 +80,7 @@ class PlanView(View):
         self.unknown_kernels = list(traffic.unknown_kernels) if traffic else []
         self.flops = traffic.flops if traffic else None
         self.surprises = self._report.surprises if self._report else []
-        self.bounds = costs.bounds(plan.type, traffic, plan.memory) if traffic else {}
+        self.bounds = costs.bounds(plan.type, traffic, plan.memory, plan.estimate.touched_bytes) if traffic else {}
         self.bound = max(self.bounds, key=self.bounds.__getitem__, default=None)
         self.seconds = self.bounds[self.bound] if self.bound else None
 
@@ -89,7 +90,7 @@ class PlanView(View):
             efficiency = step_time.efficiency_of(plan.type.generation)
             self.likely_seconds = low, high = step_time.likely_seconds(work, efficiency, self.seconds or 0)
             self.chip_seconds, self._parts = (low + high) / 2 * plan.type.chips, step_time.parts(work, efficiency)
-            at_peak = costs.compute_seconds(plan.type, plan.estimate.model_flops / len(plan.mesh.device_ids))
+            at_peak = costs.compute_seconds(plan.type, plan.estimate.model_flops / plan.type.devices)
             self.mfu = (at_peak / high, at_peak / low) if low else None
             self.tokens_per_second = (
                 (tokens_per_step / high, tokens_per_step / low) if tokens_per_step and low else None
@@ -121,10 +122,15 @@ class PlanView(View):
             return [f"{_ASK_LIBTPU} {_REMEDY}"]
         return [] if self.fits else [f"{self.growth or ''} {_REMEDY}".lstrip()]
 
+    def _notes(self) -> list[str]:
+        used, devices = len(self.mesh.device_ids), self.type.devices
+        idle = [f"The call uses only {used} of the {devices} devices. Build its mesh from all of jax.devices()."]
+        return [*idle * (used < devices), *self._plan.notes]
+
     def _time_lines(self) -> list[str]:
         lines = []
         if self.likely_seconds and self.fits is not False:
-            parts = [f"{name} {format_duration(seconds)}" for name, seconds in self._parts.items() if seconds]
+            parts = [f"{name} {format_duration(seconds)}" for name, seconds in self._parts.items() if seconds >= 1e-9]
             left_out = f" That leaves out {list_some(self.unknown_kernels)}." if self.unknown_kernels else ""
             likely = span(self.likely_seconds, format_duration)
             lines.append(f"A step likely takes {likely} (estimated{': ' * bool(parts)}{', '.join(parts)}).{left_out}")
@@ -171,7 +177,7 @@ class PlanView(View):
         ]
 
     def body_text(self) -> str:
-        lines = [self._memory_line(), *self._time_lines(), *self._advice(), *self._plan.notes, self._memory().text()]
+        lines = [self._memory_line(), *self._time_lines(), *self._advice(), *self._notes(), self._memory().text()]
         largest = [] if self.fits else [table.text() for table in self._largest()]
         return "\n\n".join(["\n".join(lines), *largest, self._report.text() if self._report else ""])
 
@@ -181,7 +187,7 @@ class PlanView(View):
             line(element("span", "margin-right:10px", self.meter(160)), self._memory_line()),
             *map(line, self._time_lines()),
             *(callout(text, colour=COLOURS[self.fits]) for text in self._advice()),
-            *map(callout, self._plan.notes),
+            *map(callout, self._notes()),
             self._memory().html(),
             fold("What takes the memory", *largest, is_open=not self.fits) if largest else "",
             *(self._report.html(is_open=False) if self._report else ()),

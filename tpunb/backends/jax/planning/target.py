@@ -111,6 +111,7 @@ class Target:
         stage("tracing")
         notes: list[str] = []
         if callable(function) and not hasattr(function, "lower"):
+            function, args, kwargs = compiling.as_traceable(function, args, kwargs)
             function, notes = donation.jit_with_inner_donation(function, args, kwargs)
         lowered = self._lower(function, args, kwargs, variables)
         mesh = self._mesh_of(lowered, args, kwargs, variables)

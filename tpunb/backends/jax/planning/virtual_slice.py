@@ -30,6 +30,7 @@ from tpunb.process.patches import Patches
 
 # Without its fusion, the CPU's compiler ends or gives up soon after partitioning, which saves most of its time.
 _SKIPPED_PASSES = "fusion,fusion-wrapper,strip-memory-placement-annotations"
+_IDS_PER_PROCESS = 2048  # the CPU's client refuses higher ids, and the partitioner doesn't mind if they repeat
 _pretended: dict[Any, dict[str, Any]] = {}  # the attributes of devices, and of their clients
 
 
@@ -111,7 +112,7 @@ def _refuse_if_pretended(device_or_client: Any) -> None:
 def _compile_on_cpu(backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> Any:
     count = len(devices)
     client = backend if backend in _pretended else _cpu_client(count)
-    options.device_assignment = xla_client.DeviceAssignment.create(np.arange(count)[None])
+    options.device_assignment = xla_client.DeviceAssignment.create(np.arange(count)[None] % _IDS_PER_PROCESS)
     options.parameter_is_tupled_arguments = False
     options.env_option_overrides = []  # those of the TPU's compiler
     options.executable_build_options.debug_options.xla_backend_optimization_level = 0
