@@ -1,6 +1,5 @@
 """Feeding a run: `shard_batches` and Ray datasets."""
 
-import numpy as np
 import pytest
 
 import tpunb
@@ -44,21 +43,3 @@ def test_uneven_hosts_stop_together(tpu, capsys):
 def test_bad_batches(tpu, batches, message):
     with pytest.raises(tpunb.RemoteError, match=message):
         tpu.run(f"list(tpunb.shard_batches({batches}, NamedSharding(blocks, P(('data', 'model')))))")
-
-
-def test_datasets_are_split_for_any_number_of_epochs(tpu):
-    def numbers():
-        import ray.data
-
-        return ray.data.range(103, override_num_blocks=5)
-
-    code = """
-first = next(iter(tpunb.dataset("train").iter_batches(batch_size=2)))  # an epoch that is left early
-epochs = [[b["id"].tolist() for b in tpunb.dataset("train").iter_batches(batch_size=10, drop_last=True)] for _ in "ab"]
-whole = sorted(row["id"] for row in tpunb.dataset("test").iter_rows())
-"""
-    run = tpu.train(code, datasets={"train": numbers, "test": numbers}, dataset_config=["train"])
-    for epoch in zip(*tpu.eval("epochs")):
-        assert np.shape(epoch) == (4, 2, 10) and len(np.unique(epoch)) == 80
-    assert tpu.eval("whole") == [list(range(103))] * 4
-    assert "23 of 103 rows are dropped" in repr(run.dashboard())

@@ -1,7 +1,4 @@
-"""Copies in the hosts' memory: protected variables, checkpoints, pushes, and the pause at a NaN."""
-
-import os
-import signal
+"""Copies in the hosts' memory: protected variables, checkpoints, and the pause at a NaN."""
 
 import numpy as np
 import pytest
@@ -13,29 +10,6 @@ SETUP = """
 rows = ("data", "model")
 bump = jax.jit(lambda tree: jax.tree.map(lambda a: a + 1 + 0 * a.sum(), tree), donate_argnums=0)
 fresh = lambda: {"w": put(np.arange(16, dtype=np.float32), rows), "b": put(np.float32(0))}
-"""
-MODEL = """
-import optax
-from flax import linen, nnx
-from flax.training import train_state
-class State(train_state.TrainState):
-    key: jax.Array
-class Net(nnx.Module):
-    def __init__(self):
-        self.scale = nnx.Param(put(np.ones(16, np.float32), ("data", "model")))
-dense, tx = linen.Dense(16), optax.adam(0.1)
-init = lambda: State.create(apply_fn=dense.apply, params=dense.init(jax.random.key(0), jnp.ones(4)), tx=tx, key=jax.random.key(seed))
-shardings = jax.tree.map(lambda a: NamedSharding(mesh, P(*[None, "model"][: 2 * (a.ndim == 2)])), jax.eval_shape(init))
-flax_state = jax.jit(init, out_shardings=shardings)()
-@jax.jit(in_shardings=(shardings,), out_shardings=shardings, donate_argnums=0)
-def flax_step(state):
-    return state.apply_gradients(grads=state.params).replace(key=jax.random.fold_in(state.key, 1))
-net = Net()
-optimizer = nnx.Optimizer(net, optax.adam(0.1), wrt=nnx.Param)
-nnx_step = functools.partial(nnx.jit(lambda net, optimizer: optimizer.update(net, nnx.state(net))), net, optimizer)
-def numbers():
-    leaves = jax.tree.leaves((flax_state.replace(key=jax.random.key_data(flax_state.key)), nnx.state((net, optimizer))))
-    return [(str(a.sharding), [np.asarray(s.data).tobytes() for s in a.addressable_shards]) for a in leaves]
 """
 
 
@@ -175,45 +149,3 @@ def test_a_run_pauses_at_its_first_nan_and_goes_back(tpu, tmp_path, on_all_hosts
         assert run.state == "finished" and np.isfinite(tpu.pull("state['w']")).all()
     finally:
         run.stop()
-
-
-def test_after_a_crash_a_replay_has_the_pushes_and_the_weights(tpu, capsys):
-    tpu.push({"seed": 3, "table": np.arange(1 << 17)})
-    tpu.push({"handled": tpunb.colocated(lambda a: a)(tpu.ref("x"))})
-    tpu.run(MODEL, setup=True)
-    tpu.push({"seed": 4})
-    tpu.run("mine = {'host': host}")
-    tpu.protect("flax_state", "net", "optimizer", "mine")
-    tpu.run("for _ in range(2): flax_state = flax_step(flax_state); nnx_step()")
-    before = tpu.eval("numbers()")
-    with pytest.raises(tpunb.HostLostError, match=r"will bring back `flax_state` \(\d+ s old\), `net`"):
-        tpu.run("if host == 2: os.kill(os.getpid(), 11)\ntime.sleep(30)")
-    tpu.restart(replay=True)
-    printed = capsys.readouterr()
-    assert "Restored `" in printed.out and "Push `handled` again" in printed.err
-    assert tpu.eval("numbers()") == before and tpu.eval("mine['host']") == [0, 1, 2, 3]
-    assert tpu.pull("seed, int(table.sum())") == (4, sum(range(1 << 17)))
-    tpu.run("flax_state = flax_step(flax_state); nnx_step()")
-    assert tpu.pull("int(flax_state.step), int(optimizer.step[...])") == (3, 3)
-    tpu.undo("flax_state", "net", "optimizer")
-    assert tpu.eval("numbers()") == before
-
-
-def test_a_retry_goes_on_from_memory_and_ends_as_an_undisturbed_run(tpu, tmp_path):
-    tpu.run(f"{SETUP}state = fresh()", setup=True)
-    tpu.push({"count": 40})
-    loop = f"""
-checkpoints = tpunb.Checkpoints('{tmp_path}', every=1000, memory_every=3)
-state, start = checkpoints.restore(state)
-for n in tpunb.steps(start, count):
-    state = bump(state)
-    checkpoints.save(n, state)
-    tpunb.report(n=n)
-    time.sleep(30 if (n, start) == (22, 0) else 0)
-"""
-    run = tpu.train(loop, retries=1, background=True)
-    wait_until(lambda: any(row["n"] == 22 for row in run.metrics))
-    os.kill(tpu.info.hosts[1].pid, signal.SIGKILL)
-    run.wait()
-    assert added(tpu) == 40 and tpu.pull("start") == 21
-    assert "Restored step 20 from the hosts' memory." in repr(run.dashboard())

@@ -1,7 +1,29 @@
-"""Ray datasets that were made outside the run."""
+"""Ray datasets: how they are split between the hosts, and where they may be made."""
 
+import numpy as np
+
+import tpunb
 from tests.support.kernel import Kernel
 from tpunb.cluster.local.local_cluster import LocalCluster
+
+
+def test_datasets_are_split_for_any_number_of_epochs(cluster):
+    def numbers():
+        import ray.data
+
+        return ray.data.range(103, override_num_blocks=5)
+
+    code = """
+first = next(iter(tpunb.dataset("train").iter_batches(batch_size=2)))  # an epoch that is left early
+epochs = [[b["id"].tolist() for b in tpunb.dataset("train").iter_batches(batch_size=10, drop_last=True)] for _ in "ab"]
+whole = sorted(row["id"] for row in tpunb.dataset("test").iter_rows())
+"""
+    with tpunb.connect(cluster) as tpu:
+        run = tpu.train(code, datasets={"train": numbers, "test": numbers}, dataset_config=["train"])
+        for epoch in zip(*tpu.eval("epochs")):
+            assert np.shape(epoch) == (4, 2, 10) and len(np.unique(epoch)) == 80
+        assert tpu.eval("whole") == [list(range(103))] * 4
+        assert "23 of 103 rows are dropped" in repr(run.dashboard())
 
 
 def test_datasets_made_in_the_notebook_or_on_a_host(cluster):

@@ -130,7 +130,7 @@ class Protector:
             problems, good = problems | dict.fromkeys(good, shortage), {}
         self._seen |= {name: _Seen(look.fingerprint) for name, look in looks.items()}
         if good:
-            step = recorder.step if recorder else None
+            step = recorder.latest_step if recorder else None
             serial = self._series.begin(good, f"{maker}#{self._assignments[maker]}", step, overlaps)
             self._seen |= {name: _Seen(looks[name].fingerprint, VersionId(serial, name), True) for name in good}
             if not overlaps and (failure := self._settle(peers).failure):

@@ -66,6 +66,8 @@ class Recorder:
         self, backend: Backend, request_id: str, rank: int, host: int, send: Callable[[RunEntry], None], first_step: int
     ) -> None:
         self.step: int | None = None  # the latest of `steps()`
+        self._reported_step: int | None = None
+        self._timed_step: int | None = None
         self.rounds: defaultdict[Site, Rounds] = defaultdict(Rounds)
         self.has_reported_in_step = False
         self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
@@ -99,6 +101,11 @@ class Recorder:
     def is_retry(self) -> bool:
         return "/" in self.request_id
 
+    @property
+    def latest_step(self) -> int | None:
+        """How far the run has got, even in a loop without `steps()`."""
+        return next((step for step in (self.step, self._reported_step, self._timed_step) if step is not None), None)
+
     def write(self, entry: dict[str, Any]) -> None:
         """Sends a line for the run's log at once."""
         last_step = entry["step"][-1] if entry["type"] == "metrics" else None
@@ -116,7 +123,7 @@ class Recorder:
             )
         values = {name: self._take(name, value) for name, value in metrics.items()}
         self._reports.append((int(step), time.time(), values))
-        self._count += 1
+        self._count, self._reported_step = self._count + 1, int(step)
         self.has_reported_in_step = True
         if self.urgent:
             self.flush()
@@ -141,6 +148,7 @@ class Recorder:
     def tap(self, name: str, value: float, step: int) -> None:
         """Records a number that a script has given to another library. Any thread may call this."""
         if abs(step) <= MAX_STEP:
+            self._reported_step = step
             self._tapped.append(
                 (step, round(time.time(), 4), f"{name}_" if name in (*RESERVED, "step") else name, value)
             )
@@ -176,7 +184,7 @@ class Recorder:
     def time_step(self, step: int, seconds: float, waiting: float, compiling: float) -> None:
         """Records a step that has just ended. The loop's own thread calls this."""
         self._timings.append((step, round(seconds, 6), round(waiting, 6), round(compiling, 6), round(time.time(), 4)))
-        self._has_steps = True
+        self._has_steps, self._timed_step = True, step
         if self._counts_arrays and time.monotonic() - self._measured_between_steps > _MEMORY_SECONDS:
             self.usage_between_steps = self._measure_memory()
             self._measured_between_steps = time.monotonic()

@@ -60,6 +60,8 @@ CALLS = {name: call for name, (call, _) in KNOWN.items()} | {
     "one row": "jax.jit(lambda a, n: lax.dynamic_update_slice(a, a[:, :1] + 1, (0, n)), donate_argnums=0)(x, 3)",
     "cholesky": "jax.jit(jnp.linalg.cholesky)(like((64, 64)))",
     "by hand": "each(lambda a: jnp.tanh(a @ jnp.ones((4096, 4096))), P(both), P(both))(like(x.shape, both))",
+    "partly by hand": """jax.jit(jax.shard_map(
+        lambda a: a @ jnp.ones((4096, 4096)), mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"}))(x)""",
     "in place": "(lambda state, how: state.update(w=getattr(jnp, how)(state['w'], state['w'])))({'w': like((512, 512))}, 'dot')",
     "eager": "jax.set_mesh(mesh)\njnp.sum(jnp.arange(2**30))",
 }
@@ -109,7 +111,6 @@ def test_a_sum_that_is_then_split_is_a_reduce_scatter(plans):
         ("one chip", 64 * MIB),
         ("square in place", 64 * MIB),  # a product can't overwrite what it reads
         ("square in a loop", 64 * MIB),
-        ("closed over", 8 * MIB),
     ],
 )
 def test_the_range_of_temporaries_holds_what_must_be_stored(plans, name, needed):
@@ -123,6 +124,11 @@ def test_what_is_fused_or_on_the_host_takes_no_room(plans):
     assert plans["from the host"].memory.arguments == 128 * MIB
 
 
+def test_an_array_that_is_closed_over_counts(plans):
+    """Newer releases of JAX pass it as an argument."""
+    assert plans["closed over"].memory.peak - 128 * MIB == pytest.approx(8 * MIB, rel=0.2)
+
+
 def test_a_long_sum_frees_its_terms(plans):
     assert plans["long sum"].memory.temporaries < 4 * 128 * MIB  # of 20 terms
 
@@ -131,8 +137,9 @@ def test_an_update_in_place_moves_only_its_part(plans):
     assert plans["one row"].seconds == pytest.approx(2 * 8192 * 4 / 1640e9, rel=1)
 
 
-def test_the_mfu_counts_every_part_of_a_shard_map(plans):
-    plan = plans["by hand"]
+@pytest.mark.parametrize("name", ["by hand", "partly by hand"])
+def test_the_mfu_counts_every_part_of_a_shard_map(plans, name):
+    plan = plans[name]
     assert plan.mfu[1] * plan.likely_seconds[0] == pytest.approx(2 * 2**15 * 4096**2 / (16 * 918e12))
 
 

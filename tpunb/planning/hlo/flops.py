@@ -65,8 +65,10 @@ def model_flops(whole: Module, devices: int) -> int:
 
 def _copies(instruction: Instruction, devices: int) -> int:
     """Inside `shard_map`, shapes are those of one part. This returns the number of parts."""
-    if re.search(r"sharding=\{+manual", instruction.attributes):
+    if re.search(r"sharding=\{+(mesh\[.*?, )?manual\}", instruction.attributes):
         return devices
+    if named := re.search(r"mesh\[([^]]*)\].*?manual=\{([^}]*)\}", instruction.attributes):  # as from JAX 0.12.2
+        return math.prod(int(size) for axis, size in re.findall(r"('.*?')=([0-9]+)", named[1]) if axis in named[2])
     tiles = re.search(r"devices=\[([0-9,]+)\].*?last_tile_dims=\{([^}]*)\}", instruction.attributes)
     if tiles and "manual" in (kinds := tiles[2].split(", ")):
         return int(tiles[1].split(",")[kinds.index("manual") - len(kinds)])
