@@ -108,7 +108,7 @@ def main():
         first = "%load_ext tpunb\n%tpu_connect --simulate v6e-16", WAVES, "%tpu_inspect w"
         with open_lab(write_notebook(Path(source, "slice.ipynb"), *first), folder, height=880) as page:
             take_the_first(page)
-            page.set_viewport_size({"width": 1180, "height": 1400})
+            page.set_viewport_size({"width": 1180, "height": 1700})
             for take in (take_arrays, take_programs, take_dashboard, take_profile):
                 take(page)
 

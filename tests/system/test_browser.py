@@ -168,6 +168,7 @@ def test_a_background_dashboard_moves_beside_other_cells_and_after_a_reload(page
     expect(mine.locator(".values > div")).to_have_count(4)
     value, step = re.match(r"([\d.e-]+) at step (\d+)", loss.locator(".values").inner_text()).groups()
     assert float(value) == pytest.approx(1 / (int(step) + 1), rel=1e-6)
+    expect(loss.locator(".values")).not_to_contain_text(re.compile(rf"at step {step}\b"))  # the axis grows under it
 
     view.get_by_role("button", name="host 1").click()
     point_at(loss.locator(".plot"), 0.4, 0.5)

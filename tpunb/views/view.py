@@ -81,6 +81,10 @@ def code(text: object) -> Markup:
     return element("span", MONO, text)
 
 
+def unbroken(*children: object) -> Markup:
+    return element("span", "white-space:nowrap", *children)
+
+
 def muted(*children: object) -> Markup:
     return element("span", "opacity:.8", *children)
 
@@ -128,7 +132,7 @@ def picture(png: bytes, description: str) -> Markup:
     return markup(f'<img src="data:image/png;base64,{source}" alt="{alt}" width="{width}" style="{style}">')
 
 
-def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> Markup:
+def html_table(header: Sequence[object], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> Markup:
     """Builds an HTML table. `numeric` lists the columns to align right."""
     right = set(numeric)
 
@@ -144,7 +148,7 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric:
     return element("div", "overflow-x:auto", element("table", style, *heading, *body))
 
 
-def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> str:
+def text_table(header: Sequence[object], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> str:
     """Builds a table of plain text. `numeric` lists the columns to align right. Empty columns are left out."""
     all_rows = [header, *rows] if header else list(rows)
     table = [[plain(cell) for cell in cells] for cells in all_rows]
@@ -164,7 +168,7 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric:
 class Table:
     """A table that a view can show as text or as HTML. `numeric` lists the columns to align right."""
 
-    def __init__(self, header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> None:
+    def __init__(self, header: Sequence[object], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> None:
         self.header, self.rows, self.numeric = header, list(rows), tuple(numeric)
 
     def _first(self, limit: int) -> list[Sequence[object]]:

@@ -158,7 +158,7 @@ def test_the_largest_temporary_has_its_line(plans):
 
 def test_a_capacity_inside_the_range_is_too_close_to_call(plans):
     plan = plans["nearly full"]  # 25 GiB must be stored, of 31.2
-    assert plan.fits is None and "too close to call" in plan.title() and "estimated from live ranges" in repr(plan)
+    assert plan.fits is None and "too close to call" in plan.title() and "an estimate of live ranges" in repr(plan)
 
 
 def test_notebook_05_agrees_with_libtpu(plans):

@@ -164,6 +164,14 @@ def test_only_a_read_that_drains_the_device_in_every_step_is_a_finding(read, rea
     assert in_ms(*(finding.seconds for finding in profile.findings)) == [2.5] * len(expected)
 
 
+def test_a_read_costs_no_more_than_the_work_that_could_overlap(read):
+    host = steady(gap=40)
+    for step in range(5):
+        host.python("np.asarray(jax.Array)", 1 + 50 * step, 10.5)
+    (finding,) = (one for one in read(host).findings if one.kind == "read back")
+    assert in_ms(finding.seconds) == [10]
+
+
 def test_a_step_that_compiles_is_left_out_and_said_to_be(read):
     host = steady(steps=2)
     host.python("PjitFunction(step)", 21, 500)

@@ -131,7 +131,7 @@ def _read_back(profile: Profile) -> Iterator[Finding]:
     if hosts := [host for host in profile.working if host.read_back]:
         stall = max((host.read_back for host in hosts if host.read_back), key=lambda stall: stall.seconds)
         problem = (
-            f"So Python can't run ahead{_on_hosts(profile, hosts)}, and after each read the devices stand idle for "
+            f"So Python and the devices take turns{_on_hosts(profile, hosts)}. Working at the same time would save "
             f"{_of_step(profile, stall.seconds)}."
         )
         remedy = "Give the array itself to tpunb.report, which reads it later, or read it only every so many steps."

@@ -92,4 +92,6 @@ class LoopThread:
         chosen = chosen[firsts]
         resumed = np.r_[busy.starts, steps.ends[-1]][np.searchsorted(busy.starts, ends[chosen])]
         places = [self._read_places[position] for position in chosen]
-        return Stall(Doing.READ, max(set(places), key=places.count), float((resumed - ends[chosen]).mean()))
+        # Without the read, the device's work would overlap the wait that follows it. Only the shorter one is saved.
+        cost = min((resumed - ends[chosen]).mean(), busy.within(steps).mean())
+        return Stall(Doing.READ, max(set(places), key=places.count), float(cost))

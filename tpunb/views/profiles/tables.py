@@ -13,7 +13,7 @@ from tpunb.profiling.analysis.records import CollectiveTime, HostSummary, OpTime
 from tpunb.profiling.notes import Compilation
 from tpunb.views.live.tree import Node, Number, Tree
 from tpunb.views.profiles.wording import percent, source
-from tpunb.views.view import ALARM, Markup, Table, code, element, muted
+from tpunb.views.view import ALARM, Markup, Table, code, element, muted, unbroken
 
 Item = TypeVar("Item")
 COLOURS = {"compute": "#6aaee6", "communication": "#f5b35c", "input": "#e98ab4", "idle": "#c5cad1"}
@@ -46,7 +46,9 @@ def hosts(profile: Profile) -> Table:
     longest = max(host.split.seconds for host in profile.working) or 1
 
     def row(host: HostSummary) -> list[object]:
-        name: list[object] = [host.name, "" if host.slice_type or not host.machine else muted(f" ({host.machine})")]
+        name: list[object] = [unbroken(host.name)]
+        if host.machine and not host.slice_type and len(profile.hosts) > 1:
+            name.append(muted(f" ({host.machine})"))
         if profile.late and host is profile.late.host:
             name.append(element("b", f"color:{ALARM}", f" late by {format_duration(profile.late.seconds)}"))
         shares = (percent(part / (host.split.seconds or 1)) for part in host.split)
@@ -60,13 +62,13 @@ def hosts(profile: Profile) -> Table:
 
 def stalls(profile: Profile) -> Table:
     """What Python did while the devices had nothing to do, as a mean over the hosts that did it."""
-    every = [(host, stall) for host in profile.working for stall in host.stalls]
+    least = 0.02 * profile.split.seconds
+    every = [(host, stall) for host in profile.working for stall in host.stalls if stall.seconds > least]
     rows = []
     for group in _grouped(every, lambda pair: (pair[1].doing, _line_of(pair[1].place))):
         seconds, (host, stall) = sum(stall.seconds for _, stall in group) / len(group), group[0]
         who = "all" if len(group) == len(profile.working) else host.name if len(group) == 1 else f"{len(group)} hosts"
-        if seconds > 0.02 * profile.split.seconds:
-            rows.append((seconds, (str(stall.doing), who, format_duration(seconds), source(stall.place))))
+        rows.append((seconds, (str(stall.doing), who, format_duration(seconds), source(stall.place))))
     rows.sort(key=lambda pair: -pair[0])
     return Table(
         ("Python was", "Hosts", "Per step" if profile.has_steps else "Time", "At"), (row for _, row in rows), (2,)
@@ -156,15 +158,15 @@ def scale_of(profile: Profile) -> tuple[str, int]:
 
 
 def collectives(profile: Profile) -> Table:
-    heading, divisor = scale_of(profile)
+    _, divisor = scale_of(profile)
     has_estimates = any(one.estimate is not None for one in profile.collectives)
 
     def row(group: list[CollectiveTime]) -> list[object]:
         first, count, seconds = group[0], sum(one.count for one in group), sum(one.seconds for one in group)
         over = code(" × ".join(first.axes)) if first.axes else f"{first.members:,} devices" if first.members else ""
         return [
-            element("span", "white-space:nowrap", first.kind),
-            over,
+            unbroken(first.kind),
+            unbroken(over),
             "" if first.nbytes is None else format_bytes(first.nbytes),
             f"{count / divisor:,.3g}" if count / divisor < 100 else f"{count / divisor:,.0f}",
             format_duration(seconds / count),
@@ -178,7 +180,7 @@ def collectives(profile: Profile) -> Table:
         profile.collectives, lambda one: (one.kind, one.axes, one.members, one.nbytes, _line_of(one.place))
     )
     groups.sort(key=lambda group: -sum(one.exposed_seconds for one in group))
-    header = ["Kind", "Over", "Result", heading, "Each", *["Estimated"] * has_estimates, "Hidden", "Exposed", "From"]
+    header = ["Kind", "Over", "Result", "Count", "Each", *["Estimated"] * has_estimates, "Hidden", "Exposed", "From"]
     return Table(header, map(row, groups), range(2, len(header) - 1))
 
 

@@ -52,6 +52,7 @@ def answer(profile: Profile, findings: list[Finding]) -> str:
         for device in profile.devices:
             categories.update(device.categories)
         category, seconds = categories.most_common(1)[0]
+        category += " (a wait for a copy, as from the host's memory)" * (category == "copy-done")
         sentences.append(
             f"The costliest kind of operation is {category}, with {percent(seconds / total)} of the devices' work."
         )

@@ -11,7 +11,21 @@ from tpunb.planning import costs
 from tpunb.planning.records import Collective, Traffic
 from tpunb.views.drawing.canvas import PAGE_WIDTH, Canvas, as_png, text_width
 from tpunb.views.drawing.colours import GREY, TEXT
-from tpunb.views.view import INK, MONO, NEUTRAL, Table, View, callout, code, element, fold, line, muted, picture
+from tpunb.views.view import (
+    INK,
+    MONO,
+    NEUTRAL,
+    Table,
+    View,
+    callout,
+    code,
+    element,
+    fold,
+    line,
+    muted,
+    picture,
+    unbroken,
+)
 
 _KIND_COLOURS = {
     "all-gather": "#7db8e8",
@@ -110,18 +124,15 @@ class TrafficReport:
         return Table(("Axes", "Collectives", "Per device", "Estimated"), rows, numeric=(1, 2, 3))
 
     def _ops(self) -> Table:
-        def whole(text: object) -> object:
-            return element("span", "white-space:nowrap", text)
-
         rows = (
             (
-                whole(op.kind),
+                unbroken(op.kind),
                 code(name_axes(op.axes)),
                 code(op.shape if len(op.shape) <= 60 else op.shape[:59] + "…"),
-                whole(format_bytes(op.nbytes)),
+                unbroken(format_bytes(op.nbytes)),
                 _times(op),
                 "cross" if op.crosses_hosts else "within",
-                whole(format_duration(op.total_seconds)),
+                unbroken(format_duration(op.total_seconds)),
                 _source(op),
             )
             for op in self._traffic.ops

@@ -142,17 +142,19 @@ class PlanView(View):
         return lines
 
     def _memory(self) -> Table:
-        memory, is_estimated = self.memory, self.memory.temporaries_range is not None
-        exact = "the partitioner" if self.compiler == "cpu" else "libtpu"
-        header = ("Arguments", "+ Temporaries", "+ Outputs", "− Donated", "= Peak")
+        memory, header = self.memory, ("", "Per device", "From")
         if self._report is None and self.compiler == "cpu":
-            return Table(header[:1], [[format_bytes(memory.arguments)], [muted("from their shapes")]], [0])
+            return Table(header, [("Arguments", format_bytes(memory.arguments), muted("their shapes"))], [1])
+        exact = muted("the partitioner" if self.compiler == "cpu" else "libtpu")
         temporaries = span(memory.temporaries_range or (memory.temporaries,) * 2, format_bytes)
-        outputs, donated = format_bytes(memory.outputs), format_bytes(memory.donated)
-        sizes = [format_bytes(memory.arguments), temporaries, outputs, donated, span(self.peak_range, format_bytes)]
-        sources = [f"from {exact}", "estimated from live ranges" if is_estimated else f"from {exact}"]
-        sources += [f"from {exact}"] * 2 + ["estimated" * is_estimated] if self._report else ["", "", ""]
-        return Table(header, [sizes, [*map(muted, sources)]], range(5))
+        rows = [
+            ("Arguments", format_bytes(memory.arguments), exact),
+            ("+ Temporaries", temporaries, muted("an estimate of live ranges") if memory.temporaries_range else exact),
+            ("+ Outputs", format_bytes(memory.outputs), exact if self._report else ""),
+            ("− Donated", format_bytes(memory.donated), exact if self._report else ""),
+            ("= Peak", span(self.peak_range, format_bytes), ""),
+        ]
+        return Table(header, rows, [1])
 
     def _largest(self) -> list[Table]:
         def name(held: Held) -> object:

@@ -14,6 +14,9 @@ from tpunb.views.programs.plan import COLOURS, PlanView
 _LEFT, _TOP, _WIDTH, _HEIGHT = 84, 18, 520, 200
 _GRID = "#e6e8eb"
 _NUMBERED = 12
+_CORNERS = ((10, -9), (-10, 9), (-10, -9), (10, 9))
+
+_Place = tuple[float, float]
 
 
 def _log_axis(values: Sequence[float], start: float, length: float) -> tuple[Callable[[float], float], list[float]]:
@@ -53,11 +56,24 @@ def draw_plans(plans: Sequence[PlanView]) -> Canvas:
     if shows_capacity:
         canvas.line([(x(100), _TOP), (x(100), bottom)], COLOURS[False], dashes=(4, 3))
         canvas.text(x(100), _TOP - 9, "full", colour=COLOURS[False])
+    dots: dict[int, _Place] = {}
     for number, plan, (soonest, latest), (least, most) in points:
         at_x, at_y, colour = x(100 * plan.peak_bytes / plan.hbm_bytes), y((soonest + latest) / 2), COLOURS[plan.fits]
         canvas.line([(x(least), at_y), (x(most), at_y)], colour)
         canvas.line([(at_x, y(soonest)), (at_x, y(latest))], colour)
         canvas.box((at_x - 4, at_y - 4, 8, 8), colour, radius=4)
-        if number <= _NUMBERED:
-            canvas.text(at_x + 6, at_y - 9, str(number), colour=TEXT, align="left", is_bold=number == 1)
+        dots[number] = at_x, at_y
+    _number(canvas, dots)
     return canvas
+
+
+def _number(canvas: Canvas, dots: dict[int, _Place]) -> None:
+    """Puts each number at the corner of its dot that is farthest from the other dots and numbers."""
+    taken = list(dots.values())
+    for number, dot in dots.items():
+        if number <= _NUMBERED:
+            corners = [(dot[0] + across, dot[1] + down) for across, down in _CORNERS]
+            others = [place for place in taken if place is not dot]
+            corner = max(corners, key=lambda one: min([30, *(math.dist(one, place) for place in others)]))
+            canvas.text(*corner, str(number), colour=TEXT, is_bold=number == 1)
+            taken.append(corner)

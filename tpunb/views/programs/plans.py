@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,11 +15,11 @@ from tpunb.planning.records import Indivisible
 from tpunb.views.drawing.canvas import as_png
 from tpunb.views.programs.plan import COLOURS, PlanView, span
 from tpunb.views.programs.plan_chart import draw_plans
-from tpunb.views.view import MONO, Table, View, callout, code, element, fold, line, muted, picture
+from tpunb.views.view import MONO, Table, View, callout, code, element, fold, joined, line, muted, picture, unbroken
 
 _FITS = {True: "yes", None: "too close to call", False: "no"}
 _PLAN_COLUMNS = ("HBM per device", "", "Fits", "Likely step", "Tokens/s", "MFU")
-_TEXT_COLUMNS = ("Slice", "Mesh", "Fits", "Bound by")
+_TEXT_COLUMNS = ("Slice", "Mesh", "Fits", "Lower bound")
 _DETAILS_SHOWN = 5
 
 
@@ -26,8 +27,15 @@ def _bold(text: object) -> object:
     return element("b", "", text)
 
 
-def _whole(text: object) -> object:
-    return element("span", "white-space:nowrap", text)
+def _wrapping(text: object, gap: str) -> object:
+    """A cell that breaks only at the spaces that match `gap`, and only if its table would be too wide."""
+    parts = re.split(f"({gap})", str(text))
+    pieces = (part if part == " " else unbroken(part) for part in parts)
+    return element("span", "white-space:normal", *pieces) if text else ""
+
+
+def _mesh(mesh: object) -> object:
+    return code(_wrapping(mesh, "(?<=,) "))
 
 
 def _speed(plan: PlanView) -> tuple[str, str]:
@@ -42,14 +50,20 @@ def _speed(plan: PlanView) -> tuple[str, str]:
 def _cells(plan: PlanView, fits: object = None) -> list[object]:
     """The cells of `_PLAN_COLUMNS`."""
     likely = "" if plan.fits is False else span(plan.likely_seconds, format_duration)
-    return [plan.need(), plan.meter(50), fits or _FITS[plan.fits], likely, *_speed(plan)]
+    need, likely_cell = _wrapping(plan.need(), " (?=of )"), _wrapping(likely, "(?<= to) ")
+    return [need, plan.meter(30), fits or _FITS[plan.fits], likely_cell, *_speed(plan)]
+
+
+def _lower_bound(plan: PlanView) -> object:
+    return joined(unbroken(format_duration(plan.seconds)), muted(f" ({plan.bound})"))
 
 
 def _without_empty_columns(header: Sequence[str], rows: list[list[object]]) -> Table:
     kept = [column for column in range(len(header)) if any(row[column] != "" for row in rows)]
     names = [header[column] for column in kept]
     right = [column for column, name in enumerate(names) if name not in _TEXT_COLUMNS]
-    return Table(names, [[row[column] for column in kept] for row in rows], right)
+    headings = [element("span", "white-space:normal", name) for name in names]
+    return Table(headings, [[row[column] for column in kept] for row in rows], right)
 
 
 class _Plans(View):
@@ -99,16 +113,15 @@ class ComparisonView(_Plans):
     def _table(self) -> Table:
         rows = [
             [
-                _whole(_bold(plan.type.name) if plan is self.smallest else plan.type.name),
+                unbroken(_bold(plan.type.name) if plan is self.smallest else plan.type.name),
                 plan.type.chips,
-                _whole(code(plan.mesh)),
+                _mesh(plan.mesh),
                 *_cells(plan, _bold("yes, smallest") if plan is self.smallest else None),
-                format_duration(plan.seconds) if plan.fits is not False else "",
-                plan.bound if plan.fits is not False else "",
+                _lower_bound(plan) if plan.bound and plan.fits is not False else "",
             ]
             for plan in self.plans
         ]
-        return _without_empty_columns(("Slice", "Chips", "Mesh", *_PLAN_COLUMNS, "At least", "Bound by"), rows)
+        return _without_empty_columns(("Slice", "Chips", "Mesh", *_PLAN_COLUMNS, "Lower bound"), rows)
 
     def _notes(self) -> list[str]:
         return [*dict.fromkeys(str(plan.growth) for plan in self.plans if plan.growth), self._sources()]
@@ -203,17 +216,17 @@ class SearchView(_Plans):
             cost = f"{plan.chip_seconds:.3g} (#{self._by_cost.index(plan) + 1})"
         return [
             number,
-            _whole(plan.type.name) if self._has_types else "",
-            _whole(_bold(code(plan.mesh)) if plan is self.best else code(plan.mesh)),
+            unbroken(plan.type.name) if self._has_types else "",
+            _bold(_mesh(plan.mesh)) if plan is self.best else _mesh(plan.mesh),
             *_cells(plan),
-            cost,
+            _wrapping(cost, " "),
             format_bytes(_traffic(plan)) if plan.flops is not None else "",
         ]
 
     def _table(self) -> Table:
         rows = [self._row(number, plan) for number, plan in enumerate(self.plans, 1)]
         for one in self.failures:
-            where = [_whole(one.type.name) if self._has_types else "", _whole(code(spell(one.mesh).replace(",", ", ")))]
+            where = [unbroken(one.type.name) if self._has_types else "", _mesh(spell(one.mesh).replace(",", ", "))]
             rows.append(["", *where, "", "", f"failed: {last_line(one.error)[:80]}", *[""] * 5])
         return _without_empty_columns(("#", "Slice", "Mesh", *_PLAN_COLUMNS, "Chip-seconds", "Traffic"), rows)
 

@@ -18,7 +18,7 @@ from tpunb.views.live.view import LiveView
 from tpunb.views.runs.charts import charts_of_runs
 from tpunb.views.runs.feed import Feed, Frame, Source
 from tpunb.views.runs.wording import as_of, losses_first, rank_noun, slice_title, spell_span, state_badge, steps_done
-from tpunb.views.view import Markup, badge, element, joined, line, muted
+from tpunb.views.view import Markup, badge, joined, line, muted, unbroken
 
 _STATIC_ROWS, _METRIC_COLUMNS, _NAMES_IN_NOTE = 64, 8, 12
 _NO_RUNS = "There are none yet. Start one with %%tpu_train."
@@ -46,7 +46,7 @@ def _row(run: Listed, summary: Summary, metrics: Sequence[str]) -> Node:
             Number(steps_done(summary.done, summary.stop), summary.done),
             *(Number(spell_span(span), span[0]) if span else Number("", None) for span in spans),
             Number(format_duration(summary.step_seconds), summary.step_seconds),
-            Number(element("span", "white-space:nowrap", started), run.header["time"]),
+            Number(unbroken(started), run.header["time"]),
             badge(slice_title(run.header), "#f5d76e") if run.header["simulated"] else slice_title(run.header),
         ]
     )

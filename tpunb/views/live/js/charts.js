@@ -26,6 +26,8 @@ export class Charts {
   #zoom;
   /** @type {number | undefined} */
   #cursor;
+  /** @type {(() => number) | undefined} The x under the pointer, which changes with the axis. */
+  #underPointer;
   #frame = 0;
   #grid = div("charts");
   #legend = div("tools legend");
@@ -118,8 +120,8 @@ export class Charts {
   #makeChart(title) {
     const chart = new Chart(title, this.#settings);
     const { plot } = chart;
-    plot.onpointermove = (event) => this.#point(chart.xAt(event));
-    plot.onpointerleave = plot.onblur = () => this.#point();
+    plot.onpointermove = (event) => this.#follow(() => chart.xAt(event));
+    plot.onpointerleave = plot.onblur = () => this.#follow();
     plot.onpointerdown = (event) => this.#select(chart, event);
     plot.ondblclick = () => this.#zoomTo();
     onZoomWheel(plot, (factor, event) => this.#zoomBy(factor, chart.xAt(event)));
@@ -167,7 +169,7 @@ export class Charts {
       }
       chart.draw();
     }
-    this.#point(this.#cursor);
+    this.#point(this.#underPointer?.() ?? this.#cursor);
   }
 
   #shown() {
@@ -181,6 +183,12 @@ export class Charts {
     const low = ends.reduce((least, [x]) => Math.min(least, x), Infinity);
     const high = ends.reduce((most, [, x]) => Math.max(most, x), -Infinity);
     return Number.isFinite(low) ? [low, high > low ? high : low + 1] : [0, 1];
+  }
+
+  /** @param {() => number} [underPointer] */
+  #follow(underPointer) {
+    this.#underPointer = underPointer;
+    this.#point(underPointer?.());
   }
 
   /** @param {number} [x] */
@@ -205,6 +213,7 @@ export class Charts {
     const x = curve[along][clamp(position, 0, curve.length - 1)];
     const beyond = x - clamp(x, range[0], range[1]);
     if (beyond) this.#zoomTo([range[0] + beyond, range[1] + beyond]);
+    this.#underPointer = undefined;
     this.#point(x);
     this.#spoken.textContent = chart.showCursor(x);
   }
