@@ -164,6 +164,13 @@ def test_only_a_read_that_drains_the_device_in_every_step_is_a_finding(read, rea
     assert in_ms(*(finding.seconds for finding in profile.findings)) == [2.5] * len(expected)
 
 
+def test_a_read_that_ends_just_before_the_work_does_is_a_finding(read):
+    host = steady(gap=3)
+    for step in range(5):
+        host.python("np.asarray(jax.Array)", 1 + 13 * step, 9.7)
+    assert kinds(read(host)) == ["read back"]
+
+
 def test_a_read_costs_no_more_than_the_work_that_could_overlap(read):
     host = steady(gap=40)
     for step in range(5):

@@ -11,6 +11,7 @@ from tpunb.profiling.trace import Doing, Trace
 
 _KINDS = list(Doing)
 _NEARLY_ALL = 0.8
+_SLACK = 0.05  # of a step
 
 
 def _as_spans(trace: Trace, activities: list[Activity]) -> Spans:
@@ -84,14 +85,19 @@ class LoopThread:
         The read of one step's result ends in the next step. One that ends while the device has work does no harm.
         """
         ends = self._reads.ends
-        in_step = np.where(busy.index_at(ends) < 0, steps.index_at(ends), -1)
+        idle = Spans(np.r_[steps.starts[0], busy.ends], np.r_[busy.starts, steps.ends[-1]], np.arange(len(busy) + 1))
+        idle = idle[idle.lengths > 0]
+        # A read may seem to end just before the work does: clocks differ, and it waits for only one of the devices.
+        slack = np.minimum(idle.lengths, _SLACK * steps.lengths.mean())
+        nearly_idle = Spans(idle.starts - slack, idle.ends, idle.labels).union()
+        in_step = np.where(nearly_idle.index_at(ends) >= 0, steps.index_at(ends), -1)
         chosen = np.flatnonzero(in_step >= 0)
         _, firsts = np.unique(in_step[chosen], return_index=True)
         if len(firsts) < max(2, _NEARLY_ALL * (len(steps) - 1)):
             return None
         chosen = chosen[firsts]
-        resumed = np.r_[busy.starts, steps.ends[-1]][np.searchsorted(busy.starts, ends[chosen])]
+        waits = Spans(ends[chosen], nearly_idle.ends[nearly_idle.index_at(ends[chosen])], chosen)
         places = [self._read_places[position] for position in chosen]
         # Without the read, the device's work would overlap the wait that follows it. Only the shorter one is saved.
-        cost = min((resumed - ends[chosen]).mean(), busy.within(steps).mean())
+        cost = min((waits.lengths - busy.within(waits)).mean(), busy.within(steps).mean())
         return Stall(Doing.READ, max(set(places), key=places.count), float(cost))
