@@ -62,6 +62,8 @@ CALLS = {name: call for name, (call, _) in KNOWN.items()} | {
     "by hand": "each(lambda a: jnp.tanh(a @ jnp.ones((4096, 4096))), P(both), P(both))(like(x.shape, both))",
     "partly by hand": """jax.jit(jax.shard_map(
         lambda a: a @ jnp.ones((4096, 4096)), mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"}))(x)""",
+    "alone": """mesh = jax.sharding.Mesh(mesh.devices.reshape(1, 16), both)
+each(lambda a: lax.psum(a, "data"), P("data"), P())(like((8, 8), "data"))""",
     "in place": "(lambda state, how: state.update(w=getattr(jnp, how)(state['w'], state['w'])))({'w': like((512, 512))}, 'dot')",
     "eager": "jax.set_mesh(mesh)\njnp.sum(jnp.arange(2**30))",
 }
@@ -93,6 +95,10 @@ def plans():
 @pytest.mark.parametrize("name", KNOWN)
 def test_collectives_are_exact(plans, name):
     assert bytes_by_kind(plans[name].ops) == KNOWN[name][1] and not plans[name].unread
+
+
+def test_a_sum_over_an_axis_of_one_device_sends_nothing(plans):
+    assert plans["alone"].mesh.shape["data"] == 1 and not plans["alone"].ops
 
 
 def test_a_sum_that_is_then_split_is_a_reduce_scatter(plans):

@@ -26,9 +26,8 @@ class Recovery(NamedTuple):
     protected: tuple[str, ...]
 
 
-Recover = Callable[
-    [Callable[[str], None]], Awaitable[Recovery]
-]  # restarts the slice, and tells its argument of each stage
+# Restarts the slice, and tells its argument of each stage.
+Recover = Callable[[Callable[[str], None]], Awaitable[Recovery]]
 
 
 class SliceRun(ControlledRun):

@@ -168,6 +168,8 @@ def traffic_of(reader: Reader) -> Traffic:
                         continue
                     chains.add(link)
                 op = reader.read(scope, instruction)
+                if not op.axes:  # as over an axis of size 1, where nothing is sent
+                    continue
                 key = replace(op, count=None if op.count is None else 1)
                 counts[key] = counts.get(key, 0) + (op.count or 0)
                 has_open_loops |= scope.count is None

@@ -114,7 +114,8 @@ class PlanView(View):
         return meter(self.peak_bytes / self.hbm_bytes, COLOURS[self.fits], width)
 
     def _memory_line(self) -> str:
-        share = f"{'about ' * (self.compiler == 'cpu')}{self.peak_bytes / self.hbm_bytes:.0%}"
+        used = self.peak_bytes / self.hbm_bytes
+        share = "under 1%" if used < 0.01 else f"{'about ' * (self.compiler == 'cpu')}{used:.0%}"
         return f"Each device needs {self.need()} of HBM ({share}); mesh {self.mesh}."
 
     def _advice(self) -> list[str]:
