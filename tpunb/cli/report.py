@@ -50,7 +50,7 @@ class Report:
 def check_destination(name: str) -> Path:
     """Returns the path for the zip, or raises before the checks have taken their minute."""
     refuse_url(name, "--report")
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir() or (path.exists() and not zipfile.is_zipfile(path)):
         raise _unwritable(path, "it exists, and is not a zip")
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -137,7 +138,7 @@ def tpu_logs(shell: Any, args: Namespace) -> Any:
     if args.save is None:
         return found
     prefix = "internal" if args.internal else tpunb.current().info.rank_noun
-    directory = Path(args.save).expanduser()
+    directory = Path(os.path.expanduser(args.save))
     try:
         directory.mkdir(parents=True, exist_ok=True)
         for key, text in found.items():

@@ -26,6 +26,10 @@ _INPUT_FUNCTION = re.compile(
 _INPUT_LINE = re.compile(r"\s*[\w, ()]*\b(batch|inputs|examples)\b[\w, ()]*=[^=]|.*\bnext\(|\s*for\b.*(batch|loader)")
 
 
+def _is_training_generator(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_GENERATOR) and {"tpunb", "steps"}.issubset(code.co_names)
+
+
 @functools.lru_cache(maxsize=4096)
 def _doing_at(code: CodeType, file: str, line: int) -> Doing:
     """What one frame says of its thread. `file` tells apart code objects that are equal."""
@@ -36,6 +40,7 @@ def _doing_at(code: CodeType, file: str, line: int) -> Doing:
     if _INPUT_FUNCTION.match(code.co_name):
         return Doing.INPUT
     is_generator = code.co_flags & inspect.CO_GENERATOR and code.co_name != "<genexpr>"
+    is_generator = is_generator and not _is_training_generator(code)
     if frames.is_user_file(file) and (is_generator or _INPUT_LINE.match(linecache.getline(file, line))):
         return Doing.INPUT
     return Doing.PYTHON
@@ -49,7 +54,9 @@ def look_at(frame: FrameType | None) -> tuple[Doing, tuple[str, int, str] | None
         return Doing.TPUNB, None
     code, file, line = stack[users[0]]
     called = [_doing_at(*one) for one in reversed(stack[: users[0]])]
-    callers = [_doing_at(*one) for one in stack[users[0] : users[-1] + 1]]
+    # A loop that is itself a generator yields no batches, so its callers are not getting any.
+    loop = next((depth for depth in users if _is_training_generator(stack[depth][0])), users[-1])
+    callers = [_doing_at(*one) for one in stack[users[0] : loop + 1]]
     # What tpunb calls, such as a transfer for a report, is tpunb's doing.
     before_ours = called[: called.index(Doing.TPUNB)] if Doing.TPUNB in called else called
     if Doing.HOSTS in called:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,6 +42,11 @@ class Operation:
     @property
     def key(self) -> str:
         return f"{self.program}/{self.name}"
+
+
+def is_program_of(program: str, function: str) -> bool:
+    """JAX calls the program of `<lambda>` `jit__lambda`."""
+    return re.sub(r"[\W_]", "", program) == re.sub(r"[\W_]", "", f"jit{function}")
 
 
 def without_number(program: str) -> str:

@@ -21,6 +21,8 @@ from tpunb.process.patches import Patches
 from tpunb.profiling.analysis.profile import Profile
 from tpunb.profiling.capture import Capture
 from tpunb.profiling.reading import xplane
+from tpunb.profiling.sampler import look_at
+from tpunb.profiling.trace import Doing
 from tpunb.views.profiles.profile import ProfileView
 
 
@@ -169,6 +171,35 @@ def test_jaxs_own_log_directory_opens_and_its_tracer_is_not_disturbed(tmp_path):
     assert {op.name: op.count for op in whole.ops} == {op.name: op.count for op in exported.ops}
     assert {op.count for op in whole.ops} == {2 * 4} and exported.is_cpu
     assert [op.source for op in whole.ops if "dot" in op.category] == [line_with("@ w", model)]
+
+
+def test_a_cpus_json_has_the_times_of_its_xplane(tmp_path):
+    step, w = jax.jit(lambda w: jnp.tanh(w @ w)), jnp.ones((700, 700))
+    step(w).block_until_ready()
+    with jax.profiler.trace(tmp_path):
+        for _ in range(4):
+            step(w).block_until_ready()
+    whole, exported = tpunb.read_profile(tmp_path), tpunb.read_profile(next(tmp_path.rglob("*.trace.json.gz")))
+    times = [{op.name: op.seconds for op in profile.ops} for profile in (exported, whole)]
+    assert times[0] == pytest.approx(times[1], rel=0.01, abs=1e-5)
+
+
+def test_a_cell_that_is_mostly_outside_its_steps_is_said_to_be():
+    step, x = jax.jit(lambda x: 2 * x), put(8, "data")
+    step(x)
+    profile = profile_of(lambda: [step(x), step(x).block_until_ready(), time.sleep(0.5)])
+    assert "The cell took " in repr(profile)
+
+
+def test_a_loop_that_is_a_generator_is_no_input():
+    def train():
+        assert tpunb.steps
+        yield look_at(inspect.currentframe())[0]
+
+    def batches():
+        yield look_at(inspect.currentframe())[0]
+
+    assert (next(train()), next(batches())) == (Doing.PYTHON, Doing.INPUT)
 
 
 def test_a_trace_that_the_code_starts_takes_over_unharmed(tmp_path):

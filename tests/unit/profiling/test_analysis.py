@@ -91,6 +91,53 @@ def test_marked_steps_may_have_several_runs_each(read, marked_on):
     assert [(step.number, *in_ms(step.seconds)) for step in read(host).steps] == [(40, 20), (41, 20), (42, 20)]
 
 
+@pytest.mark.parametrize(("runs", "expected"), [(7, [10, 20, 10]), (4, [10, 20])])
+def test_marked_steps_have_the_runs_that_they_launched(read, runs, expected):
+    """One run is under way when the trace begins, and two are launched after the steps. The trace may end early."""
+    host = Host()
+    for run in range(runs):
+        host.tpu.run(10 * run, 10)
+        host.tpu.op("fusion.1", "loop fusion", 10 * run, 10)
+    for start in (1.1, 2.1, 2.5, 3.1, 5, 6):
+        host.python("PjitFunction(step)", start, 0.1)
+    for step in (1, 2, 3):
+        host.python("train", step, 0.9, step_num=step)
+    if runs == 4:  # only a launch that comes after a run's end can show that the run is an earlier one's
+        host.cpu.lines["main/1"] = [(*one[:3], one[3] + 10, *one[4:]) for one in host.cpu.lines["main/1"]]
+    assert in_ms(*(step.seconds for step in read(host).steps)) == expected
+
+
+def test_an_annotation_around_the_launch_is_no_input(read):
+    host = steady(gap=10)
+    for step in range(5):
+        host.python("train_batch", 0.5 + 20 * step, 19)
+    assert read(host).findings == []
+
+
+def test_one_long_step_is_told_from_the_others(read):
+    host = Host()
+    for start in (0, 10, 20, 530, 540):
+        host.step(start, 9)
+    assert "110 ms on average (step 3 takes 510 ms, and most 10 ms)" in read(host).summary
+
+
+def test_a_step_that_compiles_every_time_is_a_finding_without_notes(read):
+    host = Host()
+    for start in (0, 1010, 2020):
+        host.python("PjitFunction(step)", start, 999)
+        host.python("backend_compile", start + 1, 998)
+        host.tpu.run(start + 1000, 10)
+        host.tpu.op("fusion.1", "loop fusion", start + 1000, 10)
+    assert "step is compiled again and again" in read(host).summary
+
+
+def test_a_host_that_began_to_trace_a_step_later_has_no_wrong_clock(tmp_path):
+    profile = tpunb.read_profile(save_session(tmp_path, [steady(8), steady(7, started_ns=STARTED_NS + 10**7)]))
+    assert "correct clocks" not in profile.html() and len(profile.steps) == 8
+    first, second = ([in_ms(*block[:2]) for block in lane["blocks"]] for lane in timeline_of(profile)["lanes"] if lane["name"] == "TPU:0")  # fmt: skip
+    assert first == second
+
+
 def gathering(hiding, stall, has_async_line=True):
     host = Host()
     for step in range(4):

@@ -44,6 +44,44 @@ def test_hosts_of_one_name_in_directories_of_their_own(tmp_path):
     assert [device.host for device in tpunb.read_profile(tmp_path).devices] == [0, 1]
 
 
+def test_runs_under_one_directory_are_not_taken_for_hosts(tmp_path):
+    save_session(tmp_path / "before", [steady(steps=2)] * 2, "2026_01_01_12_00_00")
+    steady(steps=2).save(tmp_path / "before/plugins/profile/2026_01_01_12_00_01/vm-w-2.xplane.pb")
+    save_session(tmp_path / "after", [steady(steps=3)], "2026_01_01_12_00_30")
+    profile = tpunb.read_profile(tmp_path)
+    assert (len(profile.devices), len(profile.steps)) == (1, 3) and "newest session" in repr(profile)
+    save_session(tmp_path / "empty", [Host()], "2026_01_01_13_00_00")
+    with pytest.raises(TpunbError, match="13_00_00 has no operation .* older sessions"):
+        tpunb.read_profile(tmp_path)
+
+
+def test_loose_files_are_said_to_be_taken_for_hosts(tmp_path):
+    for name in ("before", "after"):
+        steady().save(tmp_path / f"{name}.xplane.pb")
+    assert "Each file here is taken for one host" in repr(tpunb.read_profile(tmp_path))
+
+
+def test_links_are_followed_once_and_hidden_directories_are_not(tmp_path):
+    logs = tmp_path / "logs"
+    steady(steps=2).save(logs / ".ipynb_checkpoints" / "vm-checkpoint.trace.json")
+    for name, target in {"run": save_session(tmp_path / "disk", [steady()]), "latest": "run", "loop": "."}.items():
+        (logs / name).symlink_to(target)
+    profile = tpunb.read_profile(logs)
+    assert (len(profile.devices), len(profile.steps)) == (1, 5)
+
+
+@pytest.mark.parametrize(
+    ("saved", "name"),
+    [
+        ("a.trace.json", "b.trace.json.gz"),
+        ("a.trace.json.gz", "b.trace.json"),
+        ("a.trace.json.gz", "b.trace.json (1).gz"),
+    ],
+)
+def test_a_download_opens_whatever_a_browser_has_done_to_it(tmp_path, saved, name):
+    assert len(tpunb.read_profile(steady().save(tmp_path / saved).rename(tmp_path / name)).steps) == 5
+
+
 @pytest.mark.parametrize("name", ["vm.xplane.pb", "vm.trace.json", "vm.trace.json.gz"])
 def test_a_truncated_file_is_said_to_be(tmp_path, name):
     file = steady().save(tmp_path / name)
@@ -68,7 +106,7 @@ def planes(*names):
         ("a.trace.json", b'{"cells": []}', "not a trace by JAX or xprof"),
         ("a.trace.json", b'[{"ph": "X", "pid": 1}]', "not a trace by JAX or xprof"),
         ("a.trace.json", b"[" * 100_000, "not a trace by JAX or xprof"),
-        ("a.trace.json.gz", b"{}", "not compressed with gzip"),
+        ("a.trace.json.gz", gzip.compress(b"{}")[:10] + b"\xff" * 20, "compressed data is damaged"),
         ("a.trace.json.gz", gzip.compress(b"\x89PNG"), "not a trace by JAX or xprof"),
         ("weights.npz", b"PK", "doesn't end in .xplane.pb"),
     ],
@@ -85,6 +123,7 @@ def test_places_without_a_trace(tmp_path):
     with (tmp_path / "huge.pb").open("wb") as file:
         file.truncate(3 << 30)
     cases = {tmp_path: "no .xplane.pb", tmp_path / "x": "There is no", "gs://b/logs": "is a URL", 3: "not 3"}
+    cases |= {"~nobody-at-all/logs": "There is no", "x" * 300: "There is no"}
     for path, cause in (cases | {tmp_path / "huge.pb": "more than 2 GiB"}).items():
         with pytest.raises(TpunbError, match=cause):
             tpunb.read_profile(path)

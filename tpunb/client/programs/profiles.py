@@ -52,15 +52,17 @@ def read_profile(path: Directory) -> ProfileView:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TpunbError(f"read_profile takes the path of a trace or of a log directory, not {path!r}.")
     refuse_url(path, "read_profile")
-    session, summaries = find_session(Path(path).expanduser()), list[HostSummary]()
+    session, summaries = find_session(Path(os.path.expanduser(path))), list[HostSummary]()
     for file in session.files:
         traces = read_file(file)
         while traces:  # so that only one host's trace is in memory at a time
             summaries.append(summarise(traces[0], _host_number(traces.pop(0), otherwise=len(summaries))))
     if not any(summary.steps for summary in summaries):
         raise TpunbError(
-            f"The profile {path} has no operation of any device. Trace while programs run, and wait for their "
-            "results with block_until_ready before the trace stops."
+            f"The profile {session.files[0].parent if session.others else path} has no operation of any device. Trace "
+            "while programs run, and wait for their results with block_until_ready before the trace stops."
+            + " There are older sessions too: give the directory of one to open it."
+            * bool(session.others)
         )
     summaries.sort(key=lambda summary: summary.host)
     notes = []
@@ -68,6 +70,8 @@ def read_profile(path: Directory) -> ProfileView:
         notes.append(
             f"This is the newest session, {session.files[0].parent}. Give the directory of another to open that."
         )
+    if len(session.files) > 1 and session.files[0].parent.parent.name != "profile":
+        notes.append("Each file here is taken for one host. If they are different profiles, open one file.")
     return ProfileView(Profile(summaries), Path(path).name or str(path), notes=notes)
 
 
@@ -123,7 +127,7 @@ def _writable(save: Directory) -> Path:
     if not isinstance(save, str | os.PathLike) or not os.fspath(save):
         raise TpunbError(f"A profile is saved in a directory, not in {save!r}. Give a path.")
     refuse_url(save, "--save")
-    root = Path(save).expanduser()
+    root = Path(os.path.expanduser(save))
     with _writing(root):
         root.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()

@@ -20,7 +20,7 @@ from tpunb.run_log.summary import Summary, skim
 def directory() -> Path:
     place = os.getenv("TPUNB_RUNS") or ".tpunb/runs"
     refuse_url(place, "TPUNB_RUNS")
-    return Path(place).expanduser().absolute()
+    return Path(os.path.expanduser(place)).absolute()
 
 
 def name_of(path: Path) -> str:

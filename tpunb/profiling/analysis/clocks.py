@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,30 @@ _FEWEST_MATCHES = 3
 class Alignment(NamedTuple):
     offsets: list[float]  # what to add to the times in each host's trace
     correction: float  # the most by which a host's wall clock was found to be off
+
+
+def numbered_alike(hosts: Sequence[HostSummary]) -> list[HostSummary]:
+    """Steps that no trace has numbered are counted from each trace's start, and hosts may start in different steps."""
+    if not all(host.step_meaning and host.has_steps and host.started_ns is not None for host in hosts):
+        return list(hosts)
+    if any(host.cell_seconds for host in hosts):  # all of whose runs are in the trace
+        return list(hosts)
+    step_seconds = statistics.median(step.seconds for step in hosts[0].steps) or 1
+    places = []  # of each host's step 0, in steps
+    for host in hosts:
+        number, timeline = min(host.timelines.items())
+        began = ((host.started_ns or 0) - (hosts[0].started_ns or 0)) / 1e9
+        places.append((began + timeline.end) / step_seconds - number)
+    return [_counting_from(round(place - min(places)), host) for place, host in zip(places, hosts)]
+
+
+def _counting_from(first: int, host: HostSummary) -> HostSummary:
+    return replace(
+        host,
+        steps=[replace(step, number=first + step.number) for step in host.steps],
+        compiling_steps=[first + number for number in host.compiling_steps],
+        timelines={first + number: timeline for number, timeline in host.timelines.items()},
+    )
 
 
 def align(hosts: Sequence[HostSummary]) -> Alignment:

@@ -9,7 +9,7 @@ from tpunb.model.stacks import Place
 from tpunb.model.units import count_of, format_bytes, format_duration, list_some
 from tpunb.profiling.analysis.profile import Profile
 from tpunb.profiling.analysis.records import CollectiveTime, HostSummary, Stall
-from tpunb.profiling.trace import Doing
+from tpunb.profiling.trace import Doing, is_program_of
 
 _NOTABLE_SHARE = 0.1  # of a step
 _NOTABLE_SECONDS_ON_CPU = 0.01  # a process that shares its core is held up for nearly this long by chance
@@ -49,7 +49,8 @@ def _is_notable(profile: Profile, seconds: float, share: float = _NOTABLE_SHARE)
 
 def _of_step(profile: Profile, seconds: float) -> str:
     share = min(1, seconds / (profile.split.seconds or 1))
-    return f"{format_duration(seconds)}{' of each step' * profile.has_steps} ({share:.0%})"
+    of_step = " of an average step" if profile.outlier else " of each step" * profile.has_steps
+    return f"{format_duration(seconds)}{of_step} ({share:.0%})"
 
 
 def _longest(host: HostSummary, *kinds: Doing) -> Stall | None:
@@ -142,6 +143,8 @@ def _read_back(profile: Profile) -> Iterator[Finding]:
 def _recompiling(profile: Profile) -> Iterator[Finding]:
     """One recompilation is common, as when a step's outputs are sharded unlike its first inputs."""
     again = [one for one in profile.compilations if one.cause]
+    if profile.ops and not any(host.knows_causes for host in profile.hosts):
+        again = [one for one in profile.compilations if is_program_of(profile.ops[0].program, one.function)][1:]
     counts = Counter((one.function, one.place) for one in again)
     for (function, place), count in counts.most_common(1):
         if count > 1:
@@ -154,5 +157,10 @@ def _recompiling(profile: Profile) -> Iterator[Finding]:
             )
             steps = len({*profile.compiling_steps, *(step.number for step in profile.steps)})
             yield _finding(
-                "recompiling", seconds / steps, f"{function} is compiled again and again", problem, place, remedy
+                "recompiling",
+                seconds / steps,
+                f"{function} is compiled again and again",
+                problem.rstrip(),
+                place,
+                remedy,
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tpunb.profiling.analysis.records import Stall
+from tpunb.profiling.analysis.steps import launches_of, main_program
 from tpunb.profiling.notes import Activity, Compilation
 from tpunb.profiling.spans import Cover, Spans
 from tpunb.profiling.trace import Doing, Trace
@@ -46,6 +47,11 @@ class LoopThread:
         known = dict(trace.doing)
         if samples:  # they tell input from tpunb's own transfers, which the trace's events don't
             known.pop(Doing.INPUT, None)
+        elif inputs := known.get(Doing.INPUT):  # an annotation such as `train_batch` is around the step, and no input
+            launches = launches_of(trace, main_program(trace)).starts
+            known[Doing.INPUT] = inputs[
+                np.searchsorted(launches, inputs.starts) == np.searchsorted(launches, inputs.ends)
+            ]
         known[Doing.COMPILE] = Spans.of(
             (trace.time_of(one.start_ns), trace.time_of(one.end_ns), 0) for one in self.compilations
         )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpunb.profiling.analysis.clocks import align
+from tpunb.profiling.analysis.clocks import align, numbered_alike
 from tpunb.profiling.analysis.records import CollectiveTime, HostSummary, OpTime, Split, StepTime
 from tpunb.profiling.analysis.summary import add_collectives
 from tpunb.profiling.notes import Compilation
@@ -29,7 +29,7 @@ class Late(NamedTuple):
 
 class Profile:
     def __init__(self, hosts: Sequence[HostSummary]) -> None:
-        self.hosts = _named_apart(hosts)
+        self.hosts = _named_apart(numbered_alike(hosts))
         self.working = [host for host in self.hosts if host.steps]  # those whose devices ran something
         self.chip = (self.working or self.hosts)[0].chip
         self.is_cpu = self.chip == CPU
@@ -41,7 +41,7 @@ class Profile:
         self.compiling_steps = sorted({number for host in self.hosts for number in host.compiling_steps})
         self.compilations: list[Compilation] = max((host.compilations for host in self.hosts), key=len)
         self.alignment = align(self.hosts)
-        self.late = self._find_late()
+        self.late, self.outlier = self._find_late(), self._find_outlier()
 
     def _join_ops(self) -> list[OpTime]:
         joined: dict[tuple, OpTime] = {}
@@ -74,6 +74,13 @@ class Profile:
             StepTime(number, Split.mean([one.split for one in same]), statistics.fmean(one.held for one in same))
             for (number, _), same in sorted(by_number.items())
         ]
+
+    def _find_outlier(self) -> StepTime | None:
+        """The longest step, if such steps make the mean far longer than most steps are."""
+        seconds = [step.seconds for step in self.steps]
+        if len(seconds) < 3 or statistics.fmean(seconds) <= 1.5 * statistics.median(seconds):
+            return None
+        return max(self.steps, key=lambda step: step.seconds)
 
     def _find_late(self) -> Late | None:
         """The late host is the one that, step after step, waits less than the others do."""

@@ -138,6 +138,7 @@ class HostSummary:
     slice_type: str = ""
     has_steps: bool = False  # otherwise the whole trace counts as one
     step_meaning: str = ""
+    cell_seconds: float = 0  # if the profile is of a cell
     covers_only_steps: bool = False  # the totals leave out what the steps leave out
     devices: list[DeviceTime] = field(default_factory=list)
     ops: list[OpTime] = field(default_factory=list)

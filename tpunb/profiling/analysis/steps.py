@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpunb.profiling.spans import Spans
-from tpunb.profiling.trace import DeviceTrace, Trace, without_number
+from tpunb.profiling.trace import DeviceTrace, Doing, Trace, is_program_of, without_number
 
 WHOLE = "The whole trace counts as one step."
 
@@ -28,13 +28,13 @@ class Steps:
 def find_steps(trace: Trace, compiling: Spans) -> Steps:
     """The trace must have a device that ran something."""
     devices = [device for device in trace.devices if len(device.ops)]
-    program = _main_program(trace)
+    program = main_program(trace)
     found = {device.name: _windows(trace, device, program) for device in devices}
     fullest = max(devices, key=lambda device: len(found[device.name][0]))
     windows, meaning = found[fullest.name]
     noted = trace.notes.steps if trace.notes else []
     if noted:
-        has_compiled = np.array([step.has_compiled for step in noted])
+        has_compiled = np.array([step.has_compiled for step in noted[: len(windows)]])
     else:
         has_compiled = _have_compiled(windows, compiling, fullest)
     is_steady = np.arange(len(windows)) >= (len(noted) > 1)
@@ -43,7 +43,8 @@ def find_steps(trace: Trace, compiling: Spans) -> Steps:
     return Steps(by_device, meaning, windows.labels[has_compiled].tolist(), bool(noted))
 
 
-def _main_program(trace: Trace) -> str:
+def main_program(trace: Trace) -> str:
+    """The one that takes the most time."""
     seconds: Counter[str] = Counter()
     for device in trace.devices:
         totals = np.bincount(device.runs.labels, device.runs.lengths, len(trace.programs))
@@ -52,17 +53,25 @@ def _main_program(trace: Trace) -> str:
     return max(seconds, key=seconds.__getitem__, default="")
 
 
+def launches_of(trace: Trace, program: str) -> Spans:
+    launches = trace.doing.get(Doing.LAUNCH, Spans.of())
+    functions = (name.removeprefix("PjitFunction(") for name in trace.event_names)
+    labels = [label for label, function in enumerate(functions) if is_program_of(program, function)]
+    return launches[(launches.parents() < 0) & np.isin(launches.labels, labels)]
+
+
 def _windows(trace: Trace, device: DeviceTrace, program: str) -> tuple[Spans, str]:
     labels = [label for label, name in enumerate(trace.programs) if without_number(name) == program]
     runs, notes = device.runs[np.isin(device.runs.labels, labels)], trace.notes
     first, last = device.ops.starts[0], device.ops.ends.max()
     if notes and notes.steps:
-        marks = Spans.of((first, trace.time_of(step.end_ns), step.number) for step in notes.steps)
-        return _on_device(marks, runs, last), ""
+        start = trace.time_of(notes.start_ns)
+        marks = Spans.of((start, trace.time_of(step.end_ns), step.number) for step in notes.steps)
+        return _by_launches(marks, launches_of(trace, program), runs) or _by_count(marks, runs, last), ""
     if len(device.steps):
         return _end_to_end(device.steps.starts[0], device.steps.ends, device.steps.labels), ""
     if len(trace.steps):
-        return _on_device(trace.steps, runs, last), ""
+        return _by_launches(trace.steps, launches_of(trace, program), runs) or _by_count(trace.steps, runs, last), ""
     if len(runs) > 1:
         meaning = f"A step is one run of {program}, the program that takes the most time."
         return _end_to_end(runs.starts[0], runs.ends, np.arange(len(runs))), meaning
@@ -71,8 +80,22 @@ def _windows(trace: Trace, device: DeviceTrace, program: str) -> tuple[Spans, st
     return Spans.of([(first, last, 0)]), WHOLE
 
 
-def _on_device(marks: Spans, runs: Spans, last: float) -> Spans:
-    """Finds the steps that Python has marked among the main program's runs, if each step has as many of them."""
+def _by_launches(marks: Spans, launches: Spans, runs: Spans) -> Spans | None:
+    """Finds the steps that Python has marked among the main program's runs, which keep their launches' order."""
+    launched = np.searchsorted(launches.starts, np.concatenate([marks.starts[:1], marks.ends]))
+    if not np.diff(launched).all():
+        return None
+    # The first runs may have been launched before the trace began, and the last launches may have run after it.
+    ended_before = np.searchsorted(runs.ends, launches.starts) - np.arange(len(launches))
+    edges = launched + max(len(runs) - len(launches), int(ended_before.max()))
+    edges = edges[edges <= len(runs)]
+    if len(edges) < 2:
+        return None
+    return _end_to_end(runs.starts[edges[0]], runs.ends[edges[1:] - 1], marks.labels[: len(edges) - 1])
+
+
+def _by_count(marks: Spans, runs: Spans, last: float) -> Spans:
+    """Where the launches don't tell, each step is taken to have as many runs, or else to end when Python's does."""
     per_step, rest = divmod(len(runs), len(marks))
     if per_step and not rest:
         return _end_to_end(runs.starts[0], runs.ends[per_step - 1 :: per_step], marks.labels)

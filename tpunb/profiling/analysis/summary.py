@@ -24,6 +24,7 @@ def summarise(trace: Trace, host: int) -> HostSummary:
     summary.compilations = thread.compilations
     if trace.notes:
         summary.slice_type, summary.knows_causes = trace.notes.slice_type, trace.notes.compilations is not None
+        summary.cell_seconds = 0 if trace.notes.steps else (trace.notes.end_ns - trace.notes.start_ns) / 1e9
     if not any(len(device.ops) for device in trace.devices):
         return summary
     steps = find_steps(trace, thread.during(Doing.COMPILE))

@@ -142,14 +142,15 @@ class TraceBuilder:
         """`programs` gives what the file says of a program's operations, by name. It is asked only for a CPU's."""
         is_cpu, most_launches = not self._devices, 0
         cpu_events: list[tuple[float, float, Stats]] = []
-        cpu_ends: dict[Any, float] = {}
+        cpu_ends: dict[Any, list[float]] = {}
         for thread in threads:
             labels, firsts = np.unique(thread.spans.labels, return_index=True)
             examples = {label: thread.stats_of(first) for label, first in zip(labels.tolist(), firsts.tolist())}
             if is_cpu:
                 cpu_events += _having(thread, [label for label, stats in examples.items() if "hlo_op" in stats])
-                endings = [label for label in examples if thread.names[label].startswith("end: ")]
-                cpu_ends |= {stats.get("_c"): end for _, end, stats in _having(thread, endings)}
+                for label in (label for label in examples if thread.names[label].startswith("end: ")):
+                    for _, end, stats in _having(thread, [label]):
+                        cpu_ends.setdefault(stats.get("_c", thread.names[label][5:]), []).append(end)
             doing = {kind: self._matching(thread, examples, pattern) for kind, pattern in _HOST_EVENTS.items()}
             steps = _having(thread, [label for label, stats in examples.items() if "step_num" in stats])
             if (launches := len(doing[Doing.LAUNCH]) + len(steps)) > most_launches:
@@ -168,14 +169,17 @@ class TraceBuilder:
     def _add_cpus(
         self,
         events: list[tuple[float, float, Stats]],
-        ends: Mapping[Any, float],
+        ends: Mapping[Any, list[float]],
         programs: Callable[[str], Mapping[str, Operation]],
     ) -> None:
-        """A CPU's operations are events on its threads. One that goes on elsewhere has a second event at its end."""
-        self.trace.chip = CPU
+        """A CPU's operations are events on its threads. One that goes on elsewhere has a second event at its end.
+
+        The `ends` are listed by an id. JSON has none, so there they go by name and are paired in order.
+        """
+        self.trace.chip, unpaired = CPU, {key: iter(sorted(times)) for key, times in ends.items()}
         rows: dict[str, list[tuple[float, float, int]]] = {}
         runs: dict[str, dict[Any, tuple[float, float, int]]] = {}
-        for start, end, stats in events:
+        for start, end, stats in sorted(events, key=lambda event: event[0]):
             device, name = f"CPU:{stats.get('device_ordinal', 0)}", str(stats.get("hlo_op"))
             program = f"{stats.get('hlo_module', 'program')}({stats.get('program_id', 0)})"
             if (program, name) not in self._described:
@@ -185,7 +189,7 @@ class TraceBuilder:
             position = self._described[program, name]
             if self.trace.operations[position].category in _CPU_CONTAINERS:
                 continue
-            end = max(end, ends.get(stats.get("_p", ()), end))
+            end = max(end, next((time for time in unpaired.get(stats.get("_p", name), ()) if time >= start), end))
             rows.setdefault(device, []).append((start, end, position))
             run, of_device = (without_number(program), stats.get("run_id")), runs.setdefault(device, {})
             first, last, _ = of_device.get(run, (start, end, 0))
@@ -196,11 +200,12 @@ class TraceBuilder:
 
     def finish(self) -> Trace:
         fences = [n for n, one in enumerate(self.trace.operations) if without_number(one.program) == _FENCE]
+        fence_runs = [n for n, program in enumerate(self.trace.programs) if without_number(program) == _FENCE]
         for device in sorted(self._devices.values(), key=lambda device: (len(device.name), device.name)):
             order = device.ops.order()
             order = order[~np.isin(device.ops.labels[order], fences)]
             device.ops, device.op_seconds = device.ops[order], device.op_seconds[order]
-            device.runs = device.runs.in_order()
+            device.runs = device.runs[~np.isin(device.runs.labels, fence_runs)].in_order()
             self.trace.devices.append(device)
         return self.trace
 

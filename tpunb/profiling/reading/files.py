@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import gzip
+import io
 import json
+import os
 import re
 import time
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +27,7 @@ MOST_BYTES = 2**31 - 1  # which is all that protobuf reads
 _SUFFIXES = (".xplane.pb", ".trace.json.gz", ".trace.json")  # the fullest first
 # Each host names its directory by the second at which it stopped tracing, so one session can have several.
 _SAME_SESSION_SECONDS = 60
+_SAME_MACHINE_SECONDS = 2
 _KINDS = f"{', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}"
 
 
@@ -35,27 +39,42 @@ class Session:
 
 def find_session(path: Path) -> Session:
     """The file at `path`, or the files of the newest session under it."""
-    if not path.exists():
+    if not os.path.exists(path):
         raise TpunbError(f"There is no {path} on this machine. Give a profiler's log directory, or a {_KINDS} file.")
     if not path.is_dir():
         return Session([path])
-    directories: dict[Path, dict[str, Path]] = {}
-    found = [file for file in path.rglob("*") if file.name.endswith(_SUFFIXES) and not file.name.startswith(".")]
-    for suffix in _SUFFIXES:
-        for file in found:
-            if file.name.endswith(suffix) and file.is_file():
-                directories.setdefault(file.parent, {}).setdefault(_host_name(file), file)
+    directories = dict(_directories_with_traces(path))
     if not directories:
         raise TpunbError(f"There is no {_KINDS} file under {path}. Give the directory that the profiler wrote to.")
     times = {directory: _time_of(directory) for directory in directories}
-    latest, files, others = max(times.values()), dict[tuple[Path, str], Path](), 0
-    for directory in sorted(directories, key=lambda directory: (times[directory], directory), reverse=True):
-        hosts = {(directory.parent, host): file for host, file in directories[directory].items()}
-        if latest - times[directory] > _SAME_SESSION_SECONDS or hosts.keys() & files.keys():
-            others += 1
-        else:
-            files |= hosts
-    return Session(sorted(files.values(), key=_natural_order), others)
+    newest_first = sorted(directories, key=lambda directory: (times[directory], directory), reverse=True)
+    latest, chosen = times[newest_first[0]], list[Path]()
+    for directory in newest_first:
+        age, namesakes = (
+            latest - times[directory],
+            [one for one in chosen if directories[one].keys() & directories[directory]],
+        )
+        # Processes on one machine have one name, but they stop together and need a log directory each.
+        if age > _SAME_SESSION_SECONDS or any(
+            age > _SAME_MACHINE_SECONDS or one.parent == directory.parent for one in namesakes
+        ):
+            chosen = [one for one in chosen if latest - times[one] <= age / 2]  # the rest are nearer to this older one
+            break
+        chosen.append(directory)
+    files = [file for directory in chosen for file in directories[directory].values()]
+    return Session(sorted(files, key=_natural_order), len(directories) - len(chosen))
+
+
+def _directories_with_traces(root: Path) -> Iterator[tuple[Path, dict[str, Path]]]:
+    """Gives each one with the fullest file of each host. It follows links, and passes over hidden names."""
+    visited = set()
+    for directory, inner, names in os.walk(root, followlinks=True):
+        is_new = (real := os.path.realpath(directory)) not in visited
+        visited.add(real)
+        inner[:] = sorted(name for name in inner if is_new and not name.startswith("."))
+        found = [Path(directory, name) for end in _SUFFIXES for name in names if name.endswith(end) and name[0] != "."]
+        if is_new and (files := {_host_name(file): file for file in reversed(found) if file.is_file()}):
+            yield Path(directory), files
 
 
 def _natural_order(file: Path) -> list[str]:
@@ -80,7 +99,7 @@ def read_file(file: Path) -> list[Trace]:
     try:
         if file.name.endswith(".pb"):
             return [read_xplane(_contents(file), _host_name(file))]
-        if file.name.endswith((".json", ".json.gz")):
+        if file.name.endswith((".json", ".gz")):
             return read_trace_json(_contents(file), _host_name(file))
         raise Unreadable(f"its name doesn't end in {_KINDS}. Give such a file, or the profiler's log directory.")
     except Unreadable as error:
@@ -88,7 +107,7 @@ def read_file(file: Path) -> list[Trace]:
     except EOFError:
         cause = f"it is truncated: its compressed data ends early. {again}"
     except (gzip.BadGzipFile, zlib.error):
-        cause = f"it is damaged, or not compressed with gzip as its name says. {again}"
+        cause = f"its compressed data is damaged. {again}"
     except OSError as error:
         cause = f"{error.strerror or error}."
     except json.JSONDecodeError as error:
@@ -104,13 +123,12 @@ def _contents(file: Path) -> bytes:
     too_large = Unreadable(f"it has more than {format_bytes(MOST_BYTES)}. Profile fewer steps.")
     if file.stat().st_size > MOST_BYTES:
         raise too_large
-    if file.suffix == ".gz":
-        with gzip.open(file) as stream:
+    data = file.read_bytes()
+    if data.startswith(b"\x1f\x8b"):  # the name can't tell, as browsers unpack a download and keep its name
+        with gzip.open(io.BytesIO(data)) as stream:
             data = stream.read(MOST_BYTES)
             if stream.read(1):
                 raise too_large
-    else:
-        data = file.read_bytes()
     if not data:
         raise Unreadable("it is empty. The profiler writes it when tracing stops, so wait for that or take another.")
     return data

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 
 from tpunb.model.stacks import Place
@@ -37,7 +38,11 @@ def answer(profile: Profile, findings: list[Finding]) -> str:
     shares = sorted(zip((part / (split.seconds or 1) for part in split), names), reverse=True)
     parts = [f"{percent(share)} {name}" for share, name in shares if share >= 0.005] or ["all of it idle"]
     subject = "A step takes" if profile.has_steps else "It took"
-    sentences = [f"{subject} {format_duration(split.seconds)}: {list_some(parts)}."]
+    spread = ""
+    if longest := profile.outlier:
+        typical = format_duration(statistics.median(step.seconds for step in profile.steps))
+        spread = f" on average (step {longest.number:,} takes {format_duration(longest.seconds)}, and most {typical})"
+    sentences = [f"{subject} {format_duration(split.seconds)}{spread}: {list_some(parts)}."]
     if findings:
         first = findings[0]
         sentences.append(
@@ -85,6 +90,12 @@ def scope(profile: Profile) -> list[str]:
         )
     elif profile.compiling_steps:
         sentences.append("Time spent compiling is left out.")
+    if profile.steps and (cell := profile.working[0].cell_seconds):
+        share = sum(step.seconds for step in profile.steps) / cell
+        if share < 0.5:
+            sentences.append(
+                f"The cell took {format_duration(cell)}, and what is measured here is {percent(share)} of it."
+            )
     if profile.is_cpu and profile.steps:
         sentences.append("This is a CPU profile: its times are not those of a TPU.")
     return list(filter(None, sentences))
