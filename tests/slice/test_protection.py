@@ -67,6 +67,15 @@ def test_a_torn_or_deleted_value_replaces_no_copy(tpu, capsys, cell, reason):
     assert added(tpu) == 2
 
 
+def test_an_undo_without_a_name_takes_the_last_change(tpu):
+    tpu.run("gone, counter = 1, jax.new_ref(jnp.zeros(2))")
+    tpu.protect("state", "gone", "counter")
+    for cell in ("counter[...] += 1", "del gone", "state = bump(state)", "state = fresh()"):
+        tpu.run(cell)
+    tpu.undo()
+    assert added(tpu) == 1 and tpu.pull("float(counter[0]), 'gone' in globals()") == (1, False)
+
+
 def test_an_interrupted_cell_and_a_run_are_copied_and_the_value_before_the_run_is_kept(tpu):
     tpu.protect("state")
     loop = "def train(state):\n    for n in tpunb.steps(None): state = bump(state); time.sleep(0.01)\n    return state"
@@ -118,7 +127,9 @@ def test_checkpoints_take_the_newest_copy_or_a_given_step(tpu, tmp_path, capsys)
         tpu.run("checkpoints.restore(state, step=3)")
     with pytest.raises(tpunb.RemoteError, match=r"only one of them has state\['b'\]"):
         tpu.run("checkpoints.restore({'w': x})")
-    tpu.run(f"import shutil; shutil.rmtree('{tmp_path}/run')", hosts=0)
+    with pytest.raises(tpunb.RemoteError, match="memory already has step 7"):
+        tpu.run("checkpoints.save(1, fresh())")
+    tpu.run(f"import shutil; shutil.rmtree('{tmp_path}/run/4')", hosts=0)
     tpu.run(opening)
     assert tpu.pull("checkpoints.restore(state)[1]") == 0
 
@@ -147,5 +158,19 @@ def test_a_run_pauses_at_its_first_nan_and_goes_back(tpu, tmp_path, on_all_hosts
         assert added(tpu) == 4
         run.resume()
         assert run.state == "finished" and np.isfinite(tpu.pull("state['w']")).all()
+    finally:
+        run.stop()
+
+
+@pytest.mark.parametrize("saved", ["state", "(state, twin)", "{'a': state, 'b': twin}"])
+def test_the_line_to_go_back_restores_what_was_saved_and_nothing_else(tpu, tmp_path, saved):
+    tpu.run("del state; lookalike, twin, state = fresh(), fresh(), fresh()")
+    tpu.protect("lookalike")
+    tpu.run("lookalike = bump(lookalike)")
+    run = tpu.train(DIVERGING.format(tmp_path, True).replace("save(n, state)", f"save(n, {saved})"), stop_on_nan=True)
+    try:
+        text = repr(run.dashboard())
+        tpu.run(text.partition("%tpu ")[2].partition("\n")[0])
+        assert (added(tpu), added(tpu, "lookalike")) == (4, 1) and "%tpu_undo" not in text
     finally:
         run.stop()

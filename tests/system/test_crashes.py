@@ -66,6 +66,33 @@ def test_after_a_crash_a_replay_has_the_pushes_and_the_weights(tpu, capsys):
     assert tpu.eval("numbers()") == before
 
 
+WEIGHT = """
+from flax import nnx
+class Net(nnx.Module):
+    def __init__(self, number):
+        self.w, self.b = nnx.Param(put(np.float32(number))), nnx.Param(put(np.float32(0)))
+student = frozen = Net(1)
+def weights(*models): return [float(model.w[...]) for model in models]
+"""
+
+
+def test_models_that_change_in_place_are_not_mixed_up(tpu):
+    tpu.run(WEIGHT, setup=True)
+    tpu.run("frozen = nnx.clone(student); student.w[...] += 100")
+    tpu.protect("student", "frozen")
+    tpu.restart(replay=True)
+    assert tpu.pull("weights(student, frozen)") == [101, 1]
+    for cells, other, expected in [
+        (["zoo = {'teacher': Net(7)}; student = zoo['teacher']"], "zoo['teacher']", 7),
+        (["best, student = student, Net(2); best.w[...] += 1"], "best", 102),
+        (["student = Net(3)", "nnx.jit(lambda model: model.w[...])(student);", "student = Net(3)"], "frozen", 1),
+    ]:
+        for cell in cells:
+            tpu.run(cell)
+        tpu.undo("student")
+        assert tpu.pull(f"weights(student, {other})") == [101, expected]
+
+
 def test_a_retry_goes_on_from_memory_and_ends_as_an_undisturbed_run(tpu, tmp_path):
     tpu.push({"count": 40})
     loop = f"""

@@ -108,5 +108,7 @@ class ExplainNans(Op[str | None]):
         peers = Peers("--stop-on-nan")
         variables = {name: value for name, value in host.namespace.items() if name not in host.shell.user_ns_hidden}
         copies = _protector(host).undo_targets(self.protected, peers, host.request.id)
+        with_nans = _protector(host).with_nans(peers)
+        copies = {name: version for name, version in copies.items() if name in with_nans}
         text = nan_report.describe(host.arrays, variables, copies, self.step, peers)
         return text if host.rank == 0 else None

@@ -41,6 +41,8 @@ def has_identity(value: Any) -> bool:
     """Whether it is a callable that equals only itself, and that unpickling would make anew."""
     if type(value) in (types.MethodType, functools.partial):
         return True
+    if type(value).__name__ == "MultiSteps":  # optax's, which stands where its pairs of functions do
+        return True
     return (type(value) is types.FunctionType or type(value).__name__ == "PjitFunction") and not is_importable(value)
 
 
@@ -96,7 +98,10 @@ def _contents(value: Any) -> Iterable[Any]:
         return [value.__wrapped__]
     if type(value).__name__ in ("Mesh", "NamedSharding", "PartitionSpec", "P"):
         return [repr(value)]
-    raise _TooComplex  # it may change, or hold arrays
+    is_plain = type(value).__reduce__ is object.__reduce__ and type(value).__new__ is object.__new__
+    if isinstance(value, types.SimpleNamespace) or (is_plain and hasattr(value, "__dict__")):  # as a config is
+        return [vars(value)]
+    raise _TooComplex  # it may hold arrays, or something else that can't be compared
 
 
 def callables_in(roots: Iterable[Any]) -> Iterator[Any]:

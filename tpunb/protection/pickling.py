@@ -11,17 +11,21 @@ Each is also pickled whole, for when no such object exists.
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import io
 import itertools
 import os
 import pickle
+import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tpunb.backends.capabilities import Copying, Mutability
 from tpunb.model.errors import TpunbError
@@ -62,6 +66,13 @@ class Surroundings:
     identities: Identities = field(default_factory=Identities)
 
 
+class Mutable(NamedTuple):
+    """An object that changes in place."""
+
+    outline: Hashable  # what it is
+    token: str | None  # which one it is, unless it is only a part of another
+
+
 @dataclass
 class Snapshot:
     """A value, taken apart. It shares memory with the value."""
@@ -70,7 +81,9 @@ class Snapshot:
     buffers: list[memoryview] = field(default_factory=list)  # of NumPy's arrays
     arrays: list[Any] = field(default_factory=list)  # on the devices
     mutables: list[Any] = field(default_factory=list)
-    outline: list[Hashable] = field(default_factory=list)  # what each of `mutables` is
+    outline: list[Mutable] = field(default_factory=list)  # for each of `mutables`
+    host_arrays: list[np.ndarray] = field(default_factory=list)
+    essence: bytes = b""  # see `essence_of`
     sources: dict[str, list[str]] = field(default_factory=dict)
 
 
@@ -107,6 +120,8 @@ class _Dumper(ValuePickler):
         if (description := self._backend.describe_array(value)) is not None:
             snapshot.arrays.append(value)
             return "array", len(snapshot.arrays) - 1, description
+        if type(value) is np.ndarray:
+            snapshot.host_arrays.append(value)
         if (device := self._backend.device_id(value)) is not None:
             return "device", around.device_places.get(device, device) if isinstance(device, int) else device
         if isinstance(value, type):
@@ -119,8 +134,8 @@ class _Dumper(ValuePickler):
         mutability, outline = self._backend.mutability(value)
         if mutability is Mutability.HOLDER or (mutability is Mutability.PART and snapshot.mutables):
             snapshot.mutables.append(value)
-            snapshot.outline.append((type(value).__qualname__, outline))
             token = around.identities.token(value) if mutability is Mutability.HOLDER else None
+            snapshot.outline.append(Mutable((type(value).__qualname__, outline), token))
             return "mutable", len(snapshot.mutables) - 1, token, _Whole(value)
         return None
 
@@ -139,9 +154,51 @@ class _Dumper(ValuePickler):
         return (_new if make is copyreg.__newobj__ else make), arguments, *rest  # type: ignore[attr-defined]
 
 
+class _EssenceDumper(_Dumper):
+    """Leaves out which objects a value is made of, and which of its equal parts are shared."""
+
+    def persistent_id(self, value: Any) -> tuple | None:
+        match found := super().persistent_id(value):
+            case "array", number, description:
+                return number, repr(description)
+            case "callable", name, alike, token, _:
+                return (name or alike or token,)
+            case "mutable", number, _, whole:
+                return number, whole
+            case "met", number, *_:
+                return (number,)
+        return found
+
+
+class _LimitedFile(io.BytesIO):
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    def write(self, data: Any) -> int:
+        if self.tell() > self._limit:
+            raise ValueError("too long")
+        return super().write(data)
+
+
+def essence_of(value: Any, snapshot: Snapshot, around: Surroundings) -> bytes:
+    """Stands for the snapshot's body when two values are compared.
+
+    A mere use of a value can change its pickle, as a call through `nnx.jit` does. That must not count as a new version.
+    """
+    file = _LimitedFile(10 * len(snapshot.body) + (1 << 20))
+    dumper = _EssenceDumper(file, Snapshot(), around)
+    dumper.fast = True  # which writes a shared part out each time
+    try:
+        dumper.dump(value)
+    except (ValueError, RecursionError, pickle.PicklingError):  # it leads back to itself, or shares very much
+        return snapshot.body
+    return file.getvalue()
+
+
 def _pickled_class(cls: type, backend: Copying) -> bytes:
     def reduce(part: Any) -> Any:
-        return reduce_function(part) if type(part) is types.FunctionType and not likeness.is_importable(part) else None
+        has_module = type(part) is types.FunctionType and part.__globals__.get("__name__") in sys.modules
+        return reduce_function(part) if has_module and not likeness.is_importable(part) else None
 
     if cls not in _classes:
         try:
@@ -171,10 +228,14 @@ def take_apart(value: Any, name: str, around: Surroundings) -> Snapshot:
 
 
 class Assembler:
-    """Puts values together. What they shared when they were taken apart, those of one assembler share again."""
+    """Puts values together. What they shared when they were taken apart, those of one assembler share again.
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
+    `spared` has the ids of objects that belong to other variables, which must keep their contents.
+    """
+
+    def __init__(self, around: Surroundings, spared: Set[int] = frozenset()) -> None:
+        self._around, self._spared = around, spared
+        self._filled: dict[int, str] = {}  # the token that each object now stands for, by its id
         self._made: dict[Hashable, Any] = {}
         self._devices = {place: device for device, place in around.device_places.items()}
 
@@ -185,22 +246,34 @@ class Assembler:
     def _by_likeness(self, roots: Iterable[Any]) -> dict[str | None, Any]:
         return {likeness.likeness(found): found for found in reversed(list(likeness.callables_in(roots)))}
 
-    def prepare(self, present: Any, outline: list[Hashable], may_overwrite: bool) -> Callable[..., Any]:
+    def prepare(self, present: Any, outline: list[Mutable], may_overwrite: bool) -> Callable[..., Any]:
         """Learns what it needs from the value that is to be replaced, which may then be freed.
 
         Returns a function that takes a pickle, its buffers, and a function that builds an array.
         """
-        callables, mutables = self._by_likeness([present]), []
+        callables, live = self._by_likeness([present]), Snapshot()
         if outline and may_overwrite:
-            try:
-                snapshot = _dump(present, self._around)
-                mutables = snapshot.mutables if snapshot.outline == outline else []
-            except Exception:  # then it is nothing like the value that was copied
-                pass
-        return functools.partial(self._load, callables, mutables)
+            with contextlib.suppress(Exception):  # then it is nothing like the value that was copied
+                live = _dump(present, self._around)
+        is_alike = [one.outline for one in live.outline] == [one.outline for one in outline]
+        may_fill = is_alike and all(self._is_free(value, one.token) for value, one in zip(live.mutables, outline))
+        spared = self._spared - set(map(id, live.mutables))
+        return functools.partial(self._load, callables, live.mutables if may_fill else [], spared)
+
+    def _is_free(self, value: Any, token: str | None) -> bool:
+        """Whether a live object may take the contents of the one with that token."""
+        if token is None or value is self._around.identities.find(token):
+            return True
+        return id(value) not in self._spared and self._filled.get(id(value), token) == token
 
     def _load(
-        self, callables: dict, mutables: list[Any], body: Any, buffers: list[Any], build: Callable[[int, Any], Any]
+        self,
+        callables: dict,
+        mutables: list[Any],
+        spared: Set[int],
+        body: Any,
+        buffers: list[Any],
+        build: Callable[[int, Any], Any],
     ) -> Any:
         arrays: dict[int, Any] = {}
         targets: dict[int, Any] = {}
@@ -220,7 +293,7 @@ class Assembler:
                         return self._callable(name, alike, token, copy, callables)
                     case kind, number, token, copy:
                         if number not in targets:
-                            targets[number] = self._target(token, copy, mutables[number : number + 1])
+                            targets[number] = self._target(token, copy, mutables[number : number + 1], spared)
                         # An object that leads back to itself is "met" before its copy is whole.
                         if kind == "mutable" and targets[number] is not copy:
                             self._around.backend.overwrite(targets[number], copy)
@@ -244,17 +317,18 @@ class Assembler:
     def _callable(self, name: str, alike: str | None, token: str, copy: Any, nearby: dict) -> Any:
         if name:
             return found if callable(found := self._around.namespace.get(name)) else copy
-        if alike is None:
-            return copy
         if (own := self._around.identities.find(token)) is not None and likeness.likeness(own) == alike:
             return own
+        if alike is None:
+            return copy
         return nearby.get(alike) or self._callables.get(alike) or self._made.setdefault(token, copy)
 
-    def _target(self, token: str | None, copy: Any, counterpart: list[Any]) -> Any:
+    def _target(self, token: str | None, copy: Any, counterpart: list[Any], spared: Set[int]) -> Any:
         """The object itself if it still exists, or else its counterpart in the value that is replaced, or the copy."""
-        itself = [self._made.get(token), self._around.identities.find(token)] if token else []
+        alive = self._around.identities.find(token) if token else None
+        itself = [self._made.get(token), None if id(alive) in spared else alive] if token else []
         target = next(one for one in (*itself, *counterpart, copy) if type(one) is type(copy))
         if token:
-            self._made[token] = target
+            self._made[token], self._filled[id(target)] = target, token
             self._around.identities.assign(token, target)
         return target

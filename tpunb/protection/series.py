@@ -25,7 +25,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.model.units import format_bytes
 from tpunb.process.background import start_thread
 from tpunb.protection.nans import has_nan
-from tpunb.protection.pickling import Assembler, Snapshot, Surroundings
+from tpunb.protection.pickling import Assembler, Mutable, Snapshot, Surroundings
 from tpunb.transport.blobs import LocalBlobs
 from tpunb.transport.serialization import remember_source
 from tpunb.transport.vault import Version, VersionId
@@ -51,7 +51,7 @@ class _Content(NamedTuple):
     body: bytes
     buffers: list[str]
     arrays: list[_Stored]
-    outline: list[Hashable]
+    outline: list[Mutable]
     sources: dict[str, list[str]]
 
 
@@ -66,6 +66,14 @@ class Settled:
 
 def _bytes_of(values: np.ndarray) -> memoryview:
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+def _share() -> float:
+    text = os.environ.get(SHARE_VARIABLE, str(_SHARE))
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise TpunbError(f"{SHARE_VARIABLE} is {text!r}. Set it to a number from 0 to 1, such as 0.7.")
 
 
 class Series:
@@ -102,6 +110,11 @@ class Series:
             self._held_bytes = sum(listing.nbytes for listing in vault.listings().values())
         return settled
 
+    def take_serial(self) -> int:
+        """A number that is higher than that of any copy so far, and the same on all ranks."""
+        self._next_serial += 1
+        return self._next_serial - 1
+
     def drop(self) -> None:
         self.wait()
         with self._vault() as vault:
@@ -113,7 +126,7 @@ class Series:
 
     def shortage(self, snapshots: Mapping[str, Snapshot]) -> str:
         """Says why there is no room for a copy of these, or else is empty. Call it after `settle`."""
-        share = float(os.environ.get(SHARE_VARIABLE, _SHARE))
+        share = _share()
         limit = share * (psutil.virtual_memory().available / self._neighbours + self._held_bytes)
         needed = 0
         for name, snapshot in snapshots.items():
@@ -144,14 +157,15 @@ class Series:
         With `overlaps`, the values may be changed or donated as soon as this returns. Otherwise `wait` first.
         The sending thread calls `before_end` just before this rank's part begins to count.
         """
-        serial, backend, parts = self._next_serial, self._around.backend, []
-        self._next_serial += 1
+        serial, backend, parts = self.take_serial(), self._around.backend, []
         for name, snapshot in snapshots.items():
             marks = [backend.mark_of(array) for array in snapshot.arrays]
             known = [self._find_stored(name, array) for array in snapshot.arrays]
             fresh = iter(backend.shards_of([a for a, stored in zip(snapshot.arrays, known) if not stored], overlaps))
             buffers = [memoryview(bytes(one)) if overlaps else one for one in snapshot.buffers]
-            version = Version(VersionId(serial, name), maker, step, "", False, 0, time.monotonic(), label)
+            is_nan, essence = any(map(has_nan, snapshot.host_arrays)), snapshot.essence or snapshot.body
+            version = Version(VersionId(serial, name), maker, step, "", is_nan, 0, time.monotonic(), label)
+            version = replace(version, essence=xxhash.xxh3_128_hexdigest(essence))
             content = _Content(snapshot.body, [], [], snapshot.outline, snapshot.sources)
             parts.append((version, content, buffers, marks, [stored or next(fresh) for stored in known]))
         self._sending = sending = Future[None]()
@@ -188,8 +202,10 @@ class Series:
             own = self._send(vault, memoryview(pickle.dumps(content)))
         self._arrays[version.id.name] = dict(zip(marks, arrays))
         nbytes = len(content.body) + sum(map(len, buffers)) + sum(stored.nbytes for stored in arrays)
-        digests = frozenset([own, *content.buffers, *(digest for stored in arrays for _, digest in stored.pieces)])
-        return replace(version, content=own, nbytes=nbytes, has_nan=any(one.has_nan for one in arrays)), digests
+        digests = [*content.buffers, *(digest for stored in arrays for _, digest in stored.pieces)]
+        essence = xxhash.xxh3_128_hexdigest(" ".join([version.essence, *digests]).encode())
+        is_nan = version.has_nan or any(one.has_nan for one in arrays)
+        return replace(version, content=own, nbytes=nbytes, has_nan=is_nan, essence=essence), frozenset([own, *digests])
 
     def _send_array(self, vault: Any, shards: Shards) -> _Stored:
         pieces, nbytes, is_nan = [], 0, False
@@ -235,7 +251,7 @@ def _as_vote(versions: Any) -> tuple[tuple[tuple[int, str], bool, bool], ...]:
     """For each version, its id, whether it has NaNs, and whether it only repeats the one before."""
     vote, latest = [], dict[str, tuple]()
     for version in sorted(versions, key=lambda version: version.id):
-        same = version.content, version.label
+        same = version.essence, version.label
         vote.append(((version.id.serial, version.id.name), version.has_nan, latest.get(version.id.name) == same))
         latest[version.id.name] = same
     return tuple(vote)

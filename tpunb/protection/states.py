@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -33,6 +35,8 @@ class StateCopies:
         self._workshop = workshop_of(runtime)
         self._series = self._workshop.series(directory)
         self.wait, self.drop = self._series.wait, self._series.drop
+        self.has_disk = False  # a checkpoint is known to be whole in the directory
+        self.restored: float = math.inf  # the step that was restored since the last copy, from which a run may go on
 
     def versions(self, peers: Peers, count: int = 2) -> list[Version]:
         """The whole copies, with the newest first."""
@@ -41,13 +45,20 @@ class StateCopies:
     def drop_if_outlived(self, peers: Peers, is_new_directory: bool, steps_on_disk: Collection[int]) -> None:
         """Someone who has removed or emptied the directory wants to start afresh."""
         for version in self.versions(peers)[:1]:
-            had_checkpoints = json.loads(version.label)["has_disk"]
+            had_checkpoints = self.has_disk or json.loads(version.label)["has_disk"]
             if True in peers.tally(is_new_directory or (had_checkpoints and not steps_on_disk)):
                 self.drop()
+        self.has_disk = bool(steps_on_disk)
 
-    def save(self, step: int, parts: Any, peers: Peers, has_disk: bool, before_end: Callable[[], None] | None) -> str:
+    def save(self, step: int, parts: Any, peers: Peers, before_end: Callable[[], None] | None) -> str:
         """Returns why it makes no copy, or why the one before has failed. The state may be donated at once."""
-        failure = self._series.settle(peers, lambda versions: _keep(versions, 2)).failure
+        settled = self._series.settle(peers, lambda versions: _keep(versions, 2))
+        latest = max((version.step or 0 for version in settled.versions.get(_NAME, [])), default=step)
+        if step < min(latest, self.restored):
+            raise TpunbError(
+                f"Can't save step {step}: the hosts' memory already has step {latest} of {self._series.name}. Go on "
+                "from it, with `state, start = checkpoints.restore(state)`, or choose another directory."
+            )
         try:
             snapshots = {_NAME: take_apart(parts, _NAME, self._workshop.around)}
         except TpunbError as error:
@@ -56,10 +67,16 @@ class StateCopies:
             self.versions(peers, count=1)
             if shortage := next(filter(None, peers.tally(self._series.shortage(snapshots))), ""):
                 return shortage
-        label = json.dumps({"step": step, "has_disk": has_disk})
+        label = json.dumps({"step": step, "has_disk": self.has_disk})
         self._series.begin(snapshots, "", step, overlaps=True, label=label, before_end=before_end)
-        return failure
+        self.restored = math.inf
+        return settled.failure
 
     def read(self, version: Version) -> Any:
         with self._series.reading(version, Assembler(self._workshop.around), None, may_overwrite=False) as make:
             return make()
+
+
+@functools.cache
+def copies_of(runtime: Runtime, directory: str) -> StateCopies:
+    return StateCopies(runtime, directory)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import itertools
 import math
 import sys
 import time
-from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections import Counter, deque
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import name_ranks
 from tpunb.process import frames
 from tpunb.protection.catalog import VARIABLES
-from tpunb.protection.pickling import Assembler, Snapshot, take_apart
+from tpunb.protection.pickling import Assembler, Snapshot, essence_of, take_apart
 from tpunb.protection.series import Series, Settled
 from tpunb.protection.workshop import workshop_of
 from tpunb.runtime.context import Runtime
@@ -30,6 +31,8 @@ from tpunb.runtime.frame_variables import locals_of
 from tpunb.transport.vault import Version, VersionId
 
 _ABSENT = object()
+_HISTORY = {"In", "Out"}  # IPython's
+_MOST_SEARCHED = 1_000_000
 _UNDEFINED = "it is not defined"
 
 
@@ -57,18 +60,31 @@ class _Seen:
     fingerprint: Hashable
     version: VersionId | None = None  # that holds it
     is_pending: bool = False  # that version is not yet known to be whole
+    failed_at: float = math.inf  # the serial number of the copy that it was left out of
 
     @property
     def serial(self) -> float:
-        """Orders the changes of variables. One that could not be copied counts as the latest."""
-        return self.version.serial if self.version else math.inf
+        """Orders the changes of variables."""
+        return self.version.serial if self.version else self.failed_at
 
 
 def keep_one_to_go_back_to(versions: list[Version]) -> list[Version]:
     """A run makes many versions, which must not push out the one from before it. Nor must NaNs push out numbers."""
     newest, *older = versions
-    worth = (one for one in older if one.maker != newest.maker or (newest.has_nan and not one.has_nan))
-    return [newest, *list(worth)[:1]]
+    before = [one for one in older if one.maker != newest.maker][:1]
+    clean = [one for one in older if newest.has_nan and not one.has_nan and one.maker == newest.maker][:1]
+    return [newest, *(one for one in older if one in before + clean)]
+
+
+def _held_by(values: Iterable[Any], is_deep: bool) -> set[int]:
+    """The ids of the values, and perhaps of all that is in their lists and dicts."""
+    held, waiting = set[int](), deque(values)
+    while waiting and len(held) < _MOST_SEARCHED:
+        if id(value := waiting.popleft()) not in held:
+            held.add(id(value))
+            if is_deep and isinstance(value, list | tuple | dict):
+                waiting.extend(itertools.islice(value.values() if isinstance(value, dict) else value, 1000))
+    return held
 
 
 class Protector:
@@ -83,9 +99,11 @@ class Protector:
 
     def _settle(self, peers: Peers) -> Settled:
         settled = self._series.settle(peers, keep_one_to_go_back_to)
-        for seen in self._seen.values():
+        for name, seen in self._seen.items():
             if seen.is_pending and seen.version not in settled.accepted:
                 seen.fingerprint, seen.version = None, None
+            elif seen.is_pending and name in settled.versions:  # which is an older one, if it only repeated that
+                seen.version = settled.versions[name][0].id
             seen.is_pending = False
         return settled
 
@@ -128,10 +146,12 @@ class Protector:
         good = {name: look.snapshot for name, look in looks.items() if look.snapshot and name not in problems}
         if shortage := next(filter(None, peers.tally(self._series.shortage(good))), ""):
             problems, good = problems | dict.fromkeys(good, shortage), {}
-        self._seen |= {name: _Seen(look.fingerprint) for name, look in looks.items()}
+        for name, snapshot in good.items():
+            snapshot.essence = essence_of(looks[name].value, snapshot, self._workshop.around)
+        step, maker = recorder.latest_step if recorder else None, f"{maker}#{self._assignments[maker]}"
+        serial = self._series.begin(good, maker, step, overlaps) if good else self._series.take_serial()
+        self._seen |= {name: _Seen(look.fingerprint, failed_at=serial) for name, look in looks.items()}
         if good:
-            step = recorder.latest_step if recorder else None
-            serial = self._series.begin(good, f"{maker}#{self._assignments[maker]}", step, overlaps)
             self._seen |= {name: _Seen(looks[name].fingerprint, VersionId(serial, name), True) for name in good}
             if not overlaps and (failure := self._settle(peers).failure):
                 problems |= dict.fromkeys(good, f"reading it failed: {failure[:300]}")
@@ -193,7 +213,7 @@ class Protector:
         for versions in self._settle(peers).versions.values():
             earlier = (one for one in versions if before_run is None or not one.maker.startswith(f"{before_run}#"))
             chosen.append(next(earlier, versions[0]))
-        restored = self._restore(chosen, peers)
+        restored = self._restore(chosen, peers, is_undo=False)
         for version, one in zip(chosen, restored):
             if not one.problem:
                 self._seen[one.name] = _Seen(self._look(one.name).fingerprint, version.id)
@@ -207,6 +227,10 @@ class Protector:
         earlier = {name: versions.get(name, [])[name in is_copied :] for name in names}
         return {name: found[0] for name, found in earlier.items() if found}
 
+    def with_nans(self, peers: Peers) -> set[str]:
+        """The variables whose newest copy has NaNs."""
+        return {name for name, versions in self._settle(peers).versions.items() if versions[0].has_nan}
+
     def undo(self, names: Sequence[str], peers: Peers, request_id: str, are_named: bool) -> list[Restored]:
         """Unless they `are_named`, only those go back that have changed last."""
         targets = self.undo_targets(names, peers, request_id)
@@ -217,13 +241,16 @@ class Protector:
         if not are_named:
             changed_at = {name: self._seen[name].serial if name in self._seen else math.inf for name in targets}
             targets = {name: one for name, one in targets.items() if changed_at[name] == max(changed_at.values())}
-        restored = self._restore(list(targets.values()), peers)
+        restored = self._restore(list(targets.values()), peers, is_undo=True)
         self._seen |= {one.name: _Seen(None) for one in restored if not one.problem}
         return restored
 
-    def _restore(self, versions: Sequence[Version], peers: Peers) -> list[Restored]:
-        runtime, assembler = self._runtime, Assembler(self._workshop.around)
-        names, restored = {version.id.name for version in versions}, []
+    def _restore(self, versions: Sequence[Version], peers: Peers, is_undo: bool) -> list[Restored]:
+        runtime, names, restored = self._runtime, {version.id.name for version in versions}, []
+        # After `model = teacher`, going back must not write into the teacher. What a replay has put into a list has no
+        # training to lose, and should see the restored weights.
+        others = (value for name, value in runtime.namespace.items() if name not in names | _HISTORY and name[0] != "_")
+        assembler = Assembler(self._workshop.around, _held_by(others, is_deep=is_undo))
         gc.collect()  # or a model that nobody has any more would be taken for the one to fill
         state = runtime.own_thread("restore")
         was_interruptible, state.interruptible = state.interruptible, False  # half a restore would be a torn value
@@ -231,7 +258,7 @@ class Protector:
             for version in versions:
                 name, problem = version.id.name, ""
                 try:
-                    self._restore_one(version, assembler, names)
+                    self._restore_one(version, assembler)
                 except Exception as error:
                     problem = str(error) if isinstance(error, TpunbError) else f"{type(error).__name__}: {error}"
                 problem = next(filter(None, peers.tally(problem[:300])), "")
@@ -246,14 +273,8 @@ class Protector:
             state.interruptible = was_interruptible
         return restored
 
-    def _restore_one(self, version: Version, assembler: Assembler, names: Collection[str]) -> None:
+    def _restore_one(self, version: Version, assembler: Assembler) -> None:
         namespace, name = self._runtime.namespace, version.id.name
-        present = namespace.get(name)
-        # After `model = teacher`, going back must not write into the teacher.
-        is_shared = any(
-            value is present for other, value in namespace.items() if other not in names and other[0] != "_"
-        )
-        with self._series.reading(version, assembler, present, may_overwrite=not is_shared) as make:
-            del present
+        with self._series.reading(version, assembler, namespace.get(name), may_overwrite=True) as make:
             namespace.pop(name, None)  # first, since the devices may have no room for both
             namespace[name] = make()

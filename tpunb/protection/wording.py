@@ -43,7 +43,8 @@ def restored(found: Sequence[Restored], protected: Sequence[str] = ()) -> str:
     for one in found:
         if one.problem:
             lines.append(
-                f"`{one.name}` is not restored, as {one.problem}. Its copy is kept: %tpu_undo {one.name} tries again."
+                f"`{one.name}` is not restored, as {one.problem.rstrip('.')}. Its copy is kept: %tpu_undo {one.name} "
+                "tries again."
             )
     if lost := [name for name in protected if all(one.name != name for one in found)]:
         lines.append(f"There is no copy of {_quoted(lost)}: copies in memory are lost with the hosts' machines.")

@@ -37,6 +37,7 @@ class Version:
     nbytes: int
     taken: float  # by `time.monotonic`, which a machine's processes share
     label: str = ""  # whatever its series wants to know without reading it
+    essence: str = ""  # equal for versions that hold the same
 
 
 @dataclass(frozen=True)

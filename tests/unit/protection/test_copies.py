@@ -1,5 +1,6 @@
 """Copies in one process, with a real vault: what comes back, and which versions count."""
 
+import collections
 import functools
 import gc
 import threading
@@ -20,7 +21,7 @@ from tpunb.backends.jax import copying
 from tpunb.protection import series
 from tpunb.protection.likeness import likeness
 from tpunb.protection.nans import has_nan
-from tpunb.protection.pickling import Assembler, Surroundings, take_apart
+from tpunb.protection.pickling import Assembler, Surroundings, essence_of, take_apart
 from tpunb.protection.series import Series
 from tpunb.protection.variables import keep_one_to_go_back_to
 from tpunb.transport.blob_store import BlobStore
@@ -179,6 +180,47 @@ def test_an_nnx_model_is_filled_in_place_and_a_state_is_not(store):
     assert (worker.restore(other)["layers"][0]["kernel"][...] != other["layers"][0]["kernel"][...]).all()
 
 
+def test_a_use_of_a_value_leaves_its_essence_and_a_change_does_not(store):
+    optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
+    around, model = Worker(store).around, nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.0))
+    value = {"state": train_state(0.1), "model": model, "optimizer": nnx.Optimizer(model, optax.sgd(1), wrt=nnx.Param)}
+
+    def essence():
+        return essence_of(value, take_apart(value, "x", around), around)
+
+    before = essence()
+    value["state"].apply_gradients(grads=value["state"].params)
+    nnx.jit(lambda model, _: model(jnp.ones(3)))(model, value["optimizer"])
+    assert essence() == before
+    model.eval()
+    assert essence() != before
+    value["itself"] = value
+    assert essence() == take_apart(value, "x", around).body
+
+
+@pytest.mark.parametrize("worker_is_new", [False, True])
+def test_an_accumulating_optimizer_and_a_config_keep_a_trees_structure(store, worker_is_new):
+    optax = pytest.importorskip("optax")
+
+    def make():
+        config = SimpleNamespace(width=2)
+        return train_state(0.1).replace(tx=optax.MultiSteps(optax.adam(0.1), 2), apply_fn=lambda: config)
+
+    worker, state = Worker(store), make()
+    worker.copy(state)
+    worker.versions()
+    if worker_is_new:
+        worker, state = Worker(store), make()
+    assert jax.tree.structure(worker.restore(state)) == jax.tree.structure(state)
+
+
+def test_a_named_tuple_from_a_cell_and_a_nan_in_numpy(store):
+    pair = collections.namedtuple("Pair", "a b", module="__main__")
+    worker = Worker(store)
+    worker.copy(pair(np.array([np.nan]), 2))
+    assert worker.versions()[0].has_nan and Worker(store).restore().b == 2
+
+
 def test_what_cannot_be_copied_is_named(store):
     around, gone = Worker(store).around, jnp.ones(3)
     gone.delete()
@@ -189,7 +231,7 @@ def test_what_cannot_be_copied_is_named(store):
 
 
 def version(serial, maker="", has_nan=False):
-    return Version(VersionId(serial, "x"), maker, None, f"content {serial}", has_nan, 0, 0)
+    return Version(VersionId(serial, "x"), maker, None, "", has_nan, 0, 0, essence=str(serial))
 
 
 @given(st.lists(st.sets(st.integers(0, 5)), min_size=1, max_size=4))
@@ -204,7 +246,7 @@ def test_every_rank_counts_just_the_versions_that_all_have(held):
 def test_the_version_to_go_back_to():
     during_run = [version(3, "run"), version(2, "run"), version(1, "cell")]
     assert [one.id.serial for one in keep_one_to_go_back_to(during_run)] == [3, 1]
-    assert [one.id.serial for one in keep_one_to_go_back_to([version(4, "run", True), *during_run])] == [4, 3]
+    assert [one.id.serial for one in keep_one_to_go_back_to([version(4, "run", True), *during_run])] == [4, 3, 1]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, ml_dtypes.float8_e5m2, np.complex64])

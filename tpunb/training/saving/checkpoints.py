@@ -8,7 +8,7 @@ import uuid
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tpunb.files.places import describe_failed_write
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import name_ranks
 from tpunb.model.units import list_some
-from tpunb.protection.states import StateCopies
+from tpunb.protection.states import copies_of
 from tpunb.runtime.context import require_runtime
 from tpunb.training.exchanges import Peers, flush_together, tally
 from tpunb.training.saving import nan_pause
@@ -33,6 +33,19 @@ def _fingerprint(part: Any) -> bytes | str:
 
 def _list_steps(steps: Collection[int]) -> str:
     return list_some([str(step) for step in sorted(steps, reverse=True)], 6) or "none"
+
+
+class _Given(NamedTuple):
+    """The ids of a state and of its parts, by which the user's variables are found. It keeps nothing alive."""
+
+    whole: int
+    parts: dict[Any, int]
+    is_tuple: bool
+
+    @classmethod
+    def of(cls, state: Any) -> _Given:
+        parts = state if type(state) is dict else dict(enumerate(state)) if type(state) in (tuple, list) else {}
+        return cls(id(state), {key: id(part) for key, part in parts.items()}, type(state) is tuple)
 
 
 def all_open() -> list[Checkpoints]:
@@ -73,9 +86,10 @@ class Checkpoints:
         path = os.fspath(dir)
         self.dir = path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path))
         self.every, self.memory_every = every, memory_every
-        self._copies = StateCopies(self._runtime, self.dir)
+        self._copies = copies_of(self._runtime, self.dir)
         self._has_warned_of_copies = False
         self._paths: list[str] | None = None
+        self._given = _Given.of(None)
         self._store = self._runtime.backend.training.checkpoint_store(self.dir)
         self._skipped: tuple[int, Any] | None = None
         self._save_next = False
@@ -187,6 +201,9 @@ class Checkpoints:
             return state, 0
         if chosen in in_memory:
             restored, source = self._restore_from_memory(in_memory[chosen], state), "the hosts' memory."
+            if in_memory[chosen].has_nan:
+                clean = [number for number, version in in_memory.items() if not version.has_nan]
+                source += " It has NaNs." + (f" restore(state, step={max(clean)}) takes one without." if clean else "")
         elif chosen in self.steps:
             restored, source = self._store.restore(chosen, state), f"{self.dir}."
             if self.memory_every and not in_memory:
@@ -196,6 +213,7 @@ class Checkpoints:
                 f"There is no step {step!r} to restore. The hosts' memory has {_list_steps(in_memory)}, and {self.dir} "
                 f"has {_list_steps(self.steps)}."
             )
+        self._copies.restored = chosen
         self._runtime.adopt(restored)
         self._runtime.note(f"Restored step {chosen:,} from {source}")
         return restored, int(chosen) + 1
@@ -221,8 +239,8 @@ class Checkpoints:
                 recorder.flush()
                 flush_reports = None
         self._runtime.check_same(f"tpunb.{what}", "state", state)
-        has_disk = any(saved != self._saved for saved in self.steps)  # the latest may still be unfinished
-        problem = self._copies.save(step, self._store.to_parts(state), Peers(what), has_disk, flush_reports)
+        self._copies.has_disk |= any(saved != self._saved for saved in self.steps)  # the latest may be unfinished
+        problem = self._copies.save(step, self._store.to_parts(state), Peers(what), flush_reports)
         if problem and not self._has_warned_of_copies:
             self._has_warned_of_copies = True
             self._runtime.note(f"A copy in memory was not made at step {step:,}, as {problem}. Earlier ones are kept.")
@@ -249,6 +267,7 @@ class Checkpoints:
         """
         self._observe()
         step, urgent = int(step), self._save_next
+        self._given = _Given.of(state)
         if self._paths is None:
             self._paths = [path for path, _ in self._runtime.backend.arrays.leaves(state)]
         if step == self._saved:
@@ -281,6 +300,7 @@ class Checkpoints:
         if is_copy_due:  # which is whole long before the checkpoint is
             self._copy_to_memory(step, state)
         self._store.save(step, state)
+        self._copies.has_disk |= self._saved is not None  # which that call has waited for
         self._saved_identity = self._identify(state)
         self._saved, self._skipped, self._save_next = step, None, False
         if urgent:
@@ -297,6 +317,7 @@ class Checkpoints:
         self._skipped = None
         self._copies.wait()
         self._store.wait()
+        self._copies.has_disk |= self._saved is not None
 
     def _at_boundary(self, preempted: bool) -> None:
         """After a preemption notice, saves the step that was skipped, or else the next."""

@@ -43,6 +43,7 @@ def pause_if_due(runtime: Runtime) -> bool:
     recorder.check_reports()
     if not is_coming(runtime):
         return False
+    recorder.flush()  # so that the dashboard has the steps up to here
     tell, recorder.pause_for_nan = recorder.pause_for_nan, None
     if tell:
         tell()

@@ -19,16 +19,16 @@ _PATHS_SENT = 200
 def describe(
     arrays: ArrayReader, variables: Mapping[str, Any], undo_targets: Mapping[str, Version], step: int, peers: Peers
 ) -> str:
-    """All ranks call this. `undo_targets` has the version that each protected variable would go back to."""
+    """All ranks call this. `undo_targets` has what each protected variable with NaNs would go back to."""
     own = list(_paths_with_nans(arrays, variables))[:_PATHS_SENT]
     found = list(dict.fromkeys(path for paths in peers.all_gather(own) for path in paths))
     lines = [f"NaNs are in {list_some(found, 6)}." if found else "No variable holds a NaN."]
     remedies = []
     for checkpoints in all_open():
         name = next((name for name, value in variables.items() if value is checkpoints), "checkpoints")
-        state = next((name for name, value in variables.items() if checkpoints._is_like_saved(value)), "state")
         if way_back := _way_back(checkpoints, step, peers):
-            remedies.append(f"{way_back[0]}\n    %tpu {state}, _ = {name}.restore({state}, step={way_back[1]})")
+            call = f"{name}.restore({{}}, step={way_back[1]})"
+            remedies.append(f"{way_back[0]}\n    %tpu {_restoring_line(checkpoints, call, variables, found)}")
     if clean := {name: version for name, version in undo_targets.items() if not version.has_nan}:
         steps = {version.step for version in clean.values()} - {None}
         when = f"from step {max(filter(None, steps), default=0):,}" if steps else "from before the run"
@@ -37,7 +37,26 @@ def describe(
             f"The newest copy of {names} without NaNs is {when}. To go back to it:\n    %tpu_undo {' '.join(clean)}"
         )
     none = "There is no copy without NaNs to go back to. %tpu_protect and Checkpoints(memory_every=...) make copies."
-    return "\n".join([*lines, *(remedies or [none])])
+    return "\n".join([*lines, *(remedies or [none] * bool(found))])
+
+
+def _restoring_line(checkpoints: Checkpoints, call: str, variables: Mapping[str, Any], with_nans: list[str]) -> str:
+    """Restores the variables that were last given to `save`. `call` has a place for the state."""
+    names, (whole, parts, is_tuple) = (
+        {id(value): name for name, value in reversed([*variables.items()])},
+        checkpoints._given,
+    )
+    alike = [name for name, value in variables.items() if checkpoints._is_like_saved(value)]
+    if names.get(whole) not in alike and parts and all(part in names for part in parts.values()):
+        targets = ", ".join(names[part] for part in parts.values())
+        if list(parts) == list(range(len(parts))):
+            state = f"({targets}{',' * (len(parts) == 1)})" if is_tuple else f"[{targets}]"
+            return f"{state}, _ = {call.format(state)}"
+        state = ", ".join(f"{key!r}: {names[part]}" for key, part in parts.items())
+        return f"back, _ = {call.format(f'{{{state}}}')}; {targets} = {', '.join(f'back[{key!r}]' for key in parts)}"
+    alike.sort(key=lambda name: (name != names.get(whole), not any(path.startswith(name) for path in with_nans)))
+    state = alike[0] if alike else "state"
+    return f"{state}, _ = {call.format(state)}"
 
 
 def _way_back(checkpoints: Checkpoints, step: int, peers: Peers) -> tuple[str, int] | None:
