@@ -95,6 +95,7 @@ def test_models_that_change_in_place_are_not_mixed_up(tpu):
 
 def test_a_retry_goes_on_from_memory_and_ends_as_an_undisturbed_run(tpu, tmp_path):
     tpu.push({"count": 40})
+    tpu.push({"handled": tpunb.colocated(lambda a: a)(tpu.ref("x"))})
     loop = f"""
 checkpoints = tpunb.Checkpoints('{tmp_path}', every=1000, memory_every=3)
 state, start = checkpoints.restore(state)
@@ -109,7 +110,8 @@ for n in tpunb.steps(start, count):
     os.kill(tpu.info.hosts[1].pid, signal.SIGKILL)
     run.wait()
     assert added(tpu) == 40 and tpu.pull("start") == 21
-    assert "Restored step 20 from the hosts' memory." in repr(run.dashboard())
+    text = repr(run.dashboard())
+    assert "Restored step 20 from the hosts' memory." in text and "Push `handled` again" in text
 
 
 def test_after_the_loss_of_an_agent_the_disk_is_used(tpu, tmp_path, capsys):

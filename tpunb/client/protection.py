@@ -98,8 +98,7 @@ def _push_again(session: Session, push: Request) -> None:
     try:
         session.repeat(push)
     except RemoteError as error:  # as when it refers to a handle, which the restart has lost
-        names = list_some([f"`{name}`" for name in push.assigns])
-        frontend.write("stderr", f"Push {names} again, as the replay could not: {str(error).splitlines()[-1]}\n")
+        frontend.write("stderr", f"{wording.not_pushed_again(push.assigns, str(error).splitlines()[-1])}\n")
 
 
 def _restore(session: Session) -> None:

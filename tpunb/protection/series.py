@@ -70,7 +70,7 @@ def _bytes_of(values: np.ndarray) -> memoryview:
 
 def _share() -> float:
     text = os.environ.get(SHARE_VARIABLE, str(_SHARE))
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError):  # it is no number
         if 0 <= float(text) <= 1:
             return float(text)
     raise TpunbError(f"{SHARE_VARIABLE} is {text!r}. Set it to a number from 0 to 1, such as 0.7.")

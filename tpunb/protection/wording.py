@@ -64,3 +64,7 @@ def after_loss(catalog: Catalog) -> str:
             f"The hosts' memory has step {step:,} of the checkpoints in {directory}, which `restore` will take."
         )
     return "\n".join(lines)
+
+
+def not_pushed_again(names: Sequence[str], cause: str) -> str:
+    return f"Push {_quoted(names)} again, as the replay could not: {cause}"

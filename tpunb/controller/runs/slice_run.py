@@ -80,12 +80,17 @@ class SliceRun(ControlledRun):
         return await self._attempt(request)
 
     async def _prepare(self, recovery: Recovery) -> Outcome | None:
-        """Returns the outcome of the first request that fails."""
+        """Returns the outcome of the first request that fails, other than a push."""
         for step in recovery.steps:
             if isinstance(step, str):
                 self.log.write({"type": "warning", "text": step})
-            elif (outcome := await self._attempt(step)).error or outcome.failures:
+                continue
+            outcome = await self._attempt(step)
+            if outcome.error or (outcome.failures and not step.is_push):
                 return outcome
+            if outcome.failures:  # as when it refers to a handle, which the restart has lost
+                cause = next(iter(outcome.failures.values())).headline
+                self.log.write({"type": "warning", "text": wording.not_pushed_again(step.assigns, cause)})
         if recovery.protected:
             outcome = await self._attempt(own_request(RestoreVariables(before_run=self.header["id"])))
             if outcome.error or outcome.failures:
