@@ -85,7 +85,8 @@ def shards_of(values: Sequence[Any], overlaps: bool) -> list[Shards]:
 @functools.cache
 def _in_host_memory(device: Any) -> Any:
     has_pinned = any(memory.kind == "pinned_host" for memory in device.addressable_memories())
-    return jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host" if has_pinned else None)
+    make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+    return make(device, memory_kind="pinned_host" if has_pinned else None)
 
 
 def _read(shard: Any) -> np.ndarray:

@@ -50,6 +50,9 @@ def _locate(program_type: Any, original: Any, lowering: Any, traceback: Any) -> 
         return ir.Location.unknown()
     if jax.config.jax_traceback_in_locations_limit != 0:  # as it also is for %tpu_comms
         return original(lowering, traceback)
+    if jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache:
+        # Loading an executable puts its locations in another order, and perhaps only one host's cache has it.
+        return ir.Location.unknown()
     table = _tables.setdefault(lowering.module, [])
     table.append(traceback)
     return ir.Location.name("operation", childLoc=ir.Location.file(FILE, len(table), 0))
