@@ -65,7 +65,7 @@ test-all: test
 
 # The tests that rest on JAX's private names.
 JAX_TESTS := tests/unit/backends tests/unit/protection tests/unit/planning/test_hlo.py tests/unit/planning/test_estimates.py \
-	tests/unit/client/test_planning.py \
+	tests/system/test_planning.py \
 	$(addprefix tests/slice/test_,collectives.py comms.py guard.py guard_arguments.py guard_waits.py) \
 	tests/slice/test_profiles.py::test_a_healthy_run_has_no_finding_goes_on_and_is_saved
 
