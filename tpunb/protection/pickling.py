@@ -246,13 +246,13 @@ class Assembler:
     def _by_likeness(self, roots: Iterable[Any]) -> dict[str | None, Any]:
         return {likeness.likeness(found): found for found in reversed(list(likeness.callables_in(roots)))}
 
-    def prepare(self, present: Any, outline: list[Mutable], may_overwrite: bool) -> Callable[..., Any]:
+    def prepare(self, present: Any, outline: list[Mutable]) -> Callable[..., Any]:
         """Learns what it needs from the value that is to be replaced, which may then be freed.
 
         Returns a function that takes a pickle, its buffers, and a function that builds an array.
         """
         callables, live = self._by_likeness([present]), Snapshot()
-        if outline and may_overwrite:
+        if outline:
             with contextlib.suppress(Exception):  # then it is nothing like the value that was copied
                 live = _dump(present, self._around)
         is_alike = [one.outline for one in live.outline] == [one.outline for one in outline]

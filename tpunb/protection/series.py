@@ -222,11 +222,11 @@ class Series:
         return digest
 
     @contextlib.contextmanager
-    def reading(self, version: Version, assembler: Assembler, present: Any, may_overwrite: bool) -> Iterator[Callable]:
+    def reading(self, version: Version, assembler: Assembler, present: Any) -> Iterator[Callable]:
         """Gives a function that makes the version's value. It will replace `present`, which may be freed first."""
         with self._vault() as vault:
             content: _Content = pickle.loads(vault.get_piece(version.content))
-            load = assembler.prepare(present, content.outline, may_overwrite)
+            load = assembler.prepare(present, content.outline)
             del present
             for filename, lines in content.sources.items():
                 remember_source(filename, lines)

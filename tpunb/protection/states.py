@@ -73,7 +73,7 @@ class StateCopies:
         return settled.failure
 
     def read(self, version: Version) -> Any:
-        with self._series.reading(version, Assembler(self._workshop.around), None, may_overwrite=False) as make:
+        with self._series.reading(version, Assembler(self._workshop.around), None) as make:
             return make()
 
 

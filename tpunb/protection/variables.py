@@ -275,6 +275,6 @@ class Protector:
 
     def _restore_one(self, version: Version, assembler: Assembler) -> None:
         namespace, name = self._runtime.namespace, version.id.name
-        with self._series.reading(version, assembler, namespace.get(name), may_overwrite=True) as make:
+        with self._series.reading(version, assembler, namespace.get(name)) as make:
             namespace.pop(name, None)  # first, since the devices may have no room for both
             namespace[name] = make()

@@ -49,7 +49,7 @@ class Worker:
         self.series.begin({"x": take_apart(value, "x", self.around)}, "", None, overlaps)
 
     def restore(self, present=None):
-        with self.series.reading(self.versions()[0], Assembler(self.around), present, may_overwrite=True) as make:
+        with self.series.reading(self.versions()[0], Assembler(self.around), present) as make:
             return make()
 
 

@@ -58,11 +58,10 @@ def read_profile(path: Directory) -> ProfileView:
         while traces:  # so that only one host's trace is in memory at a time
             summaries.append(summarise(traces[0], _host_number(traces.pop(0), otherwise=len(summaries))))
     if not any(summary.steps for summary in summaries):
+        older = " There are older sessions too: give the directory of one to open it." if session.others else ""
         raise TpunbError(
             f"The profile {session.files[0].parent if session.others else path} has no operation of any device. Trace "
-            "while programs run, and wait for their results with block_until_ready before the trace stops."
-            + " There are older sessions too: give the directory of one to open it."
-            * bool(session.others)
+            f"while programs run, and wait for their results with block_until_ready before the trace stops.{older}"
         )
     summaries.sort(key=lambda summary: summary.host)
     notes = []

@@ -148,9 +148,10 @@ class TraceBuilder:
             examples = {label: thread.stats_of(first) for label, first in zip(labels.tolist(), firsts.tolist())}
             if is_cpu:
                 cpu_events += _having(thread, [label for label, stats in examples.items() if "hlo_op" in stats])
-                for label in (label for label in examples if thread.names[label].startswith("end: ")):
-                    for _, end, stats in _having(thread, [label]):
-                        cpu_ends.setdefault(stats.get("_c", thread.names[label][5:]), []).append(end)
+                endings = [label for label in examples if thread.names[label].startswith("end: ")]
+                labelled = thread.spans.labels[np.isin(thread.spans.labels, endings)].tolist()
+                for label, (_, end, stats) in zip(labelled, _having(thread, endings)):
+                    cpu_ends.setdefault(stats.get("_c", thread.names[label].removeprefix("end: ")), []).append(end)
             doing = {kind: self._matching(thread, examples, pattern) for kind, pattern in _HOST_EVENTS.items()}
             steps = _having(thread, [label for label, stats in examples.items() if "step_num" in stats])
             if (launches := len(doing[Doing.LAUNCH]) + len(steps)) > most_launches:

@@ -50,14 +50,11 @@ def find_session(path: Path) -> Session:
     newest_first = sorted(directories, key=lambda directory: (times[directory], directory), reverse=True)
     latest, chosen = times[newest_first[0]], list[Path]()
     for directory in newest_first:
-        age, namesakes = (
-            latest - times[directory],
-            [one for one in chosen if directories[one].keys() & directories[directory]],
-        )
+        age = latest - times[directory]
+        namesakes = [one for one in chosen if directories[one].keys() & directories[directory]]
         # Processes on one machine have one name, but they stop together and need a log directory each.
-        if age > _SAME_SESSION_SECONDS or any(
-            age > _SAME_MACHINE_SECONDS or one.parent == directory.parent for one in namesakes
-        ):
+        is_repeat = any(age > _SAME_MACHINE_SECONDS or one.parent == directory.parent for one in namesakes)
+        if is_repeat or age > _SAME_SESSION_SECONDS:
             chosen = [one for one in chosen if latest - times[one] <= age / 2]  # the rest are nearer to this older one
             break
         chosen.append(directory)

@@ -42,10 +42,8 @@ def describe(
 
 def _restoring_line(checkpoints: Checkpoints, call: str, variables: Mapping[str, Any], with_nans: list[str]) -> str:
     """Restores the variables that were last given to `save`. `call` has a place for the state."""
-    names, (whole, parts, is_tuple) = (
-        {id(value): name for name, value in reversed([*variables.items()])},
-        checkpoints._given,
-    )
+    names = {id(value): name for name, value in reversed([*variables.items()])}
+    whole, parts, is_tuple = checkpoints._given
     alike = [name for name, value in variables.items() if checkpoints._is_like_saved(value)]
     if names.get(whole) not in alike and parts and all(part in names for part in parts.values()):
         targets = ", ".join(names[part] for part in parts.values())
