@@ -40,15 +40,10 @@ class Mirror:
 
     def update(self, changes: Mapping[str, bytes | None], paths: Sequence[SyncedPath]) -> str | None:
         """Returns a warning if the working directory could not be brought up to date."""
-        # Deletions come first, as a file may take the name of a directory.
-        for name, data in sorted(changes.items(), key=lambda change: change[1] is not None):
-            if data is None:
-                if not (self.directory / name).is_dir():  # or another worker on this disk is ahead
-                    disk.delete(self.directory, name)
-                del self.files[name]
-            else:
-                disk.write(self.directory, name, data)
-                self.files[name] = data
+        self.directory.mkdir(parents=True, exist_ok=True)
+        with disk.locked(self.directory):
+            for name, data in changes.items():
+                self._change(name, data)
         self._paths, self._code = {path.number: path for path in paths}, None
         wanted = {place: data for name, data in self.files.items() if (place := self._place_of(name))}
         places = self._placed.keys() | wanted.keys()
@@ -72,6 +67,15 @@ class Mirror:
     def has_other_code_in_the_way(self) -> bool:
         """Whether an import from the working directory might not get the synced code."""
         return any(place.endswith(".py") for place in self._blocked)
+
+    def _change(self, name: str, data: bytes | None) -> None:
+        if data is None:
+            disk.delete(self.directory, name)
+            del self.files[name]
+        else:
+            disk.make_way(self.directory, name)  # nothing in this directory is the user's own
+            disk.write(self.directory, name, data)
+            self.files[name] = data
 
     def _place_of(self, name: str) -> str | None:
         path = self._paths[number_in(name)]

@@ -6,9 +6,7 @@ The directory belongs to the user. So a manifest lists the copies, and no other 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -27,6 +25,7 @@ class WorkingCopy:
         """Writes these files, and deletes those that are None. Returns those where the host has something else."""
         blocked = []
         with self._manifest() as digests:
+            # Deletions come first, as a file may take the name of a directory.
             for name, data in sorted(changes.items(), key=lambda change: change[1] is not None):
                 try:
                     if not self._change(name, data, digests):
@@ -61,9 +60,8 @@ class WorkingCopy:
     @contextlib.contextmanager
     def _manifest(self) -> Iterator[dict[str, str]]:
         """The digest of each copy. Several workers may share the directory, so it is locked meanwhile."""
-        path, lock = self.directory / MANIFEST, os.open(self.directory, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        path = self.directory / MANIFEST
+        with disk.locked(self.directory):
             before = json.loads(path.read_text()) if path.exists() else {}
             digests = dict(before)
             try:
@@ -73,8 +71,6 @@ class WorkingCopy:
                     path.unlink()
                 elif digests != before:
                     disk.write(self.directory, MANIFEST, json.dumps(digests).encode())
-        finally:
-            os.close(lock)
 
 
 def _digest_of_file(path: Path) -> str | None:
