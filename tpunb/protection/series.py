@@ -24,8 +24,10 @@ from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError
 from tpunb.model.units import format_bytes
 from tpunb.process.background import start_thread
+from tpunb.protection.assembly import Assembler
 from tpunb.protection.nans import has_nan
-from tpunb.protection.pickling import Assembler, Mutable, Snapshot, Surroundings
+from tpunb.protection.snapshots import Mutable, Snapshot
+from tpunb.protection.surroundings import Surroundings
 from tpunb.transport.blobs import LocalBlobs
 from tpunb.transport.serialization import remember_source
 from tpunb.transport.vault import Version, VersionId

@@ -10,7 +10,8 @@ from typing import Any
 
 from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError
-from tpunb.protection.pickling import Assembler, take_apart
+from tpunb.protection.assembly import Assembler
+from tpunb.protection.snapshots import take_apart
 from tpunb.protection.workshop import workshop_of
 from tpunb.runtime.context import Runtime
 from tpunb.transport.vault import Version

@@ -22,9 +22,10 @@ from tpunb.guard.marks import Mark, Marker
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import name_ranks
 from tpunb.process import frames
+from tpunb.protection.assembly import Assembler
 from tpunb.protection.catalog import VARIABLES
-from tpunb.protection.pickling import Assembler, Snapshot, essence_of, take_apart
 from tpunb.protection.series import Series, Settled
+from tpunb.protection.snapshots import Snapshot, essence_of, take_apart
 from tpunb.protection.workshop import workshop_of
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.frame_variables import locals_of

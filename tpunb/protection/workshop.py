@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 
-from tpunb.protection.pickling import Surroundings
 from tpunb.protection.series import Series
+from tpunb.protection.surroundings import Surroundings
 from tpunb.runtime.context import Runtime
 
 

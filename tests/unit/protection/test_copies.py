@@ -19,10 +19,12 @@ from jax.sharding import PartitionSpec as P
 from tpunb import TpunbError
 from tpunb.backends.jax import copying
 from tpunb.protection import series
+from tpunb.protection.assembly import Assembler
 from tpunb.protection.likeness import likeness
 from tpunb.protection.nans import has_nan
-from tpunb.protection.pickling import Assembler, Surroundings, essence_of, take_apart
 from tpunb.protection.series import Series
+from tpunb.protection.snapshots import essence_of, take_apart
+from tpunb.protection.surroundings import Surroundings
 from tpunb.protection.variables import keep_one_to_go_back_to
 from tpunb.transport.blob_store import BlobStore
 from tpunb.transport.blobs import LocalBlobs

@@ -1,6 +1,6 @@
-"""Takes a value apart into a pickle and its arrays, and puts it together among the objects that exist by then.
+"""Takes a value apart into a pickle and its arrays.
 
-Three kinds of object are not simply made anew, since other code may depend on their identity:
+Three kinds of object are not simply made anew by `assembly.py`, since other code may depend on their identity:
 
 - A class or a function that a cell has defined is looked up by its name.
 - Any other function is replaced by a live one that is like it (`likeness.py`).
@@ -11,17 +11,14 @@ Each is also pickled whole, for when no such object exists.
 
 from __future__ import annotations
 
-import contextlib
 import copyreg
 import functools
 import io
-import itertools
-import os
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,40 +27,11 @@ import numpy as np
 from tpunb.backends.capabilities import Copying, Mutability
 from tpunb.model.errors import TpunbError
 from tpunb.protection import likeness
+from tpunb.protection.surroundings import Surroundings
 from tpunb.transport.serialization import ValuePickler, blame, reduce_function
 
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset})
 _classes: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()  # pickled, or empty if that fails
-
-
-class Identities:
-    """Gives objects tokens, by which they are known in all copies that this process makes or restores."""
-
-    def __init__(self) -> None:
-        self._objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._tokens: dict[int, str] = {}
-        self._fresh = (f"{prefix}-{number}" for prefix in [os.urandom(4).hex()] for number in itertools.count())
-
-    def token(self, value: Any) -> str:
-        if self._objects.get(self._tokens.get(id(value), "")) is not value:
-            self.assign(next(self._fresh), value)
-        return self._tokens[id(value)]
-
-    def assign(self, token: str, value: Any) -> None:
-        self._objects[token], self._tokens[id(value)] = value, token
-
-    def find(self, token: str) -> Any:
-        return self._objects.get(token)
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What both directions need of their process."""
-
-    backend: Copying
-    namespace: dict[str, Any]
-    device_places: Mapping[int, Hashable]  # by id. A place stays the same if hosts are renumbered
-    identities: Identities = field(default_factory=Identities)
 
 
 class Mutable(NamedTuple):
@@ -208,7 +176,7 @@ def _pickled_class(cls: type, backend: Copying) -> bytes:
     return _classes[cls]
 
 
-def _dump(value: Any, around: Surroundings) -> Snapshot:
+def dump(value: Any, around: Surroundings) -> Snapshot:
     snapshot, file = Snapshot(), io.BytesIO()
     dumper = _Dumper(file, snapshot, around)
     dumper.dump(value)
@@ -219,116 +187,9 @@ def _dump(value: Any, around: Surroundings) -> Snapshot:
 def take_apart(value: Any, name: str, around: Surroundings) -> Snapshot:
     """Reads no device. The message of its error is a clause that says what is wrong with the value."""
     try:
-        return _dump(value, around)
+        return dump(value, around)
     except TpunbError:
         raise
     except Exception as error:
-        path, culprit = blame(value, lambda part: _dump(part, around))
+        path, culprit = blame(value, lambda part: dump(part, around))
         raise TpunbError(f"`{name}{path}` is a {type(culprit).__name__}, which can't be pickled ({error})") from None
-
-
-class Assembler:
-    """Puts values together. What they shared when they were taken apart, those of one assembler share again.
-
-    `spared` has the ids of objects that belong to other variables, which must keep their contents.
-    """
-
-    def __init__(self, around: Surroundings, spared: Set[int] = frozenset()) -> None:
-        self._around, self._spared = around, spared
-        self._filled: dict[int, str] = {}  # the token that each object now stands for, by its id
-        self._made: dict[Hashable, Any] = {}
-        self._devices = {place: device for device, place in around.device_places.items()}
-
-    @functools.cached_property
-    def _callables(self) -> dict[str | None, Any]:
-        return self._by_likeness(list(self._around.namespace.values()))
-
-    def _by_likeness(self, roots: Iterable[Any]) -> dict[str | None, Any]:
-        return {likeness.likeness(found): found for found in reversed(list(likeness.callables_in(roots)))}
-
-    def prepare(self, present: Any, outline: list[Mutable]) -> Callable[..., Any]:
-        """Learns what it needs from the value that is to be replaced, which may then be freed.
-
-        Returns a function that takes a pickle, its buffers, and a function that builds an array.
-        """
-        callables, live = self._by_likeness([present]), Snapshot()
-        if outline:
-            with contextlib.suppress(Exception):  # then it is nothing like the value that was copied
-                live = _dump(present, self._around)
-        is_alike = [one.outline for one in live.outline] == [one.outline for one in outline]
-        may_fill = is_alike and all(self._is_free(value, one.token) for value, one in zip(live.mutables, outline))
-        spared = self._spared - set(map(id, live.mutables))
-        return functools.partial(self._load, callables, live.mutables if may_fill else [], spared)
-
-    def _is_free(self, value: Any, token: str | None) -> bool:
-        """Whether a live object may take the contents of the one with that token."""
-        if token is None or value is self._around.identities.find(token):
-            return True
-        return id(value) not in self._spared and self._filled.get(id(value), token) == token
-
-    def _load(
-        self,
-        callables: dict,
-        mutables: list[Any],
-        spared: Set[int],
-        body: Any,
-        buffers: list[Any],
-        build: Callable[[int, Any], Any],
-    ) -> Any:
-        arrays: dict[int, Any] = {}
-        targets: dict[int, Any] = {}
-
-        class Loader(pickle.Unpickler):
-            def persistent_load(_, key: tuple) -> Any:
-                match key:
-                    case "array", number, description:
-                        if number not in arrays:
-                            arrays[number] = build(number, description)
-                        return arrays[number]
-                    case "device", place:
-                        return self._around.backend.device(self._devices.get(place, place))
-                    case "class", name, pickled:
-                        return self._class(name, pickled)
-                    case "callable", name, alike, token, copy:
-                        return self._callable(name, alike, token, copy, callables)
-                    case kind, number, token, copy:
-                        if number not in targets:
-                            targets[number] = self._target(token, copy, mutables[number : number + 1], spared)
-                        # An object that leads back to itself is "met" before its copy is whole.
-                        if kind == "mutable" and targets[number] is not copy:
-                            self._around.backend.overwrite(targets[number], copy)
-                        return targets[number]
-
-        return Loader(io.BytesIO(body), buffers=buffers).load()
-
-    def _class(self, name: str, pickled: bytes) -> type:
-        first, *rest = name.split(".")
-        found = functools.reduce(
-            lambda outer, inner: getattr(outer, inner, None), rest, self._around.namespace.get(first)
-        )
-        if isinstance(found, type):
-            return found
-        if not pickled:
-            raise TpunbError(f"its class `{name}` is not defined. Run the cell that defines it")
-        if pickled not in self._made:
-            self._made[pickled] = pickle.loads(pickled)()
-        return self._made[pickled]
-
-    def _callable(self, name: str, alike: str | None, token: str, copy: Any, nearby: dict) -> Any:
-        if name:
-            return found if callable(found := self._around.namespace.get(name)) else copy
-        if (own := self._around.identities.find(token)) is not None and likeness.likeness(own) == alike:
-            return own
-        if alike is None:
-            return copy
-        return nearby.get(alike) or self._callables.get(alike) or self._made.setdefault(token, copy)
-
-    def _target(self, token: str | None, copy: Any, counterpart: list[Any], spared: Set[int]) -> Any:
-        """The object itself if it still exists, or else its counterpart in the value that is replaced, or the copy."""
-        alive = self._around.identities.find(token) if token else None
-        itself = [self._made.get(token), None if id(alive) in spared else alive] if token else []
-        target = next(one for one in (*itself, *counterpart, copy) if type(one) is type(copy))
-        if token:
-            self._made[token], self._filled[id(target)] = target, token
-            self._around.identities.assign(token, target)
-        return target
