@@ -25,3 +25,6 @@ def test_comms_of_a_flax_step(tpu):
     tpu.run("from flax import nnx\nclass Net(nnx.Module):\n    def __init__(self): self.w = nnx.Param(x)\nnet = Net()")
     tpu.run("@nnx.jit\ndef total(net): return net.w[...].sum(1)")
     assert bytes_by_kind(tpu.comms("total(net)").ops) == {("all-reduce", ("model",)): 8}
+    tpu.run("@nnx.jit\ndef grow(net, by): net.w[...] += by * net.w[...].sum(1, keepdims=True)")
+    tpu.run("cached = nnx.cached_partial(grow, net)")
+    assert bytes_by_kind(tpu.comms("cached(2)").ops) == {("all-reduce", ("model",)): 8}

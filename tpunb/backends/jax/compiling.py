@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -40,12 +41,22 @@ def is_only_looking() -> bool:
     return _only_looking.value
 
 
+def _as_partial(function: Any) -> Any:
+    """Takes apart what `nnx.cached_partial` made. It hides its modules in a closure, where no trace may change them."""
+    if type(function) is not types.FunctionType or function.__code__.co_name != "cache_args_wrapper":
+        return function
+    match inspect.getclosurevars(function).nonlocals:
+        case {"f": inner, "cached_args": bound}:
+            return functools.partial(inner, *bound)
+    return function
+
+
 def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple, dict[str, Any]]:
     """Rewrites a call of a partial or a method as a call of the jitted function inside it.
 
     Jitting the outer callable instead would lose the inner function's buffer donation.
     """
-    while isinstance(function, functools.partial) and not hasattr(function, "lower"):
+    while isinstance(function := _as_partial(function), functools.partial) and not hasattr(function, "lower"):
         function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
     if isinstance(function, types.MethodType) and hasattr(function.__func__, "lower"):
         return function.__func__, (function.__self__, *args), kwargs
