@@ -38,8 +38,10 @@ export class Curve {
     this.#isLoading = true;
     try {
       while (this.length < this.record.count) {
-        const piece = await ask("points", { id: this.record.id, from: this.length });
-        if (piece.revision !== this.record.revision || !piece.points.length) break; // the next news will say more
+        const { id, revision } = this.record;
+        const piece = await ask("points", { id, from: this.length });
+        if (revision !== this.record.revision) continue; // news has overtaken the answer, and no more may come
+        if (piece.revision !== revision || !piece.points.length) break; // the next news will say more
         this.add(piece);
         onMore();
       }
