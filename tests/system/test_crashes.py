@@ -114,13 +114,15 @@ for n in tpunb.steps(start, count):
     assert "Restored step 20 from the hosts' memory." in text and "Push `handled` again" in text
 
 
-def test_after_the_loss_of_an_agent_the_disk_is_used(tpu, tmp_path, capsys):
+def test_after_the_loss_of_an_agent_the_disk_is_used_and_no_memory_is_left_taken(tpu, tmp_path, capsys):
+    shared_memory = set(os.listdir("/dev/shm"))
     opening = f"checkpoints = tpunb.Checkpoints('{tmp_path}', every=5, memory_every=2)"
     tpu.protect("state")
     tpu.run(f"{opening}\nfor n in range(9): state = bump(state); checkpoints.save(n, state)\ncheckpoints.wait()")
     agent_of(tpu, 1).kill()
     with pytest.raises(tpunb.HostLostError, match="can't bring back `state`"):
         tpu.run("time.sleep(30)")
+    assert set(os.listdir("/dev/shm")) <= shared_memory
     tpu.restart(replay=True)
     tpu.run(f"{opening}\nback, _ = checkpoints.restore(state)")
     assert (added(tpu), added(tpu, "back")) == (0, 5) and "Restored step 4 from the disk" in capsys.readouterr().out
