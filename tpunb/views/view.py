@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import html
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -133,14 +134,16 @@ def picture(png: bytes, description: str) -> Markup:
 
 
 def html_table(header: Sequence[object], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> Markup:
-    """Builds an HTML table. `numeric` lists the columns to align right."""
+    """Builds an HTML table. `numeric` lists the columns to align right. A short row's last cell takes all the rest."""
     right = set(numeric)
 
     def row(tag: str, cells: Sequence[object]) -> Markup:
         style = f"padding:3px 14px 3px 0;border-bottom:{RULE};max-width:none;text-align:"
         sides = ("right;white-space:nowrap" if i in right else "left" for i in range(len(cells)))
-        cells = [element(tag, style + side, cell) for side, cell in zip(sides, cells)]
-        return element("tr", "background-color:transparent", *cells)
+        built = [element(tag, style + side, cell) for side, cell in zip(sides, cells)]
+        if missing := max(0, len(header) - len(cells)):
+            built[-1] = markup(f'<{tag} colspan="{missing + 1}" style="{style}left">{escape(cells[-1])}</{tag}>')
+        return element("tr", "background-color:transparent", *built)
 
     style = "border-collapse:collapse;margin:4px 0;font-size:13px;table-layout:auto;color:inherit"
     heading = [row("th", header)] if header else []
@@ -149,19 +152,20 @@ def html_table(header: Sequence[object], rows: Iterable[Sequence[object]], numer
 
 
 def text_table(header: Sequence[object], rows: Iterable[Sequence[object]], numeric: Iterable[int] = ()) -> str:
-    """Builds a table of plain text. `numeric` lists the columns to align right. Empty columns are left out."""
+    """Builds the table of `html_table` as plain text. Empty columns are left out."""
     all_rows = [header, *rows] if header else list(rows)
     table = [[plain(cell) for cell in cells] for cells in all_rows]
-    widths = [max(map(len, column)) for column in zip(*table)]
+    rests = [cells.pop() if len(cells) < len(header) else "" for cells in table]
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*table, fillvalue="")]
     right = set(numeric)
     lines = []
-    for cells in table:
+    for cells, rest in zip(table, rests):
         padded = [
             cell.rjust(width) if column in right else cell.ljust(width)
             for column, (cell, width) in enumerate(zip(cells, widths))
             if width
         ]
-        lines.append("  ".join(padded).rstrip())
+        lines.append("  ".join([*padded, rest]).rstrip())
     return "\n".join(lines)
 
 
@@ -173,7 +177,7 @@ class Table:
 
     def _first(self, limit: int) -> list[Sequence[object]]:
         """Returns the first `limit` rows. If there are more, a last row says how many were left out."""
-        more = [f"… {len(self.rows) - limit:,} more"] + [""] * (len(self.header) - 1)
+        more = [f"… {len(self.rows) - limit:,} more"]
         return self.rows if len(self.rows) <= limit else [*self.rows[:limit], more]
 
     def text(self, limit: int = 64) -> str:

@@ -47,11 +47,11 @@ def _speed(plan: PlanView) -> tuple[str, str]:
     return format_quantity(plan.tokens_per_second[1] * share), f"{plan.mfu[1] * share:.0%}"
 
 
-def _cells(plan: PlanView, fits: object = None) -> list[object]:
+def _cells(plan: PlanView) -> list[object]:
     """The cells of `_PLAN_COLUMNS`."""
     likely = "" if plan.fits is False else span(plan.likely_seconds, format_duration)
     need, likely_cell = _wrapping(plan.need(), " (?=of )"), _wrapping(likely, "(?<= to) ")
-    return [need, plan.meter(30), fits or _FITS[plan.fits], likely_cell, *_speed(plan)]
+    return [need, plan.meter(30), _FITS[plan.fits], likely_cell, *_speed(plan)]
 
 
 def _lower_bound(plan: PlanView) -> object:
@@ -116,7 +116,7 @@ class ComparisonView(_Plans):
                 unbroken(_bold(plan.type.name) if plan is self.smallest else plan.type.name),
                 plan.type.chips,
                 _mesh(plan.mesh),
-                *_cells(plan, _bold("yes, smallest") if plan is self.smallest else None),
+                *_cells(plan),
                 _lower_bound(plan) if plan.bound and plan.fits is not False else "",
             ]
             for plan in self.plans
@@ -163,7 +163,7 @@ class SearchView(_Plans):
             too close to call follow in the same order, and then those that are too big.
         best: The first plan, or None if no plan fits.
         cheapest: The plan that fits with the fewest chip-seconds per step, or None.
-        mesh_code: The line that builds the best plan's mesh, or None.
+        mesh_code: The code that builds the best plan's mesh, or None.
         failures: The meshes that could not be planned, each with `.type`, `.mesh` and `.error`.
         ruled_out: The same for the meshes over which an array's shape doesn't divide.
         untried: How many meshes were left when the search was interrupted.
@@ -225,10 +225,11 @@ class SearchView(_Plans):
 
     def _table(self) -> Table:
         rows = [self._row(number, plan) for number, plan in enumerate(self.plans, 1)]
+        table = _without_empty_columns(("#", "Slice", "Mesh", *_PLAN_COLUMNS, "Chip-seconds", "Traffic"), rows)
         for one in self.failures:
-            where = [unbroken(one.type.name) if self._has_types else "", _mesh(spell(one.mesh).replace(",", ", "))]
-            rows.append(["", *where, "", "", f"failed: {last_line(one.error)[:80]}", *[""] * 5])
-        return _without_empty_columns(("#", "Slice", "Mesh", *_PLAN_COLUMNS, "Chip-seconds", "Traffic"), rows)
+            where = [*[unbroken(one.type.name)] * self._has_types, _mesh(spell(one.mesh).replace(",", ", "))]
+            table.rows.append(["", *where, f"failed: {last_line(one.error)[:160]}"])
+        return table
 
     def png(self) -> bytes:
         """Draws each plan's likely time against its memory, as a PNG."""
@@ -261,5 +262,6 @@ def _mesh_code(plan: PlanView, explicit: Sequence[str]) -> str:
     grid = f"create_device_mesh({plan.mesh.axis_sizes}, allow_split_physical_axes=True)"
     return (
         "from jax.experimental.mesh_utils import create_device_mesh\n"
-        f"mesh = jax.sharding.Mesh({grid}, {names}{f', ({kinds})' if explicit else ''})"
+        f"device_grid = {grid}\n"
+        f"mesh = jax.sharding.Mesh(device_grid, {names}{f', ({kinds})' if explicit else ''})"
     )
