@@ -27,6 +27,7 @@ big = Big()
     assert [plan.memory.arguments // 2**30 for plan in plans] == [32, 8, 32]
     assert plans[1].mesh.shape == {"data": 16, "model": 4} and plans[1].bound == "HBM traffic"
     assert "The smallest that fits is v5p-32" in repr(plans) and "too big" in plans.html()
+    assert "(HBM traffic)" in repr(plans)
 
 
 TRAINER = """

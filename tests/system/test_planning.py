@@ -123,6 +123,20 @@ def test_a_search_prunes_and_outlives_failures(tmp_path):
     )
 
 
+def test_a_search_that_finds_no_room_tries_every_mesh_of_the_larger_slices():
+    weight = "like((2**17, 2**19), None, 'model')"  # 128 GiB, of which an eighth is too much for a v5e
+    found = tpunb.plan("v5e-8", f"{LIKE}jax.jit(jnp.dot)(like((16, 2**17), 'data'), {weight})", "data=-1,model=-1")
+    assert found.best is None and "would fit is a v5e-16, with mesh data=1, model=16" in repr(found)
+
+
+def test_a_search_passes_on_warnings_and_the_types_of_the_axes():
+    cell = """mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Explicit,) * 2)
+def square(a): return jax.lax.while_loop(lambda a: a.sum() > 0, lambda a: a @ a, a)
+jax.jit(square)(like((64, 64)))"""
+    found = tpunb.plan("v5e-4", LIKE + cell, "data=-1,model=-1")
+    assert repr(found).count("one turn of a loop") == 1 and found.mesh_code.count("AxisType.Explicit") == 2
+
+
 def test_an_interrupted_search_keeps_its_rows(tmp_path):
     trouble = f"if mesh.shape['model'] == 4: open('{tmp_path}/stuck', 'w'); __import__('time').sleep(600)"
     with ctrl_c((tmp_path / "stuck").exists, 0.2):
@@ -138,8 +152,10 @@ def test_an_interrupted_search_keeps_its_rows(tmp_path):
         ({"mesh": "a=-1,b=-1,c=3", "code": "f(mesh)"}, "needs a multiple of 3 devices"),
         ({"mesh": dict.fromkeys("abcdefghijkl", -1), "code": "f(mesh)"}, "more than 500 ways"),
         ({"tokens_per_step": 0}, "above 0, not 0"),
+        ({"mesh": (4, 2)}, r"Can't read '\(4, 2\)' as a mesh"),
+        ({"types": 16}, "Can't read 16 as slice types"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_compiled(arguments, message):
     with pytest.raises(tpunb.TpunbError, match=message):
-        tpunb.plan("v6e-16", **{"code": "f()"} | arguments)
+        tpunb.plan(**{"types": "v6e-16", "code": "f()"} | arguments)

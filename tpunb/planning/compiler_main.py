@@ -11,18 +11,21 @@ import sys
 import traceback
 import types
 from collections.abc import Callable
+from dataclasses import replace
 
 from tpunb.model.errors import RemoteError, TpunbError
+from tpunb.model.units import format_bytes
 from tpunb.planning import estimates
 from tpunb.planning.calls import parse_cell
 from tpunb.planning.hlo.traffic import read_traffic
-from tpunb.planning.records import Compiled, CompilerNews, Estimate, Indivisible, Plan, PlanJob
+from tpunb.planning.records import Compiled, CompilerNews, Estimate, Held, Indivisible, Plan, PlanJob
 from tpunb.process.background import start_thread
 from tpunb.process.frames import is_user_file
 from tpunb.transport.link import Link
 from tpunb.transport.serialization import remember_source, unpack
 
 _CELL = "<plan>"
+_WORTH_A_NOTE = 1 << 20
 _INDIVISIBLE = re.compile(r"(?=.*(?:shard|mesh|partition)).*(?:divisible|evenly divide)", re.IGNORECASE | re.DOTALL)
 _SIGNS_OF_RUNNING = ("compile-only", "CompileOnly", "ShapeDtypeStruct", "non-addressable")
 _HINT = (
@@ -68,7 +71,21 @@ def _plan(job: PlanJob, stage: Callable[[str], None]) -> Plan:
                 memory, traffic = reading.memory, reading.traffic
     if made.hlo:
         traffic = read_traffic(Compiled(made.hlo, made.mesh), job.type, target.devices, is_user_file)
-    return Plan(job.type, made.mesh, memory, traffic, target.compiler, target.made_by, estimate, notes)
+    plan = Plan(job.type, made.mesh, memory, traffic, target.compiler, target.made_by, estimate, notes)
+    return _with_unused(plan, made.unused) if made.unused else plan
+
+
+def _with_unused(plan: Plan, unused: Held) -> Plan:
+    note = (
+        f"The call doesn't read {format_bytes(unused.nbytes)} per device of its arguments. They are counted, as they "
+        "lie on the devices all the same."
+    )
+    return replace(
+        plan,
+        memory=replace(plan.memory, arguments=plan.memory.arguments + unused.nbytes),
+        estimate=replace(plan.estimate, arguments=estimates.largest([*plan.estimate.arguments, unused])),
+        notes=(*plan.notes, note) if unused.nbytes >= _WORTH_A_NOTE else plan.notes,
+    )
 
 
 def _explain(error: BaseException, job: PlanJob) -> TpunbError:
@@ -78,7 +95,7 @@ def _explain(error: BaseException, job: PlanJob) -> TpunbError:
     text = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()[-6000:]
     if job.is_candidate and _INDIVISIBLE.match(traceback.format_exception_only(error)[0]):
         return Indivisible(str(error))
-    ran = any(sign in text for sign in _SIGNS_OF_RUNNING)
+    ran = any(sign in str(error) for sign in _SIGNS_OF_RUNNING)
     return RemoteError(f"Planning for {job.type.name} failed:\n{text}{_HINT if ran and job.cell else ''}")
 
 

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device
 from tpunb.model.stacks import Place
-from tpunb.planning.hlo.flops import model_flops
-from tpunb.planning.hlo.fusion import Buffer, Program, fuse
+from tpunb.planning.hlo.flops import has_narrow_products, model_flops
+from tpunb.planning.hlo.fusion import fuse
 from tpunb.planning.hlo.liveness import find_peak, room
+from tpunb.planning.hlo.passes import Buffer, Program
 from tpunb.planning.hlo.text import Module, shape_bytes
 from tpunb.planning.hlo.traffic import Reader, name_shape, traffic_of
 from tpunb.planning.hlo.work import read_work, touched_bytes
@@ -65,6 +66,7 @@ def read(
         read_work(program, reader),
         model_flops(Module(partitioned.whole), len(partitioned.program.mesh.device_ids)),
         touched_bytes(program),
+        has_narrow_products(module),
     )
     return Reading(memory, traffic_of(reader), estimate)
 

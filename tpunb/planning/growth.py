@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType, larger_types
 from tpunb.model.units import format_bytes
-from tpunb.planning.meshes import fit_mesh
+from tpunb.planning.meshes import all_meshes
 from tpunb.planning.records import Indivisible, Plan
 
 _ALL_TRIED = 16  # beyond this many sizes, only those that double the slice are tried
 
 
-def candidates(plan: Plan, sizes: dict[str, int] | None) -> list[tuple[SliceType, dict[str, int] | None]]:
-    """The larger slices that would fit if all memory were split. Their meshes grow along -1, or the first axis."""
+def candidates(plan: Plan, sizes: dict[str, int] | None) -> dict[SliceType, Sequence[dict[str, int] | None]]:
+    """The larger slices that would fit if all memory were split, each with the meshes to try on it.
+
+    A mesh grows along its axes of -1, or else along its first axis.
+    """
     if sizes and -1 not in sizes.values():
         sizes = sizes | {next(iter(sizes)): -1}
     fewest = plan.type.devices * plan.memory.peak_range[0] / plan.memory.capacity
-    found = []
+    found: dict[SliceType, Sequence[dict[str, int] | None]] = {}
     for kind in larger_types(plan.type):
         with contextlib.suppress(TpunbError):  # the other axes don't divide this slice
-            found += [(kind, sizes and fit_mesh(sizes, kind))] if kind.devices >= fewest else []
+            if kind.devices >= fewest:
+                found[kind] = all_meshes(sizes, kind) if sizes else [None]
     doublings = {plan.type.devices << times for times in range(16)}
-    return [one for number, one in enumerate(found) if number < _ALL_TRIED or one[0].devices in doublings]
+    return {kind: found[kind] for number, kind in enumerate(found) if number < _ALL_TRIED or kind.devices in doublings}
+
+
+def nearest_to_fitting(plans: Iterable[Plan]) -> Plan:
+    """A plan that was too big to compile comes last, as only a part of its need is known."""
+    return min(plans, key=lambda plan: (plan.traffic is None, plan.memory.peak / plan.memory.capacity))
 
 
 @dataclass
 class Growth:
-    """What has been found so far. `note` takes the candidates' results, smallest first."""
+    """What has been found so far. `note` takes the results of each slice's meshes, the smallest slice's first."""
 
     too_big: Plan  # the largest that is known to be
     fitting: Plan | None = None
@@ -38,12 +48,14 @@ class Growth:
     refusal: str = ""  # why the first candidate after `too_big` has no plan
     was_stopped: bool = False
 
-    def note(self, kind: SliceType, result: Plan | TpunbError) -> bool:
+    def note(self, kind: SliceType, results: Sequence[Plan | TpunbError]) -> bool:
         """Returns whether the search is over."""
-        if isinstance(result, TpunbError):
-            why = "the arrays' shapes don't divide" if isinstance(result, Indivisible) else last_line(result)
+        if not (plans := [one for one in results if isinstance(one, Plan)]):
+            errors = [one for one in results if isinstance(one, TpunbError) and not isinstance(one, Indivisible)]
+            why = last_line(errors[0]) if errors else "the arrays' shapes don't divide"
             self.refusal = self.refusal or f"On a {kind.name}, {why.rstrip('.')}."
-            return not isinstance(result, Indivisible)
+            return bool(errors)
+        result = nearest_to_fitting(plans)
         if len(result.mesh.device_ids) <= len(self.too_big.mesh.device_ids):
             self.refusal = "The cell's mesh doesn't grow with the slice. Build it from all of jax.devices()."
             return True
@@ -73,8 +85,8 @@ class Growth:
             return "The search for a larger slice was stopped."
         if self.unsplit_bytes:
             return (
-                f"No larger {generation} would fit: about {format_bytes(self.unsplit_bytes)} per device doesn't shrink "
-                "as the slice grows."
+                f"No larger {generation} would fit with a mesh of this form: about {format_bytes(self.unsplit_bytes)} "
+                "per device doesn't shrink as the slice grows."
             )
         return f"No larger {generation} was found to fit. {self.refusal}".rstrip()
 

@@ -15,7 +15,7 @@ MOST_CANDIDATES = 500
 
 def parse_mesh(mesh: str | Mapping[str, int]) -> dict[str, int]:
     """Reads axis sizes such as `data=16,model=4`. Sizes of -1 take the devices that are left."""
-    text = mesh if isinstance(mesh, str) else spell(mesh)
+    text = spell(mesh) if isinstance(mesh, Mapping) else str(mesh)
     matches = [re.fullmatch(r"\s*([^\s=,]+)\s*=\s*(-1|[1-9][0-9]{0,5})\s*", part) for part in text.split(",")]
     sizes = {match[1]: int(match[2]) for match in matches if match}
     if len(sizes) != len(matches):

@@ -121,6 +121,7 @@ class Estimate:
     work: Work | None = None
     model_flops: int = 0  # of all devices, without what is computed again
     touched_bytes: int | None = None  # all that one device reads from HBM and writes to it
+    has_narrow_products: bool = False  # of int8, fp8 or less
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,7 @@ class Compilation:
     hlo: str = ""  # from the TPU's compiler, if the program fits
     arguments: tuple[Held, ...] = ()  # if they alone were too big, so that nothing was compiled
     notes: tuple[str, ...] = ()
+    unused: Held | None = None  # the arguments that the compiler has dropped, and that take room all the same
 
 
 @dataclass(frozen=True)

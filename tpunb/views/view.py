@@ -75,7 +75,7 @@ def element(tag: str, style: str, *children: object) -> Markup:
 
 def joined(*children: object) -> Markup:
     """Puts pieces of HTML one after the other, with no element around them."""
-    return markup("".join(map(escape, children)))
+    return markup("".join(map(escape, children)), "".join(map(plain, children)))
 
 
 def code(text: object) -> Markup:

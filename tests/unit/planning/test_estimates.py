@@ -65,6 +65,21 @@ CALLS = {name: call for name, (call, _) in KNOWN.items()} | {
     "alone": """mesh = jax.sharding.Mesh(mesh.devices.reshape(1, 16), both)
 each(lambda a: lax.psum(a, "data"), P("data"), P())(like((8, 8), "data"))""",
     "in place": "(lambda state, how: state.update(w=getattr(jnp, how)(state['w'], state['w'])))({'w': like((512, 512))}, 'dot')",
+    "kernel in place": "jax.jit(kernel(input_output_aliases={0: 0}), donate_argnums=0)(x)",
+    "update in a branch": """jax.jit(lambda a, go: lax.cond(go, lambda a: a.at[:, 0].set(1), lambda a: 2 * a, a),
+        donate_argnums=0)(x, True)""",
+    "square in a branch": """jax.jit(lambda a, go: lax.cond(go, lambda a: a @ a, lambda a: a, a),
+        donate_argnums=0)(like((4096, 4096)), True)""",
+    "transposed": "jax.jit(lambda a: a.T, donate_argnums=0)(like((4096, 4096)))",
+    "symmetrised": "jax.jit(lambda a: a + a.T, donate_argnums=0)(like((4096, 4096)))",
+    "reversed": "jax.jit(lambda a: 2 * a[::-1], donate_argnums=0)(like((4096, 4096)))",
+    "nested branches": """def square(times): return lambda a: functools.reduce(jnp.dot, [a] * (times + 1))
+inner = lambda a: lax.cond(a[0, 0] > 0, square(1), square(3), a @ a)
+jax.jit(lambda n, a: lax.switch(n, [square(2), inner, square(1)], a) @ a)(0, like((512, 512)))""",
+    "unused": "jax.jit(lambda state: state['w'] + 1)({'w': x, 'moments': like((2**17, 4096), 'data')})",
+    "flags": "(lambda a, n, train: jax.jit(lambda a, n: a[:, :n], static_argnums=1)(a, n) if train else a)(x, 32, True)",
+    "int8": "jax.jit(lambda a: jnp.dot(a, a, preferred_element_type='int32'))(like((64, 64)).update(dtype='int8'))",
+    "typo": "jnp.sum(jax.ShapeDtypeStruct((8,), 'float32', sharding=jax.NamedSharding(mesh, P('dat'))))",
     "eager": "jax.set_mesh(mesh)\njnp.sum(jnp.arange(2**30))",
 }
 NOTEBOOK = f"""
@@ -117,6 +132,10 @@ def test_a_sum_that_is_then_split_is_a_reduce_scatter(plans):
         ("one chip", 64 * MIB),
         ("square in place", 64 * MIB),  # a product can't overwrite what it reads
         ("square in a loop", 64 * MIB),
+        ("square in a branch", 64 * MIB),
+        ("transposed", 64 * MIB),  # nor can what reads its elements in another order
+        ("symmetrised", 64 * MIB),
+        ("reversed", 64 * MIB),
     ],
 )
 def test_the_range_of_temporaries_holds_what_must_be_stored(plans, name, needed):
@@ -128,6 +147,25 @@ def test_what_is_fused_or_on_the_host_takes_no_room(plans):
     assert plans["elementwise"].memory.temporaries < MIB and plans["elementwise"].memory.arguments == 128 * MIB
     assert plans["offloaded"].memory.temporaries < 5 * 128 * MIB
     assert plans["from the host"].memory.arguments == 128 * MIB
+
+
+@pytest.mark.parametrize("name", ["kernel in place", "update in a branch"])
+def test_what_overwrites_a_donated_array_needs_no_second_one(plans, name):
+    assert plans[name].peak_range[1] - 128 * MIB < MIB
+
+
+def test_only_the_costliest_branch_counts(plans):
+    plan, products = plans["nested branches"], (1 + 3) + 1
+    assert plan.flops == products * 2 * 512**3
+    assert plan.mfu[1] * plan.likely_seconds[0] == pytest.approx(plan.flops / (16 * 918e12))
+
+
+def test_an_argument_that_is_not_read_takes_its_room(plans):
+    assert plans["unused"].memory.arguments == (128 + 512) * MIB and "doesn't read 512 MiB" in repr(plans["unused"])
+
+
+def test_narrow_products_are_said_to_be_timed_as_bf16(plans):
+    assert "timed as bf16" in repr(plans["int8"]) and "timed as bf16" not in repr(plans["chain"])
 
 
 def test_an_array_that_is_closed_over_counts(plans):
@@ -151,6 +189,7 @@ def test_the_mfu_counts_every_part_of_a_shard_map(plans, name):
 
 def test_a_plain_function_may_take_text_and_change_its_arguments(plans):
     assert plans["in place"].flops == 2 * 512**3 and plans["in place"].memory.outputs == MIB
+    assert plans["flags"].memory.outputs == 8192 * 32 * 4
 
 
 def test_a_mesh_that_leaves_devices_idle_is_mentioned(plans):
@@ -195,3 +234,4 @@ def test_a_cell_may_print_and_make_its_arguments_but_runs_nothing_on_the_target(
         assert isinstance(plans[name], PlanView), plans[name]
         assert plans[name].memory.arguments == 128 * MIB
     assert all("Nothing can run on the target's devices" in str(plans[name]) for name in ("eager", "filled"))
+    assert "dat" in str(plans["typo"]) and "Nothing can run" not in str(plans["typo"])

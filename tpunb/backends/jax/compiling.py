@@ -65,7 +65,7 @@ def unbind(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tup
 
 @jax.tree_util.register_static
 class _Fixed:
-    """An argument of a plain function that is no array, such as a string."""
+    """An argument of a plain function that is no array, such as a string or a flag."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -89,7 +89,7 @@ def as_traceable(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[An
         return result, [leaf for leaf in changed if isinstance(leaf, jax.Array)]
 
     def fix(leaf: Any) -> Any:
-        return leaf if hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex) else _Fixed(leaf)
+        return leaf if hasattr(leaf, "dtype") else _Fixed(leaf)
 
     return whole, jax.tree.map(fix, args), jax.tree.map(fix, kwargs)
 

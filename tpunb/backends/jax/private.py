@@ -98,6 +98,12 @@ def devices_of(program: Any) -> list[Any]:
     return list(program._executable._unloaded_executable.device_list)
 
 
+def dropped_arguments(lowered: Any) -> list[Any]:
+    """The abstract values of the arguments that a lowered program doesn't read."""
+    known = lowered._lowering.compile_args
+    return [aval for number, aval in enumerate(known["all_args_info"].in_avals) if number not in known["kept_var_idx"]]
+
+
 def pretend_devices(devices: list[Any]) -> None:
     """Has JAX's mesh builders, and the user's code, take these for the default backend's devices."""
     from jax._src import xla_bridge

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import numbers
 import sys
@@ -76,7 +77,10 @@ def plan_cell(
 
 def _parse_types(types: Types) -> list[SliceType]:
     """Reads slice types. A name such as `v5p-512:4x4x16` has a topology other than the usual one."""
-    names = [name.partition(":") for name in (types.split(",") if isinstance(types, str) else types)]
+    given = types.split(",") if isinstance(types, str) else list(types) if isinstance(types, Iterable) else [types]
+    if not all(isinstance(name, str) for name in given):
+        raise TpunbError(f"Can't read {types!r} as slice types. Give their names, such as 'v6e-16' or 'v6e-16,v5p-32'.")
+    names = [name.partition(":") for name in given]
     try:
         kinds = list(dict.fromkeys(parse_type(name, topology or None) for name, _, topology in names))
     except ConnectError as error:
@@ -119,12 +123,13 @@ class _Planner:
 
     def _grow(self, plan: Plan, sizes: dict[str, int] | None) -> growth.Growth:
         """Tries larger slices until one fits. Whatever goes wrong here, the plan itself is kept."""
-        jobs = [self._job(kind, mesh, is_candidate=True) for kind, mesh in growth.candidates(plan, sizes)]
+        meshes = growth.candidates(plan, sizes)
+        jobs = [self._job(kind, mesh, is_candidate=True) for kind in meshes for mesh in meshes[kind]]
         search = growth.Growth(plan)
         try:
             with compiling([jobs] if jobs else [], self.session, "Looking for a slice that fits", True) as results:
-                for job, result in results:
-                    if search.note(job.type, result):
+                for kind, its_meshes in meshes.items():
+                    if search.note(kind, [result for _, result in itertools.islice(results, len(its_meshes))]):
                         break
         except KeyboardInterrupt:
             search.was_stopped = True
@@ -148,10 +153,9 @@ class _Planner:
             raise _why_none(failures, sizes)
         untried, larger = len(jobs) - len(plans) - len(failures), None
         if not untried and all(plan.fits is False for plan in plans):
-            nearest = min(plans, key=lambda plan: (plan.traffic is None, plan.memory.peak / plan.memory.capacity))
-            larger = self._grow(nearest, nearest.mesh.shape | {next(a for a, n in sizes.items() if n < 0): -1})
+            larger = self._grow(growth.nearest_to_fitting(plans), sizes)
         views = [PlanView(plan, self.tokens_per_step) for plan in plans]
-        return SearchView(views, failures, untried, jobs[0].explicit, larger)
+        return SearchView(views, failures, untried, larger)
 
 
 def _why_none(failures: list[Failure], sizes: dict[str, int]) -> TpunbError:

@@ -15,6 +15,7 @@ from tpunb.planning.hlo.text import Computation, Instruction, Module, arrays
 
 PRODUCTS = ("dot", "convolution", "ragged-dot")
 _ROWS_AT_A_TIME = 8
+_NARROW = re.compile(r"[suf][48][e\[]")
 
 
 class Cost(NamedTuple):
@@ -51,7 +52,7 @@ def padded_flops(computation: Computation, instruction: Instruction, unit: int) 
 
 def model_flops(whole: Module, devices: int) -> int:
     """Returns the FLOPs of a program that is not yet split between the devices, without what it computes again."""
-    total = 0
+    found = []
     for scope, instruction in flow.walk(whole):
         declared = declared_cost(instruction)
         if not (declared or instruction.opcode in PRODUCTS):
@@ -59,8 +60,17 @@ def model_flops(whole: Module, devices: int) -> int:
         if not any("rematted_computation" in one.attributes for one in (instruction, *scope.callers())):
             with contextlib.suppress(ValueError, LookupError):  # the plan lists it as unread
                 flops = declared.flops if declared else flops_of(scope.computation, instruction)
-                total += flops * (scope.count or 1) * _copies(instruction, devices)
-    return total
+                found.append((scope, flops * (scope.count or 1) * _copies(instruction, devices)))
+    return flow.heaviest_path(found)
+
+
+def has_narrow_products(module: Module) -> bool:
+    """Whether a product multiplies numbers of 8 bits or fewer with each other."""
+    return any(
+        instruction.opcode in PRODUCTS
+        and all(_NARROW.match(scope.computation.instructions[name].shape) for name in instruction.operands[:2])
+        for scope, instruction in flow.walk(module)
+    )
 
 
 def _copies(instruction: Instruction, devices: int) -> int:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tpunb.planning.hlo.text import Computation, Instruction, Module, arrays, shape_bytes
@@ -37,6 +38,13 @@ class Scope:
         """The instructions through which the computation is reached, innermost first."""
         return [self.caller, *self.outer.callers()] if self.caller and self.outer else []
 
+    def branches(self) -> tuple[tuple[Instruction, Computation], ...]:
+        """The conditionals that the computation is in, outermost first, each with the branch that leads to it."""
+        if not (self.conditional and self.caller and self.outer):
+            return ()
+        own = ((self.caller, self.computation),) if self.caller.opcode == "conditional" else ()
+        return self.outer.branches() + own
+
 
 def walk(module: Module, scope: Scope | None = None) -> Iterator[tuple[Scope, Instruction]]:
     """Yields every instruction that the program reaches, with its scope. It follows loops, branches and calls."""
@@ -59,6 +67,21 @@ def walk(module: Module, scope: Scope | None = None) -> Iterator[tuple[Scope, In
             for name in callees:
                 if callee := module.computations.get(name):
                     yield from walk(module, Scope(callee, instruction, scope, count, conditional, scope.depth + 1))
+
+
+def heaviest_path(amounts: Iterable[tuple[Scope, int]]) -> int:
+    """Adds up what is done in these scopes. Of each conditional, only the branch that does the most counts."""
+    totals: Counter[tuple[tuple[Instruction, Computation], ...]] = Counter()
+    for scope, amount in amounts:
+        totals[scope.branches()] += amount
+    for depth in range(max(map(len, totals), default=0), 0, -1):
+        most: Counter[tuple] = Counter()  # by the branches around a conditional, and that conditional
+        for path in [path for path in totals if len(path) == depth]:
+            conditional = path[:-1], path[-1][0]
+            most[conditional] = max(most[conditional], totals[path])
+        for (around, _), amount in most.items():
+            totals[around] += amount
+    return totals[()]
 
 
 def _source(computation: Computation, name: str) -> Instruction | None:

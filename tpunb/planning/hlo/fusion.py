@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from tpunb.planning.hlo import flow
 from tpunb.planning.hlo.flops import PRODUCTS
+from tpunb.planning.hlo.passes import Buffer, Pass, Program
 from tpunb.planning.hlo.text import Computation, Instruction, Module, shape_bytes, tuple_shapes
 
 _REDUCTIONS = ("reduce", "reduce-window")
 _UPDATES = ("dynamic-update-slice", "scatter")
 _SLICES = ("slice", "dynamic-slice")
 _VIEWS = ("reshape", "transpose", "bitcast", "copy", "Sharding", "LayoutConstraint", "xla.sdy.FuncResultSharding")
+_REORDERING = ("transpose", "reverse")
 _FROM_NOTHING = ("constant", "iota", "partition-id", "replica-id", "after-all", "AllocateBuffer")
 _NEEDS_STORED_OPERANDS = re.compile(
     "custom-call|gather|sort|topk|fft|cholesky|triangular-solve|select-and-scatter|(?:ragged-)?all-.*|reduce-scatter"
@@ -31,39 +33,6 @@ _SMALL_CONSTANT = 4096
 
 
 @dataclass(eq=False)
-class Buffer:
-    made_by: Instruction
-    shape: str
-    is_on_host: bool = False
-    is_loop_state: bool = False
-    is_constant: bool = False  # part of the program, as an array is that a function closes over
-
-    def __post_init__(self) -> None:
-        self.nbytes = shape_bytes(self.shape)
-
-
-@dataclass(eq=False)
-class Pass:
-    """One pass over memory. `reads` and `writes` give the bytes that it touches in each buffer."""
-
-    instruction: Instruction
-    reads: dict[Buffer, int]
-    writes: dict[Buffer, int]
-    replaces: dict[Buffer, Buffer] = field(default_factory=dict)  # by written buffer, the one that it updates
-    bodies: list[Program] = field(default_factory=list)  # of a loop, or of a conditional's branches
-    repeats: int = 1  # of the body
-    computation: Computation | None = None  # where a product's operands are
-    is_elementwise: bool = False
-
-
-@dataclass
-class Program:
-    given: list[Buffer]
-    passes: list[Pass]
-    results: list[Buffer]
-
-
-@dataclass(eq=False)
 class _Value:
     """An array that is stored in `buffer`, or else is computed from `reads` wherever it is used."""
 
@@ -71,6 +40,7 @@ class _Value:
     shape: str
     reads: dict[Buffer, int]
     buffer: Buffer | None = None
+    reordered: frozenset[Buffer] = frozenset()
 
     @classmethod
     def held_in(cls, buffer: Buffer) -> _Value:
@@ -92,6 +62,11 @@ def _build_tree(shape: str, make: Callable[[str], _Value]) -> _Tree:
     return [_build_tree(part, make) for part in tuple_shapes(shape)] if shape.startswith("(") else make(shape)
 
 
+def _tree_of(shape: str, leaves: Iterable[_Value]) -> _Tree:
+    rest = iter(leaves)
+    return _build_tree(shape, lambda _: next(rest))
+
+
 def _joined_reads(values: list[_Value]) -> dict[Buffer, int]:
     reads: dict[Buffer, int] = {}
     for value in values:
@@ -103,6 +78,12 @@ def _joined_reads(values: list[_Value]) -> dict[Buffer, int]:
 def _parameters(computation: Computation) -> list[Instruction]:
     found = (one for one in computation.instructions.values() if one.opcode == "parameter")
     return sorted(found, key=lambda one: int(one.arguments[0]))
+
+
+def _aliases(kernel: Instruction) -> list[tuple[int, int]]:
+    """The numbers of each output and the operand that it overwrites, as with `input_output_aliases` of Pallas."""
+    listed = kernel.attribute("output_to_operand_aliasing", r"\{.*?\)\}") or ""
+    return [(int(output or 0), int(operand)) for output, operand in re.findall(r"\{([0-9]*)\}: \(([0-9]+)", listed)]
 
 
 def fuse(module: Module, on_host: frozenset[int] = frozenset()) -> Program:
@@ -120,6 +101,9 @@ class _Builder:
         self._passes: list[Pass] = []
 
     def finish(self, results: list[_Value]) -> Program:
+        for value in results:
+            if value.reordered:  # a result can't be a mere view of an argument
+                value.buffer = None
         stored = [self._store(value) for value in results]
         return Program(self._given, _fuse_outputs(self._passes, set(stored)), stored)
 
@@ -145,6 +129,9 @@ class _Builder:
             return _Value.held_in(constant)
         if name in _FROM_NOTHING:
             return _build_tree(shape, lambda part: _Value(instruction, part, {}))
+        if opcode in _REORDERING and (reordered := self._given_in(operands[0])):
+            (operand,) = _leaves(operands)
+            return _Value(instruction, shape, operand.reads, operand.buffer if name in _VIEWS else None, reordered)
         if name in _VIEWS:
             return operands[0]
         if opcode == "tuple":
@@ -170,13 +157,21 @@ class _Builder:
         if opcode in _SLICES:
             share = shape_bytes(shape) / max(1, shape_bytes(computation.instructions[instruction.operands[0]].shape))
             reads = {buffer: int(nbytes * share) for buffer, nbytes in reads.items()}
-        return _build_tree(shape, lambda part: _Value(instruction, part, reads))
+        reordered = frozenset().union(*(value.reordered for value in inputs))
+        return _build_tree(shape, lambda part: _Value(instruction, part, reads, reordered=reordered))
+
+    def _given_in(self, tree: _Tree) -> frozenset[Buffer]:
+        """Their layout is fixed, while the compiler may lay out a temporary so that transposing it is free."""
+        return frozenset(filter(self._is_given, _joined_reads(list(_leaves(tree)))))
 
     def _store(self, value: _Value) -> Buffer:
         if value.buffer is None:
             buffer = Buffer(value.instruction, value.shape)
-            self._passes.append(Pass(value.instruction, value.reads, {buffer: buffer.nbytes}, is_elementwise=True))
-            value.reads, value.buffer = {buffer: buffer.nbytes}, buffer
+            writes = {buffer: buffer.nbytes}
+            self._passes.append(
+                Pass(value.instruction, value.reads, writes, is_elementwise=True, reordered=value.reordered)
+            )
+            value.reads, value.buffer, value.reordered = {buffer: buffer.nbytes}, buffer, frozenset()
         return value.buffer
 
     def _terms(self, value: _Value) -> int:
@@ -219,6 +214,9 @@ class _Builder:
             step.reads = {buffer: min(nbytes, written.nbytes) for buffer, nbytes in step.reads.items()}
         elif written and instruction.call_target == "MoveToHost":
             written.is_on_host = True
+        outputs = list(step.writes)
+        for output, operand in _aliases(instruction):
+            step.replaces[outputs[output]] = self._store(inputs[operand])
         return result
 
     def _loop(self, computation: Computation, loop: Instruction, starts: list[_Value]) -> _Tree:
@@ -231,8 +229,8 @@ class _Builder:
             else _Value.held_in(Buffer(start.instruction, start.shape, any(one.is_on_host for one in start.reads)))
             for number, start in enumerate(starts)
         ]
-        builder, state = _Builder(self._module, list(_joined_reads(inside))), iter(inside)
-        ends = list(_leaves(builder.follow(body, [_build_tree(loop.shape, lambda _: next(state))])))
+        builder = _Builder(self._module, list(_joined_reads(inside)))
+        ends = list(_leaves(builder.follow(body, [_tree_of(loop.shape, inside)])))
         changed = [number for number in range(len(starts)) if number not in unchanged]
         program = builder.finish([ends[number] for number in changed])
 
@@ -246,16 +244,15 @@ class _Builder:
             results[number] = _Value.held_in(after)
         step.reads |= {self._store(starts[number]): 0 for number in unchanged if starts[number].reads}
         self._passes.append(step)
-        state = iter(results)
-        return _build_tree(loop.shape, lambda _: next(state))
+        return _tree_of(loop.shape, results)
 
     def _branches(self, conditional: Instruction, operands: list[_Tree]) -> _Tree:
         step = Pass(conditional, {self._store(value): 0 for value in _leaves(operands)}, {})
-        for name in conditional.callees("branch_computations", "true_computation", "false_computation"):
-            branch = self._module.computations[name]
-            (parameter,) = _parameters(branch)
-            argument = _build_tree(parameter.shape, lambda part: _Value.held_in(Buffer(conditional, part)))
-            builder = _Builder(self._module, list(_joined_reads(list(_leaves(argument)))))
+        names = conditional.callees("branch_computations", "true_computation", "false_computation")
+        for name, operand in zip(names, operands[1:]):
+            branch, given = self._module.computations[name], [self._store(value) for value in _leaves(operand)]
+            builder = _Builder(self._module, list(dict.fromkeys(given)))
+            argument = _tree_of(_parameters(branch)[0].shape, map(_Value.held_in, given))
             step.bodies.append(builder.finish(list(_leaves(builder.follow(branch, [argument])))))
         result = self._add(step)
         step.writes = dict.fromkeys(step.writes, 0)

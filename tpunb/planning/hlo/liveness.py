@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpunb.planning.hlo.fusion import Buffer, Pass, Program
+from tpunb.planning.hlo.passes import Buffer, Pass, Program
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,17 @@ def find_peak(program: Program, donated: Collection[Buffer]) -> Peak:
     for time, step in enumerate(passes):
         dying = [buffer for buffer in step.reads if last_use[buffer] == time]
         dying.sort(key=lambda buffer: lives[buffer].is_temporary)  # a donated buffer is the first to be overwritten
+        overwritten = set()
         for buffer in step.writes:
             if old := _overwritten(step, buffer, dying):
                 dying.remove(old)
+                overwritten.add(old)
             start = 0 if buffer.is_constant else time
             life = lives[buffer] = lives[old] if old else _Life(buffer, start, time, is_temporary=True)
             life.buffer, life.end = buffer, last_use.get(buffer, time)
             life.is_temporary &= buffer not in results
         if step.bodies:
-            peaks = (find_peak(body, body.given if step.instruction.opcode == "while" else ()) for body in step.bodies)
-            inner[time] = max(peaks, key=lambda peak: peak.nbytes)
+            inner[time] = _peak_inside(step, overwritten)
 
     distinct = list(dict.fromkeys(lives.values()))
     vacated = [lives[buffer] for buffer in donated if lives[buffer].end < end]
@@ -67,6 +68,13 @@ def find_peak(program: Program, donated: Collection[Buffer]) -> Peak:
     worst = int(_in_use(temporaries, inner, end).argmax())
     alive = [life.buffer for life in temporaries if life.start <= worst <= life.end]
     return Peak(alive + (inner[worst].temporaries if worst in inner else []), int(_in_use(distinct, inner, end).max()))
+
+
+def _peak_inside(step: Pass, overwritten: set[Buffer]) -> Peak:
+    """A loop's body takes the room of its state, and a branch that of the operands which the results overwrite."""
+    is_loop = step.instruction.opcode == "while"
+    peaks = (find_peak(body, [one for one in body.given if is_loop or one in overwritten]) for body in step.bodies)
+    return max(peaks, key=lambda peak: peak.nbytes)
 
 
 def _waiting_for_room(results: list[_Life], vacated: list[_Life]) -> list[_Life]:
@@ -83,7 +91,10 @@ def _waiting_for_room(results: list[_Life], vacated: list[_Life]) -> list[_Life]
 
 def _overwritten(step: Pass, buffer: Buffer, dying: list[Buffer]) -> Buffer | None:
     if step.is_elementwise:
-        return next((old for old in dying if step.reads[old] == room(old) == buffer.nbytes), None)
+        in_order = (old for old in dying if old not in step.reordered)
+        return next((old for old in in_order if step.reads[old] == room(old) == buffer.nbytes), None)
+    if step.instruction.opcode == "conditional":
+        return next((old for old in dying if room(old) == buffer.nbytes), None)
     return old if (old := step.replaces.get(buffer)) in dying else None
 
 

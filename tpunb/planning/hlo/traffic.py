@@ -145,7 +145,8 @@ def traffic_of(reader: Reader) -> Traffic:
     communicating = set(unseen)
     chains: set[tuple[int, str]] = set()
     counts: dict[Collective, int] = {}
-    flops, conditional_flops, has_open_loops = 0, 0, False
+    work: list[tuple[flow.Scope, int]] = []
+    has_open_loops = False
     unknown_kernels: dict[str, None] = {}
     for scope, instruction in flow.walk(reader.module):
         declared = declared_cost(instruction)
@@ -154,10 +155,7 @@ def traffic_of(reader: Reader) -> Traffic:
         try:
             if declared or instruction.opcode in PRODUCTS:
                 once = declared.flops if declared else flops_of(scope.computation, instruction)
-                own = once * (1 if scope.count is None else scope.count)
-                flops += own
-                if scope.conditional:
-                    conditional_flops += own
+                work.append((scope, once * (1 if scope.count is None else scope.count)))
                 has_open_loops |= scope.count is None
             if instruction in communicating:
                 unseen.pop(instruction, None)
@@ -178,6 +176,8 @@ def traffic_of(reader: Reader) -> Traffic:
     ops = (op if op.count is None else replace(op, count=count) for op, count in counts.items())
     ranked = tuple(sorted(ops, key=lambda op: -op.total_bytes))
     unread += map(str, unseen)
+    flops = flow.heaviest_path(work)
+    conditional_flops = flops - sum(amount for scope, amount in work if not scope.conditional)
     return Traffic(reader.mesh, ranked, tuple(unread), flops, tuple(unknown_kernels), has_open_loops, conditional_flops)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tpunb.planning import costs
 from tpunb.planning.hlo.flops import PRODUCTS, declared_cost, padded_flops
 from tpunb.planning.hlo.flow import Scope
-from tpunb.planning.hlo.fusion import Buffer, Pass, Program
+from tpunb.planning.hlo.passes import Buffer, Pass, Program
 from tpunb.planning.hlo.traffic import Reader, is_collective
 from tpunb.planning.records import Collective, Work
 
@@ -49,20 +49,21 @@ def touched_bytes(program: Program) -> int:
 
 
 def _touched(step: Pass) -> int:
+    if declared := declared_cost(step.instruction):
+        return declared.nbytes
     return sum(nbytes for side in (step.reads, step.writes) for one, nbytes in side.items() if not one.is_on_host)
 
 
 def _limit(step: Pass, reader: Reader) -> tuple[str, float]:
     """The field of `Work` for what limits a pass, and the pass's time."""
     kind, instruction = reader.kind, step.instruction
-    touched = _touched(step)
     name, flops = "memory", 0.0
     if instruction.opcode in PRODUCTS and step.computation:
         with contextlib.suppress(ValueError, LookupError):  # the plan lists it as unread
             name, flops = "products", padded_flops(step.computation, instruction, kind.generation.matrix_unit)
     elif declared := declared_cost(instruction):
-        name, flops, touched = "kernels", declared.flops, declared.nbytes
-    computing, moving = costs.compute_seconds(kind, flops), costs.memory_seconds(kind, touched)
+        name, flops = "kernels", declared.flops
+    computing, moving = costs.compute_seconds(kind, flops), costs.memory_seconds(kind, _touched(step))
     return (name, computing) if computing > moving else ("memory", moving)
 
 

@@ -15,6 +15,8 @@ COLOURS = {True: "#2fa36b", None: CAUTION, False: "#d62f5b"}  # by whether a pla
 _VERDICTS = {True: "it fits", None: "too close to call", False: "too big"}
 _REMEDY = "To need less, shard more of it, use a smaller batch or jax.checkpoint, or donate the state."
 _ASK_LIBTPU = "The capacity lies within the estimate. Only the TPU's compiler, libtpu, can settle it."
+_OPEN_LOOP = "The times hold for one turn of a loop whose length is unknown. Multiply its share by its turns."
+_NARROW = "Products of int8, fp8 or less are timed as bf16. Some chips multiply those faster, even below the bound."
 _LARGEST_SHOWN = 5
 
 
@@ -123,10 +125,12 @@ class PlanView(View):
             return [f"{_ASK_LIBTPU} {_REMEDY}"]
         return [] if self.fits else [f"{self.growth or ''} {_REMEDY}".lstrip()]
 
-    def _notes(self) -> list[str]:
+    def cautions(self) -> list[str]:
         used, devices = len(self.mesh.device_ids), self.type.devices
         idle = [f"The call uses only {used} of the {devices} devices. Build its mesh from all of jax.devices()."]
-        return [*idle * (used < devices), *self._plan.notes]
+        has_open_loops = bool(self._plan.traffic and self._plan.traffic.has_open_loops)
+        times = [_OPEN_LOOP] * has_open_loops + [_NARROW] * self._plan.estimate.has_narrow_products
+        return [*idle * (used < devices), *times * (self.fits is not False), *self._plan.notes]
 
     def _time_lines(self) -> list[str]:
         lines = []
@@ -180,7 +184,7 @@ class PlanView(View):
         ]
 
     def body_text(self) -> str:
-        lines = [self._memory_line(), *self._time_lines(), *self._advice(), *self._notes(), self._memory().text()]
+        lines = [self._memory_line(), *self._time_lines(), *self._advice(), *self.cautions(), self._memory().text()]
         largest = [] if self.fits else [table.text() for table in self._largest()]
         return "\n\n".join(["\n".join(lines), *largest, self._report.text() if self._report else ""])
 
@@ -190,7 +194,7 @@ class PlanView(View):
             line(element("span", "margin-right:10px", self.meter(160)), self._memory_line()),
             *map(line, self._time_lines()),
             *(callout(text, colour=COLOURS[self.fits]) for text in self._advice()),
-            *map(callout, self._notes()),
+            *map(callout, self.cautions()),
             self._memory().html(),
             fold("What takes the memory", *largest, is_open=not self.fits) if largest else "",
             *(self._report.html(is_open=False) if self._report else ()),

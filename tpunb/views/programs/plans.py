@@ -84,6 +84,13 @@ class _Plans(View):
         """Returns a note about the compiler, in place of the name of a slice."""
         return self.plans[0].where()
 
+    def _cautions(self) -> list[str]:
+        """What the plans warn of. Of warnings that differ only in their figures, the first plan's stands for all."""
+        found: dict[str, str] = {}
+        for text in (text for plan in self.plans for text in plan.cautions()):
+            found.setdefault(re.sub(r"[0-9.]+( [KMGT]iB)?", "", text), text)
+        return list(found.values())
+
     def _sources(self) -> str:
         is_estimated = self.plans[0].compiler == "cpu"
         memory = " Arguments and outputs are the partitioner's, and temporaries are estimated from live ranges."
@@ -124,15 +131,19 @@ class ComparisonView(_Plans):
         return _without_empty_columns(("Slice", "Chips", "Mesh", *_PLAN_COLUMNS, "Lower bound"), rows)
 
     def _notes(self) -> list[str]:
-        return [*dict.fromkeys(str(plan.growth) for plan in self.plans if plan.growth), self._sources()]
+        return [
+            *dict.fromkeys(str(plan.growth) for plan in self.plans if plan.growth),
+            *self._cautions(),
+            self._sources(),
+        ]
 
     def body_text(self) -> str:
         return "\n".join([self._table().text(), *self._notes()])
 
     def body_html(self) -> Sequence[object]:
         details = (fold(plan.title(), *plan.body_html()) for plan in self.plans)
-        *growth, sources = self._notes()
-        return [self._table().html(), *map(line, growth), line(muted(sources)), *details]
+        *notes, sources = self._notes()
+        return [self._table().html(), *map(line, notes), line(muted(sources)), *details]
 
 
 @dataclass(frozen=True)
@@ -174,7 +185,6 @@ class SearchView(_Plans):
         plans: list[PlanView],
         failures: list[Failure],
         untried: int,
-        explicit: Sequence[str],
         growth: Growth | None,
     ) -> None:
         self.plans, self.untried, self._growth = sorted(plans, key=_rank), untried, growth
@@ -184,7 +194,7 @@ class SearchView(_Plans):
         self._has_types = len({plan.type for plan in plans} | {one.type for one in failures}) > 1
         self.best = self.plans[0] if self.plans[0].fits else None
         self.cheapest = next(iter(self._by_cost), None) if self._has_types else self.best
-        self.mesh_code = self.best and _mesh_code(self.best, explicit)
+        self.mesh_code = self.best and _mesh_code(self.best)
 
     def title(self) -> str:
         if self.best:
@@ -203,7 +213,7 @@ class SearchView(_Plans):
                 else f"The cheapest is {cheapest.mesh} on a {cheapest.type.name}"
             )
             notes.append(f"{which}, at about {cheapest.chip_seconds:.3g} chip-seconds per step.")
-        return [*notes, *([str(self._growth)] if self._growth else [])]
+        return [*notes, *([str(self._growth)] if self._growth else []), *self._cautions()]
 
     def _footnotes(self) -> list[str]:
         names = [f"{one.type.name} " * self._has_types + spell(one.mesh) for one in self.ruled_out]
@@ -256,8 +266,8 @@ class SearchView(_Plans):
         ]
 
 
-def _mesh_code(plan: PlanView, explicit: Sequence[str]) -> str:
-    names = plan.mesh.axis_names
+def _mesh_code(plan: PlanView) -> str:
+    names, explicit = plan.mesh.axis_names, plan.mesh.explicit
     kinds = ", ".join(f"jax.sharding.AxisType.{'Explicit' if name in explicit else 'Auto'}" for name in names)
     grid = f"create_device_mesh({plan.mesh.axis_sizes}, allow_split_physical_axes=True)"
     return (

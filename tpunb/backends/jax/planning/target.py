@@ -20,7 +20,7 @@ from tpunb.backends.jax.planning.abstract_call import PortableCall
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device
-from tpunb.model.units import parse_bytes
+from tpunb.model.units import count_of, parse_bytes
 from tpunb.planning.libtpu import has_libtpu
 from tpunb.planning.records import Compilation, Held, Memory
 
@@ -114,7 +114,7 @@ class Target:
             function, args, kwargs = compiling.as_traceable(function, args, kwargs)
             function, notes = donation.jit_with_inner_donation(function, args, kwargs)
         lowered = self._lower(function, args, kwargs, variables)
-        mesh = self._mesh_of(lowered, args, kwargs, variables)
+        mesh, unused = self._mesh_of(lowered, args, kwargs, variables), _unused(lowered, args, kwargs)
         stage("partitioning")
         try:
             partitioned = virtual_slice.partition(lowered, mesh)
@@ -124,7 +124,7 @@ class Target:
             partitioned = None  # libtpu's own figures stand without it
             notes.append(f"There is no likely time, as the CPU could not partition the call: {str(error)[:300]}")
         if self.compiler == "cpu":
-            return Compilation(mesh, partitioned, notes=tuple(notes))
+            return Compilation(mesh, partitioned, notes=tuple(notes), unused=unused)
         stage("compiling")
         try:
             compiled = compiling.compile_lowered(lowered)
@@ -133,7 +133,8 @@ class Target:
             return Compilation(mesh, partitioned, Memory(capacity, held, _temporaries(error, held)), notes=tuple(notes))
         stats, described = compiled.memory_analysis(), compiling.describe(compiled)
         sizes = (getattr(stats, f"{part}_size_in_bytes") for part in ("argument", "temp", "output", "alias"))
-        return Compilation(described.mesh, partitioned, Memory(capacity, *sizes), described.hlo, notes=tuple(notes))
+        memory = Memory(capacity, *sizes)
+        return Compilation(described.mesh, partitioned, memory, described.hlo, notes=tuple(notes), unused=unused)
 
     def _mesh_of(self, lowered: Any, args: tuple, kwargs: dict[str, Any], variables: list[Any]) -> MeshInfo:
         meshes = [mesh for mesh in (jax.sharding.get_mesh(), *variables, self.mesh) if isinstance(mesh, Mesh)]
@@ -154,6 +155,16 @@ def _arguments(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Held
         for path, leaf in arrays.leaves(value)
         if leaf.sharding and leaf.sharding.memory_kind != "pinned_host"
     )
+
+
+def _unused(lowered: Any, args: tuple, kwargs: dict[str, Any]) -> Held | None:
+    """JAX tells only their shapes. Where arguments of one shape are split in several ways, the smallest part counts."""
+    least: dict[tuple, int] = {}
+    for _, leaf in arrays.leaves((args, kwargs)):
+        nbytes = 0 if leaf.sharding and leaf.sharding.memory_kind == "pinned_host" else _shard_bytes(leaf)
+        least[leaf.shape, leaf.dtype] = min(nbytes, least.get((leaf.shape, leaf.dtype), nbytes))
+    sizes = [least.get((aval.shape, aval.dtype), 0) for aval in private.dropped_arguments(lowered)]
+    return Held("those that the call doesn't read", count_of(len(sizes), "array"), sum(sizes)) if any(sizes) else None
 
 
 def _shard_bytes(leaf: Any) -> int:
