@@ -153,9 +153,9 @@ def test_an_interrupted_search_keeps_its_rows(tmp_path):
         ({"mesh": dict.fromkeys("abcdefghijkl", -1), "code": "f(mesh)"}, "more than 500 ways"),
         ({"tokens_per_step": 0}, "above 0, not 0"),
         ({"mesh": (4, 2)}, r"Can't read '\(4, 2\)' as a mesh"),
-        ({"types": 16}, "Can't read 16 as slice types"),
+        ({"type": 16}, "Can't read 16 as slice types"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_compiled(arguments, message):
     with pytest.raises(tpunb.TpunbError, match=message):
-        tpunb.plan(**{"types": "v6e-16", "code": "f()"} | arguments)
+        tpunb.plan(**{"type": "v6e-16", "code": "f()"} | arguments)
