@@ -105,6 +105,13 @@ torn = jax.make_array_from_single_device_arrays((1,), NamedSharding(mesh, P()), 
 """)
     (odd,) = tpu.inspect("torn").disagreements
     assert odd.groups[1] == [tpu.info.devices[6].id] and len(odd.groups[0]) == 15
+    assert (tpu.inspect("torn").stats.min, tpu.inspect("torn").stats.max) == (0, 1)
+    tpu.run("""
+parts = [jax.device_put(np.float32([1, np.nan if d.id == jax.devices()[6].id else 1]), d) for d in jax.local_devices()]
+torn = jax.make_array_from_single_device_arrays((2,), NamedSharding(mesh, P()), parts)
+""")
+    view = tpu.inspect("torn")
+    assert (view.stats.nan, view.places) == (1, {"NaN": [(1,)]}) and "no NaN" not in repr(view)
 
 
 def test_a_last_expression_that_spans_hosts_shows_its_values(tpu, capsys):
@@ -271,6 +278,8 @@ checkpoints = tpunb.Checkpoints({str(tmp_path)!r})
     assert "5 MiB in all" in repr(sharding) and re.search(r"tree +3 arrays +1 MiB +5 MiB\n +large", repr(view))
     rows = repr(tpu.memory("tree")).splitlines()[3:]
     assert [row.split()[0] for row in rows] == ["large", "small", "far"] and "in host memory" in rows[2]
+    (row,) = repr(tpu.memory("{'rows': np.zeros((4, 256), np.float32)}")).splitlines()[3:]
+    assert re.fullmatch(r"rows +float32\[4, 256\] .* 0 B +4 KiB", row)
     with pytest.raises(tpunb.TpunbError, match="holds no device array"):
         tpu.memory("host")
 

@@ -142,6 +142,36 @@ def test_values_zoom_down_to_numbers(page):
     view.get_by_label("Show", exact=True).select_option("histogram")
     rows, columns = np.diff(np.array(re.findall(r"\d+", index.input_value()), int).reshape(2, 2)).ravel()
     expect(view).to_contain_text(f"{rows * columns:,} finite values")
+    expect(view.get_by_role("button", name="Zoom in")).to_be_disabled()
+
+
+@pytest.mark.parametrize(
+    ("array", "read"),
+    [
+        ("np.float32([1, 9 + 100 * tpunb.host_index(), 1])", "[1] = 9 to 309, as the hosts differ"),
+        ("np.array([1, 2**62 + 3, 1])", "[1] = 4.611686018427388e+18"),
+    ],
+)
+def test_a_value_that_is_not_one_exact_number_is_not_read_as_one(page, array, read):
+    view = live(run_cell(page, f"%tpu_inspect {array}"))
+    point_at(view.locator(".grid image").first, 0.5, 0.5)
+    expect(view.locator(".readout")).to_have_text(read)
+
+
+def test_a_curve_has_gaps_where_it_has_no_values_to_draw(page):
+    loop = "for n in tpunb.steps(100): tpunb.report(loss=np.nan if 20 <= n < 40 else -1 if 60 <= n < 80 else n + 1)"
+    view = live(run_cell(page, f"%%tpu_train\n{loop}"))
+    expect(view).to_contain_text("finished")
+    view.get_by_label("Scale").select_option("log")
+    view.scroll_into_view_if_needed()
+    expect(view).to_contain_text("log scale, without values ≤ 0")
+    is_blue = """canvas => {
+        const {data, width} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        const columns = Array(width).fill(0);
+        for (let n = 0; n < data.length; n += 4) if (data[n + 3] > 80 && data[n + 2] > data[n] + 80) columns[n / 4 % width] = 1;
+        return columns.join("");
+    }"""
+    wait_until(lambda: len(re.findall("1+", view.locator("canvas").first.evaluate(is_blue))) == 3)
 
 
 def test_a_tree_sorts_filters_and_opens_its_leaves(page):

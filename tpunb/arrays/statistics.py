@@ -20,9 +20,9 @@ def as_real(values: np.ndarray) -> np.ndarray:
     return np.abs(values).astype(np.float64) if values.dtype.kind == "c" else values.astype(np.float64)
 
 
-def _real_chunks(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def _chunks(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     flat = values.reshape(-1)
-    return ((start, as_real(flat[start : start + CHUNK])) for start in range(0, flat.size, CHUNK))
+    return ((start, flat[start : start + CHUNK]) for start in range(0, flat.size, CHUNK))
 
 
 def statistics(values: np.ndarray) -> Stats:
@@ -61,9 +61,10 @@ def find_places(values: np.ndarray, spans: Spans, stats: Stats, with_largest: bo
     counts = stats.not_finite | {LARGEST: int(with_largest and stats.finite > 0)}
     missing = {kind: min(count, PLACES_KEPT) for kind, count in counts.items() if count}
     found: Places = {kind: [] for kind in missing}
-    for start, chunk in _real_chunks(values) if missing else ():
+    for start, chunk in _chunks(values) if missing else ():
+        chunk = chunk if chunk.dtype.kind in "iu" else as_real(chunk)  # float64 would round large integers
         for kind, count in list(missing.items()):
-            hits = np.flatnonzero(np.isnan(chunk) if kind == NAN else chunk == float(targets[kind]))[:count]
+            hits = np.flatnonzero(np.isnan(chunk) if kind == NAN else chunk == targets[kind])[:count]
             for hit in hits:
                 local = np.unravel_index(start + hit, values.shape)
                 found[kind].append(tuple(int(at) + first for at, (first, _) in zip(local, spans)))
@@ -86,7 +87,7 @@ class Bins:
 
     @classmethod
     def of(cls, arrays: Iterable[np.ndarray]) -> Bins:
-        return cls.join(cls._of_chunk(chunk) for values in arrays for _, chunk in _real_chunks(values))
+        return cls.join(cls._of_chunk(as_real(chunk)) for values in arrays for _, chunk in _chunks(values))
 
     @classmethod
     def _of_chunk(cls, chunk: np.ndarray) -> Bins:

@@ -87,7 +87,7 @@ class ShardValues(NamedTuple):
     index_in_array: Index
     stats: Stats
     digest: bytes  # a hash of the values, for comparing replicas
-    patch: Patch | None  # only the first replica of each part has a patch and places
+    patch: Patch | None  # only the first replica of each part has one
     places: Places | None
 
 

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tpunb.run_log.history import History
 
 RECENT_SECONDS, RECENT_STEPS = 30.0, 50
+
+
+class Onset(NamedTuple):
+    """The step at which a metric first was of a kind, "NaN" or "infinite"."""
+
+    step: int
+    metric: str
+    kind: str
 
 
 @dataclass(frozen=True)
@@ -21,9 +30,14 @@ class Figures:
     compile_seconds: float
     total_seconds: float
     waiting: dict[int, float]  # each rank's share of recent steps
-    first_nan: tuple[int, str] | None
+    onsets: tuple[Onset, ...]  # the earliest first
     timed_steps: int  # those that took `total_seconds`; fewer than `done` if the run began at a checkpoint
     last_compiling_step: int | None
+
+    @property
+    def first_nan(self) -> tuple[int, str] | None:
+        """The first step at which a metric was not finite, and what happened to which."""
+        return next(((step, f"{metric} became {kind}") for step, metric, kind in self.onsets), None)
 
     @property
     def seconds_left(self) -> float | None:
@@ -54,14 +68,18 @@ def recent_steps(seconds: np.ndarray, compiling: np.ndarray) -> np.ndarray:
         size *= 8
 
 
-def _first_nan(history: History) -> tuple[int, str] | None:
-    nans = []
+def _onsets(history: History) -> tuple[Onset, ...]:
+    """A metric that starts at infinity, as a best loss does, may become NaN much later. So it can have two."""
+    found: dict[tuple[str, str], int] = {}
     for name, metric in history.metrics.items():
         for steps, values, _ in metric.distinct().values():
-            if not (is_finite := np.isfinite(values)).all():
-                first = is_finite.argmin()
-                nans.append((int(steps[first]), f"{name} became {'NaN' if np.isnan(values[first]) else 'infinite'}"))
-    return min(nans, default=None)
+            if (is_finite := np.isfinite(values)).all():
+                continue
+            is_nan = np.isnan(values)
+            for position in (is_finite.argmin(), *np.flatnonzero(is_nan)[:1]):
+                key, step = (name, "NaN" if is_nan[position] else "infinite"), int(steps[position])
+                found[key] = min(step, found.get(key, step))
+    return tuple(sorted(Onset(step, name, kind) for (name, kind), step in found.items()))
 
 
 def figures(history: History) -> Figures:
@@ -79,4 +97,4 @@ def figures(history: History) -> Figures:
             # The mean, as a loop runs ahead of the devices in some steps and waits for them in others.
             step_seconds = float(seconds[recent].mean()) if len(recent) else None
             last_compiling = next(map(int, steps[compiled > 0][::-1]), None)
-    return Figures(done, stop, step_seconds, compiling, total, waiting, _first_nan(history), timed, last_compiling)
+    return Figures(done, stop, step_seconds, compiling, total, waiting, _onsets(history), timed, last_compiling)

@@ -45,3 +45,9 @@ def test_a_histogram_of_pieces_is_numpys_of_the_whole(pieces):
     assert len(bins.counts) <= 98 and sum(bins.counts) == len(whole)
     if len(whole):
         assert bins.counts == tuple(np.histogram(whole, bins.edges)[0]) and bins.counts[0] and bins.counts[-1]
+
+
+def test_the_largest_of_integers_that_float64_would_round_is_found():
+    values = np.array([2**62 + 1, 2**62 + 3, 5])
+    places = statistics.find_places(values, ((0, 3),), statistics.statistics(values), with_largest=True)
+    assert places == {"largest": [(np.argmax(values),)]}

@@ -14,6 +14,7 @@ from tpunb.arrays.layout import Layout, LayoutKind, MeshInfo
 from tpunb.arrays.shards import host_layout
 from tpunb.arrays.statistics import Bins
 from tpunb.arrays.windows import Window, whole
+from tpunb.views.drawing.canvas import as_png
 from tpunb.views.drawing.chips import ChipGrid, Mark
 from tpunb.views.drawing.colours import NOT_FINITE, rgb
 from tpunb.views.drawing.curves import Axis, Curve, Pen, draw_chart
@@ -81,3 +82,19 @@ def test_any_number_can_be_charted(steps, value):
         draw_histogram(Bins.of([np.array([value, 0.0])]), 300, 100),
     ):
         assert 100 < canvas.raster().width < 1000
+
+
+def test_a_chart_has_a_gap_where_values_are_not_finite():
+    values = np.r_[np.ones(30), np.full(40, np.nan), np.ones(30)]
+    chart = draw_chart("loss", [Curve(Pen("", "#0000ff"), np.arange(100.0), values)], Axis(), Axis())
+    pixels = np.asarray(PIL.Image.open(io.BytesIO(as_png([chart]))).convert("RGB")).astype(int)
+    is_drawn = (pixels[..., 2] - pixels[..., 0] > 150).any(0)
+    assert np.count_nonzero(np.diff(is_drawn)) == 4
+
+
+@pytest.mark.parametrize(
+    ("values", "labels"), [([7.5] * 9, ["7.5"]), ([0.0], ["1", "0"]), (range(16), ["1", "0", "5"])]
+)
+def test_a_histogram_of_few_values_has_plain_labels(values, labels):
+    written = texts(draw_histogram(Bins.of([np.array(values)]), 300, 100))[1:]
+    assert set(labels) <= set(written) and max(map(len, written)) <= 3

@@ -157,3 +157,11 @@ def test_an_overlay_has_whole_names_and_moves_while_a_run_does():
     assert opened["isMoving"] and not opened["stop"] and f"The legend: {', '.join(names)}" in view.html()
     going.add(END)
     assert not content.news()["isMoving"] and content.news() is None
+
+
+def test_an_early_infinity_hides_no_later_nan():
+    inf, nan = float("inf"), float("nan")
+    early = {f"m{n}": [1] * n + [inf] * (6 - n) for n in range(1, 4)}
+    board = Source(metrics(range(6), best=[inf, 1, 1, 1, 1, nan], loss=[1] * 5 + [nan], **early)).board()
+    assert "best became infinite at step 0. " in repr(board) and board.figures.first_nan == (0, "best became infinite")
+    assert "loss and best became NaN at step 5. The charts mark the others." in repr(board)

@@ -173,8 +173,8 @@ class _Summaries:
             is_drawn = is_first_replica and stack.size > 0
             patches = cells.patches(window, spans, stack) if is_drawn else [None] * len(pieces)
             for (path, holder, index, values), stats, patch in zip(pieces, statistics_of_each(stack), patches):
-                is_alone = window.most_cells == windows.FINEST
-                has_places = is_drawn and (is_alone or stats.nan or stats.inf)
+                is_alone = is_drawn and window.most_cells == windows.FINEST
+                has_places = is_alone or stats.nan or stats.inf
                 places = find_places(values, spans, stats, with_largest=is_alone) if has_places else None
                 self._found.shards[path].append(ShardValues(holder, index, stats, digest(values), patch, places))
         self._waiting, self._waiting_size = {}, 0

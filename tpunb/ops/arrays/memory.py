@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tpunb.arrays.layout import Layout
-from tpunb.arrays.shards import array_leaves, is_mapped_file, owner_of, wait_until_ready
+from tpunb.arrays.shards import array_leaves, host_layout, is_mapped_file, owner_of, wait_until_ready
 from tpunb.arrays.summaries import HostMemory
 from tpunb.arrays.trees import Leaves
 from tpunb.model.errors import TpunbError
@@ -53,7 +53,7 @@ class MeasureValue(Op[HostMemory]):
     expr: str
 
     def run(self, host: OpContext) -> HostMemory:
-        value, holdings = host.evaluate(self.expr), _Holdings(host)
+        value, holdings = host.evaluate(self.expr), _Holdings(host, lists_host_arrays=True)
         if not host.arrays.host_leaves(value):
             array_leaves(host.arrays, value, self.expr)  # which refuses a value without arrays
         sizes = _live_buffers(host)
@@ -74,7 +74,7 @@ class _Held:
     """An array, and the variables that hold it. `path` leads to it from the first of them."""
 
     path: str
-    layout: Layout | None  # None if it belongs to no device
+    layout: Layout | None  # None if it gets no row of its own
     host_bytes: int
     names: list[str]
 
@@ -87,8 +87,8 @@ class _Held:
 class _Holdings:
     """Collects the arrays in variables. One that several variables hold counts once."""
 
-    def __init__(self, host: OpContext) -> None:
-        self._host = host
+    def __init__(self, host: OpContext, lists_host_arrays: bool = False) -> None:
+        self._host, self._lists_host_arrays = host, lists_host_arrays
         self._arrays: dict[Hashable, _Held] = {}
         self._buffers: dict[Buffer, _Held] = {}
 
@@ -104,7 +104,8 @@ class _Holdings:
         for path, values in reader.host_leaves(value):
             if values.ndim and not is_mapped_file(values):
                 start, stop = np.lib.array_utils.byte_bounds(owner_of(values))  # so that views count once
-                self._note((start, stop), name, path, None, stop - start)
+                listed = host_layout(values) if self._lists_host_arrays else None
+                self._note((start, stop), name, path, listed, stop - start)
 
     def _note(self, key: Hashable, name: str, path: str, layout: Layout | None, host_bytes: int) -> _Held:
         held = self._arrays.setdefault(key, _Held(path, layout, host_bytes, []))

@@ -53,12 +53,17 @@ def _find_disagreements(layout: Layout, shards: list[ShardValues]) -> list[Disag
     return found
 
 
+def _first_places(shards: list[ShardValues]) -> Places:
+    found = {kind: {index for shard in shards for index in (shard.places or {}).get(kind, ())} for kind in NOT_FINITE}
+    return {kind: sorted(indices)[:PLACES_KEPT] for kind, indices in found.items() if indices}
+
+
 class InspectionView(LiveView):
     """Statistics of one array's values, with the devices that hold NaN, Inf or replicas that disagree.
 
     Attributes:
         stats: The statistics of the whole array, or of the slice that was asked for: `.min`, `.max`, `.mean`, `.std`,
-            `.nan` and `.inf`. Values that are replicated count once.
+            `.nan` and `.inf`. Replicas that are equal count once.
         places: A dict from `"NaN"`, `"+Inf"` and `"-Inf"` to the first indices of each that the array has.
         devices: A dict from device id to the statistics of that device's shard.
         disagreements: The parts of the array whose replicas differ. Each has `.index`, and `.groups` of devices that
@@ -83,9 +88,15 @@ class InspectionView(LiveView):
         self._counted = [shard for shard in self._shards if shard.patch]
         if not self._is_on_devices:
             self._counted = list({shard.digest: shard for shard in reversed(self._counted)}.values())
-        self.stats = Stats.total(shard.stats for shard in self._counted)
         self.disagreements = _find_disagreements(layout, self._shards) if self._is_on_devices else []
+        self._distinct = self._counted + self._odd_replicas()
+        self.stats = Stats.total(shard.stats for shard in self._distinct)
         self.device: int | str = NOTHING
+
+    def _odd_replicas(self) -> list[ShardValues]:
+        """One of each group of replicas that differ from the first replica of their part."""
+        by_holder, first = {shard.holder: shard for shard in self._shards}, {shard.holder for shard in self._counted}
+        return [by_holder[group[0]] for odd in self.disagreements for group in odd.groups if first.isdisjoint(group)]
 
     def title(self) -> str:
         return f"{self.name}: {self.layout.type_name}, {self.layout.spec_name}"
@@ -93,11 +104,7 @@ class InspectionView(LiveView):
     @cached_property
     def places(self) -> Places:
         """The first indices of each kind of value that is not finite."""
-        found: dict[str, set[tuple[int, ...]]] = {kind: set() for kind, n in self.stats.not_finite.items() if n}
-        for shard in self._counted:
-            for kind in found:
-                found[kind].update((shard.places or {}).get(kind, ()))
-        return {kind: sorted(indices)[:PLACES_KEPT] for kind, indices in found.items()}
+        return _first_places(self._distinct)
 
     def _place_of_largest(self) -> tuple[int, ...] | None:
         holders = (shard for shard in self._counted if shard.stats.largest == self.stats.largest)
@@ -147,7 +154,9 @@ class InspectionView(LiveView):
             notes.append("It is in host memory (pinned_host).")
         if layout.kind == LayoutKind.PER_HOST or (not self._is_on_devices and len(self._counted) > 1):
             notes.append("Over every host's own array.")
-        elif layout.replicas > 1 and not self.disagreements:
+        elif self.disagreements:
+            notes.append("This covers every replica that differs, and the picture has only the first.")
+        elif layout.replicas > 1:
             notes.append("All replicas agree.")
         return " ".join([f"{describe_stats(self.stats)}.", *notes])
 
@@ -209,7 +218,7 @@ class InspectionView(LiveView):
 
     def _explorer(self, window: Window, mode: str = "largest", marked: Spans | None = None) -> Explorer:
         chosen = [self.device] if isinstance(self.device, int) and self.device in self.devices else []
-        links = [(f"{kind} at", index) for kind, indices in self.places.items() for index in indices]
+        links = [(f"{kind} at", index) for kind, indices in _first_places(self._counted).items() for index in indices]
         links += [("largest at", index)] if (index := self._place_of_largest()) else []
         more: Record = {"links": [{"label": f"{what} {list(i)}", "index": str(list(i))} for what, i in links]}
         if mode == "histogram":

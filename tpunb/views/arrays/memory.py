@@ -162,7 +162,7 @@ class MemoryView(LiveView):
 
     def body_html(self) -> Sequence[object]:
         if self._expr:
-            return [line(self._summary()), self._tree()]
+            return [line(self._summary()), self._tree() if self.leaves else ""]
         return [
             line(muted(self._source())),
             self._devices().html(_GROUPS_SHOWN),

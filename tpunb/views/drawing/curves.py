@@ -70,6 +70,12 @@ class _Scale:
         return [(value, axis.spell(value)) for value, _ in ticks] if axis.spell else ticks
 
 
+def _stretches(is_shown: np.ndarray) -> list[np.ndarray]:
+    """The positions of the points that are shown, split where others lie between them."""
+    shown = np.flatnonzero(is_shown)
+    return np.split(shown, np.flatnonzero(np.diff(shown) > 1) + 1)
+
+
 def draw_chart(title: str, curves: Sequence[Curve], x_axis: Axis, y_axis: Axis) -> Canvas:
     canvas = Canvas(f"A chart of {title}")
     canvas.heading(0, 8, shortened(title + " (log scale)" * y_axis.is_log, WIDTH, 12, is_bold=True))
@@ -93,15 +99,20 @@ def draw_chart(title: str, curves: Sequence[Curve], x_axis: Axis, y_axis: Axis) 
         canvas.line([(x, bottom), (x, bottom + 3)])
         canvas.text(x, bottom + 12, label, 10)
     for curve, thin in zip(curves, thinned):
-        is_shown = up.can_show(thin.ys)
-        points = list(zip(*(side.tolist() for side in place(thin.xs[is_shown], thin.ys[is_shown]))))
-        if len(points) > 1:
-            canvas.line(points, curve.pen.colour, 1.4, curve.pen.dashes)
-        for x, y in points if len(points) <= _FEW_POINTS else ():
-            canvas.box((x - 2, y - 2, 4, 4), curve.pen.colour, radius=2)
-        if (is_bad := ~np.isfinite(curve.ys)).any():  # mark the first NaN or Inf
-            x = float(place(curve.xs[is_bad.argmax()], 1)[0])
-            canvas.line([(x, _TOP), (x, bottom)], ALARM, 1.2, (4, 3))
+        stretches = _stretches(up.can_show(thin.ys))
+        has_few_points = sum(map(len, stretches)) <= _FEW_POINTS
+        for stretch in stretches:
+            points = list(zip(*(side.tolist() for side in place(thin.xs[stretch], thin.ys[stretch]))))
+            if len(points) > 1:
+                canvas.line(points, curve.pen.colour, 1.4, curve.pen.dashes)
+            radius = 2 if has_few_points else 1
+            for x, y in points if has_few_points or len(points) == 1 else ():
+                canvas.box((x - radius, y - radius, 2 * radius, 2 * radius), curve.pen.colour, radius=radius)
+        bad = place(curve.xs[~np.isfinite(curve.ys)], 1)[0]
+        for x in np.unique(bad.round()).tolist():
+            canvas.box((x - 0.75, bottom - 4, 1.5, 4), ALARM)
+        if bad.size:
+            canvas.line([(float(bad[0]), _TOP), (float(bad[0]), bottom)], ALARM, 1.2, (4, 3))
     return canvas
 
 

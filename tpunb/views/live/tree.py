@@ -12,6 +12,7 @@ from tpunb.views.view import ALARM, LINE_COLOURS, Markup, Part, Table, element, 
 
 _CHILDREN_SHOWN = 4  # under an open row of the static table
 _BAR_WIDTH = 64
+_UNBROKEN_NAME = 14  # letters. A longer name breaks if its table would be too wide
 
 
 class Number(NamedTuple):
@@ -48,7 +49,8 @@ class Tree(Part):
         for node in nodes:
             name, *rest = (cell.shown if isinstance(cell, Number) else cell for cell in node.cells)
             note = element("div", f"color:{ALARM};font-size:12px", node.note) if node.note else ""
-            first = element("div", f"padding-left:{16 * depth}px;overflow-wrap:anywhere", name, note)
+            room = f"min-width:{min(len(plain(name)), _UNBROKEN_NAME)}ch;overflow-wrap:anywhere"
+            first = element("div", f"padding-left:{16 * depth}px;{room}", name, note)
             row = [markup(first, "  " * depth + plain(name)), *rest]
             if self.bar_after is not None:
                 row.insert(

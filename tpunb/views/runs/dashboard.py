@@ -19,6 +19,7 @@ from tpunb.views.runs.feed import Feed, Frame, Source
 from tpunb.views.runs.gallery import Gallery
 from tpunb.views.runs.wording import (
     as_of,
+    describe_onsets,
     losses_first,
     rank_noun,
     slice_title,
@@ -121,8 +122,8 @@ class Dashboard(LiveView):
 
     def _alarms(self) -> list[str]:
         alarms, shown = [], self.figures
-        if shown.first_nan:
-            alarms.append(f"{shown.first_nan[1]} at step {shown.first_nan[0]:,}.")
+        if shown.onsets:
+            alarms.append(describe_onsets(shown.onsets))
         if shown.stragglers:
             alarms.append(f"The others wait for {name_hosts(shown.stragglers, rank_noun(self._run.header))}.")
         if self._run.dead_threads:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from tpunb.model.units import count_of
+from tpunb.model.units import count_of, list_some
 from tpunb.run_log.entries import Header
+from tpunb.run_log.figures import Onset
 from tpunb.run_log.summary import Span
 from tpunb.views.view import NEUTRAL, Markup, badge, markup
 
+_ONSETS_TOLD = 3
 # The signs tell the states apart without colour.
 _LOOKS = {
     "running": ("#7db8e8", "►"),
@@ -60,3 +62,17 @@ def rank_noun(header: Header) -> str:
 
 def slice_title(header: Header) -> str:
     return ("simulated " if header["simulated"] else "") + header["slice"]
+
+
+def describe_onsets(onsets: Sequence[Onset]) -> str:
+    """Says when metrics stopped being finite. If there are many such steps, the first and those of losses are told."""
+    metrics: dict[tuple[int, str], list[str]] = {}
+    for step, metric, kind in onsets:
+        metrics.setdefault((step, kind), []).append(metric)
+    places = {metric: place for place, metric in enumerate(losses_first(one.metric for one in onsets))}
+    first, *rest = metrics
+    told = [first, *sorted(rest, key=lambda when: min(places[name] for name in metrics[when]))[: _ONSETS_TOLD - 1]]
+    sentences = [
+        f"{list_some(losses_first(metrics[step, kind]))} became {kind} at step {step:,}." for step, kind in sorted(told)
+    ]
+    return " ".join([*sentences, *["The charts mark the others."] * (len(metrics) > len(told))])

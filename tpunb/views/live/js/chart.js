@@ -18,6 +18,7 @@ const HEIGHT = 150;
 const MARGIN = { top: 6, right: 22, bottom: 20 };
 const FEW_POINTS = 30; // up to this many, each is marked
 const VALUES_LISTED = 8;
+const ALARM = "#e0386a";
 
 /** @param {number} value */
 function spell(value) {
@@ -79,23 +80,33 @@ export class Chart {
     };
     const lines = this.curves.map((curve) => lineOf(curve, curve.smoothed(smoothing)));
     const faint = smoothing > 1 ? this.curves.map((curve) => lineOf(curve, curve.values)) : [];
-    this.#scale.textContent = isLog ? " log scale" : "";
+    const leftOut = lines.some(({ hasLow }) => hasLow) ? ", without values ≤ 0" : "";
+    this.#scale.textContent = isLog ? ` log scale${leftOut}` : "";
     const placeY = this.#drawAxes(
       pen,
-      lines.flatMap(({ ys, kept }) => kept.map((n) => ys[n])),
+      lines.flatMap(({ ys, stretches }) => stretches.flat().map((n) => ys[n])),
       isLog,
     );
     pen.beginPath();
     pen.rect(this.#left - 3, 0, this.#width + 6, HEIGHT - MARGIN.bottom);
     pen.clip();
     for (const line of [...faint, ...lines]) {
-      const { curve, ys, kept, firstBad } = line;
+      const { curve, ys, stretches, bad } = line;
+      const across = (/** @type {number} */ n) => this.placeX(curve[along][n]);
+      const hasFewPoints = stretches.flat().length <= FEW_POINTS;
       pen.globalAlpha = faint.includes(line) ? 0.2 : 1;
-      const points = kept.map((n) => [this.placeX(curve[along][n]), placeY(ys[n])]);
-      stroke(pen, points, curve.record.colour, 1.5, curve.record.dashes);
       pen.fillStyle = curve.record.colour;
-      for (const [x, y] of points.length <= FEW_POINTS ? points : []) pen.fillRect(x - 2, y - 2, 4, 4);
-      if (firstBad >= 0) stroke(pen, upright(this.placeX(curve[along][firstBad])), "#e0386a", 1.2, [4, 3]);
+      for (const stretch of stretches) {
+        const points = stretch.map((n) => [across(n), placeY(ys[n])]);
+        stroke(pen, points, curve.record.colour, 1.5, curve.record.dashes);
+        const radius = hasFewPoints ? 2 : 1; // a stretch that is too short for a line gets dots too
+        for (const [x, y] of hasFewPoints || points.length <= 2 ? points : []) {
+          pen.fillRect(x - radius, y - radius, 2 * radius, 2 * radius);
+        }
+      }
+      pen.fillStyle = ALARM;
+      for (const n of bad) pen.fillRect(across(n) - 0.75, HEIGHT - MARGIN.bottom - 4, 1.5, 4);
+      if (bad.length) stroke(pen, upright(across(bad[0])), ALARM, 1.2, [4, 3]);
     }
     this.#placeY = placeY;
   }

@@ -153,28 +153,39 @@ function withRoom(array, length) {
  * @param {number[]} positions The first point, and the one after the last.
  * @param {number} columnWidth
  * @param {number} floor Values up to this one can't be drawn.
- * @returns {{kept: number[], firstBad: number}} The positions of those, and of the first that is not finite, or -1.
+ * @returns {{stretches: number[][], bad: number[], hasLow: boolean}} The positions of those points, in stretches that
+ *   no undrawable value interrupts; of each column's first value that is not finite; and whether any is too low.
  */
 export function thin(xs, ys, [first, end], columnWidth, floor) {
-  const kept = [];
+  /** @type {number[][]} */
+  const stretches = [];
+  const bad = [];
   const perWidth = 1 / columnWidth;
-  let [column, least, most, firstBad] = [Number.NaN, -1, -1, -1];
-  for (let n = first; n <= end; n++) {
-    const y = n < end ? ys[n] : 0;
-    if (n < end && !(y > floor && y < Infinity)) {
-      if (firstBad < 0 && !Number.isFinite(y)) firstBad = n;
+  let [column, badColumn, least, most, isBroken, hasLow] = [Number.NaN, Number.NaN, -1, -1, true, false];
+  const keepColumn = () => {
+    if (least >= 0) stretches.at(-1)?.push(...new Set([Math.min(least, most), Math.max(least, most)]));
+  };
+  for (let n = first; n < end; n++) {
+    const y = ys[n];
+    const its = Math.floor(xs[n] * perWidth);
+    if (!(y > floor && y < Infinity)) {
+      isBroken = true;
+      if (Number.isFinite(y)) hasLow = true;
+      else if (its !== badColumn) {
+        bad.push(n);
+        badColumn = its;
+      }
       continue;
     }
-    const its = n < end ? Math.floor(xs[n] * perWidth) : Number.NaN;
-    if (its === column) {
-      if (y < ys[least]) least = n;
-      else if (y > ys[most]) most = n;
-      continue;
-    }
-    if (least >= 0) kept.push(Math.min(least, most));
-    if (least !== most) kept.push(Math.max(least, most));
-    column = its;
-    least = most = n;
+    if (its !== column) {
+      keepColumn();
+      if (isBroken) stretches.push([]);
+      column = its;
+      least = most = n;
+    } else if (y < ys[least]) least = n;
+    else if (y > ys[most]) most = n;
+    isBroken = false;
   }
-  return { kept, firstBad };
+  keepColumn();
+  return { stretches, bad, hasLow };
 }

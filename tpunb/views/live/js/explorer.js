@@ -23,6 +23,10 @@ export class Explorer {
   #panels = div("panels");
   #key = div("soft");
   #table = div("");
+  #zoomButtons = [
+    button("+", () => this.#grid?.zoom(0.5), "Zoom in"),
+    button("−", () => this.#grid?.zoom(2), "Zoom out"),
+  ];
   /** @type {Map<string, {get: () => any, set: (value: any) => void}>} */
   #controls = new Map();
   /** @type {Grid | undefined} */
@@ -39,7 +43,8 @@ export class Explorer {
   constructor(record, ask) {
     this.#ask = ask;
     const tools = div("tools", ...record.controls.map((control) => this.#makeControl(control)));
-    if (record.grid) tools.append(this.#makeZoomButtons());
+    const showAll = button("All", () => this.#goTo(""), "Show all");
+    if (record.grid) tools.append(div("group", ...this.#zoomButtons, showAll));
     const links = (record.links ?? []).map(({ label, index }) => button(label, () => this.#goTo(index)));
     const goTo = links.length ? div("tools links", make("span", { className: "soft" }, "Go to"), ...links) : "";
     this.element = div("explorer", tools, goTo, this.#panels, this.#readout, this.#key, this.#table);
@@ -73,15 +78,6 @@ export class Explorer {
     onKeys(input, { Enter: submit });
     this.#controls.set(name, { get: () => input.value, set: (value) => isEdited || Object.assign(input, { value }) });
     return labelled(label, input);
-  }
-
-  #makeZoomButtons() {
-    return div(
-      "group",
-      button("+", () => this.#grid?.zoom(0.5), "Zoom in"),
-      button("−", () => this.#grid?.zoom(2), "Zoom out"),
-      button("All", () => this.#goTo(""), "Show all"),
-    );
   }
 
   /** @param {string} index */
@@ -131,6 +127,7 @@ export class Explorer {
     const board = new Board(record, (text) => (text ? this.#say(text) : this.#say(record.hint, "soft")));
     const [first, ...others] = board.panels;
     this.#grid = record.grid && new Grid(record.grid, first, board, (index) => this.#goTo(index));
+    for (const zoom of this.#zoomButtons) zoom.disabled = !this.#grid; // as for a histogram
     for (const panel of this.#grid ? others : board.panels) board.attach(panel);
     const focused = [...this.#panels.children].findIndex((panel) => panel.matches(":focus"));
     this.#panels.replaceChildren(...board.panels.map((panel) => panel.element));

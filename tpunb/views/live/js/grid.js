@@ -30,6 +30,16 @@ function indexText(spans) {
   return `[${spans.map(([start, stop]) => (stop === start + 1 ? start : `${start}:${stop}`)).join(", ")}]`;
 }
 
+/**
+ * A large integer has been rounded on its way here, so it is not written as if all its digits were known.
+ * @param {number} value
+ * @param {number} digits
+ */
+function spell(value, digits) {
+  const rounded = Number(value.toPrecision(digits));
+  return Math.abs(rounded) > Number.MAX_SAFE_INTEGER ? rounded.toExponential() : String(rounded);
+}
+
 export class Grid {
   isMoving = false;
   #preview = div("preview");
@@ -144,9 +154,10 @@ export class Grid {
       }),
     );
     const others = Object.entries(counts).filter(([, grid]) => grid[cell]);
-    const spell = (/** @type {number} */ value, /** @type {number} */ kept) => Number(value.toPrecision(kept));
     if (spans.every(([start, stop]) => stop === start + 1)) {
-      return `${indexText(spans)} = ${others[0]?.[0] ?? spell(min[cell], digits)}`;
+      const ends = Number.isNaN(min[cell]) ? [] : [...new Set([min[cell], max[cell]])].map((end) => spell(end, digits));
+      const values = [ends.join(" to "), ...others.map(([kind]) => kind)].filter(Boolean).join(" or ");
+      return `${indexText(spans)} = ${values}${ends.length + others.length > 1 ? ", as the hosts differ" : ""}`;
     }
     const finite = Number.isNaN(min[cell]) ? [] : Object.entries({ mean, min, max });
     const words = [

@@ -22,6 +22,7 @@ import { button, div, make } from "./dom.js";
  */
 
 const ROWS_AT_FIRST = 200;
+const UNBROKEN_NAME = 14; // letters. A longer name breaks if its table would be too wide
 const natural = new Intl.Collator("en", { numeric: true }); // so that layer 10 comes after layer 9
 
 export class Tree {
@@ -143,6 +144,7 @@ export class Tree {
     const { leaf, children } = row;
     const canOpen = leaf !== null || children.length > 0;
     const name = make(canOpen ? "button" : "span", { className: "name", innerHTML: row.cells[0] });
+    name.style.minWidth = `${Math.min(String(row.keys[0]).length, UNBROKEN_NAME) + 3}ch`; // with room for its arrow
     if (children.length) name.ariaExpanded = String(row.isOpen);
     cells[0].replaceChildren(name, row.note && div("note", row.note));
     cells[0].style.paddingLeft = `${4 + 16 * depth}px`;
