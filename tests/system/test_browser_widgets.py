@@ -28,6 +28,10 @@ class Counter(anywidget.AnyWidget):
 counter = Counter()
 counter.on_msg(lambda *_: setattr(counter, "doubled", 2 * counter.doubled))
 counter""",
+    """%%tpu
+print("only on host", tpunb.host_index())  # from here on, the cell's output is redrawn in place
+display(first := ipywidgets.Label("first")); time.sleep(1); first.close()
+display(ipywidgets.Label("in the place of the " + "first"))""",
     "%%tpu\nrate, log = ipywidgets.IntText(1), ipywidgets.Output()\nipywidgets.VBox([rate, log])",
     """%%tpu_train --background
 for step in tpunb.steps(None):
@@ -50,6 +54,7 @@ def test_widgets_of_the_hosts_in_jupyterlab(tmp_path):
         expect(bar).to_contain_text("20/20")
         expect(total).to_contain_text("<b>total</b> 4")
         expect(steering).to_contain_text("the run uses 1")
+        expect(page.get_by_text("in the place of the first")).to_be_visible()
         total.get_by_role("slider").press("ArrowRight")
         expect(total).to_contain_text("<b>total</b> 6")
         counter.get_by_role("button").click()

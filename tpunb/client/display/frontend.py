@@ -8,6 +8,8 @@ import traceback
 import uuid
 from typing import Any
 
+from tpunb.views.live.page import WIDGET_TYPE
+
 Bundle = dict[str, Any]
 BLANK: Bundle = {"text/plain": ""}
 
@@ -87,5 +89,8 @@ class Slot:
     def draw(self, data: Bundle, metadata: Bundle | None = None) -> None:
         frame = (data, metadata or {})
         if frame != self._shown:
+            old, new = self._shown and self._shown[0].get(WIDGET_TYPE), data.get(WIDGET_TYPE)
+            if old and new and old != new:
+                self.draw(BLANK)  # or JupyterLab uses the old widget's box again, which it hides if that is closed
             shell().display_pub.publish(*frame, transient={"display_id": self._id}, update=self._shown is not None)
             self._shown = frame
