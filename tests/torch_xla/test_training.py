@@ -202,7 +202,8 @@ def test_a_profile_has_the_steps_and_the_read_in_each(tpu, tmp_path):
     assert len(profile.steps) == 4 and {device.host for device in profile.devices} == {0, 1}
     assert "dot" in profile.devices[0].categories and "This is a CPU profile" in repr(profile)
     assert ["square.cpu()" in finding for finding in profile.findings if finding.kind == "read back"] == [True], profile
-    assert tpunb.read_profile(tmp_path).steps == profile.steps
+    opened = tpunb.read_profile(tmp_path)
+    assert (opened.devices, opened.steps) == (profile.devices, profile.steps)
     assert tpu.profile("square = square @ square").compilations[0].seconds > 0
 
 

@@ -10,6 +10,7 @@ import pytest
 import tpunb
 from tests.support.traces import Host, save_session, steady
 from tpunb import TpunbError
+from tpunb.profiling.reading.files import find_session
 from tpunb.profiling.reading.schema import MESSAGES
 
 
@@ -36,6 +37,12 @@ def test_the_newest_session_is_opened_though_its_hosts_stopped_in_different_seco
     assert len(profile.steps) == 4 and "newest session" in repr(profile)
     assert all(name in repr(profile) for name in ("host 0 (vm-w-0)", "host 1 (vm-w-9)", "host 2 (vm-w-10)"))
     assert len(tpunb.read_profile(logs / "plugins" / "profile" / "2026_01_01_12_00_00").steps) == 2
+
+
+def test_the_processes_of_a_saved_profile_come_in_the_order_of_their_ranks(tmp_path):
+    names = ["host-0", "host-0-rank-1", "host-0-rank-2", "host-0-rank-10", "host-1-rank-11"]
+    files = [steady().save(tmp_path / f"{name}.xplane.pb") for name in names]
+    assert find_session(tmp_path).files == files
 
 
 def test_hosts_of_one_name_in_directories_of_their_own(tmp_path):

@@ -75,8 +75,8 @@ def _directories_with_traces(root: Path) -> Iterator[tuple[Path, dict[str, Path]
 
 
 def _natural_order(file: Path) -> list[str]:
-    """Has host 10 come after host 9."""
-    return [re.sub(r"[0-9]+", lambda number: number[0].zfill(20), part) for part in (file.name, str(file))]
+    """Has host 10 come after host 9, and `host-0` before `host-0-rank-1`."""
+    return [re.sub(r"[0-9]+", lambda number: number[0].zfill(20), part) for part in (_host_name(file), str(file))]
 
 
 def _host_name(file: Path) -> str:
