@@ -12,10 +12,13 @@ from typing import Any
 from tpunb.process.frames import is_library_file, walk
 
 
-def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
-    """Calls `then` with the module of this name: now if it is imported already, and otherwise as soon as it is."""
-    if name in sys.modules:
-        return then(sys.modules[name])
+def after_import(name: str, then: Callable[[ModuleType], bool | None]) -> None:
+    """Calls `then` with the module of this name: now if it is imported already, and otherwise as soon as it is.
+
+    If that returns False, it is called for the next module of this name too.
+    """
+    if (module := sys.modules.get(name)) and then(module) is not False:
+        return
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
     _finder.waiting.setdefault(name, []).append(then)
@@ -23,7 +26,7 @@ def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
-        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self.waiting: dict[str, list[Callable[[ModuleType], bool | None]]] = {}
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         spec = importlib.machinery.PathFinder.find_spec(name, path) if name in self.waiting else None
@@ -33,7 +36,8 @@ class _Finder(importlib.abc.MetaPathFinder):
             def run_and_tell(module: ModuleType) -> None:
                 run(module)
                 for then in self.waiting.pop(name, ()):
-                    then(module)
+                    if then(module) is False:
+                        self.waiting.setdefault(name, []).append(then)
 
             spec.loader.exec_module = run_and_tell  # type: ignore[method-assign]
         return spec
