@@ -27,6 +27,9 @@ spec:
               # Ray forks a server for each ray:// client. With gRPC's fork handlers, that server sometimes dies.
               - name: GRPC_ENABLE_FORK_SUPPORT
                 value: "0"
+              # Ray's memory monitor would kill tpunb's controller, or an agent with its copies of the weights.
+              - name: RAY_memory_monitor_refresh_ms
+                value: "0"
             resources:
               limits: {cpu: "4", memory: 16Gi}
   workerGroupSpecs:
@@ -47,5 +50,8 @@ spec:
           containers:
             - name: worker
               image: IMAGE
+              env:
+                - name: RAY_memory_monitor_refresh_ms
+                  value: "0"
               resources:
                 limits: {google.com/tpu: "4", cpu: "100", memory: 400Gi}

@@ -2,11 +2,14 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
 
 import tpunb
+from tests.slice.test_connection import agent_of
+from tests.support.loaders import start_loaders
 from tests.support.processes import ctrl_c, survivors, wait_until
 
 
@@ -25,12 +28,28 @@ def recovers(tpu):
     ],
 )
 def test_a_worker_that_dies_in_a_cell(tpu, victim, death, cause):
+    crashed, restarted = start_loaders(tpu, victim, 1)
     with pytest.raises(tpunb.HostLostError, match=f"(?s)Lost host {victim}: .*{cause}.*last words") as caught:
         tpu.run(f"if host == {victim}:\n    print('last words'); {death}\nx.sum()")
     assert caught.value.hosts == (victim,)
     with pytest.raises(tpunb.HostLostError):
         tpu.run("1", hosts=3)
+    wait_until(lambda: not crashed.remains())
     recovers(tpu)
+    assert not restarted.remains()
+
+
+def test_the_kernel_would_kill_a_worker_before_its_agent_or_the_controller(tpu):
+    def score(pid):
+        return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
+
+    assert [score(host.pid) for host in tpu.info.hosts] == [1000] * 4
+    assert score(agent_of(tpu, 0).pid) == score(tpu._session.controller_pid) == score(os.getpid())
+
+
+def test_a_spawned_child_imports_the_workers_tpunb(tpu):
+    tpu.run("import multiprocessing\npool = multiprocessing.get_context('spawn').Pool(1)", hosts=0)
+    tpu.run("with pool: assert pool.apply(eval, ['__import__(\"tpunb\").__file__']) == tpunb.__file__", hosts=0)
 
 
 def test_a_worker_killed_between_cells(tpu):

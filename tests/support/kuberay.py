@@ -35,6 +35,11 @@ def head_environment(cluster):
     return {entry["name"]: entry["value"] for entry in container["env"]}
 
 
+def worker_environment(cluster):
+    (container,) = cluster["spec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    return {entry["name"]: entry["value"] for entry in container["env"]}
+
+
 class KubernetesApi:
     """Keeps a RayCluster, and has the pods that KubeRay's operator would make for it."""
 

@@ -9,6 +9,7 @@ import pytest
 import tpunb
 from tests.slice.test_connection import agent_of
 from tests.slice.test_protection import SETUP, added
+from tests.support.loaders import start_loaders
 from tests.support.processes import wait_until
 from tests.support.slices import PRELUDE
 
@@ -119,9 +120,11 @@ def test_after_the_loss_of_an_agent_the_disk_is_used_and_no_memory_is_left_taken
     opening = f"checkpoints = tpunb.Checkpoints('{tmp_path}', every=5, memory_every=2)"
     tpu.protect("state")
     tpu.run(f"{opening}\nfor n in range(9): state = bump(state); checkpoints.save(n, state)\ncheckpoints.wait()")
+    (loader,) = start_loaders(tpu, 1)
     agent_of(tpu, 1).kill()
     with pytest.raises(tpunb.HostLostError, match="can't bring back `state`"):
         tpu.run("time.sleep(30)")
+    wait_until(lambda: not loader.remains())
     assert set(os.listdir("/dev/shm")) <= shared_memory
     tpu.restart(replay=True)
     tpu.run(f"{opening}\nback, _ = checkpoints.restore(state)")

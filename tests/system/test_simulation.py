@@ -10,6 +10,7 @@ import pytest
 import tpunb
 from tests.support.interrupt_trials import SETUP, trial
 from tests.support.kernel import Kernel
+from tests.support.loaders import start_loaders
 from tests.support.processes import free_port, refused, slow_python, survivors, wait_until
 from tests.support.slices import PRELUDE
 from tpunb.cluster.detect import machine
@@ -77,11 +78,15 @@ jax.jit(lambda s: s["n"] * s["w"])(checkpoints.restore(saved)[0])
 """)
         with refused("with other settings"):
             tpunb.connect(accelerator="v5e-8")
+        (loader,) = start_loaders(tpu, 0)
+    assert not loader.remains()
 
 
 def test_a_lost_node_is_reported_and_replaced_also_over_ray_client(monkeypatch, tmp_path, capsys):
     nodes = plan_nodes([parse_type("v4-16")] * 2)
     nodes[0]["client_port"] = port = free_port()
+    for node in nodes:  # all are past this threshold, so Ray's memory monitor would kill every actor
+        node["env"]["RAY_memory_usage_threshold"] = "0.001"
     cluster = start_simulation(nodes)
     try:
         address = cluster.wait(120)

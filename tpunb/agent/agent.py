@@ -20,6 +20,7 @@ from tpunb.agent.capture import Capture
 from tpunb.agent.files import Files
 from tpunb.agent.log_buffer import LogBuffer
 from tpunb.agent.pip_env import PipEnvironments
+from tpunb.agent.sweeper import Sweeper
 from tpunb.agent.worker_process import WorkerLaunch, WorkerProcess
 from tpunb.backends.specs import JAX
 from tpunb.cluster.doctor import checks
@@ -34,6 +35,7 @@ from tpunb.model.status import HostUsage
 from tpunb.process import log
 from tpunb.process.background import log_errors, start_event_loop
 from tpunb.process.environment import node_environment
+from tpunb.process.machine import memory, oom
 from tpunb.process.source import PACKAGE_ROOT
 from tpunb.protocol import hosts
 from tpunb.protocol.files import FileCall
@@ -57,6 +59,7 @@ class Agents:
 
     def __init__(self, ip: str, controller: Address, identity: Identity, tickets: list[str], key: str) -> None:
         allow_many_sockets()  # in a broadcast, every other host may call this one at once
+        oom.spare_this_actor()
         self._agents = [Agent(ip, controller, identity, ticket, key) for ticket in tickets]
         signal.signal(signal.SIGTERM, self._note_shutdown)
 
@@ -76,6 +79,7 @@ class Agent:
         self._working_directory = node_environment().get("TPUNB_WORKING_DIRECTORY") or os.getcwd()  # a worker's first
         self._pip = PipEnvironments(PACKAGE_ROOT, connection=key)
         self._worker: WorkerProcess | None = None
+        self._sweeper = Sweeper()
         self.is_shutting_down = False
         self._loading: Callable[[], list[psutil.Process]] | None = None  # lists what a start is installing or importing
         self._ray_address = ray.get_runtime_context().gcs_address
@@ -156,7 +160,7 @@ class Agent:
 
         launch = WorkerLaunch(message.backend, message.python, env, self._sync_directory, server)
         try:
-            worker = self._worker = WorkerProcess(launch, capture, self._blobs, report_exit)
+            worker = self._worker = WorkerProcess(launch, capture, self._blobs, self._sweeper, report_exit)
         except OSError as error:
             capture.close()
             raise ConnectError(f"Can't start a worker on {socket.gethostname()}: {error}. Check --python.") from None
@@ -224,7 +228,7 @@ class Agent:
 
     @handles(hosts.ReadUsage)
     async def read_usage(self, _: hosts.ReadUsage) -> HostUsage:
-        ram_total = psutil.virtual_memory().total
+        ram_total = memory.measure().total
         return await self._worker.usage(ram_total) if self._worker else HostUsage(ram_total)
 
     @handles(hosts.ReadLog)

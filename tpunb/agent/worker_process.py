@@ -6,27 +6,26 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-import os
-import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
 from tpunb.agent.capture import Capture
+from tpunb.agent.sweeper import Sweeper
 from tpunb.cluster.local import fork_server
 from tpunb.model.errors import ConnectError
 from tpunb.model.stacks import Stack
 from tpunb.model.status import HostUsage
-from tpunb.process.background import start_thread
+from tpunb.process.background import log_errors, spawn, start_thread
 from tpunb.process.entry_points import WORKER
 from tpunb.process.frames import parse_dump
+from tpunb.process.machine import oom
 from tpunb.process.source import PACKAGE_ROOT
 from tpunb.protocol.hosts import DUMP_SIGNAL, ReadDeviceUsage, ReadStack, WorkerSettings
 from tpunb.transport.blob_store import BlobStore
@@ -35,14 +34,7 @@ from tpunb.transport.messages import Call
 from tpunb.transport.peer import Peer
 
 Result = TypeVar("Result")
-
-
-def _oom_kills() -> int:
-    """How many processes the kernel has killed for lack of memory."""
-    with contextlib.suppress(OSError):  # only Linux has this file
-        if match := re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text()):
-            return int(match[1])
-    return 0
+_WATCH_SECONDS = 0.1
 
 
 def explain_exit(status: int, out_of_memory: bool) -> str:
@@ -50,7 +42,7 @@ def explain_exit(status: int, out_of_memory: bool) -> str:
         return f"its process exited with status {status}"
     if status == -signal.SIGKILL:
         if out_of_memory:
-            return "its process was killed (SIGKILL) as the machine ran out of memory"
+            return "its process was killed (SIGKILL) as the host ran out of memory"
         return "its process was killed (SIGKILL), by another process or for using too much memory"
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
     return f"its process ended with {name} ({signal.strsignal(-status)})"
@@ -82,13 +74,13 @@ class WorkerProcess:
     """Create it on the agent's event loop. `on_exit` is told the cause if the worker ends without being killed."""
 
     def __init__(
-        self, launch: WorkerLaunch, capture: Capture, blobs: BlobStore, on_exit: Callable[[str], None]
+        self, launch: WorkerLaunch, capture: Capture, blobs: BlobStore, sweeper: Sweeper, on_exit: Callable[[str], None]
     ) -> None:
         self._capture = capture
         self._on_exit: Callable[[str], None] | None = on_exit
         self._dumps = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
-        self._oom_kills = _oom_kills()
-        self._ended = asyncio.Event()
+        self._oom_kills, self._has_filled_container = oom.count_kills(), False
+        self._ended, self._swept = asyncio.Event(), asyncio.Event()
         ours, theirs = socket.socketpair()
         with theirs, blobs.open_door() as door:
             inherited = theirs.fileno(), door.fileno(), self._dumps.fileno()
@@ -104,10 +96,28 @@ class WorkerProcess:
             forked = fork_server.fork(launch.fork_server, command) if launch.fork_server else None
             self._process = forked or _start_interpreter(launch.python or sys.executable, command)
         self.pid = self._process.pid
+        sweeper.watch(self.pid)
+        oom.offer_first(self.pid)
         self.peer = Peer(ours, handler=None)  # a worker only answers here; all else comes through its pipe
         self._watched = psutil.Process(self.pid)
         loop = asyncio.get_running_loop()
-        start_thread("reaper", lambda: loop.call_soon_threadsafe(self._exited, self._process.wait()))
+
+        def reap() -> None:
+            loop.call_soon_threadsafe(self._exited, self._process.wait())
+            with log_errors("ending what the worker has started"):
+                sweeper.sweep(self.pid)
+            loop.call_soon_threadsafe(self._swept.set)
+
+        start_thread("reaper", reap)
+        if oom.kills_whole_container():
+            spawn(self._kill_before_the_kernel_does())
+
+    async def _kill_before_the_kernel_does(self) -> None:
+        while not self._ended.is_set():
+            if oom.is_about_to_kill():
+                self._has_filled_container = True
+                return self._kill()
+            await asyncio.sleep(_WATCH_SECONDS)
 
     async def call(self, call: Call[Result]) -> Result:
         try:
@@ -117,27 +127,23 @@ class WorkerProcess:
             raise ConnectError("The worker has ended. Run %tpu_restart.") from None
 
     def _exited(self, status: int) -> None:
-        self._kill_group()
         self._dumps.seek(0)
         self._capture.close("".join(self._dumps.read().partition("Fatal Python error")[1:]))
         self._dumps.close()
         self.peer.close()
         self._ended.set()
         if self._on_exit:
-            self._on_exit(explain_exit(status, _oom_kills() > self._oom_kills))
+            self._on_exit(explain_exit(status, self._has_filled_container or oom.count_kills() > self._oom_kills))
 
-    def _kill_group(self) -> None:
-        with contextlib.suppress(
-            ProcessLookupError, PermissionError
-        ):  # the group is empty; macOS says so with the latter
-            os.killpg(self.pid, signal.SIGKILL)
+    def _kill(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has ended already
+            self._watched.kill()
 
     async def kill(self) -> None:
         """Ends the worker and what it started. Only an exit reliably frees the chips."""
         self._on_exit = None
-        if not self._ended.is_set():
-            self._kill_group()
-            await self._ended.wait()
+        self._kill()
+        await self._swept.wait()
 
     def directory(self) -> str | None:
         """The worker's working directory, while it lives."""

@@ -19,6 +19,7 @@ from tpunb.cluster.slices import SLICE_NAME, WORKER_ID, FoundSlice, Node, find_s
 from tpunb.model.errors import ConnectError
 from tpunb.process.background import log_errors
 from tpunb.process.entry_points import EXAMINER, EntryPoint
+from tpunb.process.machine.oom import RAY_MONITOR_VARIABLE
 
 
 def leaving_nodes() -> set[str]:
@@ -109,7 +110,10 @@ class Reservation:
             ray.get(self._actors[node].ready(), timeout=1)
         except ray.exceptions.RayError as error:
             for sign, cause in (
-                ("low on memory", "Ray killed it, as its node ran low on memory"),
+                (
+                    "low on memory",
+                    f"Ray killed it, as its node ran low on memory ({RAY_MONITOR_VARIABLE}=0 prevents that)",
+                ),
                 ("preempted", "its node was preempted"),
                 ("node has died", "its node has left the Ray cluster"),
             ):

@@ -13,6 +13,7 @@ from tpunb.controller.notebook_api import NotebookApi
 from tpunb.controller.tunnel import Tunnels
 from tpunb.process.background import spawn, start_event_loop
 from tpunb.process.log import logger
+from tpunb.process.machine import oom
 from tpunb.process.source import build
 from tpunb.protocol import gateway, hosts, notebook, runs
 from tpunb.transport.identity import Identity
@@ -26,6 +27,7 @@ class Controller:
 
     def __init__(self, ip: str, identity: Identity) -> None:
         allow_many_sockets()  # each rank has two here
+        oom.spare_this_actor()
         # A machine that shuts down signals every process. If it is a host too, its worker needs this one to save.
         signal.signal(signal.SIGTERM, lambda *_: None)
         self._listener = listen(ip)

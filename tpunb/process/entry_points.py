@@ -40,6 +40,7 @@ GATEWAY = EntryPoint("tpunb.gateway.main")
 WORKER = EntryPoint("tpunb.worker.main")
 COMPILER = EntryPoint("tpunb.planning.compiler_main")
 SUPERVISOR = EntryPoint("tpunb.cluster.local.supervisor")
+SWEEPER = EntryPoint("tpunb.process.machine.ending")
 FORK_SERVER = EntryPoint("tpunb.cluster.local.fork_server", "serve")
 KUBERNETES_PROBE = EntryPoint("tpunb.backends.jax.kubernetes")
 

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import xxhash
 
 from tpunb.backends.capabilities import Shards
@@ -24,6 +23,7 @@ from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError
 from tpunb.model.units import format_bytes
 from tpunb.process.background import start_thread
+from tpunb.process.machine import memory
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.nans import has_nan
 from tpunb.protection.snapshots import Mutable, Snapshot
@@ -126,14 +126,24 @@ class Series:
         stored = self._arrays.get(name, {}).get(self._around.backend.mark_of(array))
         return stored if stored and all(digest in self._present for _, digest in stored.pieces) else None
 
+    def _limit(self) -> float:
+        return _share() * (memory.measure().available / self._neighbours + self._held_bytes)
+
+    def _changed_bytes(self, name: str, snapshot: Snapshot) -> int:
+        changed = (array for array in snapshot.arrays if not self._find_stored(name, array))
+        return sum(map(self._around.backend.local_bytes, changed))
+
+    def _has_room_twice(self, snapshots: Mapping[str, Snapshot]) -> bool:
+        """A copy that overlaps is first made in this process, for JAX in pinned memory, and then in the vault."""
+        needed = sum(self._changed_bytes(name, one) + sum(map(len, one.buffers)) for name, one in snapshots.items())
+        return self._held_bytes + 2 * needed <= self._limit()
+
     def shortage(self, snapshots: Mapping[str, Snapshot]) -> str:
         """Says why there is no room for a copy of these, or else is empty. Call it after `settle`."""
-        share = _share()
-        limit = share * (psutil.virtual_memory().available / self._neighbours + self._held_bytes)
+        limit = self._limit()
         needed = 0
         for name, snapshot in snapshots.items():
-            changed = (array for array in snapshot.arrays if not self._find_stored(name, array))
-            needed += len(snapshot.body) + sum(map(self._around.backend.local_bytes, changed))
+            needed += len(snapshot.body) + self._changed_bytes(name, snapshot)
             buffers = [buffer for buffer in snapshot.buffers if buffer.nbytes]
             if sum(buffer.nbytes for buffer in buffers) < limit < self._held_bytes + needed + sum(map(len, buffers)):
                 buffers = [one for one in buffers if xxhash.xxh3_128_hexdigest(one) not in self._present]
@@ -142,7 +152,7 @@ class Series:
             return ""
         return (
             f"it needs {format_bytes(needed)} on a host where copies take {format_bytes(self._held_bytes)} already, "
-            f"and may take {format_bytes(limit)}, which is {share * 100:.3g}% of its free memory"
+            f"and may take {format_bytes(limit)}, which is {_share() * 100:.3g}% of its free memory"
         )
 
     def begin(
@@ -157,9 +167,12 @@ class Series:
         """Starts to send a copy, and returns its serial number. Call it after `settle`, on all ranks.
 
         With `overlaps`, the values may be changed or donated as soon as this returns. Otherwise `wait` first.
+        A rank that has no room to hold them meanwhile returns only when it has sent them.
         The sending thread calls `before_end` just before this rank's part begins to count.
         """
         serial, backend, parts = self.take_serial(), self._around.backend, []
+        must_wait = overlaps and not self._has_room_twice(snapshots)
+        overlaps = overlaps and not must_wait
         for name, snapshot in snapshots.items():
             marks = [backend.mark_of(array) for array in snapshot.arrays]
             known = [self._find_stored(name, array) for array in snapshot.arrays]
@@ -184,6 +197,8 @@ class Series:
                 sending.set_exception(error)
 
         start_thread("copy", send)
+        if must_wait:
+            self.wait()
         return serial
 
     def _send_part(

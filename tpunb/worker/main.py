@@ -31,6 +31,7 @@ from tpunb.ops.base import SideOp
 from tpunb.ops.context import WorkerParts
 from tpunb.process import frames, log
 from tpunb.process.background import log_errors, start_thread
+from tpunb.process.source import PACKAGE_ROOT
 from tpunb.protocol import hosts, pipe
 from tpunb.protocol.pausing import USER_ANSWERS, Unattended, WantBoundary
 from tpunb.protocol.topics import WorkerTopics
@@ -93,7 +94,7 @@ class Worker:
             while True:
                 self._route(self._agent.receive_frame())
         finally:
-            os.killpg(0, signal.SIGKILL)  # the agent is gone, so nobody else would end this group
+            os.kill(os.getpid(), signal.SIGKILL)  # the agent is gone, and its sweeper ends what this has started
 
     def _route(self, frame: Frame) -> None:
         if frame.kind is FrameKind.ONE_WAY:
@@ -248,6 +249,7 @@ class Worker:
 def main() -> None:
     settings = hosts.WorkerSettings(**json.loads(sys.argv[1]))
     sys.argv = [""]
+    sys.path.insert(1, PACKAGE_ROOT)  # for the children of `multiprocessing`, as tpunb needn't be installed here
     if sys.platform == "linux":  # works even while native code holds the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable(settings.dump_file, all_threads=False)  # the report of a crash has it, not the cell's output

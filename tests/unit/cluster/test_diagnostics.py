@@ -11,6 +11,7 @@ from tests.support.processes import slow_python
 from tests.support.slices import write_files
 from tpunb.cluster.doctor import checks
 from tpunb.cluster.doctor.diagnostics import findings
+from tpunb.cluster.doctor.examiner import Examine, Examiner
 from tpunb.cluster.doctor.facts import Holder, HostFacts
 from tpunb.cluster.slices import POD_TYPE, SLICE_NAME, Node, describe_unknown_types, find_slices
 
@@ -40,6 +41,15 @@ def test_mismatches_a_kernel_on_the_chips_and_a_stale_lock(monkeypatch, tmp_path
     found = findings(hosts, {"Python": "3.12.1"})
     assert len(found) == len(expected)
     assert all(any(f.is_fatal == is_fatal and words in f.text for f in found) for is_fatal, words in expected)
+
+
+@pytest.mark.parametrize(("setting", "warnings"), [(None, 1), ("250", 1), ("0", 0)])
+def test_rays_memory_monitor_gets_a_warning(setting, warnings, monkeypatch):
+    monkeypatch.delenv("RAY_memory_monitor_refresh_ms", raising=False)
+    if setting:
+        monkeypatch.setenv("RAY_memory_monitor_refresh_ms", setting)
+    found = findings({0: Examiner("127.0.0.1").examine(Examine([], None))}, {})
+    assert [one.is_fatal for one in found if "RAY_memory_monitor_refresh_ms=0" in one.text] == [False] * warnings
 
 
 def test_torchs_versions_are_checked_in_the_interpreter_that_is_named(tmp_path):

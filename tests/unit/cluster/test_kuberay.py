@@ -82,6 +82,11 @@ def refuse_unknown_fields(schema):
     return schema
 
 
+def test_no_pod_has_rays_memory_monitor():
+    for environment in (kuberay.head_environment, kuberay.worker_environment):
+        assert environment(kuberay.manifest())["RAY_memory_monitor_refresh_ms"] == "0"
+
+
 @pytest.mark.skipif("KUBERAY_CRD" not in os.environ, reason="KUBERAY_CRD names no copy of ray.io_rayclusters.yaml")
 def test_the_manifest_follows_kuberays_schema():
     definition = yaml.safe_load(Path(os.environ["KUBERAY_CRD"]).read_text())

@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import threading
+import time
 from types import SimpleNamespace
 
 import jax
@@ -13,11 +14,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from tests.support.cgroups import fake_container
 from tpunb import TpunbError
 from tpunb.backends.jax import copying
+from tpunb.process.machine import growth
 from tpunb.protection import series
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.likeness import likeness
@@ -111,6 +115,61 @@ def test_a_copy_that_overlaps_is_safe_from_donation_and_from_changes_in_place(st
     counts += 1
     may_send.set()
     assert weights.is_deleted() and [np.unique(part).tolist() for part in worker.restore()] == [[1], [0]]
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    """Has an entry for each copy that goes through pinned memory."""
+    copies, pin = [], copying.in_pinned_memory
+    monkeypatch.setattr(copying, "in_pinned_memory", lambda found: copies.append(len(found)) or pin(found))
+    monkeypatch.setattr(copying, "_pinned_growth", growth.GrowthWatch())
+    return copies
+
+
+def copy_and_donate(worker, number):
+    """Copies 1 MB, as a loop does, and returns the distinct values that come back."""
+    weights = put(np.zeros(250_000, np.float32), "data") + number
+    worker.copy(weights, overlaps=True)
+    jax.jit(lambda x: x - 100, donate_argnums=0)(weights).block_until_ready()
+    return np.unique(worker.restore()).tolist()
+
+
+def test_copies_keep_within_a_containers_limit_with_their_pinned_memory(store, pinned, tmp_path, monkeypatch):
+    container, worker = fake_container(tmp_path, monkeypatch, limit=10**8), Worker(store)
+    snapshots = {"x": take_apart(put(np.zeros(250_000, np.float32), "data"), "x", worker.around)}
+    container.use(10**8 - 1_900_000)
+    assert "which is 50% of its free memory" in worker.series.shortage(snapshots)
+    container.use(10**8 - 3_900_000)  # half of which holds the copy once, and not twice
+    assert not worker.series.shortage(snapshots)
+    assert copy_and_donate(worker, 1) == [1] and not pinned
+    container.use(0)
+    assert copy_and_donate(worker, 2) == [2] and pinned
+
+
+@pytest.mark.parametrize(("kept", "expected"), [(0, 8), (600_000, 4)])
+def test_pinned_memory_is_given_up_if_the_worker_keeps_growing(store, pinned, kept, expected, monkeypatch, capsys):
+    monkeypatch.setattr(growth, "_NOISE_BYTES", 0)
+    monkeypatch.setattr(growth, "resident_bytes", lambda: 10**9 + kept * len(pinned))
+    send = Series._send_part
+    monkeypatch.setattr(Series, "_send_part", lambda *args: time.sleep(0.02) or send(*args))  # after the donation
+    worker = Worker(store)
+    assert [copy_and_donate(worker, number) for number in range(8)] == [[number] for number in range(8)]
+    assert len(pinned) == expected and capsys.readouterr().err.count("ordinary memory") == bool(kept)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_chosen_layout_comes_back(store, overlaps):
+    values = np.arange(32, dtype=np.float32).reshape(4, 8)
+    plain = put(values, "data", "model")
+    columns_first = Format(Layout((1, 0)), plain.sharding)
+    array = jax.device_put(plain, columns_first)
+    step = jax.jit(lambda x: x + 1, in_shardings=columns_first).lower(array).compile()
+    worker = Worker(store)
+    worker.copy((array, plain), overlaps)
+    worker.versions()
+    back = Worker(store).restore()
+    assert [one.format for one in back] == [array.format, plain.format] and array.format != plain.format
+    np.testing.assert_array_equal(step(back[0]), values + 1)
 
 
 def test_shards_stay_with_their_chips_when_the_devices_are_renumbered(store):

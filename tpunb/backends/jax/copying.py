@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 
 from tpunb.arrays.layout import bounds
 from tpunb.backends.capabilities import Mutability, Shards
@@ -18,9 +19,16 @@ from tpunb.backends.jax import arrays, private
 from tpunb.backends.jax.guard import stamps
 from tpunb.backends.jax.planning import pickling
 from tpunb.model.errors import TpunbError
+from tpunb.process.log import logger
+from tpunb.process.machine.growth import GrowthWatch
 
 _MARK = "_tpunb_mark"
 _marks = itertools.count()
+_pinned_growth = GrowthWatch()  # a TPU's runtime has been reported to keep pinned memory for good
+_LEAK_NOTE = (
+    "The worker keeps growing with each copy through pinned memory. From now on, copies go through ordinary memory, "
+    "and each waits for the devices."
+)
 
 
 class _Description(NamedTuple):
@@ -31,6 +39,7 @@ class _Description(NamedTuple):
     is_committed: bool
     key_impl: Any  # if the array is the data of PRNG keys
     is_ref: bool
+    layout: Any  # unless it is the default
 
 
 def describe_array(value: Any) -> _Description | None:
@@ -45,7 +54,8 @@ def describe_array(value: Any) -> _Description | None:
     if getattr(getattr(data.sharding, "spec", None), "unreduced", None):
         raise TpunbError("it holds an array that is unreduced")
     impl = jax.random.key_impl(value) if not is_ref and arrays.is_key(value) else None
-    return _Description(data.shape, data.dtype, data.sharding, data.weak_type, data.committed, impl, is_ref)
+    layout = private.chosen_layout(data)
+    return _Description(data.shape, data.dtype, data.sharding, data.weak_type, data.committed, impl, is_ref, layout)
 
 
 def mark_of(array: Any) -> Hashable:
@@ -74,12 +84,27 @@ def shards_of(values: Sequence[Any], overlaps: bool) -> list[Shards]:
     for data in map(stamps.plain_array, values):
         by_device = {shard.device: shard.data for shard in data.addressable_shards}
         found.append({place: by_device[one] for place, one in _distinct_shards(data.sharding, data.shape).items()})
-    if overlaps:
-        # The runtime makes these copies in the order of the device's work, so a later donation waits for them.
-        targets = [{place: _in_host_memory(shard.device) for place, shard in shards.items()} for shards in found]
-        with jax.set_mesh(None):
-            found = jax.device_put(found, targets, may_alias=False)
+    if overlaps and found:
+        if not _may_pin(sum(map(local_bytes, values))):
+            return [{place: _read_now(shard) for place, shard in shards.items()} for shards in found]
+        found = in_pinned_memory(found)
     return [{place: functools.partial(_read, shard) for place, shard in shards.items()} for shards in found]
+
+
+def _may_pin(nbytes: int) -> bool:
+    if not _pinned_growth.has_found_leak:
+        _pinned_growth.note_use(nbytes)
+        if _pinned_growth.has_found_leak:
+            logger.warning("%s It has kept %d bytes.", _LEAK_NOTE, _pinned_growth.kept_bytes)
+            print(_LEAK_NOTE, file=sys.stderr)
+    return not _pinned_growth.has_found_leak
+
+
+def in_pinned_memory(found: list[dict[Hashable, Any]]) -> list[dict[Hashable, Any]]:
+    """The runtime makes these copies in the order of the device's work, so a later donation waits for them."""
+    targets = [{place: _in_host_memory(shard.device) for place, shard in shards.items()} for shards in found]
+    with jax.set_mesh(None):
+        return jax.device_put(found, targets, may_alias=False)
 
 
 @functools.cache
@@ -94,6 +119,11 @@ def _read(shard: Any) -> np.ndarray:
         return arrays.read(shard)
 
 
+def _read_now(shard: Any) -> Callable[[], np.ndarray]:
+    values = _read(shard)  # on a CPU this is a view, whose buffer the runtime then refuses to overwrite
+    return lambda: values
+
+
 def build(description: _Description, read: Callable[[Hashable], np.ndarray]) -> Any:
     shape, dtype, sharding = description[:3]
 
@@ -102,7 +132,8 @@ def build(description: _Description, read: Callable[[Hashable], np.ndarray]) -> 
         return read(place).view(dtype).reshape([stop - start for start, stop in place])
 
     with jax.set_mesh(None), jax.enable_x64(True), jax.transfer_guard_host_to_device("allow"):
-        array = jax.make_array_from_callback(shape, sharding, lambda index: shard(bounds(index, shape)), dtype=dtype)
+        target = Format(description.layout, sharding) if description.layout else sharding
+        array = jax.make_array_from_callback(shape, target, lambda index: shard(bounds(index, shape)), dtype=dtype)
         if description.is_weak or not description.is_committed:
             origin, array = (
                 stamps.known_origin(array),

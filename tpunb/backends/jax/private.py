@@ -63,6 +63,14 @@ def retyped(array: Any, is_weak: bool, is_committed: bool) -> Any:
     return ArrayImpl(array.aval.update(weak_type=is_weak), array.sharding, array._arrays, is_committed, True)
 
 
+def chosen_layout(array: Any) -> Any:
+    """The order of an array's elements in a device's memory, or None if it is the device's default."""
+    from jax._src.interpreters.pxla import is_default_layout
+
+    layout = array.format.layout
+    return None if is_default_layout(layout, array.sharding, array.aval) else layout
+
+
 def ref_buffer(ref: Any) -> Any:
     """The array inside a `jax.Ref`. Reading it as `ref[...]` would launch a program."""
     return ref._refs._buf

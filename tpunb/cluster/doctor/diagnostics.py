@@ -9,6 +9,7 @@ from typing import TypeVar
 from tpunb.cluster.doctor.facts import Finding, Holder, HostFacts
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import name_hosts
+from tpunb.process.machine.oom import RAY_MONITOR_VARIABLE
 
 Target = TypeVar("Target")
 _AGAINST_NOTEBOOK = {
@@ -93,6 +94,9 @@ def _problems(facts: HostFacts) -> list[tuple[bool, str]]:
     if facts.proxies:
         remedy = "tpunb's workers bypass it for each other; for other programs, list the hosts in no_proxy"
         found.append((False, f"{', '.join(facts.proxies)} is set, which can hang JAX's start. {remedy}"))
+    if facts.has_memory_monitor:
+        danger = "When a cell fills the host's memory, it kills tpunb's agent, which has the protected copies"
+        found.append((False, f"Ray's memory monitor is on. {danger}. Start every node with {RAY_MONITOR_VARIABLE}=0"))
     if facts.unreachable:
         found.append((True, f"there is no way to {', '.join(facts.unreachable)}. Allow all TCP between the hosts"))
     return found

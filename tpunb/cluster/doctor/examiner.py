@@ -6,11 +6,13 @@ An agent answers the calls about ports too, before each start.
 from __future__ import annotations
 
 import dataclasses
+import os
 from dataclasses import dataclass
 
 from tpunb.cluster.doctor import checks
 from tpunb.cluster.doctor.facts import HostFacts
 from tpunb.model.hosts import Address
+from tpunb.process.machine.oom import RAY_MONITOR_VARIABLE
 from tpunb.transport.messages import Call, handles
 
 
@@ -47,4 +49,7 @@ class Examiner:
     def examine(self, message: Examine) -> HostFacts:
         unreachable = checks.unreachable(message.targets)
         facts = checks.facts(python=message.python)
-        return dataclasses.replace(facts, holders=checks.holders(), unreachable=unreachable)
+        is_monitored = os.environ.get(RAY_MONITOR_VARIABLE) != "0"
+        return dataclasses.replace(
+            facts, holders=checks.holders(), unreachable=unreachable, has_memory_monitor=is_monitored
+        )

@@ -27,6 +27,7 @@ class HostFacts:
     lock_problem: str | None = None
     unreachable: tuple[str, ...] = ()
     framework: str = "jax"  # the package for which the host is checked
+    has_memory_monitor: bool = False  # Ray's, which kills actors when the host is nearly full
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from tpunb.cluster.detect.machine import SliceHost
 from tpunb.cluster.local.local_cluster import LocalCluster
@@ -17,19 +13,10 @@ from tpunb.cluster.slices import SIMULATED
 from tpunb.model.errors import ConnectError
 from tpunb.model.generations import SliceType, topologies
 from tpunb.model.units import format_bytes
+from tpunb.process.machine import memory
 
 DEFAULT_TYPE = "v6e-16"
 _BASE_BYTES, _BYTES_PER_HOST = 600 * 2**20, 500 * 2**20
-
-
-def available_memory() -> int:
-    """Returns the bytes of memory that are free, within the container's limit if there is one."""
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # there may be no cgroup, or its limit may be "max"
-        cgroup = Path("/sys/fs/cgroup")
-        used = int(re.findall(r"^anon (\d+)", (cgroup / "memory.stat").read_text(), re.MULTILINE)[0])
-        available = min(available, int((cgroup / "memory.max").read_text()) - used)
-    return available
 
 
 def check_memory(types: Sequence[SliceType], available: int) -> None:
@@ -84,5 +71,5 @@ def start_simulation(
 
 def simulate(types: Sequence[SliceType], name: str | None = None, separate_disks: bool = False) -> LocalCluster:
     """Checks that the slices fit in memory, and begins to start them."""
-    check_memory(types, available_memory())
+    check_memory(types, memory.measure().available)
     return start_simulation(plan_nodes(types), name, separate_disks)

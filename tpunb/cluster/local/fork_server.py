@@ -155,7 +155,7 @@ def serve(descriptor: int) -> str:
         os._exit(0)
     if pid := os.fork():
         _monitor(agent, pid, received)
-    os.setsid()  # before the agent knows of it, as the agent ends a worker by its group
+    os.setsid()  # before the agent knows of it, as the agent ends a worker's whole session
     agent.send(os.getpid())
     agent.close()
     _become(launch, received, changed)
@@ -168,7 +168,7 @@ def _monitor(agent: Link, pid: int, received: list[int]) -> None:
     def end_with_the_agent() -> None:
         with contextlib.suppress(OSError):  # the worker may have ended, and the link may be closed
             agent.read_some()
-            os.killpg(pid, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
 
     try:
         for descriptor in received:

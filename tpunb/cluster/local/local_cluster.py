@@ -24,6 +24,7 @@ from tpunb.cluster.local import fork_server
 from tpunb.model.errors import ConnectError
 from tpunb.model.patience import Patience
 from tpunb.process.entry_points import SUPERVISOR
+from tpunb.process.machine.oom import RAY_MONITOR_VARIABLE
 
 STOP_MARK = "stop"  # a file that tells the supervisor not to wait for saves
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
@@ -36,6 +37,7 @@ _NODE_SETTINGS = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # the placeholder agents end when this pipe closes
     "RAY_worker_niceness": "0",  # at Ray's 15, a busy machine starves every actor
+    RAY_MONITOR_VARIABLE: "0",
 }
 # Ray's own deadlines would end a slow start with a traceback. tpunb waits for as long as the start makes progress.
 _LONGER_DEADLINES = {

@@ -24,6 +24,7 @@ from tpunb.cluster.local import fork_server
 from tpunb.cluster.local.local_cluster import STOP_MARK
 from tpunb.model.options import GRACE_SECONDS
 from tpunb.process.environment import SAME_HASHES, worker_environment
+from tpunb.process.machine.ending import end_all
 
 _PR_SET_CHILD_SUBREAPER = 36
 _CLIENT_SERVER_SECONDS = 30  # after which the cluster counts as up, for notebooks on its own nodes
@@ -104,11 +105,14 @@ def _supervise(directory: Path) -> None:
                 other.send(address)
     _start_fork_server(plan["nodes"])  # its imports use the core that is idle while the controller starts
     _wait_for_client_server(plan["nodes"][0])
-    ready = {"address": address, "nodes": [process.pid for process in processes]}
+    node_pids = [process.pid for process in processes]
+    ready = {"address": address, "nodes": node_pids}
     grace = plan["nodes"][0].get("grace", GRACE_SECONDS)
     signal.signal(signal.SIGTERM, lambda *_: _shut_down(directory, grace))
     _publish(directory / "ready.json", json.dumps(ready))
     while _is_alive(directory) and multiprocessing.active_children():  # which also reaps nodes that have ended
+        if sys.platform == "linux":
+            _reap_orphans(node_pids)
         time.sleep(0.2)
 
 
@@ -123,20 +127,17 @@ def _shut_down(directory: Path, grace: float) -> None:
             node.terminate()  # which it takes as the order to drain
 
 
-def _end_descendants() -> None:
-    for _ in range(20):  # a process may start another while it is being ended
-        descendants = psutil.Process().children(recursive=True)
-        if not descendants:
-            return
-        for process in descendants:
-            with contextlib.suppress(psutil.Error):  # the process may have ended since it was listed
-                process.kill()
-        psutil.wait_procs(descendants, timeout=0.2)
+def _reap_orphans(nodes: list[int | None]) -> None:
+    """Orphans come to this process. `multiprocessing` must reap the nodes itself, or it would take them to be alive."""
+    with contextlib.suppress(ChildProcessError):  # no child is left
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid not in nodes:
+            os.waitpid(ended.si_pid, 0)
 
 
 def _end(directory: Path) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _end_descendants()
+    end_all(lambda: psutil.Process().children(recursive=True))
+    psutil.wait_procs(psutil.Process().children(), timeout=0)  # which reaps them
     shutil.rmtree(directory, ignore_errors=True)
     os._exit(0)
 

@@ -1,0 +1,1 @@
+"""The memory and the processes of the machine that this process runs on."""

@@ -1,0 +1,33 @@
+"""Notices memory that is used for a moment, again and again, and is never given back."""
+
+from __future__ import annotations
+
+import psutil
+
+_NOISE_BYTES = 256 * 2**20
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+class GrowthWatch:
+    """Compares this process's size from one use to the next.
+
+    An allocator may keep what one use has taken, for the next. Other code changes the size too, so no use is blamed for
+    more than it took.
+    """
+
+    def __init__(self) -> None:
+        self.kept_bytes = self._largest = self._taken = self._resident = 0
+
+    @property
+    def has_found_leak(self) -> bool:
+        return self.kept_bytes > max(2 * self._largest, _NOISE_BYTES)
+
+    def note_use(self, nbytes: int) -> None:
+        """Call it just before each use, when the one before is over."""
+        resident = resident_bytes()
+        growth = max(-self._taken, min(self._taken, resident - self._resident))
+        self.kept_bytes, self._largest = max(0, self.kept_bytes + growth), max(self._largest, self._taken)
+        self._taken, self._resident = nbytes, resident
