@@ -1,26 +1,67 @@
-"""The guard's check of its own hooks."""
+"""The guard's hooks, each of which fails alone."""
+
+import json
+import subprocess
+import sys
 
 import pytest
 
+# It pretends that every program spans hosts, and has a guard that refuses the third launch.
+TRIAL = """
+import json, unittest.mock, jax, numpy as np
+from jax._src import api_util, callback
+from jax._src.interpreters import pxla
+from jax._src.lib import _jax, xla_client
+from tpunb.backends.jax.guard import launches, programs
+from tpunb.backends.jax.hooks import fast_path
+from tpunb.guard.origins import Kind, Maker
+from tpunb.process.patches import failed_hooks
 
-@pytest.mark.parametrize(
-    ("sabotage", "warning"),
-    [
-        ("dispatch._FastCall.hook = lambda self, data: data", "slower hook"),
-        ("del pjit._get_fastpath_data", "unguarded"),
-    ],
-)
-def test_a_jax_that_breaks_a_hook_is_noticed(sabotage, warning):
-    import subprocess
-    import sys
-
-    code = f"""
-from jax._src import pjit
-from tpunb.backends.jax.guard import dispatch, launches
+programs.Programs._spans_hosts = lambda *_: True
+guard, launched = unittest.mock.Mock(), 0
+guard.before_launch.side_effect = [Maker(Kind.COMPUTED, "f"), Maker(Kind.COMPUTED, "f"), PermissionError()]
 {sabotage}
-print(launches.install(print))
+warning, negate = launches.install(guard), jax.jit(lambda x: -x)
+try:
+    while launched < 5:
+        negate(np.ones(2))
+        launched += 1
+except PermissionError:
+    pass
+print(json.dumps([launched, warning, sorted(failure.name for failure in failed_hooks())]))
 """
-    assert warning in subprocess.check_output([sys.executable, "-c", code], text=True)
+MINOR = """
+del api_util.maybe_recursive_nan_check, callback.emit_python_callback, xla_client.reorder_shards
+del _jax.DistributedRuntimeClient.wait_at_barrier, _jax.config.Config
+launches.fingerprints_must_match, launches.locations.are_in_fingerprints = lambda: True, None
+fast_path.FastCall.hook = lambda self, data, needs: data
+"""
+
+
+def try_guard(sabotage):
+    return json.loads(subprocess.check_output([sys.executable, "-c", TRIAL.format(sabotage=sabotage)]))
+
+
+def test_the_guard_still_refuses_without_any_of_its_optional_hooks():
+    launched, warning, failed = try_guard(MINOR)
+    assert (launched, warning) == (2, None)
+    assert failed == [
+        "JAX's barriers and keys",
+        "JAX's builders of arrays",
+        "JAX's cache of calls, for each thread",
+        "JAX's callbacks",
+        "JAX's fast path",
+        "JAX's search for NaNs",
+        "JAX's source locations",
+    ]
+
+
+def test_a_jax_whose_launches_get_past_the_hook_is_noticed():
+    launched, warning, failed = try_guard(
+        "from jax._src import pjit\n"
+        "pjit.pxla = unittest.mock.Mock(**{k: v for k, v in vars(pxla).items() if not k.startswith('__')})"
+    )
+    assert (launched, failed) == (5, ["JAX's launch"]) and "unguarded" in warning
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.interpreters import pxla
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tpunb
 from tests.support.topologies import slice_info
 from tpunb.backends.jax.guard import locations
+from tpunb.backends.jax.hooks import compilations
 from tpunb.backends.jax.profiling import executables, tracer
 from tpunb.process.patches import Patches
 from tpunb.profiling.analysis.profile import Profile
@@ -28,8 +28,8 @@ from tpunb.views.profiles.profile import ProfileView
 
 @pytest.fixture(autouse=True)
 def hooked():
-    with mock.patch.object(pxla.MeshComputation, "compile", pxla.MeshComputation.compile):
-        executables.install()
+    compilations.install()
+    with mock.patch.object(compilations, "listeners", [executables.note]):
         yield
 
 

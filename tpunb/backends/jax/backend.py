@@ -11,6 +11,7 @@ import jax
 from tpunb.backends.base import Backend, Joined
 from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, private, scripts
 from tpunb.backends.jax.guard import launches
+from tpunb.backends.jax.hooks import compilations
 from tpunb.backends.jax.planning import abstract_call
 from tpunb.backends.jax.profiling import executables, tracer
 from tpunb.backends.jax.training import JaxTraining
@@ -39,7 +40,7 @@ class JaxBackend(Backend):
         self._has_logged_duty_cycle_error = False
 
     def join(self, config: ProcessConfig) -> Joined:
-        executables.install()
+        compilations.listeners.append(executables.note)
         return joining.join(config)
 
     def is_framework(self, frame: FrameType) -> bool:

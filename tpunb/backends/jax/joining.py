@@ -12,6 +12,7 @@ import jax
 
 from tpunb.backends.base import Joined
 from tpunb.backends.jax import private, simulated_chips
+from tpunb.backends.jax.hooks import compilations, launching
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device, ProcessConfig, join_address
 
@@ -62,6 +63,8 @@ def listen_only_on(ip: str) -> None:
 
 
 def take_place(kind: SliceType) -> tuple[int, int]:
+    compilations.install()
+    launching.install()
     if jax.default_backend() == "cpu":
         simulated_chips.install(kind)
     return jax.process_index(), jax.process_count()

@@ -7,7 +7,6 @@ import functools
 import math
 import os
 import sys
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,8 +15,10 @@ import jax
 from jax.experimental import multihost_utils
 
 from tpunb.backends.capabilities import Launched
+from tpunb.backends.jax.hooks import launching
+from tpunb.backends.jax.hooks.followers import Follower, Stage
+from tpunb.process import hooks
 from tpunb.process.frames import is_user_file, never_interrupt
-from tpunb.process.log import logger
 from tpunb.process.patches import Patches
 
 never_interrupt(__file__)
@@ -58,77 +59,29 @@ def _define_flags_again(define: Callable[[], None]) -> None:
 
 
 class _Watch:
-    """Sees each launch of a jitted function that is compiled from now on, also on one host. JAX's own are left out."""
+    """Sees each launch of a jitted function that a script launches first, also on one host. JAX's own are left out."""
 
     def __init__(self) -> None:
         self.on_launch: Callable[[Launched], None] | None = None
-        self._programs: weakref.WeakKeyDictionary[Any, Launched] = weakref.WeakKeyDictionary()
 
-    def install(self, patches: Patches) -> None:
-        from jax._src import pjit
-        from jax._src.interpreters import pxla
-
-        patches.wrap(pxla.MeshComputation, "compile", self._compile)
-        patches.wrap(pxla.ExecuteReplicated, "__call__", self._execute)
-        patches.wrap(pxla.MeshExecutable, "create_cpp_call", self._create_cpp_call)
-        patches.wrap(pjit, "_get_fastpath_data", self._fastpath_data)
-
-    def tell(self, program: Launched | None) -> None:
-        if program and (on_launch := self.on_launch):
-            on_launch(program)
-
-    def _compile(self, original: Any, computation: Any, *args: Any, **kwargs: Any) -> Any:
-        is_new = computation._executable is None
-        executable = original(computation, *args, **kwargs)
-        if is_new and self.on_launch and (program := _describe(executable)):
-            self._programs[executable.unsafe_call] = program
-        return executable
-
-    def _execute(self, original: Any, call: Any, *args: Any) -> Any:
-        outputs = original(call, *args)
-        self.tell(self._programs.get(call))
-        return outputs
-
-    def _create_cpp_call(self, original: Any, executable: Any, *args: Any, **kwargs: Any) -> Any:
-        """Keeps programs that were compiled ahead of time on the Python path."""
-        return None if executable.unsafe_call in self._programs else original(executable, *args, **kwargs)
-
-    def _fastpath_data(self, original: Any, executable: Any, *args: Any) -> Any:
-        from jax._src import tree_util
-
-        data = original(executable, *args)
-        if data is None or (program := self._programs.get(executable.unsafe_call)) is None:
-            return data
-
-        def finish(outputs: Sequence[Any]) -> Any:
-            result = data.out_pytree_def.unflatten(outputs)
-            self.tell(program)
-            return result
-
-        _, tree = tree_util.dispatch_registry.flatten(_Outputs(finish, [0] * len(data.out_avals)))
-        return data._replace(out_pytree_def=tree)
+    def follow(self, executable: Any, call: Any) -> Follower | None:
+        program = _describe(executable) if self.on_launch else None
+        return _Step(self, program) if program else None
 
 
-class _Outputs:
-    """Takes the place of a program's tree of outputs. JAX's fast path calls `finish` when it rebuilds this node."""
+class _Step(Follower):
+    def __init__(self, watch: _Watch, program: Launched) -> None:
+        self._watch, self._program = watch, program
 
-    def __init__(self, finish: Callable[[Sequence[Any]], Any], leaves: list[Any]) -> None:
-        self.finish, self.leaves = finish, leaves
-
-
-jax.tree_util.register_pytree_node(
-    _Outputs, lambda node: (node.leaves, node.finish), lambda finish, leaves: finish(leaves)
-)
+    def after(self, token: None, outputs: Sequence[Any]) -> None:
+        if on_launch := self._watch.on_launch:
+            on_launch(self._program)
 
 
 @functools.cache
 def _watch() -> _Watch:
-    watch, patches = _Watch(), Patches()
-    try:
-        watch.install(patches)
-    except (ImportError, AttributeError):
-        logger.exception("Can't watch launches, so a script's steps won't be recognised.")
-        patches.undo()
+    watch = _Watch()
+    hooks.JAX_SCRIPT_STEPS.install(lambda _: launching.listen(Stage.OBSERVER, watch.follow, hooks.JAX_SCRIPT_STEPS))
     return watch
 
 

@@ -16,10 +16,15 @@ from tpunb.model.errors import DivergenceError
 from tpunb.process.patches import Patches
 
 
-def install(patches: Patches) -> None:
-    from jax._src import api_util, callback
+def hook_callbacks(patches: Patches) -> None:
+    from jax._src import callback
 
     patches.wrap(callback, "emit_python_callback", _emit_callback)
+
+
+def hook_search_for_nans(patches: Patches) -> None:
+    from jax._src import api_util
+
     patches.wrap(api_util, "maybe_recursive_nan_check", _find_nan)
 
 

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from tpunb.process.imports import after_import
+from tpunb.process import hooks
 from tpunb.process.patches import Patches
 
 
-def install(check: Callable[[Any], None], patches: Patches) -> None:
+def install(check: Callable[[Any], None]) -> None:
     """Has `check` called with what is about to be saved. It doesn't import Orbax, which is slow and may be missing."""
 
     def save(original: Any, checkpointer: Any, directory: Any, *args: Any, **kwargs: Any) -> Any:
         check(args[0] if args else kwargs)
         return original(checkpointer, directory, *args, **kwargs)
 
-    def patch(orbax: ModuleType) -> None:
+    def patch(patches: Patches, orbax: ModuleType) -> None:
         for checkpointer in (orbax.Checkpointer, orbax.AsyncCheckpointer):  # a CheckpointManager uses one of them
             patches.wrap(checkpointer, "save", save)
 
-    after_import("orbax.checkpoint", patch)
+    hooks.ORBAX_SAVE.install_on_import(patch)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,11 +12,9 @@ import numpy as np
 import xxhash
 
 from tpunb.backends.jax import arrays, private
+from tpunb.backends.jax.hooks.compilations import Compilation
 from tpunb.guard.votes import Program, as_group
-from tpunb.process.patches import Patches
 
-# From this version, hosts whose executables have different fingerprints hang in a collective.
-FINGERPRINTS_MUST_MATCH = jax.__version_info__ >= (0, 11)
 # An operation that moves data between devices. A Pallas kernel can do so too, and the text doesn't always say whether.
 _COMMUNICATES = re.compile(
     r" (all-reduce|all-gather|all-to-all|ragged-all-to-all|reduce-scatter|collective-[a-z]+)(-start)?\("
@@ -32,67 +29,41 @@ def communicates(hlo: str) -> bool:
     return _COMMUNICATES.search(hlo) is not None
 
 
-@dataclass(frozen=True)
-class _Source:
-    """What is known of a program from before it was compiled."""
-
-    digest: bytes = b""
-    argument_names: tuple[str, ...] = ()
+def fingerprints_must_match() -> bool:
+    """A TPU halts if hosts launch executables whose fingerprints differ, and from JAX 0.11 CPUs hang."""
+    return jax.default_backend() == "tpu" or jax.__version_info__ >= (0, 11)
 
 
 class Programs:
-    """Knows the program of each `call`, which is JAX's object that launches one executable."""
+    """Describes the executables that span hosts."""
 
-    def __init__(self, patches: Patches) -> None:
-        from jax._src.interpreters import pxla
-
-        self.treat_local_as_spanning = False  # lets the self-test run on this host alone
+    def __init__(self) -> None:
         self._rank, self._world_size = jax.process_index(), jax.process_count()
-        self._programs: weakref.WeakKeyDictionary[Any, Program | None] = weakref.WeakKeyDictionary()
-        self._sources: weakref.WeakKeyDictionary[Any, _Source] = weakref.WeakKeyDictionary()
-        patches.wrap(pxla.MeshComputation, "compile", self._compile)
+        self._digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()  # by executable
 
-    def spans_hosts(self, call: Any) -> bool:
-        """Whether this rank and others take part in the program."""
-        devices = _devices_of(call)
-        return any(device.process_index == self._rank for device in devices) and self._has_other_ranks(devices)
-
-    def describe(self, call: Any, arguments: Sequence[Any]) -> Program | None:
-        """Gives None for a program that doesn't span hosts."""
-        if call not in self._programs:
-            self._programs[call] = self._identify(call, arguments) if self.spans_hosts(call) else None
-        return self._programs[call]
-
-    def _has_other_ranks(self, devices: Any) -> bool:
-        return self.treat_local_as_spanning or any(device.process_index != self._rank for device in devices)
-
-    def _compile(self, original: Any, computation: Any, *args: Any, **kwargs: Any) -> Any:
-        devices = computation._device_list
-        if computation._executable is not None or (devices is not None and not self._has_other_ranks(devices)):
-            return original(computation, *args, **kwargs)
-        # Not the executable's fingerprint, which misses device order and includes source locations.
+    def note(self, compilation: Compilation) -> None:
+        """Listens to compilations. A fingerprint would not do: it misses large constants, and has source locations."""
+        computation, executable, options = compilation
+        if not self._spans_hosts(executable):
+            return
         digest = xxhash.xxh3_128(computation.stablehlo().operation.get_asm(enable_debug_info=False).encode())
-        digest.update(repr((computation._compiler_options_kvs, args, kwargs.get("compiler_options"))).encode())
+        digest.update(repr(options).encode())
         for constant in computation.const_args:
             if getattr(constant, "is_fully_addressable", True):
                 digest.update(np.asarray(private.key_data(constant) if arrays.is_key(constant) else constant).tobytes())
-        executable = original(computation, *args, **kwargs)
-        build, source = executable.build_unsafe_call, _Source(digest.digest(), _argument_names(executable))
+        self._digests[executable] = digest.digest()
 
-        def build_and_remember() -> Any:
-            call = build()
-            self._sources[call] = source
-            return call
-
-        executable.build_unsafe_call = build_and_remember
-        return executable
-
-    def _identify(self, call: Any, arguments: Sequence[Any]) -> Program:
-        devices, source = _devices_of(call), self._sources.get(call, _Source())
-        digest = xxhash.xxh3_64(repr([device.id for device in devices]).encode() + source.digest)
-        if FINGERPRINTS_MUST_MATCH or not source.digest:  # one that was deserialised has no digest
-            digest.update(call.xla_executable.fingerprint or b"")
-        name = call.name[4:-1] if call.name.startswith("jit(") else call.name
+    def describe(self, executable: Any, name: str) -> Program | None:
+        """Gives None for a program that doesn't span hosts."""
+        if not self._spans_hosts(executable):
+            return None
+        devices, source = _devices_of(executable), self._digests.get(executable, b"")
+        digest = xxhash.xxh3_64(repr([device.id for device in devices]).encode() + source)
+        if fingerprints_must_match() or not source:  # one that was deserialised has no digest
+            digest.update(executable.xla_executable.fingerprint or b"")
+        name = name[4:-1] if name.startswith("jit(") else name
+        info = executable._all_args_info
+        arguments = info.in_avals if info else executable.in_avals
         shown = [type_name(argument) for argument in arguments[:3]]
         if len(arguments) > 3:
             shown.append(f"… {len(arguments) - 3} more")
@@ -100,14 +71,18 @@ class Programs:
             as_group(tuple(sorted({device.process_index for device in devices})), self._world_size),
             digest.intdigest(),
             f"{name.lstrip('_')}({', '.join(shown)})",
-            _has_collectives(call.xla_executable),
-            source.argument_names,
+            _has_collectives(executable.xla_executable),
+            _argument_names(executable),
         )
 
+    def _spans_hosts(self, executable: Any) -> bool:
+        """Whether this rank and others take part in the program."""
+        ranks = {device.process_index for device in _devices_of(executable)}
+        return self._rank in ranks and len(ranks) > 1
 
-def _devices_of(call: Any) -> Sequence[Any]:
-    shardings = [*call.out_handler.out_shardings, *call.in_handler.in_shardings]
-    return max((sharding._device_assignment for sharding in shardings), key=len, default=())
+
+def _devices_of(executable: Any) -> Sequence[Any]:
+    return executable._unloaded_executable.device_list
 
 
 def _argument_names(executable: Any) -> tuple[str, ...]:
@@ -129,4 +104,6 @@ def type_name(value: Any) -> str:
     """A value's type as messages show it, such as `float32[8,8]`."""
     if not hasattr(value, "shape") or not hasattr(value, "dtype"):
         return type(value).__name__
+    if getattr(value, "weak_type", False) and not value.shape:  # as a Python number is
+        return "int" if jax.dtypes.issubdtype(value.dtype, np.integer) else value.dtype.name.rstrip("0123456789")
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import xxhash
 
-from tpunb.backends.jax import arrays, private
+from tpunb.backends.jax import arrays
 from tpunb.backends.jax.guard.programs import type_name
+from tpunb.backends.jax.hooks.fast_path import is_placing_arguments
+from tpunb.backends.jax.hooks.launching import plain_array
 from tpunb.guard.guard import Guard
 from tpunb.guard.origins import MODULUS, Kind, Maker, Origin, number_for, share_of_balance
 from tpunb.guard.votes import Group, as_group
@@ -22,13 +22,6 @@ from tpunb.process.patches import Patches
 ORIGIN = "_tpunb_origin"  # the attribute of an array that spans hosts
 _OWN_VALUE = "_tpunb_value"  # the attribute of an array that one host has for itself, once it has been read
 _NUMBERS_SHOWN = 4
-
-
-def plain_array(value: Any) -> Any:
-    """The array inside a `jax.Ref` or a PRNG key. Any other value stays as it is."""
-    if type(value) is jax.Ref:
-        value = private.ref_buffer(value)
-    return private.key_data(value) if arrays.is_array(value) and arrays.is_key(value) else value
 
 
 def stamp(outputs: Iterable[Any], maker: Maker) -> None:
@@ -150,22 +143,12 @@ class Builders:
         from jax._src.lib import xla_client
 
         self._guard = guard
-        self._thread = threading.local()
         patches.wrap(pxla, "batched_device_put", self._put_shards)
         patches.wrap(array, "make_array_from_single_device_arrays", self._join_shards)
         patches.replace(jax, "make_array_from_single_device_arrays", array.make_array_from_single_device_arrays)
         # `device_put` makes a new array object for the same data in these two.
         patches.wrap(dispatch._DeferredShardArg, "result_handler", lambda make, arg, old: _copy(old, make(arg, old)))
         patches.wrap(xla_client, "reorder_shards", lambda make, old, *rest: _copy(old, make(old, *rest)))
-
-    @contextlib.contextmanager
-    def ignoring(self) -> Iterator[None]:
-        """For the arrays that a launch builds from its own arguments, which the guard has seen already."""
-        before, self._thread.is_ignoring = getattr(self._thread, "is_ignoring", False), True
-        try:
-            yield
-        finally:
-            self._thread.is_ignoring = before
 
     def _put_shards(self, put: Any, aval: Any, sharding: Any, xs: Any, devices: Any, *rest: Any, **options: Any) -> Any:
         array = put(aval, sharding, xs, devices, *rest, **options)
@@ -179,7 +162,7 @@ class Builders:
         return array
 
     def _stamp_built(self, array: Any, given: Mapping[Any, Any]) -> None:
-        if getattr(self._thread, "is_ignoring", False) or not spans_hosts(array):
+        if is_placing_arguments() or not spans_hosts(array):  # the guard has seen a launch's arguments already
             return
         digest, balance = _digest_replicas(array, given)
         stamp([array], self._guard.name_built(type_name(array), _holders(array.sharding), digest, balance))

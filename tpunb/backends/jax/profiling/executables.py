@@ -14,12 +14,11 @@ from typing import Any
 
 from tpunb.backends.jax import compiling
 from tpunb.backends.jax.guard import locations
+from tpunb.backends.jax.hooks.compilations import Compilation
 from tpunb.backends.jax.profiling.signatures import Signature, signature_of
 from tpunb.planning.hlo.text import shape_bytes
 from tpunb.planning.records import Compiled
 from tpunb.process.background import log_errors
-from tpunb.process.log import logger
-from tpunb.process.patches import Patches
 from tpunb.profiling.capture import KnownProgram
 from tpunb.profiling.reading.schema import MESSAGES
 from tpunb.profiling.trace import Operation, without_number
@@ -38,19 +37,11 @@ _lock, _serials = threading.Lock(), itertools.count()
 listeners: list[Callable[[Any, Birth], None]] = []  # each is told of every new executable
 
 
-def install() -> None:
-    try:
-        from jax._src.interpreters import pxla
-
-        Patches().wrap(pxla.MeshComputation, "compile", _compile)
-    except (ImportError, AttributeError):
-        logger.exception("Profiles will lack mesh axes and the causes of compilations.")
-
-
-def _compile(original: Any, computation: Any, *args: Any, **kwargs: Any) -> Any:
-    executable = original(computation, *args, **kwargs)
+def note(compilation: Compilation) -> None:
+    """Listens to compilations."""
+    computation, executable, _ = compilation
     with log_errors("noting a program for profiles"):
-        if executable not in _births and not compiling.is_only_looking():
+        if not compiling.is_only_looking():
             module = computation.stablehlo()
             name, signature = module.operation.attributes["sym_name"].value, signature_of(executable, sys._getframe())
             birth = Birth(next(_serials), name, signature, locations.table_of(module))
@@ -58,7 +49,6 @@ def _compile(original: Any, computation: Any, *args: Any, **kwargs: Any) -> Any:
                 _births[executable] = birth
             for listener in listeners:
                 listener(executable, birth)
-    return executable
 
 
 def alive() -> dict[Any, Birth]:

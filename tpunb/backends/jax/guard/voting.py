@@ -1,0 +1,63 @@
+"""Puts each launch of a program that spans hosts to the vote, and stamps its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from tpunb.backends.jax import arrays
+from tpunb.backends.jax.guard import stamps
+from tpunb.backends.jax.guard.failures import Callbacks
+from tpunb.backends.jax.guard.programs import Programs, type_name
+from tpunb.backends.jax.hooks import launching
+from tpunb.backends.jax.hooks.followers import Follower, Needs, Results
+from tpunb.guard.guard import Guard
+from tpunb.guard.origins import Kind, Maker, Origin
+from tpunb.guard.votes import Program
+
+
+def follow(guard: Guard, programs: Programs, executable: Any, call: Any) -> Follower | None:
+    program = programs.describe(executable, call.name)
+    return _Voting(guard, program, call) if program else None
+
+
+class _Voting(Follower):
+    def __init__(self, guard: Guard, program: Program, call: Any) -> None:
+        self.needs = Needs.PYTHON_PATH if call.has_host_callbacks else Needs.ARGUMENTS
+        self._guard, self._program, self._kept_alive = guard, program, call.keepalive
+
+    def before(self, arguments: Sequence[Any]) -> Maker:
+        origins = [getattr(value, stamps.ORIGIN, None) or stamps.origin_of(value) for value in arguments]
+        return self._guard.before_launch(self._program, origins, launching.caller())
+
+    def after(self, maker: Maker, outputs: Sequence[Any]) -> None:
+        self._guard.after_launch()
+        stamps.stamp(outputs, maker)
+
+    def surround(self, arguments: Sequence[Any], launch: Callable[[], Results]) -> Results:
+        guard, program = self._guard, self._program
+        callbacks = Callbacks(guard, program, self._kept_alive)
+        maker = guard.before_launch(program, [_checked_origin(value) for value in arguments], launching.caller())
+        try:
+            results = launch()
+        finally:
+            guard.after_launch()
+        stamps.stamp(results.arrays, maker)
+        try:
+            callbacks.confirm(results.arrays)
+        except BaseException:
+            # The caller gets no outputs, but the program has also written to its refs. Those must pass for nothing.
+            failed = Maker(Kind.COMPUTED, f"a failed {program.what}", maker.site, jax.process_index() + 1)
+            stamps.stamp(results.arrays, failed)
+            raise
+        return results
+
+
+def _checked_origin(value: Any) -> Origin:
+    """An argument that fails on one host must do so before the other hosts are told to launch."""
+    array = launching.plain_array(value)
+    if arrays.is_array(array) and array.is_deleted():
+        raise RuntimeError(f"Array has been deleted with shape={type_name(array)}.")
+    return stamps.origin_of(value)
