@@ -1,4 +1,4 @@
-"""Writes `reference.md` from the magics, the commands and the docstrings. Run it with `make reference`."""
+"""Writes `reference.md` from the magics, the commands and the docstrings, and `hooks.md`. Run `make reference`."""
 
 import argparse
 import inspect
@@ -10,6 +10,7 @@ import griffe
 import tpunb
 from tpunb.cli import build_parser
 from tpunb.magics.parsing import MAGICS
+from tpunb.process import hooks
 
 REPOSITORY = Path(__file__).parents[1]
 # It is read, and not imported, so the torch API needs no torch here.
@@ -44,6 +45,19 @@ HOSTS = (
 VIEWS = (
     "## Views\n\nA view shows itself when it is a cell's last expression. Its attributes give the same facts as data.\n"
 )
+HOOKS = """\
+# Hooks
+
+Where another library has no public way to do what tpunb needs, tpunb patches it or uses its private names. Each such
+hook is probed before it is used. If a new version of the library breaks one, you lose what its row says and nothing
+else.
+
+`%tpu_status` lists the hooks that have failed in the workers, in the controller and in your kernel, each with its
+cause. `tpunb doctor` needs no connection: it looks up the names of Python, cloudpickle, Ray, Jupyter and the framework.
+To get a hook back, upgrade tpunb or use an older version of the library.
+
+`make reference` writes this page from `tpunb/process/hooks.py`.
+"""
 
 IN_NOTEBOOK = "connect current detect plan colocated submit runs Slice SliceInfo Ref Run ClusterEnv".split()  # noqa: SIM905
 ERRORS = [name for name in tpunb.__all__ if name.endswith("Error")]
@@ -206,5 +220,19 @@ def reference():
     return "\n".join(parts)
 
 
+def hooks_page():
+    rows = [
+        [
+            hook.library,
+            hook.name[0].upper() + hook.name[1:] if hook.name.startswith("the ") else hook.name,
+            ("**The guard needs it.** " if hook.guard_needs else "") + hook.loss,
+            ", ".join(f"`{name.partition(':')[2]}`" for name in hook.names),
+        ]
+        for hook in sorted(hooks.ALL, key=lambda hook: hook.library.lower())
+    ]
+    return HOOKS + "\n" + table(["Library", "Hook", "Without it", "Names that it looks up"], rows)
+
+
 if __name__ == "__main__":
     (REPOSITORY / "docs" / "reference.md").write_text(reference(), encoding="utf-8")
+    (REPOSITORY / "docs" / "hooks.md").write_text(hooks_page(), encoding="utf-8")

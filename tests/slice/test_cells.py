@@ -287,6 +287,11 @@ def test_help_and_kinds_of_remote_names(kernel):
         assert [match["type"] for match in reply["metadata"]["_jupyter_types_experimental"]] == ["function"]
 
 
+def test_every_hook_that_the_kernel_has_tried_is_on(kernel):
+    kernel.run("%tpu 1")
+    kernel.run("import tpunb; assert not (failed := tpunb.current().status().failed_hooks), failed")
+
+
 def test_a_flag_after_the_expression_is_explained(kernel):
     cell = kernel.run("%tpu_pull x --host 1", fails=True)
     assert "Flags go before it" in (cell.traceback if cell.error else cell.text)

@@ -16,6 +16,10 @@ OBJECTS = dict(maker.public_objects(maker.IN_NOTEBOOK + maker.ON_HOSTS + maker.T
 NOT_CREATED_BY_USERS = {"tpunb.Slice", "tpunb.Run", "tpunb.Ref", "tpunb.SliceInfo"}
 
 
+def test_the_table_of_hooks_is_up_to_date():
+    assert (REPOSITORY / "docs" / "hooks.md").read_text(encoding="utf-8") == maker.hooks_page(), "run `make reference`"
+
+
 def test_the_reference_is_up_to_date():
     assert (REPOSITORY / "docs" / "reference.md").read_text(encoding="utf-8") == maker.reference(), (
         "run `make reference`"

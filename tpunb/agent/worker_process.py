@@ -27,7 +27,7 @@ from tpunb.process.entry_points import WORKER
 from tpunb.process.frames import parse_dump
 from tpunb.process.machine import oom
 from tpunb.process.source import PACKAGE_ROOT
-from tpunb.protocol.hosts import DUMP_SIGNAL, ReadDeviceUsage, ReadStack, WorkerSettings
+from tpunb.protocol.hosts import DUMP_SIGNAL, ReadDeviceUsage, ReadFailedHooks, ReadStack, WorkerSettings
 from tpunb.transport.blob_store import BlobStore
 from tpunb.transport.link import Link
 from tpunb.transport.messages import Call
@@ -182,5 +182,7 @@ class WorkerProcess:
                 ram_total, self._watched.memory_info().rss, self._watched.cpu_percent(), self._is_stopped()
             )
             if not usage.is_stopped:
-                usage = dataclasses.replace(usage, devices=await asyncio.wait_for(self.peer.call(ReadDeviceUsage()), 1))
+                calls = asyncio.gather(self.peer.call(ReadDeviceUsage()), self.peer.call(ReadFailedHooks()))
+                devices, failed_hooks = await asyncio.wait_for(calls, 1)
+                usage = dataclasses.replace(usage, devices=devices, failed_hooks=failed_hooks)
         return usage

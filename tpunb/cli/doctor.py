@@ -12,8 +12,9 @@ from tpunb.cli.clusters import say
 from tpunb.cli.report import Report, check_destination
 from tpunb.client.session.connector import ask_cluster
 from tpunb.cluster.detect import placement
-from tpunb.cluster.doctor import checks
+from tpunb.cluster.doctor import checks, probing
 from tpunb.cluster.doctor.diagnostics import findings
+from tpunb.cluster.doctor.examiner import examine_this_host
 from tpunb.cluster.doctor.facts import HostFacts
 from tpunb.cluster.local.running import running_ray
 from tpunb.model.errors import TpunbError
@@ -66,10 +67,14 @@ class _Examination:
 
     def examine_this_machine(self) -> None:
         try:
-            facts = checks.facts(python=self._python)
+            facts = examine_this_host(self._python)
         except TpunbError as error:
             return self._fail(error)
-        self._judge("This machine", {0: dataclasses.replace(facts, holders=checks.holders())})
+        self._judge("This machine", {0: facts})
+
+    def examine_kernel(self) -> None:
+        for failure in probing.probe(probing.OF_KERNEL):
+            self._say(f"warning: {failure.describe('a kernel on this machine')}\n")
 
     def _judge(self, title: str, hosts: dict[int, HostFacts]) -> None:
         names = [
@@ -106,6 +111,7 @@ def doctor(args: Namespace) -> None:
         address = None if args.simulate else args.address or os.getenv("RAY_ADDRESS") or running_ray()
         if not (address and examination.examine_cluster(address)):
             examination.examine_this_machine()
+        examination.examine_kernel()
         if args.selftest or destination:
             examination.run_selftest(args.address, args.simulate)
     finally:  # a report is most wanted when something hangs, and the user presses Ctrl-C

@@ -157,6 +157,8 @@ def selftest(address: str | None, simulate: str | None, python: str | None, repo
     try:
         with tpunb.connect(address, simulate=simulate, python=python) as tpu:
             try:
+                for failure, places in tpu.status().failed_hooks.items():  # type: ignore[union-attr]
+                    tell(f"warning: {failure.describe(' and '.join(places))}")
                 return _run_checks(tpu, tell)
             finally:
                 for name, text in tpu.logs(internal=True, tail=None).items():

@@ -36,6 +36,7 @@ from tpunb.ops.cells import Complete, Completions, Debug, DescribeName, RunCell
 from tpunb.ops.handles import HoldValue
 from tpunb.ops.programs.calls import ListCollectives
 from tpunb.ops.train import RunScript, Train
+from tpunb.process.patches import failed_hooks
 from tpunb.protocol import notebook
 from tpunb.protocol.pausing import FindPaused
 from tpunb.protocol.requests import new_id
@@ -650,7 +651,8 @@ class Slice:
         def read() -> StatusView:
             self._session.refresh()
             status = self._session.remote.call(notebook.ReadStatus())
-            return StatusView(self.info, status.hosts, status.running)
+            elsewhere = {"the controller": status.failed_hooks, "this kernel": failed_hooks()}
+            return StatusView(self.info, status.hosts, status.running, elsewhere)
 
         if not watch:
             return read()

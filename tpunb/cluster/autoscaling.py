@@ -13,6 +13,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from tpunb.cluster.slices import POD_TYPE
 from tpunb.model.generations import SliceType
+from tpunb.process import hooks
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ def demand_for(kind: SliceType, count: int) -> Demand | None:
     """
     if not may_autoscale():
         return None
+    return Demand.of(kind, count, counts_hosts=_is_under_kuberay() and _has_second_autoscaler())
+
+
+@hooks.RAY_AUTOSCALER.needed
+def _has_second_autoscaler() -> bool:
     from ray.autoscaler.v2.utils import is_autoscaler_v2  # here, as it is slow to import
 
-    return Demand.of(kind, count, counts_hosts=_is_under_kuberay() and is_autoscaler_v2())
+    return is_autoscaler_v2()

@@ -7,7 +7,6 @@ import dataclasses
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node, state
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -17,6 +16,7 @@ from tpunb.cluster.doctor.facts import HostFacts
 from tpunb.cluster.shipping import Actor
 from tpunb.cluster.slices import SLICE_NAME, WORKER_ID, FoundSlice, Node, find_slices
 from tpunb.model.errors import ConnectError
+from tpunb.process import hooks
 from tpunb.process.background import log_errors
 from tpunb.process.entry_points import EXAMINER, EntryPoint
 from tpunb.process.machine.oom import RAY_MONITOR_VARIABLE
@@ -24,7 +24,12 @@ from tpunb.process.machine.oom import RAY_MONITOR_VARIABLE
 
 def leaving_nodes() -> set[str]:
     """The ids of the nodes that Ray is draining, as it does when their machine or their pod is about to end."""
-    return set(state.get_draining_nodes())
+    return set(ray._private.state.state.get_draining_nodes()) if hooks.RAY_DRAINING.install_once() else set()
+
+
+@hooks.RAY_FREE_RESOURCES.needed
+def _free_resources() -> dict[str, dict[str, float]]:
+    return ray._private.state.available_resources_per_node()
 
 
 def own_node() -> str:
@@ -32,7 +37,7 @@ def own_node() -> str:
 
 
 def usable_nodes() -> list[Node]:
-    free, leaving = available_resources_per_node(), leaving_nodes()
+    free, leaving = _free_resources(), leaving_nodes()
     return [
         Node(node["Labels"], node["Resources"], free.get(node["NodeID"], {}).get("TPU", 0), node["NodeID"])
         for node in ray.nodes()

@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from tpunb.files.synced import SyncedCode
+from tpunb.process import hooks
 from tpunb.process.frames import is_library_file
-from tpunb.process.imports import after_import
 from tpunb.process.patches import Patches
 
 CONTEXT_KEY = "tpunb_synced_code"  # in Ray Data's context, which every task gets
@@ -87,10 +87,10 @@ def send_with_datasets(current: Callable[[], SyncedCode | None]) -> None:
         code = current()
         return (code.archive, code.roots) if code else (b"", ())
 
-    def prepare(ray_data: ModuleType) -> None:
+    def prepare(patches: Patches, ray_data: ModuleType) -> None:
         # A task unpickles its function first, so that must hold what it refers to. The carrier serves later imports.
-        Patches().wrap(sys.modules["ray.cloudpickle.cloudpickle"], "_is_registered_pickle_by_value", is_by_value)
+        patches.wrap(sys.modules["ray.cloudpickle.cloudpickle"], "_is_registered_pickle_by_value", is_by_value)
         ray_data.DataContext.get_current().set_config(CONTEXT_KEY, carrier(read))
 
     vars(sys)["tpunb_syncs_itself"] = True
-    after_import("ray.data", prepare)
+    hooks.RAY_DATA_CODE.install_on_import(prepare)

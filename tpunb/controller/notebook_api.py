@@ -19,6 +19,7 @@ from tpunb.model.options import ConnectOptions
 from tpunb.model.stacks import Stack
 from tpunb.model.status import HostStatus, HostUsage
 from tpunb.process import log
+from tpunb.process.patches import failed_hooks
 from tpunb.protocol import hosts, notebook, pausing, runs, widgets
 from tpunb.protocol.requests import Request, blob_owner
 from tpunb.protocol.setup_cells import SetupCell
@@ -117,7 +118,8 @@ class NotebookApi:
             _host_status(place.host, handle, usage, handle.rank in busy)
             for place, handle, usage in zip(places, handles, usages)
         ]
-        return notebook.Status(statuses, [(task.title, now - (task.started_at or now)) for task in running])
+        ages = [(task.title, now - (task.started_at or now)) for task in running]
+        return notebook.Status(statuses, ages, failed_hooks())
 
     @handles(notebook.ReadStacks)
     async def read_stacks(self, _: notebook.ReadStacks) -> list[Stack]:
@@ -308,4 +310,4 @@ def _host_status(host: int, handle: RankHandle, usage: HostUsage, is_busy: bool)
         state = "busy" if is_busy else "idle"
     load = usage.cpu_percent, usage.ram, usage.ram_total
     devices = usage.devices.used_bytes, usage.devices.capacity, usage.devices.duty_cycle
-    return HostStatus(host, handle.rank, state, *load, *devices)
+    return HostStatus(host, handle.rank, state, *load, *devices, usage.failed_hooks)

@@ -19,7 +19,7 @@ from typing import Any, NoReturn, Protocol
 
 from tpunb.guard.request_state import STEPS, RequestState
 from tpunb.guard.votes import Safety
-from tpunb.process import frames
+from tpunb.process import frame_locals, frames
 from tpunb.process.background import start_thread
 
 # Seconds after an interrupt from which a place will do. "Clean" is with no donated buffer in reach.
@@ -291,5 +291,5 @@ def _is_pause_overdue(state: RequestState) -> bool:
 
 
 def _variables(frame: FrameType) -> list[Any]:
-    own = [] if frame.f_locals is frame.f_globals else list(frame.f_locals.values())
+    own = list(frame_locals.read(frame).values())
     return own + [frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals]

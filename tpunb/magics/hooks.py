@@ -12,6 +12,8 @@ from IPython.utils.tokenutil import token_at_cursor
 
 import tpunb
 from tpunb.magics.parsing import MAGICS
+from tpunb.process.hooks import DEBUG_MAGIC, KERNEL_HELP
+from tpunb.process.patches import Patches
 
 _STAYS_LOCAL = re.compile(
     r"^\s*(?:[\w.,\[\] ]+=\s*)?%%?tpu(?:_\w+)?\b|^%(?:re|un)?load_ext\s+tpunb|^\??%%?(?:tpu|local)",
@@ -37,19 +39,17 @@ class Hooks:
         shell.input_transformers_cleanup.append(self._route)
         self._matcher = self.complete_remotely if IPython.version_info >= (8, 6) else self.complete_on_old_ipython
         shell.Completer.custom_matchers.append(self._matcher)
-        shell.debugger = self._debug  # which %debug calls
-        self._kernel: Any = getattr(shell, "kernel", None)
-        if self._kernel is not None:  # Shift+Tab calls this; IPython has no hook that sees the whole cell
-            self._inspect_locally, self._kernel.do_inspect = self._kernel.do_inspect, self._inspect
+        self._patches = Patches()
+        DEBUG_MAGIC.install(lambda patches: patches.replace(shell, "debugger", self._debug), within=self._patches)
+        if kernel := getattr(shell, "kernel", None):  # IPython itself has no hook for help that sees the whole cell
+            KERNEL_HELP.install(lambda patches: patches.wrap(kernel, "do_inspect", self._inspect), within=self._patches)
 
     def remove(self) -> None:
         for event, callback in self._events.items():
             self._shell.events.unregister(event, callback)
         self._shell.input_transformers_cleanup.remove(self._route)
         self._shell.Completer.custom_matchers.remove(self._matcher)
-        del self._shell.debugger
-        if self._kernel is not None:
-            self._kernel.do_inspect = self._inspect_locally
+        self._patches.undo()
 
     def _debug(self, force: bool = False) -> None:
         """After an error on the hosts, opens their frames in place of tpunb's own."""
@@ -82,11 +82,11 @@ class Hooks:
             return text[match.end() :]
         return text if self._goes_to_hosts(text) and not token.startswith("%") else None
 
-    def _inspect(self, code: str, cursor_pos: int, *args: Any, **kwargs: Any) -> Any:
+    def _inspect(self, inspect_locally: Any, code: str, cursor_pos: int, *args: Any, **kwargs: Any) -> Any:
         """Answers a request for help on the name at the cursor."""
         sections = self._remote_help(code, cursor_pos)
         if sections is None:
-            return self._inspect_locally(code, cursor_pos, *args, **kwargs)
+            return inspect_locally(code, cursor_pos, *args, **kwargs)
         lines = [
             f"\x1b[31m{title}:\x1b[0m" + ("\n" if "\n" in text else " ") + text for title, text in sections.items()
         ]

@@ -15,6 +15,18 @@ class DeviceUsage:
 
 
 @dataclass(frozen=True)
+class HookFailure:
+    """A patch of another library, or a use of its private names, that a process does without."""
+
+    name: str
+    cause: str
+    loss: str
+
+    def describe(self, where: str = "") -> str:
+        return f"The hook on {self.name} failed{where and f' in {where}'} ({self.cause}). {self.loss}"
+
+
+@dataclass(frozen=True)
 class HostUsage:
     """What an agent finds out about its machine and its worker. None means unknown."""
 
@@ -23,6 +35,7 @@ class HostUsage:
     cpu_percent: float | None = None
     is_stopped: bool = False  # by SIGSTOP or a debugger
     devices: DeviceUsage = DeviceUsage()
+    failed_hooks: tuple[HookFailure, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,3 +51,4 @@ class HostStatus:
     device_bytes: int | None = None
     device_capacity: int | None = None
     duty_cycle: float | None = None
+    failed_hooks: tuple[HookFailure, ...] = ()

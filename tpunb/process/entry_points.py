@@ -42,6 +42,7 @@ COMPILER = EntryPoint("tpunb.planning.compiler_main")
 SUPERVISOR = EntryPoint("tpunb.cluster.local.supervisor")
 SWEEPER = EntryPoint("tpunb.process.machine.ending")
 FORK_SERVER = EntryPoint("tpunb.cluster.local.fork_server", "serve")
+HOOK_PROBE = EntryPoint("tpunb.cluster.doctor.probing")
 KUBERNETES_PROBE = EntryPoint("tpunb.backends.jax.kubernetes")
 
 # Ray actors.

@@ -19,13 +19,14 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from tpunb.model.stacks import Place, Site, Stack
+from tpunb.process import frame_locals
 from tpunb.process.garbage import collector_paused
 
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (PACKAGE, "<frozen", "<string>", sysconfig.get_path("stdlib") + os.sep)
 _LOOKING = threading.Lock()
 _request_starts: set[int] = set()  # the ids of code objects, which are slow to hash
-_never_interrupted = {__file__}
+_never_interrupted = {__file__, frame_locals.__file__}
 _adopted: set[str] = set()  # the installed packages that have been run as scripts
 _paths: dict[str, str] = {}  # the path of each of the user's files, by the name that sites have for it
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -205,4 +206,5 @@ def variables_of_ending_loop(frame: FrameType) -> list[Any] | None:
             names += instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
         elif not instruction.opname.startswith(("UNPACK", "EXTENDED_ARG")):
             break
-    return [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
+    variables = frame_locals.read(frame)
+    return [variables.get(name, frame.f_globals.get(name)) for name in names]

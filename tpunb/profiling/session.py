@@ -7,7 +7,7 @@ from typing import Any
 
 from tpunb.model.errors import TpunbError
 from tpunb.process.frames import never_interrupt
-from tpunb.process.patches import Patches
+from tpunb.process.patches import Hook, Patches
 
 never_interrupt(__file__)
 
@@ -18,10 +18,10 @@ class YieldingSession:
     `owner.name` is the class of sessions, which the framework's own `start_trace` looks up there too.
     """
 
-    def __init__(self, owner: Any, name: str, *options: Any) -> None:
+    def __init__(self, hook: Hook, owner: Any, name: str, *options: Any) -> None:
         self._make, self._patches, self._lock = getattr(owner, name), Patches(), threading.Lock()
         self._session = self._make(*options)
-        self._patches.replace(owner, name, self._give_way)
+        hook.require(lambda patches: patches.replace(owner, name, self._give_way), within=self._patches)
 
     def _give_way(self, *args: Any, **kwargs: Any) -> Any:
         self._end()

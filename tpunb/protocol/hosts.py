@@ -13,7 +13,7 @@ from tpunb.cluster.doctor.facts import HostFacts
 from tpunb.guard.interrupts import Urgency
 from tpunb.model.hosts import Address, ProcessConfig
 from tpunb.model.stacks import Stack
-from tpunb.model.status import DeviceUsage, HostUsage
+from tpunb.model.status import DeviceUsage, HookFailure, HostUsage
 from tpunb.output.records import Output
 from tpunb.protocol.requests import Reply, Request
 from tpunb.protocol.topics import Publication
@@ -216,6 +216,10 @@ class Deliver(ForWorker):
 
 
 class ReadDeviceUsage(Call[DeviceUsage]):
+    pass
+
+
+class ReadFailedHooks(Call[tuple[HookFailure, ...]]):
     pass
 
 

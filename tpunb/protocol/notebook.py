@@ -14,7 +14,7 @@ from tpunb.files.synced import SyncedPath
 from tpunb.model.hosts import SliceInfo
 from tpunb.model.options import ConnectOptions
 from tpunb.model.stacks import Stack
-from tpunb.model.status import HostStatus
+from tpunb.model.status import HookFailure, HostStatus
 from tpunb.protocol.requests import Outcome, Request
 from tpunb.protocol.setup_cells import SetupCell
 from tpunb.protocol.topics import Publication
@@ -97,6 +97,7 @@ class CheckHosts(Call[None]):
 class Status:
     hosts: list[HostStatus]
     running: list[tuple[str, float]]  # the title of each running request, and its age in seconds
+    failed_hooks: tuple[HookFailure, ...]  # the controller's own
 
 
 class ReadStatus(Call[Status]):

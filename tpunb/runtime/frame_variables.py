@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 from tpunb.model.units import list_some
+from tpunb.process import frame_locals, hooks
+from tpunb.process.patches import Patches
 
 _ABSENT = object()
 
@@ -22,21 +22,14 @@ def is_plain_name(name: object) -> bool:
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """The local variables of a function's frame. Other frames have none."""
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return {}
-    found = {name: value for name, value in frame.f_locals.items() if is_plain_name(name)}
-    _assign_locals(frame, {})
-    return found
+    return {name: value for name, value in frame_locals.read(frame).items() if is_plain_name(name)}
 
 
-def _assign_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
-    variables = frame.f_locals
-    variables.update(values)
-    if sys.version_info < (3, 13):
-        # There `f_locals` is only a copy. It must be written back, and would keep old weights on the devices.
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
-            variables.pop(name, None)
+def _try_assigning(_: Patches) -> None:
+    is_assigned = False
+    frame_locals.assign(sys._getframe(), "is_assigned", True)
+    if not is_assigned:
+        raise RuntimeError("an assignment to a frame's variable has no effect")
 
 
 def _variables_of(
@@ -92,4 +85,7 @@ def shown_in(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[
             elif now is not values[name] and isinstance(home, dict):
                 home[name] = now
             elif now is not values[name] and isinstance(home, FrameType):
-                _assign_locals(home, {name: now})
+                if hooks.FRAME_LOCALS.install_once(_try_assigning):
+                    frame_locals.assign(home, name, now)
+                else:
+                    print(f"`{name}` is not changed in the paused code. %tpu_status says why.", file=sys.stderr)

@@ -18,6 +18,7 @@ from collections.abc import Callable, Coroutine
 from types import CodeType
 from typing import Any, NoReturn
 
+import IPython
 import psutil
 from IPython.core import page
 from IPython.core.compilerop import CachingCompiler
@@ -29,7 +30,9 @@ from traitlets.config import Config
 
 from tpunb.model.errors import TpunbError
 from tpunb.output.records import Clear, Display
+from tpunb.process import hooks
 from tpunb.process.frames import LeaveStatement, never_interrupt
+from tpunb.process.patches import Patches
 
 never_interrupt(__file__)
 TEXT_CHARS = 100_000  # the most of one value's text that goes to the page
@@ -206,7 +209,13 @@ def _notebook_only(line: str) -> NoReturn:
     raise TpunbError("The %tpu_ magics work in the notebook, not on the hosts. Move this one to a cell without %%tpu.")
 
 
+def _look_for_tee(_: Patches) -> None:
+    if IPython.version_info >= (9, 2) and not hasattr(InteractiveShell, "_tee"):  # earlier versions keep no text
+        raise AttributeError("InteractiveShell has no _tee")
+
+
 def create_shell(send: Callable[[Display | Clear], None]) -> HostShell:
+    hooks.HOST_SHELL.install(_look_for_tee)
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     config = Config()
     config.HistoryManager.enabled = False

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tpunb.process import hooks
 from tpunb.process.imports import library_being_imported
 from tpunb.process.patches import Patches
 from tpunb.runtime.context import Runtime
@@ -39,9 +40,12 @@ def as_at_exit(runtime: Runtime) -> Iterator[None]:
         original(function)
         calls[:] = [call for call in calls if call.func != function]
 
+    def patch(patches: Patches) -> None:
+        patches.wrap(atexit, "register", register)
+        patches.wrap(atexit, "unregister", unregister)
+
     patches = Patches()
-    patches.wrap(atexit, "register", register)
-    patches.wrap(atexit, "unregister", unregister)
+    hooks.SCRIPT_EXIT.install(patch, within=patches)
     try:
         yield
         _wait_for_threads(earlier_threads)

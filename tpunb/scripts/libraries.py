@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from tpunb.process.imports import after_import
+from tpunb.process import hooks
 from tpunb.process.patches import Patches
 from tpunb.runtime.reloading import absl_flags
+
+_hooked_gins: list[ModuleType] = []  # `sys.modules` may have a user's own module of that name
 
 
 def start_afresh() -> None:
@@ -20,9 +22,9 @@ def start_afresh() -> None:
     _reset_absl()
     if hydra := sys.modules.get("hydra.core.global_hydra"):
         hydra.GlobalHydra.instance().clear()
-    if gin := sys.modules.get("gin"):
-        gin.clear_config()
     _allow_registering_again()
+    for gin in _hooked_gins:
+        gin.clear_config()
 
 
 @contextlib.contextmanager
@@ -51,7 +53,12 @@ def _reset_absl() -> None:
         delattr(flags, name)
     flags.unparse_flags()
     if app := sys.modules.get("absl.app"):
-        app._run_init.done = app._register_and_parse_flags_with_usage.done = False
+        hooks.ABSL.install(functools.partial(_mark_as_not_started, app))
+
+
+def _mark_as_not_started(app: ModuleType, patches: Patches) -> None:
+    for function in (app._run_init, app._register_and_parse_flags_with_usage):
+        patches.replace(function, "done", False)
 
 
 @functools.cache
@@ -59,8 +66,12 @@ def _allow_registering_again() -> None:
     def register_resolver(original: Any, *args: Any, **options: Any) -> Any:
         return original(*args, **options | {"replace": True})
 
-    def mend_omegaconf(module: ModuleType) -> None:
-        Patches().wrap(module.OmegaConf, "register_new_resolver", register_resolver)
+    def mend_omegaconf(patches: Patches, module: ModuleType) -> None:
+        patches.wrap(module.OmegaConf, "register_new_resolver", register_resolver)
 
-    after_import("omegaconf", mend_omegaconf)
-    after_import("gin", lambda gin: gin.enter_interactive_mode())
+    def mend_gin(_: Patches, gin: ModuleType) -> None:
+        gin.enter_interactive_mode()
+        _hooked_gins.append(gin)
+
+    hooks.OMEGACONF.install_on_import(mend_omegaconf)
+    hooks.GIN.install_on_import(mend_gin)

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from tpunb.process import hooks
 from tpunb.process.background import log_errors
-from tpunb.process.imports import after_import
-from tpunb.process.patches import Patches
+from tpunb.process.patches import Hook, Patches
 from tpunb.runtime.recorder import Recorder
 from tpunb.training.copying import own_writers
 
@@ -37,15 +37,13 @@ def _step_first(step: Any, values: Mapping[str, Any], *_: Any) -> Scalars:
     return values, step
 
 
-# Each method that writes scalars: its module, its class, its name, and how to read its arguments.
-_WRITERS: list[tuple[str, str, str, Callable[..., Scalars]]] = [
-    ("tensorboardX.writer", "SummaryWriter", "add_scalar", _one),
-    ("tensorboardX.writer", "SummaryWriter", "add_scalars", _grouped),
-    ("torch.utils.tensorboard.writer", "SummaryWriter", "add_scalar", _one),
-    ("torch.utils.tensorboard.writer", "SummaryWriter", "add_scalars", _grouped),
-    ("flax.metrics.tensorboard", "SummaryWriter", "scalar", _one),
-    ("clu.metric_writers.tf.summary_writer", "SummaryWriter", "write_scalars", _step_first),
-]
+# The methods of each library's `SummaryWriter` that write scalars, and how to read their arguments.
+_WRITERS: dict[Hook, dict[str, Callable[..., Scalars]]] = {
+    hooks.TENSORBOARD_X: {"add_scalar": _one, "add_scalars": _grouped},
+    hooks.TORCH_WRITER: {"add_scalar": _one, "add_scalars": _grouped},
+    hooks.FLAX_WRITER: {"scalar": _one},
+    hooks.CLU_WRITER: {"write_scalars": _step_first},
+}
 
 
 class Taps:
@@ -58,9 +56,9 @@ class Taps:
         self._counts: dict[str, int] = {}  # for each name, the step of a value that comes without one
         self._wandb_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._directories: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        for module, class_name, method, read in _WRITERS:
-            after_import(module, functools.partial(self._tap_writer, class_name, method, read))
-        after_import("wandb.sdk.wandb_run", lambda module: Patches().wrap(module.Run, "log", self._log_to_wandb))
+        for hook, methods in _WRITERS.items():
+            hook.install_on_import(functools.partial(self._tap_writer, methods))
+        hooks.WANDB.install_on_import(self._tap_wandb)
 
     @contextlib.contextmanager
     def feeding(self, recorder: Recorder) -> Iterator[None]:
@@ -70,26 +68,30 @@ class Taps:
         finally:
             self._recorder = None
 
-    def _tap_writer(self, class_name: str, method: str, read: Callable[..., Scalars], module: ModuleType) -> None:
-        kind = getattr(module, class_name)
-        signature = inspect.signature(getattr(kind, method))
-
+    def _tap_writer(self, methods: dict[str, Callable[..., Scalars]], patches: Patches, module: ModuleType) -> None:
         def create(original: Any, writer: Any, *args: Any, **kwargs: Any) -> None:
             original(writer, *args, **kwargs)
             given = args[0] if args else kwargs.get("log_dir") or kwargs.get("logdir")
             self._directories[writer] = os.path.normpath(str(given or ""))
 
-        def write(original: Any, writer: Any, *args: Any, **kwargs: Any) -> Any:
+        def write(read: Any, signature: Any, original: Any, writer: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(writer, *args, **kwargs)
             if self._recorder and writer not in own_writers:
                 with log_errors("recording a script's scalars"):
                     arguments = signature.bind(writer, *args, **kwargs)
                     arguments.apply_defaults()
-                    self._record(*read(*arguments.args[1:]), self._directories.get(writer, ""))
+                    values, step = read(*arguments.args[1:])
+                    self._record(values, step, self._directories.get(writer, ""))
             return result
 
-        Patches().wrap(kind, "__init__", create)
-        Patches().wrap(kind, method, write)
+        patches.wrap(module.SummaryWriter, "__init__", create)
+        for method, read in methods.items():
+            signature = inspect.signature(getattr(module.SummaryWriter, method))
+            patches.wrap(module.SummaryWriter, method, functools.partial(write, read, signature))
+
+    def _tap_wandb(self, patches: Patches, module: ModuleType) -> None:
+        inspect.signature(module.Run.log).bind("run", "data", "step", "commit")  # as they are passed on
+        patches.wrap(module.Run, "log", self._log_to_wandb)
 
     def _log_to_wandb(
         self, original: Any, run: Any, data: Any, step: Any = None, commit: Any = None, **more: Any

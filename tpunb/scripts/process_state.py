@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tpunb.process import hooks
 from tpunb.process.frames import is_library_file
 from tpunb.process.imports import library_being_imported
 from tpunb.process.patches import Patches
@@ -41,7 +42,7 @@ def _environment() -> Iterator[None]:
         if library_being_imported(sys._getframe()):
             wanted[os.fsdecode(name)] = os.fsdecode(value)
 
-    patches.wrap(os, "putenv", putenv)
+    hooks.SCRIPT_ENVIRONMENT.install(lambda own: own.wrap(os, "putenv", putenv), within=patches)
     try:
         yield
     finally:
@@ -60,8 +61,11 @@ def _signals() -> Iterator[None]:
         original(number, *args, **options)
         dumping.add(number)
 
-    patches.wrap(faulthandler, "register", register)
-    patches.replace(faulthandler, "enable", lambda *args, **options: None)  # it is on, and feeds the report of a crash
+    def patch(own: Patches) -> None:
+        own.wrap(faulthandler, "register", register)
+        own.replace(faulthandler, "enable", lambda *args, **options: None)  # it is on, and feeds the report of a crash
+
+    hooks.SCRIPT_FAULT_HANDLER.install(patch, within=patches)
     try:
         yield
     finally:

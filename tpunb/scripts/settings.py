@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from tpunb.process import hooks
 from tpunb.process.frames import is_user_file
 from tpunb.process.imports import library_being_imported
 from tpunb.process.patches import Patches
@@ -19,7 +20,7 @@ from tpunb.scripts.script import Script
 @contextlib.contextmanager
 def watched(script: Script, prefixes: tuple[str, ...], recorder: Recorder) -> Iterator[None]:
     """Warns of each variable that begins with one of the prefixes, unless the worker was started with that setting."""
-    started_with, patches = dict(os.environ), Patches()
+    started_with = dict(os.environ)
     missed: dict[str, str] = {}
 
     def putenv(original: Any, raw_name: str | bytes, raw_value: str | bytes) -> None:
@@ -32,11 +33,9 @@ def watched(script: Script, prefixes: tuple[str, ...], recorder: Recorder) -> It
             missed[name] = " ".join(words)
             recorder.write({"type": "warning", "text": _advice(script, missed), "about": "settings"})
 
-    patches.wrap(os, "putenv", putenv)
-    try:
+    with Patches() as patches:
+        hooks.SCRIPT_ENVIRONMENT.install(lambda own: own.wrap(os, "putenv", putenv), within=patches)
         yield
-    finally:
-        patches.undo()
 
 
 def _advice(script: Script, missed: dict[str, str]) -> str:

@@ -12,6 +12,8 @@ from transformers.training_args import OptimizerNames
 from tpunb.backends.torch_xla.tensors import copy_sharding, is_on_device, plain_name
 from tpunb.backends.torch_xla.world import world
 from tpunb.model.errors import TpunbError
+from tpunb.process import hooks
+from tpunb.process.patches import Patches
 from tpunb.torch.exporting import export
 from tpunb.torch.pacing import Pacer, report_numbers
 from tpunb.torch.sharding import WRAPPERS, fsdp
@@ -68,29 +70,25 @@ def _shard_like_parameters(optimizer: Any) -> None:
                 copy_sharding(parameter, value)
 
 
-@functools.cache
-def _mend_trainer() -> None:
-    """Patches the `Trainer` class, once, so that it works under XLA's FSDP.
+def _mend_trainer(patches: Patches) -> None:
+    """Patches the `Trainer` class, so that it works under XLA's FSDP.
 
     Unpatched, it makes no optimizer, unties weights, and saves and loads them under the wrappers' names. The class is
     patched because a callback is not given its trainer. Trainers without this callback behave as before.
     """
-    wrap_model, save_model = transformers.Trainer._wrap_model, transformers.Trainer.save_model
-    load_model = transformers.Trainer._load_from_checkpoint
-    load_optimizer = transformers.Trainer._load_optimizer_and_scheduler
 
-    def wrap(trainer: Any, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:
+    def wrap(wrap_model: Any, trainer: Any, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:
         if training and _is_ours(trainer):
             return _wrap(trainer, model)
         return wrap_model(trainer, model, training, *args, **kwargs)
 
-    def save(trainer: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def save(save_model: Any, trainer: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         if _is_ours(trainer):
             export(trainer.model, output_dir or trainer.args.output_dir, trainer.processing_class)
         else:
             save_model(trainer, output_dir, *args, **kwargs)
 
-    def resume_model(trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def resume_model(load_model: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if not (_is_ours(trainer) and isinstance(trainer.model, WRAPPERS)):  # it is wrapped once it has trained
             return load_model(trainer, *args, **kwargs)
         trainer.model.load_state_dict = functools.partial(_load_under_plain_names, trainer.model)
@@ -99,14 +97,15 @@ def _mend_trainer() -> None:
         finally:
             del trainer.model.load_state_dict
 
-    def resume_optimizer(trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def resume_optimizer(load_optimizer: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         load_optimizer(trainer, *args, **kwargs)
         if _is_ours(trainer):
             _shard_like_parameters(trainer.optimizer)
 
-    transformers.Trainer._wrap_model, transformers.Trainer.save_model = wrap, save
-    transformers.Trainer._load_from_checkpoint = resume_model
-    transformers.Trainer._load_optimizer_and_scheduler = resume_optimizer
+    patches.wrap(transformers.Trainer, "_wrap_model", wrap)
+    patches.wrap(transformers.Trainer, "save_model", save)
+    patches.wrap(transformers.Trainer, "_load_from_checkpoint", resume_model)
+    patches.wrap(transformers.Trainer, "_load_optimizer_and_scheduler", resume_optimizer)
 
 
 class TrainerCallback(transformers.TrainerCallback):
@@ -129,10 +128,12 @@ class TrainerCallback(transformers.TrainerCallback):
     """
 
     def __init__(self) -> None:
-        _mend_trainer()
+        hooks.TRAINER.install_once(_mend_trainer)
         self._pacer: Pacer | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not hooks.TRAINER.is_on and (getattr(args, "fsdp_config", None) or {}).get("xla"):
+            hooks.TRAINER.require(_mend_trainer)
         if args.optim == OptimizerNames.ADAMW_TORCH_FUSED:  # the default, which has no kernel for XLA
             args.optim = OptimizerNames.ADAMW_TORCH
         args.dataloader_pin_memory = False  # it is for GPUs, and fails once anything has imported torchax

@@ -8,8 +8,8 @@ import warnings
 from types import FrameType
 from typing import Any
 
-from tpunb.process import frames, jumps
-from tpunb.process.background import log_errors
+from tpunb.process import frames, hooks, jumps
+from tpunb.process.patches import Patches
 
 frames.never_interrupt(__file__)
 
@@ -23,14 +23,14 @@ class Breaker:
     def __init__(self) -> None:
         self._exits: dict[FrameType, list[jumps.Exit]] = {}
         self._earlier_trace = sys.gettrace()
-        with log_errors("looking for the loops around steps()"):  # without them the run still stops
-            self._exits = {
-                frame: found for frame in frames.user_frames(sys._getframe()) if (found := jumps.exits(frame))
-            }
+        hooks.FRAME_JUMPS.install(self._find_exits)
         if self._exits:
             sys.settrace(self._on_call)
         for frame in self._exits:
             frame.f_trace = self._on_line
+
+    def _find_exits(self, _: Patches) -> None:
+        self._exits = {frame: found for frame in frames.user_frames(sys._getframe()) if (found := jumps.exits(frame))}
 
     @property
     def is_waiting(self) -> bool:
@@ -56,10 +56,13 @@ class Breaker:
         if not way.jumps:
             self.at_request_end()
             raise frames.LeaveStatement
-        # From Python 3.12, a jump warns that it sets the variables that have no value yet to None.
-        with log_errors("leaving a loop around steps()"), warnings.catch_warnings(action="ignore"):
-            for line in way.jumps:
-                frame.f_lineno = line  # type: ignore[misc]
+        try:
+            # From Python 3.12, a jump warns that it sets the variables that have no value yet to None.
+            with warnings.catch_warnings(action="ignore"):
+                for line in way.jumps:
+                    frame.f_lineno = line  # type: ignore[misc]
+        except ValueError as error:
+            hooks.FRAME_JUMPS.fail(error)
 
     def at_boundary(self, preempted: bool) -> None:
         pass

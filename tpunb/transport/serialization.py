@@ -24,6 +24,8 @@ from typing import Any
 import cloudpickle
 
 from tpunb.model.errors import TpunbError
+from tpunb.process import hooks
+from tpunb.process.patches import Patches
 
 _ANONYMOUS = "<dynamic-code>"
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
@@ -73,6 +75,8 @@ def share_classes(namespace: Mapping[str, Any], request_id: str, seen: Counter[s
 
     cloudpickle's own ids are random, so an instance from another host would arrive as one of a copy of its class.
     """
+    if not hooks.CLASS_IDS.install_once(_try_class_ids):
+        return
     for cls in [value for value in list(namespace.values()) if issubclass(type(value), type)]:
         is_a_cells = getattr(cls, "__module__", None) == "__main__" and isinstance(cls, Hashable)
         if is_a_cells and cls not in _own_classes and cls not in _received_classes:
@@ -81,6 +85,13 @@ def share_classes(namespace: Mapping[str, Any], request_id: str, seen: Counter[s
             _own_classes.add(cls)
             cloudpickle.cloudpickle._lookup_class_or_track(f"{request_id}/{name}/{seen[name]}", cls)
             share_classes(vars(cls), request_id, seen)
+
+
+def _try_class_ids(_: Patches) -> None:
+    trial = type("Trial", (), {})
+    cloudpickle.cloudpickle._lookup_class_or_track("tpunb's trial", trial)
+    if b"tpunb's trial" not in cloudpickle.dumps(trial):
+        raise LookupError("a class is not pickled under the id that it was given")
 
 
 class ValuePickler(cloudpickle.Pickler):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tpunb.model.hosts import SliceInfo, name_ranks
-from tpunb.model.status import HostStatus
+from tpunb.model.status import HookFailure, HostStatus
 from tpunb.model.units import count_of, format_bytes, format_duration
 from tpunb.views.view import Table, View, callout, element, host_badge, line, muted
 
@@ -80,12 +80,26 @@ class StatusView(View):
     Attributes:
         hosts: A record for each rank, with its `state`, `cpu_percent`, `ram`, `device_bytes` and `duty_cycle`.
         running: The title of each request that is running, with its age in seconds.
+        failed_hooks: Where each [hook](hooks.md) has failed, by a record with its `name`, `cause` and `loss`.
     """
 
     info: SliceInfo
 
-    def __init__(self, info: SliceInfo, hosts: list[HostStatus], running: list[tuple[str, float]]) -> None:
+    def __init__(
+        self,
+        info: SliceInfo,
+        hosts: list[HostStatus],
+        running: list[tuple[str, float]],
+        failed_elsewhere: Mapping[str, Sequence[HookFailure]] | None = None,
+    ) -> None:
         self.info, self.hosts, self.running = info, hosts, running
+        self.failed_hooks: dict[HookFailure, list[str]] = {
+            failure: [name_ranks([host.rank for host in hosts if failure in host.failed_hooks])]
+            for failure in dict.fromkeys(failure for host in hosts for failure in host.failed_hooks)
+        }
+        for place, failures in (failed_elsewhere or {}).items():
+            for failure in failures:
+                self.failed_hooks.setdefault(failure, []).append(place)
 
     def title(self) -> str:
         return f"Status of {self.info.name}"
@@ -136,8 +150,12 @@ class StatusView(View):
         )
         return Table(header, rows, numeric=(1, 3, 5, 6, 7, 8, 9))
 
+    def _warnings(self) -> list[str]:
+        return [failure.describe(" and ".join(places)) for failure, places in self.failed_hooks.items()]
+
     def body_text(self) -> str:
-        return f"{_summary(self.info)}. {self._activity()}\n{self._table().text()}"
+        return "\n".join([f"{_summary(self.info)}. {self._activity()}", self._table().text(), *self._warnings()])
 
     def body_html(self) -> Sequence[object]:
-        return [line(f"{_summary(self.info)}. {self._activity()}"), self._table().html(64)]
+        summary = line(f"{_summary(self.info)}. {self._activity()}")
+        return [summary, self._table().html(64), *map(callout, self._warnings())]

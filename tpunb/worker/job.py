@@ -25,7 +25,9 @@ from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Address
+from tpunb.process import hooks
 from tpunb.process.environment import node_environment
+from tpunb.process.patches import Patches
 from tpunb.protocol.requests import Reply
 from tpunb.protocol.runs import JobWorkerDone, JobWorkerHello, RunEntry
 from tpunb.run_log.copies import Copies
@@ -76,7 +78,8 @@ def _rays_reports_too(recorder: Recorder) -> Iterator[None]:
         with contextlib.suppress(TpunbError):  # Ray takes reports that a dashboard can't
             recorder.report(numbers)
 
-    with _preceding(ray.train, "report", record):
+    with Patches() as patches:
+        hooks.RAY_TRAIN_REPORTS.install(functools.partial(_precede, ray.train, "report", record), within=patches)
         yield
 
 
@@ -84,19 +87,20 @@ def _rays_reports_too(recorder: Recorder) -> Iterator[None]:
 def _guarding_rays_waits(guard: Guard) -> Iterator[None]:
     """Puts a vote before each of Ray Train's calls that wait for all workers, so that none waits alone for ever."""
 
-    def vote_before(module: ModuleType, name: str) -> contextlib.AbstractContextManager[None]:
-        return _preceding(module, name, lambda *args, **kwargs: guard.before_wait(f"{module.__name__}.{name}()"))
+    def vote_before(module: ModuleType, name: str, patches: Patches) -> None:
+        _precede(module, name, lambda *args, **kwargs: guard.before_wait(f"{module.__name__}.{name}()"), patches)
 
-    with (
-        vote_before(ray.train, "report"),
-        vote_before(ray.train.collective, "barrier"),
-        vote_before(ray.train.collective, "broadcast_from_rank_zero"),
-    ):
+    def patch(patches: Patches) -> None:
+        vote_before(ray.train, "report", patches)
+        vote_before(ray.train.collective, "barrier", patches)
+        vote_before(ray.train.collective, "broadcast_from_rank_zero", patches)
+
+    with Patches() as patches:
+        hooks.RAY_TRAIN_WAITS.install(patch, within=patches)
         yield
 
 
-@contextlib.contextmanager
-def _preceding(module: ModuleType, name: str, first: Callable[..., None]) -> Iterator[None]:
+def _precede(module: ModuleType, name: str, first: Callable[..., None], patches: Patches) -> None:
     """Has `first` called before each call of one of Ray's functions, with the same arguments."""
     original = getattr(module, name)
     homes = module, sys.modules[original.__module__]  # a function that was imported by name is pickled by the second
@@ -107,12 +111,7 @@ def _preceding(module: ModuleType, name: str, first: Callable[..., None]) -> Ite
         return original(*args, **kwargs)
 
     for home in homes:
-        setattr(home, name, both)
-    try:
-        yield
-    finally:
-        for home in homes:
-            setattr(home, name, original)
+        patches.replace(home, name, both)
 
 
 def _is_number(value: Any) -> bool:

@@ -14,6 +14,7 @@ from tpunb.backends.jax.guard import stamps
 from tpunb.backends.training import Peers
 from tpunb.guard.origins import combine
 from tpunb.model.errors import TpunbError, needs_extra
+from tpunb.process import hooks
 
 
 def _is_local(leaf: Any) -> bool:
@@ -117,7 +118,7 @@ class OrbaxStore:
             from etils import epath
 
             self.directory = epath.Path(directory)
-            _stop_caching_listings(self.directory)
+            hooks.BUCKET_LISTINGS.install(lambda _: _stop_caching_listings(self.directory))
         self._ocp = orbax.checkpoint
 
     def open(self, keep: int | None, key: str, peers: Peers) -> None:

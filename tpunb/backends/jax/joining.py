@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import inspect
 import os
 import socket
 import time
@@ -15,6 +16,8 @@ from tpunb.backends.jax import private, simulated_chips
 from tpunb.backends.jax.hooks import compilations, launching
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device, ProcessConfig, join_address
+from tpunb.process import hooks
+from tpunb.process.patches import Patches
 
 
 def join(config: ProcessConfig) -> Joined:
@@ -25,8 +28,7 @@ def join(config: ProcessConfig) -> Joined:
         jax.config.update("jax_num_cpu_devices", config.type.devices_per_host)  # it needs one for each of the TPU's
     if config.count > 1:
         listen_only_on(config.ip)
-        with contextlib.suppress(ImportError, AttributeError):  # another JAX then keeps the coordinator's numbers
-            private.number_cpus_like_chips(config.cpu_rank)
+        hooks.JAX_CPU_NUMBERS.install(functools.partial(private.number_cpus_like_chips, config.cpu_rank))
         if config.process_id:
             _wait_until_listening(config.coordinator)
         # The controller's deadline is shorter.
@@ -50,21 +52,26 @@ def join(config: ProcessConfig) -> Joined:
 
 def listen_only_on(ip: str) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    with contextlib.suppress(ImportError, AttributeError):  # another JAX then picks the address itself
-        private.bind_cpu_collectives(ip)
-    initialize = jax.distributed.initialize
+    hooks.JAX_GLOO_ADDRESS.install(functools.partial(private.bind_cpu_collectives, ip))
+    # JAX would listen on every interface, and ask metadata servers what it has just been told.
+    until_called, options = Patches(), {"cluster_detection_method": "deactivate"}
 
-    def initialize_quietly(address: str, *args: Any, **options: Any) -> None:
-        jax.distributed.initialize = initialize
-        # JAX would listen on every interface, and ask metadata servers what it has just been told.
-        initialize(address, *args, coordinator_bind_address=address, cluster_detection_method="deactivate", **options)
+    def initialize_quietly(initialize: Any, address: str, *args: Any, **more: Any) -> None:
+        until_called.undo()
+        initialize(address, *args, coordinator_bind_address=address, **options, **more)
 
-    jax.distributed.initialize = initialize_quietly
+    def patch(patches: Patches) -> None:
+        inspect.signature(jax.distributed.initialize).bind(ip, coordinator_bind_address=ip, **options)
+        patches.wrap(jax.distributed, "initialize", initialize_quietly)
+
+    hooks.JAX_COORDINATOR.require(patch, within=until_called)
 
 
 def take_place(kind: SliceType) -> tuple[int, int]:
     compilations.install()
     launching.install()
+    hooks.JAX_ARRAY_PARTS.install()
+    hooks.JAX_PROGRAM_PARTS.install()
     if jax.default_backend() == "cpu":
         simulated_chips.install(kind)
     return jax.process_index(), jax.process_count()

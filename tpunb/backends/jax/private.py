@@ -1,4 +1,4 @@
-"""Every use of a private JAX name, apart from the hooks in `guard/` and `profiling/`."""
+"""Small uses of JAX's private names."""
 
 from __future__ import annotations
 
@@ -10,16 +10,21 @@ from typing import Any
 
 import jax
 
+from tpunb.process import hooks
+from tpunb.process.patches import Patches
 
-def bind_cpu_collectives(ip: str) -> None:
+
+def bind_cpu_collectives(ip: str, patches: Patches) -> None:
     """Has Gloo listen on the node's address. Left alone, it picks whatever the hostname resolves to."""
     from jax._src.lib import _jax
 
     create = _jax.make_gloo_tcp_collectives
-    _jax.make_gloo_tcp_collectives = lambda **options: create(**{"hostname": ip} | options)
+    if "hostname" not in str(create.__doc__):  # which has the signature of a function in C++
+        raise TypeError("make_gloo_tcp_collectives takes no hostname")
+    patches.replace(_jax, "make_gloo_tcp_collectives", lambda **options: create(**{"hostname": ip} | options))
 
 
-def number_cpus_like_chips(rank_without_chips: int) -> None:
+def number_cpus_like_chips(rank_without_chips: int, patches: Patches) -> None:
     """Gives this process the same index in the CPU's backend as in the TPU's, which starts first.
 
     Colocated Python pairs chips with CPU devices by that index. Left alone, the CPU's backend takes the process's
@@ -41,7 +46,7 @@ def number_cpus_like_chips(rank_without_chips: int) -> None:
         finally:
             state.process_id = process_id
 
-    registration.factory = create_with_rank
+    patches.replace(registration, "factory", create_with_rank)
 
 
 def mesh_builders() -> Any:
@@ -51,11 +56,13 @@ def mesh_builders() -> Any:
     return mesh_utils
 
 
+@hooks.JAX_ARRAY_PARTS.needed
 def key_data(key: Any) -> Any:
     """Does what `jax.random.key_data` does, without tracing a program."""
     return key._base_array
 
 
+@hooks.JAX_ARRAY_PARTS.needed
 def retyped(array: Any, is_weak: bool, is_committed: bool) -> Any:
     """An array with the same buffers. A jitted function is compiled again if either of these differs."""
     from jax._src.array import ArrayImpl
@@ -71,11 +78,13 @@ def chosen_layout(array: Any) -> Any:
     return None if is_default_layout(layout, array.sharding, array.aval) else layout
 
 
+@hooks.JAX_ARRAY_PARTS.needed
 def ref_buffer(ref: Any) -> Any:
     """The array inside a `jax.Ref`. Reading it as `ref[...]` would launch a program."""
     return ref._refs._buf
 
 
+@hooks.JAX_ARRAY_PARTS.needed
 def key_impl(key: Any) -> Any:
     """The implementation of a PRNG key. `jax.random.key_impl` doesn't take abstract keys."""
     return key.dtype._impl
@@ -99,6 +108,7 @@ def live_bytes() -> int | None:
     return None
 
 
+@hooks.JAX_PROGRAM_PARTS.needed
 def devices_of(program: Any) -> list[Any]:
     """The devices of a lowered or a compiled program, in the order of its partitions."""
     if isinstance(program, jax.stages.Lowered):
@@ -106,31 +116,39 @@ def devices_of(program: Any) -> list[Any]:
     return list(program._executable._unloaded_executable.device_list)
 
 
+@hooks.JAX_PROGRAM_PARTS.needed
 def dropped_arguments(lowered: Any) -> list[Any]:
     """The abstract values of the arguments that a lowered program doesn't read."""
     known = lowered._lowering.compile_args
     return [aval for number, aval in enumerate(known["all_args_info"].in_avals) if number not in known["kept_var_idx"]]
 
 
-def pretend_devices(devices: list[Any]) -> None:
+def pretend_devices(devices: list[Any], patches: Patches) -> None:
     """Has JAX's mesh builders, and the user's code, take these for the default backend's devices."""
     from jax._src import xla_bridge
 
     real = xla_bridge.devices
     local = [device for device in devices if device.process_index == 0]
-    jax.devices = xla_bridge.devices = lambda backend=None: list(devices) if backend in (None, "tpu") else real(backend)
-    jax.device_count = lambda backend=None: len(jax.devices(backend))
-    jax.local_device_count = lambda backend=None: len(local)
-    jax.process_count = lambda backend=None: len(devices) // len(local)
-    jax.default_backend = lambda: "tpu"
+
+    def list_devices(backend: Any = None) -> list[Any]:
+        return list(devices) if backend in (None, "tpu") else real(backend)
+
+    patches.replace(xla_bridge, "devices", list_devices)
+    patches.replace(jax, "devices", list_devices)
+    patches.replace(jax, "device_count", lambda backend=None: len(list_devices(backend)))
+    patches.replace(jax, "local_device_count", lambda backend=None: len(local))
+    patches.replace(jax, "process_count", lambda backend=None: len(devices) // len(local))
+    patches.replace(jax, "default_backend", lambda: "tpu")
 
 
+@hooks.JAX_PROGRAM_PARTS.needed
 def is_tracing() -> bool:
     from jax._src import core
 
     return not core.trace_state_clean()
 
 
+@hooks.JAX_KUBERNETES.needed
 def kubernetes_detector() -> Any:
     from jax._src.clusters import K8sCluster
 
@@ -139,6 +157,16 @@ def kubernetes_detector() -> Any:
 
 def pytree_functions(kind: type) -> tuple[Any, Any] | None:
     """The functions that flatten and rebuild a registered class. None if it isn't registered."""
+    return _registered_functions(kind) if hooks.JAX_PYTREE_REGISTRY.install_once(_try_registry) else None
+
+
+def _try_registry(_: Patches) -> None:
+    functions = _registered_functions(jax.tree_util.Partial)
+    if not functions or functions[1](*reversed(functions[0](jax.tree_util.Partial(abs, 1)))).args != (1,):
+        raise LookupError("the registry doesn't show the functions of a class")
+
+
+def _registered_functions(kind: type) -> tuple[Any, Any] | None:
     # From JAX 0.12.2 only the C++ registry has them. It shows the garbage collector each class twice, and then either
     # those two functions or the names of a dataclass's fields.
     held = gc.get_referents(jax.tree_util.default_registry)
@@ -167,11 +195,13 @@ def _dataclass_functions(kind: type, fields: list[str]) -> tuple[Any, Any]:
     return flatten, rebuild
 
 
+@hooks.JAX_PROGRAM_PARTS.needed
 def reduce_jitted(value: Any) -> Any:
     """Pickles a jitted function so that it can still be lowered, which its own pickle can't. Gives None for others."""
     return (_rejit, (value._fun, value._jit_info)) if type(value).__name__ == "PjitFunction" else None
 
 
+@hooks.JAX_PROGRAM_PARTS.needed
 def _rejit(function: Any, options: Any) -> Any:
     from jax._src import pjit
 

@@ -14,6 +14,7 @@ from jax.experimental import mesh_utils
 
 from tpunb.backends.jax import private
 from tpunb.model.generations import Coords, SliceType
+from tpunb.process import hooks
 from tpunb.process.patches import Patches
 
 DEVICE_KINDS = {
@@ -98,11 +99,13 @@ class _Layout:
 
 def install(kind: SliceType) -> None:
     """Call it once JAX has started. It does nothing if the user has chosen another number of devices."""
-    if jax.local_device_count() != kind.devices_per_host:
-        return
-    layout, patches = _Layout(kind), Patches()
+    if jax.local_device_count() == kind.devices_per_host:
+        hooks.JAX_SIMULATED_CHIPS.install(functools.partial(_patch, _Layout(kind)))
+
+
+def _patch(layout: _Layout, patches: Patches) -> None:
     for name in ("coords", "core_on_chip", "slice_index"):
-        setattr(jax.Device, name, property(functools.partial(layout.attribute, name)))
+        patches.add(jax.Device, name, property(functools.partial(layout.attribute, name)))
     for module in (mesh_utils, private.mesh_builders()):
         patches.wrap(module, "create_device_mesh", layout.arrange)
         patches.wrap(module, "create_device_mesh", layout.with_fallback)

@@ -22,6 +22,7 @@ from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.hosts import Device, ProcessConfig
 from tpunb.model.status import DeviceUsage
 from tpunb.planning.records import Compiled
+from tpunb.process import hooks
 
 _DIRECTORIES = tuple(os.path.dirname(module.__file__) + os.sep for module in (torch, torch_xla))
 
@@ -60,8 +61,9 @@ class TorchXlaBackend(Backend):
             raise ConnectError(
                 f"On a {config.type.generation.name}, a process must drive both cores of a chip. Drop --per-chip."
             )
-        patches.import_jax_only_for_its_users()
-        patches.raise_errors_of_device_loaders()
+        hooks.XLA_TENSORS.require()
+        hooks.XLA_JAX_IMPORTS.install(patches.import_jax_only_for_its_users)
+        hooks.XLA_LOADER.install(patches.raise_errors_of_device_loaders)
         stand_in, on_cpu = "", xr.device_type() == "CPU"
         if on_cpu:
             from tpunb.backends.torch_xla import gloo
@@ -70,8 +72,8 @@ class TorchXlaBackend(Backend):
         if config.per_chip:
             forget_places_of_whole_hosts()
             pjrt.initialize_multiprocess(config.local, config.type.devices_per_host)
-            patches.spare_sharded_gradients()
-            patches.keep_indices_out_of_barriers()
+            hooks.XLA_SHARDED_GRADIENTS.require(patches.spare_sharded_gradients)
+            hooks.XLA_BARRIERS.install(patches.keep_indices_out_of_barriers)
         else:
             xr.use_spmd()
         names = torch_xla._XLAC._xla_get_runtime_devices()  # which also starts the runtime, before any backward pass

@@ -25,6 +25,8 @@ import torch_xla.runtime as xr
 from tpunb.backends.torch_xla.world import world
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import ProcessConfig
+from tpunb.process import hooks
+from tpunb.process.patches import Patches
 
 _REDUCTIONS = {
     "sum": torch.sum,
@@ -187,7 +189,15 @@ def stand_in(seat: ProcessConfig) -> str:
     os.environ["CPU_NUM_DEVICES"] = str(1 if seat.per_chip else seat.type.devices_per_host)
     if seat.count == 1:
         return ""
-    collectives = _Collectives(seat)
+    hooks.XLA_GLOO.require(functools.partial(_replace_collectives, seat, _Collectives(seat)))
+    if seat.per_chip:
+        return "Here torch_xla's collectives go over gloo, on CPU copies."
+    return (
+        "Here an SPMD mesh covers one host's devices. Each host computes the whole batch, which is gathered over gloo."
+    )
+
+
+def _replace_collectives(seat: ProcessConfig, collectives: _Collectives, patches: Patches) -> None:
     per_host = seat.type.devices_per_host if seat.per_chip else 1
     answers = {"process_index": seat.cpu_rank, "process_count": seat.count, "host_index": seat.cpu_rank // per_host}
     functional = torch.distributed._functional_collectives
@@ -196,23 +206,19 @@ def stand_in(seat: ProcessConfig) -> str:
         (functional, ("all_reduce", "all_gather_tensor", "reduce_scatter_tensor")),
     ):
         for name in names:
-            setattr(module, name, _only_on_cpu(f"{module.__name__}.{name}", getattr(module, name)))
+            patches.replace(module, name, _only_on_cpu(f"{module.__name__}.{name}", getattr(module, name)))
     if seat.per_chip:
         answers |= {"world_size": seat.count, "global_device_count": seat.count, "global_ordinal": seat.cpu_rank}
         answers |= {"local_ordinal": seat.local, "local_process_count": per_host, "local_device_count": per_host}
-        xm.get_local_ordinal = lambda *_: seat.local
+        patches.add(xm, "get_local_ordinal", lambda *_: seat.local)
         for name in _REPLACED:
-            setattr(xm, name, getattr(collectives, name))
+            patches.replace(xm, name, getattr(collectives, name))
         for name in dir(torch_xla._XLAC):
             if name.removeprefix("_xla_").startswith(_NATIVE):
-                setattr(torch_xla._XLAC, name, functools.partial(_refuse, name, f"xla_model's {', '.join(_REPLACED)}"))
+                refuse = functools.partial(_refuse, name, f"xla_model's {', '.join(_REPLACED)}")
+                patches.replace(torch_xla._XLAC, name, refuse)
     else:
         world.copies, world.widen = seat.count, lambda tensor: torch.cat(collectives.gather(tensor))
-        xm.send_cpu_data_to_device = _guard_minibatches(xm.send_cpu_data_to_device)
+        patches.replace(xm, "send_cpu_data_to_device", _guard_minibatches(xm.send_cpu_data_to_device))
     for name, value in answers.items():
-        setattr(xr, name, lambda value=value: value)
-    if seat.per_chip:
-        return "Here torch_xla's collectives go over gloo, on CPU copies."
-    return (
-        "Here an SPMD mesh covers one host's devices. Each host computes the whole batch, which is gathered over gloo."
-    )
+        patches.add(xr, name, lambda value=value: value)

@@ -19,30 +19,30 @@ from tpunb.guard.guard import Guard
 from tpunb.guard.origins import number_for
 from tpunb.guard.votes import Program
 from tpunb.model.units import count_of
+from tpunb.process.patches import Patches
 
 _OF_THIS_PROCESS = re.compile(r", (location|scope|device)=[^,\n]*")
 
 
 class GraphCheck:
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, patches: Patches) -> None:
         self._guard = guard
         self._stepped: list[weakref.ref[torch.optim.Optimizer]] = []
         self._digests: dict[bytes, int] = {}
-        self._step_marker = torch_xla._XLAC._xla_step_marker  # which every way to sync calls
-        torch_xla._XLAC._xla_step_marker = self._sync
+        patches.wrap(torch_xla._XLAC, "_xla_step_marker", self._sync)  # which every way to sync calls
         register_optimizer_step_post_hook(self._note_step)
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if (known := weakref.ref(optimizer)) not in self._stepped:
             self._stepped.append(known)
 
-    def _sync(self, *args: Any, **options: Any) -> None:
+    def _sync(self, step_marker: Any, *args: Any, **options: Any) -> None:
         stepped, self._stepped = [known() for known in self._stepped], []
         groups = [group for optimizer in stepped if optimizer for group in optimizer.param_groups]
         if parameters := [parameter for group in groups for parameter in group["params"] if parameter.is_xla]:
             what = f"the graph that updates {count_of(len(parameters), 'parameter')}"
             self._guard.before_sync(Program(None, self._digest(parameters), what))
-        self._step_marker(*args, **options)
+        step_marker(*args, **options)
 
     def _digest(self, parameters: list[Any]) -> int:
         # torch_xla's own hash is quick, but it also covers the process's runtime. So the graph's text is compared.

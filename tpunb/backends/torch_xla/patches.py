@@ -13,15 +13,16 @@ from torch_xla.debug import profiler
 from torch_xla.distributed.parallel_loader import ParallelLoader
 from torch_xla.distributed.spmd import xla_sharding
 
+from tpunb.process.patches import Patches
 
-def spare_sharded_gradients() -> None:
+
+def spare_sharded_gradients(patches: Patches) -> None:
     """Makes `xm.reduce_gradients` skip the parameters that FSDP v1 has sharded.
 
     FSDP has already reduced their gradients, and each rank's gradients belong to a different part of the weights.
     """
-    reduce_all = xm.reduce_gradients
 
-    def reduce_gradients(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def reduce_gradients(reduce_all: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         listed = [p for group in optimizer.param_groups for p in group["params"]]
         whole = [p for p in listed if not hasattr(p, "_is_sharded")]
         if len(whole) == len(listed):
@@ -29,36 +30,35 @@ def spare_sharded_gradients() -> None:
         elif whole:
             reduce_all(torch.optim.SGD(whole), *args, **kwargs)  # this optimizer only lists the parameters
 
-    xm.reduce_gradients = reduce_gradients
+    patches.wrap(xm, "reduce_gradients", reduce_gradients)
 
 
-def keep_indices_out_of_barriers() -> None:
+def keep_indices_out_of_barriers(patches: Patches) -> None:
     """Makes `xm.optimization_barrier_` skip one-dimensional tensors that are not floating-point.
 
     FSDP v1 puts a module's inputs through a barrier. After that, a lookup by a vector of indices aborts the process.
     """
-    barrier = xm.optimization_barrier_
 
-    def without_indices(given: list[Any]) -> None:
+    def without_indices(barrier: Any, given: list[Any]) -> None:
         if kept := [tensor for tensor in given if tensor.ndim != 1 or tensor.is_floating_point()]:
             barrier(kept)
 
-    xm.optimization_barrier_ = without_indices
+    patches.wrap(xm, "optimization_barrier_", without_indices)
 
 
-def import_jax_only_for_its_users() -> None:
+def import_jax_only_for_its_users(patches: Patches) -> None:
     """Makes torch_xla use JAX and torchax only if something else has already imported them.
 
     torch_xla imports both when it shards a tensor or traces, in case the caller uses them, and tpunb installs JAX.
     torchax then registers "jax" as torch's accelerator, which breaks pinned memory and the memory statistics.
     """
 
-    def if_imported(name: str, get: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **options: get(*args, **options) if name in sys.modules else None
+    def if_imported(name: str) -> Callable[..., Any]:
+        return lambda get, *args, **options: get(*args, **options) if name in sys.modules else None
 
-    xla_sharding.maybe_get_torchax = if_imported("torchax", xla_sharding.maybe_get_torchax)
+    patches.wrap(xla_sharding, "maybe_get_torchax", if_imported("torchax"))
     for module in (xla_sharding, profiler):
-        module.maybe_get_jax = if_imported("jax", module.maybe_get_jax)
+        patches.wrap(module, "maybe_get_jax", if_imported("jax"))
 
 
 class _ReportingSource:
@@ -77,15 +77,14 @@ class _ReportingSource:
             self._errors.put(error)
 
 
-def raise_errors_of_device_loaders() -> None:
+def raise_errors_of_device_loaders(patches: Patches) -> None:
     """Makes an `MpDeviceLoader` raise an error in its data in the loop that reads it.
 
     Otherwise the error kills the loader's thread, and the loop takes that for the end of the data.
     """
-    load = ParallelLoader._loader_worker
 
-    def load_and_report(loader: Any) -> None:
+    def load_and_report(load: Any, loader: Any) -> None:
         loader._cpu_loader = _ReportingSource(loader._cpu_loader, loader._exception_queue)
         load(loader)
 
-    ParallelLoader._loader_worker = load_and_report
+    patches.wrap(ParallelLoader, "_loader_worker", load_and_report)

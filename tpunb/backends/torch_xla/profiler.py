@@ -10,6 +10,7 @@ import torch_xla.core.xla_model as xm
 from torch_xla.debug import metrics, profiler
 
 from tpunb.model.errors import TpunbError
+from tpunb.process import hooks
 from tpunb.process.frames import never_interrupt
 from tpunb.profiling.notes import Notes
 from tpunb.profiling.session import YieldingSession
@@ -23,6 +24,7 @@ def wait_for_devices() -> None:
 
 
 def start_tracer() -> TorchTracer:
+    hooks.XLA_PROFILER.require()
     if profiler._profile_state.profile_session is not None:
         raise TpunbError(
             "A trace from torch_xla's start_trace is running, and there can be only one. Call stop_trace() on the "
@@ -33,7 +35,7 @@ def start_tracer() -> TorchTracer:
 
 class TorchTracer:
     def __init__(self) -> None:
-        self._session = YieldingSession(torch_xla._XLAC.profiler, "TslProfilerSessionWrapper")
+        self._session = YieldingSession(hooks.XLA_PROFILER, torch_xla._XLAC.profiler, "TslProfilerSessionWrapper")
         self._step = contextlib.ExitStack()
 
     def begin_step(self, number: int) -> None:

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from tpunb.backends.capabilities import Launched
 from tpunb.backends.torch_xla.world import world
 from tpunb.model.errors import TpunbError
+from tpunb.process import hooks
 from tpunb.process.patches import Patches
 
 startup_variables = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "PJRT_", "TPU_", "XLA_USE_", "XLA_DOWNCAST_")
@@ -23,9 +24,13 @@ startup_variables = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "PJRT_", "TPU_", "XLA_USE_
 
 def answer_about_preemption(has_reached: Callable[[int], bool]) -> None:
     """Has the answer reach torch_xla's own `CheckpointManager`."""
-    torch_xla._XLAC._sync_point_reached = has_reached
-    for name in ("_activate_preemption_sync_manager", "_deactivate_preemption_sync_manager"):
-        setattr(torch_xla._XLAC, name, lambda: None)
+
+    def patch(patches: Patches) -> None:
+        patches.replace(torch_xla._XLAC, "_sync_point_reached", has_reached)
+        for name in ("_activate_preemption_sync_manager", "_deactivate_preemption_sync_manager"):
+            patches.replace(torch_xla._XLAC, name, lambda: None)
+
+    hooks.XLA_PREEMPTION.install(patch)
 
 
 @contextlib.contextmanager
@@ -40,10 +45,7 @@ def hosting(on_launch: Callable[[Launched], None]) -> Iterator[None]:
         on_launch(weights[id(optimizer)])
 
     patches, dtype, has_grad = Patches(), torch.get_default_dtype(), torch.is_grad_enabled()
-    patches.replace(torch_xla, "launch", _run_here)
-    patches.replace(xmp, "spawn", _run_here)
-    patches.wrap(dist, "init_process_group", _join_unless_joined)
-    patches.replace(dist, "destroy_process_group", lambda group=None: None)
+    hooks.XLA_SCRIPTS.require(_keep_to_this_process, within=patches)
     try:
         with register_optimizer_step_post_hook(on_step):
             yield
@@ -51,6 +53,13 @@ def hosting(on_launch: Callable[[Launched], None]) -> Iterator[None]:
         patches.undo()
         torch.set_default_dtype(dtype)
         torch.set_grad_enabled(has_grad)
+
+
+def _keep_to_this_process(patches: Patches) -> None:
+    patches.replace(torch_xla, "launch", _run_here)
+    patches.replace(xmp, "spawn", _run_here)
+    patches.wrap(dist, "init_process_group", _join_unless_joined)
+    patches.replace(dist, "destroy_process_group", lambda group=None: None)
 
 
 def _run_here(fn: Callable[..., Any], args: tuple = (), *_: Any, **__: Any) -> None:

@@ -16,6 +16,7 @@ from tpunb.backends.torch_xla.world import world
 from tpunb.backends.training import CheckpointStore, Peers
 from tpunb.guard.guard import Guard
 from tpunb.model.errors import TpunbError
+from tpunb.process import hooks
 
 
 class _Reading:
@@ -54,7 +55,7 @@ class TorchTraining:
 
     def install(self, guard: Guard) -> None:
         if not world.per_chip:  # there each rank has a program of its own, and only their collectives must match
-            GraphCheck(guard)
+            hooks.XLA_GRAPHS.install(lambda patches: GraphCheck(guard, patches))
 
     def flush(self) -> None:
         torch_xla.sync()
@@ -101,6 +102,7 @@ class TorchTraining:
         return list((_Gather.apply(value, gather) if sync_grads else gather(value.detach())).unbind())
 
     def checkpoint_store(self, directory: str) -> CheckpointStore:
+        hooks.XLA_CHECKPOINTS.require()
         from tpunb.backends.torch_xla.checkpoints.store import DistributedStore
 
         return DistributedStore(directory)

@@ -8,6 +8,8 @@ import traceback
 import uuid
 from typing import Any
 
+from tpunb.process import hooks
+from tpunb.process.patches import Patches, require_variables
 from tpunb.views.live.page import WIDGET_TYPE
 
 Bundle = dict[str, Any]
@@ -60,6 +62,8 @@ def cell_run() -> tuple[str | None, str | None]:
 
 def place_in_cell(code: str) -> tuple[str, int | None]:
     """Returns `code` with blank lines before it, so that its lines are the editor's, and the cell's prompt number."""
+    if not shell() or not hooks.CELL_LINES.install_once(_look_for_result):
+        return code, None
     # The shell's own `exec_result` would do, but a magic that runs a cell of its own, as %%capture does, replaces it.
     stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     results = (frame.f_locals.get("result") for frame in stack if frame.f_code.co_name == "run_cell_async")
@@ -67,6 +71,10 @@ def place_in_cell(code: str) -> tuple[str, int | None]:
     if result is None:
         return code, None
     return "\n" * lines_before(code, result.info.raw_cell) + code, result.execution_count
+
+
+def _look_for_result(_: Patches) -> None:
+    require_variables(sys.modules["IPython"].InteractiveShell.run_cell_async.__code__, "result")
 
 
 def lines_before(code: str, cell: str) -> int:

@@ -25,6 +25,7 @@ from tpunb.guard.votes import Strictness
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
 from tpunb.ops.train import Recorded
+from tpunb.process import hooks
 from tpunb.protocol.requests import Outcome
 from tpunb.protocol.runs import DatasetSource, SourceKind, StartRun
 from tpunb.run_log.entries import FORMAT, VERSION, Header
@@ -50,11 +51,18 @@ def dataset_sources(datasets: Mapping[str, Any] | None, dataset_config: Any) -> 
     `dataset_config` is Ray's DataConfig, or what its `datasets_to_split` takes: "all", or a list of names.
     """
     datasets = datasets or {}
-    to_split = getattr(dataset_config, "_datasets_to_split", "all" if dataset_config is None else dataset_config)
+    to_split = "all" if dataset_config is None else dataset_config
+    if isinstance(to_split, getattr(sys.modules.get("ray.train"), "DataConfig", ())):
+        to_split = _datasets_to_split(to_split)
     to_split = list(datasets) if to_split == "all" else to_split
     if not isinstance(to_split, list | tuple | set) or not set(to_split) <= set(datasets):
         raise TpunbError(f"dataset_config must list the datasets to split, among {list(datasets)}, not {to_split!r}.")
     return {name: DatasetSource(*_source(name, data), name in to_split) for name, data in datasets.items()}
+
+
+@hooks.RAY_DATA_CONFIG.needed
+def _datasets_to_split(config: Any) -> Any:
+    return config._datasets_to_split
 
 
 def _source(name: str, data: Any) -> tuple[SourceKind, Any]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tpunb.client.session.remote import Remote
 from tpunb.model.errors import TpunbError
 from tpunb.ops.widgets import TellWidget
+from tpunb.process import hooks
 from tpunb.process.log import logger
 from tpunb.protocol.widgets import ReadWidgets, State, WidgetNews
 from tpunb.views.live.page import widgets_wanted
@@ -79,6 +80,8 @@ class PageWidgets:
 
     def _change(self, model_id: str, waiting: dict[str, State]) -> None:
         """Opens or changes a widget, after those that it refers to."""
+        if not hooks.WIDGET_PROXY.install_once():
+            return
         from tpunb.client.display.proxy import Proxy  # here, as ipywidgets is slow to import
 
         if (state := waiting.pop(model_id, None)) is None:

@@ -99,6 +99,7 @@ def _problems(facts: HostFacts) -> list[tuple[bool, str]]:
         found.append((False, f"Ray's memory monitor is on. {danger}. Start every node with {RAY_MONITOR_VARIABLE}=0"))
     if facts.unreachable:
         found.append((True, f"there is no way to {', '.join(facts.unreachable)}. Allow all TCP between the hosts"))
+    found += [(False, "t" + failure.describe()[1:].removesuffix(".")) for failure in facts.failed_hooks]
     return found
 
 

@@ -9,7 +9,7 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
-from tpunb.cluster.doctor import checks
+from tpunb.cluster.doctor import checks, probing
 from tpunb.cluster.doctor.facts import HostFacts
 from tpunb.model.hosts import Address
 from tpunb.process.machine.oom import RAY_MONITOR_VARIABLE
@@ -48,8 +48,11 @@ class Examiner:
     @handles(Examine)
     def examine(self, message: Examine) -> HostFacts:
         unreachable = checks.unreachable(message.targets)
-        facts = checks.facts(python=message.python)
-        is_monitored = os.environ.get(RAY_MONITOR_VARIABLE) != "0"
-        return dataclasses.replace(
-            facts, holders=checks.holders(), unreachable=unreachable, has_memory_monitor=is_monitored
-        )
+        facts, is_monitored = examine_this_host(message.python), os.environ.get(RAY_MONITOR_VARIABLE) != "0"
+        return dataclasses.replace(facts, unreachable=unreachable, has_memory_monitor=is_monitored)
+
+
+def examine_this_host(python: str | None) -> HostFacts:
+    facts = checks.facts(python=python)
+    failed_hooks = probing.probe(probing.of_host(facts.framework), python)
+    return dataclasses.replace(facts, holders=checks.holders(), failed_hooks=failed_hooks)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tpunb.model.status import HookFailure
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -28,6 +30,7 @@ class HostFacts:
     unreachable: tuple[str, ...] = ()
     framework: str = "jax"  # the package for which the host is checked
     has_memory_monitor: bool = False  # Ray's, which kills actors when the host is nearly full
+    failed_hooks: tuple[HookFailure, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 from tpunb.cluster.addresses import route_to
 from tpunb.model.hosts import join_address
 from tpunb.model.options import GRACE_SECONDS
+from tpunb.process import hooks
+from tpunb.process.patches import Patches
 
 _OBJECT_STORE_BYTES = 512 * 2**20  # on loopback, where many nodes share a machine
 HEAD_WAIT_SECONDS = 3600
@@ -64,7 +66,7 @@ class _LeanNode(Node):
 
     def start_gcs_server(self) -> None:
         threading.Thread(target=self._fail_if_it_ends, args=("gcs_server",), daemon=True).start()
-        ray._private.node.wait_for_persisted_port = _poll_for_port
+        hooks.RAY_NODE.require(lambda own: own.add(ray._private.node, "wait_for_persisted_port", _poll_for_port))
         super().start_gcs_server()
 
     def start_raylet(self, *args: Any, **options: Any) -> None:
@@ -74,9 +76,8 @@ class _LeanNode(Node):
             for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
                 port_name = getattr(ray._raylet, f"{name}_PORT_NAME")
                 ray._raylet.persist_port(self.get_session_dir_path(), self.node_id, port_name, -1)
-        start_process = services.start_ray_process
 
-        def start_without_agents(command: list[str], *args: Any, **options: Any) -> Any:
+        def start_without_agents(start_process: Any, command: list[str], *args: Any, **options: Any) -> Any:
             _replace_flag(command, "--dashboard_agent_command", _PLACEHOLDER_AGENT)
             agent_command = _replace_flag(command, "--runtime_env_agent_command", _PLACEHOLDER_AGENT)
             raylet = start_process(command, *args, **options)
@@ -84,11 +85,12 @@ class _LeanNode(Node):
             threading.Thread(target=self._run_agent_on_demand, args=on_demand, daemon=True).start()
             return raylet
 
-        services.start_ray_process = start_without_agents
+        patches = Patches()
+        hooks.RAY_NODE.require(lambda own: own.wrap(services, "start_ray_process", start_without_agents), patches)
         try:
             super().start_raylet(*args, **options)
         finally:
-            services.start_ray_process = start_process
+            patches.undo()
 
     def _run_agent_on_demand(self, command: list[str], raylet_pid: int) -> None:
         """Starts the agent for runtime environments when the first connection reaches its socket."""

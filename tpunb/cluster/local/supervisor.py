@@ -23,6 +23,7 @@ import psutil
 from tpunb.cluster.local import fork_server
 from tpunb.cluster.local.local_cluster import STOP_MARK
 from tpunb.model.options import GRACE_SECONDS
+from tpunb.process import hooks
 from tpunb.process.environment import SAME_HASHES, worker_environment
 from tpunb.process.machine.ending import end_all
 
@@ -82,6 +83,7 @@ def _wait_for_client_server(node: dict[str, Any]) -> None:
 
 def _supervise(directory: Path) -> None:
     """Starts the nodes of the plan, publishes the address, and waits until the owner or all nodes have ended."""
+    hooks.RAY_NODE.require()
     from tpunb.cluster.local.ray_node import run_node
 
     plan = json.loads((directory / "plan.json").read_text())

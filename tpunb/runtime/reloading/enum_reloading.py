@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from tpunb.process import hooks
+from tpunb.process.patches import Patches
+
 
 def _enums(owner: Any, module: str, prefix: str = "") -> Iterator[Any]:
     """Yields the enums that `module` defines inside `owner`, including those that are nested in classes."""
@@ -64,8 +67,8 @@ def members_kept(module: ModuleType) -> Iterator[None]:
 
     That happens when the class is created, before any code can use it. If the block raises, the members are put back.
     """
-    name = module.__name__
-    earlier = {cls.__qualname__: {member._name_: member for member in _members(cls)} for cls in _enums(module, name)}
+    name, patches = module.__name__, Patches()
+    earlier: dict[str, dict[str, Any]] = {}
     create: Any = enum.EnumType.__new__
     undo: list[tuple[Any, type, dict[str, Any]]] = []
 
@@ -75,7 +78,12 @@ def members_kept(module: ModuleType) -> Iterator[None]:
             _adopt(cls, earlier.get(cls.__qualname__, {}), undo)
         return cls
 
-    type.__setattr__(enum.EnumType, "__new__", staticmethod(create_and_adopt))
+    def patch(own: Patches) -> None:
+        for cls in _enums(module, name):
+            earlier[cls.__qualname__] = {member._name_: member for member in _members(cls)}
+        own.replace(enum.EnumType, "__new__", staticmethod(create_and_adopt))
+
+    hooks.ENUM_MEMBERS.install(patch, within=patches)
     try:
         yield
     except BaseException:
@@ -84,4 +92,4 @@ def members_kept(module: ModuleType) -> Iterator[None]:
             vars(member).update(attributes)
         raise
     finally:
-        type.__setattr__(enum.EnumType, "__new__", staticmethod(create))
+        patches.undo()

@@ -10,9 +10,9 @@ from typing import Any
 from tpunb.process.patches import Patches
 
 
-def fall_back_on_text(widget_bar: Any, can_show_widget: Callable[[], bool]) -> None:
+def fall_back_on_text(widget_bar: Any, can_show_widget: Callable[[], bool], patches: Patches) -> None:
     """Each bar decides when it is made. A text bar then skips all methods of `widget_bar`, for those of its base."""
-    text_bar, patches = widget_bar.__base__, Patches()
+    text_bar = widget_bar.__base__
 
     def begin(original: Callable[..., None], bar: Any, *args: Any, **options: Any) -> None:
         bar._is_text = not can_show_widget()

@@ -109,8 +109,7 @@ class Captures:
         finally:
             self._entered.captures = outer
 
-    def install(self, output_class: type) -> None:
-        patches = Patches()
+    def install(self, output_class: type, patches: Patches) -> None:
         patches.wrap(output_class, "__enter__", self._enter)
         patches.wrap(output_class, "__exit__", self._exit)
         for name, stream in self._streams.items():  # and not `sys.stdout`, as log handlers hold the stream itself

@@ -9,12 +9,12 @@ import hashlib
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from tpunb.output.merge import widget_id
 from tpunb.output.records import Clear, Display
-from tpunb.process import frames
-from tpunb.process.imports import after_import
+from tpunb.process import frames, hooks
 from tpunb.process.patches import Patches
 from tpunb.protocol.requests import Request
 from tpunb.protocol.topics import Publication
@@ -45,14 +45,16 @@ class HostWidgets:
         self._captures = Captures({"stdout": sys.stdout, "stderr": sys.stderr}, self._reaches_page)
 
     def install(self) -> None:
-        for name in ("comm", "ipykernel.ipkernel"):  # importing the second puts its own function there
-            after_import(name, lambda _: self._replace_comms())
-        after_import("ipywidgets.widgets.widget_output", lambda module: self._captures.install(module.Output))
-        after_import("tqdm.notebook", lambda module: fall_back_on_text(module.tqdm_notebook, self._can_show_bar))
+        hooks.COMM.install_on_import(self._replace_comms)
+        hooks.KERNEL_COMM.install_on_import(self._replace_comms)  # importing it puts its own function there
+        hooks.OUTPUT_WIDGET.install_on_import(lambda patches, module: self._captures.install(module.Output, patches))
+        hooks.TQDM.install_on_import(
+            lambda patches, module: fall_back_on_text(module.tqdm_notebook, self._can_show_bar, patches)
+        )
 
-    def _replace_comms(self) -> None:
+    def _replace_comms(self, patches: Patches, _: ModuleType) -> None:
         if hasattr(module := sys.modules.get("comm"), "create_comm"):
-            Patches().wrap(module, "create_comm", self._create_comm)
+            patches.wrap(module, "create_comm", self._create_comm)
 
     @contextlib.contextmanager
     def serving(self, request: Request) -> Iterator[None]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from tpunb.process import hooks
 from tpunb.process.background import log_errors
+from tpunb.process.patches import Patches
 
 _POLLIN = 1  # ZeroMQ's flag for incoming messages
 _ASKS_FOR_WIDGETS = b"jupyter.widget.control"  # the comm that a page opens when it has loaded
@@ -22,14 +25,18 @@ class ShellTap:
     ) -> None:
         self._on_message, self._on_page_load = on_message, on_page_load
         self._comm_id = ""
-        stream: Any = getattr(kernel, "shell_stream", None)
-        self._stream = stream
-        self._deliver: Any = getattr(self._stream, "_recv_callback", None)
+        self._deliver: Any = None
         # From version 7, ipykernel has a thread that reads the stream.
         self._has_reader = getattr(kernel, "shell_channel_thread", None) is not None
-        if self._deliver:
-            self._session = kernel.session.clone()  # the kernel's own refuses to read a message twice
-            stream._recv_callback = self._look
+        hooks.SHELL_STREAM.install(functools.partial(self._tap, kernel))
+
+    def _tap(self, kernel: Any, patches: Patches) -> None:
+        self._stream = kernel.shell_stream
+        self._session = kernel.session.clone()  # the kernel's own refuses to read a message twice
+        if not self._stream._recv_callback:
+            raise LookupError("nothing reads the kernel's shell stream")
+        self._deliver = self._stream._recv_callback
+        patches.replace(self._stream, "_recv_callback", self._look)
 
     def listen_to(self, widget: Any) -> None:
         self._comm_id = widget.model_id

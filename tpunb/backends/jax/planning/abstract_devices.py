@@ -10,6 +10,10 @@ import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from tpunb.backends.jax import private
+from tpunb.process import hooks
+from tpunb.process.patches import Patches
+
+_patches = Patches()
 
 
 def is_on_target(sharding: Any) -> bool:
@@ -56,12 +60,12 @@ class _Jitted:
 def pretend(devices: list[Any]) -> None:
     """It may be called again, with the devices of another slice."""
     jax.config.update("jax_default_device", jax.devices("cpu")[0])  # or it would be the first of `devices`
-    private.pretend_devices(devices)
-    _make_calls_abstract()
+    _patches.undo()
+    hooks.JAX_TARGET_DEVICES.require(functools.partial(_patch, devices), within=_patches)
 
 
-@functools.cache
-def _make_calls_abstract() -> None:
+def _patch(devices: list[Any], patches: Patches) -> None:
+    private.pretend_devices(devices, patches)
     jit, device_put = jax.jit, jax.device_put
 
     def abstract_jit(function: Any = None, /, **options: Any) -> Any:
@@ -76,4 +80,5 @@ def _make_calls_abstract() -> None:
             return device_put(value, device, **options)
         return jax.tree.map(placed, value, jax.tree.broadcast(device, value))
 
-    jax.jit, jax.device_put = abstract_jit, abstract_put
+    patches.replace(jax, "jit", abstract_jit)
+    patches.replace(jax, "device_put", abstract_put)

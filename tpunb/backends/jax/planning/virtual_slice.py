@@ -26,6 +26,7 @@ from tpunb.backends.jax.simulated_chips import DEVICE_KINDS
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
 from tpunb.planning.records import Compiled, Partitioned
+from tpunb.process import hooks
 from tpunb.process.patches import Patches
 
 # Without its fusion, the CPU's compiler ends or gives up soon after partitioning, which saves most of its time.
@@ -62,6 +63,10 @@ def make_devices(kind: SliceType) -> list[Any]:
 
 @functools.cache
 def _install() -> None:
+    hooks.JAX_VIRTUAL_SLICE.require(_patch)
+
+
+def _patch(patches: Patches) -> None:
     def pretend(owner: type, name: str) -> None:
         real = getattr(owner, name, None)
 
@@ -72,7 +77,7 @@ def _install() -> None:
                 raise AttributeError(name)
             return real.__get__(instance)
 
-        setattr(owner, name, property(read))
+        patches.add(owner, name, property(read))
 
     for name in ("platform", "device_kind", "process_index", "coords", "core_on_chip", "num_cores"):
         pretend(jax.Device, name)
@@ -97,7 +102,7 @@ def _install() -> None:
         _refuse_if_pretended(next(iter(sharding.device_set)))
         return real_put(aval, sharding, *rest, **options)
 
-    patches, real_compile = Patches(), compiler.backend_compile_and_load
+    real_compile = compiler.backend_compile_and_load
     patches.replace(compiler, "backend_compile_and_load", compile_to_run)
     patches.wrap(jax.stages.Lowered, "compile", compile_ahead)
     patches.wrap(pxla, "batched_device_put", put)
@@ -142,6 +147,7 @@ def _with_plain_moves(module: Any) -> Any:
     return copy
 
 
+@hooks.JAX_PROGRAM_PARTS.needed
 def _on_host(lowered: Any) -> list[frozenset[int]]:
     """The numbers of the arguments, and of the results, that lie in the host's memory."""
     sides = (lowered._lowering.compile_args[name] for name in ("in_shardings", "out_shardings"))

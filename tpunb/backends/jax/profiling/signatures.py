@@ -11,7 +11,8 @@ from typing import Any
 import jax
 
 from tpunb.backends.jax.guard.programs import type_name
-from tpunb.process import frames
+from tpunb.process import frames, hooks
+from tpunb.process.patches import Patches, require_variables
 
 _CHANGES_SHOWN = 2
 
@@ -42,6 +43,8 @@ def _arguments(frame: FrameType) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values of the static arguments, and the structures of the others. Only JAX's own frame has them."""
     statics: dict[str, Any] = {}
     structures: dict[str, Any] = {}
+    if not hooks.JAX_CALL_ARGUMENTS.install_once(_look_for_frame):
+        return statics, structures
     if call := next((outer.f_locals for outer in frames.walk(frame) if outer.f_code.co_name == "cache_miss"), None):
         options, args = call["jit_info"], call["args"]
         parameters = options.fun_signature.parameters.values() if options.fun_signature else ()
@@ -54,6 +57,13 @@ def _arguments(frame: FrameType) -> tuple[dict[str, Any], dict[str, Any]]:
             else:
                 structures[name] = jax.tree.structure(value)
     return statics, structures
+
+
+def _look_for_frame(_: Patches) -> None:
+    from jax._src import pjit
+
+    inner = {getattr(constant, "co_name", None): constant for constant in pjit._cpp_pjit.__code__.co_consts}
+    require_variables(inner["cache_miss"], "jit_info", "args", "kwargs")
 
 
 def explain(new: Signature, earlier: Iterable[Signature]) -> str:

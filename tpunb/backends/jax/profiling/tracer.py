@@ -17,7 +17,7 @@ from tpunb.backends.jax.profiling import executables, signatures
 from tpunb.backends.jax.profiling.executables import Birth
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import Place
-from tpunb.process import frames
+from tpunb.process import frames, hooks
 from tpunb.process.patches import Patches
 from tpunb.profiling.capture import KnownProgram
 from tpunb.profiling.notes import Activity, Compilation, Notes
@@ -41,6 +41,7 @@ def wait_for_devices() -> None:
 
 
 def start_tracer() -> JaxTracer:
+    hooks.JAX_PROFILER.require()
     from jax._src import profiler
 
     if any(name.endswith("session") and value for name, value in vars(profiler._profile_state).items()):
@@ -59,19 +60,19 @@ def _users_line(frame: FrameType) -> Place | None:
 
 class JaxTracer:
     def __init__(self) -> None:
-        from jax._src import array
         from jax._src.lib import _profiler
 
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # which would record every Python call
-        self._session = YieldingSession(_profiler, "ProfilerSession", options)  # `start_trace` would write two files
+        # `start_trace` would write two files.
+        self._session = YieldingSession(hooks.JAX_PROFILER, _profiler, "ProfilerSession", options)
         self._thread, self._step = threading.get_ident(), contextlib.ExitStack()
         self._executables = executables.alive()  # which keeps them until the trace has been read
         self._reads: list[Activity] = []
         self._compilations: list[Compilation] = []
         self._began_ns: dict[str, int] = {}  # when JAX began to trace each function
-        self._patches, self._read_value = Patches(), array.ArrayImpl._value.fget
-        self._patches.replace(array.ArrayImpl, "_value", property(self._read))
+        self._patches = Patches()
+        hooks.JAX_READS.install(self._note_reads, within=self._patches)
         executables.listeners.append(self._on_compiled)
         jax.monitoring.register_event_time_span_listener(self._on_span)
 
@@ -81,6 +82,12 @@ class JaxTracer:
 
     def count_compilations(self) -> int:
         return len(self._compilations)
+
+    def _note_reads(self, patches: Patches) -> None:
+        from jax._src.array import ArrayImpl
+
+        self._read_value = ArrayImpl._value.fget
+        patches.replace(ArrayImpl, "_value", property(self._read))
 
     def _read(self, array: Any) -> Any:
         if array._npy_value is not None or threading.get_ident() != self._thread:
