@@ -64,7 +64,7 @@ class Programs:
         name = name[4:-1] if name.startswith("jit(") else name
         info = executable._all_args_info
         arguments = info.in_avals if info else executable.in_avals
-        shown = [type_name(argument) for argument in arguments[:3]]
+        shown = [_kind_of(argument) for argument in arguments[:3]]
         if len(arguments) > 3:
             shown.append(f"… {len(arguments) - 3} more")
         return Program(
@@ -79,6 +79,12 @@ class Programs:
         """Whether this rank and others take part in the program."""
         ranks = {device.process_index for device in _devices_of(executable)}
         return self._rank in ranks and len(ranks) > 1
+
+
+def _kind_of(aval: Any) -> str:
+    if getattr(aval, "weak_type", False) and not aval.shape:  # as a Python number is
+        return aval.dtype.name.rstrip("0123456789")
+    return type_name(aval)
 
 
 def _devices_of(executable: Any) -> Sequence[Any]:
@@ -104,6 +110,4 @@ def type_name(value: Any) -> str:
     """A value's type as messages show it, such as `float32[8,8]`."""
     if not hasattr(value, "shape") or not hasattr(value, "dtype"):
         return type(value).__name__
-    if getattr(value, "weak_type", False) and not value.shape:  # as a Python number is
-        return "int" if jax.dtypes.issubdtype(value.dtype, np.integer) else value.dtype.name.rstrip("0123456789")
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
