@@ -57,22 +57,28 @@ test-quick: lint
 test: lint
 	$(BIN)/pytest tests/unit tests/slice $(PYTEST_FLAGS)
 
-# The training notebook with few steps, for the environments that don't run it whole.
+# The training notebook with few steps, for Colab's environment.
 SHORT_TRAINING := tests/system/test_notebooks.py::test_the_short_form_of_the_training_notebook
 
 test-all: test
 	$(BIN)/pytest tests/system --deselect $(SHORT_TRAINING) $(PYTEST_FLAGS)
 
-# The tests that rest on JAX's private names.
-JAX_TESTS := tests/unit/backends tests/unit/protection tests/unit/planning/test_hlo.py tests/unit/planning/test_estimates.py \
-	tests/system/test_planning.py \
-	$(addprefix tests/slice/test_,collectives.py comms.py guard.py guard_arguments.py guard_waits.py) \
+# The tests that require every hook into another library to be on. The first needs no cluster.
+HOOK_TESTS := tests/unit/process/test_hooks.py tests/slice/test_hooks.py
+
+# The tests that rest on JAX's private names. A version between those of `make test` and the latest runs the first list.
+SOME_JAX_TESTS := tests/unit/backends tests/unit/protection tests/unit/planning/test_hlo.py \
+	tests/unit/planning/test_estimates.py $(HOOK_TESTS) tests/slice/test_guard.py \
 	tests/slice/test_profiles.py::test_a_healthy_run_has_no_finding_goes_on_and_is_saved
+JAX_TESTS := $(SOME_JAX_TESTS) tests/system/test_planning.py \
+	$(addprefix tests/slice/test_,collectives.py comms.py guard_arguments.py guard_waits.py scripts.py simulated_chips.py)
 
-# The tests that rest on Python's bytecode, its signals and its TLS.
-PYTHON_TESTS := tests/unit/guard tests/unit/process tests/unit/transport
+# The tests that rest on Python's frames and bytecode, its signals, its pickles and its TLS.
+FRAME_TESTS := tests/unit/runtime/test_frame_variables.py tests/unit/training/test_breaking.py
+PYTHON_TESTS := $(FRAME_TESTS) tests/unit/guard tests/unit/process tests/unit/transport \
+	$(addprefix tests/slice/test_,interrupts.py pausing.py planning.py)
 
-# What a user of the newest Python gets with the `train` extra today.
+# What a user of the newest Python gets with the `train` extra today. The tests of protection need its Orbax.
 NEWEST_PYTHON ?= python3.13
 .venv-newest/.ready: pyproject.toml
 	$(call create,$(@D),$(NEWEST_PYTHON))
@@ -81,8 +87,7 @@ NEWEST_PYTHON ?= python3.13
 	@touch $@
 
 test-newest: .venv-newest/.ready
-	.venv-newest/bin/pytest $(JAX_TESTS) $(PYTHON_TESTS) tests/slice/test_interrupts.py tests/slice/test_planning.py \
-		$(SHORT_TRAINING) $(PYTEST_FLAGS)
+	.venv-newest/bin/pytest $(sort $(SOME_JAX_TESTS) $(PYTHON_TESTS)) tests/slice/test_protection.py $(PYTEST_FLAGS)
 
 # The latest JAX, which needs Python 3.12. Flax may not support it yet, so this environment has none.
 NEWER_PYTHON ?= python3.12
@@ -93,7 +98,7 @@ NEWER_PYTHON ?= python3.12
 	@touch $@
 
 test-newest-jax: .venv-jax/.ready
-	.venv-jax/bin/pytest $(JAX_TESTS) $(PYTEST_FLAGS)
+	.venv-jax/bin/pytest $(sort $(JAX_TESTS) $(FRAME_TESTS)) $(PYTEST_FLAGS)
 
 # The floors in pyproject.toml, always without libtpu. IPython, ipykernel and ipywidgets are those that Colab has.
 .venv-oldest/.ready: pyproject.toml
@@ -104,7 +109,8 @@ test-newest-jax: .venv-jax/.ready
 	@touch $@
 
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/pytest $(addprefix tests/slice/test_,cells.py guard.py guard_arguments.py ray_node.py inspection.py transfer.py dashboards.py) $(PYTEST_FLAGS)
+	.venv-oldest/bin/pytest $(HOOK_TESTS) \
+		$(addprefix tests/slice/test_,cells.py guard.py guard_arguments.py ray_node.py inspection.py transfer.py dashboards.py) $(PYTEST_FLAGS)
 
 # The documented install, on top of the versions that a TPU runtime of Colab has had.
 .venv-colab/.ready: pyproject.toml
@@ -115,7 +121,7 @@ test-oldest: .venv-oldest/.ready
 	@touch $@
 
 test-colab: .venv-colab/.ready
-	.venv-colab/bin/pytest $(SHORT_TRAINING) $(PYTEST_FLAGS)
+	.venv-colab/bin/pytest $(firstword $(HOOK_TESTS)) $(SHORT_TRAINING) $(PYTEST_FLAGS)
 
 # torch_xla and current JAX need different versions of libtpu, and so an environment each.
 .venv-torch/.ready: pyproject.toml
@@ -127,7 +133,7 @@ lab-torch: .venv-torch/.ready
 	.venv-torch/bin/jupyter lab $(LAB_FLAGS) --ServerApp.root_dir=. notebooks/06-pytorch.ipynb
 
 test-torch: .venv-torch/.ready
-	.venv-torch/bin/pytest tests/torch_xla $(PYTEST_FLAGS)
+	.venv-torch/bin/pytest $(firstword $(HOOK_TESTS)) tests/torch_xla $(PYTEST_FLAGS)
 
 # MaxText has no extra for CPUs, so this takes what it needs on a TPU, without libtpu.
 .venv-maxtext/.ready: pyproject.toml
@@ -138,7 +144,7 @@ test-torch: .venv-torch/.ready
 	@touch $@
 
 test-maxtext: .venv-maxtext/.ready
-	.venv-maxtext/bin/pytest tests/maxtext $(PYTEST_FLAGS)
+	.venv-maxtext/bin/pytest $(firstword $(HOOK_TESTS)) tests/maxtext $(PYTEST_FLAGS)
 
 reference: $(VENV)/.dev
 	$(BIN)/python docs/make_reference.py

@@ -20,3 +20,8 @@ pytest.register_assert_rewrite("tests.support")
 @pytest.fixture(scope="session", autouse=True)
 def run_store(tmp_path_factory):
     os.environ["TPUNB_RUNS"] = str(tmp_path_factory.mktemp("runs"))
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith("tests/unit/"):
+        item.add_marker("no_cluster")

@@ -14,6 +14,8 @@ from tests.support.processes import ctrl_c
 from tests.support.programs import KNOWN, PRELUDE, bytes_by_kind
 from tpunb.planning.compilers import OFFLINE
 
+pytestmark = pytest.mark.no_cluster
+
 
 def test_the_cell_form_covers_every_generation():
     call, known = KNOWN["data parallel"]

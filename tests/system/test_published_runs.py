@@ -7,6 +7,7 @@ from benchmarks.published_runs import RUNS
 from tpunb.planning import step_time
 
 
+@pytest.mark.no_cluster
 def test_each_published_run_is_predicted_from_the_others_and_none_is_too_big():
     plans = step_times.plan_all()
     for run, plan, (low, high) in zip(RUNS, plans, step_times.predict_each_from_the_others(plans)):

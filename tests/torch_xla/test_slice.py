@@ -139,6 +139,13 @@ checkpoints.save(3, {{"model": small}});
     tpu.run("del small, checkpoints; tpunb.forget()")
 
 
+def test_every_hook_that_a_worker_has_tried_is_on(tpu, per_chip):
+    tpu.run("from tpunb.process import hooks")
+    expected = ["TENSORS", "GLOO", "JAX_IMPORTS", "LOADER", "PREEMPTION", "BARRIERS" if per_chip else "GRAPHS"]
+    assert all(tpu.eval(f"all(getattr(hooks, 'XLA_' + name).is_on for name in {expected})"))
+    assert not tpu.status().failed_hooks
+
+
 def test_odd_cpu_tensors_spoil_no_view(tpu):
     tpu.run("""
 odd = {"strided": torch.ones(4, 4)[:1, 0], "conjugate": torch.ones(2, dtype=torch.cfloat).conj(), "lazy": torch.nn.LazyLinear(3)}

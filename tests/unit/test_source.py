@@ -1,8 +1,10 @@
 """Rules for the source that no linter checks."""
 
+import ast
 import collections
 import importlib.util
 import re
+import sys
 
 import pytest
 
@@ -32,6 +34,41 @@ def test_each_suppressed_error_has_a_reason_beside_it():
             if "suppress(" in line and not has_reason(lines[number - 1], line, "".join(lines[number + 1 : number + 3])):
                 without.append(f"{path.relative_to(REPOSITORY)}:{number + 1}")
     assert not without
+
+
+def changes_to_libraries(source):
+    """The attributes that a module assigns in what it has imported from outside tpunb and Python."""
+    imported, own, changed = set(), set(), set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                if getattr(node, "module", alias.name).partition(".")[0] not in {"tpunb", *sys.stdlib_module_names}:
+                    imported.add(alias.asname or alias.name.partition(".")[0])
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            changed.add(ast.unparse(node))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr":
+            changed.add(ast.unparse(node.args[0]))
+        elif isinstance(node, ast.arg) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)):
+            own.add(node.arg if isinstance(node, ast.arg) else node.id)
+    return {name for name in changed if name.partition(".")[0] in imported - own and "(" not in name}
+
+
+def test_another_library_is_patched_only_by_a_hook():
+    assert changes_to_libraries("import jax.lax, os; jax.lax.f = os.g = 1; setattr(jax, 'a', 1)") == {
+        "jax.lax.f",
+        "jax",
+    }
+    meant_to_be_set = {"rank_zero_only.rank"}
+    bypassing = {}
+    for path in set(FILES) - set(REPOSITORY.glob("tpunb/process/*.py")):
+        source = path.read_text()
+        found = changes_to_libraries(source) - meant_to_be_set
+        found |= set(re.findall(r"Patches\(\)\.|\bafter_import\b", source))
+        if "Patches()" in source and not re.search(r"\.(install|require)\w*\(", source):
+            found.add("Patches()")
+        if found:
+            bypassing[str(path.relative_to(REPOSITORY))] = found
+    assert not bypassing, "see tpunb/process/patches.py"
 
 
 def test_a_folder_holds_about_a_dozen_modules_at_most():

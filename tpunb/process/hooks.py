@@ -121,7 +121,11 @@ JAX_CPU_NUMBERS = Hook(
 JAX_ARRAY_PARTS = Hook(
     "the parts of JAX's arrays, keys and refs",
     "JAX",
-    ("jax._src.array:ArrayImpl._arrays", "jax._src.array:ArrayImpl._fully_replicated_shard"),
+    (
+        "jax._src.array:ArrayImpl._arrays",
+        "jax._src.array:ArrayImpl._fully_replicated_shard",
+        f"{_PXLA}:is_default_layout",
+    ),
     "PRNG keys and refs can't be guarded, shown or saved, and protected arrays can't be restored.",
 )
 JAX_PROGRAM_PARTS = Hook(
@@ -179,6 +183,18 @@ JAX_CALL_ARGUMENTS = Hook(
     "JAX",
     ("jax._src.pjit:_cpp_pjit",),
     "A profile doesn't name the static argument or the pytree that caused a compilation.",
+)
+JAX_PREEMPTION = Hook(
+    "JAX's notice of preemption",
+    "JAX",
+    ("jax.experimental.multihost_utils:reached_preemption_sync_point",),
+    "Code that asks JAX about a preemption, as Orbax does, doesn't hear of it.",
+)
+JAX_SCRIPT_START = Hook(
+    "JAX's start in a script",
+    "JAX",
+    ("jax.distributed:initialize", "jax.distributed:shutdown", "jax:config.config_with_absl"),
+    "`%tpu_run` fails.",
 )
 JAX_KUBERNETES = Hook(
     "JAX's detection of Kubernetes",

@@ -70,6 +70,7 @@ def retyped(array: Any, is_weak: bool, is_committed: bool) -> Any:
     return ArrayImpl(array.aval.update(weak_type=is_weak), array.sharding, array._arrays, is_committed, True)
 
 
+@hooks.JAX_ARRAY_PARTS.needed
 def chosen_layout(array: Any) -> Any:
     """The order of an array's elements in a device's memory, or None if it is the device's default."""
     from jax._src.interpreters.pxla import is_default_layout

@@ -28,17 +28,15 @@ _DIRECTORY = os.path.dirname(jax.__file__) + os.sep
 
 def answer_about_preemption(has_reached: Callable[[int], bool]) -> None:
     """JAX's own service stays off. It would swallow every SIGTERM, and serves only the first in a process's life."""
-    multihost_utils.reached_preemption_sync_point = functools.wraps(multihost_utils.reached_preemption_sync_point)(
-        lambda step_id: has_reached(step_id)
+    hooks.JAX_PREEMPTION.install(
+        lambda own: own.wrap(multihost_utils, "reached_preemption_sync_point", lambda _, step_id: has_reached(step_id))
     )
 
 
 @contextlib.contextmanager
 def hosting(on_launch: Callable[[Launched], None]) -> Iterator[None]:
     watch, settings, patches = _watch(), dict(jax.config.values), Patches()
-    for name in ("initialize", "shutdown"):
-        patches.replace(jax.distributed, name, lambda *args, **options: None)
-    patches.wrap(jax.config, "config_with_absl", _define_flags_again)
+    hooks.JAX_SCRIPT_START.require(_skip_starting, within=patches)
     watch.on_launch = on_launch
     try:
         with jax.set_mesh(None):  # a script starts without the cells' mesh, and they get it back
@@ -49,6 +47,12 @@ def hosting(on_launch: Callable[[Launched], None]) -> Iterator[None]:
         for name, value in settings.items():
             if jax.config.values[name] != value:
                 jax.config.update(name, value)
+
+
+def _skip_starting(patches: Patches) -> None:
+    for name in ("initialize", "shutdown"):
+        patches.replace(jax.distributed, name, lambda *args, **options: None)
+    patches.wrap(jax.config, "config_with_absl", _define_flags_again)
 
 
 def _define_flags_again(define: Callable[[], None]) -> None:

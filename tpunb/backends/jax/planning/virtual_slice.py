@@ -172,6 +172,7 @@ def partition(lowered: Any, mesh: MeshInfo) -> Partitioned:
             raise _Dumped(str(error).partition("Suspected Python Code Location")[0].strip()) from None
         raise _Dumped
 
+    hooks.JAX_VIRTUAL_SLICE.require()
     with tempfile.TemporaryDirectory(prefix="tpunb-hlo-") as directory:
         try:
             with mock.patch.object(compiler, "backend_compile_and_load", dump):
