@@ -12,6 +12,7 @@ PARTS = [
     "guard",
     "training",
     "views",
+    "inspecting",
     "runs",
     "page",
     "profiles",

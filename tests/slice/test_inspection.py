@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tpunb
+from tests.support.reading import bytes_read
 from tpunb.arrays.assembly import Export
 from tpunb.views.live import page
 
@@ -260,6 +261,46 @@ def test_zooming_reads_the_inspected_values_while_the_hosts_are_busy_and_the_arr
     with pytest.raises(tpunb.TpunbError, match="no copy of these values.*run %tpu_inspect again"):
         view.answer("draw", {"mode": "mean", "index": "1"})
     assert view.answer("draw", {"mode": "mean", "index": ""})["grid"]["counts"]["NaN"].sum() == 1
+
+
+def test_large_shards_stay_on_their_devices(tpu, monkeypatch):
+    """Two hosts have a replica each, as every device compiles its own programs."""
+    monkeypatch.setattr(page, "is_watching", lambda: True)
+    making = "np.random.default_rng(0).normal(3, 2, (1600, 1280)).astype(np.float32)"
+    data = eval(making)
+    data[900, 7] = np.nan
+    tpu.run(f"""
+data = {making}
+data[900, 7] = np.nan
+data.view(np.uint32)[5, 5] ^= host == 1
+big = put(data, mesh=Mesh(jax.devices()[:8:4], "pair"))
+del data
+""")
+    used_before = used(tpu)
+    view, moved = bytes_read(tpu, lambda: tpu.inspect("big"))
+    assert 0 < moved < data.nbytes / 4 and used(tpu) == used_before
+    assert not any("zooming" in name for name in tpu.memory().in_host_memory)
+    stats, wide = view.devices[tpu.info.devices[0].id], data.astype(np.float64)
+    assert (stats.min, stats.max, stats.nan) == (np.nanmin(data), np.nanmax(data), 1)
+    assert (stats.mean, stats.std) == pytest.approx((np.nanmean(wide), np.nanstd(wide)), rel=1e-7)
+    assert view.places == {"NaN": [(900, 7)]} and len(view.disagreements) == 1
+    assert str(list(map(int, np.unravel_index(np.nanargmax(data), data.shape)))) in repr(view)
+    np.testing.assert_allclose(view.heat_map()[0], np.nanmean(wide.reshape(80, 20, 128, 10), (1, 3)), rtol=1e-12)
+
+    def zoom(index):
+        return view.answer("draw", {"mode": "mean", "index": index})["grid"]["mean"]
+
+    np.testing.assert_array_equal(zoom("10:20, 30:40"), data[10:20, 30:40])
+    run = tpu.train("while not time.sleep(0.05): pass", background=True)
+    try:
+        with pytest.raises(tpunb.TpunbError, match="only on the devices, which are busy"):
+            zoom("20:30, 30:40")
+    finally:
+        run.stop()
+    tpu.run("del big")
+    with pytest.raises(tpunb.TpunbError, match="donated or dropped since.*run %tpu_inspect again"):
+        zoom("20:30, 30:40")
+    assert zoom("").shape == (80, 128)
 
 
 def test_memory_opens_down_to_leaves_and_tells_hbm_from_host_memory(tpu, tmp_path):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tpunb.arrays.layout import Spans
-from tpunb.arrays.statistics import CHUNK, as_real
+from tpunb.arrays.reducing.stacks import Stack
+from tpunb.arrays.reducing.tiling import Ruling
+from tpunb.arrays.statistics import Measurement
 from tpunb.arrays.summaries import Block, Patch
-from tpunb.arrays.windows import Window, whole
+from tpunb.arrays.windows import Window
 
-# The layers of a patch. The first five are sums and counts, which add up.
+# The layers of a patch. The first five are sums and counts, which add up. Sums are in units of `_unit`.
 _SUM, _FINITE, _NAN, _PLUS_INF, _MINUS_INF, _MIN, _MAX = _LAYERS = range(7)
 
 
@@ -44,14 +46,50 @@ class _Region(NamedTuple):
     columns: int
 
 
-def patches(window: Window, spans: Spans, stack: np.ndarray) -> list[Patch]:
-    """A patch for each array in `stack`. They all lie at `spans`, which is inside the window."""
-    region = _region(window, spans)
-    layers = _blank(len(stack), region.rows, region.columns)
-    for part, values in _chunks(spans, stack):
-        row, column, *_ = _region(window, part)
-        _add(layers, row - region.row, column - region.column, _reduce(window, part, values))
-    return [Patch(region.row, region.column, layers, position) for position in range(len(stack))]
+def measure(window: Window, spans: Spans, stack: Stack) -> Measurement:
+    """Reduces each array in `stack` over the window's cells. They all lie at `spans`, which is inside the window."""
+    rulings = [Ruling(stop - start) for start, stop in spans]
+    for dim, step in zip(window.plane, window.steps):
+        if dim is not None:
+            rulings[dim] = Ruling(step, (spans[dim][0] - window.spans[dim][0]) % step)
+    return Measurement(stack, [Ruling(1), *rulings])
+
+
+def patches(window: Window, spans: Spans, measured: Measurement) -> list[Patch]:
+    """A patch for each array that `measure` has reduced."""
+    region, found, (rows, columns) = _region(window, spans), measured.moments, window.plane
+    layers = _blank(len(found.finite), region.rows, region.columns)
+
+    def fill(layer: int, function: np.ufunc, entries: np.ndarray) -> None:
+        entries = _by_cell(measured, function, entries)
+        if rows is not None and columns is not None and rows > columns:
+            entries = entries.swapaxes(1 + rows, 1 + columns)
+        layers[:, layer] = entries.reshape(len(layers), region.rows, region.columns)
+
+    counts = {_FINITE: found.finite, _NAN: found.nan, _PLUS_INF: found.plus_inf, _MINUS_INF: found.minus_inf}
+    with np.errstate(all="ignore"):
+        for layer, entries in (counts | {_SUM: measured.means * (found.finite / _unit(window))}).items():
+            fill(layer, np.add, entries)
+        fill(_MIN, np.minimum, np.where(measured.is_filled, found.min, np.inf))
+        fill(_MAX, np.maximum, np.where(measured.is_filled, found.max, -np.inf))
+    return [Patch(region.row, region.column, layers, position) for position in range(len(layers))]
+
+
+def patch(window: Window, spans: Spans, stack: Stack) -> Patch:
+    """The patch of a stack's one array."""
+    return patches(window, spans, measure(window, spans, stack))[0]
+
+
+def _by_cell(measured: Measurement, function: np.ufunc, entries: np.ndarray) -> np.ndarray:
+    for axis, cells in enumerate(measured.tiling.cells):
+        if len(cells) > cells[-1] + 1:
+            entries = function.reduceat(entries, np.flatnonzero(np.diff(cells, prepend=-1)), axis, np.float64)
+    return entries
+
+
+def _unit(window: Window) -> int:
+    """A power of two that no cell has more values than. In that unit, a sum can't overflow."""
+    return 1 << (window.values_per_cell - 1).bit_length()
 
 
 def merge(parts: list[Patch]) -> Patch:
@@ -70,19 +108,26 @@ def join(window: Window, parts: Iterable[Patch]) -> Cells:
     is_empty = layers[_FINITE] == 0
     low, high = (np.where(is_empty, np.nan, layers[layer]) for layer in (_MIN, _MAX))
     with np.errstate(all="ignore"):
-        return Cells(layers[_SUM] / layers[_FINITE], low, high, *layers[_NAN:_MIN])
+        means = (layers[_SUM] / (layers[_FINITE] / _unit(window))).clip(low, high)
+    return Cells(means, low, high, *layers[_NAN:_MIN])
 
 
-def thumbnail(values: np.ndarray, side: int = 16) -> Block:
-    """Returns a small array as it is, and a large array as a grid of means with at most `side` rows and columns.
+def thumbnail(stack: Stack, side: int = 16) -> Block:
+    """Returns a stack's one array as it is if it is small, and otherwise as a grid of means with at most `side` a side.
 
-    The array's last dimension becomes the columns of the grid.
+    The array's last dimension becomes the columns of the grid, and the others share its rows.
     """
-    if values.size <= side * side:
-        return Block(values.shape, values.copy(), True)
-    grid = values.reshape(-1, values.shape[-1])
-    window = Window(whole(grid.shape), (0, 1), (side, side))
-    return Block(values.shape, join(window, patches(window, window.spans, grid[None])).mean, False)
+    shape, rulings, rows = stack.shape[1:], [], side
+    if math.prod(shape) <= side * side:
+        return Block(shape, np.array(stack.read().values[0]), True)
+    for size in stack.shape[:-1]:
+        rulings.append(Ruling(math.ceil(size / rows)))
+        rows //= math.ceil(size / rulings[-1].step)
+    measured = Measurement(stack, [*rulings, Ruling(math.ceil(shape[-1] / side))])
+    shares = measured.moments.finite / (1 << math.prod(shape).bit_length())  # so that no sum overflows
+    with np.errstate(all="ignore"):
+        means = _by_cell(measured, np.add, measured.means * shares) / _by_cell(measured, np.add, shares)
+    return Block(shape, means.reshape(-1, means.shape[-1]), False)
 
 
 def _blank(count: int, rows: int, columns: int) -> np.ndarray:
@@ -107,53 +152,3 @@ def _region(window: Window, spans: Spans) -> _Region:
         firsts.append(start // step)
         counts.append((stop - 1) // step - start // step + 1)
     return _Region(*firsts, *counts)
-
-
-def _chunks(spans: Spans, stack: np.ndarray) -> Iterator[tuple[Spans, np.ndarray]]:
-    """Splits large arrays into boxes, so that the copies in float64 stay small."""
-    shape = stack.shape[1:]
-    if math.prod(shape) <= CHUNK:
-        yield spans, stack
-        return
-    dim = next(dim for dim, size in enumerate(shape) if size > 1)
-    step, (first, last) = max(1, CHUNK // math.prod(shape[dim + 1 :])), spans[dim]
-    for start in range(first, last, step):
-        part = (*spans[:dim], (start, min(start + step, last)), *spans[dim + 1 :])
-        yield from _chunks(part, stack[(slice(None),) * (dim + 1) + (slice(start - first, start - first + step),)])
-
-
-def _reduce(window: Window, spans: Spans, stack: np.ndarray) -> np.ndarray:
-    """The layers of each array in `stack`, over the cells that `spans` reaches into."""
-    hidden = tuple(1 + dim for dim in range(len(spans)) if dim not in window.plane)
-    cell_starts = {}
-    for dim, step in zip(window.plane, window.steps):
-        if dim is not None and step > 1:
-            start, stop = spans[dim]
-            cell_starts[1 + dim] = np.maximum(
-                0, np.arange(-((start - window.spans[dim][0]) % step), stop - start, step)
-            )
-    rows, columns = window.plane
-
-    def by_cell(function: np.ufunc, values: np.ndarray) -> np.ndarray:
-        values = function.reduce(values, hidden, np.float64, keepdims=True) if hidden else values
-        for axis, starts in sorted(cell_starts.items(), reverse=True):
-            values = function.reduceat(values, starts, axis, np.float64)
-        if rows is not None and columns is not None and rows > columns:
-            values = values.swapaxes(1 + rows, 1 + columns)
-        return values.reshape(len(values), *layers.shape[2:])
-
-    layers = _blank(len(stack), *_region(window, spans)[2:])
-    with np.errstate(all="ignore"):
-        real = as_real(stack)
-        is_finite = np.isfinite(real)
-        if is_finite.all():
-            summed = lowest = highest = real
-            layers[:, _FINITE] = by_cell(np.add, is_finite[:1])
-        else:
-            summed, lowest, highest = (np.where(is_finite, real, neutral) for neutral in (0, np.inf, -np.inf))
-            kinds = {_FINITE: is_finite, _NAN: np.isnan(real), _PLUS_INF: real == np.inf, _MINUS_INF: real == -np.inf}
-            for layer, is_of_kind in kinds.items():
-                layers[:, layer] = by_cell(np.add, is_of_kind)
-        layers[:, _SUM] = by_cell(np.add, summed)
-        layers[:, _MIN], layers[:, _MAX] = by_cell(np.minimum, lowest), by_cell(np.maximum, highest)
-    return layers

@@ -9,8 +9,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tpunb.arrays.layout import Index, Layout, MeshInfo
+from tpunb.arrays.layout import Index, Layout, MeshInfo, Spans
+from tpunb.arrays.reducing.stacks import Stack
 from tpunb.model.hosts import Device
+
+
+class OnDevice(Protocol):
+    """A shard that its device can reduce. This doesn't keep it alive."""
+
+    def stack(self, box: Spans) -> Stack | None:
+        """A box of the shard, in the shard's own indices. It is None once the array has been dropped or donated."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class LocalShard:
     index: Index
     is_first_replica: bool
     read: Callable[..., np.ndarray]  # copies it to the host; or, given a NumPy index, only that part
+    on_device: OnDevice | None = None
 
 
 def is_host_leaf(value: Any) -> bool:

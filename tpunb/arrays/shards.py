@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from tpunb.arrays.layout import Index, Layout, LayoutKind
-from tpunb.arrays.reader import ArrayReader, DeviceArray
+from tpunb.arrays.layout import Index, Layout, LayoutKind, bounds
+from tpunb.arrays.reader import ArrayReader, DeviceArray, LocalShard
+from tpunb.arrays.reducing.stacks import HostStack, Result, Stack, is_worth_reading, side_by_side
 from tpunb.arrays.values import Positions, intersect
+from tpunb.arrays.windows import size_of, whole
 from tpunb.model.errors import TpunbError
 
 READY_SECONDS = 30.0
@@ -79,6 +81,29 @@ def wait_until_ready(arrays: Sequence[DeviceArray], name: str, seconds: float) -
                     "that makes it is stuck, run %tpu_restart."
                 )
             time.sleep(min(0.05, 0.0002 + waited / 10))
+
+
+def distinct_shards(array: DeviceArray) -> list[LocalShard]:
+    """One shard for each part of the array if this rank holds it all, and otherwise the first replicas here."""
+    if not array.is_whole:
+        return [shard for shard in array.shards() if shard.is_first_replica]
+    return list({bounds(shard.index, array.shape): shard for shard in reversed(array.shards())}.values())
+
+
+def reduce_shards(
+    function: Callable[[Stack], Result], array: DeviceArray, shards: Sequence[LocalShard]
+) -> list[Result]:
+    """Calls `function` on each of these shards. One that is large stays on its device, if that can reduce it."""
+
+    def on_device(shard: LocalShard) -> Stack | None:
+        box = whole(tuple(stop - start for start, stop in bounds(shard.index, array.shape)))
+        is_small = is_worth_reading(size_of(box) * array.dtype.itemsize)
+        return shard.on_device.stack(box) if shard.on_device and not is_small else None
+
+    stacks = [stack for shard in shards if (stack := on_device(shard))]
+    if len(stacks) == len(shards):
+        return side_by_side(function, stacks)
+    return [function(HostStack(shard.read()[None])) for shard in shards]
 
 
 def select(array: DeviceArray, wanted: Sequence[Positions]) -> Iterator[tuple[Index, np.ndarray]]:

@@ -2,76 +2,93 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
-from tpunb.arrays.layout import Spans
-from tpunb.arrays.summaries import LARGEST, MINUS_INF, NAN, PLACES_KEPT, PLUS_INF, Places, Stats
+from tpunb.arrays.reducing import kernels
+from tpunb.arrays.reducing.floats import Format
+from tpunb.arrays.reducing.stacks import Stack, each_whole
+from tpunb.arrays.reducing.tiling import Ruling
+from tpunb.arrays.summaries import MINUS_INF, NAN, PLACES_KEPT, PLUS_INF, Places, Stats
 
-CHUNK = 2**20  # how many values are converted to float64 at a time
 _MOST_BINS = 96
 
 
-def as_real(values: np.ndarray) -> np.ndarray:
-    """Converts values to float64. Complex numbers become their magnitudes."""
-    return np.abs(values).astype(np.float64) if values.dtype.kind == "c" else values.astype(np.float64)
+class Measurement:
+    """The moments of the arrays in a stack, which are not empty. A cell may have several entries in each of them."""
+
+    def __init__(self, stack: Stack, rulings: Sequence[Ruling]) -> None:
+        self.tiling, results = stack.reduce(kernels.moments, rulings)
+        self.moments = found = kernels.Moments(*results)
+        weights, counts = kernels.sum_weights(found.min.dtype), np.maximum(found.finite, 1)
+        total = sum(part * np.float64(weight) for part, weight in zip(results[-3:], weights))
+        self.is_filled = found.finite > 0
+        with np.errstate(all="ignore"):
+            self.means = np.where(self.is_filled, np.ldexp(total / counts, found.exponent), 0)
+            spreads = np.sqrt(np.maximum(found.squares, 0, dtype=np.float64) / counts)
+            self._stds = np.where(self.is_filled, np.ldexp(spreads, found.exponent), 0)
+
+    @functools.cached_property
+    def stats(self) -> list[Stats]:
+        """Those of each array."""
+        found, axes = self.moments, tuple(range(1, self.means.ndim))
+        nan, plus, minus, finite = (counts.sum(axes, np.int64, keepdims=True) for counts in found[:4])
+        limits = np.finfo(found.min.dtype) if found.min.dtype.kind == "f" else np.iinfo(found.min.dtype)
+        low = found.min.min(axes, keepdims=True, where=self.is_filled, initial=limits.max)
+        high = found.max.max(axes, keepdims=True, where=self.is_filled, initial=limits.min)
+        with np.errstate(all="ignore"):
+            _, exponent = np.frexp(np.maximum(-low.astype(np.float64), high))  # the unit in which nothing overflows
+            means, stds = np.ldexp(self.means, -exponent), np.ldexp(self._stds, -exponent)
+            mean = (found.finite * means).sum(axes, keepdims=True) / finite
+            mean = mean.clip(*(np.ldexp(end.astype(np.float64), -exponent) for end in (low, high)))
+            variance = (found.finite * (stds**2 + (means - mean) ** 2)).sum(axes, keepdims=True) / finite
+            mean, std = np.ldexp(mean, exponent), np.ldexp(np.sqrt(variance), exponent)
+        if not finite.all():
+            low, high = np.where(finite, low, np.nan), np.where(finite, high, np.nan)
+        columns = finite, nan, plus + minus, low, high, mean, std, minus
+        return [Stats(*row) for row in zip(*(column.ravel().tolist() for column in columns))]
+
+    def place_of_largest(self, position: int) -> tuple[int, ...]:
+        """The first index of the largest magnitude in one of the arrays, which has finite values."""
+        found, largest = self.moments, self.stats[position].largest
+        has_it = self.is_filled[position] & ((found.min if largest < 0 else found.max)[position] == largest)
+        entries = np.full(has_it.sum(), position), *np.argwhere(has_it).T
+        return min(self.tiling.indices(entries, found.largest_at[entries]))[1:]
 
 
-def _chunks(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    flat = values.reshape(-1)
-    return ((start, flat[start : start + CHUNK]) for start in range(0, flat.size, CHUNK))
+def statistics(stack: Stack) -> Stats:
+    """The statistics of all values in a stack. Complex numbers count by magnitude."""
+    return Stats.total(Measurement(stack, each_whole(stack)).stats) if all(stack.shape) else Stats()
 
 
-def statistics(values: np.ndarray) -> Stats:
-    """Computes statistics in float64. Complex numbers count by magnitude."""
-    return statistics_of_each(np.asarray(values)[None])[0]
-
-
-def statistics_of_each(stack: np.ndarray) -> list[Stats]:
-    """The statistics of each array in `stack`. For small arrays, that is far quicker than one call for each."""
-    flat = stack.reshape(len(stack), math.prod(stack.shape[1:]))
-    chunks = [_statistics_of_rows(flat[:, start : start + CHUNK]) for start in range(0, flat.shape[1], CHUNK)]
-    return [sum(rest, first) for first, *rest in zip(*chunks)] if chunks else [Stats()] * len(stack)
-
-
-def _statistics_of_rows(raw: np.ndarray) -> list[Stats]:
-    with np.errstate(all="ignore"):
-        real = as_real(raw)
-        is_finite = np.isfinite(real)
-        if is_finite.all():
-            exact = raw if raw.dtype.kind in "iu" else real  # float64 would round large integers
-            nan = minus = np.zeros(len(raw), int)
-            finite, low, high, mean = nan + raw.shape[1], exact.min(1), exact.max(1), real.mean(1)
-            gaps = real - mean[:, None]
-        else:
-            finite, nan, minus = is_finite.sum(1), np.isnan(real).sum(1), (real == -np.inf).sum(1)
-            real[~is_finite] = np.nan
-            low, high, mean = np.fmin.reduce(real, 1), np.fmax.reduce(real, 1), np.nansum(real, 1) / finite
-            gaps = np.where(is_finite, real - mean[:, None], 0)
-        columns = finite, nan, raw.shape[1] - finite - nan, low, high, mean, np.einsum("ij,ij->i", gaps, gaps), minus
-    return [Stats(*row) for row in zip(*(column.tolist() for column in columns))]
-
-
-def find_places(values: np.ndarray, spans: Spans, stats: Stats, with_largest: bool) -> Places:
-    """The first indices of each kind of value that is not finite. `values` is the part of an array at `spans`."""
-    targets = {NAN: math.nan, PLUS_INF: math.inf, MINUS_INF: -math.inf, LARGEST: stats.largest}
-    counts = stats.not_finite | {LARGEST: int(with_largest and stats.finite > 0)}
-    missing = {kind: min(count, PLACES_KEPT) for kind, count in counts.items() if count}
-    found: Places = {kind: [] for kind in missing}
-    for start, chunk in _chunks(values) if missing else ():
-        chunk = chunk if chunk.dtype.kind in "iu" else as_real(chunk)  # float64 would round large integers
-        for kind, count in list(missing.items()):
-            hits = np.flatnonzero(np.isnan(chunk) if kind == NAN else chunk == targets[kind])[:count]
-            for hit in hits:
-                local = np.unravel_index(start + hit, values.shape)
-                found[kind].append(tuple(int(at) + first for at, (first, _) in zip(local, spans)))
-            missing[kind] -= len(hits)
-        if not (missing := {kind: count for kind, count in missing.items() if count}):
-            break
+def places_not_finite(stack: Stack) -> list[Places]:
+    """For each array in a stack, the first indices of each kind of value that is not finite."""
+    tiling, results = stack.reduce(kernels.first_not_finite, each_whole(stack))
+    found: list[Places] = [{} for _ in range(stack.shape[0])]
+    for kind, positions in zip((NAN, PLUS_INF, MINUS_INF), results):
+        hits = np.nonzero(positions < math.prod(tiling.cell_shape))
+        for position, *index in sorted(tiling.indices(hits[:-1], positions[hits])):
+            if len(indices := found[position].setdefault(kind, [])) < PLACES_KEPT:
+                indices.append(tuple(index))
     return found
+
+
+def holds_nan(stack: Stack) -> bool:
+    if stack.real_dtype.kind != "f" or not all(stack.shape):
+        return False
+    return bool(stack.reduce(kernels.any_nan, each_whole(stack))[1][0].any())
+
+
+def checksum(stack: Stack) -> bytes:
+    """A hash of the bits of a stack's one array, so that replicas can be compared without reading them."""
+    strides = np.array([math.prod(stack.shape[dim + 1 :]) % 2**32 for dim in range(len(stack.shape))], np.uint32)
+    _, sums = stack.reduce(kernels.checksums, each_whole(stack), strides)
+    return b"".join(part.sum(dtype=np.uint32).tobytes() for part in sums)
 
 
 @dataclass(frozen=True)
@@ -86,21 +103,22 @@ class Bins:
     counts: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, arrays: Iterable[np.ndarray]) -> Bins:
-        return cls.join(cls._of_chunk(as_real(chunk)) for values in arrays for _, chunk in _chunks(values))
-
-    @classmethod
-    def _of_chunk(cls, chunk: np.ndarray) -> Bins:
-        finite = chunk[np.isfinite(chunk)]
-        if not finite.size:
+    def of(cls, stack: Stack) -> Bins:
+        """The histogram of a stack's one array."""
+        if not (stats := statistics(stack)).finite:
             return cls()
-        low, high = float(finite.min()), float(finite.max())
+        low, high = stats.min, stats.max
         # Bins narrower than the second term could not be told apart, and zeros have no scale of their own.
         _, exponent = math.frexp(max(high / _MOST_BINS - low / _MOST_BINS, max(-low, high) * 2**-40, 2**-1000))
-        numbers = np.floor(np.ldexp(finite, -exponent)).astype(np.int64)
-        numbers[(numbers == 0) & (finite < 0)] = -1  # a tiny value has been rounded to zero
-        first = int(numbers.min())
-        return cls(first, exponent, tuple(np.bincount(numbers - first).tolist()))
+        first, last = (math.floor(Fraction(end) / Fraction(2) ** exponent) for end in (low, high))
+        if first == last:
+            return cls(first, exponent, (stats.finite,))
+        edges = np.ldexp(np.arange(first + 1.0, last + 1), exponent)
+        # Always as many limits, so that other values need no other program.
+        limits = np.pad(_keys_from(edges, stack.real_dtype), (0, _MOST_BINS + 1 - len(edges)), "edge")
+        _, (counts,) = stack.reduce(kernels.count_below, each_whole(stack), limits)
+        below = counts.reshape(-1, len(limits)).sum(0, np.int64)[: len(edges)]
+        return cls(first, exponent, tuple(np.diff([0, *below, stats.finite]).tolist()))
 
     @classmethod
     def join(cls, parts: Iterable[Bins]) -> Bins:
@@ -124,3 +142,12 @@ class Bins:
     def edges(self) -> np.ndarray:
         with np.errstate(over="ignore"):
             return np.nan_to_num(np.ldexp(self.first + np.arange(len(self.counts) + 1.0), self.exponent))
+
+
+def _keys_from(edges: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """For each edge, the key of the least value of `dtype` that is not below it."""
+    if dtype.kind != "f":
+        return np.ceil(edges).astype(dtype)
+    with np.errstate(under="ignore"):
+        nearest = edges.astype(dtype)
+    return Format(np, dtype.itemsize).keys(nearest) + (nearest < edges)

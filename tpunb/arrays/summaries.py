@@ -28,7 +28,7 @@ class Stats:
     min: float = math.nan
     max: float = math.nan
     mean: float = math.nan
-    squares: float = 0.0  # the sum of squared distances from the mean
+    std: float = math.nan
     minus_inf: int = 0  # how many of `inf` are negative
 
     @property
@@ -41,10 +41,6 @@ class Stats:
         """The value of the largest magnitude, with its sign."""
         return self.min if -self.min > self.max else self.max
 
-    @property
-    def std(self) -> float:
-        return math.sqrt(self.squares / self.finite) if self.finite else math.nan
-
     def __reduce__(self) -> tuple:
         return Stats, tuple(vars(self).values())  # far quicker than the default, and a reply may have thousands
 
@@ -55,17 +51,19 @@ class Stats:
     def total(cls, parts: Iterable[Stats]) -> Stats:
         """The statistics of all the parts' values together."""
         finite = nan = inf = minus_inf = 0
-        low, high, mean, squares = math.nan, math.nan, math.nan, 0.0
+        low = high = mean = std = math.nan
         for part in parts:
             nan, inf, minus_inf = nan + part.nan, inf + part.inf, minus_inf + part.minus_inf
             if part.finite and not finite:
-                low, high, mean, squares = part.min, part.max, part.mean, part.squares
+                low, high, mean, std = part.min, part.max, part.mean, part.std
             elif part.finite:
-                gap, share = part.mean - mean, part.finite / (finite + part.finite)
-                squares += part.squares + gap * gap * finite * share
-                low, high, mean = min(low, part.min), max(high, part.max), mean + gap * share
+                # Nothing here is larger than the values, so nothing overflows.
+                half_gap, share = part.mean / 2 - mean / 2, part.finite / (finite + part.finite)
+                old, new = math.sqrt(finite / (finite + part.finite)), math.sqrt(share)
+                std = math.hypot(old * std, new * part.std, 2 * old * new * half_gap)
+                low, high, mean = min(low, part.min), max(high, part.max), mean + half_gap * share + half_gap * share
             finite += part.finite
-        return cls(finite, nan, inf, low, high, mean, squares, minus_inf)
+        return cls(finite, nan, inf, low, high, mean, std, minus_inf)
 
 
 class Patch(NamedTuple):
@@ -86,7 +84,7 @@ class ShardValues(NamedTuple):
     holder: int  # a device's id; or a rank, if the array is on no device
     index_in_array: Index
     stats: Stats
-    digest: bytes  # a hash of the values, for comparing replicas
+    digest: bytes  # a hash of the values, for comparing replicas; it may be empty if there are none
     patch: Patch | None  # only the first replica of each part has one
     places: Places | None
 

@@ -72,9 +72,14 @@ def overlap(one: Spans, other: Spans) -> Spans | None:
     return common if all(start < stop for start, stop in common) else None
 
 
+def relative(part: Spans, outer: Spans) -> Spans:
+    """Where `part` lies in an array that holds only `outer`."""
+    return tuple((start - base, stop - base) for (start, stop), (base, _) in zip(part, outer))
+
+
 def within(part: Spans, outer: Spans) -> tuple[slice, ...]:
-    """The index of `part` in an array that holds only `outer`."""
-    return tuple(slice(start - base, stop - base) for (start, stop), (base, _) in zip(part, outer))
+    """`relative`, as an index."""
+    return tuple(slice(*span) for span in relative(part, outer))
 
 
 def format_spans(spans: Spans, shape: tuple[int, ...]) -> str:

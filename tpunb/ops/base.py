@@ -102,8 +102,8 @@ class Op(abc.ABC, Generic[Result]):
 class SideOp(abc.ABC, Generic[Result]):
     """A short question to one worker, which it answers on another thread even while it runs a cell.
 
-    The notebook calls `session.run_aside(YourOp(...), rank)`. A side operation must not launch a program or vote, and
-    its result must be small.
+    The notebook calls `session.run_aside(YourOp(...), rank)`. A side operation must not vote, and its result must be
+    small. It may launch a program only on one device, and only inside `Idleness.borrowed`.
     """
 
     @abc.abstractmethod

@@ -15,7 +15,8 @@ from tpunb.model.errors import TpunbError
 from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.failures import Failures
 from tpunb.runtime.recorder import Recorder
-from tpunb.runtime.snapshots import Snapshots
+from tpunb.runtime.zooming.idleness import Idleness
+from tpunb.runtime.zooming.snapshots import Snapshots
 from tpunb.transport.blobs import LocalBlobs
 from tpunb.transport.serialization import share_classes
 
@@ -41,6 +42,7 @@ class Runtime:
         self.guard = Guard(backend, votes, len(hosts))
         self.failures = Failures(backend, namespace)
         self.snapshots = Snapshots()
+        self.idleness = Idleness()
         self.ranks_on_machine = 1  # which share its memory
         self.device_places: dict[int, Hashable] = {}  # by id; a place stays the same if the hosts are renumbered
         self.serve_next_request: Callable[[], None] | None = None  # only a worker has requests

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tpunb.arrays.reader import ArrayReader, DeviceArray, is_numpy_numbers
-from tpunb.arrays.shards import deleted_message
+from tpunb.arrays.reducing.stacks import HostStack
+from tpunb.arrays.shards import deleted_message, distinct_shards, reduce_shards
 from tpunb.arrays.statistics import Bins
 from tpunb.model.errors import TpunbError
 
@@ -41,8 +42,8 @@ class Image:
 class Histogram:
     """The distribution of an array's finite values, for `tpunb.report`.
 
-    Each host counts the shards that it holds, so no program is launched. Only a torch tensor that is still to be
-    computed is computed first.
+    Each shard is counted by itself, and a large one on its device, so no program is launched across hosts. Only a
+    torch tensor that is still to be computed is computed first.
 
     Args:
         value: An array of numbers, of any shape and any sharding.
@@ -94,8 +95,11 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 def _histogram(name: str, value: Any, reader: ArrayReader) -> dict[str, Any]:
     array = _on_devices(name, value, reader)
-    pieces = [_on_host(name, value)] if array is None else (piece for _, piece in array.pieces())
-    return {"histogram": dataclasses.asdict(Bins.of(pieces)), "is_part": array is not None and not array.is_whole}
+    if array is None:
+        bins = Bins.of(HostStack(_on_host(name, value)[None]))
+    else:
+        bins = Bins.join(reduce_shards(Bins.of, array, distinct_shards(array)))
+    return {"histogram": dataclasses.asdict(bins), "is_part": array is not None and not array.is_whole}
 
 
 def _image(name: str, value: Any, reader: ArrayReader) -> dict[str, Any]:

@@ -51,7 +51,8 @@ class Inbox:
     @frames.starts_requests
     def serve_next(self, around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext) -> None:
         """Waits for the next request and runs it, inside `around()`. Another request may be waiting for that."""
-        request = self._queue.get()
+        with self._runtime.idleness.lent():
+            request = self._queue.get()
         state, interrupts = self._states[request.id], self._runtime.guard.interrupts
         if outer := interrupts.state:
             self._runtime.share_classes(outer)

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from tests.support.strategies import sharded
 from tpunb.arrays import cells, windows
 from tpunb.arrays.layout import bounds
+from tpunb.arrays.reducing import stacks
+from tpunb.arrays.reducing.stacks import HostStack
 from tpunb.arrays.windows import Window
 from tpunb.model.errors import TpunbError
 
@@ -47,11 +49,11 @@ def test_any_window_in_any_plane_is_numpys(array, data):
     shards = {bounds(index, array.shape) for index in array.sharding.devices_indices_map(array.shape).values()}
     parts = filter(None, (windows.overlap(shard, spans) for shard in shards))
     with (
-        mock.patch.object(cells, "CHUNK", data.draw(st.sampled_from([7, 2**20]))),
+        mock.patch.object(stacks, "_VALUES_AT_ONCE", data.draw(st.sampled_from([23, 2**20]))),
         warnings.catch_warnings(action="error"),
     ):
         patches = [
-            cells.patches(window, part, whole[windows.within(part, windows.whole(whole.shape))][None])[0]
+            cells.patch(window, part, HostStack(whole[windows.within(part, windows.whole(whole.shape))][None]))
             for part in parts
         ]
         found = cells.join(window, [cells.merge(patches)])
@@ -61,11 +63,17 @@ def test_any_window_in_any_plane_is_numpys(array, data):
         np.testing.assert_allclose(got, numpys_cell(whole, window, *cell), atol=1e-12)
 
 
+def test_a_thumbnail_has_the_means_of_an_array_folded_into_rows():
+    values = np.random.default_rng(0).normal(size=(4, 32, 48))
+    expected = values.reshape(16, 8, 16, 3).mean((1, 3))
+    np.testing.assert_allclose(cells.thumbnail(HostStack(values[None])).values, expected, atol=1e-12)
+
+
 def test_an_outlier_keeps_its_size_and_its_sign():
     noise = np.random.default_rng(0).normal(size=(1000, 1000))
     noise[500, 7] = -60
     window = Window(windows.whole(noise.shape), (0, 1))
-    found = cells.join(window, cells.patches(window, window.spans, noise[None]))
+    found = cells.join(window, [cells.patch(window, window.spans, HostStack(noise[None]))])
     assert found.largest[500 // 13, 0] == -60 and abs(found.mean).max() < 1
 
 

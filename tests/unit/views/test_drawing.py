@@ -11,6 +11,7 @@ import pytest
 from tests.support.topologies import slice_info
 from tpunb.arrays import cells
 from tpunb.arrays.layout import Layout, LayoutKind, MeshInfo
+from tpunb.arrays.reducing.stacks import HostStack
 from tpunb.arrays.shards import host_layout
 from tpunb.arrays.statistics import Bins
 from tpunb.arrays.windows import Window, whole
@@ -26,7 +27,7 @@ from tpunb.views.programs.comms import draw_bars
 
 def heat_map_of(values):
     window = Window(whole(values.shape), (0, 1))
-    found = cells.join(window, cells.patches(window, window.spans, values[None]))
+    found = cells.join(window, [cells.patch(window, window.spans, HostStack(values[None]))])
     return HeatMap(host_layout(values), window, found, shows_means=False).draw((), None)
 
 
@@ -60,8 +61,10 @@ def test_a_collective_has_numbers_on_both_sides_or_on_neither(columns, has_numbe
         Layout((1, 4 * columns), "int32", 32, LayoutKind.NAMED, mesh, ((), axes)) for axes in (("model",), ())
     )
     gathered = 100 + np.arange(4 * columns)[None]
-    before = {device: cells.thumbnail(block) for device, block in enumerate(np.split(gathered, 4, axis=1))}
-    after = dict.fromkeys(before, cells.thumbnail(gathered))
+    before = {
+        device: cells.thumbnail(HostStack(block[None])) for device, block in enumerate(np.split(gathered, 4, axis=1))
+    }
+    after = dict.fromkeys(before, cells.thumbnail(HostStack(gathered[None])))
     view = CollectiveView(slice_info("v6e-4"), "all_gather", "x", ("model",), layouts, before, after)
     assert [texts(panel).count("101") for panel in view._panels()] == ([1, 4] if has_numbers else [0, 0])
 
@@ -79,7 +82,7 @@ def test_any_number_can_be_charted(steps, value):
     curve = Curve(Pen("", "#000000"), np.array(steps, float), np.full(len(steps), float(value)))
     for canvas in (
         draw_chart("a", [curve], Axis(least_step=1), Axis()),
-        draw_histogram(Bins.of([np.array([value, 0.0])]), 300, 100),
+        draw_histogram(Bins.of(HostStack(np.array([[value, 0.0]]))), 300, 100),
     ):
         assert 100 < canvas.raster().width < 1000
 
@@ -96,5 +99,5 @@ def test_a_chart_has_a_gap_where_values_are_not_finite():
     ("values", "labels"), [([7.5] * 9, ["7.5"]), ([0.0], ["1", "0"]), (range(16), ["1", "0", "5"])]
 )
 def test_a_histogram_of_few_values_has_plain_labels(values, labels):
-    written = texts(draw_histogram(Bins.of([np.array(values)]), 300, 100))[1:]
+    written = texts(draw_histogram(Bins.of(HostStack(np.array([values]))), 300, 100))[1:]
     assert set(labels) <= set(written) and max(map(len, written)) <= 3

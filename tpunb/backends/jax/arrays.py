@@ -1,4 +1,4 @@
-"""JAX's arrays, meshes and shardings, read without launching anything.
+"""JAX's arrays, meshes and shardings, read without launching anything across hosts.
 
 This module is the backend's `ArrayReader`, its `ArrayBuilder` and its `Donation`.
 """
@@ -18,13 +18,16 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from tpunb.arrays.layout import Index, Layout, LayoutKind, MeshInfo, ShardingInfo, Spec
 from tpunb.arrays.reader import DeviceArray, LocalShard, is_host_leaf
+from tpunb.arrays.reducing.stacks import is_worth_reading
 from tpunb.backends.jax import private
+from tpunb.backends.jax.reducing.device_stack import ShardOnDevice
+from tpunb.backends.jax.reducing.settings import plain_settings
 from tpunb.model.hosts import Device
 
-_SLICE_ON_DEVICE_BYTES = 16 * 2**20  # below this, compiling a slice costs more than copying the shard
 _CACHED_BYTES = 128 * 2**10  # below this, a copy that stays costs less than avoiding it
 _SKIMMED_LENGTH = 100
 _OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarray, *weakref.ProxyTypes)
+_ref_buffers = weakref.WeakValueDictionary[int, Any]()  # the only array objects whose values can change
 
 
 def is_array(value: Any) -> bool:
@@ -33,7 +36,11 @@ def is_array(value: Any) -> bool:
 
 def _contents(value: Any) -> Any:
     """The array that a `jax.Ref` holds at the moment. Any other value is its own contents."""
-    return private.ref_buffer(value) if type(value) is jax.Ref else value
+    if type(value) is not jax.Ref:
+        return value
+    buffer = private.ref_buffer(value)
+    _ref_buffers[id(buffer)] = buffer
+    return buffer
 
 
 def is_key(value: Any) -> bool:
@@ -64,10 +71,13 @@ class JaxArray:
         return ((shard.index, shard.read()) for shard in self.shards() if shard.is_first_replica)
 
     def shards(self) -> list[LocalShard]:
-        return [
-            LocalShard(shard.device.id, shard.index, shard.replica_id == 0, functools.partial(read, shard.data))
-            for shard in self._array.addressable_shards
-        ]
+        is_in_hbm, found = is_on_slice(self._array), []
+        for shard in self._array.addressable_shards:
+            # A zoom must not take a ref's later values for those that were inspected.
+            data = _twin(shard.data) if id(shard.data) in _ref_buffers else shard.data
+            reader, on_device = functools.partial(read, data), ShardOnDevice(data, read) if is_in_hbm else None
+            found.append(LocalShard(shard.device.id, shard.index, shard.replica_id == 0, reader, on_device))
+        return found
 
     def buffers(self) -> dict[tuple[int, int], int]:
         if self.is_deleted or not is_on_slice(self._array):
@@ -94,15 +104,21 @@ def is_on_slice(array: Any) -> bool:
     return array.sharding.memory_kind in (None, device.default_memory().kind)
 
 
+def _twin(data: Any) -> Any:
+    """Another array object for the same buffer."""
+    return jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
+
+
 def read(data: Any, index: Any = None) -> np.ndarray:
     """Copies an array that this host holds, or a part of it, to the host's memory."""
     size = math.prod(data.shape) * data.dtype.itemsize
-    if index is not None and size > _SLICE_ON_DEVICE_BYTES:
-        with jax.set_mesh(None):
+    if index is not None and not is_worth_reading(size):
+        with plain_settings(needs_64_bits=jax.config.jax_enable_x64 or data.dtype.itemsize >= 8):
             return np.asarray(data[index])
     if size > _CACHED_BYTES:  # JAX keeps the copy for as long as the array object lives, so use a second one
-        data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
-    whole = np.asarray(data)
+        data = _twin(data)
+    with jax.transfer_guard_device_to_host("allow"):
+        whole = np.asarray(data)
     return whole if index is None else np.asarray(whole[index])
 
 

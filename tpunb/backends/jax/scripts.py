@@ -18,7 +18,7 @@ from tpunb.backends.capabilities import Launched
 from tpunb.backends.jax.hooks import launching
 from tpunb.backends.jax.hooks.followers import Follower, Stage
 from tpunb.process import hooks
-from tpunb.process.frames import is_user_file, never_interrupt
+from tpunb.process.frames import PACKAGE, is_user_file, never_interrupt
 from tpunb.process.patches import Patches
 
 never_interrupt(__file__)
@@ -91,7 +91,7 @@ def _watch() -> _Watch:
 
 def _describe(executable: Any) -> Launched | None:
     debug = executable._all_args_info and executable._all_args_info.debug_info
-    if not debug or (debug.func_filename or _DIRECTORY).startswith(_DIRECTORY):
+    if not debug or (debug.func_filename or _DIRECTORY).startswith((_DIRECTORY, PACKAGE)):
         return None
     taken, given = (Counter(map(_type_of, avals)) for avals in (executable.in_avals, executable.out_avals))
     return Launched(debug.func_src_info, (_bytes(taken & given), _bytes(taken)), is_user_file(debug.func_filename))

@@ -1,10 +1,12 @@
-"""Summarising the values in arrays. Each host reports on what it holds, and none launches a program."""
+"""Summarising the values in arrays. Each host reports on what it holds, and launches nothing across hosts."""
 
 from __future__ import annotations
 
 import ast
 import functools
 import operator
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +14,8 @@ import numpy as np
 
 from tpunb.arrays import cells, windows
 from tpunb.arrays.layout import Index, Layout, LayoutKind, Spans, bounds
-from tpunb.arrays.reader import ArrayReader, LocalShard
+from tpunb.arrays.reader import ArrayReader, LocalShard, OnDevice
+from tpunb.arrays.reducing.stacks import HostStack, Stack, is_worth_reading, side_by_side
 from tpunb.arrays.shards import (
     READY_SECONDS,
     array_leaves,
@@ -22,18 +25,21 @@ from tpunb.arrays.shards import (
     is_mapped_file,
     wait_until_ready,
 )
-from tpunb.arrays.statistics import CHUNK, Bins, find_places, statistics_of_each
-from tpunb.arrays.summaries import Patch, ShardValues
+from tpunb.arrays.statistics import Bins, checksum, places_not_finite
+from tpunb.arrays.summaries import LARGEST, Patch, ShardValues, Stats
 from tpunb.arrays.trees import Leaves
 from tpunb.arrays.values import digest
 from tpunb.arrays.windows import Window
 from tpunb.model.errors import TpunbError
 from tpunb.ops.base import Op, SideOp
 from tpunb.process.garbage import collector_paused
-from tpunb.runtime.snapshots import Snapshot
+from tpunb.runtime.zooming.snapshots import Pieces, Snapshot
 
 if TYPE_CHECKING:
     from tpunb.ops.context import OpContext, WorkerParts
+
+_WAITING_VALUES = 2**20
+_IDLE_SECONDS = 1.0
 
 
 @dataclass
@@ -75,14 +81,15 @@ class Inspect(Op[Inspection]):
         summaries = _Summaries(
             found, host.runtime.snapshots.begin(self.snapshot, neighbours) if self.snapshot else None
         )
-        for path, leaf in leaves:
-            layout = data_layout(reader, leaf)
+        layouts = [data_layout(reader, leaf) for _, leaf in leaves]
+        alike = Counter((layout.shard_shape, layout.dtype) for layout in layouts)
+        for (path, leaf), layout in zip(leaves, layouts):
             if layout.kind == LayoutKind.CPU and path in arrays:
                 on_host.append((path, reader.to_numpy(leaf)))
                 continue
             found.leaves.append((path, layout))
             if path in arrays:
-                summaries.add(path, layout, arrays[path].shards())
+                summaries.add(path, layout, arrays[path].shards(), alike[layout.shard_shape, layout.dtype])
         for path, values in on_host:
             found.host_leaves.append((path, host_layout(values)))
             if not (path and is_mapped_file(values)):  # which may be a whole dataset
@@ -126,11 +133,19 @@ def _as_shard(rank: int, values: np.ndarray) -> LocalShard:
     return LocalShard(rank, (slice(None),) * values.ndim, True, lambda index=...: values[index])
 
 
-class _Piece(NamedTuple):
+class _Place(NamedTuple):
+    """Where some values lie in their array and in its picture."""
+
+    window: Window
+    spans: Spans
+    is_drawn: bool  # they are the first replica
+
+
+class _Source(NamedTuple):
     path: str
     holder: int
     index_in_array: Index
-    values: np.ndarray
+    digest: bytes
 
 
 class _Summaries:
@@ -138,46 +153,77 @@ class _Summaries:
 
     def __init__(self, found: Inspection, snapshot: Snapshot | None) -> None:
         self._found, self._snapshot = found, snapshot
-        self._waiting: dict[tuple[Window, Spans, np.dtype, bool], list[_Piece]] = {}
+        self._waiting: dict[tuple[_Place, np.dtype], list[tuple[_Source, np.ndarray]]] = {}
         self._waiting_size = 0
 
-    def add(self, path: str, layout: Layout, shards: list[LocalShard]) -> None:
-        found = self._found
+    def add(self, path: str, layout: Layout, shards: list[LocalShard], alike: int = 1) -> None:
+        """`alike` is how many of the inspected arrays have shards of this shape and type."""
+        found, is_compared = self._found, layout.replicas > 1 or layout.kind == LayoutKind.CPU
         window = Window(
             found.spans or windows.whole(layout.shape), windows.default_plane(layout, found.spans), found.most_cells
         )
-        found.shards[path], kept = [], []
-        own_bytes = layout.shard_bytes * sum(shard.is_first_replica for shard in shards)
-        snapshot = self._snapshot if self._snapshot and (found.spans or self._snapshot.has_room(own_bytes)) else None
+        found.shards[path] = []
+        kept: Pieces = []
+        staying: list[tuple[LocalShard, _Place, Stack]] = []
+        room = self._snapshot.room - self._snapshot.nbytes if self._snapshot else -1
         for shard in shards:
-            spans = held = bounds(shard.index, layout.shape)
-            if found.spans is None:
-                values = shard.read()
-            elif common := windows.overlap(held, found.spans):
-                spans, values = common, shard.read(windows.within(common, held))
-            else:
+            held = bounds(shard.index, layout.shape)
+            if (spans := held if found.spans is None else windows.overlap(held, found.spans)) is None:
                 continue
-            if shard.is_first_replica and snapshot:
+            place = _Place(window, spans, shard.is_first_replica)
+            is_small = is_worth_reading(windows.size_of(spans) * -(-layout.bits // 8), alike)
+            if not is_small and shard.on_device and (stack := shard.on_device.stack(windows.relative(spans, held))):
+                staying.append((shard, place, stack))
+                kept += [(held, shard.on_device)] * place.is_drawn
+                continue
+            values = shard.read() if found.spans is None else shard.read(windows.within(spans, held))
+            self._wait(place, _Source(path, shard.device, shard.index, digest(values) if is_compared else b""), values)
+            if place.is_drawn and (room := room - values.nbytes) >= 0:
                 kept.append((spans, values))
-            if self._waiting_size + values.size > CHUNK:
-                self.finish()
-            key = window, spans, values.dtype, shard.is_first_replica
-            self._waiting.setdefault(key, []).append(_Piece(path, shard.device, shard.index, values))
-            self._waiting_size += values.size
-        if snapshot:
-            snapshot.keep(path, kept)
+
+        def on_device(job: tuple[LocalShard, _Place, Stack]) -> list[ShardValues]:
+            shard, place, stack = job
+            source = _Source(path, shard.device, shard.index, checksum(stack) if is_compared else b"")
+            return _summarise(place, [source], stack)
+
+        if staying:
+            found.shards[path] += [summary for (summary,) in side_by_side(on_device, staying)]
+        if self._snapshot and room >= 0:
+            self._snapshot.keep(path, kept)
+
+    def _wait(self, place: _Place, source: _Source, values: np.ndarray) -> None:
+        if self._waiting_size + values.size > _WAITING_VALUES:
+            self.finish()
+        self._waiting.setdefault((place, values.dtype), []).append((source, values))
+        self._waiting_size += values.size
 
     def finish(self) -> None:
-        for (window, spans, _, is_first_replica), pieces in self._waiting.items():
-            stack = pieces[0].values[None] if len(pieces) == 1 else np.array([piece.values for piece in pieces])
-            is_drawn = is_first_replica and stack.size > 0
-            patches = cells.patches(window, spans, stack) if is_drawn else [None] * len(pieces)
-            for (path, holder, index, values), stats, patch in zip(pieces, statistics_of_each(stack), patches):
-                is_alone = is_drawn and window.most_cells == windows.FINEST
-                has_places = is_alone or stats.nan or stats.inf
-                places = find_places(values, spans, stats, with_largest=is_alone) if has_places else None
-                self._found.shards[path].append(ShardValues(holder, index, stats, digest(values), patch, places))
+        for (place, _), waiting in self._waiting.items():
+            sources, values = zip(*waiting)
+            stack = HostStack(values[0][None] if len(values) == 1 else np.array(values))
+            for source, summary in zip(sources, _summarise(place, sources, stack)):
+                self._found.shards[source.path].append(summary)
         self._waiting, self._waiting_size = {}, 0
+
+
+def _summarise(place: _Place, sources: Sequence[_Source], stack: Stack) -> list[ShardValues]:
+    window, spans, is_drawn = place
+    if not stack.nbytes:
+        return [ShardValues(one.holder, one.index_in_array, Stats(), one.digest, None, None) for one in sources]
+    measured, summaries = cells.measure(window, spans, stack), []
+    patches = cells.patches(window, spans, measured) if is_drawn else [None] * len(sources)
+    is_finite = not any(stats.nan or stats.inf for stats in measured.stats)
+    not_finite = [{}] * len(sources) if is_finite else places_not_finite(stack)
+    for position, (source, stats, patch, local) in enumerate(zip(sources, measured.stats, patches, not_finite)):
+        if is_drawn and window.most_cells == windows.FINEST and stats.finite:
+            local = local | {LARGEST: [measured.place_of_largest(position)]}
+        places = {kind: [_in_array(index, spans) for index in local[kind]] for kind in local} if local else None
+        summaries.append(ShardValues(source.holder, source.index_in_array, stats, source.digest, patch, places))
+    return summaries
+
+
+def _in_array(index: tuple[int, ...], spans: Spans) -> tuple[int, ...]:
+    return tuple(at + start for at, (start, _) in zip(index, spans))
 
 
 @dataclass(frozen=True)
@@ -195,12 +241,32 @@ class ReadWindow(SideOp[Patch | Bins | None]):
                 "The hosts have no copy of these values: they were too large, or have been freed since. "
                 "To zoom, run %tpu_inspect again, on one array or on a slice of it."
             )
-        parts = [
-            (common, np.asarray(values[windows.within(common, spans)]))
-            for spans, values in pieces
-            if (common := windows.overlap(spans, self.window.spans)) is not None
-        ]
+        pieces = [(spans, part) for spans, part in pieces if windows.overlap(spans, self.window.spans) is not None]
+        if all(isinstance(part, np.ndarray) for _, part in pieces):
+            return self._answer(pieces)
+        with host.runtime.idleness.borrowed(_IDLE_SECONDS) as is_idle:
+            if not is_idle:
+                raise TpunbError(
+                    "These values are only on the devices, which are busy. Zoom again when the cell has ended, or "
+                    "pause the run."
+                )
+            return self._answer(pieces)
+
+    def _answer(self, pieces: Pieces) -> Patch | Bins | None:
+        boxes = [self._box(spans, part) for spans, part in pieces]
         if self.as_histogram:
-            return Bins.of(values for _, values in parts)
-        patches = [cells.patches(self.window, spans, values[None])[0] for spans, values in parts]
-        return cells.merge(patches) if patches else None
+            return Bins.join(side_by_side(Bins.of, [stack for _, stack in boxes]))
+        return cells.merge(side_by_side(lambda box: cells.patch(self.window, *box), boxes)) if boxes else None
+
+    def _box(self, spans: Spans, part: np.ndarray | OnDevice) -> tuple[Spans, Stack]:
+        """What the window has of a piece."""
+        common = windows.overlap(spans, self.window.spans)
+        assert common is not None
+        if isinstance(part, np.ndarray):
+            return common, HostStack(part[(None, *windows.within(common, spans))])
+        if (stack := part.stack(windows.relative(common, spans))) is None:
+            raise TpunbError(
+                "These values were only on the devices, and the array has been donated or dropped since, or is a "
+                "jax.Ref. To zoom, run %tpu_inspect again on an array that a variable keeps, or on a small slice."
+            )
+        return common, stack.read() if is_worth_reading(stack.nbytes) else stack

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpunb.arrays.cells import thumbnail
 from tpunb.arrays.layout import Layout
-from tpunb.arrays.shards import concrete, wait_until_ready
+from tpunb.arrays.shards import concrete, reduce_shards, wait_until_ready
 from tpunb.arrays.summaries import Block
 from tpunb.backends.capabilities import Collectives
 from tpunb.model.errors import TpunbError
@@ -37,7 +37,9 @@ class ArrayBlocks:
         array = concrete(host.arrays, value, name)
         wait_until_ready([array], name, math.inf)
         host.expose([(name, value)])
-        return cls(host.arrays.layout(value), {shard.device: thumbnail(shard.read()) for shard in array.shards()})
+        shards = array.shards()
+        blocks = reduce_shards(thumbnail, array, shards)
+        return cls(host.arrays.layout(value), {shard.device: block for shard, block in zip(shards, blocks)})
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tpunb.arrays.reader import ArrayReader
+from tpunb.arrays.reducing.stacks import HostStack, Stack
+from tpunb.arrays.shards import distinct_shards, reduce_shards
+from tpunb.arrays.statistics import holds_nan
 from tpunb.backends.training import Peers
 from tpunb.model.units import list_some
 from tpunb.process.background import log_errors
@@ -68,6 +71,10 @@ def _way_back(checkpoints: Checkpoints, step: int, peers: Peers) -> tuple[str, i
     return None
 
 
+def _has_nan(stack: Stack) -> bool:
+    return has_nan(stack.values) if isinstance(stack, HostStack) else holds_nan(stack)  # the first is far quicker
+
+
 def _paths_with_nans(arrays: ArrayReader, variables: Mapping[str, Any]) -> Iterator[str]:
     seen = set()
     for name, value in variables.items():
@@ -76,6 +83,6 @@ def _paths_with_nans(arrays: ArrayReader, variables: Mapping[str, Any]) -> Itera
                 array = arrays.as_array(leaf)
                 if array and id(leaf) not in seen and not array.is_deleted:
                     seen.add(id(leaf))
-                    if any(has_nan(values) for _, values in array.pieces()):
+                    if any(reduce_shards(_has_nan, array, distinct_shards(array))):
                         yield name + path
             yield from (name + path for path, values in arrays.host_leaves(value) if has_nan(values))

@@ -1,7 +1,7 @@
-"""Copies of inspected values in the host's memory, from which a view answers when the user zooms.
+"""What a view of inspected values answers from when the user zooms. It holds none of a device's memory.
 
-So a zoom shows the values that the first picture showed, even if the array has been donated since. It needs no device,
-and holds none of a device's memory.
+Values that the inspection has read are kept as copies, so a zoom shows them even if the array has been donated since.
+Those that stayed on their device are found there again for as long as the user keeps the array.
 """
 
 from __future__ import annotations
@@ -13,10 +13,12 @@ import numpy as np
 import psutil
 
 from tpunb.arrays.layout import Spans
+from tpunb.arrays.reader import OnDevice
 
-Pieces = list[tuple[Spans, np.ndarray]]
+Pieces = list[tuple[Spans, np.ndarray | OnDevice]]
 _SHARE_OF_FREE_MEMORY = 1 / 4  # for the latest inspection
 _EARLIER_BYTES = 256 * 2**20  # for all the others together
+_MOST_KEPT = 200  # as many as there are live views
 
 
 @dataclass
@@ -27,16 +29,12 @@ class Snapshot:
     nbytes: int = 0
     leaves: dict[str, Pieces] = field(default_factory=dict)
 
-    def has_room(self, size: int) -> bool:
-        return self.nbytes + size <= self.room
-
     def keep(self, path: str, pieces: Pieces) -> None:
-        """Keeps all of an array's pieces if there is room, and otherwise none."""
-        size = sum(values.nbytes for _, values in pieces)
-        if self.has_room(size):
-            # Copies, as a view may keep a whole shard alive, and on a CPU the device's own buffer.
-            self.leaves[path] = [(spans, np.array(values)) for spans, values in pieces]
-            self.nbytes += size
+        # Copies, as a view may keep a whole shard alive, and on a CPU the device's own buffer.
+        self.leaves[path] = [
+            (spans, np.array(part) if isinstance(part, np.ndarray) else part) for spans, part in pieces
+        ]
+        self.nbytes += sum(part.nbytes for _, part in pieces if isinstance(part, np.ndarray))
 
 
 class Snapshots:
@@ -53,9 +51,10 @@ class Snapshots:
 
     def begin(self, key: str, ranks_on_machine: int) -> Snapshot:
         with self._lock:
-            kept, room = {}, _EARLIER_BYTES
+            kept: dict[str, Snapshot] = {}
+            room = _EARLIER_BYTES
             for earlier_key, earlier in reversed(self._by_key.items()):
-                if 0 < earlier.nbytes <= room:
+                if any(earlier.leaves.values()) and earlier.nbytes <= room and len(kept) < _MOST_KEPT:
                     kept[earlier_key], room = earlier, room - earlier.nbytes
             self._by_key = dict(reversed(kept.items()))
             self._by_key[key] = Snapshot(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY / ranks_on_machine)
