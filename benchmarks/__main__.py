@@ -11,6 +11,8 @@ PARTS = [
     "scaling",
     "guard",
     "training",
+    "run_timing v4-8",
+    "run_timing v4-16",
     "views",
     "inspecting",
     "runs",

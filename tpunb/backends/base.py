@@ -38,6 +38,7 @@ class Backend(abc.ABC):
     copying: capabilities.Copying
 
     launches: capabilities.Launches | None = None
+    queue: capabilities.DeviceQueue | None = None
     donation: capabilities.Donation | None = None
     lazy: capabilities.LazyTensors | None = None
     trace_cache: capabilities.TraceCache | None = None

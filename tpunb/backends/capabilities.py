@@ -16,6 +16,7 @@ from tpunb.guard.guard import Guard, Held
 from tpunb.guard.origins import Origin
 from tpunb.guard.votes import Group
 from tpunb.model.generations import SliceType
+from tpunb.model.stacks import Place
 from tpunb.planning.records import Compiled
 from tpunb.profiling.capture import Tracer
 
@@ -116,6 +117,27 @@ class Profiler(Protocol):
 
     def wait_for_devices(self) -> None:
         """Returns once this rank's devices have done all that was launched."""
+
+
+class Fence(Protocol):
+    """A place in the devices' queue. Any thread may ask about it. One behind a program that failed is reached too."""
+
+    def is_ready(self) -> bool: ...
+
+    def wait(self) -> None: ...
+
+
+class DeviceQueue(Protocol):
+    """The host runs ahead of its devices, and can find out how far they have got."""
+
+    def prepare(self) -> None:
+        """Does what would otherwise slow the first `fence`."""
+
+    def fence(self) -> Sequence[Fence]:
+        """Fences behind all that was launched since the last call. It involves no other host, and doesn't wait."""
+
+    def is_awaited_at(self, place: Place) -> bool:
+        """Whether a thread that is innermost at this place waits for the devices."""
 
 
 class Mutability(enum.Enum):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
+
+from tpunb.model.units import count_of, format_duration
 
 # The user's frames, outermost first, as (file name, line number).
 Site = tuple[tuple[str, int], ...]
@@ -31,6 +34,20 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Backlog:
+    """What a worker's devices have yet to do. Only a run knows how much that is."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+    def __str__(self) -> str:
+        if self.steps is None:
+            return "the programs that are queued"
+        estimate = f" (about {format_duration(math.ceil(self.seconds))})" if self.seconds else ""
+        return count_of(self.steps, "queued step") + estimate
+
+
+@dataclass(frozen=True)
 class Stack:
     """Where a worker's threads are, outermost frame first."""
 
@@ -38,6 +55,7 @@ class Stack:
     threads: tuple[tuple[str, tuple[Place, ...]], ...] = ()
     state: str = ""  # why the worker could not answer for itself
     statement: int = 0  # how many of the cell's top-level statements have begun
+    backlog: Backlog | None = None
 
     def summary(self) -> str:
         ours = [place for place in self.main if place.is_user]

@@ -81,6 +81,12 @@ JAX_LOCATIONS = Hook(
     ("jax._src.interpreters.mlir:ModuleContext",),
     "Where fingerprints must match, the guard refuses a program that hosts first compiled from different lines.",
 )
+JAX_FENCES = Hook(
+    "JAX's bare executables",
+    "JAX",
+    ("jax._src.lib:_jax.LoadedExecutable.execute_sharded",),
+    "A step ends when the host has launched it, so the time per step of a short run is too low.",
+)
 JAX_SCRIPT_STEPS = Hook(
     "JAX's descriptions of functions",
     "JAX",

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpunb.run_log.history import History
-
-RECENT_SECONDS, RECENT_STEPS = 30.0, 50
+from tpunb.run_log.pace import Pace, pace_of, recent_steps
 
 
 class Onset(NamedTuple):
@@ -26,7 +25,7 @@ class Figures:
 
     done: int | None  # the next step
     stop: int | None
-    step_seconds: float | None  # the mean of recent steps, without those that compiled
+    pace: Pace  # of the steps that didn't compile: the recent ones, or all once the run has ended
     compile_seconds: float
     total_seconds: float
     waiting: dict[int, float]  # each rank's share of recent steps
@@ -35,15 +34,20 @@ class Figures:
     last_compiling_step: int | None
 
     @property
+    def step_seconds(self) -> float | None:
+        """The usual step."""
+        return self.pace.usual
+
+    @property
     def first_nan(self) -> tuple[int, str] | None:
         """The first step at which a metric was not finite, and what happened to which."""
         return next(((step, f"{metric} became {kind}") for step, metric, kind in self.onsets), None)
 
     @property
     def seconds_left(self) -> float | None:
-        if self.step_seconds is None or self.stop is None or self.done is None:
+        if self.pace.mean is None or self.stop is None or self.done is None:
             return None
-        return (self.stop - self.done) * self.step_seconds
+        return (self.stop - self.done) * self.pace.mean
 
     @property
     def stragglers(self) -> list[int]:
@@ -54,18 +58,6 @@ class Figures:
             else max(self.waiting.values(), default=0)
         )
         return [rank for rank, share in self.waiting.items() if usual - share > 0.15 and share < usual / 2]
-
-
-def recent_steps(seconds: np.ndarray, compiling: np.ndarray) -> np.ndarray:
-    """The positions of the latest steps that didn't compile."""
-    size = 1024  # it looks back only as far as it must, as a run may have millions of steps
-    while True:
-        first = max(0, len(seconds) - size)
-        steady = first + np.flatnonzero(compiling[first:] == 0)
-        wanted = max(RECENT_STEPS, int(np.searchsorted(np.cumsum(seconds[steady][::-1]), RECENT_SECONDS)))
-        if wanted < len(steady) or not first:
-            return steady[-wanted:]
-        size *= 8
 
 
 def _onsets(history: History) -> tuple[Onset, ...]:
@@ -84,17 +76,16 @@ def _onsets(history: History) -> tuple[Onset, ...]:
 
 def figures(history: History) -> Figures:
     done, stop = history.loop or (None, None)
-    step_seconds, compiling, total, waiting, timed, last_compiling = None, 0.0, 0.0, {}, 0, None
+    pace, compiling, total, waiting, timed, last_compiling = Pace(), 0.0, 0.0, {}, 0, None
     for rank, series in sorted(history.timings.items()):
         steps, seconds, waited, compiled = series.columns()
         if not len(steps):
             continue
         recent = recent_steps(seconds, compiled)
         if seconds[recent].sum() > 0:
-            waiting[rank] = float(waited[recent].sum() / seconds[recent].sum())
+            waiting[rank] = min(1.0, float(waited[recent].sum() / seconds[recent].sum()))
         if rank == min(history.timings):
             done, timed, compiling, total = int(steps[-1]) + 1, len(steps), float(compiled.sum()), float(seconds.sum())
-            # The mean, as a loop runs ahead of the devices in some steps and waits for them in others.
-            step_seconds = float(seconds[recent].mean()) if len(recent) else None
+            pace = pace_of(seconds[compiled == 0] if history.end else seconds[recent])
             last_compiling = next(map(int, steps[compiled > 0][::-1]), None)
-    return Figures(done, stop, step_seconds, compiling, total, waiting, _onsets(history), timed, last_compiling)
+    return Figures(done, stop, pace, compiling, total, waiting, _onsets(history), timed, last_compiling)

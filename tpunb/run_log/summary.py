@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpunb.run_log.figures import RECENT_STEPS, recent_steps
 from tpunb.run_log.history import loop_bounds
 from tpunb.run_log.line_index import LineIndex
+from tpunb.run_log.pace import pace_of, recent_steps
 from tpunb.run_log.series import as_floats
 
-_MOST_TIMED_STEPS = 2 * RECENT_STEPS
+_MOST_TIMED_LINES = 64
 _LINES_PER_RANK = 3  # how far back to look for the other ranks' last values
 Span = tuple[float, float]
 
@@ -71,18 +71,18 @@ def _latest(log: LineIndex, ranks: int) -> dict[str, Span]:
     return latest
 
 
-def _pace(log: LineIndex) -> tuple[int | None, float | None]:
-    """The next step, and the mean time of the last ones. Rank 0 stands for the run."""
-    lines, parts, count = log.of_type("steps", rank=0), [], 0
-    for _, entry in log.backwards(lines[lines > log.of_type("step program", rank=0).max(initial=-1)]):
-        parts.append(as_floats([entry["step"], entry["seconds"], entry["compiling"]]))
-        if (count := count + len(entry["step"])) >= _MOST_TIMED_STEPS:
-            break
-    if not count:
-        return None, None
-    steps, seconds, compiling = np.concatenate(parts[::-1], axis=1)
-    recent = recent_steps(seconds, compiling)
-    return int(steps[-1]) + 1, float(seconds[recent].mean()) if len(recent) else None
+def _pace(log: LineIndex, has_ended: bool) -> tuple[int | None, float | None]:
+    """The next step, and the usual step's time. Rank 0 stands for the run, and a sample for a long one."""
+    lines = log.of_type("steps", rank=0)
+    lines = lines[lines > log.of_type("step program", rank=0).max(initial=-1)]
+    if has_ended and len(lines) > _MOST_TIMED_LINES:
+        lines = lines[np.linspace(0, len(lines) - 1, _MOST_TIMED_LINES).astype(int)]
+    found = [entry for _, entry in log.backwards(lines[-_MOST_TIMED_LINES:])][::-1]
+    steps, seconds, compiling = as_floats(
+        [[value for entry in found for value in entry[name]] for name in ("step", "seconds", "compiling")]
+    )
+    counted = compiling == 0 if has_ended else recent_steps(seconds, compiling)
+    return int(steps[-1]) + 1 if len(steps) else None, pace_of(seconds[counted]).usual
 
 
 def skim(data: bytes, ranks: int) -> Summary:
@@ -92,7 +92,8 @@ def skim(data: bytes, ranks: int) -> Summary:
     def last(kind: str) -> dict[str, Any] | None:
         return next((entry for _, entry in log.backwards(log.of_type(kind))), None)
 
-    end, loop, (done, seconds) = last("end"), last("loop"), _pace(log)
+    end, loop = last("end"), last("loop")
+    done, seconds = _pace(log, has_ended=end is not None)
     start, stop = loop_bounds(loop) if loop else (None, None)
     state, has_dead_threads = end["state"] if end else "unfinished", bool(last("dead thread"))
     return Summary(state, has_dead_threads, start if done is None else done, stop, seconds, _latest(log, ranks))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Callable, Hashable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -12,6 +14,7 @@ from tpunb.guard.channel import VoteChannel
 from tpunb.guard.guard import Guard, Held
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
+from tpunb.model.stacks import Backlog, Stack
 from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.failures import Failures
 from tpunb.runtime.recorder import Recorder
@@ -82,6 +85,24 @@ class Runtime:
         """The run's recorder. It is None in a cell that runs between two steps, which is no part of the run."""
         state = self.guard.state
         return self.recorder if state is None or state.is_run else None
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Surrounds what happens in the middle of a step, and is no part of it."""
+        began, compiled = time.perf_counter(), self.backend.training.compile_seconds()
+        try:
+            with self.recorder.clock.stopped() if self.recorder else contextlib.nullcontext():
+                yield
+        finally:
+            self.held_seconds += time.perf_counter() - began
+            self.compiled_while_held += self.backend.training.compile_seconds() - compiled
+
+    def backlog(self, stack: Stack) -> Backlog | None:
+        """What keeps the request waiting for this rank's devices, if anything. Any thread may call this."""
+        if (recorder := self.recorder) and (steps := recorder.backlog()):
+            return steps
+        queue = self.backend.queue
+        return Backlog() if queue and stack.main and queue.is_awaited_at(stack.main[-1]) else None
 
     def before_statement(self, code: CodeType) -> None:
         """The shell calls this before each top-level statement of a cell."""

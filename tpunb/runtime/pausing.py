@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -27,16 +26,14 @@ class Pausing:
         """Returns once the controller lets the request go on."""
         runtime, stack = self._runtime, frames.user_frames(sys._getframe())
         self._send(Held(serial, _describe(stack)))
-        began, compiled = time.perf_counter(), runtime.backend.training.compile_seconds()
         was_interruptible, state.interruptible = state.interruptible, False
         try:
-            while (boundary := runtime.guard.next_to_serve(state)).serving is not None:
-                if not boundary.serving or runtime.rank in boundary.serving:
-                    self._serve_among(stack, boundary.is_paused)
+            with runtime.holding():
+                while (boundary := runtime.guard.next_to_serve(state)).serving is not None:
+                    if not boundary.serving or runtime.rank in boundary.serving:
+                        self._serve_among(stack, boundary.is_paused)
         finally:
             state.interruptible = was_interruptible
-            runtime.held_seconds += time.perf_counter() - began
-            runtime.compiled_while_held += runtime.backend.training.compile_seconds() - compiled
 
     def _serve_among(self, stack: list[FrameType], is_paused: bool) -> None:
         def around() -> Any:

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
+import statistics
 import sys
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tpunb.backends.base import Backend
 from tpunb.model.errors import TpunbError
-from tpunb.model.stacks import Site
+from tpunb.model.stacks import Backlog, Site
 from tpunb.model.status import DeviceUsage
 from tpunb.process.background import log_errors, start_thread
 from tpunb.protocol.runs import RunEntry
 from tpunb.run_log.entries import MAX_STEP, encode_entry
+from tpunb.runtime.timing.device_clock import DeviceClock, Moment
 
 SEND_SECONDS = 0.25
 _MEMORY_SECONDS = 3.0
@@ -49,6 +51,15 @@ class Rounds:
             self.count, first = self.count + 1, self.next_step
         self._start, self._end = start, None if stop is None else first + stop - start
         return first
+
+
+class Timing(NamedTuple):
+    """What is known of a step's time when the host has come to its end."""
+
+    began: Moment
+    ended: Moment
+    waiting: float
+    compiling: float
 
 
 class StepWatcher(Protocol):
@@ -86,7 +97,9 @@ class Recorder:
             self._counted_before = backend.lazy.counters()
         self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
         self._tapped: deque[tuple[int, float, str, float]] = deque()
-        self._timings: deque[tuple[int, float, float, float, float]] = deque()
+        self.clock = DeviceClock(backend.queue)
+        self._timings: deque[tuple[int, Timing, float]] = deque()  # each with the time at which the host ended it
+        self._latest_seconds: deque[float] = deque(maxlen=5)
         # Where the runtime doesn't measure memory, the live arrays are added up. In mid-step the donated ones are
         # missing from those, so it is done between steps, once there are any.
         self._counts_arrays = not backend.memory()
@@ -181,9 +194,9 @@ class Recorder:
             _number(value) if isinstance(value, np.generic | np.ndarray) else self._backend.training.read_later(value)
         )
 
-    def time_step(self, step: int, seconds: float, waiting: float, compiling: float) -> None:
-        """Records a step that has just ended. The loop's own thread calls this."""
-        self._timings.append((step, round(seconds, 6), round(waiting, 6), round(compiling, 6), round(time.time(), 4)))
+    def time_step(self, step: int, timing: Timing) -> None:
+        """Records a step that the host has just ended. The loop's own thread calls this."""
+        self._timings.append((step, timing, time.time()))
         self._has_steps, self._timed_step = True, step
         if self._counts_arrays and time.monotonic() - self._measured_between_steps > _MEMORY_SECONDS:
             self.usage_between_steps = self._measure_memory()
@@ -208,14 +221,25 @@ class Recorder:
                 self.write({"type": "metrics", "step": steps, "time": times, "values": dict(zip(names, columns))})
             self._flush_tapped()
             # A step counts only with its reports, as Python runs ahead of the devices.
-            self._flush_timings(before=round(self._reports[0][1], 4) if self._reports and not wait else math.inf)
+            self._flush_timings(before=self._reports[0][1] if self._reports and not wait else math.inf)
 
     def _flush_timings(self, before: float) -> None:
-        timings = []
-        while self._timings and self._timings[0][-1] < before:
-            timings.append(self._timings.popleft())
-        if timings:
-            self.write({"type": "steps", **dict(zip(_TIMING_COLUMNS, zip(*timings)))})
+        self.clock.catch_up()
+        rows, epoch = [], time.time() - time.perf_counter()
+        while self._timings and self._timings[0][2] < before and self._timings[0][1].ended.has_passed:
+            step, (began, ended, waiting, compiling), _ = self._timings.popleft()
+            seconds = [round(value, 6) for value in (ended.since(began), waiting, compiling)]
+            rows.append((step, *seconds, round(epoch + ended.at, 4)))
+            if not compiling:
+                self._latest_seconds.append(seconds[0])
+        if rows:
+            self.write({"type": "steps", **dict(zip(_TIMING_COLUMNS, zip(*rows)))})
+
+    def backlog(self) -> Backlog | None:
+        """The steps that the host has ended and the devices have not. Any thread may call this."""
+        steps = sum(not timing.ended.has_passed for _, timing, _ in self._timings.copy())
+        latest = self._latest_seconds.copy()
+        return Backlog(steps, steps * statistics.median(latest) if latest else None) if steps else None
 
     def _flush_tapped(self) -> None:
         by_name: dict[str, list[tuple[int, float, float]]] = {}
@@ -265,6 +289,7 @@ class Recorder:
         if self.watcher:
             self.watcher.after_run(was_forced=not wait)
         self.flush(wait)
+        self.clock.close()
         self._measure_memory()
         self._read_counters()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tpunb.backends.capabilities import Launched
 from tpunb.process.frames import never_interrupt
 from tpunb.runtime.context import Runtime
+from tpunb.runtime.recorder import Timing
 from tpunb.training.clocks import Clocks
 
 never_interrupt(__file__)
@@ -19,7 +20,7 @@ _LAUNCHES_ALONE = 20
 class _Candidate:
     program: Launched
     ended: Clocks  # when its latest launch returned
-    first: Clocks  # how long its first launch took, with the compilation
+    first: Timing  # how long its first launch took, with the compilation
     count: int = 1
     since_step: int = 1  # its launches since the present step's latest
     steps_seen: int = 0  # the present step's count at that time
@@ -27,7 +28,7 @@ class _Candidate:
 
 
 class StepFinder:
-    """A step lasts from the end of one launch of that program to the end of the next."""
+    """A step lasts from when the devices finish one launch of that program until they finish the next."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._state = runtime, runtime.own_thread("run_script")
@@ -40,12 +41,12 @@ class StepFinder:
         runtime, state = self._runtime, self._state
         if runtime.guard.state is not state or state.steps_begun or runtime.recorder is None:
             return
-        now = Clocks.read(runtime)
+        now = Clocks.read(runtime, counts_queue=self._may_be_the_step(program))
         before, self._latest = self._latest, now
         if (candidate := self._candidates.get(program.key)) is None:
             self._candidates[program.key] = _Candidate(program, now, now.since(before))
             return
-        took, candidate.ended = now.since(candidate.ended), now
+        began, candidate.ended = candidate.ended, now
         candidate.count += 1
         if candidate is not self._step and self._is_better(candidate):
             if self._step:
@@ -53,11 +54,17 @@ class StepFinder:
             self._step = candidate
             runtime.recorder.begin_steps_anew()
             if candidate.count == 2:
-                runtime.recorder.time_step(0, *candidate.first)
+                runtime.recorder.time_step(0, candidate.first)
         if candidate is self._step:
-            runtime.recorder.time_step(candidate.count - 1, *took)
-            state.step_seconds = took.wall
+            runtime.recorder.time_step(candidate.count - 1, now.since(began))
+            state.step_seconds = now.wall - began.wall
             runtime.guard.interrupts.after_step(state)
+
+    def _may_be_the_step(self, program: Launched) -> bool:
+        """A script may launch hundreds of small programs in each step, which need no fence each."""
+        if self._step is None or program.key not in self._candidates:
+            return True
+        return program.key == self._step.program.key or program.weight > self._step.program.weight
 
     def _is_better(self, candidate: _Candidate) -> bool:
         if (step := self._step) is None:

@@ -128,7 +128,7 @@ class _Steps:
         if self._recorder:
             self._recorder.begin_step(self._next + self._offset)
             self._rounds.next_step = self._next + self._offset + 1
-        self._step_began = Clocks.read(self._runtime)
+        self._step_began = Clocks.read(self._runtime, is_recorded=self._recorder is not None)
         state.steps_begun += 1
         self._next += 1
         return self._next - 1
@@ -218,7 +218,7 @@ class _Steps:
     def _time_step(self) -> None:
         began, self._step_began = self._step_began, None
         if began and self._recorder:
-            self._recorder.time_step(self._next - 1 + self._offset, *Clocks.read(self._runtime).since(began))
+            self._recorder.time_step(self._next - 1 + self._offset, Clocks.read(self._runtime).since(began))
 
     def suspend(self) -> None:
         self._time_step()

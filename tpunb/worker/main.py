@@ -234,9 +234,10 @@ class Worker:
     def read_stack(self, _: hosts.ReadStack) -> Stack:
         if self._inbox is None:
             return frames.current_stack()
-        state = self._inbox.parts.runtime.guard.interrupts.state
-        stack = frames.current_stack()
-        return dataclasses.replace(stack, statement=state.statement) if state else Stack(threads=stack.threads)
+        runtime, stack = self._inbox.parts.runtime, frames.current_stack()
+        if (state := runtime.guard.interrupts.state) is None:
+            return Stack(threads=stack.threads)
+        return dataclasses.replace(stack, statement=state.statement, backlog=runtime.backlog(stack))
 
     @handles(hosts.ReadFailedHooks)
     def read_failed_hooks(self, _: hosts.ReadFailedHooks) -> tuple[HookFailure, ...]:

@@ -59,6 +59,11 @@ def test_timings_before_another_step_program_are_void():
     assert (found.done, found.step_seconds) == (1, 2)
 
 
+def test_the_step_time_of_a_long_run_that_has_ended_is_sampled_from_all_of_it():
+    log = [header(), *(timings([step], 1.0 if step < 500 else 1.5) for step in range(1000))]
+    assert (skim(encode(log), 1).step_seconds, skim(encode([*log, END]), 1).step_seconds) == (1.5, 1.25)
+
+
 def test_a_file_that_another_program_has_spelled_gives_the_same():
     log = [header(), loop(0, 4), metrics([0], loss=[3.0]), timings([0]), END]
     assert skim("".join(json.dumps(entry, sort_keys=True) + "\n" for entry in log).encode(), 1) == skim(encode(log), 1)

@@ -22,13 +22,13 @@ class Pending:
 
 def test_progress_does_not_outrun_the_curves(monkeypatch):
     monkeypatch.setattr(recorder, "start_thread", lambda *args: None)
-    backend, sent = mock.Mock(lazy=None, **{"training.read_later": lambda value: value}), []
+    backend, sent = mock.Mock(lazy=None, queue=None, **{"training.read_later": lambda value: value}), []
     log, losses = recorder.Recorder(backend, "run", 0, 0, lambda entry: sent.append(json.loads(entry.line)), 0), []
     for step in range(5):
         log.begin_step(step)
         losses.append(Pending())
         log.report({"loss": losses[-1]})
-        log.time_step(step, 0.001, 0, 0)
+        log.time_step(step, recorder.Timing(log.clock.read(), log.clock.read(), 0, 0))
         time.sleep(0.001)
     losses[0].is_done = losses[1].is_done = True
     log.flush(wait=False)

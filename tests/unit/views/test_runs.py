@@ -65,6 +65,26 @@ def test_news_has_only_what_has_changed_and_ends_with_the_run():
     assert not last["stop"] and content.news() is None
 
 
+def test_no_figure_shows_before_a_step_without_a_compilation_has_ended():
+    run = Source(loop(0, 1000), timings([0], 3.0, compiling=[2.9]))
+    assert run.board().figures.step_seconds is None and not re.search("per step|left", repr(run.board()))
+
+
+def test_the_usual_step_shows_apart_from_evaluations_which_count_for_the_time_left():
+    run = Source(loop(0, 150), *(timings([step], 0.31 if step % 5 == 4 else 0.01) for step in range(50)))
+    run.history.header["tokens_per_step"] = 100
+    shown = run.board().figures
+    assert (shown.step_seconds, shown.seconds_left) == pytest.approx((0.01, 7))
+    assert "10 ms per usual step · 10k tokens/s · 70 ms per step with 10 recent long steps" in repr(run.board())
+
+
+def test_a_finished_runs_figures_cover_the_same_steps():
+    run = Source(loop(0, 200), timings(range(100), 0.5), timings(range(100, 200), 0.625))
+    assert run.board().figures.step_seconds == pytest.approx(0.625)
+    run.add(END)
+    assert "200 of 200 steps in 112 s · 562 ms per step" in repr(run.board())
+
+
 def test_a_retry_changes_the_revision_and_not_the_id():
     run = Source(metrics([0, 1], 1, loss=[9, 8]), ranks=2)
     content = run.board().content()

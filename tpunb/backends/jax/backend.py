@@ -13,7 +13,7 @@ from tpunb.backends.jax import arrays, collectives, compiling, copying, joining,
 from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.hooks import compilations
 from tpunb.backends.jax.planning import abstract_call
-from tpunb.backends.jax.profiling import executables, tracer
+from tpunb.backends.jax.profiling import executables, fences, tracer
 from tpunb.backends.jax.training import JaxTraining
 from tpunb.model.hosts import ProcessConfig
 from tpunb.model.status import DeviceUsage
@@ -30,6 +30,8 @@ class JaxBackend(Backend):
         self.training = JaxTraining()
         self.scripts = scripts
         self.launches = launches
+        self.queue = fences
+        fences.install()
         self.trace_cache = jax
         self.compiler = compiling
         self.planning = abstract_call

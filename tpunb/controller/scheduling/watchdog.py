@@ -77,6 +77,7 @@ async def whereabouts(task: Task, ranks: list[RankHandle]) -> str:
     stacks = await asyncio.gather(*(ranks[rank].stack() for rank in busy))
     for rank, stack in zip(busy, stacks):
         doing = "waiting for other hosts at JAX's coordination service" if _waits_in_library(stack) else "running"
+        doing = "waiting for the devices" if stack.backlog and doing == "running" else doing
         states[rank] = f"{doing}, {stack.summary()}"
     lines = [f"  {name_ranks(alike)}: {state}" for state, alike in group_by_value(states).items()]
     if len(lines) > _GROUPS_SHOWN:
@@ -94,12 +95,16 @@ def _site(proposal: Proposal) -> str:
 async def explain(task: Task, ranks: list[RankHandle]) -> str:
     """The notice for a stalled task."""
     now = time.monotonic()
-    if task.interrupted_at or task.diverged_at:
+    backlog = (await ranks[min(task.unfinished)].stack()).backlog if task.unfinished else None
+    if task.interrupted_at and backlog:
+        headline = f"Stopping once the devices have finished {backlog}. Interrupt again to stop waiting."
+    elif task.interrupted_at or task.diverged_at:
         headline = "Stopping at the next safe place. Interrupt again to stop waiting."
     elif task.uneven_since:
         awaited = set(task.unfinished) - task.poll.decider.waiting.keys() - task.poll.decider.holding.offers.keys()
         headline = f"Waiting for {name_ranks(awaited)} ({now - task.uneven_since:.0f} s)."
     else:
         quiet = now - task.moved_at
-        headline = f"No output or collective for {quiet:.0f} s. If it hangs, interrupt, then %tpu_restart."
+        left = f" The devices have yet to finish {backlog}." if backlog else ""
+        headline = f"No output or collective for {quiet:.0f} s.{left} If it hangs, interrupt, then %tpu_restart."
     return f"{headline}\n{await whereabouts(task, ranks)}"

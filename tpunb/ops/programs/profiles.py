@@ -50,9 +50,8 @@ class _Job:
         if self.headway.steps < self._wanted and len(notes.steps) <= self._wanted + _SPARE_STEPS:
             tracer.begin_step(step + 1)
             return
-        began = time.perf_counter()
-        self.finish()
-        self._runtime.held_seconds += time.perf_counter() - began
+        with self._runtime.holding():
+            self.finish()
 
     def after_run(self, was_forced: bool) -> None:
         if self.headway.is_tracing and (was_forced or not self._capture.notes.steps):

@@ -52,7 +52,7 @@ class Dashboard(LiveView):
     """A run's progress, curves, hosts and last output.
 
     Attributes:
-        figures: Its progress as numbers, such as `done`, `step_seconds`, `stragglers` and `first_nan`.
+        figures: Its progress as numbers, such as `done`, `step_seconds`, `seconds_left`, `stragglers` and `first_nan`.
     """
 
     def __init__(self, run: Snapshot, source: Source, with_output: bool = True) -> None:
@@ -96,13 +96,16 @@ class Dashboard(LiveView):
                 f"this run made {count_of(shown.timed_steps, 'step')} in {format_duration(shown.total_seconds)}"
             )
         if seconds := shown.step_seconds:
-            parts.append(f"{format_duration(seconds)} per step")
+            parts.append(f"{format_duration(seconds)} per {'usual ' * bool(shown.pace.long_steps)}step")
             if tokens := header.get("tokens_per_step"):
                 parts.append(f"{format_quantity(tokens / seconds)} tokens/s")
             if flops := header.get("flops_per_step"):
                 parts.append(f"{format_quantity(flops / seconds, ' ')}FLOP/s")
                 if not header["simulated"] and header["peak_flops"]:
                     parts.append(f"{flops / seconds / header['peak_flops']:.1%} of the published peak")
+        if long_steps := shown.pace.long_steps:
+            counted = count_of(long_steps, "long step" if self._run.end else "recent long step")
+            parts.append(f"{format_duration(shown.pace.mean)} per step with {counted}")
         if shown.compile_seconds:
             parts.append(f"{format_duration(shown.compile_seconds)} compiling")
         return " · ".join(filter(None, parts))

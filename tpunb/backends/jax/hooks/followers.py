@@ -11,6 +11,7 @@ class Stage(enum.IntEnum):
     """A listener's place. Followers are told in this order before a launch, and in the opposite order after it."""
 
     OBSERVER = enum.auto()  # only looks on, as a timer does
+    QUEUE = enum.auto()  # notes what is queued, which an observer may ask about
     CHECK = enum.auto()  # may refuse a launch for reasons of this host's, before the others hear of it
     GUARD = enum.auto()
     CHIP = enum.auto()  # the stand-in for a chip, which sees only what is really launched

@@ -1,0 +1,108 @@
+"""Finds out how far this host's devices have got. This is the backend's `DeviceQueue`.
+
+A fence is an empty program of this host alone, which a device runs in order behind what is queued. A step's own outputs
+can't serve: the next step may donate them, and asking about an array while it is donated crashes JAX 0.10.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpunb.backends.jax.hooks import launching
+from tpunb.backends.jax.hooks.followers import Follower, Stage
+from tpunb.model.stacks import Place
+from tpunb.process import hooks
+from tpunb.process.frames import never_interrupt
+from tpunb.process.log import logger
+
+never_interrupt(__file__)
+Lane = tuple[Any, ...]  # the devices of a fence
+_used: set[Lane] = set()  # the lanes with a launch behind their latest fence
+_programs: dict[Lane, Any] = {}
+
+
+@functools.cache
+def install() -> None:
+    launching.listen(Stage.QUEUE, _follow, hooks.JAX_FENCES)
+
+
+def _follow(executable: Any, call: Any) -> Follower | None:
+    lane = _lane_of(executable._unloaded_executable.device_list)
+    return _Queued(lane) if lane else None
+
+
+class _Queued(Follower):
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+
+    def after(self, token: None, outputs: Sequence[Any]) -> None:
+        _used.add(self._lane)
+
+
+def tpunb_fence() -> Any:
+    """Profiles leave out the programs of this name."""
+    return np.int32(0)
+
+
+def _lane_of(devices: Sequence[Any]) -> Lane | None:
+    """Where a fence runs behind a program on these devices. It is None if none of them is a chip of this host's.
+
+    CPU devices keep an order only among the programs of one device, and among all those of several.
+    """
+    local = tuple(jax.local_devices())
+    if set(devices).isdisjoint(local):
+        return None
+    return tuple(devices) if len(devices) == 1 else local
+
+
+def _compile(lane: Lane) -> Any:
+    mesh = jax.sharding.Mesh(np.array(lane), ("local",))
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(tpunb_fence, out_shardings=jax.NamedSharding(mesh, jax.P())).lower()
+        return lowered.compile().runtime_executable()  # whose launches no listener takes for the user's
+
+
+class _Fence:
+    def __init__(self, program: Any) -> None:
+        (self._outputs,) = program.execute_sharded([]).disassemble_into_single_device_arrays()
+
+    def is_ready(self) -> bool:
+        return all(output.is_ready() for output in self._outputs)
+
+    def wait(self) -> None:
+        for output in self._outputs:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # the user's code meets that error by itself
+                output.block_until_ready()
+
+
+def prepare() -> None:
+    if not _programs:
+        hooks.JAX_FENCES.install(lambda _: _compile_all())
+
+
+def _compile_all() -> None:
+    local = tuple(jax.local_devices())
+    programs = {lane: _compile(lane) for lane in {local, *zip(local)}}
+    _Fence(programs[local]).is_ready()  # as a trial, which must not wait for what is queued
+    _programs.update(programs)
+
+
+def fence() -> list[_Fence]:
+    fences = []
+    while _programs and _used:
+        try:
+            fences.append(_Fence(_programs[_used.pop()]))
+        except jax.errors.JaxRuntimeError as error:  # such as on a full device, and then a later fence stands in
+            logger.warning("Can't launch a fence: %r", error)
+    return fences
+
+
+def is_awaited_at(place: Place) -> bool:
+    """JAX waits in `_value` to read an array. `block_until_ready` may be a native call, which has no frame."""
+    return (not place.is_user and place.function == "_value") or "block_until_ready(" in place.source

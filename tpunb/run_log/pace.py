@@ -1,0 +1,37 @@
+"""How long a run's steps take."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+RECENT_SECONDS, RECENT_STEPS = 30.0, 50
+# A step is long if it takes twice the median and this much more. A host's own hiccups stay below that.
+_LONG_MARGIN_SECONDS = 0.05
+
+
+class Pace(NamedTuple):
+    usual: float | None = None  # the mean without the long steps, such as those with an evaluation or a save
+    mean: float | None = None
+    long_steps: int = 0
+
+
+def pace_of(seconds: np.ndarray) -> Pace:
+    if not len(seconds):
+        return Pace()
+    # The usual step is not the median itself, which would be too low wherever steps vary upwards.
+    is_long = seconds > 2 * np.median(seconds) + _LONG_MARGIN_SECONDS
+    return Pace(float(seconds[~is_long].mean()), float(seconds.mean()), int(is_long.sum()))
+
+
+def recent_steps(seconds: np.ndarray, compiling: np.ndarray) -> np.ndarray:
+    """The positions of the latest steps that didn't compile."""
+    size = 1024  # it looks back only as far as it must, as a run may have millions of steps
+    while True:
+        first = max(0, len(seconds) - size)
+        steady = first + np.flatnonzero(compiling[first:] == 0)
+        wanted = max(RECENT_STEPS, int(np.searchsorted(np.cumsum(seconds[steady][::-1]), RECENT_SECONDS)))
+        if wanted < len(steady) or not first:
+            return steady[-wanted:]
+        size *= 8

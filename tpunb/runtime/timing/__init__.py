@@ -1,0 +1,1 @@
+"""Times steps by when the devices finish them."""
