@@ -73,12 +73,15 @@ SOME_JAX_TESTS := tests/unit/backends tests/unit/protection tests/unit/planning/
 JAX_TESTS := $(SOME_JAX_TESTS) tests/system/test_planning.py \
 	$(addprefix tests/slice/test_,collectives.py comms.py guard_arguments.py guard_waits.py scripts.py simulated_chips.py)
 
+# Those that need Flax or Orbax, which the latest JAX may not have.
+TRAIN_EXTRA_TESTS := $(addprefix tests/slice/test_,comms.py guard_arguments.py protection.py)
+
 # The tests that rest on Python's frames and bytecode, its signals, its pickles and its TLS.
 FRAME_TESTS := tests/unit/runtime/test_frame_variables.py tests/unit/training/test_breaking.py
 PYTHON_TESTS := $(FRAME_TESTS) tests/unit/guard tests/unit/process tests/unit/transport \
 	$(addprefix tests/slice/test_,interrupts.py pausing.py planning.py)
 
-# What a user of the newest Python gets with the `train` extra today. The tests of protection need its Orbax.
+# What a user of the newest Python gets with the `train` extra today.
 NEWEST_PYTHON ?= python3.13
 .venv-newest/.ready: pyproject.toml
 	$(call create,$(@D),$(NEWEST_PYTHON))
@@ -87,7 +90,7 @@ NEWEST_PYTHON ?= python3.13
 	@touch $@
 
 test-newest: .venv-newest/.ready
-	.venv-newest/bin/pytest $(sort $(SOME_JAX_TESTS) $(PYTHON_TESTS)) tests/slice/test_protection.py $(PYTEST_FLAGS)
+	.venv-newest/bin/pytest $(sort $(SOME_JAX_TESTS) $(PYTHON_TESTS) $(TRAIN_EXTRA_TESTS)) $(PYTEST_FLAGS)
 
 # The latest JAX, which needs Python 3.12. Flax may not support it yet, so this environment has none.
 NEWER_PYTHON ?= python3.12

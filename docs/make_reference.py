@@ -49,8 +49,8 @@ HOOKS = """\
 # Hooks
 
 Where another library has no public way to do what tpunb needs, tpunb patches it or uses its private names. Each such
-hook is probed before it is used. If a new version of the library breaks one, you lose what its row says and nothing
-else.
+hook is checked as it is installed or used. If a new version of the library breaks one, you lose what its row says and
+nothing else.
 
 `%tpu_status` lists the hooks that have failed in the workers, in the controller and in your kernel, each with its
 cause. `tpunb doctor` needs no connection: it looks up the names of Python, cloudpickle, Ray, Jupyter and the framework.

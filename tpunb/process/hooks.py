@@ -541,9 +541,9 @@ TRAINER = Hook(
     "Transformers' `Trainer`",
     "Transformers",
     (
-        "transformers:Trainer._wrap_model",
-        "transformers:Trainer._load_from_checkpoint",
-        "transformers:Trainer._load_optimizer_and_scheduler",
+        "transformers.trainer:Trainer._wrap_model",
+        "transformers.trainer:Trainer._load_from_checkpoint",
+        "transformers.trainer:Trainer._load_optimizer_and_scheduler",
     ),
     "`TrainerCallback` refuses a `Trainer` that uses XLA's FSDP.",
 )
