@@ -113,7 +113,7 @@ def read(data: Any, index: Any = None) -> np.ndarray:
     """Copies an array that this host holds, or a part of it, to the host's memory."""
     size = math.prod(data.shape) * data.dtype.itemsize
     if index is not None and not is_worth_reading(size):
-        with plain_settings(needs_64_bits=jax.config.jax_enable_x64 or data.dtype.itemsize >= 8):
+        with plain_settings(data):
             return np.asarray(data[index])
     if size > _CACHED_BYTES:  # JAX keeps the copy for as long as the array object lives, so use a second one
         data = _twin(data)

@@ -71,12 +71,10 @@ class DeviceStack:
 
     def _launch(self, kernel: Kernel, tiling: Tiling, most_values: int, shared: Sequence[np.ndarray]) -> list[Any]:
         data, cells, count = self._data, math.prod(cut.cells for cut in tiling.cuts), len(tiling.table)
-        is_long = max(data.shape, default=0) + MOST_VALUES >= 2**31
         at_once = even_share(count, max(1, most_values // cells // 8))  # whose results are about as large as a piece
-        index_type = np.int64 if is_long else np.int32
-        table = np.resize(tiling.table.astype(index_type), (math.ceil(count / at_once), at_once, 4, len(self.shape)))
-        corner = np.array([start for start, _ in self._box], index_type)
-        with plain_settings(needs_64_bits=is_long or self.real_dtype.itemsize == 8):
+        table = np.resize(tiling.table, (math.ceil(count / at_once), at_once, *tiling.table.shape[1:]))
+        corner = np.array([start for start, _ in self._box])
+        with plain_settings(data):  # under which JAX narrows those two to int32 if that will do
             program = _program(kernel, tiling.cuts)
             # Copies, as on a CPU a view would keep the device's buffer.
             launches = [[np.array(part) for part in program(data, corner, rows, *shared)] for rows in table]

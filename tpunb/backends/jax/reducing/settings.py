@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
+from tpunb.arrays.reducing.stacks import real_dtype
+from tpunb.arrays.reducing.tiling import MOST_VALUES
+
 
 @contextlib.contextmanager
-def plain_settings(needs_64_bits: bool) -> Iterator[None]:
-    """They hold only for this thread."""
+def plain_settings(data: Any) -> Iterator[None]:
+    """They hold only for this thread. Types of 64 bits are on only if `data` has them, or its indices need them."""
+    needs_64_bits = real_dtype(data.dtype, 4).itemsize == 8 or max(data.shape, default=0) + MOST_VALUES >= 2**31
     with (
         jax.set_mesh(None),
         jax.enable_x64(needs_64_bits),
