@@ -23,6 +23,7 @@ class Arithmetic(NamedTuple):
 
     xp: Any  # NumPy, or a module like it
     real: Callable[[Any], Any]  # gives floats or integers of 32 or 64 bits; for complex numbers, their magnitudes
+    reduce_rows: Callable[[list[tuple[str, Any]]], Sequence[Any]]  # each array by "add", "minimum" or "maximum"
     count_below: Callable[[Any, Any], Any]  # how many of a row's values are below each of some rising limits
 
 
@@ -63,12 +64,14 @@ class _Keys:
 def moments(arithmetic: Arithmetic, piece: Piece) -> Moments:
     xp, of = arithmetic.xp, _Keys(arithmetic, piece)
     keys, is_finite, form = of.keys, of.is_finite, of.format
-    counts = [is_it.sum(1, dtype=np.int32) for is_it in (*of.not_finite(), is_finite)]
     least, most = (keys.dtype.type(end) for end in (np.iinfo(keys.dtype).min, np.iinfo(keys.dtype).max))
-    low = xp.where(is_finite, keys, most).min(1, keepdims=True)
-    high = xp.where(is_finite, keys, least).max(1, keepdims=True)
+    ends = [("minimum", xp.where(is_finite, keys, most)), ("maximum", xp.where(is_finite, keys, least))]
+    *counts, low, high = arithmetic.reduce_rows(
+        [*(("add", is_it.astype(np.int32)) for is_it in (*of.not_finite(), is_finite)), *ends]
+    )
+    low, high = low[:, None], high[:, None]
     largest = xp.where(~low >= high, low, high) if least else high  # `-low` could overflow
-    largest_at = _first(xp, is_finite & (keys == largest))
+    places = _positions(xp, is_finite & (keys == largest))
     keys, bits = xp.where(is_finite, keys, 0), _bits_per_part(keys.dtype)
     if of.is_float:
         exponent = form.exponent(largest)
@@ -79,7 +82,7 @@ def moments(arithmetic: Arithmetic, piece: Piece) -> Moments:
         exponent, mask = xp.zeros(low.shape, np.int32), (1 << bits) - 1
         parts = [keys >> 2 * bits, keys >> bits & mask, keys & mask]
         gaps = (keys - low).view(f"u{keys.dtype.itemsize}").astype(form.float)
-    sums = [part.sum(1, dtype=part.dtype) for part in parts]
+    largest_at, *sums = arithmetic.reduce_rows([("minimum", places), *(("add", part) for part in parts)])
     squares = _squares(xp, gaps, is_finite, counts[-1])
     return Moments._make([*counts, low[:, 0], high[:, 0], largest_at, exponent[:, 0], squares, *sums])
 
@@ -113,22 +116,19 @@ def _squares(xp: Any, values: Any, is_counted: Any, counts: Any) -> Any:
     return (gaps * gaps).sum(1) - gaps.sum(1) ** 2 / counts  # the second term makes up for the means' rounding
 
 
-def _first(xp: Any, is_wanted: Any, after: Any = None) -> Any:
-    """The position of each row's first wanted value, or else the row's length."""
-    positions = xp.arange(is_wanted.shape[1], dtype=np.int32)[None]
-    is_wanted = is_wanted if after is None else is_wanted & (positions > after[:, None])
-    return xp.where(is_wanted, positions, is_wanted.shape[1]).min(1)
+def _positions(xp: Any, is_wanted: Any) -> Any:
+    """Each wanted value's position in its row. The others get the row's length."""
+    return xp.where(is_wanted, xp.arange(is_wanted.shape[1], dtype=np.int32)[None], is_wanted.shape[1])
 
 
 def first_not_finite(arithmetic: Arithmetic, piece: Piece) -> list[Any]:
     """For each of NaN, +Inf and -Inf, its first few positions. The row's length stands for none."""
-    found = []
-    for is_of_kind in _Keys(arithmetic, piece).not_finite():
-        positions = [_first(arithmetic.xp, is_of_kind)]
-        while len(positions) < PLACES_KEPT:
-            positions.append(_first(arithmetic.xp, is_of_kind, after=positions[-1]))
-        found.append(arithmetic.xp.stack(positions, 1))
-    return found
+    xp, length, rounds = arithmetic.xp, piece.values.shape[1], []
+    by_kind = [_positions(xp, is_of_kind) for is_of_kind in _Keys(arithmetic, piece).not_finite()]
+    for _ in range(PLACES_KEPT):
+        rounds.append(arithmetic.reduce_rows([("minimum", positions) for positions in by_kind]))
+        by_kind = [xp.where(left > first[:, None], left, length) for left, first in zip(by_kind, rounds[-1])]
+    return [xp.stack(firsts, 1) for firsts in zip(*rounds)]
 
 
 def any_nan(arithmetic: Arithmetic, piece: Piece) -> list[Any]:

@@ -12,8 +12,9 @@ import numpy as np
 from tpunb.arrays.reducing.kernels import Arithmetic, Kernel
 from tpunb.arrays.reducing.tiling import Ruling, Tiling, cut_piece
 
-_NOT_WORTH_A_LAUNCH = 128 * 2**10  # bytes
-_NOT_WORTH_COMPILING = 4 * 2**20
+_SMALL_BYTES = 4 * 2**20  # reading such a shard costs far less than compiling a program for it
+_TINY_BYTES = 128 * 2**10  # and reading such a shard less than launching one
+_ALIKE_BYTES = 64 * 2**20  # of small shards with one shape and type
 _VALUES_AT_ONCE = 2**16  # so that NumPy's temporaries stay in the processor's cache
 
 Item = TypeVar("Item")
@@ -41,7 +42,7 @@ class Stack(Protocol):
 
 def is_worth_reading(nbytes: int, alike: int = 1) -> bool:
     """Whether values are so few that the host should reduce them. One program would serve `alike` such arrays."""
-    return nbytes <= _NOT_WORTH_A_LAUNCH or nbytes * alike <= _NOT_WORTH_COMPILING
+    return nbytes <= _TINY_BYTES or (nbytes <= _SMALL_BYTES and nbytes * alike <= _ALIKE_BYTES)
 
 
 def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -74,7 +75,8 @@ class HostStack:
         return self
 
     def reduce(self, kernel: Kernel, rulings: Sequence[Ruling], *shared: np.ndarray) -> tuple[Tiling, list[np.ndarray]]:
-        tiling, arithmetic = _tiling(self.shape, tuple(rulings), _VALUES_AT_ONCE), Arithmetic(np, self._real, _below)
+        tiling = _tiling(self.shape, tuple(rulings), _VALUES_AT_ONCE)
+        arithmetic = Arithmetic(np, self._real, _reduce_rows, _count_below)
         with np.errstate(all="ignore"):
             results = [kernel(arithmetic, cut_piece(np, self._take, tiling.cuts, row), *shared) for row in tiling.table]
         return tiling, [tiling.arrange(np.stack(by_piece)) for by_piece in zip(*results)]
@@ -89,5 +91,9 @@ class HostStack:
 _tiling = functools.lru_cache(maxsize=16)(Tiling)  # the arrays of a model have few shapes between them
 
 
-def _below(keys: np.ndarray, limits: np.ndarray) -> Any:
+def _reduce_rows(reductions: list[tuple[str, np.ndarray]]) -> list[np.ndarray]:
+    return [getattr(np, name).reduce(values, 1, values.dtype) for name, values in reductions]
+
+
+def _count_below(keys: np.ndarray, limits: np.ndarray) -> Any:
     return np.searchsorted(np.sort(keys), limits)

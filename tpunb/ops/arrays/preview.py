@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from tpunb.arrays.reader import ArrayReader
-from tpunb.arrays.shards import READY_SECONDS, data_layout, distinct_shards, reduce_shards, select, wait_until_ready
+from tpunb.arrays.reducing.stacks import HostStack
+from tpunb.arrays.shards import READY_SECONDS, data_layout, select, wait_until_ready
 from tpunb.arrays.statistics import statistics
 from tpunb.arrays.summaries import ArrayPreview, Stats
 from tpunb.arrays.values import corner_positions
 from tpunb.model.errors import TpunbError
 
-_PREVIEW_BYTES = 32 * 2**20  # per shard
+_PREVIEW_BYTES = 32 * 2**20  # per shard. A preview must come at once, so it doesn't wait for the compiler.
 
 
 def preview(reader: ArrayReader, value: Any) -> ArrayPreview | None:
@@ -27,4 +28,5 @@ def preview(reader: ArrayReader, value: Any) -> ArrayPreview | None:
     corners = [(index, part.copy()) for index, part in select(array, corner_positions(layout.shape)[0])]
     if layout.shard_bytes > _PREVIEW_BYTES:
         return ArrayPreview(layout, corners, None)
-    return ArrayPreview(layout, corners, Stats.total(reduce_shards(statistics, array, distinct_shards(array))))
+    stats = (statistics(HostStack(shard.read()[None])) for shard in array.shards() if shard.is_first_replica)
+    return ArrayPreview(layout, corners, Stats.total(stats))

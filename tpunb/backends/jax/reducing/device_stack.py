@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from tpunb.backends.jax.reducing.settings import plain_settings
 from tpunb.process.log import logger
 
 _FEWEST_VALUES = 2**10
-_ROOM_PER_VALUE = 16  # a program's temporaries and results take about half this many times a piece
+_ROOM_PER_VALUE = 16  # a program's temporaries and results take well under this many times a piece
 
 
 class ShardOnDevice:
@@ -63,9 +64,7 @@ class DeviceStack:
 
     def _values_that_fit(self) -> int:
         """A power of two, so that a small change in the free memory compiles nothing."""
-        (device,) = self._data.devices()
-        memory = device.memory_stats() or {}
-        free = memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0)
+        free = _free_bytes(*self._data.devices(), int(time.monotonic()))
         width = max(self.real_dtype.itemsize, self._data.dtype.itemsize)
         return 1 << int(min(MOST_VALUES, max(1, free / (_ROOM_PER_VALUE * width)))).bit_length() - 1
 
@@ -81,6 +80,13 @@ class DeviceStack:
         return [tiling.arrange(np.concatenate(parts)[:count]) for parts in zip(*launches)]
 
 
+@functools.lru_cache(maxsize=16)
+def _free_bytes(device: Any, second: int) -> float:
+    """It is asked once a second, and not for each leaf of a tree. If it is out of date, `reduce` tries again."""
+    memory = device.memory_stats() or {}
+    return memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0)
+
+
 @functools.lru_cache(maxsize=64)  # on a TPU, a program that is kept takes memory of the device
 def _program(kernel: Kernel, cuts: tuple[Cut, ...]) -> Callable[..., Sequence[Any]]:
     def tpunb_reduce(data: Any, corner: Any, rows: Any, *shared: Any) -> Sequence[Any]:
@@ -90,7 +96,7 @@ def _program(kernel: Kernel, cuts: tuple[Cut, ...]) -> Callable[..., Sequence[An
             return jax.lax.dynamic_slice(shard, starts, sizes[1:], allow_negative_indices=False)[None]
 
         def reduce_piece(row: Any) -> Sequence[Any]:
-            return kernel(Arithmetic(jnp, _real, _count_below), cut_piece(jnp, take, cuts, row), *shared)
+            return kernel(Arithmetic(jnp, _real, _reduce_rows, _count_below), cut_piece(jnp, take, cuts, row), *shared)
 
         return jax.lax.map(reduce_piece, rows)
 
@@ -100,6 +106,22 @@ def _program(kernel: Kernel, cuts: tuple[Cut, ...]) -> Callable[..., Sequence[An
 def _real(values: Any) -> Any:
     dtype = real_dtype(values.dtype, 4)
     return Format(jnp, dtype.itemsize).magnitudes(values) if values.dtype.kind == "c" else values.astype(dtype)
+
+
+def _reduce_rows(reductions: list[tuple[str, Any]]) -> list[Any]:
+    """Integers are reduced in one operation, which halves the time to compile. Sums of floats would lose digits."""
+    names, integers = zip(*((name, values) for name, values in reductions if values.dtype.kind != "f"))
+    starts = [values.dtype.type(_neutral(name, values.dtype)) for name, values in zip(names, integers)]
+
+    def combine(ones: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+        return [getattr(jnp, name)(one, other) for name, one, other in zip(names, ones, others)]
+
+    results = iter(jax.lax.reduce(list(integers), starts, combine, (1,)))
+    return [values.sum(1) if values.dtype.kind == "f" else next(results) for name, values in reductions]
+
+
+def _neutral(name: str, dtype: np.dtype) -> int:
+    return {"add": 0, "minimum": np.iinfo(dtype).max, "maximum": np.iinfo(dtype).min}[name]
 
 
 def _count_below(keys: Any, limits: Any) -> Any:
