@@ -152,7 +152,7 @@ def test_memory_names_its_holders_and_history_holds_nothing(tpu):
     tpu.run("big = put(np.ones((1024, 1024), np.float32), 'data'); same = {'w': big}\nbig")
     view = tpu.memory()
     assert set(view.variables["big, same"].values()) == {2**20} and used(tpu) == before + 2**20
-    assert view.devices[0].capacity == 32 * 2**30
+    assert view.devices[0].capacity == int(31.24 * 2**30)
     assert tpu.status().hosts[1].device_bytes == on_host + 4 * 2**20
     tpu.run("[big, 1]")
     tpu.run("del big, same")

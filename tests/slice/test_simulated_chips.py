@@ -73,3 +73,10 @@ def test_beside_chips_colocated_python_finds_the_cpus_of_their_own_host():
     processes = [subprocess.Popen([*command, number], env=env, stdout=subprocess.PIPE) for number in "01"]
     outputs = [json.loads(process.communicate()[0].splitlines()[-1]) for process in processes]
     assert outputs == [[1, 4, True], [0, 4, True]]
+
+
+def test_hbm_sets_each_devices_capacity(cluster):
+    with tpunb.connect(cluster, hbm="3MiB") as tpu:
+        assert [device.capacity for device in tpu.memory().devices] == [3 * 2**20] * 16
+        with pytest.raises(tpunb.ConnectError, match="other settings"):
+            tpunb.connect(cluster, hbm="4MiB")

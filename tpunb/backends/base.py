@@ -40,6 +40,7 @@ class Backend(abc.ABC):
     launches: capabilities.Launches | None = None
     queue: capabilities.DeviceQueue | None = None
     donation: capabilities.Donation | None = None
+    parking: capabilities.Parking | None = None
     lazy: capabilities.LazyTensors | None = None
     trace_cache: capabilities.TraceCache | None = None
     builder: capabilities.ArrayBuilder | None = None
@@ -64,6 +65,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def usage(self) -> DeviceUsage:
         """The memory of the local devices. Any thread may call this."""
+
+    def adds_up_arrays(self) -> bool:
+        """Whether `usage` is the size of the live arrays, among which donated ones are missing during a launch."""
+        return not self.memory()
 
     def duty_cycle(self) -> float | None:
         """How busy the local devices are, in percent. Asking may hold the GIL for a while, so runs don't sample it."""

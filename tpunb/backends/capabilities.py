@@ -49,6 +49,31 @@ class Donation(Protocol):
         """Something that is equal for two values that have the same arrays by path, shape and dtype."""
 
 
+class Parking(Protocol):
+    """Arrays can wait in the host's memory while the devices need their room. A copy there takes each one's place."""
+
+    def offer(self, owners: Sequence[Any]) -> None:
+        """From now on, what only these objects lead to is parked whenever the devices run short."""
+
+    def offering(self, owners: Sequence[Any]) -> AbstractContextManager[None]:
+        """The same, for a while."""
+
+    def note_new_idle(self) -> None:
+        """Says that those objects, or garbage, may hold more arrays than before."""
+
+    def make_way_for_twin(self, value: Any, owners: Sequence[Any]) -> int:
+        """Parks the arrays of `value`, wherever `owners` hold them, unless there is room for as much again.
+
+        Returns the bytes that it has moved.
+        """
+
+    def bring_back(self, owners: Sequence[Any], is_pressing: bool) -> int:
+        """Returns the parked arrays of `owners` to the devices, and gives the bytes for which there is no room.
+
+        If it `is_pressing`, it parks others to make room.
+        """
+
+
 class LazyTensors(Protocol):
     """The framework records operations and launches them later. So one rank must not read an array alone."""
 

@@ -22,7 +22,7 @@ from tpunb.client.slice import Slice
 from tpunb.client.sync import syncing
 from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.options import ConnectOptions
-from tpunb.model.units import parse_duration
+from tpunb.model.units import format_bytes, parse_bytes, parse_duration
 from tpunb.process.log import logger
 from tpunb.protocol.notebook import CheckHosts, CheckLease, ReadOptions, SetIdleLimit
 from tpunb.protocol.outcomes import WHILE_PAUSED
@@ -39,6 +39,7 @@ class Connection:
     options: ConnectOptions  # the options that the slice was started with
 
 
+_LEAST_HBM = 64 * 1024
 _latest: Connection | None = None
 _refused: OtherVersionError | None = None  # set if the latest attempt to connect ended with this error
 
@@ -124,6 +125,7 @@ def connect(
     per_chip: bool = False,
     debug: bool = False,
     separate_disks: bool = False,
+    hbm: str | int | None = None,
 ) -> Slice:
     """Reserves a whole slice, and starts the framework on all of its hosts.
 
@@ -151,6 +153,8 @@ def connect(
         per_chip: With torch_xla, whether to start one process per chip in place of SPMD.
         debug: Whether the framework should say why it compiles.
         separate_disks: With `simulate`, whether each host works in an empty directory of its own, as real hosts do.
+        hbm: The memory of each simulated device, in bytes or as text such as `"64MiB"`. With None it is what programs
+            can use of the real chip's. It needs JAX.
 
     Returns:
         The connected slice, which `tpunb.current()` also gives from now on.
@@ -194,6 +198,7 @@ def connect(
         num_slices=num_slices,
         per_chip=per_chip,
         separate_disks=separate_disks,
+        hbm=None if hbm is None else _parse_hbm(hbm, spec.name),
         timeout=None if timeout is None else parse_duration(timeout),
     )
     _refused, present = None, current_connection()
@@ -246,6 +251,17 @@ def _parse_env(env: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
     return dict(setting.split("=", 1) for setting in settings)
 
 
+def _parse_hbm(hbm: str | int, backend: str) -> int:
+    if backend != ConnectOptions.backend:
+        raise ConnectError(f"--hbm needs JAX: simulated devices have no limit under {backend}. Leave it out.")
+    if (size := parse_bytes(hbm)) < _LEAST_HBM:
+        raise ConnectError(
+            f"--hbm {hbm} is {format_bytes(size)}, and a device needs at least {format_bytes(_LEAST_HBM)}. "
+            "Give a size with its unit, such as 64MiB or 16GiB."
+        )
+    return size
+
+
 def _fits(session: Session, had: ConnectOptions, options: ConnectOptions) -> bool:
     """Whether a slice that was started with the options `had` is one that `options` allow."""
     info = session.info
@@ -258,6 +274,7 @@ def _fits(session: Session, had: ConnectOptions, options: ConnectOptions) -> boo
         and options.python in (None, had.python)
         and options.pip in ((), had.pip)
         and options.separate_disks in (False, had.separate_disks)
+        and options.hbm in (None, had.hbm)
         and options.num_slices in (1, had.num_slices)
         and (not options.chose_backend or (options.backend, options.per_chip) == (had.backend, had.per_chip))
     )

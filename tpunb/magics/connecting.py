@@ -13,6 +13,7 @@ from tpunb.magics.parsing import argument, flags, magic, switch
     argument("address", "the address of the Ray cluster: HOST:6379, or ray://HOST:10001", nargs="?", metavar="ADDRESS"),
     argument("--simulate", "simulate a slice of this type on CPU, such as v6e-16", metavar="TYPE"),
     switch("--separate-disks", "give each simulated host an empty directory of its own, as real hosts have"),
+    argument("--hbm", "give each simulated device this much memory, such as 64MiB", metavar="SIZE"),
     argument("--accelerator", "take only a slice of this type or generation", metavar="TYPE"),
     argument("--topology", "take only a slice of this shape, such as 4x4", metavar="SHAPE"),
     argument("--slice", "take only the slice of this name, or these: a,b", metavar="NAME"),

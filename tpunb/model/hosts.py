@@ -53,6 +53,7 @@ class ProcessConfig:
     per_chip: bool
     type: SliceType
     start_id: str  # random, and the same for the processes that start together
+    hbm: int | None = None  # the bytes of each simulated device, in place of its chip's
 
 
 @dataclass(frozen=True)

@@ -28,4 +28,5 @@ class ConnectOptions:
     num_slices: int = 1
     per_chip: bool = False
     separate_disks: bool = False
+    hbm: int | None = None  # the bytes of each simulated device, in place of its chip's
     chose_backend: bool = False  # otherwise a connection that is already there may have any

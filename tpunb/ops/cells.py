@@ -88,10 +88,6 @@ class DebugOutput:
     is_finished: bool
 
 
-class _DebugSession:
-    debugger: PostMortem | None = None
-
-
 @dataclass(frozen=True)
 class Debug(Op[DebugOutput]):
     """Gives pdb one command. Without a command, it opens pdb on the rank's last exception."""
@@ -101,10 +97,12 @@ class Debug(Op[DebugOutput]):
     runs_user_code = False  # it looks at frames of the code as it was
 
     def run(self, host: OpContext) -> DebugOutput:
-        session = host.state(_DebugSession)
-        if self.command is None or session.debugger is None:
-            session.debugger = PostMortem(host.runtime.failures.last, host.runtime.hosts[host.rank])
-        output = DebugOutput(*session.debugger.obey(self.command or ""))
+        failures = host.runtime.failures
+        remains = failures.remains
+        if self.command is None or remains.debugger is None:
+            remains.debugger = PostMortem(remains.error, host.runtime.hosts[host.rank])
+        failures.bring_back(remains.debugger.variables_in(self.command or ""))
+        output = DebugOutput(*remains.debugger.obey(self.command or ""))
         if output.is_finished:
-            session.debugger = None
+            remains.debugger = None
         return output

@@ -129,7 +129,6 @@ JAX_ARRAY_PARTS = Hook(
     "JAX",
     (
         "jax._src.array:ArrayImpl._arrays",
-        "jax._src.array:ArrayImpl._fully_replicated_shard",
         f"{_PXLA}:is_default_layout",
     ),
     "PRNG keys and refs can't be guarded, shown or saved, and protected arrays can't be restored.",
@@ -213,6 +212,30 @@ BUCKET_LISTINGS = Hook(
     "etils",
     ("etils.epath:Path",),
     "A checkpoint that another host has written to a bucket may be missed.",
+)
+JAX_PROGRAM_MEMORY = Hook(
+    "JAX's memory for programs",
+    "JAX",
+    (
+        "jax._src.interpreters.pxla:ExecuteReplicated._local_devices",
+        "jax._src.interpreters.pxla:MeshExecutable._unloaded_executable",
+    ),
+    "The other hosts hang if one has no room for a program, and a failed cell's arrays don't give way to programs.",
+)
+JAX_TRANSFERS = Hook(
+    "JAX's transfers to devices",
+    "JAX",
+    (
+        "jax._src.lib:xla_client.batched_device_put",
+        "jax._src.lib:xla_client.batched_copy_array_to_devices_with_sharding",
+    ),
+    "A failed cell's arrays don't give way to transfers, and a simulated device takes transfers of any size.",
+)
+JAX_SIMULATED_MEMORY = Hook(
+    "JAX's memory statistics, in a simulation",
+    "JAX",
+    ("jax:Device.memory_stats", "jax._src.array:ArrayImpl._arrays"),
+    "Simulated devices never run out of memory.",
 )
 
 # Libraries that scripts use

@@ -18,11 +18,14 @@ from tpunb.protection.surroundings import Surroundings
 class Assembler:
     """Puts values together. What they shared when they were taken apart, those of one assembler share again.
 
-    `spared` has the ids of objects that belong to other variables, which must keep their contents.
+    `spared` has the ids of objects that belong to other variables, which must keep their contents. If it `defers`, live
+    objects keep theirs until `finish`, so that a value which can't be made whole changes nothing.
     """
 
-    def __init__(self, around: Surroundings, spared: Set[int] = frozenset()) -> None:
-        self._around, self._spared = around, spared
+    def __init__(self, around: Surroundings, spared: Set[int] = frozenset(), defers: bool = False) -> None:
+        self._around, self._spared, self._defers = around, spared, defers
+        self.to_fill: list[Any] = []  # the live objects that will take the contents of the latest value
+        self._writes: list[tuple[Any, Any]] = []
         self._filled: dict[int, str] = {}  # the token that each object now stands for, by its id
         self._made: dict[Hashable, Any] = {}
         self._devices = {place: device for device, place in around.device_places.items()}
@@ -46,7 +49,20 @@ class Assembler:
         is_alike = [one.outline for one in live.outline] == [one.outline for one in outline]
         may_fill = is_alike and all(self._is_free(value, one.token) for value, one in zip(live.mutables, outline))
         spared = self._spared - set(map(id, live.mutables))
-        return functools.partial(self._load, callables, live.mutables if may_fill else [], spared)
+        self.to_fill = live.mutables if may_fill else []
+        return functools.partial(self._load, callables, self.to_fill, spared)
+
+    def finish(self, is_wanted: bool) -> None:
+        """Makes the writes that were deferred, or drops them."""
+        writes, self._writes, self.to_fill = self._writes, [], []
+        for target, copy in writes if is_wanted else ():
+            self._around.backend.overwrite(target, copy)
+
+    def _write(self, target: Any, copy: Any) -> None:
+        if self._defers:
+            self._writes.append((target, copy))
+        else:
+            self._around.backend.overwrite(target, copy)
 
     def _is_free(self, value: Any, token: str | None) -> bool:
         """Whether a live object may take the contents of the one with that token."""
@@ -84,7 +100,7 @@ class Assembler:
                             targets[number] = self._target(token, copy, mutables[number : number + 1], spared)
                         # An object that leads back to itself is "met" before its copy is whole.
                         if kind == "mutable" and targets[number] is not copy:
-                            self._around.backend.overwrite(targets[number], copy)
+                            self._write(targets[number], copy)
                         return targets[number]
 
         return Loader(io.BytesIO(body), buffers=buffers).load()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import itertools
@@ -251,21 +252,17 @@ class Protector:
         # After `model = teacher`, going back must not write into the teacher. What a replay has put into a list has no
         # training to lose, and should see the restored weights.
         others = (value for name, value in runtime.namespace.items() if name not in names | _HISTORY and name[0] != "_")
-        assembler = Assembler(self._workshop.around, _held_by(others, is_deep=is_undo))
+        spared = _held_by(others, is_deep=is_undo)
+        assembler = Assembler(self._workshop.around, spared, defers=runtime.backend.parking is not None)
         gc.collect()  # or a model that nobody has any more would be taken for the one to fill
         state = runtime.own_thread("restore")
         was_interruptible, state.interruptible = state.interruptible, False  # half a restore would be a torn value
         try:
             for version in versions:
-                name, problem = version.id.name, ""
-                try:
-                    self._restore_one(version, assembler)
-                except Exception as error:
-                    problem = str(error) if isinstance(error, TpunbError) else f"{type(error).__name__}: {error}"
-                problem = next(filter(None, peers.tally(problem[:300])), "")
+                name, problem = version.id.name, self._restore_one(version, assembler, peers)
                 if not problem:
                     runtime.adopt(runtime.namespace[name])
-                else:
+                elif not (is_undo and runtime.backend.parking):  # where it still has the value that was seen
                     self._seen.pop(name, None)
                 restored.append(
                     Restored(name, time.monotonic() - version.taken, version.step, version.has_nan, problem)
@@ -274,8 +271,28 @@ class Protector:
             state.interruptible = was_interruptible
         return restored
 
-    def _restore_one(self, version: Version, assembler: Assembler) -> None:
-        namespace, name = self._runtime.namespace, version.id.name
-        with self._series.reading(version, assembler, namespace.get(name)) as make:
-            namespace.pop(name, None)  # first, since the devices may have no room for both
-            namespace[name] = make()
+    def _restore_one(self, version: Version, assembler: Assembler, peers: Peers) -> str:
+        """Returns what went wrong on any rank. Where arrays can be parked, all ranks then keep the value they had."""
+        namespace, name, parking = self._runtime.namespace, version.id.name, self._runtime.backend.parking
+        old: dict[str, Any] = {}
+        new, problem = {}, ""
+        try:
+            with self._series.reading(version, assembler, namespace.get(name)) as make:
+                # The devices may have no room for both values. So the old one gives way, or else it goes first.
+                if parking and name in namespace:
+                    old[name] = namespace[name]
+                namespace.pop(name, None)
+                with parking.offering([old, *assembler.to_fill]) if parking else contextlib.nullcontext():
+                    new[name] = make()
+        except Exception as error:
+            problem = str(error) if isinstance(error, TpunbError) else f"{type(error).__name__}: {error}"
+        try:
+            problem = next(filter(None, peers.tally(problem[:300])), "")
+        finally:
+            assembler.finish(is_wanted=not problem)
+            namespace.update(old if problem and parking else new)
+            old.clear()
+            new.clear()
+        if parking and parking.bring_back([namespace], is_pressing=True):
+            self._runtime.failures.returns.expect()
+        return problem

@@ -72,7 +72,8 @@ def world_size() -> int:
 def kept() -> dict[str, dict[str, Any]]:
     """Gives the local variables of a run that failed or was stopped, or of a cell that stopped with a donated buffer.
 
-    The error of such a cell says which of them to take.
+    The error of such a cell says which of them to take. Arrays that have given way to later cells, and wait in the
+    host's memory, go back to the devices.
 
     Returns:
         For each function that was running, by its name, a dict of its local variables.
@@ -83,7 +84,9 @@ def kept() -> dict[str, dict[str, Any]]:
     Example:
         state = tpunb.kept()["train"]["state"]
     """
-    return require_runtime("kept()").failures.kept
+    failures = require_runtime("kept()").failures
+    failures.bring_back(failures.remains.kept)
+    return failures.remains.kept
 
 
 def forget() -> None:

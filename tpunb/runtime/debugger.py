@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import pdb
+import re
+from typing import Any
 
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Naming
@@ -23,6 +25,10 @@ class PostMortem(pdb.Pdb):
         self.setup(None, error.__traceback__)
         self.message(f"{type(error).__name__}: {error}")
         self.print_stack_entry(self.stack[self.curindex])
+
+    def variables_in(self, command: str) -> list[Any]:
+        """The values of the local variables that a command names."""
+        return [self.curframe_locals[word] for word in re.findall(r"\w+", command) if word in self.curframe_locals]
 
     def obey(self, command: str) -> tuple[str, bool]:
         """Runs one pdb command. Returns what it printed, and whether it ends the session."""

@@ -6,6 +6,7 @@ import contextlib
 import dis
 import gc
 import re
+import symtable
 import traceback
 from collections.abc import Collection, Iterator
 from types import CodeType, FrameType, TracebackType
@@ -17,6 +18,7 @@ from tpunb.model.errors import DivergenceError, TpunbError
 from tpunb.process import frames
 from tpunb.process.log import logger
 from tpunb.protocol.requests import Failure, FailureKind
+from tpunb.runtime.remains import Remains, Returns
 
 _TRACEBACK_CHARS = 20_000
 
@@ -37,48 +39,60 @@ class Failures:
     """Keeps the last exception for `%tpu_debug`, and local variables for `tpunb.kept()`."""
 
     def __init__(self, backend: Backend, namespace: dict[str, Any]) -> None:
-        self.last: BaseException | None = None
-        self.kept: dict[str, dict[str, Any]] = {}
+        self.remains, self.returns = Remains(), Returns(backend.parking, namespace)
         self._backend, self._namespace = backend, namespace
-        self._lent: dict[str, Any] = {}
         self._hidden: dict[str, Any] = {}  # the cells' own values of the names that are lent
         self._is_kept_for_run = False  # and not as the only place that has a donated variable's value
+        if backend.parking:
+            backend.parking.offer([self.remains])
+
+    def bring_back(self, part: Any) -> None:
+        """Returns the arrays in a part of the remains to the devices, as far as they fit, for the user to take."""
+        if (parking := self._backend.parking) and parking.bring_back([part], is_pressing=False):
+            self.returns.expect()
+        self._note_new_idle()
+
+    def _note_new_idle(self) -> None:
+        if self._backend.parking:
+            self._backend.parking.note_new_idle()
 
     def lend(self, scopes: dict[str, dict[str, Any]], variables: dict[str, Any]) -> None:
         """Keeps the scopes of a stopped run, and makes these variables the cells' until they are taken back."""
-        self.kept, self._is_kept_for_run = scopes, True
+        self.remains.kept, self._is_kept_for_run = scopes, True
         self._hidden = {name: self._namespace[name] for name in variables if name in self._namespace}
-        self._lent = variables
+        self.remains.lent = variables
         self._namespace.update(variables)
 
     def note_statement(self, code: CodeType) -> None:
         """A variable that a cell assigns is its own from then on, even if it gets the value that it had."""
-        for instruction in dis.get_instructions(code) if self._lent else ():
+        self.returns.before_statement()
+        for instruction in dis.get_instructions(code) if self.remains.lent else ():
             if instruction.opname in ("STORE_NAME", "STORE_GLOBAL"):
-                self._lent.pop(instruction.argval, None)
+                self.remains.lent.pop(instruction.argval, None)
 
     def take_back_lent(self, spared: Collection[str] = ()) -> None:
-        for name, value in self._lent.items():
+        for name, value in self.remains.lent.items():
             if name not in spared and name in self._namespace and self._namespace[name] is value:
                 del self._namespace[name]
                 if name in self._hidden:
                     self._namespace[name] = self._hidden[name]
-        self._lent, self._hidden = {}, {}
+        self.remains.lent, self._hidden = {}, {}
 
     def make_room_for_run(self, source: str) -> None:
         """Frees the last run's local variables, which may be a whole set of weights, unless `source` names them."""
         words = set(re.findall(r"\w+", source))
-        self.take_back_lent(spared=words)
+        self.take_back_lent(spared=words - _only_local_names(source))
         if self._is_kept_for_run and "kept" not in words:
-            self.kept, self._is_kept_for_run = {}, False
+            self.remains.kept, self._is_kept_for_run = {}, False
             gc.collect()
 
     def forget(self) -> None:
         self.take_back_lent()
-        self.last, self.kept = None, {}
+        self.remains.error, self.remains.debugger, self.remains.kept = None, None, {}
         gc.collect()  # frames and their exception refer to each other
 
     def describe(self, error: BaseException, state: RequestState) -> Failure:
+        self._note_new_idle()
         try:
             return self._describe(error, state)
         except Exception:  # the user's objects can raise when they are merely looked at
@@ -122,7 +136,7 @@ class Failures:
     def _keep_and_format(self, error: BaseException) -> str:
         for link in _chain(error):
             BaseException.with_traceback(link, _without_plumbing(link.__traceback__))  # also if it is frozen
-        self.last = error
+        self.remains.error = error
         text = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, SystemExit):
             text += "\n(The host keeps running. %tpu_disconnect ends the connection.)"
@@ -156,12 +170,25 @@ class Failures:
             alike = sorted((other != name, i) for i, (other, _, s) in enumerate(intact) if s == signature)
             rescued.append((name, intact[alike[0][1]][1] if alike else None))
         # A slip in the cell that takes the value back must not replace the frames that hold it.
-        if not self.kept or any(code and code.startswith("tpunb.") for _, code in rescued):
-            self.kept, self._is_kept_for_run = scopes, False
+        if not self.remains.kept or any(code and code.startswith("tpunb.") for _, code in rescued):
+            self.remains.kept, self._is_kept_for_run = scopes, False
         return tuple(rescued)
 
     def _is_intact(self, value: Any) -> bool:
         return not self._backend.holds_donated(value)
+
+
+def _only_local_names(source: str) -> set[str]:
+    """The names that are only ever those of functions' own variables, such as those of the run that is being mended."""
+    try:
+        tables = [symtable.symtable(source, "<cell>", "exec")]
+    except (SyntaxError, ValueError):  # it has magics, so nothing is known of its names
+        return set()
+    for table in tables:  # which grows
+        tables += table.get_children()
+    symbols = [(symbol, table.get_type() == "function") for table in tables for symbol in table.get_symbols()]
+    shared = {symbol.get_name() for symbol, is_in_function in symbols if symbol.is_global() or not is_in_function}
+    return {symbol.get_name() for symbol, _ in symbols} - shared
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -102,7 +102,7 @@ class Recorder:
         self._latest_seconds: deque[float] = deque(maxlen=5)
         # Where the runtime doesn't measure memory, the live arrays are added up. In mid-step the donated ones are
         # missing from those, so it is done between steps, once there are any.
-        self._counts_arrays = not backend.memory()
+        self._counts_arrays = backend.adds_up_arrays()
         self._has_steps = False
         self.usage_between_steps: DeviceUsage | None = None
         self._measured_between_steps = -math.inf

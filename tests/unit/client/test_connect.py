@@ -19,6 +19,9 @@ from tests.support.processes import free_port, refused
         ({"address": "not an address"}, "Can't read 'not an address'"),
         ({"backend": "mlx"}, "no backend 'mlx'"),
         ({"env": ["NOVALUE"]}, "NAME=VALUE"),
+        ({"simulate": "v6e-16", "hbm": "plenty"}, "Can't read 'plenty' as a size"),
+        ({"simulate": "v6e-16", "hbm": 16}, "--hbm 16 is 16 B, .* such as 64MiB"),
+        ({"simulate": "v6e-16", "hbm": "1GiB", "backend": "torch_xla"}, "--hbm needs JAX"),
         ({"idle": "1h"}, "Add --name"),
     ],
 )

@@ -113,8 +113,12 @@ def read(data: Any, index: Any = None) -> np.ndarray:
     """Copies an array that this host holds, or a part of it, to the host's memory."""
     size = math.prod(data.shape) * data.dtype.itemsize
     if index is not None and not is_worth_reading(size):
-        with plain_settings(data):
-            return np.asarray(data[index])
+        try:
+            with plain_settings(data):
+                return np.asarray(data[index])
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):  # otherwise the host cuts the part out
+                raise
     if size > _CACHED_BYTES:  # JAX keeps the copy for as long as the array object lives, so use a second one
         data = _twin(data)
     with jax.transfer_guard_device_to_host("allow"):

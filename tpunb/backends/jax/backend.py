@@ -9,9 +9,11 @@ from types import FrameType
 import jax
 
 from tpunb.backends.base import Backend, Joined
-from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, private, scripts
+from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, scripts
 from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.hooks import compilations
+from tpunb.backends.jax.memory import parking
+from tpunb.backends.jax.memory.room import room
 from tpunb.backends.jax.planning import abstract_call
 from tpunb.backends.jax.profiling import executables, fences, tracer
 from tpunb.backends.jax.training import JaxTraining
@@ -39,6 +41,7 @@ class JaxBackend(Backend):
         self.jobs = joining
         self.profiler = tracer
         self.copying = copying
+        self.parking = parking
         self._has_logged_duty_cycle_error = False
 
     def join(self, config: ProcessConfig) -> Joined:
@@ -54,9 +57,12 @@ class JaxBackend(Backend):
 
     def usage(self) -> DeviceUsage:
         if not (memory := self.memory()):
-            return DeviceUsage(private.live_bytes())
+            return DeviceUsage()
         used, capacity = map(sum, zip(*memory.values()))
         return DeviceUsage(used, capacity)
+
+    def adds_up_arrays(self) -> bool:
+        return room.stands_in
 
     def duty_cycle(self) -> float | None:
         if jax.default_backend() != "tpu":

@@ -11,6 +11,7 @@ import numpy as np
 from tpunb.backends.jax import private
 from tpunb.backends.jax.arrays import is_array, is_key
 from tpunb.backends.jax.guard import stamps
+from tpunb.backends.jax.memory.parking import home_of
 from tpunb.backends.training import Peers
 from tpunb.guard.origins import combine
 from tpunb.model.errors import TpunbError, needs_extra
@@ -19,7 +20,7 @@ from tpunb.process import hooks
 
 def _is_local(leaf: Any) -> bool:
     """Whether each host has this array for itself, as with a count that no step has touched. Orbax refuses those."""
-    return is_array(leaf) and leaf.is_fully_addressable and (jax.process_count() > 1 or not leaf.committed)
+    return is_array(leaf) and leaf.is_fully_addressable and (jax.process_count() > 1 or not home_of(leaf).committed)
 
 
 def _is_empty(leaf: Any) -> bool:
@@ -70,7 +71,7 @@ def _to_abstract(leaf: Any) -> Any:
     stored = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
     if leaf.sharding is None:
         return np.empty(stored.shape, stored.dtype)
-    return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=leaf.sharding)
+    return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=home_of(leaf).sharding)
 
 
 def _from_stored(path: Any, like: Any, stored: Any) -> Any:
@@ -86,7 +87,8 @@ def _from_stored(path: Any, like: Any, stored: Any) -> Any:
         )
     array = stored if is_array(stored) else jax.numpy.asarray(stored, like.dtype)
     # One that was not committed to a device must stay free to join arrays on any mesh.
-    return jax.device_put(array, like.sharding) if _is_local(like) and like.committed else array
+    home = home_of(like)
+    return jax.device_put(array, home.sharding) if _is_local(like) and home.committed else array
 
 
 class _Version:
@@ -189,6 +191,7 @@ def _conformed(path: str, leaf: Any, like: Any) -> Any:
     if not is_array(leaf) or leaf.dtype != like.dtype:
         leaf = jax.numpy.asarray(leaf, like.dtype)
     # Where `like` is on no mesh yet, as a count that no step has touched, the leaf stays where the steps have put it.
+    like = home_of(like)
     is_placed = like.sharding is not None and getattr(like, "committed", True)
     if not is_placed or leaf.sharding == like.sharding:
         return leaf

@@ -14,6 +14,7 @@ import jax
 from tpunb.backends.base import Joined
 from tpunb.backends.jax import private, simulated_chips
 from tpunb.backends.jax.hooks import compilations, launching
+from tpunb.backends.jax.memory import installing as memory
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device, ProcessConfig, join_address
 from tpunb.process import hooks
@@ -35,7 +36,7 @@ def join(config: ProcessConfig) -> Joined:
         jax.distributed.initialize(
             join_address(*config.coordinator), config.count, config.process_id, initialization_timeout=3600
         )
-    rank, _ = take_place(config.type)
+    rank, _ = take_place(config.type, config.hbm)
     devices = tuple(
         Device(
             d.id,
@@ -67,13 +68,14 @@ def listen_only_on(ip: str) -> None:
     hooks.JAX_COORDINATOR.require(patch, within=until_called)
 
 
-def take_place(kind: SliceType) -> tuple[int, int]:
+def take_place(kind: SliceType, hbm: int | None = None) -> tuple[int, int]:
     compilations.install()
     launching.install()
     hooks.JAX_ARRAY_PARTS.install()
     hooks.JAX_PROGRAM_PARTS.install()
     if jax.default_backend() == "cpu":
         simulated_chips.install(kind)
+    memory.install(hbm or kind.generation.usable_bytes)
     return jax.process_index(), jax.process_count()
 
 

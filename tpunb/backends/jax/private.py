@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import gc
 import itertools
-import math
 from typing import Any
 
 import jax
@@ -65,9 +64,7 @@ def key_data(key: Any) -> Any:
 @hooks.JAX_ARRAY_PARTS.needed
 def retyped(array: Any, is_weak: bool, is_committed: bool) -> Any:
     """An array with the same buffers. A jitted function is compiled again if either of these differs."""
-    from jax._src.array import ArrayImpl
-
-    return ArrayImpl(array.aval.update(weak_type=is_weak), array.sharding, array._arrays, is_committed, True)
+    return assemble(array.aval.update(weak_type=is_weak), array.sharding, array._arrays, is_committed)
 
 
 @hooks.JAX_ARRAY_PARTS.needed
@@ -91,22 +88,24 @@ def key_impl(key: Any) -> Any:
     return key.dtype._impl
 
 
-def live_bytes() -> int | None:
-    """The size of this process's arrays. It touches no buffer, so it is safe while another thread donates one."""
-    with contextlib.suppress(AttributeError, TypeError, RuntimeError):  # one was deleted between two lines
-        arrays = jax.live_arrays()
-        views = set()  # an array's shards are live arrays too
-        for array in arrays:
-            if len(array.sharding.device_set) > 1 and array.sharding.addressable_devices and not array.is_deleted():
-                parts = [*array._arrays, *([array._fully_replicated_shard()] if array.is_fully_replicated else [])]
-                views |= set(map(id, parts))
-        return sum(
-            math.ceil(math.prod(a.sharding.shard_shape(a.shape)) * jax.dtypes.itemsize_bits(a.dtype) / 8)
-            * len(a.sharding.addressable_devices)
-            for a in arrays
-            if id(a) not in views and a.sharding.memory_kind != "pinned_host"
-        )
-    return None
+@functools.cache
+def array_type() -> type[Any]:
+    """The class of the arrays that hold buffers, unlike tracers and PRNG keys."""
+    from jax._src.array import ArrayImpl
+
+    return ArrayImpl
+
+
+def assemble(aval: Any, sharding: Any, shards: list[Any], is_committed: bool) -> Any:
+    """An array of these shards, in the order of `addressable_shards`. The guard doesn't take it for a new one."""
+    return array_type()(aval, sharding, shards, is_committed, True)
+
+
+def buffer_address(array: Any, device: Any) -> int:
+    """Where an array's shard lies on one of its local devices."""
+    if array.sharding.num_devices > 1:
+        array = array._arrays[tuple(array.sharding._addressable_device_assignment).index(device)]
+    return int(array.unsafe_buffer_pointer())
 
 
 @hooks.JAX_PROGRAM_PARTS.needed

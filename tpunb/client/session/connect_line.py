@@ -17,6 +17,7 @@ def connect_line(info: SliceInfo, address: str | None, options: ConnectOptions, 
     wanted = options.type.name if options.type else options.generation
     flags = {
         "--simulate": is_simulation and info.type.name,
+        "--hbm": options.hbm,
         "--accelerator": not is_simulation and wanted,
         "--topology": options.topology,
         "--slice": options.slice,

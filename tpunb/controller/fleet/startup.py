@@ -47,6 +47,11 @@ class Startup:
             raise ConnectError("\n".join([str(error), *causes])) from None
 
     async def _start_workers(self, controller: Address, identity: Identity) -> SliceInfo:
+        if self._options.hbm and not self._slices[0].simulated:
+            raise ConnectError(
+                f"--hbm is for a simulation, and {self._slices[0].name} is a real {self._type.name}, whose chips have "
+                "the memory that they have. Leave --hbm out, or use --simulate TYPE."
+            )
         for handle in self._ranks:
             handle.forget_worker()
         greetings = await self._spawn(await self._install())
@@ -134,9 +139,8 @@ class Startup:
         async def join(handle: RankHandle) -> Joined:
             cpu_rank = number(handle, greetings[handle].simulated_host)
             place = handle.ip, coordinator, number(handle), cpu_rank, count, handle.local
-            return await handle.ask(
-                JoinSlice(ProcessConfig(*place, self._options.per_chip, self._type, self._start_id))
-            )
+            config = ProcessConfig(*place, self._options.per_chip, self._type, self._start_id, self._options.hbm)
+            return await handle.ask(JoinSlice(config))
 
         joined = await self._stages.on_all(f"Starting {self._options.backend} on all hosts", join)
         numbers = [answer.rank for answer in joined.values()]

@@ -136,7 +136,7 @@ class _Holdings:
 
 
 def _variables_of_failed_cells(host: OpContext) -> list[list[Any]]:
-    failures = host.runtime.failures
-    stack = traceback.walk_tb(failures.last.__traceback__ if failures.last else None)
+    remains = host.runtime.failures.remains
+    stack = traceback.walk_tb(remains.error.__traceback__ if remains.error else None)
     scopes = [frame.f_locals for frame, _ in stack if frame.f_locals is not host.namespace]
-    return [list(scope.values()) for scope in (*scopes, *failures.kept.values())]
+    return [list(scope.values()) for scope in (*scopes, *remains.kept.values())]

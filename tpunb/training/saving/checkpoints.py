@@ -21,6 +21,7 @@ from tpunb.protection.states import copies_of
 from tpunb.runtime.context import require_runtime
 from tpunb.training.exchanges import Peers, flush_together, tally
 from tpunb.training.saving import nan_pause
+from tpunb.training.saving.replacement import Replacement
 from tpunb.transport.vault import Version
 
 _VISIBLE_SECONDS = 3.0  # a network file system may show a new file late
@@ -172,6 +173,8 @@ class Checkpoints:
     def restore(self, state: Any, step: int | None = None) -> tuple[Any, int]:
         """Reads the newest whole copy, from the hosts' memory or from the disk, if there is one.
 
+        If the devices have no room for both states, the given one moves to the hosts' memory first.
+
         Args:
             state: A state of the same structure. The restored arrays get its shardings and its dtypes.
             step: The step to read, in place of the newest.
@@ -199,20 +202,27 @@ class Checkpoints:
             if self.memory_every and self._runtime.recorder and self._runtime.recorder.is_retry:
                 self._runtime.note(f"There is no copy in memory, and no checkpoint in {self.dir}. Starting afresh.")
             return state, 0
-        if chosen in in_memory:
-            restored, source = self._restore_from_memory(in_memory[chosen], state), "the hosts' memory."
-            if in_memory[chosen].has_nan:
-                clean = [number for number, version in in_memory.items() if not version.has_nan]
-                source += " It has NaNs." + (f" restore(state, step={max(clean)}) takes one without." if clean else "")
-        elif chosen in self.steps:
-            restored, source = self._store.restore(chosen, state), f"{self.dir}."
-            if self.memory_every and not in_memory:
-                source = f"the disk, in {source} There is no copy in memory, as after the loss of a node."
-        else:
+        if chosen not in in_memory and chosen not in self.steps:
             raise TpunbError(
                 f"There is no step {step!r} to restore. The hosts' memory has {_list_steps(in_memory)}, and {self.dir} "
                 f"has {_list_steps(self.steps)}."
             )
+        self._skipped = None
+        with Replacement(self._runtime) as replacement:
+            replacement.make_way_for_twin(state)
+            if chosen in in_memory:
+                restored = self._restore_from_memory(in_memory[chosen], state)
+            else:
+                restored = self._store.restore(chosen, state)
+        if chosen in in_memory:
+            source = "the hosts' memory."
+            if in_memory[chosen].has_nan:
+                clean = [number for number, version in in_memory.items() if not version.has_nan]
+                source += " It has NaNs." + (f" restore(state, step={max(clean)}) takes one without." if clean else "")
+        else:
+            source = f"{self.dir}."
+            if self.memory_every and not in_memory:
+                source = f"the disk, in {source} There is no copy in memory, as after the loss of a node."
         self._copies.restored = chosen
         self._runtime.adopt(restored)
         self._runtime.note(f"Restored step {chosen:,} from {source}")

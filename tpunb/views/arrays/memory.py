@@ -80,6 +80,8 @@ class MemoryView(LiveView):
 
     def _source(self) -> str:
         """Says where the figures come from."""
+        if self.measured and self.info.simulated:
+            return "Use is the size of live arrays, without a chip's padding. Capacity is the simulation's limit."
         if self.measured:
             return "Use and capacity are the runtime's own figures."
         return f"Use is the size of live arrays. Capacity is the published figure for {self.info.type.generation.name}."

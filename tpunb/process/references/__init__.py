@@ -1,0 +1,1 @@
+"""Who refers to an object, and putting another in its place."""
