@@ -83,7 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     doctor = add_command("doctor", "doctor", "check every host for what would stop a connection")
     doctor.add_argument(
-        "--selftest", action="store_true", help="also connect, and test cells, the guard, interrupts and a restart"
+        "--selftest", action="store_true", help="also connect, test the main features, and measure the runtime"
     )
     doctor.add_argument("--simulate", metavar="TYPE", help="run the self-test on a simulated slice")
     doctor.add_argument("--python", metavar="PATH", help="check this interpreter on the hosts, such as torch_xla's")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 import tpunb
+from tpunb.cli import open_questions
 from tpunb.cli.clusters import say
 from tpunb.cli.report import Report
 from tpunb.client.slice import Slice
@@ -20,6 +21,7 @@ import jax, jax.numpy as jnp, time
 rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P("all"))
 x = jax.jit(lambda: jnp.arange(8.0 * jax.device_count()), out_shardings=rows)()
 step = jax.jit(lambda w: w + 1, donate_argnums=0)
+halve = jax.jit(lambda w: w / 2)
 """
 
 
@@ -87,8 +89,8 @@ def the_guard_refuses_a_stray_launch(tpu: Slice) -> None:
     raise TpunbError("it was not refused")
 
 
-def one_host_can_compute_alone(tpu: Slice) -> None:
-    """The guard lets a program without collectives run on only some hosts, which the runtime must allow too."""
+def one_host_can_log_alone(tpu: Slice) -> None:
+    """The guard has it run on that host's own devices, as the argument is replicated."""
     if len(tpu.info.hosts) == 1:
         raise _Skipped("there is only one host")
     tpu.run("total = x.sum()\nif jax.process_index() == 0: float(total / 2)")
@@ -114,7 +116,7 @@ def a_restart_frees_the_chips(tpu: Slice) -> None:
     a_sum_crosses_hosts(tpu)
 
 
-_CHECKS: tuple[Callable[[Slice], None], ...] = (
+_CHECKS: tuple[Callable[[Slice], str | None], ...] = (
     hosts_are_numbered_by_jax,
     chips_match_the_topology,
     colocated_cpus_are_on_the_same_host,
@@ -123,8 +125,11 @@ _CHECKS: tuple[Callable[[Slice], None], ...] = (
     a_pull_is_whole,
     collectives_are_listed,
     the_guard_refuses_a_stray_launch,
-    one_host_can_compute_alone,
+    one_host_can_log_alone,
     an_interrupt_keeps_donated_weights,
+    open_questions.fingerprints_across_hosts,
+    open_questions.growth_of_pinned_memory,
+    open_questions.a_lone_launch,  # after which only a restart can be relied on
     a_restart_frees_the_chips,
 )
 
@@ -136,13 +141,17 @@ def _run_checks(tpu: Slice, tell: Callable[[str], None]) -> bool:
     for check in _CHECKS:
         start, name = time.monotonic(), check.__name__.replace("_", " ")
         try:
-            check(tpu)
-            tell(f"  ok       {name} ({time.monotonic() - start:.1f} s)")
+            if finding := check(tpu):
+                tell(f"  found    {name}: {finding}")
+            else:
+                tell(f"  ok       {name} ({time.monotonic() - start:.1f} s)")
         except _Skipped as reason:
             tell(f"  skipped  {name}: {reason}")
         except TpunbError as error:
             tell(f"  FAILED   {name}: {error}")
             failed += 1
+    if info.simulated:
+        tell("What was found here is true of CPU devices, and shows nothing about a TPU.")
     tell(f"{failed} of {len(_CHECKS)} checks failed." if failed else "No check failed.")
     return not failed
 

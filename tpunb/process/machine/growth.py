@@ -11,11 +11,15 @@ def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
+def is_leak(kept_bytes: int, use_bytes: int) -> bool:
+    """An allocator may well keep what a use or two have taken, for the next."""
+    return kept_bytes > max(2 * use_bytes, _NOISE_BYTES)
+
+
 class GrowthWatch:
     """Compares this process's size from one use to the next.
 
-    An allocator may keep what one use has taken, for the next. Other code changes the size too, so no use is blamed for
-    more than it took.
+    Other code changes the size too, so no use is blamed for more than it took.
     """
 
     def __init__(self) -> None:
@@ -23,7 +27,7 @@ class GrowthWatch:
 
     @property
     def has_found_leak(self) -> bool:
-        return self.kept_bytes > max(2 * self._largest, _NOISE_BYTES)
+        return is_leak(self.kept_bytes, self._largest)
 
     def note_use(self, nbytes: int) -> None:
         """Call it just before each use, when the one before is over."""
