@@ -34,7 +34,7 @@ _PRELOADED = ("jax", "IPython.core.completer", "IPython.core.interactiveshell", 
 # Hosts differ in these, and nothing that is preloaded reads them while it is imported.
 _READ_LATER = (
     *("TPU_ACCELERATOR_TYPE", "TPU_NAME", "TPU_TOPOLOGY", "TPU_WORKER_ID"),
-    *("MEGASCALE_", "RAY_", "TPUNB_", "no_grpc_proxy"),
+    *("MEGASCALE_", "PWD", "RAY_", "TPUNB_", "no_grpc_proxy"),
 )
 # `serve` returns only in a worker. That one then imports its own tpunb, which may be another version than the server's.
 _BOOT = f"""\
