@@ -127,11 +127,14 @@ JAX_CPU_NUMBERS = Hook(
 JAX_ARRAY_PARTS = Hook(
     "the parts of JAX's arrays, keys and refs",
     "JAX",
-    (
-        "jax._src.array:ArrayImpl._arrays",
-        f"{_PXLA}:is_default_layout",
-    ),
+    ("jax._src.array:ArrayImpl._arrays",),
     "PRNG keys and refs can't be guarded, shown or saved, and protected arrays can't be restored.",
+)
+JAX_DEFAULT_LAYOUTS = Hook(
+    "JAX's test for a default layout",
+    "JAX",
+    (f"{_PXLA}:is_default_layout",),
+    "Protected arrays come back with the default layout, even if they had another.",
 )
 JAX_PROGRAM_PARTS = Hook(
     "the parts of JAX's programs",

@@ -67,9 +67,10 @@ def retyped(array: Any, is_weak: bool, is_committed: bool) -> Any:
     return assemble(array.aval.update(weak_type=is_weak), array.sharding, array._arrays, is_committed)
 
 
-@hooks.JAX_ARRAY_PARTS.needed
 def chosen_layout(array: Any) -> Any:
     """The order of an array's elements in a device's memory, or None if it is the device's default."""
+    if not hooks.JAX_DEFAULT_LAYOUTS.install_once():
+        return None
     from jax._src.interpreters.pxla import is_default_layout
 
     layout = array.format.layout

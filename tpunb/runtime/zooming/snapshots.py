@@ -10,10 +10,10 @@ import threading
 from dataclasses import dataclass, field
 
 import numpy as np
-import psutil
 
 from tpunb.arrays.layout import Spans
 from tpunb.arrays.reader import OnDevice
+from tpunb.process.machine import memory
 
 Pieces = list[tuple[Spans, np.ndarray | OnDevice]]
 _SHARE_OF_FREE_MEMORY = 1 / 4  # for the latest inspection
@@ -57,7 +57,7 @@ class Snapshots:
                 if any(earlier.leaves.values()) and earlier.nbytes <= room and len(kept) < _MOST_KEPT:
                     kept[earlier_key], room = earlier, room - earlier.nbytes
             self._by_key = dict(reversed(kept.items()))
-            self._by_key[key] = Snapshot(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY / ranks_on_machine)
+            self._by_key[key] = Snapshot(memory.measure().available * _SHARE_OF_FREE_MEMORY / ranks_on_machine)
             return self._by_key[key]
 
     def find(self, key: str, path: str) -> Pieces | None:
