@@ -167,10 +167,11 @@ def test_the_line_to_go_back_restores_what_was_saved_and_nothing_else(tpu, tmp_p
     tpu.run("del state; lookalike, twin, state = fresh(), fresh(), fresh()")
     tpu.protect("lookalike")
     tpu.run("lookalike = bump(lookalike)")
+    tpu.run(f"garbage = [tpunb.Checkpoints('{tmp_path}-earlier', every=9, memory_every=1)]; garbage[0].save(4, twin);")
     run = tpu.train(DIVERGING.format(tmp_path, True).replace("save(n, state)", f"save(n, {saved})"), stop_on_nan=True)
     try:
         text = repr(run.dashboard())
         tpu.run(text.partition("%tpu ")[2].partition("\n")[0])
-        assert (added(tpu), added(tpu, "lookalike")) == (4, 1) and "%tpu_undo" not in text
+        assert (added(tpu), added(tpu, "lookalike")) == (4, 1) and text.count("To go back") == 1
     finally:
         run.stop()

@@ -6,7 +6,7 @@ import os
 import time
 import uuid
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,9 +49,14 @@ class _Given(NamedTuple):
         return cls(id(state), {key: id(part) for key, part in parts.items()}, type(state) is tuple)
 
 
-def all_open() -> list[Checkpoints]:
-    """One `Checkpoints` for each directory that is in use, in the same order on all ranks."""
-    return [one for _, one in sorted({one.dir: one for one in _open}.items())]
+def in_use(variables: Iterable[Any]) -> list[Checkpoints]:
+    """Those that the present run has used, or that are variables: one for each directory, in one order on all ranks.
+
+    Any other may only be waiting for the garbage collector, which comes at another time on each rank.
+    """
+    ids = set(map(id, variables))
+    used = (one for one in _open if id(one) in ids or one._runtime.recorder in one._runs)
+    return [one for _, one in sorted({one.dir: one for one in used}.items())]
 
 
 class Checkpoints:
@@ -103,6 +108,7 @@ class Checkpoints:
         self._check_shared(f".tpunb-probe-{key}")
         self._store.open(keep, key, peers)
         self._copies.drop_if_outlived(peers, is_new, self.steps)
+        self._runs: weakref.WeakSet[object] = weakref.WeakSet()  # the recorders of those that have used it
         _open.add(self)
         self._observe()
 
@@ -164,6 +170,8 @@ class Checkpoints:
         observers = self._runtime.own_thread("Checkpoints").observers
         if _Observer(self) not in observers:
             observers.append(_Observer(self))
+        if recorder := self._runtime.recorder:
+            self._runs.add(recorder)
 
     @property
     def steps(self) -> list[int]:

@@ -13,7 +13,7 @@ from tpunb.backends.training import Peers
 from tpunb.model.units import list_some
 from tpunb.process.background import log_errors
 from tpunb.protection.nans import has_nan
-from tpunb.training.saving.checkpoints import Checkpoints, all_open
+from tpunb.training.saving.checkpoints import Checkpoints, in_use
 from tpunb.transport.vault import Version
 
 _PATHS_SENT = 200
@@ -27,7 +27,7 @@ def describe(
     found = list(dict.fromkeys(path for paths in peers.all_gather(own) for path in paths))
     lines = [f"NaNs are in {list_some(found, 6)}." if found else "No variable holds a NaN."]
     remedies = []
-    for checkpoints in all_open():
+    for checkpoints in in_use(variables.values()):
         name = next((name for name, value in variables.items() if value is checkpoints), "checkpoints")
         if way_back := _way_back(checkpoints, step, peers):
             call = f"{name}.restore({{}}, step={way_back[1]})"
