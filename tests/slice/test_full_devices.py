@@ -184,3 +184,13 @@ def resume(step):
     tpu.run("state['more'] = x")
     fails(tpu, "state, _ = checkpoints.restore(state, 1)", "doesn't match")
     assert first_of(tpu, "state['w']") == first_of(tpu, "state['opt'][0].mu") == 1
+
+
+def test_replicated_arrays_are_saved_from_devices_that_are_nearly_full(tpu, tmp_path):
+    tpu.run(f"""
+checkpoints = tpunb.Checkpoints("{tmp_path}")
+w = put(np.repeat(np.arange(4, dtype=np.float32)[:, None], 2304 * 256, 1), "model")
+checkpoints.save(0, w)
+w, _ = checkpoints.restore(w)
+""")
+    assert (tpu.pull("w") == ROWS[:4, None]).all()

@@ -216,6 +216,12 @@ BUCKET_LISTINGS = Hook(
     ("etils.epath:Path",),
     "A checkpoint that another host has written to a bucket may be missed.",
 )
+ORBAX_REPLICAS = Hook(
+    "Orbax's sharing of a save among replicas",
+    "Orbax",
+    ("orbax.checkpoint:type_handlers.get_type_handler",),
+    "Saving a checkpoint of replicated arrays fails on devices that are nearly full.",
+)
 JAX_PROGRAM_MEMORY = Hook(
     "JAX's memory for programs",
     "JAX",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import weakref
 from typing import Any
 
@@ -11,11 +13,13 @@ import numpy as np
 from tpunb.backends.jax import private
 from tpunb.backends.jax.arrays import is_array, is_key
 from tpunb.backends.jax.guard import stamps
+from tpunb.backends.jax.memory import sizes
 from tpunb.backends.jax.memory.parking import home_of
 from tpunb.backends.training import Peers
 from tpunb.guard.origins import combine
 from tpunb.model.errors import TpunbError, needs_extra
 from tpunb.process import hooks
+from tpunb.process.patches import Patches
 
 
 def _is_local(leaf: Any) -> bool:
@@ -113,6 +117,16 @@ def _stop_caching_listings(directory: Any) -> None:
         listings.clear()
 
 
+def _has_room_to_split_replicas(state: Any) -> bool:
+    """To share the writing, Orbax has each replica of a shard cut a part out of it. It does so on the device."""
+    parts = 0
+    for array in (leaf for leaf in jax.tree.leaves(state) if is_array(leaf) and leaf.size and not _is_local(leaf)):
+        replicas = array.sharding.num_devices * math.prod(array.sharding.shard_shape(array.shape)) // array.size
+        if replicas > 1:
+            parts += sizes.shard_bytes(array.shape, array.dtype, array.sharding) // replicas
+    return 2 * parts <= min(sizes.free_bytes().values(), default=math.inf)  # with a margin for a chip's padding
+
+
 class OrbaxStore:
     def __init__(self, directory: str) -> None:
         with needs_extra("train", "tpunb.Checkpoints"):
@@ -124,6 +138,7 @@ class OrbaxStore:
         self._ocp = orbax.checkpoint
 
     def open(self, keep: int | None, key: str, peers: Peers) -> None:
+        self._peers = peers
         barriers = self._ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=key)
         options = self._ocp.CheckpointManagerOptions(
             max_to_keep=keep, cleanup_tmp_directories=True, multiprocessing_options=barriers
@@ -147,10 +162,16 @@ class OrbaxStore:
         return [_Version(leaf) for leaf in jax.tree.leaves(state) if is_array(leaf) and not _is_local(leaf)]
 
     def save(self, step: int, state: Any) -> None:
-        with jax.set_mesh(None):
+        with jax.set_mesh(None), contextlib.ExitStack() as undo:
+            if False in self._peers.tally(_has_room_to_split_replicas(state)):
+                undo.callback((patches := Patches()).undo)
+                hooks.ORBAX_REPLICAS.install(self._write_replicas_whole, within=patches)
             self._manager.save(
                 step, args=self._ocp.args.StandardSave(_boxed(jax.tree.map(_to_stored, state))), force=True
             )
+
+    def _write_replicas_whole(self, patches: Patches) -> None:
+        patches.replace(self._ocp.type_handlers.get_type_handler(jax.Array), "_use_replica_parallel", False)
 
     def restore(self, step: int, like: Any) -> Any:
         try:
