@@ -10,6 +10,8 @@ from typing import Any
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Naming
 
+_DOLLAR_VARIABLES = "__pdb_convenience_variables"
+
 
 class PostMortem(pdb.Pdb):
     """A pdb session on the traceback of an error. It returns its output as text, and never reads any input."""
@@ -25,6 +27,15 @@ class PostMortem(pdb.Pdb):
         self.setup(None, error.__traceback__)
         self.message(f"{type(error).__name__}: {error}")
         self.print_stack_entry(self.stack[self.curindex])
+        self._take_dollar_variables()
+
+    def _take_dollar_variables(self) -> None:
+        """From Python 3.12, pdb puts `$_frame` among the globals. There it would hold the frames' arrays for ever."""
+        self._dollar_variables = [
+            (frame.f_globals, frame.f_globals.pop(_DOLLAR_VARIABLES))
+            for frame, _ in self.stack
+            if _DOLLAR_VARIABLES in frame.f_globals
+        ]
 
     def variables_in(self, command: str) -> list[Any]:
         """The values of the local variables that a command names."""
@@ -36,7 +47,12 @@ class PostMortem(pdb.Pdb):
         resumes = {"c", "cont", "continue", "n", "next", "s", "step", "r", "return", "unt", "until"}
         finished = command.strip() in {*resumes, "q", "quit", "exit"}
         if command.strip() and not finished:
-            self.onecmd(self.precmd(command))
+            for scope, variables in self._dollar_variables:
+                scope[_DOLLAR_VARIABLES] = variables
+            try:
+                self.onecmd(self.precmd(command))
+            finally:
+                self._take_dollar_variables()
         text = self._output.getvalue()
         self._output.seek(0)
         self._output.truncate()
