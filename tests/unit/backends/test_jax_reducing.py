@@ -94,7 +94,7 @@ def test_a_program_needs_room_for_a_piece_and_not_for_the_shard():
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_shard_is_not_found_again_once_it_is_dropped_donated_or_changed(devices):
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:devices], "x"), jax.P("x"))
-    kept, dropped, donated, start = (jax.device_put(np.ones(8, np.float32), sharding) + n for n in range(4))
+    kept, dropped, donated, start = (jax.device_put(np.ones(2**17, np.float32), sharding) + n for n in range(4))
     ref = jax.new_ref(start)
     shards = [arrays.as_array(value).shards()[0].on_device for value in (kept, dropped, donated, ref)]
     del dropped

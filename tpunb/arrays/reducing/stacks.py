@@ -13,7 +13,7 @@ from tpunb.arrays.reducing.kernels import Arithmetic, Kernel
 from tpunb.arrays.reducing.tiling import Ruling, Tiling, cut_piece
 
 _SMALL_BYTES = 4 * 2**20  # reading such a shard costs far less than compiling a program for it
-_TINY_BYTES = 128 * 2**10  # and reading such a shard less than launching one
+TINY_BYTES = 128 * 2**10  # and reading such a shard less than launching one
 _ALIKE_BYTES = 64 * 2**20  # of small shards with one shape and type
 _VALUES_AT_ONCE = 2**16  # so that NumPy's temporaries stay in the processor's cache
 
@@ -42,7 +42,7 @@ class Stack(Protocol):
 
 def is_worth_reading(nbytes: int, alike: int = 1) -> bool:
     """Whether values are so few that the host should reduce them. One program would serve `alike` such arrays."""
-    return nbytes <= _TINY_BYTES or (nbytes <= _SMALL_BYTES and nbytes * alike <= _ALIKE_BYTES)
+    return nbytes <= TINY_BYTES or (nbytes <= _SMALL_BYTES and nbytes * alike <= _ALIKE_BYTES)
 
 
 def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from tpunb.arrays.layout import Index, Layout, LayoutKind, MeshInfo, ShardingInfo, Spec
 from tpunb.arrays.reader import DeviceArray, LocalShard, is_host_leaf
-from tpunb.arrays.reducing.stacks import is_worth_reading
+from tpunb.arrays.reducing.stacks import TINY_BYTES, is_worth_reading
 from tpunb.backends.jax import private
 from tpunb.backends.jax.reducing.device_stack import ShardOnDevice
 from tpunb.backends.jax.reducing.settings import plain_settings
@@ -71,11 +71,14 @@ class JaxArray:
         return ((shard.index, shard.read()) for shard in self.shards() if shard.is_first_replica)
 
     def shards(self) -> list[LocalShard]:
-        is_in_hbm, found = is_on_slice(self._array), []
+        can_reduce, found = math.prod(self.shape) * self.dtype.itemsize > TINY_BYTES and is_on_slice(self._array), []
         for shard in self._array.addressable_shards:
-            # A zoom must not take a ref's later values for those that were inspected.
-            data = _twin(shard.data) if id(shard.data) in _ref_buffers else shard.data
-            reader, on_device = functools.partial(read, data), ShardOnDevice(data, read) if is_in_hbm else None
+            data, on_device = shard.data, None
+            if can_reduce:
+                if id(data) in _ref_buffers:  # a zoom must not take a ref's later values for those that were inspected
+                    data = _twin(data)
+                on_device = ShardOnDevice(data, read)
+            reader = functools.partial(read, data)
             found.append(LocalShard(shard.device.id, shard.index, shard.replica_id == 0, reader, on_device))
         return found
 
@@ -121,8 +124,11 @@ def read(data: Any, index: Any = None) -> np.ndarray:
                 raise
     if size > _CACHED_BYTES:  # JAX keeps the copy for as long as the array object lives, so use a second one
         data = _twin(data)
-    with jax.transfer_guard_device_to_host("allow"):
+    if jax.transfer_guard_device_to_host.value in (None, "allow"):  # lifting it takes as long as a small read
         whole = np.asarray(data)
+    else:
+        with jax.transfer_guard_device_to_host("allow"):
+            whole = np.asarray(data)
     return whole if index is None else np.asarray(whole[index])
 
 

@@ -91,9 +91,9 @@ class Inspect(Op[Inspection]):
             if path in arrays:
                 summaries.add(path, layout, arrays[path].shards(), alike[layout.shard_shape, layout.dtype])
         for path, values in on_host:
-            found.host_leaves.append((path, host_layout(values)))
+            found.host_leaves.append((path, layout := host_layout(values)))
             if not (path and is_mapped_file(values)):  # which may be a whole dataset
-                summaries.add(path, host_layout(values), [_as_shard(host.rank, values)])
+                summaries.add(path, layout, [_as_shard(host.rank, values)])
         summaries.finish()
         return found
 
@@ -138,6 +138,7 @@ class _Place(NamedTuple):
 
     window: Window
     spans: Spans
+    held: Spans  # all of their shard
     is_drawn: bool  # they are the first replica
 
 
@@ -155,41 +156,50 @@ class _Summaries:
         self._found, self._snapshot = found, snapshot
         self._waiting: dict[tuple[_Place, np.dtype], list[tuple[_Source, np.ndarray]]] = {}
         self._waiting_size = 0
+        self._places: dict[tuple[int, int], _Place | None] = {}  # by a layout's id, which `found` keeps, and device
 
     def add(self, path: str, layout: Layout, shards: list[LocalShard], alike: int = 1) -> None:
         """`alike` is how many of the inspected arrays have shards of this shape and type."""
         found, is_compared = self._found, layout.replicas > 1 or layout.kind == LayoutKind.CPU
-        window = Window(
-            found.spans or windows.whole(layout.shape), windows.default_plane(layout, found.spans), found.most_cells
-        )
         found.shards[path] = []
         kept: Pieces = []
         staying: list[tuple[LocalShard, _Place, Stack]] = []
         room = self._snapshot.room - self._snapshot.nbytes if self._snapshot else -1
         for shard in shards:
-            held = bounds(shard.index, layout.shape)
-            if (spans := held if found.spans is None else windows.overlap(held, found.spans)) is None:
+            if (place := self._place(layout, shard)) is None:
                 continue
-            place = _Place(window, spans, shard.is_first_replica)
-            is_small = is_worth_reading(windows.size_of(spans) * -(-layout.bits // 8), alike)
-            if not is_small and shard.on_device and (stack := shard.on_device.stack(windows.relative(spans, held))):
+            spans, held = place.spans, place.held
+            on_device = shard.on_device
+            is_large = on_device and not is_worth_reading(windows.size_of(spans) * -(-layout.bits // 8), alike)
+            if on_device and is_large and (stack := on_device.stack(windows.relative(spans, held))):
                 staying.append((shard, place, stack))
-                kept += [(held, shard.on_device)] * place.is_drawn
+                kept += [(held, on_device)] * place.is_drawn
                 continue
             values = shard.read() if found.spans is None else shard.read(windows.within(spans, held))
             self._wait(place, _Source(path, shard.device, shard.index, digest(values) if is_compared else b""), values)
             if place.is_drawn and (room := room - values.nbytes) >= 0:
                 kept.append((spans, values))
 
-        def on_device(job: tuple[LocalShard, _Place, Stack]) -> list[ShardValues]:
+        def summarise_there(job: tuple[LocalShard, _Place, Stack]) -> list[ShardValues]:
             shard, place, stack = job
             source = _Source(path, shard.device, shard.index, checksum(stack) if is_compared else b"")
             return _summarise(place, [source], stack)
 
         if staying:
-            found.shards[path] += [summary for (summary,) in side_by_side(on_device, staying)]
+            found.shards[path] += [summary for (summary,) in side_by_side(summarise_there, staying)]
         if self._snapshot and room >= 0:
             self._snapshot.keep(path, kept)
+
+    def _place(self, layout: Layout, shard: LocalShard) -> _Place | None:
+        """None if the shard is outside the inspected slice. Many leaves share each layout."""
+        if (key := (id(layout), shard.device)) not in self._places:
+            box, held = self._found.spans, bounds(shard.index, layout.shape)
+            window = Window(
+                box or windows.whole(layout.shape), windows.default_plane(layout, box), self._found.most_cells
+            )
+            spans = held if box is None else windows.overlap(held, box)
+            self._places[key] = None if spans is None else _Place(window, spans, held, shard.is_first_replica)
+        return self._places[key]
 
     def _wait(self, place: _Place, source: _Source, values: np.ndarray) -> None:
         if self._waiting_size + values.size > _WAITING_VALUES:
@@ -207,7 +217,7 @@ class _Summaries:
 
 
 def _summarise(place: _Place, sources: Sequence[_Source], stack: Stack) -> list[ShardValues]:
-    window, spans, is_drawn = place
+    window, spans, _, is_drawn = place
     if not stack.nbytes:
         return [ShardValues(one.holder, one.index_in_array, Stats(), one.digest, None, None) for one in sources]
     measured, summaries = cells.measure(window, spans, stack), []
