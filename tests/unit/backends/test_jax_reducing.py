@@ -12,6 +12,7 @@ from tpunb.arrays import cells, statistics
 from tpunb.arrays.reducing import kernels
 from tpunb.arrays.reducing.stacks import HostStack
 from tpunb.arrays.reducing.tiling import Ruling, Tiling
+from tpunb.arrays.shards import reduce_shards
 from tpunb.arrays.windows import Window, whole
 from tpunb.backends.jax import arrays
 from tpunb.backends.jax.reducing import device_stack
@@ -81,6 +82,13 @@ def test_a_device_that_runs_no_program_is_read(message, tries, monkeypatch):
         stats = statistics.statistics(stack)
         assert launch.call_count == tries and stats.mean == pytest.approx(values[3:, :45].mean(dtype=float))
         numbers.check_histogram(stack, values[3:, :45])
+
+
+@pytest.mark.parametrize(("length", "kind"), [(2**20, HostStack), (2**20 + 1, DeviceStack)])
+def test_only_a_large_shard_stays_on_its_device(length, kind):
+    array = arrays.as_array(jax.device_put(np.r_[np.zeros(length - 1), np.nan].astype(np.float32)))
+    found = reduce_shards(lambda stack: (type(stack), statistics.holds_nan(stack)), array, array.shards())
+    assert found == [(kind, True)]
 
 
 def test_a_program_needs_room_for_a_piece_and_not_for_the_shard():
