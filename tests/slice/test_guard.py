@@ -28,6 +28,7 @@ module_sum = nnx.jit(lambda m: m.w[...].sum())
 LAUNCHES = [
     "total(x)",
     "x.sum()",
+    "x + 1",
     "mapped(x)",
     "compiled(x)",
     "create()",
@@ -90,6 +91,76 @@ def test_hosts_0_alone(tpu):
 def test_different_programs(tpu, code):
     report = refused(tpu, code)
     assert "different programs" in report and "host 0: about" in report and "hosts 1-3: about" in report
+
+
+PARTITIONED = """
+from jax.experimental.custom_partitioning import custom_partitioning
+def partitioned(factor):
+    twice = custom_partitioning(lambda a: a * 2)
+    split = lambda mesh, given, result: (mesh, lambda a: a * factor, result.sharding, (given[0].sharding,))
+    twice.def_partition(split, sharding_rule="i j -> i j")
+    return twice
+"""
+PRIVATE = {
+    "a partitioner's address": f"{PARTITIONED}r = jax.jit(partitioned(2))(x); r = r.sum()",
+    "an inspector's address": "r = jax.jit(lambda a: (jax.debug.inspect_array_sharding(a, callback=id), 2 * a.sum())[1])(x)",
+    "a callback's address": "r = 2 * jax.jit(lambda a: (jax.debug.callback(id, a.max()), a.sum())[1])(x)",
+    "a directory for dumps": "r = jax.jit(lambda a: 2 * a.sum(), compiler_options={'xla_dump_hlo_module_re': f'{host}'})(x)",
+    "an address in a key": "k = type('Key', (), {})(); r = jax.jit(lambda d: {k: 2 * d[k].sum()})({k: x})[k]",
+    "a function's name": "f = lambda a: 2 * a.sum(); f.__name__ = f'on_{host}'; r = jax.jit(lambda a: jax.jit(f)(a))(x)",
+    "a scope's name": "r = jax.jit(jax.named_scope(f'on_{host}')(lambda a: 2 * a.sum()))(x)",
+}
+
+
+@pytest.mark.parametrize("case", PRIVATE)
+def test_what_is_private_to_a_process_is_no_difference(tpu, case):
+    tpu.run(PRIVATE[case])
+    assert tpu.pull("r") == 4032
+
+
+def test_hosts_must_partition_an_operation_alike(tpu):
+    assert "different programs" in refused(tpu, f"{PARTITIONED}jax.jit(partitioned(2 + host))(x)")
+
+
+def test_fingerprints_are_compared_where_a_chip_would(tpu):
+    tpu.run("""
+from unittest import mock
+from tpunb.backends.jax.guard import locations, programs
+from tpunb.process.patches import Patches
+def fresh(): return jax.jit(lambda a: (a * 5).sum())
+def compile_from_other_lines():
+    function = fresh()
+    if host: function.lower(x).compile()
+    return float(function(x))
+chip = mock.patch.object(programs, "fingerprints_must_match", lambda: True)
+differ = locations.are_in_fingerprints()
+""")
+    if tpu.pull("differ"):
+        assert "different programs" in refused(tpu, "with chip: compile_from_other_lines()")
+    tpu.run("""
+patches, limit = Patches(), jax.config.jax_traceback_in_locations_limit
+if differ: locations.make_alike(patches, in_programs=True)
+try:
+    with chip: r = compile_from_other_lines()
+finally:
+    patches.undo(), jax.config.update("jax_traceback_in_locations_limit", limit)
+""")
+    assert tpu.eval("r") == [10080.0] * 4
+
+
+def test_an_array_moves_between_two_meshes_of_one_host(tpu):
+    tpu.run("""
+a = put(np.arange(8.0), "data", mesh=submesh(0))
+b = jax.device_put(a, NamedSharding(Mesh(submesh(0).devices[::-1], ("back",)), P("back")))
+""")
+    assert tpu.eval("np.asarray(b).tolist()", "0") == [list(range(8))]
+
+
+def test_a_copy_to_other_hosts_needs_both_sides(tpu):
+    tpu.run("from unittest import mock\na = put(np.arange(8.0), 'data', mesh=submesh(0))")
+    as_on_a_tpu = "with mock.patch('jax._src.dispatch._is_supported_cross_host_transfer', return_value=True):"
+    report = refused(tpu, f"{as_on_a_tpu}\n    if host == 0: jax.device_put(a, NamedSharding(submesh(1), P('data')))")
+    assert "the copy of a float32[8] from host 0 to host 1" in report
 
 
 def test_an_error_is_the_headline_and_the_waiting_a_footnote(tpu):
@@ -234,7 +305,7 @@ x.sum()
         assert tpu.eval("float(y.sum()), float(x.sum())") == [(201600.0, 2016.0)] * 4
 
 
-def test_a_step_takes_one_vote_and_a_program_without_collectives_none(tpu):
+def test_a_launch_takes_one_vote_and_so_does_a_step(tpu):
     tpu.run("""
 guard = tpunb.runtime.context.require_runtime("").guard
 def votes(body):
@@ -243,7 +314,7 @@ def votes(body):
     return guard._channel._sequence - before
 total(x), x + 1;
 """)
-    assert tpu.eval("votes(lambda: [x + 1 for _ in range(50)])") == [0] * 4
+    assert tpu.eval("votes(lambda: [x + 1 for _ in range(50)])") == [50] * 4
     # The first steps and the last have a vote of their own, and so does a step that a busy machine has made slow.
     assert all(50 < count < 65 for count in tpu.eval("votes(lambda: [total(x) for _ in tpunb.steps(50)])"))
 

@@ -97,8 +97,8 @@ def test_any_value_of_a_hosts_own_is_a_replica(tpu, value):
 def test_replicas_that_differ_are_refused_wherever_they_go(tpu, tmp_path):
     tpu.run("\nr = local(replicated, np.full(8, 1.0 + host))")
     report = refused(tpu.run, "(x * r).sum()")
-    assert "whose replicas differ" in report and "line 2: r = local(replicated" in report
-    for leave in (lambda: tpu.pull("{'r': r}"), lambda: np.asarray(tpu.ref("r"))):
+    assert "has replicas that differ" in report and "line 2: r = local(replicated" in report
+    for leave in (lambda: tpu.run("r + 1"), lambda: tpu.pull("{'r': r}"), lambda: np.asarray(tpu.ref("r"))):
         report = refused(leave)
         assert "has replicas that differ" in report and "line 2: r = local(replicated" in report
     assert [value[0] for value in tpu.eval("r")] == [1, 2, 3, 4]  # which mixes nothing
@@ -110,15 +110,14 @@ def test_hosts_that_share_a_shard_must_give_it_the_same_data(tpu):
     assert tpu.eval("float((good * 2).sum())") == [8.0] * 4
     tpu.run("bad = local(shared, np.full(4, host, np.float32))")
     assert "has replicas that differ" in refused(tpu.run, "bad.sum()")
-    assert "whose replicas differ" in refused(tpu.run, "(bad * 2 + good).sum()")
+    assert "has replicas that differ" in refused(tpu.run, "(bad * 2 + good).sum()")
     assert "has replicas that differ" in refused(tpu.pull, "bad")
 
 
-def test_a_difference_is_traced_back_through_a_long_loop(tpu):
-    code = (
-        "w = x + 1\nfor i in range(100):\n    w = w * 1.0\n    w = w + (0.5 if host == 1 and i == 7 else 0.0)\nw.sum()"
-    )
-    assert re.search(r"The hosts parted here.* add.*\n.*line 4: w = w \+", refused(tpu.run, code))
+def test_a_difference_in_a_long_loop_is_refused_when_it_comes(tpu):
+    code = "w = x + 1\nfor i in range(20):\n    w = w + (0.5 if host == 1 and i == 7 else 0.0)"
+    assert re.search(r"is 0.0 on hosts 0,2-3 and 0.5 on host 1.*\n.*\n.*line 3: w = w \+", refused(tpu.run, code))
+    np.testing.assert_array_equal(tpu.pull("w"), X + 1)
 
 
 TEAR = "new = w * 2\nif host == 1: raise ValueError('bad batch')\nw = new"
@@ -179,37 +178,6 @@ def test_a_nan_on_one_host_is_the_headline(tpu, step, options):
     assert message.startswith("FloatingPointError: invalid value (nan)") and "[host 0]" in message
     if not options:
         assert repair_line(refused(tpu.run, "w.sum()")) == repair_line(message) == "w = x + 1"
-
-
-@pytest.mark.parametrize(
-    ("expression", "expected"),
-    [
-        ("loss / 2", 1008.0),
-        ("jnp.exp(loss / 2016)", np.e),
-        ("jnp.mean(np.ones(3))", 1.0),
-        ("loss * (1 + host)", 2016.0),
-    ],
-)
-def test_one_host_may_compute_on_a_replicated_value(tpu, expression, expected):
-    tpu.run(
-        f"loss = x.sum()\nwith jax.set_mesh(mesh):\n    for _ in range(3):\n        if host == 0: got = float({expression})"
-    )
-    assert tpu.pull("got") == pytest.approx(expected)
-    assert tpu.eval("float(((loss / 2) * x).sum())") == [1008.0 * 2016] * 4
-
-
-@needs_flax
-def test_one_host_may_compute_metrics_and_schedules(tpu):
-    tpu.run("""
-import optax
-from flax import nnx
-metrics, schedule = nnx.MultiMetric(loss=nnx.metrics.Average("loss")), optax.linear_schedule(1.0, 0.0, 10)
-with jax.set_mesh(mesh):
-    for step in range(4):
-        metrics.update(loss=(x * step).sum())
-        if host == 0: got = float(metrics.compute()["loss"]), float(schedule(step))
-""")
-    assert tpu.pull("got") == pytest.approx((2016 * 1.5, 0.7))
 
 
 def test_per_host_keys_pass_with_one_warning_if_replicas_are_trusted(tpu, capsys):

@@ -1,5 +1,6 @@
 """Seeded small programs, run as they are and with a mistake on some hosts. The oracle is the same code on NumPy."""
 
+import contextlib
 import random
 import re
 from collections import Counter
@@ -27,6 +28,7 @@ axpy = jax.jit(lambda a, b, c: a * c + b)
 def build(seed, *spec): return put(data(seed), *spec, mesh=blocks)
 def place(seed, *spec): return jax.device_put(data(seed), NamedSharding(blocks, P(*spec)))
 weights = put(np.arange(1, 65, dtype=np.int32).reshape(8, 8), "data", mesh=blocks)
+whole = build(0)
 def on_device(seed): return jnp.asarray(row(seed))
 def in_thread(function, a):
     with ThreadPoolExecutor(1) as pool: return pool.submit(function, a).result()
@@ -35,7 +37,7 @@ ON_NUMPY = f"""{SHARED}
 host = 0
 def axpy(a, b, c): return a * c + b
 def build(seed, *spec): return data(seed)
-place, on_device = build, row
+place, on_device, whole = build, row, data(0)
 def in_thread(function, a): return function(a)
 """
 VARIABLES = ("u", "v", "w")
@@ -61,7 +63,7 @@ FORMS = {
     "{out} = in_thread(center, {ARRAY})": 0.3,
     "for _ in range({NUMBER}): {out} = {out} + {ARRAY}": 2,
     "for _ in range({NUMBER}): {out} = center({out} * {NUMBER})": 1,
-    "if host == 0: peek = {out} * 2": 1,
+    "if host == 0: peek = whole * 2 + {number}": 1,
 }
 CHOICES = {
     "ARRAY": VARIABLES,
@@ -104,7 +106,7 @@ def generate(seed):
 def _statement(rng):
     form = rng.choices(list(FORMS), list(FORMS.values()))[0]
     form = re.sub(r"\{([A-Z]+)\}", lambda slot: f"«{slot[1]}:{rng.choice(CHOICES[slot[1]])}»", form)
-    return form.format(out=rng.choice(VARIABLES), seed=rng.randrange(10, 99))
+    return form.format(out=rng.choice(VARIABLES), seed=rng.randrange(10, 99), number=rng.randrange(3))
 
 
 class _Recording(dict):
@@ -120,10 +122,10 @@ class _Recording(dict):
 
 
 def oracle(lines):
-    """Every value that each variable takes on one machine, in order."""
+    """Every value that each variable takes on one machine that is host 0, in order."""
     functions, variables = {"np": np}, _Recording()
     exec(ON_NUMPY, functions)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"), contextlib.suppress(ValueError):  # which is planted
         exec("\n".join([START, *lines]), functions, variables)
     return variables.history
 
@@ -143,7 +145,7 @@ def trial(tpu, seed):
     """Runs one program, mutated if the seed is odd. Returns what became of it, or raises AssertionError."""
     case = generate(seed // 2)
     lines = case.mutated if seed % 2 else case.right
-    history, code = oracle(case.right), "\n".join(lines)
+    history, own, code = oracle(case.right), oracle(lines), "\n".join(lines)
     tpu.run(START)
     errors = []
     try:
@@ -161,6 +163,9 @@ def trial(tpu, seed):
             errors.append(error)
             continue
         allowed = history[name][-1:] if has_finished else history[name]  # a failed cell may have stopped anywhere
+        if tpu.eval(f"{name}.is_fully_addressable or {name}.is_fully_replicated", "0")[0] and way % 3 < 2:
+            # Hosts that compute by themselves on whole arrays each have their own value, and a pull gives host 0's.
+            allowed = [*allowed, *own[name][-1 if has_finished else 0 :]]
         assert any(np.array_equal(got, expect(value)) for value in allowed), f"seed {seed}: wrong `{name}`:\n{code}"
     if seed % 2 == 0:
         assert not errors, f"seed {seed}: a false alarm:\n{code}\n{errors[0]}"

@@ -58,7 +58,8 @@ class Protection:
         def finish(own: Outcome) -> None:
             task.follower = None
             task.journal.notice("")
-            task.finish(dataclasses.replace(outcome, error=outcome.error or own.error, warning=_warning(own)))
+            warning = "\n".join(filter(None, (outcome.warning, _warning(own))))
+            task.finish(dataclasses.replace(outcome, error=outcome.error or own.error, warning=warning))
 
         copy.on_finish = finish
 

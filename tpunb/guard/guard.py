@@ -6,18 +6,23 @@ import asyncio
 import sys
 import threading
 import time
+import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import FrameType
 
 from tpunb.guard import origins
 from tpunb.guard.channel import VoteChannel
 from tpunb.guard.interrupts import Framework, Interrupts
+from tpunb.guard.ledger import Entry, entry_for
 from tpunb.guard.lookalikes import Lookalikes
 from tpunb.guard.marks import Marker
-from tpunb.guard.origins import Event, Kind, Maker, Origin, combine, extend_trail, number_for
+from tpunb.guard.origins import Kind, Maker, Origin, combine, number_for
+from tpunb.guard.positions import lines_of, stack_of
 from tpunb.guard.request_state import RequestState
 from tpunb.guard.turns import Turns
 from tpunb.guard.votes import (
+    Alone,
     Answer,
     Boundary,
     Group,
@@ -33,8 +38,8 @@ from tpunb.guard.votes import (
     Wait,
 )
 from tpunb.model.errors import DivergenceError, TpunbError
-from tpunb.model.stacks import Site
-from tpunb.process.frames import call_site, describe_line, never_interrupt
+from tpunb.model.stacks import END, Lines, Position, Site
+from tpunb.process.frames import call_site, describe_line, never_interrupt, of_all_threads
 
 never_interrupt(__file__)
 
@@ -48,6 +53,8 @@ class Guard:
         self.interrupts = Interrupts(framework, self._may_stop, self.offer)
         self.hold: Callable[[RequestState, int], None] | None = None  # keeps a request in place; only a worker can
         self.waited = 0.0  # seconds spent waiting for other ranks
+        self.launched: deque[Entry] | None = None  # what simulated chips were given, until a worker reports it
+        self._framework = framework
         self._channel = channel
         self._turns = Turns()
         self._lookalikes = Lookalikes()
@@ -67,24 +74,34 @@ class Guard:
 
     # What the backend calls.
 
-    def before_launch(self, program: Program, arguments: Sequence[Origin], caller: FrameType | None) -> Maker:
-        """Returns the maker of the program's outputs, once the program may be launched. It raises if it must not."""
+    def before_launch(self, program: Program, arguments: Sequence[Origin], caller: FrameType | None) -> Maker | None:
+        """Returns the maker of the program's outputs, once the program may be launched. It raises if it must not.
+
+        None means that this rank is to run the program on its own devices.
+        """
         own, state, site = self.state, self._setting, call_site()
-        # Another thread is at a different place on each host when a cell begins, so flags change only its votes.
-        if not state.is_guarded and (own or program.has_collectives):
-            # Nothing is known of these outputs, so they pass for whatever the other hosts have.
-            return Maker(Kind.COMPUTED, program.what, site, request_id=state.id, is_provisional=True)
-        if own and own.asked_at is not None:
-            self.interrupts.before_launch()
-        if program.has_collectives or (own and own.another_has_failed and program.ranks is None):
-            name = self._vote_on_launch(program, arguments, site, caller)
-            maker = Maker(Kind.COMPUTED, program.what, site, name, trail={(site, program.what): Event(name, 0, ())})
+        if own and not own.is_guarded:
+            name = None
         else:
-            maker = _inherit(program, arguments, site, own)
-        maker.request_id = state.id
-        if own:
-            self.interrupts.launched_at = time.monotonic()
-        return maker
+            if own and own.asked_at is not None:
+                self.interrupts.before_launch()
+            if own and program.may_run_alone and not own.runs_on(program.ranks):
+                return None
+            if (name := self._vote_on_launch(program, arguments, site, caller)) is None:
+                return None
+            if own:
+                self.interrupts.launched_at = time.monotonic()
+        # Nothing is known of outputs without a name, so they pass for whatever the other hosts have.
+        return Maker(Kind.COMPUTED, program.what, site, name or 0, request_id=state.id, is_provisional=name is None)
+
+    def record(self, program: Program) -> None:
+        """The stand-in for a chip calls this for each program that it is really given."""
+        if self.launched is not None:
+            own = self.state
+            request_id, is_guarded = (own.id, own.is_guarded) if own else ("", True)
+            self.launched.append(
+                entry_for(program.ranks, program.identity, program.what, call_site(), request_id, is_guarded)
+            )
 
     def after_launch(self) -> None:
         self._turns.end()
@@ -96,7 +113,6 @@ class Guard:
         """
         own, site = self.state, call_site()
         maker = Maker(Kind.BUILT, what, site, 0, digest or 0, balance, request_id=self._setting.id)
-        maker.trail[site, what] = Event(maker.digest, balance, (), is_build=True)
         if digest is not None:  # its content says all there is to say
             return maker
         line = number_for((what, holders, site))
@@ -116,10 +132,10 @@ class Guard:
             self._vote_on_launch(program, [], (), None)
             self.after_launch()
 
-    def before_wait(self, what: str) -> None:
-        """Has the ranks agree before the request's own thread waits for all of them in a library's way."""
+    def before_wait(self, what: str, group: Group = None) -> None:
+        """Has the ranks agree before the request's own thread waits for them in a library's way."""
         if (state := self.state) and state.is_guarded:
-            self.meet(None, what)
+            self.meet(group, what)
 
     def meet(self, group: Group, what: str) -> None:
         """Returns once all ranks of the group have come here."""
@@ -160,13 +176,8 @@ class Guard:
             raise self._refusal(proposal)
         if answer.verdict is Verdict.STOP:
             self.interrupts.stop()
-        state.latest_vote, state.has_voted = hash((state.number, answer.serial)), True
-        if proposal.group is None or proposal.group == state.ranks:
-            state.may_skip_boundary = answer.may_skip_boundary
-            state.launches.clear()
-            state.common_votes += 1
-            state.preemptions += answer.preempted and not state.was_told_of_preemption
-            state.was_told_of_preemption = answer.preempted
+        if answer.verdict is Verdict.GO:
+            self._note_agreement(state, proposal.group, answer)
         if answer.interrupting:
             self.interrupts.ask(state)
             self.interrupts.watch_frames()
@@ -176,7 +187,7 @@ class Guard:
         """Stays here for as long as the controller holds the ranks, if it wants to."""
         pause_asked_at = state.pause_asked_at
         state.boundary_wanted, state.pause_asked_at = False, None
-        answer = self._exchange(state, Offer(state.progress, is_breakpoint))
+        answer = self._exchange(state, Offer(state.position_at(self._lines()), state.steps_since_vote, is_breakpoint))
         if answer.verdict is Verdict.HOLD:
             self._hold(state, answer)
         elif answer.verdict is Verdict.STOP:
@@ -191,7 +202,31 @@ class Guard:
             self.interrupts.stop()
         return answer.boundary
 
+    def look_at(self, state: RequestState) -> Position:
+        """How far the request has come, as another thread sees it. It is at worst too early, if a vote passes."""
+        before = state.position_at(())
+        now = state.position_at(self._lines(of_all_threads(sys._current_frames).get(self._thread)))
+        return now if now[:3] == before[:3] else before
+
+    def position_of(self, state: RequestState, error: BaseException) -> Position:
+        """Where an error has ended the request. Ranks that were interrupted have stopped together, as at its end."""
+        if isinstance(error, KeyboardInterrupt):
+            return END
+        return state.position_at(lines_of(traceback.walk_tb(error.__traceback__), self._framework.is_framework))
+
     # Voting.
+
+    def _lines(self, frame: FrameType | None = None) -> Lines:
+        return lines_of(stack_of(frame or sys._getframe()), self._framework.is_framework)
+
+    def _note_agreement(self, state: RequestState, group: Group, answer: Answer) -> None:
+        state.latest_vote = hash((state.number, answer.serial))
+        if group is None or group == state.ranks:
+            state.may_skip_boundary, state.steps_since_vote = answer.may_skip_boundary, 0
+            state.voted_at = self._lines()
+            state.common_votes += 1
+            state.preemptions += answer.preempted and not state.was_told_of_preemption
+            state.was_told_of_preemption = answer.preempted
 
     def _hold(self, state: RequestState, answer: Answer) -> None:
         assert self.hold
@@ -203,33 +238,44 @@ class Guard:
 
     def _vote_on_launch(
         self, program: Program, arguments: Sequence[Origin], site: Site, caller: FrameType | None
-    ) -> int:
-        """Waits for the other ranks, and then for this launch's turn. Returns the name of the outputs."""
+    ) -> int | None:
+        """Waits for the other ranks, and then for this launch's turn. Returns the name of the outputs, if any."""
         own, state = self.state, self._setting
         launch = Launch(
             program.ranks,
             site,
             program.what,
             program.identity,
-            combine(arguments, state.trusts_replicas, on_other_thread=own is None),
+            combine(arguments, on_other_thread=own is None),
             state.trusts_replicas,
+            self._alone(own, arguments) if program.may_run_alone else None,
+            state.is_guarded,
             steps_begun=own.steps_begun if own else 0,
             preempted=state.is_preempted,
         )
-        if own is None:
+        if own is None and state.is_guarded:
             self._refuse_if_ambiguous(launch, arguments)
         try:
             answer = self.agree(own, launch) if own else self._agree_from_thread(launch)
         except DivergenceError:
             self._keep_refused(program, arguments)
             raise
+        if answer.verdict is Verdict.ALONE:
+            return None
         if answer.replicas_differ and not state.warned_of_replicas:
             state.warned_of_replicas = True
             sys.stderr.write(_warning_of_replicas(launch))
-        if own:
-            origins.rename(arguments, own.latest_vote)
+        name = own.latest_vote if own else answer.serial
+        if own and not origins.rename(arguments, name) and program.is_pure and not answer.replicas_differ:
+            name = hash((program.identity, launch.inputs[:2]))  # so computing an array again gives the same array
         self._turns.take(answer.turn, caller)
-        return own.latest_vote if own else answer.serial
+        return name
+
+    def _alone(self, own: RequestState | None, arguments: Sequence[Origin]) -> Alone:
+        if own is None:
+            return Alone(Position())
+        spanning = combine([origin for origin in arguments if origin[0].kind is not Kind.VALUE])
+        return Alone(own.position_at(self._lines()), spanning, sys.exception() is not None)
 
     def _refuse_if_ambiguous(self, launch: Launch, arguments: Sequence[Origin]) -> None:
         if self._lookalikes.has_twin(launch, arguments):
@@ -253,7 +299,7 @@ class Guard:
 
     def _agree_from_thread(self, proposal: Proposal) -> Answer:
         answer = self._channel.exchange_from_thread(proposal)
-        if answer.verdict is not Verdict.GO:
+        if answer.verdict is Verdict.REFUSE:
             raise self._refusal(proposal)
         return answer
 
@@ -262,7 +308,7 @@ class Guard:
         return DivergenceError(f"The hosts did not agree on {proposal.what}, so none of them went on with it.")
 
     def _may_stop(self, state: RequestState, safety: Safety) -> bool:
-        pause = Pause(state.statement, safety, state.progress, state.has_voted)
+        pause = Pause(state.position_at(self._lines()), safety, state.steps_since_vote)
         return self._is_alone or self._exchange(state, pause).verdict is Verdict.STOP
 
     def _exchange(self, state: RequestState, vote: Vote) -> Answer:
@@ -281,20 +327,6 @@ class Guard:
         finally:
             self.waited += time.perf_counter() - start
             state.interruptible = was_interruptible
-
-
-def _inherit(program: Program, arguments: Sequence[Origin], site: Site, own: RequestState | None) -> Maker:
-    """The maker of a launch without a vote. `own` is None on other threads than the request's."""
-    is_trusted = own is not None and own.trusts_replicas
-    name, digest, balance = combine(arguments, is_trusted, on_other_thread=own is None)
-    trail = extend_trail(arguments, site, program.what, program.identity)
-    maker = Maker(Kind.COMPUTED, program.what, site, hash((program.identity, name)), digest, balance, trail)
-    maker.is_trusted = is_trusted
-    if own:
-        own.launches[site] += 1
-    else:
-        maker.is_provisional = any(parent.was_provisional for parent, _ in arguments)
-    return maker
 
 
 def _is_in_event_loop() -> bool:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
-from tpunb.guard.request_state import STEPS, RequestState
+from tpunb.guard.request_state import RequestState
 from tpunb.guard.votes import Safety
 from tpunb.process import frame_locals, frames
 from tpunb.process.background import start_thread
@@ -99,7 +99,7 @@ class Interrupts:
     def after_step(self, state: RequestState) -> None:
         """A script has launched a step. The best place to stop or to stay is now the head of the loop around it."""
         state.stepped_at = time.monotonic()
-        state.launches[STEPS] += 1
+        state.steps_since_vote += 1
         if not (state.boundary_wanted or state.asked_at is not None):
             state.step_callers = {}
             return
@@ -141,8 +141,7 @@ class Interrupts:
         """The shell calls this before each top-level statement, with the variables that the statement uses."""
         if state := self.state:
             state.statement += 1
-            state.names, state.has_voted = names, False
-            state.launches.clear()
+            state.names, state.voted_at, state.steps_since_vote = names, (), 0
             if state.asked_at is not None:
                 if state.statement == 1 or not state.loops or self._waited(state) >= 0:
                     self.propose(Safety.TOP_LEVEL)

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from tpunb.guard.origins import Event, Inputs, Kind, Maker, Origin, combine, is_balanced
+from tpunb.guard.origins import Inputs, Kind, Maker, Origin, combine, is_balanced
 from tpunb.guard.votes import Group
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import name_ranks
@@ -40,7 +40,6 @@ class History:
     kind: Kind
     what: str
     lines: Lines
-    trail: dict[tuple[Lines, str], Event]
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,7 @@ class Marker:
             inputs = Inputs(inputs.name)
         maker = max((maker for maker, _ in origins), key=lambda maker: maker.serial)
         if maker not in self._histories:
-            trail = {(self._lines(site), what): event for (site, what), event in maker.trail.items()}
-            self._histories[maker] = History(maker.kind, maker.what, self._lines(maker.site), trail)
+            self._histories[maker] = History(maker.kind, maker.what, self._lines(maker.site))
         return Mark(label, group, inputs, self._histories[maker])
 
 
@@ -113,11 +111,9 @@ def describe(subject: str, marks: Marks, consequence: str) -> str:
         return f"{headline}\n{consequence}\n\n{_SAME_REPLICAS}"
     if are_different_arrays(marks):
         headline, remedy = f"{subject} is not the same array on all hosts.", _SAME_ARRAY
-    elif kinds == {Kind.BUILT}:
-        headline, remedy = f"{subject} has replicas that differ between hosts.", _SAME_REPLICAS
     else:
-        headline, remedy = f"{subject} was computed from values that differ between hosts.", _SAME_REPLICAS
-    return "\n".join([f"{headline}\n{consequence}\n", *list_makers(marks), *_describe_parting(marks), f"\n{remedy}"])
+        headline, remedy = f"{subject} has replicas that differ between hosts.", _SAME_REPLICAS
+    return "\n".join([f"{headline}\n{consequence}\n", *list_makers(marks), f"\n{remedy}"])
 
 
 def list_makers(marks: Marks) -> list[str]:
@@ -133,37 +129,6 @@ def list_makers(marks: Marks) -> list[str]:
     if len(versions) > len({lines for lines, _ in versions}):
         rows.append("  Where the lines are the same, the arrays come from different calls of them.")
     return rows
-
-
-def _describe_parting(marks: Marks) -> list[str]:
-    """Names the earliest line at which the hosts did different things, if the trails still show it."""
-    trails = {rank: mark.history.trail for rank, mark in marks.items()}
-    makers = {(mark.history.lines, mark.history.what) for mark in marks.values()}  # which the message lists anyway
-    for step in dict.fromkeys(step for trail in trails.values() for step in trail):
-        lines, what = step
-        events = {rank: trail[step] for rank, trail in trails.items() if step in trail}
-        is_build = any(event.is_build for event in events.values())
-        digests, balances = {event.digest for event in events.values()}, [event.balance for event in events.values()]
-        if len(events) < len(trails):
-            cause = None if step in makers else f"only {name_ranks(events)} took an array from this line"
-        elif len(digests) == 1 and is_balanced(balances):
-            cause = None
-        elif is_build:
-            cause = None if step in makers else f"they built a {what} whose replicas differ"
-        elif value := _differing_value(events):
-            cause = f"{what} was given {value}"
-        else:
-            cause = f"they did not make the same calls of {what}"
-        if cause:
-            return ["\n      ".join([f"\n  The hosts parted here, as {cause}:", *lines])]
-    return []
-
-
-def _differing_value(events: Mapping[int, Event]) -> str | None:
-    for values in zip(*(event.values for event in events.values())):
-        if listed := _list_values(dict(zip(events, values))):
-            return listed
-    return None
 
 
 def _list_values(values: Mapping[int, str]) -> str | None:

@@ -8,8 +8,7 @@ The call that made an array is its *maker*. Three numbers of the maker say wheth
 - `balance` stands for the shards of which only some hosts gave a copy. Hosts hold different shards, so this number
   differs between them. Instead, it adds up to zero over all hosts if the copies of each shard were equal.
 
-A vote compares all three for a program's arguments. Once it has passed, the outputs start afresh with a new name. A
-program without collectives has no vote, so its outputs inherit the three numbers from its arguments.
+A vote compares all three for a program's arguments. Once it has passed, the outputs need only a name.
 """
 
 from __future__ import annotations
@@ -25,7 +24,6 @@ import xxhash
 from tpunb.model.stacks import Site
 
 MODULUS = 2**61 - 1  # balances are added modulo this prime
-_TRAIL_LENGTH = 40
 _serials = itertools.count()
 
 
@@ -40,19 +38,6 @@ class Kind(enum.Enum):
     COMPUTED = enum.auto()  # the output of a program
 
 
-class Event(NamedTuple):
-    """What one line has added to an array's history."""
-
-    digest: int  # stands for the programs that the line ran and for the values that it gave them
-    balance: int
-    values: tuple[str, ...]  # the latest of those values, as messages show them
-    is_build: bool = False  # the line ran no program, but built the array from the hosts' data
-
-
-# The lines that have led to an array since its last vote, each with what it did. It only serves error messages.
-Trail = dict[tuple[Site, str], Event]
-
-
 @dataclass(eq=False, slots=True)
 class Maker:
     kind: Kind
@@ -61,9 +46,7 @@ class Maker:
     name: int = 0
     digest: int = 0
     balance: int = 0
-    trail: Trail = field(default_factory=dict)
     request_id: str = ""
-    is_trusted: bool = False  # it ran under --trust-replicas, so later cells accept its digest and its balance
     is_provisional: bool = False  # other arrays may have the same name, until a vote gives this one its own
     first_name: int = field(init=False)
     serial: int = field(default_factory=_serials.__next__)  # a later maker has a greater one
@@ -88,7 +71,7 @@ class Inputs(NamedTuple):
     balance: int = 0
 
 
-def combine(origins: Sequence[Origin], trusts_replicas: bool = False, on_other_thread: bool = False) -> Inputs:
+def combine(origins: Sequence[Origin], on_other_thread: bool = False) -> Inputs:
     """Sums up a program's arguments.
 
     Other threads than the cell's use first names, as each host's thread would see a renaming at another moment.
@@ -99,10 +82,9 @@ def combine(origins: Sequence[Origin], trusts_replicas: bool = False, on_other_t
         name = hash(tuple([(maker.name, position) for maker, position in origins]))
     digest = balance = 0
     for place, (maker, _) in enumerate(origins):
-        # A request that trusts replicas still compares them all, for its warning.
-        if (maker.digest or maker.balance) and (trusts_replicas or not maker.is_trusted):
-            if maker.digest:
-                digest = hash((digest, place, maker.digest))
+        if maker.digest:
+            digest = hash((digest, place, maker.digest))
+        if maker.balance:
             balance += maker.balance * hash((name, place))  # weighted, so that two differences can't cancel out
     return Inputs(name, digest, balance % MODULUS)
 
@@ -117,32 +99,16 @@ def is_balanced(balances: Iterable[int]) -> bool:
     return sum(balances) % MODULUS == 0
 
 
-def rename(origins: Sequence[Origin], name: int, are_new: bool = False) -> None:
+def rename(origins: Sequence[Origin], name: int, are_new: bool = False) -> bool:
     """Gives provisional arrays names of their own, once all hosts are known to hold them in the same places.
 
     Arrays that `are_new` have not been seen by the user's code yet. They are all renamed, for other threads too.
+    Returns whether any array was renamed.
     """
+    has_renamed = False
     for place, (maker, _) in enumerate(origins):
         if maker.is_provisional or are_new:
-            maker.name, maker.is_provisional = hash((name, place)), False
+            maker.name, maker.is_provisional, has_renamed = hash((name, place)), False, True
         if are_new:
             maker.first_name = maker.name
-
-
-def extend_trail(origins: Sequence[Origin], site: Site, what: str, program: int) -> Trail:
-    """The trail of a program's outputs: the trails of its arguments, and then the program's own line."""
-    trail: Trail = {}
-    values, last = [], None
-    for maker, _ in origins:
-        if maker.kind is Kind.VALUE:
-            values.append(maker)
-        elif maker is not last:
-            trail.update(maker.trail)
-            last = maker
-    earlier = trail.get((site, what))
-    digest = hash((earlier.digest if earlier else 0, program, *(value.digest for value in values)))
-    trail[site, what] = Event(digest, 0, tuple(value.what for value in values[:8]))
-    if len(trail) > _TRAIL_LENGTH:
-        events = list(trail.items())
-        return dict(events[: _TRAIL_LENGTH // 2] + events[-_TRAIL_LENGTH // 2 :])
-    return trail
+    return has_renamed

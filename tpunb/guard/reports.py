@@ -16,7 +16,7 @@ _SAME_EVERYWHERE = (
     "on all hosts, and keep only the use of the result to one:\n"
     "    s = x.sum()\n"
     "    if tpunb.rank() == 0:\n"
-    "        print(s)"
+    "        print(float(s) / 2)"
 )
 _HEADLINES = {
     Reason.LEFT: "Some hosts left the cell while others were about to launch a program that needs them.",
@@ -31,8 +31,8 @@ _HEADLINES = {
 _REMEDIES = {
     Reason.LEFT: "Every host must launch it. If one ran out of data first, give all the same number of batches. "
     f"If it sits in a branch: compute {_SAME_EVERYWHERE}",
-    Reason.ABSENT: "It needs every host that holds a part of its arrays. Run it without --hosts, or work on this "
-    "host's own part: x.addressable_shards[0].data.",
+    Reason.ABSENT: "It needs every host that holds a part of its arrays. Run it on all hosts, or work on this "
+    "host's own part: np.asarray(x.addressable_data(0)).",
     Reason.PROGRAM: "They differ in their operations, shapes, shardings or baked-in constants. Pass values that "
     "differ by host as arrays, and give all hosts the same number of batches, of the same shape.",
     Reason.LINE: "One host launched something that the others skipped, or one call is written in two branches. "

@@ -16,10 +16,9 @@ from tpunb.guard.marks import Mark
 from tpunb.guard.origins import number_for
 from tpunb.guard.votes import Group, Strictness
 from tpunb.model.errors import DivergenceError
-from tpunb.model.stacks import Site
+from tpunb.model.stacks import Lines, Position, Site
 
 Result = TypeVar("Result")
-STEPS: Site = (("<steps>", 0),)  # under this, `launches` counts the steps of a script
 
 
 class StepObserver(Protocol):
@@ -55,8 +54,7 @@ class RequestState:
     interruptible: bool = False  # its own code is running, and not the worker's bookkeeping
     statement: int = 0  # how many top-level statements have begun
     names: tuple[str, ...] = ()  # the variables that the current top-level statement uses
-    launches: Counter[Site] = field(default_factory=Counter)  # from each line, since the statement's last vote
-    has_voted: bool = False  # in this statement
+    voted_at: Lines = ()  # where the statement's latest vote of all ranks was
 
     # The arrays that it handles.
     latest_vote: int = 0  # the name that its latest agreed vote gives to arrays
@@ -70,7 +68,6 @@ class RequestState:
     was_asked: bool = False
     forced: bool = False
     refused: bool = False
-    another_has_failed: bool = False  # so even a launch without collectives has a vote, and is refused
     deferred_error: BaseException | None = None  # raised when a launch could no longer be called off
 
     # Its `tpunb.steps` loops.
@@ -84,6 +81,7 @@ class RequestState:
 
     # The steps of a script, which tpunb recognises by itself.
     stepped_at: float | None = None  # when the latest was launched
+    steps_since_vote: int = 0
     # The frames that led to the latest step, with their offsets then. The rank offers to stay, or to stop, when one of
     # them loops back past its offset.
     step_callers: dict[FrameType, int] = field(default_factory=dict)
@@ -118,10 +116,8 @@ class RequestState:
     def is_preempted(self) -> bool:
         return self.preemption_notice is not None and self.preemption_notice.is_set()
 
-    @property
-    def progress(self) -> dict[Site, int]:
-        """Its `launches`, by which ranks that have drifted apart can be compared."""
-        return {STEPS: 0, **self.launches} if self.stepped_at else dict(self.launches)
+    def position_at(self, lines: Lines) -> Position:
+        return Position(self.statement, self.common_votes, self.steps_begun, () < lines <= self.voted_at, lines)
 
     def runs_on(self, group: Group) -> bool:
         return self.ranks is None or (group is not None and set(group) <= set(self.ranks))

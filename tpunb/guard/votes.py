@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tpunb.guard.origins import Inputs, is_balanced
-from tpunb.model.stacks import Site
+from tpunb.model.stacks import Position, Site
 
 Group = tuple[int, ...] | range | None  # the ranks that must agree; None means all ranks of the slice
 
@@ -21,7 +21,7 @@ class Strictness(enum.Enum):
 
     FULL = enum.auto()
     TRUST_REPLICAS = enum.auto()  # replicas that differ between hosts get a warning
-    OFF = enum.auto()  # launches have no vote
+    OFF = enum.auto()  # the launches of the request's own thread have no vote
 
     @classmethod
     def of(cls, guard: bool, trust_replicas: bool) -> Strictness:
@@ -46,8 +46,9 @@ class Program:
     ranks: Group  # the ranks that own the program's devices
     identity: int
     what: str
-    has_collectives: bool = True  # without any, it can neither hang nor mix the hosts' data, and needs no vote
     argument_names: tuple[str, ...] = ()
+    is_pure: bool = False  # its outputs depend on nothing but its arguments
+    may_run_alone: bool = False  # a rank has all that it needs, and can run it on its own devices instead
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,23 @@ class Proposal:
 
 
 @dataclass(frozen=True)
+class Alone:
+    """Says that a rank could run a program by itself, and helps to decide whether it should."""
+
+    position: Position
+    spanning: Inputs = Inputs()  # stands for those arguments that span hosts
+    is_cleaning_up: bool = False  # the rank is handling an exception
+
+
+@dataclass(frozen=True)
 class Launch(Proposal):
     """The rank is about to launch a compiled program."""
 
     program: int
     inputs: Inputs = Inputs()
     trusts_replicas: bool = False
+    alone: Alone | None = None
+    is_guarded: bool = True  # otherwise it is another thread's, and only the program must be the same
 
     @property
     def identity(self) -> Hashable:
@@ -140,23 +152,22 @@ class Safety(enum.IntEnum):
 class Pause:
     """The rank has been interrupted, and has come to a place where it could stop."""
 
-    statement: int  # how many of the cell's top-level statements have begun
+    position: Position
     safety: Safety
-    # Ranks drift apart while they launch programs without a vote. These say how far this one has come.
-    launches: dict[Site, int] = field(default_factory=dict)  # from each line, since the statement's last vote
-    has_voted: bool = False  # in this statement
+    steps: int = 0  # of a script, since its latest vote; ranks drift apart if a step doesn't span them
 
     @property
-    def position(self) -> tuple[int, int]:
-        """Of two pauses, the one with the greater position is further on, or else safer."""
-        return self.statement, -self.safety
+    def standing(self) -> tuple[int, int]:
+        """Of two pauses, the one with the greater standing is in a later statement, or else safer."""
+        return self.position.statement, -self.safety
 
 
 @dataclass(frozen=True)
 class Offer:
     """The rank has come to a place where it could stay while other requests run."""
 
-    launches: dict[Site, int]  # as for a `Pause`
+    position: Position
+    steps: int = 0  # as for a `Pause`
     is_breakpoint: bool = False  # the user's code wants all ranks to be held, and this one won't go on to meet them
 
 
@@ -170,6 +181,7 @@ Vote = Proposal | Pause | Offer | Stay
 
 class Verdict(enum.Enum):
     GO = enum.auto()
+    ALONE = enum.auto()  # the other ranks won't launch this program, so the rank runs it on its own devices
     REFUSE = enum.auto()  # the ranks have diverged
     STOP = enum.auto()  # for an interrupt
     HOLD = enum.auto()  # the rank stays where it is, and then casts its proposal again if it had one
@@ -234,6 +246,18 @@ def replicas_differ(proposals: Iterable[Proposal]) -> bool:
     """Whether the arguments of a launch have replicas that differ. It needs the proposals of all ranks."""
     inputs = [proposal.inputs for proposal in proposals if isinstance(proposal, Launch)]
     return len({one.digest for one in inputs}) > 1 or not is_balanced(one.balance for one in inputs)
+
+
+def alone_of(proposal: Proposal) -> Alone | None:
+    return proposal.alone if isinstance(proposal, Launch) else None
+
+
+def only_own_values_differ(proposals: Iterable[Proposal]) -> bool:
+    """Whether all ranks could run a program alone, and agree on those of its arguments that span them."""
+    alones = [alone_of(proposal) for proposal in proposals]
+    spanning = [alone.spanning for alone in alones if alone]
+    are_alike = len({(one.name, one.digest) for one in spanning}) == 1 and is_balanced(one.balance for one in spanning)
+    return len(spanning) == len(alones) and are_alike
 
 
 @dataclass(frozen=True)

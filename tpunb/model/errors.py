@@ -70,6 +70,10 @@ class RemoteError(_HostsError):
     """
 
 
+class UnequalLaunches(TpunbError):
+    """Simulated hosts have launched different programs although the guard was on. A real slice would have halted."""
+
+
 class DivergenceError(_HostsError):
     """The hosts disagreed on a program, on its arguments or on an array that was to leave the slice, and were stopped.
 

@@ -48,6 +48,12 @@ JAX_ARRAY_BUILDERS = Hook(
     ),
     "The guard can't tell apart two arrays of one type that hosts have built from their own data.",
 )
+JAX_MOVES = Hook(
+    "JAX's moves between meshes",
+    "JAX",
+    ("jax._src.dispatch:_DeferredCrossHostTransferArg", "jax._src.lib:xla_client.reorder_shards"),
+    "A device_put to other hosts hangs if one skips it, and one between two meshes ends the hosts outside them.",
+)
 JAX_THREADS = Hook(
     "JAX's cache of calls, for each thread",
     "JAX",

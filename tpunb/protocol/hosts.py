@@ -181,13 +181,6 @@ class InterruptRequest(ForWorker):
 
 
 @dataclass(frozen=True)
-class FailedElsewhere(ForWorker):
-    """Another rank has left the request with an error, so a loop that launches without votes should not go on."""
-
-    request_id: str
-
-
-@dataclass(frozen=True)
 class ReadVariables(ForWorker, Call[list[Variable]]):
     """Describes the variables that hold arrays across hosts, after a request has failed."""
 

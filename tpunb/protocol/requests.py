@@ -6,10 +6,11 @@ import enum
 import os
 from dataclasses import dataclass, field
 
+from tpunb.guard.ledger import Entry
 from tpunb.guard.marks import Mark
 from tpunb.guard.votes import Divergence, Strictness
 from tpunb.model.errors import TpunbError
-from tpunb.model.stacks import DeadThread, Place
+from tpunb.model.stacks import END, DeadThread, Place, Position
 from tpunb.protocol.torn import TornVariable
 from tpunb.transport.blobs import Payload
 
@@ -101,6 +102,8 @@ class Reply:
     dead_threads: tuple[DeadThread, ...] = ()  # since the last reply that carried them
     refused_arguments: tuple[Mark, ...] = ()  # of a launch that the guard refused
     exposed: tuple[Mark, ...] = ()  # the arrays whose values are in the result
+    position: Position = END  # where an error has ended it
+    launched: tuple[Entry, ...] = ()  # in a simulation, what the rank has launched across hosts since its last reply
 
 
 @dataclass(frozen=True)

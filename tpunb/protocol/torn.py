@@ -36,7 +36,7 @@ class TornVariable:
 
     @property
     def headline(self) -> str:
-        return f"`{self.name}` now differs between hosts. It can't go into a collective, or be pulled, viewed or saved."
+        return f"`{self.name}` now differs between hosts. It can't go into a program, or be pulled, viewed or saved."
 
 
 def describe_torn(variables: Sequence[TornVariable], report: str) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import queue
+from collections import deque
 from collections.abc import Callable
 
 from tpunb.guard.interrupts import Urgency
@@ -30,6 +31,7 @@ class Inbox:
         self._queue: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._states: dict[str, RequestState] = {}  # for each request that is queued or running
         self._pid = os.getpid()
+        self._launched = self._runtime.guard.launched = deque()
 
     def put(self, request: Request) -> None:
         self._states[request.id] = RequestState(
@@ -43,10 +45,6 @@ class Inbox:
     def interrupt(self, request_id: str, urgency: Urgency) -> None:
         if state := self._states.get(request_id):
             self._runtime.guard.interrupts.ask(state, urgency)
-
-    def note_failure_elsewhere(self, request_id: str) -> None:
-        if state := self._states.get(request_id):
-            state.another_has_failed = True
 
     @frames.starts_requests
     def serve_next(self, around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext) -> None:
@@ -66,7 +64,8 @@ class Inbox:
             with around(), self.parts.states[HostWidgets].serving(request):
                 reply = self._run(op, request, state)
         except BaseException as error:
-            reply = Reply(failure=self._runtime.failures.describe(error, state))
+            position = self._runtime.guard.position_of(state, error)
+            reply = Reply(failure=self._runtime.failures.describe(error, state), position=position)
         del self._states[request.id]
         if os.getpid() != self._pid:
             os._exit(0)  # a child that user code forked has come to the end of the cell
@@ -76,6 +75,8 @@ class Inbox:
             reply = dataclasses.replace(reply, dead_threads=deaths)
         if state.refused_arguments:
             reply = dataclasses.replace(reply, refused_arguments=state.refused_arguments)
+        if count := len(self._launched):  # other threads may be adding to it
+            reply = dataclasses.replace(reply, launched=tuple(self._launched.popleft() for _ in range(count)))
         self._to_agent.send(pipe.Ended(reply))
         interrupts.switch(outer)
 

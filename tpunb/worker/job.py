@@ -171,7 +171,8 @@ def run(
             }
             return state.run(lambda: call_loop(function))
     except BaseException as error:
-        reply = Reply(failure=runtime.failures.describe(error, state), refused_arguments=state.refused_arguments)
+        position, failure = runtime.guard.position_of(state, error), runtime.failures.describe(error, state)
+        reply = Reply(failure=failure, refused_arguments=state.refused_arguments, position=position)
         raise
     finally:
         with sending:

@@ -26,12 +26,11 @@ from tpunb.files.mirror import Mirror
 from tpunb.guard.channel import VoteChannel
 from tpunb.model.hosts import Naming, SliceInfo, device_places
 from tpunb.model.stacks import Stack
-from tpunb.model.status import DeviceUsage, HookFailure
+from tpunb.model.status import DeviceUsage
 from tpunb.ops.base import SideOp
 from tpunb.ops.context import WorkerParts
 from tpunb.process import frames, log
 from tpunb.process.background import log_errors, start_thread
-from tpunb.process.patches import failed_hooks
 from tpunb.process.source import PACKAGE_ROOT
 from tpunb.protocol import hosts, pipe
 from tpunb.protocol.pausing import USER_ANSWERS, Unattended, WantBoundary
@@ -204,10 +203,6 @@ class Worker:
         if state := self._started.find(message.request_id):
             state.is_attended = False
 
-    @handles(hosts.FailedElsewhere)
-    def note_failure_elsewhere(self, message: hosts.FailedElsewhere) -> None:
-        self._started.note_failure_elsewhere(message.request_id)
-
     @handles(hosts.NodeIsLeaving)
     def give_notice(self, _: hosts.NodeIsLeaving) -> None:
         if callable(signal.getsignal(signal.SIGTERM)):  # or else it would only end the worker early
@@ -237,7 +232,8 @@ class Worker:
         runtime, stack = self._inbox.parts.runtime, frames.current_stack()
         if (state := runtime.guard.interrupts.state) is None:
             return Stack(threads=stack.threads)
-        return dataclasses.replace(stack, statement=state.statement, backlog=runtime.backlog(stack))
+        position, backlog = runtime.guard.look_at(state), runtime.backlog(stack)
+        return dataclasses.replace(stack, request_id=state.id, position=position, backlog=backlog)
 
     @handles(hosts.ReadFailedHooks)
     def read_failed_hooks(self, _: hosts.ReadFailedHooks) -> tuple[HookFailure, ...]:

@@ -51,6 +51,7 @@ def test_the_guard_still_refuses_without_any_of_its_optional_hooks():
         "JAX's cache of calls, for each thread",
         "JAX's callbacks",
         "JAX's fast path",
+        "JAX's moves between meshes",
         "JAX's search for NaNs",
         "JAX's source locations",
     ]
@@ -73,10 +74,15 @@ def test_a_jax_whose_launches_get_past_the_hook_is_noticed():
         ('%kernel = f32[2] custom-call(%part), custom_call_target="tpu_custom_call"', True),
         ("%out = (f32[], u32[], token[]) send(%part, %token), channel_id=2", True),
         ("%out = (f32[], u32[], token[]) send(%part, %token), channel_id=2, is_host_transfer=true", False),
+        (
+            "%out = (f32[], u32[], token[]) send(%part, %token), channel_id=2, is_host_transfer=true, "
+            'frontend_attributes={_xla_host_transfer_handler_name="xla_megascale_runtime"}',
+            True,
+        ),
         ('%sum = f32[] reduce(%part, %zero), metadata={op_name="jit(all-reduce)/sum"}', False),
     ],
 )
 def test_collectives_are_found_in_a_programs_text(line, expected):
-    from tpunb.backends.jax.guard.programs import communicates
+    from tpunb.backends.jax.guard.alone import communicates
 
     assert communicates(f"ENTRY main {{\n  {line}\n}}") == expected

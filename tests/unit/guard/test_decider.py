@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tpunb.guard.deciding.decider import CATCH_UP_SECONDS, Decider
 from tpunb.guard.votes import Answer, Boundary, Exchange, ExchangeKind, Launch, Pause, Reason, Safety, Step, Verdict
+from tpunb.model.stacks import Position
 
 RANKS = range(4)
 launches = st.tuples(st.sets(st.sampled_from(RANKS), min_size=2).map(lambda s: tuple(sorted(s))), st.sampled_from("ab"))
@@ -34,7 +35,7 @@ def play(programs, rng, interrupt_after=None):
                 continue
             else:
                 waiting[rank] = step
-                vote = Pause(1, Safety.LOOP) if step == "pause" else Launch(step[0], (), "", step[1])
+                vote = Pause(Position(1), Safety.LOOP) if step == "pause" else Launch(step[0], (), "", step[1])
                 answers = decider.vote(rank, vote, 0)
         else:
             answers = decider.break_cycles()
@@ -110,7 +111,7 @@ def test_a_rank_that_is_behind_may_catch_up_only_for_so_long():
     decider = Decider(range(2), 2)
 
     def pause(rank, statement, now):
-        return decider.vote(rank, Pause(statement, Safety.LOOP), now)
+        return decider.vote(rank, Pause(Position(statement), Safety.LOOP), now)
 
     assert pause(0, statement=5, now=100) == []
     assert pause(1, statement=1, now=100) == [([1], Answer(Verdict.GO, True))]
@@ -149,11 +150,11 @@ def test_a_short_step_needs_one_vote_unless_something_is_to_happen_at_its_end(ch
     assert answer.may_skip_boundary == may_skip
 
 
-def test_a_rank_that_is_many_launches_behind_gets_the_time_to_catch_up():
-    decider, loop, logging = Decider(range(2), 2), (("cell", 2),), (("cell", 3),)
-    decider.vote(0, Pause(1, Safety.TOP_LEVEL, {loop: 100, logging: 100}), 0)
+def test_a_rank_that_is_many_steps_behind_gets_the_time_to_catch_up():
+    decider, head = Decider(range(2), 2), Position(1)
+    decider.vote(0, Pause(head, Safety.TOP_LEVEL, 100), 0)
     for count in range(90, 100):
-        ((ranks, answer),) = decider.vote(1, Pause(1, Safety.TOP_LEVEL, {loop: count}), count * CATCH_UP_SECONDS)
+        ((ranks, answer),) = decider.vote(1, Pause(head, Safety.TOP_LEVEL, count), count * CATCH_UP_SECONDS)
         assert (ranks, answer.verdict) == ([1], Verdict.GO)
-    ((ranks, answer),) = decider.vote(1, Pause(1, Safety.TOP_LEVEL, {loop: 100}), 100 * CATCH_UP_SECONDS)
+    ((ranks, answer),) = decider.vote(1, Pause(head, Safety.TOP_LEVEL, 100), 100 * CATCH_UP_SECONDS)
     assert (sorted(ranks), answer.verdict) == ([0, 1], Verdict.STOP)

@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 from tpunb.guard.deciding.decider import Decider
 from tpunb.guard.deciding.holding import FIRST_PATIENCE_SECONDS
 from tpunb.guard.votes import Boundary, Launch, Offer, Stay, Verdict
+from tpunb.model.stacks import Position
 
 RANKS = range(3)
 LAUNCH = Launch(None, (), "", "step")
+HERE = Position()
 
 
 def vote(decider, rank, what, now=0):
@@ -28,7 +30,7 @@ def test_ranks_that_have_run_apart_are_held_after_the_same_step(steps, rng):
     decider, ready, furthest = pausing(), set(RANKS), max(steps)
     while ready:
         ready.remove(rank := rng.choice(sorted(ready)))
-        for other, verdict in vote(decider, rank, Offer({"loop": steps[rank]})).items():
+        for other, verdict in vote(decider, rank, Offer(HERE, steps[rank])).items():
             if verdict is Verdict.LATER:
                 steps[other] += 1
                 ready.add(other)
@@ -37,20 +39,20 @@ def test_ranks_that_have_run_apart_are_held_after_the_same_step(steps, rng):
 
 def test_a_rank_is_not_held_while_another_needs_it_for_a_launch():
     decider = pausing()
-    assert vote(decider, 0, Offer({})) == {}
+    assert vote(decider, 0, Offer(HERE)) == {}
     assert vote(decider, 1, LAUNCH) == {0: Verdict.LATER}
-    assert vote(decider, 2, Offer({})) == {2: Verdict.LATER}
+    assert vote(decider, 2, Offer(HERE)) == {2: Verdict.LATER}
 
 
 def test_ranks_wait_ever_longer_for_one_that_may_need_them_unseen():
     decider, second = pausing(), FIRST_PATIENCE_SECONDS
-    assert vote(decider, 0, Offer({})) == {}
-    assert vote(decider, 1, Offer({}), second) == {0: Verdict.LATER, 1: Verdict.LATER}
-    assert vote(decider, 0, Offer({}), second) == vote(decider, 1, Offer({}), 2.5 * second) == {}
-    assert vote(decider, 2, Offer({}), 2.6 * second) == dict.fromkeys(RANKS, Verdict.HOLD)
+    assert vote(decider, 0, Offer(HERE)) == {}
+    assert vote(decider, 1, Offer(HERE), second) == {0: Verdict.LATER, 1: Verdict.LATER}
+    assert vote(decider, 0, Offer(HERE), second) == vote(decider, 1, Offer(HERE), 2.5 * second) == {}
+    assert vote(decider, 2, Offer(HERE), 2.6 * second) == dict.fromkeys(RANKS, Verdict.HOLD)
 
 
-@given(st.permutations([(0, Offer({}, is_breakpoint=True)), (1, LAUNCH), (2, LAUNCH)]))
+@given(st.permutations([(0, Offer(HERE, is_breakpoint=True)), (1, LAUNCH), (2, LAUNCH)]))
 def test_a_breakpoint_holds_those_that_wait_for_its_rank(votes):
     decider = Decider(RANKS, len(RANKS))
     assert [vote(decider, *one) for one in votes] == [{}, {}, dict.fromkeys(RANKS, Verdict.HOLD)]
@@ -58,7 +60,7 @@ def test_a_breakpoint_holds_those_that_wait_for_its_rank(votes):
 
 def test_held_ranks_go_on_together_and_only_when_told():
     decider = pausing()
-    for what in Offer({}), Stay():
+    for what in Offer(HERE), Stay():
         verdicts = [vote(decider, rank, what) for rank in RANKS]
     assert verdicts == [{}, {}, {}]
     decider.set_next_boundary(Boundary())

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpunb.guard.deciding.matcher import Matcher, ThreadVote
-from tpunb.guard.origins import Kind, Maker, combine, extend_trail, is_balanced, number_for, share_of_balance
+from tpunb.guard.origins import Kind, Maker, combine, is_balanced, number_for, share_of_balance
 from tpunb.guard.votes import Launch, Verdict
 
 HOLDERS = [[0, 1], [2, 3, 4]]  # of the two shards of each array
@@ -16,25 +16,14 @@ def built(array, rank, data):
     return Maker(Kind.BUILT, "", name=array + 1, balance=balance), 0
 
 
-@given(st.lists(st.lists(st.integers(0, 1), min_size=5, max_size=5), min_size=1, max_size=4), st.integers(0, 3))
-def test_balances_add_up_to_zero_exactly_if_all_replicas_are_equal(data_of_arrays, depth):
+@given(st.lists(st.lists(st.integers(0, 1), min_size=5, max_size=5), min_size=1, max_size=4))
+def test_balances_add_up_to_zero_exactly_if_all_replicas_are_equal(data_of_arrays):
     balances = []
     for rank in range(5):
         origins = [built(array, rank, data[rank]) for array, data in enumerate(data_of_arrays)]
-        for _ in range(depth):  # programs without collectives, each of which uses all of the arrays again
-            name, digest, balance = combine(origins)
-            origins.append((Maker(Kind.COMPUTED, "", (), name, digest, balance), 0))
-        balances.append(combine(origins[-1:] if depth else origins).balance)
+        balances.append(combine(origins).balance)
     are_equal = all(len({data[rank] for rank in holders}) == 1 for data in data_of_arrays for holders in HOLDERS)
     assert is_balanced(balances) == are_equal
-
-
-def test_a_trail_stays_short_and_keeps_both_of_its_ends():
-    maker = Maker(Kind.BUILT, "")
-    for line in range(1000):
-        maker = Maker(Kind.COMPUTED, "", trail=extend_trail([(maker, 0)], (("file", line),), "add", 1))
-    lines = [line for ((_, line),), _ in maker.trail]
-    assert len(lines) <= 40 and lines[0] == 0 and lines[-1] == 999
 
 
 @given(st.lists(st.integers(0, 3), max_size=8), st.randoms())

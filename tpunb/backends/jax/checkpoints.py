@@ -96,12 +96,12 @@ def _from_stored(path: Any, like: Any, stored: Any) -> Any:
 
 
 class _Version:
-    """Is equal for one array, and for two that the same steps without collectives have made from the same arrays."""
+    """Is equal for one array, and for two that the same programs have made from the same arrays."""
 
     def __init__(self, array: Any) -> None:
         origin = stamps.known_origin(array)
         self._array = weakref.ref(stamps.plain_array(array))
-        self._inputs = combine([origin], trusts_replicas=True) if origin and not origin[0].is_provisional else None
+        self._inputs = combine([origin]) if origin and not origin[0].is_provisional else None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Version):

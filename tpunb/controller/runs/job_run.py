@@ -83,7 +83,7 @@ class _JobWorkerApi:
     @handles(JobWorkerDone)
     def done(self, message: JobWorkerDone) -> None:
         self._attempt.replies[self._rank] = message.reply
-        self._attempt.poll.leave(self._rank, finished=message.reply.failure is None)
+        self._attempt.poll.leave(self._rank, message.reply.failure is None, message.reply.position)
 
 
 class JobRun(ControlledRun):

@@ -9,7 +9,8 @@ from typing import TypeVar
 from tpunb.controller.fleet.rank_handle import RankHandle
 from tpunb.controller.scheduling.task import Task
 from tpunb.guard import marks
-from tpunb.model.errors import TpunbError
+from tpunb.guard.ledger import Ledger
+from tpunb.model.errors import TpunbError, UnequalLaunches
 from tpunb.process.log import logger
 from tpunb.protocol.hosts import FindAssignments, ReadVariables
 from tpunb.protocol.requests import FailureKind, Outcome
@@ -31,6 +32,22 @@ def outcome_of(task: Task, world_size: int) -> Outcome:
         {rank: dataclasses.replace(reply, exposed=()) for rank, reply in task.replies.items()} if exposed else None
     )
     return Outcome(replies or task.replies, task.poll.decider.divergence, mixture=mixture)
+
+
+def compare_launches(task: Task, outcome: Outcome, ledger: Ledger) -> Outcome:
+    """Holds simulated hosts to the rule of real chips."""
+    launched = {rank: reply.launched for rank, reply in outcome.replies.items() if reply.launched}
+    if not launched:
+        return outcome
+    replies = {rank: dataclasses.replace(reply, launched=()) for rank, reply in outcome.replies.items()}
+    outcome, difference = dataclasses.replace(outcome, replies=replies), ledger.compare(task.request.id, launched)
+    if difference is None:
+        return outcome
+    if difference.is_guarded:
+        fault = "The guard should have prevented this. Please report it as a fault of tpunb's."
+        return dataclasses.replace(outcome, error=UnequalLaunches(f"{difference.report}\n{fault}"))
+    remedy = "Make the same calls on all hosts, or run the cell without --no-guard."
+    return dataclasses.replace(outcome, warning=f"{difference.report}\n{remedy}")
 
 
 def may_have_torn(outcome: Outcome) -> bool:

@@ -15,20 +15,19 @@ from tpunb.controller.scheduling.task import Task
 from tpunb.controller.scheduling.threads import ThreadWatch
 from tpunb.guard.deciding.star import Poll, Voter
 from tpunb.guard.interrupts import Urgency
+from tpunb.guard.ledger import Ledger
 from tpunb.guard.votes import Boundary
 from tpunb.model.errors import TpunbError
 from tpunb.output.records import Held, Output, Text
 from tpunb.process.background import log_errors, spawn
 from tpunb.process.log import logger
-from tpunb.protocol.hosts import FailedElsewhere, InterruptRequest, RequestDone, RunRequest
+from tpunb.protocol.hosts import InterruptRequest, RequestDone, RunRequest
 from tpunb.protocol.pausing import Unattended, WantBoundary
-from tpunb.protocol.requests import FailureKind, Outcome, Request
+from tpunb.protocol.requests import Outcome, Request
 from tpunb.transport.peer import Peer
 
 # After a refusal, hosts that are still busy get this long to arrive before they are interrupted.
 STRAGGLER_SECONDS = 0.7
-# After an error on one host, the others get this long to finish before even launches without collectives are refused.
-FAILED_SECONDS = 1.5
 # A host that hasn't paused this long after an interrupt may be in a native call that needs those that have.
 BLOCKED_SECONDS = 12.0
 _NOTICE_SECONDS = 2.0  # before a queued request says what it waits for, and between two such notices
@@ -45,6 +44,7 @@ class Scheduler:
         self._fleet = fleet
         self._cells = CellLabels()
         self._threads: ThreadWatch | None = None  # of the present workers
+        self._ledger: Ledger | None = None  # likewise
 
     def submit(self, request: Request, is_next: bool = False) -> Task:
         if request.source is not None:
@@ -180,12 +180,11 @@ class Scheduler:
             return
         self.output(handle, message.request_id, message.records, wake=False)  # the other hosts are usually right behind
         task.replies[handle.rank] = message.reply
-        task.poll.leave(handle.rank, finished=message.reply.failure is None)
-        if message.reply.failure and message.reply.failure.kind is FailureKind.ERROR:
-            task.failed_at = task.failed_at or time.monotonic()
+        task.poll.leave(handle.rank, message.reply.failure is None, message.reply.position)
         if len(task.replies) < len(task.poll.decider.ranks):
             return
-        outcome = audit.outcome_of(task, len(self._fleet.ranks))
+        self._ledger = self._ledger or Ledger(len(self._fleet.ranks))
+        outcome = audit.compare_launches(task, audit.outcome_of(task, len(self._fleet.ranks)), self._ledger)
         # Beside a run, the variables change as soon as the request has ended, and can't be compared.
         if audit.may_have_torn(outcome) and len(task.replies) > 1 and self.running == [task]:
             spawn(self._audit(task, outcome))
@@ -236,7 +235,7 @@ class Scheduler:
         """Ends every request with `error`, without waiting for the hosts."""
         for task in (*self.running, *self.queued):
             task.finish(Outcome({rank: reply for rank, reply in task.replies.items() if reply.failure}, error=error))
-        self.running, self.queued, self._threads = [], deque(), None
+        self.running, self.queued, self._threads, self._ledger = [], deque(), None, None
 
     # Watching.
 
@@ -250,12 +249,9 @@ class Scheduler:
         task.poll.settle_holding()
         if task.poll.decider.holding.held:
             return
-        if not task.was_told_of_failure and now - (task.failed_at or now) > FAILED_SECONDS:
-            task.was_told_of_failure = True
-            self._fleet.tell_agents(FailedElsewhere(task.request.id), task.unfinished)
-        if watchdog.should_look_for_library_waits(task, now):
+        if watchdog.should_look_at_busy_ranks(task, now):
             task.looked_at = now
-            spawn(watchdog.look_for_library_waits(task, self._fleet.ranks))
+            spawn(watchdog.look_at_busy_ranks(task, self._fleet.ranks))
         if not task.hurried and (divergence := task.poll.decider.divergence):
             task.diverged_at = task.diverged_at or now
             if now - task.diverged_at > STRAGGLER_SECONDS:
@@ -289,4 +285,4 @@ class Scheduler:
         busy = [self._fleet.ranks[rank] for rank in task.unfinished if rank not in paused]
         if paused and busy:
             stacks = await asyncio.gather(*(handle.stack() for handle in busy))
-            task.poll.let_catch_up(max(stack.statement for stack in stacks))
+            task.poll.let_catch_up(max(stack.position.statement for stack in stacks))

@@ -38,8 +38,6 @@ class Task:
     explained_at: float = 0.0
     agreed_rounds: int = 0  # the decider's count at `moved_at`
     hurried: bool = False  # the ranks that were still busy after a refusal have been interrupted
-    failed_at: float | None = None  # a rank first left it with an error
-    was_told_of_failure: bool = False
     waits_in_library: bool = False  # a rank was last seen waiting for the others in a library's own way
     looked_at: float = 0.0  # when that was last looked for
 

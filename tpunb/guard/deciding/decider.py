@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
-from tpunb.guard.deciding.holding import Holding, launch_lags
+from tpunb.guard.deciding.holding import Holding, lags_of
 from tpunb.guard.votes import (
+    Alone,
     Answer,
     Answers,
     Boundary,
@@ -27,9 +28,12 @@ from tpunb.guard.votes import (
     Step,
     Verdict,
     Vote,
+    alone_of,
     disagreement,
+    only_own_values_differ,
     replicas_differ,
 )
+from tpunb.model.stacks import END, Position
 
 # How long ranks that could stop wait for the others to reach the same place.
 CATCH_UP_SECONDS = 1.5
@@ -52,7 +56,8 @@ class Decider:
         self._world = range(world_size)
         self._rounds: dict[Group, dict[int, Proposal]] = {}
         self._paused: dict[int, Pause] = {}
-        self._left: set[int] = set()
+        self._left: dict[int, Position] = {}  # where each left the request
+        self._sent_on_from: dict[int, Position] = {}  # where each last paused while others were waiting for it
         self._agreed_rounds = 0
         self._has_seen_steps = False
         self._next_boundary = Boundary()
@@ -61,7 +66,6 @@ class Decider:
         self._step, self._step_began_at, self._last_step_seconds = 0, -math.inf, math.inf
         self._catching_up_since: float | None = None
         self._least_lag = math.inf
-        self._has_let_idle_ranks_try = False
         self._reason: Reason | None = None
         self._refused: dict[int, Proposal] = {}
 
@@ -104,10 +108,14 @@ class Decider:
             return []
         if isinstance(vote, Offer):
             self.holding.offer(rank, vote, now)
-            return self.holding.let_go_on([rank]) if self._is_awaited(rank) else []
+            answers = self.note_position(rank, vote.position)
+            return answers + self.holding.let_go_on([rank]) if self._is_awaited(rank) else answers
         if isinstance(vote, Pause):
             return self._pause(rank, vote, now)
         if self._reason:
+            alone = alone_of(vote)
+            if alone and _goes_on_without(alone, min(self._left.values(), default=Position())):
+                return [((rank,), Answer(Verdict.ALONE))]
             # Nothing launches after a refusal, or code that caught it could pair up wrongly.
             self._refused.setdefault(rank, vote)
             return [((rank,), _REFUSE)]
@@ -145,14 +153,17 @@ class Decider:
             if not votes:
                 del self._rounds[group]
 
-    def leave(self, rank: int, finished: bool, now: float) -> Answers:
-        """Notes that a rank has left the request: by running to its end if `finished`, and otherwise by an error."""
-        self._left.add(rank)
+    def leave(self, rank: int, finished: bool, now: float, position: Position = END) -> Answers:
+        """Notes that a rank has left the request: by running to its end if `finished`, and otherwise at `position`."""
+        self._left[rank] = position
         self.holding.forget(rank)
         self._one_has_finished |= finished
-        if self._is_awaited(rank):
-            return self._refuse(Reason.LEFT)
-        return self._settle_pauses(now)
+        answers = self._release(rank, lambda alone: _goes_on_without(alone, position))
+        return answers + (self._refuse(Reason.LEFT) if self._is_awaited(rank) else self._settle_pauses(now))
+
+    def note_position(self, rank: int, position: Position) -> Answers:
+        """Lets ranks run a program alone if this one has passed the place where they wait for it."""
+        return self._release(rank, lambda alone: alone.position < position)
 
     def break_cycles(self) -> Answers:
         """Refuses rounds that wait for each other. It reads every open round, so call it only now and then."""
@@ -165,6 +176,9 @@ class Decider:
         }
         while free := {group for group, needed in needs.items() if not needed}:
             needs = {group: needed - free for group, needed in needs.items() if group not in free}
+        for group in needs:
+            if alone_of(_first(self._rounds[group])):
+                return [self._send_alone(group)]
         return self._refuse(Reason.CYCLE) if needs else []
 
     def let_catch_up(self, statement: int) -> Answers:
@@ -172,7 +186,7 @@ class Decider:
 
         Another rank is blocked in that statement, and may be waiting for them in native code.
         """
-        return self._resume([rank for rank, pause in self._paused.items() if pause.statement <= statement])
+        return self._resume([rank for rank, pause in self._paused.items() if pause.position.statement <= statement])
 
     def refuse_for_threads(self, divergence: Divergence) -> Answers:
         """Fails the request, as the guard has refused a launch of other threads than the request's own."""
@@ -195,25 +209,60 @@ class Decider:
     def _is_awaited(self, rank: int) -> bool:
         return any(rank in self._members(group) for group in self._rounds)
 
+    def _release(self, rank: int, is_passed: Callable[[Alone], bool]) -> Answers:
+        """Ends those rounds that wait for the rank in vain, and whose ranks can do without it."""
+        waiting = {group: alone_of(_first(votes)) for group, votes in self._rounds.items() if rank not in votes}
+        return [
+            self._send_alone(group)
+            for group, alone in waiting.items()
+            if alone and rank in self._members(group) and is_passed(alone)
+        ]
+
+    def _send_alone(self, group: Group) -> tuple[Collection[int], Answer]:
+        return list(self._rounds.pop(group)), Answer(Verdict.ALONE, self._interrupting)
+
     def _join_round(self, rank: int, proposal: Proposal, now: float) -> Answers:
-        answers: Answers = []
-        members = self._members(proposal.group)
-        votes = self._rounds.setdefault(proposal.group, {})
+        votes = self._rounds.get(proposal.group)
+        if votes is None:
+            return self._open_round(rank, proposal, now)
+        reason = disagreement(first := _first(votes), proposal)
+        # Ranks that could each run it alone may have come here at different times, so their arguments must wait.
+        if reason is None or (reason is Reason.ARGUMENTS and alone_of(proposal)):
+            votes[rank] = proposal
+            return self._close_round(proposal, now)
+        is_skipped = _is_skipped(proposal, by=first)
+        answers = [self._send_alone(proposal.group)] if _is_skipped(first, by=proposal) else []
+        if is_skipped:
+            return [*answers, ((rank,), Answer(Verdict.ALONE, self._interrupting))]
+        if answers:
+            return answers + self._open_round(rank, proposal, now)
         votes[rank] = proposal
-        if len(votes) == 1:
-            if not self.ranks.issuperset(members):
-                return self._refuse(Reason.ABSENT)
-            if any(other in members for other in self._left):
-                return self._refuse(Reason.LEFT)
-            if self._paused:
-                answers = self._resume([other for other in self._paused if other in members])
-            answers += self.holding.let_go_on(members)
-        elif reason := disagreement(next(iter(votes.values())), proposal):
-            return self._refuse(reason)
+        return self._refuse(reason)
+
+    def _open_round(self, rank: int, proposal: Proposal, now: float) -> Answers:
+        members, alone = self._members(proposal.group), alone_of(proposal)
+        self._rounds[proposal.group] = {rank: proposal}
+        if not self.ranks.issuperset(members):
+            return self._refuse(Reason.ABSENT)
+        if left := [position for other, position in self._left.items() if other in members]:
+            goes_on = alone and _goes_on_without(alone, min(left))
+            return [self._send_alone(proposal.group)] if goes_on else self._refuse(Reason.LEFT)
+        staying = [vote for other, vote in (*self._paused.items(), *self.holding.offers.items()) if other in members]
+        if alone and any(alone.position < vote.position for vote in staying):
+            return [self._send_alone(proposal.group)]
+        answers = self._resume([other for other in self._paused if other in members]) if self._paused else []
+        return answers + self.holding.let_go_on(members) + self._close_round(proposal, now)
+
+    def _close_round(self, proposal: Proposal, now: float) -> Answers:
+        """Decides the proposal's round if all of its ranks have voted."""
+        members, votes = self._members(proposal.group), self._rounds[proposal.group]
         if len(votes) < len(members):
-            return answers
+            return []
         differ = isinstance(proposal, Launch) and replicas_differ(votes.values())
-        if isinstance(proposal, Launch) and differ and not proposal.trusts_replicas:
+        is_wrong = isinstance(proposal, Launch) and differ and not proposal.trusts_replicas
+        if is_wrong or (alone_of(proposal) and any(disagreement(proposal, vote) for vote in votes.values())):
+            if only_own_values_differ(votes.values()):
+                return [self._send_alone(proposal.group)]
             return self._refuse(Reason.ARGUMENTS)
         del self._rounds[proposal.group]
         self._agreed_rounds += 1
@@ -226,7 +275,7 @@ class Decider:
             replicas_differ=differ,
             preempted=len(votes) == len(self.ranks) and any(vote.preempted for vote in votes.values()),
         )
-        return answers + self._conclude(members, votes, go)
+        return self._conclude(members, votes, go)
 
     def _time_steps(self, step: int, now: float) -> None:
         if step != self._step:
@@ -243,7 +292,7 @@ class Decider:
         )
 
     def _conclude(self, members: Collection[int], votes: dict[int, Proposal], go: Answer) -> Answers:
-        match next(iter(votes.values())):
+        match _first(votes):
             case Step() if self._interrupting:
                 self._interrupting = False
                 return [(members, _STOP)]
@@ -267,10 +316,14 @@ class Decider:
     def _pause(self, rank: int, pause: Pause, now: float) -> Answers:
         if self._reason:
             return [((rank,), _STOP)]
+        # A rank that was sent on to meet the others, and has got no further, is in a loop without their launch.
+        is_circling = rank in self._sent_on_from and pause.position <= self._sent_on_from[rank]
+        answers = self.note_position(rank, END if is_circling else pause.position)
         if self._is_awaited(rank):  # another rank is already past this place
-            return [((rank,), _GO_AND_TRY_AGAIN)]
+            self._sent_on_from[rank] = pause.position
+            return [*answers, ((rank,), _GO_AND_TRY_AGAIN)]
         self._paused[rank] = pause
-        return self._settle_pauses(now)
+        return answers + self._settle_pauses(now)
 
     def _resume(self, ranks: list[int]) -> Answers:
         for rank in ranks:
@@ -298,22 +351,30 @@ class Decider:
             return list(self._paused)
         if lags:
             return list(lags)
-        furthest = max(pause.position for pause in self._paused.values())
-        if behind := [rank for rank, pause in self._paused.items() if pause.position < furthest]:
-            return behind
-        # A rank that has launched nothing may not have begun the loop yet, or it may have no part in it.
-        idle = [rank for rank, pause in self._paused.items() if not (pause.launches or pause.has_voted)]
-        if 0 < len(idle) < len(self._paused) and not self._has_let_idle_ranks_try:
-            self._has_let_idle_ranks_try = True
-            return idle
-        return []
+        furthest = max(pause.standing for pause in self._paused.values())
+        return [rank for rank, pause in self._paused.items() if pause.standing < furthest]
+
+
+def _first(votes: dict[int, Proposal]) -> Proposal:
+    return next(iter(votes.values()))
+
+
+def _is_skipped(proposal: Proposal, by: Proposal) -> bool:
+    """Whether a rank should run its program alone, as another has proposed something else."""
+    ours, theirs = alone_of(proposal), alone_of(by)
+    return ours is not None and (theirs is None or ours.position <= theirs.position)
+
+
+def _goes_on_without(alone: Alone, left_at: Position) -> bool:
+    """A rank that failed before this launch would have made it too. Running it alone would only tear a variable."""
+    return alone.position < left_at or alone.is_cleaning_up
 
 
 def _lags(pauses: dict[int, Pause]) -> dict[int, int]:
-    """By how many launches ranks are behind the others, if all are in the same statement."""
-    if len({pause.statement for pause in pauses.values()}) > 1:
+    """By how many steps ranks are behind the others, if all are in the same statement."""
+    if len({pause.position.statement for pause in pauses.values()}) > 1:
         return {}
-    return launch_lags({rank: pause.launches for rank, pause in pauses.items()})
+    return lags_of({rank: pause.steps for rank, pause in pauses.items()})
 
 
 def _distribute(kind: ExchangeKind, given: dict[int, object], go: Answer) -> Answers:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Collection, Mapping
 
 from tpunb.guard.votes import Answer, Answers, Boundary, Offer, Verdict
-from tpunb.model.stacks import Site
 
 # A rank that is ahead may be in a native call that needs those that wait. So they wait only this long at first.
 FIRST_PATIENCE_SECONDS = 1.0
@@ -60,9 +59,7 @@ class Holding:
 
     def let_catch_up(self, now: float) -> Answers:
         """Has the ranks that are behind go on, for as long as that brings them closer."""
-        behind = (
-            {} if self.has_breakpoint else launch_lags({rank: offer.launches for rank, offer in self.offers.items()})
-        )
+        behind = {} if self.has_breakpoint else lags_of({rank: offer.steps for rank, offer in self.offers.items()})
         if not 0 < sum(behind.values()) < self._least_lag:
             return []
         self._least_lag, self._offered_at = sum(behind.values()), now
@@ -91,11 +88,7 @@ class Holding:
         return [(ranks, Answer(Verdict.STOP))] if ranks else []
 
 
-def launch_lags(launches: Mapping[int, Mapping[Site, int]]) -> dict[int, int]:
-    """By how many launches ranks are behind the others. A line counts only for the ranks that run it."""
-    most: dict[Site, int] = {}
-    for counts in launches.values():
-        for site, count in counts.items():
-            most[site] = max(count, most.get(site, 0))
-    found = {rank: sum(most[site] - count for site, count in counts.items()) for rank, counts in launches.items()}
-    return {rank: lag for rank, lag in found.items() if lag}
+def lags_of(steps: Mapping[int, int]) -> dict[int, int]:
+    """By how many steps ranks are behind the furthest."""
+    most = max(steps.values())
+    return {rank: most - count for rank, count in steps.items() if count < most}

@@ -10,7 +10,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
-from tpunb.guard.votes import Answer, Divergence, Launch, Proposal, Reason, Verdict, disagreement, replicas_differ
+from tpunb.guard.votes import (
+    Answer,
+    Divergence,
+    Launch,
+    Proposal,
+    Reason,
+    Verdict,
+    alone_of,
+    disagreement,
+    replicas_differ,
+)
+
+_ALONE = Answer(Verdict.ALONE)
 
 
 @dataclass(frozen=True)
@@ -27,15 +39,18 @@ class Matcher:
     def __init__(self, world_size: int) -> None:
         self._world = range(world_size)
         self._rounds: dict[Hashable, list[dict[int, ThreadVote]]] = {}  # equal proposals are paired in their order
+        self._run_alone: set[Hashable] = set()  # the programs, with their lines, for which some rank did not come
         self._agreed_rounds = 0
 
     def vote(self, vote: ThreadVote) -> Divergence | None:
         """Answers the vote's round if it is now complete. Returns the divergence if that was a refusal."""
         proposal = vote.proposal
-        arguments = proposal.arguments if isinstance(proposal, Launch) else None
-        key = proposal.group, proposal.site, proposal.identity, arguments
+        key = proposal.group, proposal.identity
+        if (key, proposal.site) in self._run_alone:
+            vote.answer(_ALONE)
+            return None
         rounds = self._rounds.setdefault(key, [])
-        votes = next((votes for votes in rounds if vote.rank not in votes), None)
+        votes = next((votes for votes in rounds if vote.rank not in votes and _may_join(proposal, votes)), None)
         if votes is None:
             rounds.append(votes := {})
         votes[vote.rank] = vote
@@ -45,7 +60,7 @@ class Matcher:
         if not rounds:
             del self._rounds[key]
         proposals = {rank: one.proposal for rank, one in votes.items()}
-        differ = replicas_differ(proposals.values())
+        differ = all(map(_is_guarded, proposals.values())) and replicas_differ(proposals.values())
         if differ and isinstance(proposal, Launch) and not proposal.trusts_replicas:
             _answer(votes.values(), Answer(Verdict.REFUSE))
             return Divergence(Reason.ARGUMENTS, proposals)
@@ -67,15 +82,20 @@ class Matcher:
                     awaited |= self._missing(votes)
         return awaited
 
+    def let_run_alone(self, cast_before: float) -> None:
+        """Ends the rounds that have waited since that time and whose ranks can do without the others.
+
+        From then on no rank waits at such a line. So one that is merely late gets the same kind of result.
+        """
+        for key, rounds in self._rounds.items():
+            firsts = [next(iter(votes.values())) for votes in rounds]
+            overdue = [vote.proposal for vote in firsts if vote.cast_at < cast_before and alone_of(vote.proposal)]
+            self._run_alone |= {(key, proposal.site) for proposal in overdue}
+        _answer(self._end_rounds(lambda key, votes: (key, _first(votes).site) in self._run_alone), _ALONE)
+
     def refuse(self, absent: set[int], since: float) -> Divergence | None:
         """Refuses the rounds that wait for one of these ranks. The result describes the votes cast `since` then."""
-        refused: list[ThreadVote] = []
-        for key, rounds in list(self._rounds.items()):
-            for votes in [votes for votes in rounds if self._missing(votes) & absent]:
-                rounds.remove(votes)
-                refused += votes.values()
-            if not rounds:
-                del self._rounds[key]
+        refused = self._end_rounds(lambda _, votes: bool(self._missing(votes) & absent) and not alone_of(_first(votes)))
         _answer(refused, Answer(Verdict.REFUSE))
         proposals = _oldest([vote for vote in refused if vote.cast_at >= since])
         if not proposals:
@@ -84,14 +104,40 @@ class Matcher:
         reasons = {disagreement(first, other) for other in others} - {None}
         return Divergence(Reason.ARGUMENTS if reasons == {Reason.ARGUMENTS} else Reason.THREAD, proposals)
 
+    def _end_rounds(self, is_chosen: Callable[[Hashable, dict[int, ThreadVote]], bool]) -> list[ThreadVote]:
+        ended: list[ThreadVote] = []
+        for key, rounds in list(self._rounds.items()):
+            for votes in [votes for votes in rounds if is_chosen(key, votes)]:
+                rounds.remove(votes)
+                ended += votes.values()
+            if not rounds:
+                del self._rounds[key]
+        return ended
+
     def _missing(self, votes: dict[int, ThreadVote]) -> set[int]:
-        return set(self._members(next(iter(votes.values())).proposal)) - votes.keys()
+        return set(self._members(_first(votes))) - votes.keys()
 
     def _open_votes(self) -> list[ThreadVote]:
         return [vote for rounds in self._rounds.values() for votes in rounds for vote in votes.values()]
 
     def _members(self, proposal: Proposal) -> Collection[int]:
         return self._world if proposal.group is None else proposal.group
+
+
+def _first(votes: dict[int, ThreadVote]) -> Proposal:
+    return next(iter(votes.values())).proposal
+
+
+def _is_guarded(proposal: Proposal) -> bool:
+    return not isinstance(proposal, Launch) or proposal.is_guarded
+
+
+def _may_join(proposal: Proposal, votes: dict[int, ThreadVote]) -> bool:
+    """One launch may be guarded on one host and not on another, as a cell begins at another moment on each."""
+    first = _first(votes)
+    if not (_is_guarded(proposal) and _is_guarded(first)):
+        return True
+    return disagreement(first, proposal) is None
 
 
 def _oldest(votes: list[ThreadVote]) -> dict[int, Proposal]:

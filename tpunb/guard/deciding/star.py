@@ -13,6 +13,7 @@ from tpunb.guard.channel import Ballot, ThreadBallot, Withdrawal
 from tpunb.guard.deciding.decider import Decider
 from tpunb.guard.deciding.matcher import ThreadVote
 from tpunb.guard.votes import Answer, Answers, Boundary, Divergence, Launch, Offer, Verdict, Vote
+from tpunb.model.stacks import Position
 from tpunb.transport.messages import FrameKind, encode, handles
 from tpunb.transport.peer import Peer
 
@@ -32,9 +33,12 @@ class Poll:
             self.on_breakpoint()
         self.settle_holding()
 
-    def leave(self, rank: int, finished: bool) -> None:
-        self._announce(self.decider.leave(rank, finished, time.monotonic()))
+    def leave(self, rank: int, finished: bool, position: Position) -> None:
+        self._announce(self.decider.leave(rank, finished, time.monotonic(), position))
         self.settle_holding()
+
+    def note_position(self, rank: int, position: Position) -> None:
+        self._announce(self.decider.note_position(rank, position))
 
     def settle_holding(self) -> None:
         self._announce(self.decider.settle_holding(time.monotonic()))

@@ -41,7 +41,7 @@ class _Callback:
     """Wraps a Python function that a program calls.
 
     If it raised, the program would end on this host alone, and the others would wait in its next collective for ever.
-    So in a program with collectives it gives the error to `on_error`, and stand-ins to the program.
+    So in a program that spans hosts it gives the error to `on_error`, and stand-ins to the program.
     """
 
     def __init__(self, function: Callable[..., Any], results: Sequence[Any]) -> None:
@@ -88,7 +88,7 @@ class Callbacks:
 
     def __init__(self, guard: Guard, program: Program, kept_alive: Any) -> None:
         self._guard, self._program = guard, program
-        found = [kept for kept in kept_alive or () if isinstance(kept, _Callback)] if program.has_collectives else []
+        found = [kept for kept in kept_alive or () if isinstance(kept, _Callback)]
         self._with_results = [callback for callback in found if callback.results]
         for callback in found:
             callback.on_error = callback.errors.append if callback.results else self._fail_later

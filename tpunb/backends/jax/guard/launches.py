@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from tpunb.backends.jax import arrays
-from tpunb.backends.jax.guard import failures, locations, orbax, stamps, threads, voting, waits
+from tpunb.backends.jax.guard import failures, locations, moves, orbax, recording, stamps, threads, voting, waits
 from tpunb.backends.jax.guard.programs import Programs, fingerprints_must_match
 from tpunb.backends.jax.hooks import compilations, launching
 from tpunb.backends.jax.hooks.followers import Stage
@@ -49,6 +49,8 @@ def install(guard: Guard) -> str | None:
         programs = Programs()
         compilations.listeners.append(programs.note)
         launching.listen(Stage.GUARD, functools.partial(voting.follow, guard, programs), hooks.JAX_PROGRAMS)
+        if jax.default_backend() == "cpu":
+            launching.listen(Stage.CHIP, functools.partial(recording.follow, guard, programs), hooks.JAX_PROGRAMS)
 
     if not (compilations.install() and launching.install() and hooks.JAX_PROGRAMS.install(follow_programs)):
         return (
@@ -56,6 +58,7 @@ def install(guard: Guard) -> str | None:
             "will hang. Upgrade tpunb, or use an older JAX."
         )
     hooks.JAX_ARRAY_BUILDERS.install(functools.partial(stamps.Builders, guard))
+    hooks.JAX_MOVES.install(functools.partial(moves.install, guard))
     hooks.JAX_CALLBACKS.install(failures.hook_callbacks)
     hooks.JAX_NAN_SEARCH.install(failures.hook_search_for_nans)
     hooks.JAX_THREADS.install(threads.install)

@@ -1,32 +1,42 @@
-"""Describes compiled programs for the guard: which hosts they span, what they compute, and whether they communicate."""
+"""Describes compiled programs for the guard: which hosts they span, and what they compute."""
 
 from __future__ import annotations
 
 import re
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import xxhash
 
 from tpunb.backends.jax import arrays, private
+from tpunb.backends.jax.guard import alone
 from tpunb.backends.jax.hooks.compilations import Compilation
 from tpunb.guard.votes import Program, as_group
 
-# An operation that moves data between devices. A Pallas kernel can do so too, and the text doesn't always say whether.
-_COMMUNICATES = re.compile(
-    r" (all-reduce|all-gather|all-to-all|ragged-all-to-all|reduce-scatter|collective-[a-z]+)(-start)?\("
-    r"| (send|recv)\((?!.*is_host_transfer=true)"
-    r'|custom_call_target="[^"]*(tpu_custom_call|mosaic|megascale)',
-    re.IGNORECASE,
-)
+# JAX finds a Python function again by its address, which it writes into these two operations.
+_ADDRESS = re.compile(r'(@(?:CustomSPMDPartitioning|InspectSharding)\(.*?backend_config = )"(?:[^"\\]|\\.)*"')
+# The names of outputs come from the keys of pytrees, and those of functions from anything that users call them.
+_LABEL = re.compile(r'jax\.(?:result|arg)_info = "(?:[^"\\]|\\.)*"')
+_SYMBOL = re.compile(r'@(?:[\w$.]+|"(?:[^"\\]|\\.)*")')
+_DEFINITION = re.compile(rf"^\s*(?:module|func\.func \w+) ({_SYMBOL.pattern})", re.MULTILINE)
+_METADATA = re.compile(r', metadata=\{(?:[^"}]|"(?:[^"\\]|\\.)*")*\}')
 
 
-def communicates(hlo: str) -> bool:
-    """Whether a compiled program, given as text, may exchange data between devices."""
-    return _COMMUNICATES.search(hlo) is not None
+def without_private_parts(text: str) -> str:
+    """StableHLO without what may differ between processes and has no effect on the compiled program."""
+    numbers = {symbol: f"@{number}" for number, symbol in enumerate(_DEFINITION.findall(text))}
+    text = _LABEL.sub("", _ADDRESS.sub(r"\1", text))
+    return _SYMBOL.sub(lambda symbol: numbers.get(symbol[0], symbol[0]), text)
+
+
+class _Source(NamedTuple):
+    """What is known of a program from its compilation."""
+
+    digest: bytes = b""  # an executable that was deserialised has none
+    local_form: alone.LocalForm | None = None
 
 
 def fingerprints_must_match() -> bool:
@@ -39,29 +49,39 @@ class Programs:
 
     def __init__(self) -> None:
         self._rank, self._world_size = jax.process_index(), jax.process_count()
-        self._digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()  # by executable
+        self._sources: weakref.WeakKeyDictionary[Any, _Source] = weakref.WeakKeyDictionary()  # by executable
+        self._programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
 
     def note(self, compilation: Compilation) -> None:
         """Listens to compilations. A fingerprint would not do: it misses large constants, and has source locations."""
         computation, executable, options = compilation
         if not self._spans_hosts(executable):
             return
-        digest = xxhash.xxh3_128(computation.stablehlo().operation.get_asm(enable_debug_info=False).encode())
-        digest.update(repr(options).encode())
+        text = computation.stablehlo().operation.get_asm(enable_debug_info=False)
+        digest = xxhash.xxh3_128(without_private_parts(text).encode())
+        digest.update(repr(sorted(pair for pair in options.items() if not pair[0].startswith("xla_dump"))).encode())
+        if "@CustomSPMDPartitioning" in text:  # what each device does there is known only once it is compiled
+            digest.update(_METADATA.sub("", "%" + executable.as_text().partition("\n%")[2]).encode())
         for constant in computation.const_args:
             if getattr(constant, "is_fully_addressable", True):
                 digest.update(np.asarray(private.key_data(constant) if arrays.is_key(constant) else constant).tobytes())
-        self._digests[executable] = digest.digest()
+        self._sources[executable] = _Source(digest.digest(), alone.local_form(computation, executable, text))
 
-    def describe(self, executable: Any, name: str) -> Program | None:
+    def local_form(self, executable: Any) -> alone.LocalForm | None:
+        return self._sources.get(executable, _Source()).local_form
+
+    def describe(self, executable: Any, call: Any) -> Program | None:
         """Gives None for a program that doesn't span hosts."""
-        if not self._spans_hosts(executable):
-            return None
-        devices, source = _devices_of(executable), self._digests.get(executable, b"")
-        digest = xxhash.xxh3_64(repr([device.id for device in devices]).encode() + source)
-        if fingerprints_must_match() or not source:  # one that was deserialised has no digest
+        if executable not in self._programs and self._spans_hosts(executable):
+            self._programs[executable] = self._identify(executable, call)
+        return self._programs.get(executable)
+
+    def _identify(self, executable: Any, call: Any) -> Program:
+        devices, source = _devices_of(executable), self._sources.get(executable, _Source())
+        digest = xxhash.xxh3_64(repr([device.id for device in devices]).encode() + source.digest)
+        if fingerprints_must_match() or not source.digest:
             digest.update(executable.xla_executable.fingerprint or b"")
-        name = name[4:-1] if name.startswith("jit(") else name
+        name = call.name[4:-1] if call.name.startswith("jit(") else call.name
         info = executable._all_args_info
         arguments = info.in_avals if info else executable.in_avals
         shown = [_kind_of(argument) for argument in arguments[:3]]
@@ -71,8 +91,9 @@ class Programs:
             as_group(tuple(sorted({device.process_index for device in devices})), self._world_size),
             digest.intdigest(),
             f"{name.lstrip('_')}({', '.join(shown)})",
-            _has_collectives(executable.xla_executable),
             _argument_names(executable),
+            is_pure=not (call.has_host_callbacks or call.has_unordered_effects or call.ordered_effects),
+            may_run_alone=source.local_form is not None,
         )
 
     def _spans_hosts(self, executable: Any) -> bool:
@@ -96,14 +117,6 @@ def _argument_names(executable: Any) -> tuple[str, ...]:
     info = executable._all_args_info
     names = info.debug_info.arg_names if info else None
     return tuple(name for position, name in enumerate(names or ()) if position in executable._kept_var_idx)
-
-
-def _has_collectives(executable: Any) -> bool:
-    try:
-        modules = executable.hlo_modules()
-    except jax.errors.JaxRuntimeError:  # a runtime need not show its programs
-        return True
-    return not modules or any(communicates(module.to_string()) for module in modules)
 
 
 def type_name(value: Any) -> str:

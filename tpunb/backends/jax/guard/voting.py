@@ -9,6 +9,7 @@ import jax
 
 from tpunb.backends.jax import arrays
 from tpunb.backends.jax.guard import stamps
+from tpunb.backends.jax.guard.alone import LocalForm
 from tpunb.backends.jax.guard.failures import Callbacks
 from tpunb.backends.jax.guard.programs import Programs, type_name
 from tpunb.backends.jax.hooks import launching
@@ -19,16 +20,18 @@ from tpunb.guard.votes import Program
 
 
 def follow(guard: Guard, programs: Programs, executable: Any, call: Any) -> Follower | None:
-    program = programs.describe(executable, call.name)
-    return _Voting(guard, program, call) if program else None
+    program = programs.describe(executable, call)
+    return _Voting(guard, program, programs.local_form(executable), call) if program else None
 
 
 class _Voting(Follower):
-    def __init__(self, guard: Guard, program: Program, call: Any) -> None:
-        self.needs = Needs.PYTHON_PATH if call.has_host_callbacks else Needs.ARGUMENTS
+    def __init__(self, guard: Guard, program: Program, local_form: LocalForm | None, call: Any) -> None:
+        # On the fast path a launch can be refused, but nothing else can take its place.
+        self.needs = Needs.PYTHON_PATH if local_form or call.has_host_callbacks else Needs.ARGUMENTS
         self._guard, self._program, self._kept_alive = guard, program, call.keepalive
+        self._local_form = local_form
 
-    def before(self, arguments: Sequence[Any]) -> Maker:
+    def before(self, arguments: Sequence[Any]) -> Maker | None:
         origins = [getattr(value, stamps.ORIGIN, None) or stamps.origin_of(value) for value in arguments]
         return self._guard.before_launch(self._program, origins, launching.caller())
 
@@ -40,6 +43,9 @@ class _Voting(Follower):
         guard, program = self._guard, self._program
         callbacks = Callbacks(guard, program, self._kept_alive)
         maker = guard.before_launch(program, [_checked_origin(value) for value in arguments], launching.caller())
+        if maker is None:
+            assert self._local_form
+            return launching.results_of(self._local_form.run(arguments))
         try:
             results = launch()
         finally:

@@ -69,6 +69,10 @@ def plain_array(value: Any) -> Any:
     return private.key_data(value) if arrays.is_array(value) and arrays.is_key(value) else value
 
 
+def results_of(values: Sequence[Any], changed_refs: Sequence[Any] = ()) -> Results:
+    return Results(values, [one for one in map(plain_array, (*values, *changed_refs)) if arrays.is_array(one)])
+
+
 @functools.cache
 def install() -> bool:
     """Call it once JAX has started. Without the hook on the fast path, followed programs keep to the Python path."""
@@ -126,7 +130,7 @@ def _execute(original: Any, call: Any, *args: Any) -> Any:
             with fast_path.placing_arguments():
                 values = original(call, *args)
             changed = [used[position] for position in (call.mut.out_mut if call.mut else ()) if position is not None]
-            return Results(values, [one for one in map(plain_array, (*values, *changed)) if arrays.is_array(one)])
+            return results_of(values, changed)
 
         launch: Callable[[], Results] = run
         for follower in reversed(followers):
