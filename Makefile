@@ -71,7 +71,8 @@ SOME_JAX_TESTS := tests/unit/backends tests/unit/protection tests/unit/planning/
 	tests/unit/planning/test_estimates.py $(HOOK_TESTS) tests/slice/test_guard.py \
 	tests/slice/test_profiles.py::test_a_healthy_run_has_no_finding_goes_on_and_is_saved
 JAX_TESTS := $(SOME_JAX_TESTS) tests/system/test_planning.py \
-	$(addprefix tests/slice/test_,collectives.py comms.py guard_arguments.py guard_waits.py scripts.py simulated_chips.py)
+	$(addprefix tests/slice/test_,collectives.py comms.py guard_arguments.py guard_waits.py lone_launches.py scripts.py \
+		simulated_chips.py)
 
 # Those that need Flax or Orbax, which the latest JAX may not have.
 TRAIN_EXTRA_TESTS := $(addprefix tests/slice/test_,comms.py guard_arguments.py protection.py)
@@ -113,7 +114,7 @@ test-newest-jax: .venv-jax/.ready
 
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest $(HOOK_TESTS) \
-		$(addprefix tests/slice/test_,cells.py guard.py guard_arguments.py ray_node.py inspection.py transfer.py dashboards.py) $(PYTEST_FLAGS)
+		$(addprefix tests/slice/test_,cells.py guard.py guard_arguments.py lone_launches.py ray_node.py inspection.py transfer.py dashboards.py) $(PYTEST_FLAGS)
 
 # The documented install, on top of the versions that a TPU runtime of Colab has had.
 .venv-colab/.ready: pyproject.toml

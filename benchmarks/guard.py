@@ -35,12 +35,12 @@ seconds = (time.perf_counter() - start) / {times}
 # Both kinds of step run in the same processes, one after the other, so that the machine's changes of speed cancel out.
 # Each step is waited for, so the guard's work can't overlap the step before it.
 PAIRS = """
-from jax._src import pjit
+from unittest import mock
+from tpunb.backends.jax.hooks import launching
 guarded, plain = (jax.jit(lambda w, rounds: step(w, rounds), donate_argnums=0) for _ in range(2))
-hook, pjit._get_fastpath_data = pjit._get_fastpath_data, pjit._get_fastpath_data.__wrapped__
 ours, theirs = w + 0, w + 0
-theirs, _ = plain(theirs, rounds)  # from now on, JAX calls this one without any of the guard's hooks
-pjit._get_fastpath_data = hook
+with mock.patch.object(launching, "_listeners", []):
+    theirs, _ = plain(theirs, rounds)  # from now on, JAX calls this one without any of tpunb's hooks
 ours, _ = guarded(ours, rounds)
 def timed(function, w):
     start = time.perf_counter()

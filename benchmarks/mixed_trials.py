@@ -23,7 +23,7 @@ slots = [0] * 8
 """
 # How often each of the model's actions is taken.
 WEIGHTS = {
-    "assign": 300, "step": 250, "look": 100, "move": 50, "train": 10,
+    "assign": 300, "step": 250, "look": 100, "move": 50, "train": 10, "log_on_one": 50,
     "raise_on_one": 80, "diverge": 80, "interrupt": 40, "flood": 10,
     "kill": 2, "restart": 1,
 }  # fmt: skip
@@ -69,6 +69,12 @@ class Model:
         self.bumps += count
         assert self.printed.getvalue() == f"[hosts 0-{self.hosts[-1]}] {self.bumps}\n"
 
+    def log_on_one(self):
+        host = self.any_host()
+        self.tpu.run(f"for _ in range(2):\n    w = bump(w); least = w.min()\n    if host == {host}: print(least * 2)")
+        self.bumps += 2
+        assert self.printed.getvalue() == "".join(f"[host {host}] {2 * (self.bumps - n)}\n" for n in (1, 0))
+
     def train(self):
         run = self.tpu.train("for i in tpunb.steps(3): w = bump(w); tpunb.report(least=w.min())")
         assert [row["least"] for row in run.metrics if row["host"] == 0] == [self.bumps + n for n in (1, 2, 3)]
@@ -91,7 +97,11 @@ class Model:
 
     def diverge(self):
         host = self.any_host()
-        mistakes = [f"if host == {host}: w.sum()", f"w.max() if host == {host} else w.min()"]
+        mistakes = [
+            f"if host == {host}: w.sum()",
+            f"if host == {host}: w + 1",
+            f"w.max() if host == {host} else w.min()",
+        ]
         with raises(tpunb.DivergenceError):
             self.tpu.run(f"{self.rng.choice(mistakes)}\nw = bump(w)")
 

@@ -85,8 +85,8 @@ def test_a_preemption_notice_saves_at_the_next_boundary(tpu, tmp_path):
     run = tpu.train(f"""
 checkpoints, w = tpunb.Checkpoints("{tmp_path}", every=1000), x
 for step in tpunb.steps(6):
-    w = w + 1
     if step == 3 and host == 2: os.kill(os.getpid(), {signal.SIGTERM.value})
+    w = w + 1
     checkpoints.save(step, {{"w": w}})
 """)
     assert os.listdir(tmp_path) == ["3"] and "Saved step 3 after the preemption notice" in repr(run.dashboard())

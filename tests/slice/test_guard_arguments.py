@@ -151,10 +151,10 @@ from flax import nnx
 class Model(nnx.Module):
     def __init__(self): self.w = nnx.Param(x + 0)
 model = Model()
-def update(): model.w[...] = model.w[...] * 2
+new = model.w[...] * 2
 checkpoints = tpunb.Checkpoints("{tmp_path}")
 """)
-    assert "`model` now differs" in failure(tpu, "if host == 3: raise OSError\nupdate()")
+    assert "`model` now differs" in failure(tpu, "if host == 3: raise OSError\nmodel.w.set_value(new)")
     assert "`state['w']" in refused(tpu.run, "checkpoints.save(0, nnx.state(model))")
     assert not list(tmp_path.iterdir())
     tpu.run(f"import orbax.checkpoint as ocp\nmanager = ocp.CheckpointManager('{tmp_path}')")
@@ -238,10 +238,10 @@ for n in range(5): params = step(params, n, 0.1 / (n + 1))
     np.testing.assert_allclose(tpu.pull("params")["w"], w, rtol=1e-4, atol=1e-4)
 
 
-def test_a_ref_that_changed_on_some_hosts_is_torn(tpu):
+def test_a_ref_changes_on_all_hosts_or_on_none(tpu):
     tpu.run("ref = jax.new_ref(x)")
-    assert "`ref` now differs" in failure(tpu, "if host == 2: raise KeyError\nref[...] += 1")
-    assert "not the same array" in refused(tpu.run, "ref[...].sum()")
+    assert "differs" not in failure(tpu, "ref[...] += 1\nif host == 2: raise KeyError\nref[...] += 1")
+    np.testing.assert_array_equal(tpu.pull("ref[...]"), X + 1)
 
 
 def test_gradients_pmap_and_multihost_utils_raise_no_alarm(tpu):

@@ -143,4 +143,5 @@ def test_an_error_is_not_hidden_by_a_later_crash(tpu):
 
 def test_an_error_ends_the_other_hosts_loops_that_have_no_collective(tpu):
     code = "w = x + 0\nif host == 1: raise OSError('bad shard')\nwhile True:\n    w = (w + 1).block_until_ready()"
-    assert "`w` now differs" in error_of(tpu, code, tpunb.RemoteError)
+    assert "differs" not in error_of(tpu, code, tpunb.RemoteError)
+    assert tpu.pull("w").tolist() == tpu.pull("x").tolist()

@@ -56,17 +56,25 @@ class Ledger:
 
     def _settle(self, group: Group, request_id: str) -> Difference | None:
         queues = self._open[group]
-        while all(queues.values()) and len({queue[0].program for queue in queues.values()}) == 1:
-            for queue in queues.values():
-                queue.popleft()
+        _drop_common_start(queues)
         left = [entry for queue in queues.values() for entry in queue]
-        # Other threads and outer requests go on, so the ranks that lack their launches may yet report them.
-        if left and not all(queues.values()) and all(entry.request_id != request_id for entry in left):
-            return None
-        del self._open[group]
         if not left:
+            del self._open[group]
+            return None
+        # Other threads and outer requests go on, so the ranks that lack their launches may yet report them.
+        if not all(queues.values()) and all(entry.request_id != request_id for entry in left):
             return None
         nexts = {rank: f"launched {queue[0].description}" if queue else "did not" for rank, queue in queues.items()}
         rows = [f"  {name_ranks(ranks)} {did}" for did, ranks in group_by_value(nexts).items()]
         headline = "The hosts did not launch the same programs in the same order, which would halt a real slice."
+        # A difference is reported once. Only the lead of one rank's threads over another's must be remembered.
+        threads = {rank: deque(entry for entry in queue if not entry.request_id) for rank, queue in queues.items()}
+        _drop_common_start(threads)
+        self._open[group] = {rank: deque() for rank in threads} if all(threads.values()) else threads
         return Difference("\n".join([headline, *rows]), all(entry.is_guarded for entry in left))
+
+
+def _drop_common_start(queues: dict[int, deque[Entry]]) -> None:
+    while all(queues.values()) and len({queue[0].program for queue in queues.values()}) == 1:
+        for queue in queues.values():
+            queue.popleft()

@@ -70,7 +70,7 @@ class SyncPoints:
         return asker is not None and step == asker.step_to_save
 
     def _look_for_notice(self, state: RequestState, asker: _Asker, step: int) -> None:
-        if state.common_votes == asker.votes and asker.step is not None:  # the step had no collective
+        if state.common_votes == asker.votes and asker.step is not None:  # the step didn't span hosts
             self._runtime.guard.meet(state.ranks, f"asking about preemption at step {step}")
         if state.preemptions > asker.preemptions:
             asker.step_to_save = step

@@ -26,11 +26,12 @@ from tpunb.files.mirror import Mirror
 from tpunb.guard.channel import VoteChannel
 from tpunb.model.hosts import Naming, SliceInfo, device_places
 from tpunb.model.stacks import Stack
-from tpunb.model.status import DeviceUsage
+from tpunb.model.status import DeviceUsage, HookFailure
 from tpunb.ops.base import SideOp
 from tpunb.ops.context import WorkerParts
 from tpunb.process import frames, log
 from tpunb.process.background import log_errors, start_thread
+from tpunb.process.patches import failed_hooks
 from tpunb.process.source import PACKAGE_ROOT
 from tpunb.protocol import hosts, pipe
 from tpunb.protocol.pausing import USER_ANSWERS, Unattended, WantBoundary
