@@ -48,7 +48,7 @@ def test_a_careless_cell_is_undone_and_the_undo_too(tpu, capsys):
     ("cell", "reason"),
     [
         ("bump(state);", "deleted or donated"),
-        ("1 / (host - 1)\nstate = jax.tree.map(lambda a: a * 2, state)", "differs between the hosts"),
+        ("new = jax.tree.map(lambda a: a * 2, state)\n1 / (host - 1)\nstate = new", "differs between the hosts"),
         ("del state", "not defined"),
     ],
 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import gc
 import itertools
 import math
@@ -190,8 +189,7 @@ class Protector:
         marker, own_marks = Marker(trusts_replicas=True), list[Mark]()
         for name, look in looks.items():
             for group, arrays in self._runtime.origins(look.value, quickly=True).items():
-                mark = marker.mark(name, group, *arrays.values())
-                own_marks.append(dataclasses.replace(mark, history=dataclasses.replace(mark.history, trail={})))
+                own_marks.append(marker.mark(name, group, *arrays.values()))
         reports = peers.all_gather(({name: look.problem for name, look in looks.items() if look.problem}, own_marks))
         problems = {}
         for held in marks.collate({rank: theirs for rank, (_, theirs) in enumerate(reports)}):

@@ -247,8 +247,8 @@ class Decider:
         if left := [position for other, position in self._left.items() if other in members]:
             goes_on = alone and _goes_on_without(alone, min(left))
             return [self._send_alone(proposal.group)] if goes_on else self._refuse(Reason.LEFT)
-        staying = [vote for other, vote in (*self._paused.items(), *self.holding.offers.items()) if other in members]
-        if alone and any(alone.position < vote.position for vote in staying):
+        staying: dict[int, Pause | Offer] = {**self._paused, **self.holding.offers}
+        if alone and any(alone.position < vote.position for other, vote in staying.items() if other in members):
             return [self._send_alone(proposal.group)]
         answers = self._resume([other for other in self._paused if other in members]) if self._paused else []
         return answers + self.holding.let_go_on(members) + self._close_round(proposal, now)

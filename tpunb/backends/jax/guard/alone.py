@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -122,14 +122,20 @@ def _own_copy(value: Any) -> Any:
     return own if array is value else jax.random.wrap_key_data(own, impl=private.key_impl(value))
 
 
+def _operations(outer: Any) -> Iterator[Any]:
+    for region in outer.regions:
+        for block in region.blocks:
+            for inner in block.operations:
+                yield from _operations(inner.operation)
+    yield outer
+
+
 def _without_shardings(original: Any) -> Any:
     from jax._src.lib.mlir import ir
 
     with original.context:
         module = ir.Module.parse(original.operation.get_asm(enable_debug_info=True))
-        operations: list[Any] = []
-        module.operation.walk(lambda operation: operations.append(operation) or ir.WalkResult.ADVANCE)
-        for operation in operations:
+        for operation in list(_operations(module.operation)):
             attributes = operation.attributes
             is_constraint = "call_target_name" in attributes and attributes["call_target_name"].value == "Sharding"
             if is_constraint or operation.name.startswith("sdy."):
