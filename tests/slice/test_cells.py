@@ -154,6 +154,12 @@ def test_debug_opens_pdb_on_the_host_that_raised(kernel):
     assert "222" in kernel.run("%tpu_debug", answers=["p secret", "q"]).lines
 
 
+def test_the_debugger_computes_on_what_its_host_has_whole(kernel):
+    kernel.run("%%tpu\nloss = x.sum()\nassert host != 2", fails=True)
+    cell = kernel.run("%tpu_debug", answers=["p x * 2", "p float(loss / 2)", "q"])
+    assert "DivergenceError" in cell.text and "1008.0" in cell.lines
+
+
 def test_a_flood_shows_head_and_tail_and_the_logs_keep_it_all(kernel):
     cell = kernel.run("%%tpu\nsys.stdout.writelines(f'line {i}\\n' for i in range(200_000))")
     assert cell.lines[0] == "[hosts 0-3] line 0" and cell.lines[-1] == "[hosts 0-3] line 199999"

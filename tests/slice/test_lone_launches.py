@@ -37,6 +37,7 @@ def test_one_host_may_compute_on_what_it_has_whole(tpu):
         "jnp.exp(loss / 2016) + loss * (1 + host)": np.e + 2016,
         "jnp.mean(np.ones(3)) + jnp.zeros(())": 1,
         "bump(loss)": 2017,  # which must leave the others' `loss` as it is
+        "jax.grad(lambda a: a * a)(loss) + jax.vmap(jnp.abs)(columns)[1]": 4033,
         "columns * 2": np.arange(8) * 2,
         "jax.random.normal(jax.random.split(key)[1])": jax.random.normal(jax.random.split(jax.random.key(7))[1]),
         "jax.jit(lambda a: jax.lax.with_sharding_constraint(a + 1, loss.sharding))(loss)": 2017,

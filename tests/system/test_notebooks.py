@@ -15,6 +15,7 @@ EXPECTED = {
         "`lr` .* is 0.5 on host 0, 1.5 on host 1, 2.5 on host 2 and 3.5 on host 3",
         "(?s)`w` now differs between hosts.*%tpu w = new.*repaired: 64.0",
         "half of the loss: 800.0",
+        "host 0: about to run true_divide",
         r"min 9, max 9",
         r"\] (\d+) steps; w is \1\.0",
         "w is as it was: True",
