@@ -264,7 +264,7 @@ def test_zooming_reads_the_inspected_values_while_the_hosts_are_busy_and_the_arr
 
 
 def test_large_shards_stay_on_their_devices(tpu, monkeypatch):
-    """Two hosts have a replica each, as every device compiles its own programs."""
+    """Only two devices have a replica, as each compiles its own programs. They are 90% full."""
     monkeypatch.setattr(page, "is_watching", lambda: True)
     making = "np.random.default_rng(0).normal(3, 2, (1600, 1280)).astype(np.float32)"
     data = eval(making)
@@ -275,10 +275,16 @@ data[900, 7] = np.nan
 data.view(np.uint32)[5, 5] ^= host == 1
 big = put(data, mesh=Mesh(jax.devices()[:8:4], "pair"))
 del data
+from tpunb.backends.jax.memory import simulated
+before = jax.local_devices()[0].memory_stats()
+if host < 2: simulated.set_capacity(int(before["bytes_in_use"] / 0.9))
 """)
-    used_before = used(tpu)
-    view, moved = bytes_read(tpu, lambda: tpu.inspect("big"))
-    assert 0 < moved < data.nbytes / 4 and used(tpu) == used_before
+    try:
+        view, moved = bytes_read(tpu, lambda: tpu.inspect("big"))
+    finally:
+        tpu.run("simulated.set_capacity(before['bytes_limit'])")
+    assert 0 < moved < data.nbytes / 4
+    assert all(tpu.eval("jax.local_devices()[0].memory_stats()['bytes_in_use'] <= before['bytes_in_use']"))
     assert not any("zooming" in name for name in tpu.memory().in_host_memory)
     stats, wide = view.devices[tpu.info.devices[0].id], data.astype(np.float64)
     assert (stats.min, stats.max, stats.nan) == (np.nanmin(data), np.nanmax(data), 1)
