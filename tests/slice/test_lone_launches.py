@@ -106,6 +106,22 @@ def test_any_other_lone_launch_is_refused_with_its_line(tpu, launch):
     assert f"line 2: if host == 0: {launch}" in report and "compute on all hosts" in report
 
 
+def test_a_result_of_some_hosts_own_is_not_joined_with_the_others_shards(tpu, capsys):
+    tpu.run("w = x + 0; whole = put(np.ones((8, 8), np.float32))")
+    tpu.protect("w")
+    try:
+        report = refused(tpu.run, "if host == 0: x.sum()\nw = whole * 2")
+        assert "`w` now differs" in report and "hosts 1-3: a value that was computed on one host" in report
+        assert "it differs between the hosts" in capsys.readouterr().err
+        for leave in (lambda: tpu.ref("w")[1:7], lambda: tpu.inspect("w"), lambda: tpu.run("w")):
+            assert "is not the same array" in refused(leave)
+        tpu.undo("w")
+    finally:
+        tpu.protect(off=True)
+    np.testing.assert_array_equal(tpu.pull("w"), np.arange(64).reshape(8, 8))
+    assert "different programs" in refused(tpu.run, "(whole if host else x).sum()")
+
+
 def test_a_cell_for_some_hosts(tpu):
     tpu.run("half = float(loss / 2)", "1-2")
     assert tpu.eval("half", "1-2") == [1008.0] * 2

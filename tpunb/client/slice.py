@@ -28,7 +28,7 @@ from tpunb.client.values import (
     push_values,
 )
 from tpunb.guard.votes import Strictness
-from tpunb.model.errors import TpunbError
+from tpunb.model.errors import DivergenceError, TpunbError
 from tpunb.model.hosts import Hosts, SliceInfo
 from tpunb.ops.arrays.layouts import DescribeMesh
 from tpunb.ops.arrays.per_shard import RunPerShard
@@ -744,10 +744,13 @@ class Slice:
         rank = self._session.last_raised if (host, rank) == (None, None) else self._rank_of(host, rank)
         command = None
         while True:
-            output = self._session.run(Debug(command), (rank,))[rank]
-            frontend.write("stdout", output.text)
-            if output.is_finished:
-                return
+            try:
+                output = self._session.run(Debug(command), (rank,))[rank]
+                frontend.write("stdout", output.text)
+                if output.is_finished:
+                    return
+            except DivergenceError as refusal:  # the command needed other hosts, and the next may not
+                frontend.write("stdout", f"*** DivergenceError: {refusal}\n")
             try:
                 command = input(f"(pdb, {self.info.rank_noun} {rank}) ")
             except (EOFError, KeyboardInterrupt, NotImplementedError):  # the last is from a front end without input

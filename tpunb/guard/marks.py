@@ -42,6 +42,9 @@ class History:
     lines: Lines
 
 
+_OWN_HISTORY = History(Kind.VALUE, "a value that was computed on one host", ())
+
+
 @dataclass(frozen=True)
 class Mark:
     label: str  # the name of an argument or of a variable, or an expression with a path
@@ -69,6 +72,11 @@ class Marker:
         return Mark(label, group, inputs, self._histories[maker])
 
 
+def own_mark(label: str) -> Mark:
+    """For a value without arrays that span hosts. It differs from whatever others take this host to hold a part of."""
+    return Mark(label, (), Inputs(-1), _OWN_HISTORY)
+
+
 def _lines(site: Site) -> Lines:
     return tuple(frames.describe_line(file, line) for file, line in site[-_LINES_SHOWN:])
 
@@ -82,7 +90,10 @@ def collate(by_rank: Mapping[int, Iterable[Mark]]) -> list[Marks]:
     for rank, marks in sorted(by_rank.items()):
         for mark in marks:
             collated.setdefault((mark.label, mark.group), {})[rank] = mark
-    return list(collated.values())
+    spanning = {key: marks for key, marks in collated.items() if key[1] != ()}
+    for (label, group), marks in spanning.items():
+        marks |= {rank: own for rank, own in collated.get((label, ()), {}).items() if group is None or rank in group}
+    return list(spanning.values())
 
 
 def differ(marks: Marks, world_size: int) -> bool:
@@ -122,7 +133,7 @@ def list_makers(marks: Marks) -> list[str]:
     rows = []
     for (lines, _), ranks in list(versions.items())[:_GROUPS_SHOWN]:
         history = marks[ranks[0]].history
-        made = _MADE[history.kind].format(history.what)
+        made = history.what if history == _OWN_HISTORY else _MADE[history.kind].format(history.what)
         rows.append("\n      ".join([f"  {name_ranks(ranks)}: {made}", *lines]))
     if len(versions) > _GROUPS_SHOWN:
         rows.append(f"  … and {len(versions) - _GROUPS_SHOWN} more")

@@ -12,7 +12,7 @@ from tpunb.arrays.assembly import Export
 from tpunb.arrays.export import export
 from tpunb.arrays.reader import ArrayReader, DeviceArray
 from tpunb.backends.base import Backend
-from tpunb.guard.marks import Marker
+from tpunb.guard.marks import Marker, own_mark
 from tpunb.guard.origins import Kind
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Device, SliceInfo
@@ -102,6 +102,8 @@ class OpContext(WorkerParts):
                 group, origin = known
                 marker = trusting if compares_replicas and origin[0].kind is Kind.BUILT else strict
                 state.exposed.append(marker.mark(name, group, origin))
+            elif len(self.runtime.hosts) > 1:
+                state.exposed.append(own_mark(name))
 
     def evaluate(self, expr: str | ast.expr) -> Any:
         """The value of a user's expression among the variables of cells."""

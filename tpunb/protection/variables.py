@@ -188,13 +188,15 @@ class Protector:
     def _find_problems(self, looks: dict[str, _Look], peers: Peers) -> dict[str, str]:
         marker, own_marks = Marker(trusts_replicas=True), list[Mark]()
         for name, look in looks.items():
-            for group, arrays in self._runtime.origins(look.value, quickly=True).items():
-                own_marks.append(marker.mark(name, group, *arrays.values()))
+            held = self._runtime.origins(look.value, quickly=True)
+            own_marks += [marker.mark(name, group, *arrays.values()) for group, arrays in held.items()]
+            if not held and not look.problem:
+                own_marks.append(marks.own_mark(name))
         reports = peers.all_gather(({name: look.problem for name, look in looks.items() if look.problem}, own_marks))
         problems = {}
-        for held in marks.collate({rank: theirs for rank, (_, theirs) in enumerate(reports)}):
-            if marks.differ(held, peers.count):
-                problems[next(iter(held.values())).label] = "it differs between the hosts"
+        for alike in marks.collate({rank: theirs for rank, (_, theirs) in enumerate(reports)}):
+            if marks.differ(alike, peers.count):
+                problems[next(iter(alike.values())).label] = "it differs between the hosts"
         for name in looks:
             if ranks := [rank for rank, (theirs, _) in enumerate(reports) if name in theirs]:
                 where = f" on {name_ranks(ranks)}" if len(ranks) < peers.count else ""

@@ -362,7 +362,9 @@ def _first(votes: dict[int, Proposal]) -> Proposal:
 def _is_skipped(proposal: Proposal, by: Proposal) -> bool:
     """Whether a rank should run its program alone, as another has proposed something else."""
     ours, theirs = alone_of(proposal), alone_of(by)
-    return ours is not None and (theirs is None or ours.position <= theirs.position)
+    if ours is None or theirs is None:  # one call can't be lone on one rank and need all on another
+        return ours is not None and (proposal.site, proposal.what) != (by.site, by.what)
+    return ours.position <= theirs.position
 
 
 def _goes_on_without(alone: Alone, left_at: Position) -> bool:

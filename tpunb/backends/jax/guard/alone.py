@@ -17,6 +17,8 @@ import numpy as np
 
 from tpunb.backends.jax import arrays, private
 from tpunb.backends.jax.hooks.launching import plain_array
+from tpunb.process.frames import call_site
+from tpunb.process.log import logger
 
 # An operation that moves data between devices. A Pallas kernel can do so too, and the text doesn't always say whether.
 _COMMUNICATES = re.compile(
@@ -83,6 +85,7 @@ class LocalForm:
     def _executable(self) -> Any:
         from jax._src.lib import xla_client
 
+        logger.info("Compiling %s for this host alone, at %s.", self._computation._name, call_site())
         local, known = copy.copy(self._computation), self._computation.compile_args
         device = jax.local_devices(backend=known["backend"])[0]
         ins, outs = ([_unsharded(aval) for aval in known[f"global_{side}_avals"]] for side in ("in", "out"))
