@@ -55,6 +55,7 @@ def test_different_arrays_are_refused_with_the_lines_that_made_them(tpu, warm_up
     [
         "x, y",
         "x * 2, x * 3",
+        "[jax.jit(lambda a: a + jax.lax.rng_uniform(0.0, 1.0, a.shape))(x) for _ in range(2)]",
         "[put(np.full((8, 8), n, np.float32), 'data') for n in (1, 2)]",
         "[jax.device_put(np.full((8, 8), n, np.float32), rows) for n in (1, 2)]",
         "[put(np.full(8, n, np.float32)) for n in (1, 2)]",
@@ -98,7 +99,7 @@ def test_replicas_that_differ_are_refused_wherever_they_go(tpu, tmp_path):
     tpu.run("\nr = local(replicated, np.full(8, 1.0 + host))")
     report = refused(tpu.run, "(x * r).sum()")
     assert "has replicas that differ" in report and "line 2: r = local(replicated" in report
-    for leave in (lambda: tpu.run("r + 1"), lambda: tpu.pull("{'r': r}"), lambda: np.asarray(tpu.ref("r"))):
+    for leave in (lambda: tpu.pull("{'r': r}"), lambda: np.asarray(tpu.ref("r"))):
         report = refused(leave)
         assert "has replicas that differ" in report and "line 2: r = local(replicated" in report
     assert [value[0] for value in tpu.eval("r")] == [1, 2, 3, 4]  # which mixes nothing

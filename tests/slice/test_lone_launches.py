@@ -37,16 +37,18 @@ def test_one_host_may_compute_on_what_it_has_whole(tpu):
         "jnp.exp(loss / 2016) + loss * (1 + host)": np.e + 2016,
         "jnp.mean(np.ones(3)) + jnp.zeros(())": 1,
         "bump(loss)": 2017,  # which must leave the others' `loss` as it is
-        "jax.grad(lambda a: a * a)(loss) + jax.vmap(jnp.abs)(columns)[1]": 4033,
-        "columns * 2": np.arange(8) * 2,
+        "jax.grad(lambda a: a * a)(loss)": 4032,
         "jax.random.normal(jax.random.split(key)[1])": jax.random.normal(jax.random.split(jax.random.key(7))[1]),
         "jax.jit(lambda a: jax.lax.with_sharding_constraint(a + 1, loss.sharding))(loss)": 2017,
+        "jax.vmap(jnp.abs)(-columns) * 2": [0, 2],  # its first shard
     }
     lone = f"if host == 0: got = [{', '.join(expected)}]"
     tpu.run(f"with jax.set_mesh(mesh):\n    for _ in range(3):\n        {lone}")
-    for got, value in zip(tpu.pull("got"), expected.values(), strict=True):
+    for got, value in zip(tpu.eval("[one.addressable_data(0) for one in got]", "0")[0], expected.values(), strict=True):
         np.testing.assert_allclose(got, value, rtol=1e-6)
-    assert tpu.eval("all(one.is_fully_addressable for one in got)", "0") == [True]
+    tpu.run(f"with jax.set_mesh(mesh): together = [{', '.join(expected)}]")
+    kinds = "[(one.aval, one.sharding, one.committed) for one in {}]".format
+    assert tpu.eval(f"{kinds('got')} == {kinds('together')}", "0") == [True]
     tpu.run(
         "with jax.set_mesh(explicit):\n    one = jnp.ones(3)\n    if host == 2: got = float((one.sum() + 1) * one[0])"
     )
@@ -55,7 +57,7 @@ def test_one_host_may_compute_on_what_it_has_whole(tpu):
 
 @pytest.mark.parametrize("loggers", ["[0]", "[3]", "[1, 2, 3]"])
 @pytest.mark.parametrize("loop", ["range(5)", "tpunb.steps(5)"])
-def test_logging_leaves_the_common_launches_around_it_common(tpu, loggers, loop):
+def test_logging_among_launches_that_all_hosts_make(tpu, loggers, loop):
     tpu.run(f"""
 count, logged = loss * 0, []
 for _ in {loop}:
@@ -66,7 +68,7 @@ for _ in {loop}:
 """)
     logged = [value for step in range(5) for value in (step, 4 * step + 5)]
     assert tpu.eval("logged") == [logged if host in eval(loggers) else [] for host in range(4)]
-    assert tpu.eval("float(count), count.sharding.num_devices") == [(10.0, 16)] * 4
+    assert tpu.eval("float((count * x).max())") == [630.0] * 4
 
 
 @needs_flax
@@ -88,7 +90,15 @@ def test_each_host_may_fold_its_own_number_into_a_common_key(tpu):
 
     tpu.run("own = jax.random.fold_in(key, host)\ndrawn = float(jax.random.uniform(own))")
     assert tpu.eval("drawn") == [jax.random.uniform(jax.random.fold_in(jax.random.key(7), n)) for n in range(4)]
-    assert "`own`" in refused(tpu.run, "jax.jit(lambda a, own: a * jax.random.uniform(own))(x, own)")
+    for use in (lambda: tpu.run("x * jax.random.uniform(own)"), lambda: tpu.pull("jax.random.uniform(own)")):
+        assert "was computed from values that differ" in refused(use)
+
+
+def test_an_array_that_each_host_has_computed_alone_is_the_same_array(tpu):
+    tpu.run("for turn in range(4):\n    if host == turn: half = loss / 2\n    tpunb.barrier()")
+    assert tpu.eval("float((half * x).max())") == [1008.0 * 63] * 4
+    tpu.run("if host == 0: half = half / 2")
+    assert "not the same array" in refused(tpu.pull, "half")
 
 
 @pytest.mark.parametrize(
@@ -106,20 +116,22 @@ def test_any_other_lone_launch_is_refused_with_its_line(tpu, launch):
     assert f"line 2: if host == 0: {launch}" in report and "compute on all hosts" in report
 
 
-def test_a_result_of_some_hosts_own_is_not_joined_with_the_others_shards(tpu, capsys):
-    tpu.run("w = x + 0; whole = put(np.ones((8, 8), np.float32))")
+def test_a_hosts_own_value_is_not_joined_with_the_others_shards(tpu, capsys):
+    tpu.run("w = x + 0")
     tpu.protect("w")
     try:
-        report = refused(tpu.run, "if host == 0: x.sum()\nw = whole * 2")
-        assert "`w` now differs" in report and "hosts 1-3: a value that was computed on one host" in report
+        tpu.run("if host: w = jnp.ones((8, 8))")
         assert "it differs between the hosts" in capsys.readouterr().err
-        for leave in (lambda: tpu.ref("w")[1:7], lambda: tpu.inspect("w"), lambda: tpu.run("w")):
-            assert "is not the same array" in refused(leave)
+        for leave in (lambda: tpu.ref("w")[1:7], lambda: tpu.inspect("w")):
+            assert "hosts 1-3: a value that spans no other host" in refused(leave)
         tpu.undo("w")
     finally:
         tpu.protect(off=True)
     np.testing.assert_array_equal(tpu.pull("w"), np.arange(64).reshape(8, 8))
-    assert "different programs" in refused(tpu.run, "(whole if host else x).sum()")
+
+
+def test_one_call_is_not_lone_on_some_hosts_and_common_on_others(tpu):
+    assert "different programs" in refused(tpu.run, "(put(np.ones((8, 8), np.float32)) if host else x).sum()")
 
 
 def test_a_cell_for_some_hosts(tpu):
@@ -141,17 +153,6 @@ finally:
 """)
     assert "differs" not in str(caught.value) and tpu.eval("float(count)") == [0.0] * 4
     assert "1008.0" in capsys.readouterr().out
-
-
-def test_a_host_need_not_wait_for_others_that_wait_for_it(tpu, tmp_path):
-    tpu.run(f"""
-def share(path):
-    if host == 0: np.save(path + ".tmp.npy", loss / 2), os.rename(path + ".tmp.npy", path)
-    while not os.path.exists(path): time.sleep(0.01)
-    return float(np.load(path))
-got = share("{tmp_path}/half.npy")
-""")
-    assert tpu.eval("got") == [1008.0] * 4
 
 
 def test_a_thread_may_log_on_one_host(tpu):

@@ -1,6 +1,5 @@
 """Seeded small programs, run as they are and with a mistake on some hosts. The oracle is the same code on NumPy."""
 
-import contextlib
 import random
 import re
 from collections import Counter
@@ -122,10 +121,10 @@ class _Recording(dict):
 
 
 def oracle(lines):
-    """Every value that each variable takes on one machine that is host 0, in order."""
+    """Every value that each variable takes on one machine, in order."""
     functions, variables = {"np": np}, _Recording()
     exec(ON_NUMPY, functions)
-    with np.errstate(over="ignore"), contextlib.suppress(ValueError):  # which is planted
+    with np.errstate(over="ignore"):
         exec("\n".join([START, *lines]), functions, variables)
     return variables.history
 
@@ -145,7 +144,7 @@ def trial(tpu, seed):
     """Runs one program, mutated if the seed is odd. Returns what became of it, or raises AssertionError."""
     case = generate(seed // 2)
     lines = case.mutated if seed % 2 else case.right
-    history, own, code = oracle(case.right), oracle(lines), "\n".join(lines)
+    history, code = oracle(case.right), "\n".join(lines)
     tpu.run(START)
     errors = []
     try:
@@ -163,9 +162,6 @@ def trial(tpu, seed):
             errors.append(error)
             continue
         allowed = history[name][-1:] if has_finished else history[name]  # a failed cell may have stopped anywhere
-        if tpu.eval(f"{name}.is_fully_addressable or {name}.is_fully_replicated", "0")[0] and way % 3 < 2:
-            # Hosts that compute by themselves on whole arrays each have their own value, and a pull gives host 0's.
-            allowed = [*allowed, *own[name][-1 if has_finished else 0 :]]
         assert any(np.array_equal(got, expect(value)) for value in allowed), f"seed {seed}: wrong `{name}`:\n{code}"
     if seed % 2 == 0:
         assert not errors, f"seed {seed}: a false alarm:\n{code}\n{errors[0]}"

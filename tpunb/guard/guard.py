@@ -10,6 +10,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import FrameType
+from typing import NamedTuple
 
 from tpunb.guard import origins
 from tpunb.guard.channel import VoteChannel
@@ -18,7 +19,7 @@ from tpunb.guard.ledger import Entry, entry_for
 from tpunb.guard.lookalikes import Lookalikes
 from tpunb.guard.marks import Marker
 from tpunb.guard.origins import Kind, Maker, Origin, combine, number_for
-from tpunb.guard.positions import lines_of, stack_of
+from tpunb.guard.positions import END, Lines, Position, lines_of, stack_of
 from tpunb.guard.request_state import RequestState
 from tpunb.guard.turns import Turns
 from tpunb.guard.votes import (
@@ -38,12 +39,17 @@ from tpunb.guard.votes import (
     Wait,
 )
 from tpunb.model.errors import DivergenceError, TpunbError
-from tpunb.model.stacks import END, Lines, Position, Site
-from tpunb.process.frames import call_site, describe_line, never_interrupt, of_all_threads
+from tpunb.model.stacks import Site
+from tpunb.process.frames import call_site, describe_line, never_interrupt
 
 never_interrupt(__file__)
 
 Held = dict[Group, dict[str, Origin]]  # the arrays in a value: by the ranks that hold them, and then by their paths
+
+
+class Permit(NamedTuple):
+    maker: Maker  # of the program's outputs
+    is_alone: bool = False  # this rank is to compute them on its own devices, and launch nothing across hosts
 
 
 class Guard:
@@ -74,25 +80,25 @@ class Guard:
 
     # What the backend calls.
 
-    def before_launch(self, program: Program, arguments: Sequence[Origin], caller: FrameType | None) -> Maker | None:
-        """Returns the maker of the program's outputs, once the program may be launched. It raises if it must not.
-
-        None means that this rank is to run the program on its own devices.
-        """
+    def before_launch(self, program: Program, arguments: Sequence[Origin], caller: FrameType | None) -> Permit:
+        """Returns once the program may be launched, or is to run alone. It raises if it must do neither."""
         own, state, site = self.state, self._setting, call_site()
+        maker = Maker(Kind.COMPUTED, program.what, site, request_id=state.id)
         if own and not own.is_guarded:
-            name = None
+            maker.is_provisional = True  # nothing is known of these outputs, so they pass for the other hosts'
+            return Permit(maker)
+        if own and own.asked_at is not None:
+            self.interrupts.before_launch()
+        if program.may_run_alone:
+            origins.inherit(maker, program.identity, arguments, state.trusts_replicas, on_other_thread=own is None)
+            is_absent = own is not None and not own.runs_on(program.ranks)
+            is_alone = is_absent or self._vote_on_launch(program, [], site, caller) is None
         else:
-            if own and own.asked_at is not None:
-                self.interrupts.before_launch()
-            if own and program.may_run_alone and not own.runs_on(program.ranks):
-                return None
-            if (name := self._vote_on_launch(program, arguments, site, caller)) is None:
-                return None
-            if own:
-                self.interrupts.launched_at = time.monotonic()
-        # Nothing is known of outputs without a name, so they pass for whatever the other hosts have.
-        return Maker(Kind.COMPUTED, program.what, site, name or 0, request_id=state.id, is_provisional=name is None)
+            maker.name = maker.first_name = self._vote_on_launch(program, arguments, site, caller) or 0
+            is_alone = False
+        if own:
+            self.interrupts.launched_at = time.monotonic()
+        return Permit(maker, is_alone)
 
     def record(self, program: Program) -> None:
         """The stand-in for a chip calls this for each program that it is really given."""
@@ -202,22 +208,17 @@ class Guard:
             self.interrupts.stop()
         return answer.boundary
 
-    def look_at(self, state: RequestState) -> Position:
-        """How far the request has come, as another thread sees it. It is at worst too early, if a vote passes."""
-        before = state.position_at(())
-        now = state.position_at(self._lines(of_all_threads(sys._current_frames).get(self._thread)))
-        return now if now[:3] == before[:3] else before
-
     def position_of(self, state: RequestState, error: BaseException) -> Position:
         """Where an error has ended the request. Ranks that were interrupted have stopped together, as at its end."""
         if isinstance(error, KeyboardInterrupt):
             return END
-        return state.position_at(lines_of(traceback.walk_tb(error.__traceback__), self._framework.is_framework))
+        lines = lines_of(traceback.walk_tb(error.__traceback__), self._framework.is_framework)
+        return state.position_at(lines)._replace(has_come_round=False)  # in doubt, the others had better stop too
 
     # Voting.
 
-    def _lines(self, frame: FrameType | None = None) -> Lines:
-        return lines_of(stack_of(frame or sys._getframe()), self._framework.is_framework)
+    def _lines(self) -> Lines:
+        return lines_of(stack_of(sys._getframe()), self._framework.is_framework)
 
     def _note_agreement(self, state: RequestState, group: Group, answer: Answer) -> None:
         state.latest_vote = hash((state.number, answer.serial))
@@ -239,7 +240,7 @@ class Guard:
     def _vote_on_launch(
         self, program: Program, arguments: Sequence[Origin], site: Site, caller: FrameType | None
     ) -> int | None:
-        """Waits for the other ranks, and then for this launch's turn. Returns the name of the outputs, if any."""
+        """Waits for the other ranks, and then for this launch's turn. Returns the outputs' name, or None for alone."""
         own, state = self.state, self._setting
         launch = Launch(
             program.ranks,
@@ -248,7 +249,7 @@ class Guard:
             program.identity,
             combine(arguments, on_other_thread=own is None),
             state.trusts_replicas,
-            self._alone(own, arguments) if program.may_run_alone else None,
+            self._alone(own) if program.may_run_alone else None,
             state.is_guarded,
             steps_begun=own.steps_begun if own else 0,
             preempted=state.is_preempted,
@@ -271,11 +272,8 @@ class Guard:
         self._turns.take(answer.turn, caller)
         return name
 
-    def _alone(self, own: RequestState | None, arguments: Sequence[Origin]) -> Alone:
-        if own is None:
-            return Alone(Position())
-        spanning = combine([origin for origin in arguments if origin[0].kind is not Kind.VALUE])
-        return Alone(own.position_at(self._lines()), spanning, sys.exception() is not None)
+    def _alone(self, own: RequestState | None) -> Alone:
+        return Alone(own.position_at(self._lines()), sys.exception() is not None) if own else Alone(Position())
 
     def _refuse_if_ambiguous(self, launch: Launch, arguments: Sequence[Origin]) -> None:
         if self._lookalikes.has_twin(launch, arguments):

@@ -42,7 +42,7 @@ class History:
     lines: Lines
 
 
-_OWN_HISTORY = History(Kind.VALUE, "a value that was computed on one host", ())
+_OWN_HISTORY = History(Kind.VALUE, "a value that spans no other host", ())
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,10 @@ def describe(subject: str, marks: Marks, consequence: str) -> str:
         return f"{headline}\n{consequence}\n\n{_SAME_REPLICAS}"
     if are_different_arrays(marks):
         headline, remedy = f"{subject} is not the same array on all hosts.", _SAME_ARRAY
-    else:
+    elif kinds == {Kind.BUILT}:
         headline, remedy = f"{subject} has replicas that differ between hosts.", _SAME_REPLICAS
+    else:
+        headline, remedy = f"{subject} was computed from values that differ between hosts.", _SAME_REPLICAS
     return "\n".join([f"{headline}\n{consequence}\n", *list_makers(marks), f"\n{remedy}"])
 
 

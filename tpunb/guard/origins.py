@@ -8,7 +8,8 @@ The call that made an array is its *maker*. Three numbers of the maker say wheth
 - `balance` stands for the shards of which only some hosts gave a copy. Hosts hold different shards, so this number
   differs between them. Instead, it adds up to zero over all hosts if the copies of each shard were equal.
 
-A vote compares all three for a program's arguments. Once it has passed, the outputs need only a name.
+A vote compares all three for a program's arguments. Once it has passed, the outputs need only a name. A program
+that each host could run alone mixes nothing, and may be given anything. Its outputs inherit the three numbers.
 """
 
 from __future__ import annotations
@@ -87,6 +88,17 @@ def combine(origins: Sequence[Origin], on_other_thread: bool = False) -> Inputs:
         if maker.balance:
             balance += maker.balance * hash((name, place))  # weighted, so that two differences can't cancel out
     return Inputs(name, digest, balance % MODULUS)
+
+
+def inherit(
+    maker: Maker, program: int, arguments: Sequence[Origin], trusts_replicas: bool, on_other_thread: bool
+) -> None:
+    """Names the outputs of a program that could run alone. They get the same numbers whether it does or not."""
+    name, digest, balance = combine(arguments, on_other_thread)
+    maker.name = maker.first_name = hash((program, name))
+    maker.is_provisional = any(one.was_provisional if on_other_thread else one.is_provisional for one, _ in arguments)
+    if not trusts_replicas:
+        maker.digest, maker.balance = digest, balance
 
 
 def share_of_balance(digest: int, holders: Sequence[int], rank: int) -> int:

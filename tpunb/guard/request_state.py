@@ -14,9 +14,10 @@ from typing import Protocol, TypeVar
 
 from tpunb.guard.marks import Mark
 from tpunb.guard.origins import number_for
+from tpunb.guard.positions import Lines, Position
 from tpunb.guard.votes import Group, Strictness
 from tpunb.model.errors import DivergenceError
-from tpunb.model.stacks import Lines, Position, Site
+from tpunb.model.stacks import Site
 
 Result = TypeVar("Result")
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tpunb.guard.origins import Inputs, is_balanced
-from tpunb.model.stacks import Position, Site
+from tpunb.guard.positions import Position
+from tpunb.model.stacks import Site
 
 Group = tuple[int, ...] | range | None  # the ranks that must agree; None means all ranks of the slice
 
@@ -73,7 +74,6 @@ class Alone:
     """Says that a rank could run a program by itself, and helps to decide whether it should."""
 
     position: Position
-    spanning: Inputs = Inputs()  # stands for those arguments that span hosts
     is_cleaning_up: bool = False  # the rank is handling an exception
 
 
@@ -82,7 +82,7 @@ class Launch(Proposal):
     """The rank is about to launch a compiled program."""
 
     program: int
-    inputs: Inputs = Inputs()
+    inputs: Inputs = Inputs()  # they are not compared for a program that could run alone, as it mixes nothing
     trusts_replicas: bool = False
     alone: Alone | None = None
     is_guarded: bool = True  # otherwise it is another thread's, and only the program must be the same
@@ -250,14 +250,6 @@ def replicas_differ(proposals: Iterable[Proposal]) -> bool:
 
 def alone_of(proposal: Proposal) -> Alone | None:
     return proposal.alone if isinstance(proposal, Launch) else None
-
-
-def only_own_values_differ(proposals: Iterable[Proposal]) -> bool:
-    """Whether all ranks could run a program alone, and agree on those of its arguments that span them."""
-    alones = [alone_of(proposal) for proposal in proposals]
-    spanning = [alone.spanning for alone in alones if alone]
-    are_alike = len({(one.name, one.digest) for one in spanning}) == 1 and is_balanced(one.balance for one in spanning)
-    return len(spanning) == len(alones) and are_alike
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import sys
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from tpunb.model.units import count_of, format_duration
 
@@ -35,22 +33,6 @@ class Place:
         return f"{where}: {self.source}" if self.source else where
 
 
-Lines = tuple[int, ...]  # the line of each frame, the outermost first
-
-
-class Position(NamedTuple):
-    """Of two ranks, the one with the greater position is further on."""
-
-    statement: int = 0  # how many of the cell's top-level statements have begun
-    common_votes: int = 0
-    steps_begun: int = 0
-    has_come_round: bool = False  # it is back at or before the line of the latest common vote, as in a loop
-    lines: Lines = ()
-
-
-END = Position(sys.maxsize)
-
-
 @dataclass(frozen=True)
 class Backlog:
     """What a worker's devices have yet to do. Only a run knows how much that is."""
@@ -72,8 +54,7 @@ class Stack:
     main: tuple[Place, ...] = ()
     threads: tuple[tuple[str, tuple[Place, ...]], ...] = ()
     state: str = ""  # why the worker could not answer for itself
-    request_id: str = ""  # of the request that is running
-    position: Position = Position()  # in that request
+    statement: int = 0  # how many of the cell's top-level statements have begun
     backlog: Backlog | None = None
 
     def summary(self) -> str:

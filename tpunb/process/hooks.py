@@ -33,7 +33,10 @@ JAX_COMPILATION = Hook(
 JAX_PROGRAMS = Hook(
     "JAX's executables",
     "JAX",
-    (f"{_PXLA}:MeshExecutable._kept_var_idx", f"{_PXLA}:MeshExecutable._all_args_info"),
+    (
+        *(f"{_PXLA}:MeshExecutable.{name}" for name in ("_kept_var_idx", "_all_args_info", "_unloaded_executable")),
+        f"{_PXLA}:global_aval_to_result_handler",
+    ),
     "The guard is off.",
     guard_needs=True,
 )

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from tpunb.guard.ledger import Entry
 from tpunb.guard.marks import Mark
+from tpunb.guard.positions import END, Position
 from tpunb.guard.votes import Divergence, Strictness
 from tpunb.model.errors import TpunbError
-from tpunb.model.stacks import END, DeadThread, Place, Position
+from tpunb.model.stacks import DeadThread, Place
 from tpunb.protocol.torn import TornVariable
 from tpunb.transport.blobs import Payload
 

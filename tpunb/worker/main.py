@@ -233,8 +233,7 @@ class Worker:
         runtime, stack = self._inbox.parts.runtime, frames.current_stack()
         if (state := runtime.guard.interrupts.state) is None:
             return Stack(threads=stack.threads)
-        position, backlog = runtime.guard.look_at(state), runtime.backlog(stack)
-        return dataclasses.replace(stack, request_id=state.id, position=position, backlog=backlog)
+        return dataclasses.replace(stack, statement=state.statement, backlog=runtime.backlog(stack))
 
     @handles(hosts.ReadFailedHooks)
     def read_failed_hooks(self, _: hosts.ReadFailedHooks) -> tuple[HookFailure, ...]:

@@ -14,12 +14,13 @@ from jax._src.interpreters import pxla
 from jax._src.lib import _jax, xla_client
 from tpunb.backends.jax.guard import launches, programs
 from tpunb.backends.jax.hooks import fast_path
+from tpunb.guard.guard import Permit
 from tpunb.guard.origins import Kind, Maker
 from tpunb.process.patches import failed_hooks
 
-programs.Programs._spans_hosts = lambda *_: True
+programs.Programs._spans_hosts, programs.alone.local_form = lambda *_: True, lambda *_: None
 guard, launched = unittest.mock.Mock(), 0
-guard.before_launch.side_effect = [Maker(Kind.COMPUTED, "f"), Maker(Kind.COMPUTED, "f"), PermissionError()]
+guard.before_launch.side_effect = [*[Permit(Maker(Kind.COMPUTED, "f"))] * 2, PermissionError()]
 {sabotage}
 warning, negate = launches.install(guard), jax.jit(lambda x: -x)
 try:

@@ -1,14 +1,14 @@
 """Which launches run on their ranks' own devices, under every order of arrival."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpunb.guard.deciding.decider import Decider
+from tpunb.guard.deciding.decider import ALONE_SECONDS, Decider
 from tpunb.guard.deciding.matcher import Matcher, ThreadVote
-from tpunb.guard.origins import Inputs
+from tpunb.guard.positions import Position
 from tpunb.guard.request_state import RequestState
-from tpunb.guard.votes import Alone, Launch, Pause, Safety, Verdict
-from tpunb.model.stacks import Position
+from tpunb.guard.votes import Alone, Answer, Launch, Pause, Safety, Verdict
 
 RANKS = range(3)
 EVERYONE = frozenset(RANKS)
@@ -62,24 +62,28 @@ def test_an_interrupt_stops_all_at_the_first_head_of_the_loop(body, rng):
     assert told == [[*expected(body, rank), (1, Verdict.STOP)] for rank in RANKS]
 
 
-def test_own_values_may_differ_and_arrays_that_span_hosts_may_not():
-    def verdicts(spanning):
-        decider = Decider(RANKS, len(RANKS))
-        for rank in RANKS:
-            alone = Alone(Position(), Inputs(1, spanning(rank)))
-            answers = decider.vote(rank, Launch(None, (), "", 1, Inputs(1, rank), alone=alone), 0)
-        return {rank: answer.verdict for ranks, answer in answers for rank in ranks}
-
-    assert verdicts(lambda rank: 0) == dict.fromkeys(RANKS, Verdict.ALONE)
-    assert verdicts(lambda rank: rank) == dict.fromkeys(RANKS, Verdict.REFUSE)
+def test_a_rank_waits_only_so_long_for_others_that_may_be_waiting_for_it():
+    decider = Decider(RANKS, len(RANKS))
+    assert decider.vote(0, Launch(None, (), "", 1, alone=Alone(Position())), 100) == []
+    assert decider.end_hopeless_rounds(100 + 0.9 * ALONE_SECONDS) == []
+    assert decider.end_hopeless_rounds(100 + 1.1 * ALONE_SECONDS) == [([0], Answer(Verdict.ALONE))]
+    assert decider.vote(0, Launch(None, (), "", 2), 200) == decider.end_hopeless_rounds(900) == []
 
 
-def test_a_thread_that_is_late_gets_the_same_kind_of_result():
+@pytest.mark.parametrize(("failed_at", "verdict"), [((2,), "REFUSE"), ((3, 9), "REFUSE"), ((4,), "ALONE")])
+def test_a_launch_goes_ahead_only_if_a_rank_that_has_failed_had_passed_it(failed_at, verdict):
+    decider = Decider(RANKS, len(RANKS))
+    decider.leave(1, False, 0, Position(lines=failed_at))
+    answers = decider.vote(0, Launch(None, (), "", 1, alone=Alone(Position(lines=(3,)))), 0)
+    assert answers[0] == ([0], Answer(Verdict[verdict]))
+
+
+def test_a_thread_waits_only_once_at_a_line():
     matcher, told = Matcher(2), []
     launch = Launch(None, (), "", 1, alone=Alone(Position()))
     matcher.vote(ThreadVote(0, launch, 10, lambda answer: told.append(answer.verdict)))
-    matcher.let_run_alone(cast_before=9)
+    matcher.let_run_alone(10.1)
     assert told == []
-    matcher.let_run_alone(cast_before=11)
-    matcher.vote(ThreadVote(1, launch, 12, lambda answer: told.append(answer.verdict)))
+    matcher.let_run_alone(20)
+    matcher.vote(ThreadVote(0, launch, 20, lambda answer: told.append(answer.verdict)))
     assert told == [Verdict.ALONE] * 2 and not matcher.waiting

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpunb.guard.deciding.decider import CATCH_UP_SECONDS, Decider
+from tpunb.guard.positions import Position
 from tpunb.guard.votes import Answer, Boundary, Exchange, ExchangeKind, Launch, Pause, Reason, Safety, Step, Verdict
-from tpunb.model.stacks import Position
 
 RANKS = range(4)
 launches = st.tuples(st.sets(st.sampled_from(RANKS), min_size=2).map(lambda s: tuple(sorted(s))), st.sampled_from("ab"))
@@ -38,7 +38,7 @@ def play(programs, rng, interrupt_after=None):
                 vote = Pause(Position(1), Safety.LOOP) if step == "pause" else Launch(step[0], (), "", step[1])
                 answers = decider.vote(rank, vote, 0)
         else:
-            answers = decider.break_cycles()
+            answers = decider.end_hopeless_rounds(0)
             assert answers, "every rank waits, and nothing is decided"
         for ranks, answer in answers:
             for rank in ranks:

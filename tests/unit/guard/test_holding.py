@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from tpunb.guard.deciding.decider import Decider
 from tpunb.guard.deciding.holding import FIRST_PATIENCE_SECONDS
+from tpunb.guard.positions import Position
 from tpunb.guard.votes import Boundary, Launch, Offer, Stay, Verdict
-from tpunb.model.stacks import Position
 
 RANKS = range(3)
 LAUNCH = Launch(None, (), "", "step")

@@ -245,13 +245,13 @@ class Scheduler:
         task = self._innermost()
         if task is None or not task.unfinished:
             return
-        task.poll.break_cycles()
+        task.poll.end_hopeless_rounds()
         task.poll.settle_holding()
         if task.poll.decider.holding.held:
             return
-        if watchdog.should_look_at_busy_ranks(task, now):
+        if watchdog.should_look_for_library_waits(task, now):
             task.looked_at = now
-            spawn(watchdog.look_at_busy_ranks(task, self._fleet.ranks))
+            spawn(watchdog.look_for_library_waits(task, self._fleet.ranks))
         if not task.hurried and (divergence := task.poll.decider.divergence):
             task.diverged_at = task.diverged_at or now
             if now - task.diverged_at > STRAGGLER_SECONDS:
@@ -285,4 +285,4 @@ class Scheduler:
         busy = [self._fleet.ranks[rank] for rank in task.unfinished if rank not in paused]
         if paused and busy:
             stacks = await asyncio.gather(*(handle.stack() for handle in busy))
-            task.poll.let_catch_up(max(stack.position.statement for stack in stacks))
+            task.poll.let_catch_up(max(stack.statement for stack in stacks))

@@ -19,7 +19,6 @@ from tpunb.process.background import spawn
 
 LOOK_SECONDS = 0.75  # a rank must look stuck twice, this far apart
 DATA_SECONDS = 30.0  # how long a rank with an unmatched vote of its own may wait for data for the awaited launch
-ALONE_SECONDS = 2.0  # how long a thread waits for the others before it runs a program alone, if it can
 _RANKS_ASKED = 8
 # Files whose functions are the innermost frame of a thread that waits.
 _WAITING_FILES = ("/threading.py", "/queue.py", "/selectors.py", "/concurrent/futures/thread.py", "/connection.py")
@@ -44,7 +43,7 @@ class ThreadWatch:
             self._fail_task(divergence)
 
     def tick(self, now: float) -> None:
-        self.matcher.let_run_alone(cast_before=now - ALONE_SECONDS)
+        self.matcher.let_run_alone(now)
         if now - self._looked_at < LOOK_SECONDS or (self._look and not self._look.done()):
             return
         self._looked_at = now

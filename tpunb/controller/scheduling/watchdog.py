@@ -46,18 +46,15 @@ def is_stalled(task: Task, now: float) -> bool:
     )
 
 
-def should_look_at_busy_ranks(task: Task, now: float) -> bool:
+def should_look_for_library_waits(task: Task, now: float) -> bool:
     return now - (task.uneven_since or now) > _LOOK_SECONDS and now - task.looked_at > _LOOK_SECONDS
 
 
-async def look_at_busy_ranks(task: Task, ranks: list[RankHandle]) -> None:
-    """Notes whether a rank that others wait for has passed their launch, or waits for them where no vote shows it."""
+async def look_for_library_waits(task: Task, ranks: list[RankHandle]) -> None:
+    """Notes whether a rank that others are ahead of is itself waiting for them, where the guard can't refuse."""
     busy = [rank for rank in task.unfinished if rank not in task.poll.decider.waiting][:_GROUPS_SHOWN]
     stacks = await asyncio.gather(*(ranks[rank].stack() for rank in busy))
     task.waits_in_library = any(map(_waits_in_library, stacks))
-    for rank, stack in zip(busy, stacks):
-        if stack.request_id == task.request.id:
-            task.poll.note_position(rank, stack.position)
 
 
 def _waits_in_library(stack: Stack) -> bool:

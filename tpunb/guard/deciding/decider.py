@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterable
 
 from tpunb.guard.deciding.holding import Holding, lags_of
+from tpunb.guard.positions import END, Position
 from tpunb.guard.votes import (
     Alone,
     Answer,
@@ -30,13 +31,13 @@ from tpunb.guard.votes import (
     Vote,
     alone_of,
     disagreement,
-    only_own_values_differ,
     replicas_differ,
 )
-from tpunb.model.stacks import END, Position
 
 # How long ranks that could stop wait for the others to reach the same place.
 CATCH_UP_SECONDS = 1.5
+# How long a rank waits for the others before it runs a program alone, if it can. They may be waiting for its result.
+ALONE_SECONDS = 5.0
 # Skipping the vote at the end of a step can delay an interrupt by one step. That is worth it only for short steps.
 SHORT_STEP_SECONDS = 0.5
 _STOP, _REFUSE = Answer(Verdict.STOP), Answer(Verdict.REFUSE)
@@ -57,7 +58,7 @@ class Decider:
         self._rounds: dict[Group, dict[int, Proposal]] = {}
         self._paused: dict[int, Pause] = {}
         self._left: dict[int, Position] = {}  # where each left the request
-        self._sent_on_from: dict[int, Position] = {}  # where each last paused while others were waiting for it
+        self._opened_at: dict[Group, float] = {}  # when each group's latest round began
         self._agreed_rounds = 0
         self._has_seen_steps = False
         self._next_boundary = Boundary()
@@ -108,7 +109,7 @@ class Decider:
             return []
         if isinstance(vote, Offer):
             self.holding.offer(rank, vote, now)
-            answers = self.note_position(rank, vote.position)
+            answers = self._note_position(rank, vote.position)
             return answers + self.holding.let_go_on([rank]) if self._is_awaited(rank) else answers
         if isinstance(vote, Pause):
             return self._pause(rank, vote, now)
@@ -161,12 +162,11 @@ class Decider:
         answers = self._release(rank, lambda alone: _goes_on_without(alone, position))
         return answers + (self._refuse(Reason.LEFT) if self._is_awaited(rank) else self._settle_pauses(now))
 
-    def note_position(self, rank: int, position: Position) -> Answers:
-        """Lets ranks run a program alone if this one has passed the place where they wait for it."""
-        return self._release(rank, lambda alone: alone.position < position)
-
-    def break_cycles(self) -> Answers:
-        """Refuses rounds that wait for each other. It reads every open round, so call it only now and then."""
+    def end_hopeless_rounds(self, now: float) -> Answers:
+        """Ends rounds that wait in vain, or for each other. It reads every open round, so call it only now and then."""
+        overdue = [group for group in self._rounds if now - self._opened_at[group] > ALONE_SECONDS]
+        if answers := [self._send_alone(group) for group in overdue if alone_of(_first(self._rounds[group]))]:
+            return answers
         if len(self._rounds) < 2:
             return []
         round_of = {rank: group for group, votes in self._rounds.items() for rank in votes}
@@ -176,10 +176,8 @@ class Decider:
         }
         while free := {group for group, needed in needs.items() if not needed}:
             needs = {group: needed - free for group, needed in needs.items() if group not in free}
-        for group in needs:
-            if alone_of(_first(self._rounds[group])):
-                return [self._send_alone(group)]
-        return self._refuse(Reason.CYCLE) if needs else []
+        answers = [self._send_alone(group) for group in needs if alone_of(_first(self._rounds[group]))]
+        return answers or (self._refuse(Reason.CYCLE) if needs else [])
 
     def let_catch_up(self, statement: int) -> Answers:
         """Resumes the paused ranks that have not got past `statement`.
@@ -209,6 +207,9 @@ class Decider:
     def _is_awaited(self, rank: int) -> bool:
         return any(rank in self._members(group) for group in self._rounds)
 
+    def _note_position(self, rank: int, position: Position) -> Answers:
+        return self._release(rank, lambda alone: alone.position.is_before(position))
+
     def _release(self, rank: int, is_passed: Callable[[Alone], bool]) -> Answers:
         """Ends those rounds that wait for the rank in vain, and whose ranks can do without it."""
         waiting = {group: alone_of(_first(votes)) for group, votes in self._rounds.items() if rank not in votes}
@@ -226,8 +227,7 @@ class Decider:
         if votes is None:
             return self._open_round(rank, proposal, now)
         reason = disagreement(first := _first(votes), proposal)
-        # Ranks that could each run it alone may have come here at different times, so their arguments must wait.
-        if reason is None or (reason is Reason.ARGUMENTS and alone_of(proposal)):
+        if reason is None:
             votes[rank] = proposal
             return self._close_round(proposal, now)
         is_skipped = _is_skipped(proposal, by=first)
@@ -241,14 +241,16 @@ class Decider:
 
     def _open_round(self, rank: int, proposal: Proposal, now: float) -> Answers:
         members, alone = self._members(proposal.group), alone_of(proposal)
-        self._rounds[proposal.group] = {rank: proposal}
+        self._rounds[proposal.group], self._opened_at[proposal.group] = {rank: proposal}, now
         if not self.ranks.issuperset(members):
             return self._refuse(Reason.ABSENT)
         if left := [position for other, position in self._left.items() if other in members]:
             goes_on = alone and _goes_on_without(alone, min(left))
             return [self._send_alone(proposal.group)] if goes_on else self._refuse(Reason.LEFT)
         staying: dict[int, Pause | Offer] = {**self._paused, **self.holding.offers}
-        if alone and any(alone.position < vote.position for other, vote in staying.items() if other in members):
+        if alone and any(
+            alone.position.is_before(vote.position) for other, vote in staying.items() if other in members
+        ):
             return [self._send_alone(proposal.group)]
         answers = self._resume([other for other in self._paused if other in members]) if self._paused else []
         return answers + self.holding.let_go_on(members) + self._close_round(proposal, now)
@@ -259,10 +261,7 @@ class Decider:
         if len(votes) < len(members):
             return []
         differ = isinstance(proposal, Launch) and replicas_differ(votes.values())
-        is_wrong = isinstance(proposal, Launch) and differ and not proposal.trusts_replicas
-        if is_wrong or (alone_of(proposal) and any(disagreement(proposal, vote) for vote in votes.values())):
-            if only_own_values_differ(votes.values()):
-                return [self._send_alone(proposal.group)]
+        if isinstance(proposal, Launch) and differ and not proposal.trusts_replicas:
             return self._refuse(Reason.ARGUMENTS)
         del self._rounds[proposal.group]
         self._agreed_rounds += 1
@@ -316,11 +315,8 @@ class Decider:
     def _pause(self, rank: int, pause: Pause, now: float) -> Answers:
         if self._reason:
             return [((rank,), _STOP)]
-        # A rank that was sent on to meet the others, and has got no further, is in a loop without their launch.
-        is_circling = rank in self._sent_on_from and pause.position <= self._sent_on_from[rank]
-        answers = self.note_position(rank, END if is_circling else pause.position)
+        answers = self._note_position(rank, pause.position)
         if self._is_awaited(rank):  # another rank is already past this place
-            self._sent_on_from[rank] = pause.position
             return [*answers, ((rank,), _GO_AND_TRY_AGAIN)]
         self._paused[rank] = pause
         return answers + self._settle_pauses(now)
@@ -369,7 +365,7 @@ def _is_skipped(proposal: Proposal, by: Proposal) -> bool:
 
 def _goes_on_without(alone: Alone, left_at: Position) -> bool:
     """A rank that failed before this launch would have made it too. Running it alone would only tear a variable."""
-    return alone.position < left_at or alone.is_cleaning_up
+    return alone.position.is_before(left_at) or alone.is_cleaning_up
 
 
 def _lags(pauses: dict[int, Pause]) -> dict[int, int]:

@@ -22,6 +22,7 @@ from tpunb.guard.votes import (
     replicas_differ,
 )
 
+ALONE_SECONDS = 1.0  # how long a thread waits for the others before it runs a program alone, if it can
 _ALONE = Answer(Verdict.ALONE)
 
 
@@ -82,14 +83,16 @@ class Matcher:
                     awaited |= self._missing(votes)
         return awaited
 
-    def let_run_alone(self, cast_before: float) -> None:
-        """Ends the rounds that have waited since that time and whose ranks can do without the others.
+    def let_run_alone(self, now: float) -> None:
+        """Ends the rounds that have waited long enough and whose ranks can do without the others.
 
-        From then on no rank waits at such a line. So one that is merely late gets the same kind of result.
+        From then on no rank waits at such a line. So a thread that logs on one host waits only once.
         """
         for key, rounds in self._rounds.items():
             firsts = [next(iter(votes.values())) for votes in rounds]
-            overdue = [vote.proposal for vote in firsts if vote.cast_at < cast_before and alone_of(vote.proposal)]
+            overdue = [
+                vote.proposal for vote in firsts if now - vote.cast_at > ALONE_SECONDS and alone_of(vote.proposal)
+            ]
             self._run_alone |= {(key, proposal.site) for proposal in overdue}
         _answer(self._end_rounds(lambda key, votes: (key, _first(votes).site) in self._run_alone), _ALONE)
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from tpunb.guard.channel import Ballot, ThreadBallot, Withdrawal
 from tpunb.guard.deciding.decider import Decider
 from tpunb.guard.deciding.matcher import ThreadVote
+from tpunb.guard.positions import Position
 from tpunb.guard.votes import Answer, Answers, Boundary, Divergence, Launch, Offer, Verdict, Vote
-from tpunb.model.stacks import Position
 from tpunb.transport.messages import FrameKind, encode, handles
 from tpunb.transport.peer import Peer
 
@@ -37,14 +37,11 @@ class Poll:
         self._announce(self.decider.leave(rank, finished, time.monotonic(), position))
         self.settle_holding()
 
-    def note_position(self, rank: int, position: Position) -> None:
-        self._announce(self.decider.note_position(rank, position))
-
     def settle_holding(self) -> None:
         self._announce(self.decider.settle_holding(time.monotonic()))
 
-    def break_cycles(self) -> None:
-        self._announce(self.decider.break_cycles())
+    def end_hopeless_rounds(self) -> None:
+        self._announce(self.decider.end_hopeless_rounds(time.monotonic()))
 
     def let_catch_up(self, statement: int) -> None:
         self._announce(self.decider.let_catch_up(statement))

@@ -16,7 +16,9 @@ import jax
 import numpy as np
 
 from tpunb.backends.jax import arrays, private
-from tpunb.backends.jax.hooks.launching import plain_array
+from tpunb.backends.jax.hooks.fast_path import placing_arguments
+from tpunb.backends.jax.hooks.followers import Results
+from tpunb.backends.jax.hooks.launching import plain_array, results_of
 from tpunb.process.frames import call_site
 from tpunb.process.log import logger
 
@@ -39,14 +41,16 @@ def communicates(hlo: str) -> bool:
 
 
 def local_form(computation: Any, executable: Any, text: str) -> LocalForm | None:
-    """It is None unless each host has the whole of every argument and output, and the program needs no other host."""
+    """For a program without effects. It is None unless each host has all of its arrays whole, and needs no other."""
     unloaded = executable._unloaded_executable
-    if unloaded.mut or unloaded.host_callbacks or unloaded.ordered_effects or unloaded.unordered_effects:
+    if unloaded.mut:
         return None
     values = zip((*executable.in_avals, *executable.out_avals), (*executable._in_shardings, *executable._out_shardings))
     if not all(_is_whole_on_each_host(sharding, aval.shape) for aval, sharding in values):
         return None
-    return None if _NEEDS_ITS_DEVICES.search(text) or _has_collectives(executable) else LocalForm(computation)
+    return (
+        None if _NEEDS_ITS_DEVICES.search(text) or _has_collectives(executable) else LocalForm(computation, executable)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -72,14 +76,22 @@ def _has_collectives(executable: Any) -> bool:
 class LocalForm:
     """A program for this host alone. It is compiled when it is first needed, and donates nothing."""
 
-    def __init__(self, computation: Any) -> None:
+    def __init__(self, computation: Any, executable: Any) -> None:
+        self._outputs = list(zip(executable.out_avals, executable._out_shardings))
         self._computation = copy.copy(computation)
         self._computation._executable = None
 
-    def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        """The outputs are committed to no device, so they go with any other array, under any mesh."""
-        with jax.set_mesh(None), jax.transfer_guard("allow"):
-            return self._executable.unsafe_call(*map(_own_copy, arguments))
+    def run(self, arguments: Sequence[Any]) -> Results:
+        """The outputs are sharded as a launch on all hosts would leave them. So no code can tell how they were made."""
+        from jax._src.interpreters import pxla
+        from jax._src.lib import xla_client
+
+        outputs, reuse = [], xla_client.ArrayCopySemantics.REUSE_INPUT
+        with jax.set_mesh(None), jax.transfer_guard("allow"), placing_arguments():
+            for own, (aval, sharding) in zip(self._executable.unsafe_call(*map(_own_copy, arguments)), self._outputs):
+                (shards,) = pxla.shard_args([sharding], [None], [reuse], [own])
+                outputs.append(pxla.global_aval_to_result_handler(aval, sharding, True)(shards))
+        return results_of(outputs)
 
     @functools.cached_property
     def _executable(self) -> Any:

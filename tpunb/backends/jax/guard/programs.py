@@ -22,6 +22,7 @@ _ADDRESS = re.compile(r'(@(?:CustomSPMDPartitioning|InspectSharding)\(.*?backend
 _LABEL = re.compile(r'jax\.(?:result|arg)_info = "(?:[^"\\]|\\.)*"')
 _SYMBOL = re.compile(r'@(?:[\w$.]+|"(?:[^"\\]|\\.)*")')
 _DEFINITION = re.compile(rf"^\s*(?:module|func\.func \w+) ({_SYMBOL.pattern})", re.MULTILINE)
+_IMPURE = re.compile(r"stablehlo\.rng |has_side_effect = true")
 _METADATA = re.compile(r', metadata=\{(?:[^"}]|"(?:[^"\\]|\\.)*")*\}')
 
 
@@ -36,6 +37,7 @@ class _Source(NamedTuple):
     """What is known of a program from its compilation."""
 
     digest: bytes = b""  # an executable that was deserialised has none
+    is_pure: bool = False
     local_form: alone.LocalForm | None = None
 
 
@@ -65,7 +67,10 @@ class Programs:
         for constant in computation.const_args:
             if getattr(constant, "is_fully_addressable", True):
                 digest.update(np.asarray(private.key_data(constant) if arrays.is_key(constant) else constant).tobytes())
-        self._sources[executable] = _Source(digest.digest(), alone.local_form(computation, executable, text))
+        known = executable._unloaded_executable
+        is_pure = not (known.host_callbacks or known.ordered_effects or known.unordered_effects or _IMPURE.search(text))
+        local_form = alone.local_form(computation, executable, text) if is_pure else None
+        self._sources[executable] = _Source(digest.digest(), is_pure, local_form)
 
     def local_form(self, executable: Any) -> alone.LocalForm | None:
         return self._sources.get(executable, _Source()).local_form
@@ -92,7 +97,7 @@ class Programs:
             digest.intdigest(),
             f"{name.lstrip('_')}({', '.join(shown)})",
             _argument_names(executable),
-            is_pure=not (call.has_host_callbacks or call.has_unordered_effects or call.ordered_effects),
+            is_pure=source.is_pure,
             may_run_alone=source.local_form is not None,
         )
 

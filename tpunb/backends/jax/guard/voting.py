@@ -31,9 +31,9 @@ class _Voting(Follower):
         self._guard, self._program, self._kept_alive = guard, program, call.keepalive
         self._local_form = local_form
 
-    def before(self, arguments: Sequence[Any]) -> Maker | None:
+    def before(self, arguments: Sequence[Any]) -> Maker:
         origins = [getattr(value, stamps.ORIGIN, None) or stamps.origin_of(value) for value in arguments]
-        return self._guard.before_launch(self._program, origins, launching.caller())
+        return self._guard.before_launch(self._program, origins, launching.caller()).maker
 
     def after(self, maker: Maker, outputs: Sequence[Any]) -> None:
         self._guard.after_launch()
@@ -42,12 +42,10 @@ class _Voting(Follower):
     def surround(self, arguments: Sequence[Any], launch: Callable[[], Results]) -> Results:
         guard, program = self._guard, self._program
         callbacks = Callbacks(guard, program, self._kept_alive)
-        maker = guard.before_launch(program, [_checked_origin(value) for value in arguments], launching.caller())
-        if maker is None:
-            assert self._local_form
-            return launching.results_of(self._local_form.run(arguments))
+        origins = [_checked_origin(value) for value in arguments]
+        maker, is_alone = guard.before_launch(program, origins, launching.caller())
         try:
-            results = launch()
+            results = self._local_form.run(arguments) if self._local_form and is_alone else launch()
         finally:
             guard.after_launch()
         stamps.stamp(results.arrays, maker)
