@@ -46,7 +46,9 @@ def test_one_host_may_compute_on_what_it_has_whole(tpu):
     tpu.run(f"with jax.set_mesh(mesh):\n    for _ in range(3):\n        {lone}")
     for got, value in zip(tpu.eval("[one.addressable_data(0) for one in got]", "0")[0], expected.values(), strict=True):
         np.testing.assert_allclose(got, value, rtol=1e-6)
-    tpu.run(f"with jax.set_mesh(mesh): together = [{', '.join(expected)}]")
+    tpu.run(
+        f"bump = jax.jit(bump)  # which donates nothing\nwith jax.set_mesh(mesh): together = [{', '.join(expected)}]"
+    )
     kinds = "[(one.aval, one.sharding, one.committed) for one in {}]".format
     assert tpu.eval(f"{kinds('got')} == {kinds('together')}", "0") == [True]
     tpu.run(
@@ -122,8 +124,8 @@ def test_a_hosts_own_value_is_not_joined_with_the_others_shards(tpu, capsys):
     try:
         tpu.run("if host: w = jnp.ones((8, 8))")
         assert "it differs between the hosts" in capsys.readouterr().err
-        for leave in (lambda: tpu.ref("w")[1:7], lambda: tpu.inspect("w")):
-            assert "hosts 1-3: a value that spans no other host" in refused(leave)
+        assert "hosts 1-3: a value that spans no other host" in refused(tpu.inspect, "w")
+        assert "is not the same array" in refused(lambda: tpu.ref("w")[1:7])
         tpu.undo("w")
     finally:
         tpu.protect(off=True)

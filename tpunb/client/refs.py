@@ -13,7 +13,7 @@ from tpunb.arrays.layout import Layout, LayoutKind
 from tpunb.arrays.values import plan_selection
 from tpunb.client.session.session import Posted, Ranks, Session
 from tpunb.client.values import MAX_BYTES, assemble
-from tpunb.model.errors import TpunbError
+from tpunb.model.errors import DivergenceError, TpunbError
 from tpunb.model.units import count_of, format_bytes, parse_bytes
 from tpunb.ops.handles import FetchHeld, HoldChild, HoldValue, SelectHeld
 from tpunb.protocol.requests import new_id
@@ -193,11 +193,17 @@ class Ref(Held):
                 f"That part of `{self._name}` is {format_bytes(size)}, over the limit of {MAX_BYTES}. "
                 "Take less at a time, or all of it with .get(max_bytes=...)."
             )
-        result = np.empty(shape, self.dtype)
+        result, filled = np.empty(shape, self.dtype), 0
         ranks = (self._ranks or (0,))[:1] if self.spec.kind == LayoutKind.PER_HOST else self._ranks
         for _, share in self._session.stream(SelectHeld(self._key, f"`{self._name}`", wanted), ranks):
             for _, index, piece in share.pieces:
-                result[index] = piece
+                result[index], filled = piece, filled + piece.size
+        if filled < result.size:
+            raise DivergenceError(
+                f"`{self._name}` is not the same array on all hosts, and the first of them has only a part of its own. "
+                "Assign it again on all hosts.",
+                self._ranks or (),
+            )
         return result[finish]
 
 

@@ -67,6 +67,7 @@ def test_a_rank_waits_only_so_long_for_others_that_may_be_waiting_for_it():
     assert decider.vote(0, Launch(None, (), "", 1, alone=Alone(Position())), 100) == []
     assert decider.end_hopeless_rounds(100 + 0.9 * ALONE_SECONDS) == []
     assert decider.end_hopeless_rounds(100 + 1.1 * ALONE_SECONDS) == [([0], Answer(Verdict.ALONE))]
+    assert decider.vote(0, Launch(None, (), "", 1, alone=Alone(Position())), 199) == [([0], Answer(Verdict.ALONE))]
     assert decider.vote(0, Launch(None, (), "", 2), 200) == decider.end_hopeless_rounds(900) == []
 
 

@@ -62,8 +62,8 @@ class _Attempt:
 
     def refuse_hopeless_waits(self, now: float) -> None:
         self.poll.end_hopeless_rounds()
-        self._matcher.let_run_alone(time.monotonic())
-        waiting = self._matcher.waiting.keys() | self.poll.decider.waiting.keys()
+        self._matcher.let_run_alone(now)
+        waiting = self._matcher.waiting.keys() | self.poll.decider.blocked
         absent = self.replies.keys() | (self._matcher.awaited(now - _THREAD_SECONDS) & waiting)
         if divergence := self._matcher.refuse(absent, since=0):
             self.poll.refuse_for_threads(divergence)

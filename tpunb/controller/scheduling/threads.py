@@ -57,7 +57,7 @@ class ThreadWatch:
         awaited, task = self.matcher.awaited(now - LOOK_SECONDS), self._innermost()
         if task is None:
             return awaited
-        waiting = self.matcher.waiting.keys() | task.poll.decider.waiting.keys()
+        waiting = self.matcher.waiting.keys() | task.poll.decider.blocked
         return awaited - (set(task.unfinished) - waiting)
 
     def _choose(self, suspects: set[int]) -> list[int]:

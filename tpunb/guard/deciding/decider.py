@@ -59,6 +59,7 @@ class Decider:
         self._paused: dict[int, Pause] = {}
         self._left: dict[int, Position] = {}  # where each left the request
         self._opened_at: dict[Group, float] = {}  # when each group's latest round began
+        self._silent: set[int] = set()  # those for which others have stopped waiting, until they vote again
         self._agreed_rounds = 0
         self._has_seen_steps = False
         self._next_boundary = Boundary()
@@ -88,6 +89,11 @@ class Decider:
         return {rank: proposal for votes in self._rounds.values() for rank, proposal in votes.items()}
 
     @property
+    def blocked(self) -> set[int]:
+        """The waiting ranks that can't go on without the others."""
+        return {rank for rank, proposal in self.waiting.items() if not alone_of(proposal)}
+
+    @property
     def paused(self) -> set[int]:
         """The ranks that are ready to stop."""
         return set(self._paused)
@@ -101,6 +107,7 @@ class Decider:
         self._interrupting = True
 
     def vote(self, rank: int, vote: Vote, now: float) -> Answers:
+        self._silent.discard(rank)
         if self._stopping:
             self.holding.forget(rank)
             return [((rank,), _STOP)]
@@ -164,9 +171,10 @@ class Decider:
 
     def end_hopeless_rounds(self, now: float) -> Answers:
         """Ends rounds that wait in vain, or for each other. It reads every open round, so call it only now and then."""
-        overdue = [group for group in self._rounds if now - self._opened_at[group] > ALONE_SECONDS]
-        if answers := [self._send_alone(group) for group in overdue if alone_of(_first(self._rounds[group]))]:
-            return answers
+        for group, votes in self._rounds.items():
+            if now - self._opened_at[group] > ALONE_SECONDS and alone_of(_first(votes)):
+                self._silent.update(rank for rank in self._members(group) if rank not in votes)
+                return [self._send_alone(group)]
         if len(self._rounds) < 2:
             return []
         round_of = {rank: group for group, votes in self._rounds.items() for rank in votes}
@@ -247,13 +255,15 @@ class Decider:
         if left := [position for other, position in self._left.items() if other in members]:
             goes_on = alone and _goes_on_without(alone, min(left))
             return [self._send_alone(proposal.group)] if goes_on else self._refuse(Reason.LEFT)
-        staying: dict[int, Pause | Offer] = {**self._paused, **self.holding.offers}
-        if alone and any(
-            alone.position.is_before(vote.position) for other, vote in staying.items() if other in members
-        ):
+        if alone and any(other in members for other in self._passers(alone)):
             return [self._send_alone(proposal.group)]
         answers = self._resume([other for other in self._paused if other in members]) if self._paused else []
         return answers + self.holding.let_go_on(members) + self._close_round(proposal, now)
+
+    def _passers(self, alone: Alone) -> list[int]:
+        """The ranks that are not expected at a launch, although they have proposed nothing else."""
+        staying: dict[int, Pause | Offer] = {**self._paused, **self.holding.offers}
+        return [*self._silent, *(rank for rank, vote in staying.items() if alone.position.is_before(vote.position))]
 
     def _close_round(self, proposal: Proposal, now: float) -> Answers:
         """Decides the proposal's round if all of its ranks have voted."""
