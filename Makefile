@@ -75,7 +75,7 @@ JAX_TESTS := $(SOME_JAX_TESTS) tests/system/test_planning.py \
 		simulated_chips.py)
 
 # Those that need Flax or Orbax, which the latest JAX may not have.
-TRAIN_EXTRA_TESTS := $(addprefix tests/slice/test_,comms.py guard_arguments.py protection.py)
+TRAIN_EXTRA_TESTS := $(addprefix tests/slice/test_,comms.py full_devices.py guard_arguments.py protection.py)
 
 # The tests that rest on Python's frames and bytecode, its signals, its pickles and its TLS.
 FRAME_TESTS := tests/unit/runtime/test_frame_variables.py tests/unit/training/test_breaking.py

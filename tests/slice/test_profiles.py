@@ -94,10 +94,10 @@ def test_an_exposed_gather_is_named_with_its_axes(tpu):
 @jax.jit(out_shardings=NamedSharding(mesh, P(None, "model")))
 def gather(a):
     return 2 * a
-large = put(np.ones((2048, 2048), np.float32), "data", "model")
+large = put(np.ones((4096, 4096), np.float32), "data", "model")  # so that it takes far longer than chance delays
 """)
     profile = tpu.profile("for _ in range(4): whole = gather(large)")
-    assert "4 MiB over data" in findings(profile)["gather"] and "return 2 * a" in findings(profile)["gather"], profile
+    assert "16 MiB over data" in findings(profile)["gather"] and "return 2 * a" in findings(profile)["gather"], profile
     assert len(profile.steps) == 3 and "Step 0 compiled, and is left out" in repr(profile)
 
 

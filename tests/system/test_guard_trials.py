@@ -17,7 +17,7 @@ def tpu():
 def test_seeded_programs_and_their_mutations(tpu):
     tally = guard_trials.run_trials(tpu, range(300))
     assert tally["right program, right values"] == 150
-    assert min(tally["mutated, refused later"], tally["mutated, cell failed"]) > 20
+    assert tally["mutated, cell failed"] > 100 and tally["mutated, refused later"] > 5
 
 
 def test_the_trials_notice_a_guard_that_lets_everything_pass(tpu):

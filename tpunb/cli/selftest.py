@@ -59,8 +59,6 @@ def colocated_cpus_are_on_the_same_host(tpu: Slice) -> None:
 
 
 def memory_is_measured(tpu: Slice) -> None:
-    if tpu.info.simulated:
-        raise _Skipped("CPU devices have no memory statistics")
     _expect(tpu.memory().measured, True)
 
 

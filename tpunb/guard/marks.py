@@ -91,8 +91,8 @@ def collate(by_rank: Mapping[int, Iterable[Mark]]) -> list[Marks]:
         for mark in marks:
             collated.setdefault((mark.label, mark.group), {})[rank] = mark
     spanning = {key: marks for key, marks in collated.items() if key[1] != ()}
-    for (label, group), marks in spanning.items():
-        marks |= {rank: own for rank, own in collated.get((label, ()), {}).items() if group is None or rank in group}
+    for (label, group), held in spanning.items():
+        held |= {rank: own for rank, own in collated.get((label, ()), {}).items() if group is None or rank in group}
     return list(spanning.values())
 
 
