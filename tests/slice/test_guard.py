@@ -61,6 +61,19 @@ def test_a_launch_on_one_host_is_refused(tpu, launch, before):
     assert "hosts 1-3: finished the cell" in report
 
 
+def test_a_launch_while_outputs_are_put_together_does_not_cost_a_step_its_vote(tpu):
+    tpu.run("""
+@jax.tree_util.register_pytree_node_class
+class Noisy:
+    def __init__(self, a): self.a, self.local = a, jnp.ones(2) + 1
+    def tree_flatten(self): return (self.a,), None
+    @classmethod
+    def tree_unflatten(cls, _, children): return cls(*children)
+noisy = jax.jit(lambda a: Noisy(a + 1))
+""")
+    assert "host 0: about to run" in refused(tpu, "for _ in range(3 + (host == 0)): noisy(x)")
+
+
 def test_the_thousandth_call(tpu):
     refused(tpu, "done = 0\nfor i in range(1000 - (host == 2)):\n    r = total(x); done += 1")
     assert tpu.eval("done, float(r)") == [(999, 2016.0)] * 4

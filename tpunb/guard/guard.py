@@ -90,7 +90,9 @@ class Guard:
         if own and own.asked_at is not None:
             self.interrupts.before_launch()
         if program.may_run_alone:
-            origins.inherit(maker, program.identity, arguments, state.trusts_replicas, on_other_thread=own is None)
+            # Another thread is at a different place on each host when a cell begins, so flags change only its votes.
+            is_trusted = own is not None and own.trusts_replicas
+            origins.inherit(maker, program.identity, arguments, is_trusted, on_other_thread=own is None)
             is_absent = own is not None and not own.runs_on(program.ranks)
             is_alone = is_absent or self._vote_on_launch(program, [], site, caller) is None
         else:

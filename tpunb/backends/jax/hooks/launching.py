@@ -37,7 +37,7 @@ class _Listener(NamedTuple):
 _listeners: list[_Listener] = []
 _followers: weakref.WeakKeyDictionary[Any, tuple[Follower, ...]] = weakref.WeakKeyDictionary()  # by call
 _asking = threading.Lock()
-_thread = threading.local()  # `latest` has the followers of this thread's latest launch along the Python path
+_calls: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the id of their XLA executable
 _NOT_LAUNCHING = ("take_or_shard", "_unsafe_call", "_ask")
 
 
@@ -119,31 +119,30 @@ def _ask(listener: _Listener, executable: Any, call: Any) -> Follower | None:
 
 
 def _execute(original: Any, call: Any, *args: Any) -> Any:
-    followers = _followers.get(call, ())
-    try:
-        if not followers:
-            return original(call, *args)
-        used = [arg for position, arg in enumerate(args) if position in call.kept_var_idx]
-        used += call.mut.in_mut if call.mut else []
+    _calls[id(call.xla_executable)] = call
+    if not (followers := _followers.get(call)):
+        return original(call, *args)
+    used = [arg for position, arg in enumerate(args) if position in call.kept_var_idx]
+    used += call.mut.in_mut if call.mut else []
 
-        def run() -> Results:
-            with fast_path.placing_arguments():
-                values = original(call, *args)
-            changed = [used[position] for position in (call.mut.out_mut if call.mut else ()) if position is not None]
-            return results_of(values, changed)
+    def run() -> Results:
+        with fast_path.placing_arguments():
+            values = original(call, *args)
+        changed = [used[position] for position in (call.mut.out_mut if call.mut else ()) if position is not None]
+        return results_of(values, changed)
 
-        launch: Callable[[], Results] = run
-        for follower in reversed(followers):
-            launch = functools.partial(follower.surround, used, launch)
-        return launch().values
-    finally:
-        _thread.latest = followers
+    launch: Callable[[], Results] = run
+    for follower in reversed(followers):
+        launch = functools.partial(follower.surround, used, launch)
+    return launch().values
 
 
 def _fast_path_data(create: Any, *args: Any, **kwargs: Any) -> Any:
-    """JAX makes this right after a launch along the Python path. None sends later calls that way too."""
-    data, followers = create(*args, **kwargs), _thread.latest
-    if not followers:
+    """JAX makes this after a launch along the Python path. None sends later calls that way too."""
+    data = create(*args, **kwargs)
+    if (call := _calls.get(id(data.xla_executable))) is None:
+        return None
+    if not (followers := _followers.get(call)):
         return data
     needs = max(follower.needs for follower in followers)
     lacks_a_tap = needs is not Needs.OUTPUTS and not data.in_device_local_layouts
