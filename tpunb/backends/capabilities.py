@@ -73,6 +73,12 @@ class Parking(Protocol):
         If it `is_pressing`, it parks others to make room.
         """
 
+    def may_have_more_room(self) -> bool:
+        """Whether memory has been freed, or more may be parked, since `bring_back` last left arrays behind."""
+
+    def advice_on(self, message: str) -> str:
+        """What to tell the user if an error with this message may come from a parked array, and otherwise nothing."""
+
 
 class LazyTensors(Protocol):
     """The framework records operations and launches them later. So one rank must not read an array alone."""

@@ -140,6 +140,9 @@ class Failures:
         text = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, SystemExit):
             text += "\n(The host keeps running. %tpu_disconnect ends the connection.)"
+        parking = self._backend.parking
+        if parking and (advice := parking.advice_on("".join(traceback.format_exception_only(error)))):
+            text += f"\n{advice}"
         if len(text) > _TRACEBACK_CHARS:
             text = f"{text[: _TRACEBACK_CHARS // 2]}\n…\n{text[-_TRACEBACK_CHARS // 2 :]}"
         return text.replace("tpunb.model.errors.", "").replace(f'File "{frames.path_prefix()}', 'File "')

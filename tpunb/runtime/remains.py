@@ -33,6 +33,8 @@ class Returns:
     def before_statement(self) -> None:
         if not (self._is_due and self._parking):
             return
+        if self._has_told and not self._parking.may_have_more_room():  # a try walks all the variables
+            return
         left = self._parking.bring_back([self._namespace], is_pressing=True)
         self._is_due = left > 0
         if left and not self._has_told:

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
@@ -87,3 +88,12 @@ def test_only_repeated_growth_is_a_leak(gigabytes, is_leak, monkeypatch):
         watch.note_use(30 * 10**9)
         found |= watch.has_found_leak
     assert found == is_leak
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux tells the pages of files from others.")
+def test_reading_a_mapped_file_is_not_growth():
+    before = growth.resident_bytes()
+    maps = [np.memmap(np._core._multiarray_umath.__file__, np.uint8, "r") for _ in range(16)]
+    assert all(one[::4096].any() for one in maps)
+    own = np.ones(2**26, np.uint8)
+    assert growth.resident_bytes() - before == pytest.approx(own.nbytes, abs=2**23)

@@ -12,8 +12,8 @@ import numpy as np
 
 from tpunb.backends.jax import private
 from tpunb.backends.jax.arrays import is_array, is_key
+from tpunb.backends.jax.capacity import sizes
 from tpunb.backends.jax.guard import stamps
-from tpunb.backends.jax.memory import sizes
 from tpunb.backends.jax.memory.parking import home_of
 from tpunb.backends.training import Peers
 from tpunb.guard.origins import combine

@@ -17,6 +17,7 @@ from tpunb.arrays.layout import bounds
 from tpunb.backends.capabilities import Mutability, Shards
 from tpunb.backends.jax import arrays, private
 from tpunb.backends.jax.guard import stamps
+from tpunb.backends.jax.memory.parking import home_of
 from tpunb.backends.jax.planning import pickling
 from tpunb.model.errors import TpunbError
 from tpunb.process.log import logger
@@ -54,8 +55,9 @@ def describe_array(value: Any) -> _Description | None:
     if getattr(getattr(data.sharding, "spec", None), "unreduced", None):
         raise TpunbError("it holds an array that is unreduced")
     impl = jax.random.key_impl(value) if not is_ref and arrays.is_key(value) else None
-    layout = private.chosen_layout(data)
-    return _Description(data.shape, data.dtype, data.sharding, data.weak_type, data.committed, impl, is_ref, layout)
+    home = home_of(data)
+    layout = private.chosen_layout(home)
+    return _Description(data.shape, data.dtype, home.sharding, data.weak_type, home.committed, impl, is_ref, layout)
 
 
 def mark_of(array: Any) -> Hashable:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+from pathlib import Path
+
 import psutil
 
 _NOISE_BYTES = 256 * 2**20
 
 
 def resident_bytes() -> int:
+    """It leaves out the pages of mapped files, such as a dataset's, which the kernel can drop at any time."""
+    with contextlib.suppress(OSError):  # it is not Linux
+        if sizes := re.findall(rb"^Rss(?:Anon|Shmem):\s*(\d+) kB", Path("/proc/self/status").read_bytes(), re.M):
+            return 1024 * sum(map(int, sizes))
     return psutil.Process().memory_info().rss
 
 

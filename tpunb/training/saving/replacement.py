@@ -20,6 +20,7 @@ class Replacement:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._parking = runtime, runtime.backend.parking
         self._has_parked = False
+        self._users_error = sys.exception()  # which the caller is handling. Its frames may have the only weights
 
     def __enter__(self) -> Replacement:
         return self
@@ -34,8 +35,8 @@ class Replacement:
         if not (self._parking and self._has_parked):
             return
         self._runtime.failures.returns.expect()
-        if error:
-            while error:  # their frames hold the part that was read
+        if error is not None:
+            while error is not None and error is not self._users_error:  # their frames hold the part that was read
                 traceback.clear_frames(error.__traceback__)
                 error = error.__context__
             with self._variables(sys._getframe(1)) as owners:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tpunb.backends.jax.capacity import sizes
 from tpunb.backends.jax.hooks.followers import Follower, Needs, Results
-from tpunb.backends.jax.memory import sizes
 from tpunb.backends.jax.memory.room import Need, room
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 
 from tpunb.backends.jax import compiling, private
+from tpunb.backends.jax.capacity import sizes
 from tpunb.backends.jax.hooks import compilations
-from tpunb.backends.jax.memory import messages, programs, sizes
+from tpunb.backends.jax.memory import messages, programs
 from tpunb.backends.jax.memory.room import room
 from tpunb.process.patches import Patches
 

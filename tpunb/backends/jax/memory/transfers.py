@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from tpunb.backends.jax import private
-from tpunb.backends.jax.memory import sizes
+from tpunb.backends.jax.capacity import sizes
 from tpunb.backends.jax.memory.room import Need, room
 from tpunb.process.patches import Patches
 

@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 from tpunb.arrays.layout import MeshInfo
 from tpunb.backends.jax import arrays, private
 from tpunb.backends.jax.compiling import unbind
+from tpunb.backends.jax.memory.parking import home_of
 from tpunb.backends.jax.planning.pickling import Carried, carry
 from tpunb.model.errors import TpunbError
 
@@ -59,7 +60,7 @@ def make_portable(
     def reduce_argument(value: Any) -> Any:
         if arrays.is_array(value) or isinstance(value, jax.ShapeDtypeStruct):
             spec = memory = None
-            if isinstance(sharding := value.sharding, NamedSharding):
+            if isinstance(sharding := home_of(value).sharding, NamedSharding):
                 meshes.append(arrays.mesh_info(sharding.mesh))
                 spec, memory = sharding.spec, "pinned_host" if sharding.memory_kind == "pinned_host" else None
             elif sharding is not None and not sharding.is_fully_replicated:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import inspect
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from tpunb.arrays.layout import MeshInfo
 from tpunb.backends.jax import arrays, compiling, private
+from tpunb.backends.jax.capacity.sizes import shard_bytes
 from tpunb.backends.jax.planning import abstract_devices, donation, virtual_slice
 from tpunb.backends.jax.planning.abstract_call import PortableCall
 from tpunb.model.errors import TpunbError
@@ -161,16 +161,14 @@ def _unused(lowered: Any, args: tuple, kwargs: dict[str, Any]) -> Held | None:
     """JAX tells only their shapes. Where arguments of one shape are split in several ways, the smallest part counts."""
     least: dict[tuple, int] = {}
     for _, leaf in arrays.leaves((args, kwargs)):
-        nbytes = 0 if leaf.sharding and leaf.sharding.memory_kind == "pinned_host" else _shard_bytes(leaf)
+        nbytes = _shard_bytes(leaf)
         least[leaf.shape, leaf.dtype] = min(nbytes, least.get((leaf.shape, leaf.dtype), nbytes))
     sizes = [least.get((aval.shape, aval.dtype), 0) for aval in private.dropped_arguments(lowered)]
     return Held("those that the call doesn't read", count_of(len(sizes), "array"), sum(sizes)) if any(sizes) else None
 
 
 def _shard_bytes(leaf: Any) -> int:
-    count = math.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape)
-    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)
-    return int(count * (leaf.dtype.itemsize if is_key else jax.dtypes.itemsize_bits(leaf.dtype) / 8))
+    return shard_bytes(leaf.shape, leaf.dtype, leaf.sharding)
 
 
 def _temporaries(error: RuntimeError, arguments: int) -> int:

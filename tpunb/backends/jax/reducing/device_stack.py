@@ -18,6 +18,7 @@ from tpunb.arrays.reducing.floats import Format
 from tpunb.arrays.reducing.kernels import Arithmetic, Kernel
 from tpunb.arrays.reducing.stacks import HostStack, real_dtype
 from tpunb.arrays.reducing.tiling import MOST_VALUES, Cut, Ruling, Tiling, cut_piece, even_share
+from tpunb.backends.jax.capacity.sizes import free_bytes
 from tpunb.backends.jax.reducing.settings import plain_settings
 from tpunb.process.log import logger
 
@@ -64,7 +65,8 @@ class DeviceStack:
 
     def _values_that_fit(self) -> int:
         """A power of two, so that a small change in the free memory compiles nothing."""
-        free = _free_bytes(*self._data.devices(), int(time.monotonic()))
+        (device,) = self._data.devices()
+        free = _free_bytes(int(time.monotonic())).get(device, math.inf)
         width = max(self.real_dtype.itemsize, self._data.dtype.itemsize)
         return 1 << int(min(MOST_VALUES, max(1, free / (_ROOM_PER_VALUE * width)))).bit_length() - 1
 
@@ -80,11 +82,10 @@ class DeviceStack:
         return [tiling.arrange(np.concatenate(parts)[:count]) for parts in zip(*launches)]
 
 
-@functools.lru_cache(maxsize=16)
-def _free_bytes(device: Any, second: int) -> float:
+@functools.lru_cache(maxsize=1)
+def _free_bytes(second: int) -> dict[Any, int]:
     """It is asked once a second, and not for each leaf of a tree. If it is out of date, `reduce` tries again."""
-    memory = device.memory_stats() or {}
-    return memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0)
+    return free_bytes()
 
 
 @functools.lru_cache(maxsize=64)  # on a TPU, a program that is kept takes memory of the device

@@ -14,12 +14,15 @@ import numpy as np
 
 @functools.lru_cache(maxsize=4096)
 def shard_bytes(shape: tuple[int, ...], dtype: Any, sharding: Any) -> int:
-    """The bytes on each device that holds a part of such an array. One in the host's memory takes none."""
-    if sharding.memory_kind not in (None, "device"):
+    """The bytes on each device that holds a part of such an array. One in the host's memory takes none.
+
+    Without a sharding, a device holds all of it.
+    """
+    if sharding and sharding.memory_kind not in (None, "device"):
         return 0
     may_be_packed = dtype.itemsize == 1 and jax.dtypes.issubdtype(dtype, np.number)
     bits = jax.dtypes.itemsize_bits(dtype) if may_be_packed else 8 * dtype.itemsize
-    return -(-math.prod(sharding.shard_shape(shape)) * bits // 8)
+    return -(-math.prod(sharding.shard_shape(shape) if sharding else shape) * bits // 8)
 
 
 def by_device(arrays: Iterable[tuple[Any, Any]]) -> Counter[Any]:
