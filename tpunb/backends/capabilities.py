@@ -164,8 +164,14 @@ class DeviceQueue(Protocol):
     def prepare(self) -> None:
         """Does what would otherwise slow the first `fence`."""
 
-    def fence(self) -> Sequence[Fence]:
-        """Fences behind all that was launched since the last call. It involves no other host, and doesn't wait."""
+    def fence(self) -> Sequence[Fence] | None:
+        """Fences behind all that was launched since the last call, or None if it can't make them.
+
+        It involves no other host, and doesn't wait. A fence may be ready only once somebody has waited for it.
+        """
+
+    def wait_for_each_device(self) -> None:
+        """Waits as long as a program of one device would. It needs `prepare`, and doesn't affect `fence`."""
 
     def is_awaited_at(self, place: Place) -> bool:
         """Whether a thread that is innermost at this place waits for the devices."""

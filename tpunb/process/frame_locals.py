@@ -6,11 +6,9 @@ change what the function holds, and keep old weights on the devices.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import inspect
 import sys
-from collections.abc import Iterator, MutableMapping
 from types import FrameType
 from typing import Any
 
@@ -19,33 +17,37 @@ def read(frame: FrameType) -> dict[str, Any]:
     """The variables of a frame that no other thread is running. Only a function's frame has any."""
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}
-    with _opened(frame) as variables:
-        return dict(variables)
-
-
-def assign(frame: FrameType, name: str, value: Any) -> None:
-    with _opened(frame) as variables:
-        variables[name] = value
-
-
-@contextlib.contextmanager
-def _opened(frame: FrameType) -> Iterator[MutableMapping[str, Any]]:
     if sys.version_info >= (3, 13):
-        yield frame.f_locals
-        return
+        return dict(frame.f_locals)
+    return _exchange(frame, {})
+
+
+def write(frame: FrameType, name: str, value: Any) -> None:
+    """Use `references.assigning.assign`, which knows whether this works."""
+    if sys.version_info >= (3, 13):
+        frame.f_locals[name] = value
+    else:
+        _exchange(frame, {name: value})
+
+
+def _exchange(frame: FrameType, assigned: dict[str, Any]) -> dict[str, Any]:
+    """Returns the variables as they were. It writes back no others, as a thread may have changed a shared one since."""
     earlier = _copy_of_locals_dict(frame)
     variables = frame.f_locals
     is_held = sys.getrefcount(variables) > 3  # by more than the frame, this variable and this call
+    found, code = dict(variables), frame.f_code
+    if not is_held:
+        own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        earlier = {name: value for name, value in found.items() if name not in own}
     try:
-        yield variables
-    finally:
+        variables.clear()
+        variables.update(assigned)
+        # This also unmarks the dict, from which a tracer would otherwise write every variable back.
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-        if is_held:
-            variables.clear()
-            variables.update(earlier)
-        else:
-            for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
-                variables.pop(name, None)
+    finally:
+        variables.clear()
+        variables.update(earlier)
+    return found
 
 
 def _copy_of_locals_dict(frame: FrameType) -> dict[str, Any]:

@@ -93,8 +93,8 @@ JAX_LOCATIONS = Hook(
 JAX_FENCES = Hook(
     "JAX's bare executables",
     "JAX",
-    ("jax._src.lib:_jax.LoadedExecutable.execute_sharded",),
-    "A step ends when the host has launched it, so the time per step of a short run is too low.",
+    ("jax._src.lib:_jax.LoadedExecutable.execute_sharded", "jax._src.lib:_jax.ShardedToken.block_until_ready"),
+    "A step ends when the host has launched it, so a short run's time per step is too low. A zoom may delay a cell.",
 )
 JAX_SCRIPT_STEPS = Hook(
     "JAX's descriptions of functions",
@@ -332,7 +332,7 @@ FRAME_LOCALS = Hook(
     "the variables of Python's frames",
     "Python",
     ("types:FrameType.f_locals",),
-    "An assignment in a cell doesn't reach a paused run.",
+    "An assignment in a cell doesn't reach a paused run, and a function's arrays can't be replaced to make room.",
 )
 FRAME_JUMPS = Hook(
     "Python's jumps and bytecode",

@@ -78,7 +78,7 @@ def figures(history: History) -> Figures:
     done, stop = history.loop or (None, None)
     pace, compiling, total, waiting, timed, last_compiling = Pace(), 0.0, 0.0, {}, 0, None
     for rank, series in sorted(history.timings.items()):
-        steps, seconds, waited, compiled = series.columns()
+        steps, seconds, waited, compiled, fenced = series.columns()
         if not len(steps):
             continue
         recent = recent_steps(seconds, compiled)
@@ -86,6 +86,7 @@ def figures(history: History) -> Figures:
             waiting[rank] = min(1.0, float(waited[recent].sum() / seconds[recent].sum()))
         if rank == min(history.timings):
             done, timed, compiling, total = int(steps[-1]) + 1, len(steps), float(compiled.sum()), float(seconds.sum())
-            pace = pace_of(seconds[compiled == 0] if history.end else seconds[recent])
+            counted = compiled == 0 if history.end else recent
+            pace = pace_of(seconds[counted], fenced[counted])
             last_compiling = next(map(int, steps[compiled > 0][::-1]), None)
     return Figures(done, stop, pace, compiling, total, waiting, _onsets(history), timed, last_compiling)

@@ -15,6 +15,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread
 from tpunb.run_log.entries import FORMAT, HEADER, VERSION, has_fields, is_well_formed
 from tpunb.run_log.media import Media, read_medium
+from tpunb.run_log.pace import is_fenced
 from tpunb.run_log.series import Metric, Series, as_floats
 
 _OUTPUT_LINES = 12
@@ -125,7 +126,7 @@ class History:
         self.metrics: dict[str, Metric] = {}
         self.media: dict[str, Media] = {}
         self.step_times = Series(3)  # of rank 0's steps that didn't compile: step, milliseconds and time
-        self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting and compiling
+        self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting, compiling and fenced
         self.unfinished_output: dict[int, tuple[str, ...]] = {}  # by rank, of a live run; it follows `output`
         self.memory: dict[int, tuple[int | None, int | None]] = {}
         self.output: dict[int, deque[str]] = {}
@@ -214,11 +215,12 @@ class History:
     def _add_steps(self, rank: int, entry: dict[str, Any]) -> None:
         # Rank 0 stands for the run. The others' steps only show who waits for whom at present.
         if rank not in self.timings:
-            self.timings[rank] = Series(4, keep=_RECENT_TIMINGS if rank else None)
-        self.timings[rank].extend(*(entry[name] for name in ("step", "seconds", "waiting", "compiling")))
-        if rank or not (count := len(entry["step"])):
+            self.timings[rank] = Series(5, keep=_RECENT_TIMINGS if rank else None)
+        count, columns = len(entry["step"]), [entry[name] for name in ("step", "seconds", "waiting", "compiling")]
+        self.timings[rank].extend(*columns, [is_fenced(entry)] * count)
+        if rank or not count:
             return
-        steps, seconds, _, compiling = self.timings[0].columns()[:, -count:]
+        steps, seconds, _, compiling, _ = self.timings[0].columns()[:, -count:]
         has_times = has_fields(entry, {"time": [(int, float)]}) and len(entry["time"]) == count
         times = self._since_start(entry["time"]) if has_times else self._clock + np.cumsum(seconds)
         self._clock = times[-1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,19 @@ class Pace(NamedTuple):
     long_steps: int = 0
 
 
-def pace_of(seconds: np.ndarray) -> Pace:
+def is_fenced(entry: dict[str, Any]) -> bool:
+    """Whether the steps of a line were timed as the devices finished them, and not as the host launched them."""
+    return entry.get("fenced") is True
+
+
+def pace_of(seconds: np.ndarray, fenced: np.ndarray) -> Pace:
+    """Only a fenced step can be long. Any other may hold the wait for the steps before it, which look too short."""
     if not len(seconds):
         return Pace()
-    # The usual step is not the median itself, which would be too low wherever steps vary upwards.
-    is_long = seconds > 2 * np.median(seconds) + _LONG_MARGIN_SECONDS
+    is_long = fenced > 0
+    if is_long.any():
+        # The usual step is not the median itself, which would be too low wherever steps vary upwards.
+        is_long &= seconds > 2 * np.median(seconds[is_long]) + _LONG_MARGIN_SECONDS
     return Pace(float(seconds[~is_long].mean()), float(seconds.mean()), int(is_long.sum()))
 
 

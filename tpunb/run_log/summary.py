@@ -10,7 +10,7 @@ import numpy as np
 
 from tpunb.run_log.history import loop_bounds
 from tpunb.run_log.line_index import LineIndex
-from tpunb.run_log.pace import pace_of, recent_steps
+from tpunb.run_log.pace import is_fenced, pace_of, recent_steps
 from tpunb.run_log.series import as_floats
 
 _MOST_TIMED_LINES = 64
@@ -75,14 +75,16 @@ def _pace(log: LineIndex, has_ended: bool) -> tuple[int | None, float | None]:
     """The next step, and the usual step's time. Rank 0 stands for the run, and a sample for a long one."""
     lines = log.of_type("steps", rank=0)
     lines = lines[lines > log.of_type("step program", rank=0).max(initial=-1)]
-    if has_ended and len(lines) > _MOST_TIMED_LINES:
+    # Steps that the host timed are right only in an unbroken stretch, as some hold the wait for the others.
+    if has_ended and len(lines) > _MOST_TIMED_LINES and any(is_fenced(entry) for _, entry in log.backwards(lines[-1:])):
         lines = lines[np.linspace(0, len(lines) - 1, _MOST_TIMED_LINES).astype(int)]
     found = [entry for _, entry in log.backwards(lines[-_MOST_TIMED_LINES:])][::-1]
     steps, seconds, compiling = as_floats(
         [[value for entry in found for value in entry[name]] for name in ("step", "seconds", "compiling")]
     )
+    fenced = np.array([is_fenced(entry) for entry in found for _ in entry["step"]], bool)
     counted = compiling == 0 if has_ended else recent_steps(seconds, compiling)
-    return int(steps[-1]) + 1 if len(steps) else None, pace_of(seconds[counted]).usual
+    return int(steps[-1]) + 1 if len(steps) else None, pace_of(seconds[counted], fenced[counted]).usual
 
 
 def skim(data: bytes, ranks: int) -> Summary:

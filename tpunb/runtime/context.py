@@ -45,7 +45,7 @@ class Runtime:
         self.guard = Guard(backend, votes, len(hosts))
         self.failures = Failures(backend, namespace)
         self.snapshots = Snapshots()
-        self.idleness = Idleness()
+        self.idleness = Idleness(backend.queue)
         self.ranks_on_machine = 1  # which share its memory
         self.device_places: dict[int, Hashable] = {}  # by id; a place stays the same if the hosts are renumbered
         self.serve_next_request: Callable[[], None] | None = None  # only a worker has requests

@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Any
 
 from tpunb.model.units import list_some
-from tpunb.process import frame_locals, hooks
-from tpunb.process.patches import Patches
+from tpunb.process import frame_locals
+from tpunb.process.references.assigning import assign
 
 _ABSENT = object()
 
@@ -23,13 +23,6 @@ def is_plain_name(name: object) -> bool:
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """The local variables of a function's frame. Other frames have none."""
     return {name: value for name, value in frame_locals.read(frame).items() if is_plain_name(name)}
-
-
-def _try_assigning(_: Patches) -> None:
-    is_assigned = False
-    frame_locals.assign(sys._getframe(), "is_assigned", True)
-    if not is_assigned:
-        raise RuntimeError("an assignment to a frame's variable has no effect")
 
 
 def _variables_of(
@@ -85,7 +78,4 @@ def shown_in(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[
             elif now is not values[name] and isinstance(home, dict):
                 home[name] = now
             elif now is not values[name] and isinstance(home, FrameType):
-                if hooks.FRAME_LOCALS.install_once(_try_assigning):
-                    frame_locals.assign(home, name, now)
-                else:
-                    print(f"`{name}` is not changed in the paused code. %tpu_status says why.", file=sys.stderr)
+                assign(home, name, now)

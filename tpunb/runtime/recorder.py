@@ -225,15 +225,16 @@ class Recorder:
 
     def _flush_timings(self, before: float) -> None:
         self.clock.catch_up()
-        rows, epoch = [], time.time() - time.perf_counter()
+        rows, is_fenced, epoch = [], True, time.time() - time.perf_counter()
         while self._timings and self._timings[0][2] < before and self._timings[0][1].ended.has_passed:
             step, (began, ended, waiting, compiling), _ = self._timings.popleft()
             seconds = [round(value, 6) for value in (ended.since(began), waiting, compiling)]
             rows.append((step, *seconds, round(epoch + ended.at, 4)))
+            is_fenced = is_fenced and began.is_fenced and ended.is_fenced
             if not compiling:
                 self._latest_seconds.append(seconds[0])
         if rows:
-            self.write({"type": "steps", **dict(zip(_TIMING_COLUMNS, zip(*rows)))})
+            self.write({"type": "steps", **dict(zip(_TIMING_COLUMNS, zip(*rows))), "fenced": is_fenced})
 
     def backlog(self) -> Backlog | None:
         """The steps that the host has ended and the devices have not. Any thread may call this."""

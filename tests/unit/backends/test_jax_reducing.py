@@ -17,6 +17,7 @@ from tpunb.arrays.windows import Window, whole
 from tpunb.backends.jax import arrays
 from tpunb.backends.jax.reducing import device_stack
 from tpunb.backends.jax.reducing.device_stack import DeviceStack
+from tpunb.backends.jax.reducing.settings import plain_settings
 
 # The kernels themselves are tested for every type in NumPy. These are the types that XLA treats in a way of its own.
 SOME = [dtype for dtype in numbers.DTYPES if dtype.name in ("int4", "bfloat16", "float32", "uint64", "complex64")]
@@ -47,6 +48,13 @@ def test_a_device_has_numpys_answers(dtype):
             numbers.check_places(stack, values)
             numbers.check_histogram(stack, values)
             assert statistics.checksum(stack) == statistics.checksum(HostStack(values[None]))
+
+
+def test_an_uncommitted_shard_is_reduced_and_cut_on_its_own_device():
+    with jax.default_device(jax.devices()[2]):
+        data = jax.numpy.ones((4, 4))
+    with plain_settings(data):
+        assert jax.jit(lambda x: x.sum())(data).devices() == data[:2].devices() == {jax.devices()[2]}
 
 
 def test_a_box_gives_its_cells_under_any_settings():

@@ -3,6 +3,7 @@
 import json
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -60,8 +61,22 @@ def test_timings_before_another_step_program_are_void():
 
 
 def test_the_step_time_of_a_long_run_that_has_ended_is_sampled_from_all_of_it():
-    log = [header(), *(timings([step], 1.0 if step < 500 else 1.5) for step in range(1000))]
+    log = [header(), *(timings([step], 1.0 if step < 500 else 1.5, fenced=True) for step in range(1000))]
     assert (skim(encode(log), 1).step_seconds, skim(encode([*log, END]), 1).step_seconds) == (1.5, 1.25)
+
+
+@pytest.mark.parametrize(("mark", "usual"), [({}, 0.1), ({"fenced": False}, 0.1), ({"fenced": True}, 0.001)])
+def test_steps_that_hold_the_wait_for_others_are_not_left_out_as_long(mark, usual):
+    """A loop with steps of 100 ms reads its loss at every tenth. A sample of every second line would miss the waits."""
+    log = [timings([0], 0.991, **mark)]
+    for first in range(1, 631, 10):
+        log += [timings(range(first, first + 9), 0.001, **mark), timings([first + 9], 0.991, **mark)]
+    history = History(header())
+    for entry in (*log, END):
+        history.add(entry)
+    assert Snapshot.of(history, "finished").figures.step_seconds == pytest.approx(usual, rel=0.02)
+    lines = log[-64:] if mark.get("fenced") else log
+    assert skim(encode([header(), *lines, END]), 1).step_seconds == pytest.approx(usual)
 
 
 def test_a_file_that_another_program_has_spelled_gives_the_same():

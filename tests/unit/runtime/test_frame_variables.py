@@ -5,7 +5,8 @@ import weakref
 
 import pytest
 
-from tpunb.process import frames
+from tpunb.process import frame_locals, frames, hooks, patches
+from tpunb.process.references.assigning import assign
 from tpunb.runtime.frame_variables import locals_of, shown_behind, shown_in
 
 
@@ -94,3 +95,34 @@ def test_a_frame_that_was_looked_at_lets_go_of_its_old_values(disturb):
         return old()
 
     assert train() is None
+
+
+@pytest.mark.parametrize("disturb", [locals_of, lambda frame: assign(frame, "lr", 2)], ids=["read", "assign"])
+def test_a_shared_variable_that_is_written_meanwhile_keeps_its_value(disturb):
+    def train(lr):
+        loaded = 0
+
+        def load():  # a profile function stands in for a thread that runs at every chance
+            nonlocal loaded
+            loaded += 1
+            calls.append(1)
+
+        frame, calls = sys._getframe(), []
+        sys.setprofile(lambda at, *_: at is frame or load())
+        try:
+            disturb(frame)
+        finally:
+            sys.setprofile(None)
+        return loaded, len(calls)
+
+    loaded, calls = train(1)
+    assert loaded == calls > 0
+
+
+def test_an_assignment_that_has_no_effect_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(frame_locals, "write", lambda *_: None)
+    monkeypatch.setattr(hooks.FRAME_LOCALS, "is_on", False)
+    monkeypatch.setattr(patches, "_failures", {})
+    assign(sys._getframe(), "weights", 1)
+    assert "`weights` is not changed in test_an_assignment" in capsys.readouterr().err
+    assert [failure.name for failure in patches.failed_hooks()] == [hooks.FRAME_LOCALS.name]

@@ -37,6 +37,20 @@ def test_progress_does_not_outrun_the_curves(monkeypatch):
     assert steps == [("metrics", [0, 1]), ("steps", [0, 1]), ("metrics", [2, 3, 4]), ("steps", [2, 3, 4])]
 
 
+@pytest.mark.parametrize(("fences", "marks"), [(None, [False] * 3), ([(), (), None, ()], [True, False, False])])
+def test_a_step_is_marked_as_fenced_only_if_both_its_ends_were(monkeypatch, fences, marks):
+    monkeypatch.setattr(recorder, "start_thread", lambda *args: None)
+    backend, sent = mock.Mock(lazy=None, queue=fences and mock.Mock(**{"fence.side_effect": fences})), []
+    backend.adds_up_arrays.return_value = False
+    log = recorder.Recorder(backend, "run", 0, 0, lambda entry: sent.append(json.loads(entry.line)), 0)
+    moments = [log.clock.read() for _ in range(4)]
+    for step in range(3):
+        log.time_step(step, recorder.Timing(*moments[step : step + 2], 0, 0))
+        log.flush()
+    log.clock.close()
+    assert [entry["fenced"] for entry in sent] == marks
+
+
 @pytest.mark.parametrize(
     ("loops", "firsts", "rounds"),
     [

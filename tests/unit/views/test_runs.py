@@ -71,7 +71,7 @@ def test_no_figure_shows_before_a_step_without_a_compilation_has_ended():
 
 
 def test_the_usual_step_shows_apart_from_evaluations_which_count_for_the_time_left():
-    run = Source(loop(0, 150), *(timings([step], 0.31 if step % 5 == 4 else 0.01) for step in range(50)))
+    run = Source(loop(0, 150), *(timings([step], 0.31 if step % 5 == 4 else 0.01, fenced=True) for step in range(50)))
     run.history.header["tokens_per_step"] = 100
     shown = run.board().figures
     assert (shown.step_seconds, shown.seconds_left) == pytest.approx((0.01, 7))

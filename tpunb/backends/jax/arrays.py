@@ -6,7 +6,9 @@ This module is the backend's `ArrayReader`, its `ArrayBuilder` and its `Donation
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -24,6 +26,7 @@ from tpunb.backends.jax.reducing.device_stack import ShardOnDevice
 from tpunb.backends.jax.reducing.settings import plain_settings
 from tpunb.model.hosts import Device
 
+_IS_READY, _IS_DELETED = operator.methodcaller("is_ready"), operator.methodcaller("is_deleted")
 _CACHED_BYTES = 128 * 2**10  # below this, a copy that stays costs less than avoiding it
 _SKIMMED_LENGTH = 100
 _OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarray, *weakref.ProxyTypes)
@@ -105,6 +108,12 @@ def is_on_slice(array: Any) -> bool:
     if not devices or (device := next(iter(devices))).platform != jax.default_backend():
         return False
     return array.sharding.memory_kind in (None, device.default_memory().kind)
+
+
+def readiness(array: Any) -> bool | None:
+    """`is_ready` for an array that another thread may delete, after which that would crash. It is then None."""
+    # The two calls are chained in C, so that no other thread runs between them.
+    return next(map(_IS_READY, itertools.filterfalse(_IS_DELETED, (array,))), None)
 
 
 def _twin(data: Any) -> Any:

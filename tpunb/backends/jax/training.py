@@ -13,6 +13,19 @@ from tpunb.backends.training import CheckpointStore
 from tpunb.model.errors import TpunbError
 
 
+class _Reading:
+    """A scalar's copy. It is among `jax.live_arrays()`, so user code may delete it, and reading it then raises."""
+
+    def __init__(self, copy: Any) -> None:
+        self._copy = copy
+
+    def is_ready(self) -> bool:
+        return arrays.readiness(self._copy) is not False
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._copy.__array__(*args, **kwargs)
+
+
 class JaxTraining:
     stage_batches = staticmethod(batches.stage_batches)
 
@@ -29,7 +42,7 @@ class JaxTraining:
             raise TpunbError("report() was given a tracer. Return the value from the jitted function, and report that.")
         if not arrays.is_array(scalar):  # another library's
             return scalar.item()
-        return jax.device_put(scalar.addressable_data(0), may_alias=False)
+        return _Reading(jax.device_put(scalar.addressable_data(0), may_alias=False))
 
     def compile_seconds(self) -> float:
         return self._compiled

@@ -257,8 +257,8 @@ class ReadWindow(SideOp[Patch | Bins | None]):
         with host.runtime.idleness.borrowed(_IDLE_SECONDS) as is_idle:
             if not is_idle:
                 raise TpunbError(
-                    "These values are only on the devices, which are busy. Zoom again when the cell has ended, or "
-                    "pause the run."
+                    "These values are only on the devices, which are busy. Zoom again when they have finished the "
+                    "cell's work, or pause the run."
                 )
             return self._answer(pieces)
 

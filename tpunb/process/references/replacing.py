@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tpunb.process import frame_locals
+from tpunb.process.references.assigning import assign
 from tpunb.process.references.graph import Graph
 
 _Slot = tuple[Any, Callable[[Any], Any]]  # a value, and a function that puts another in its place
@@ -52,7 +53,7 @@ def _slots(holder: Any) -> Iterator[_Slot]:
         yield from _slots(holder.gi_frame)
     elif kind is types.FrameType:
         for name, value in frame_locals.read(holder).items():
-            yield value, functools.partial(frame_locals.assign, holder, name)
+            yield value, functools.partial(assign, holder, name)
     elif kind is types.CellType:
         yield holder.cell_contents, functools.partial(setattr, holder, "cell_contents")
     elif issubclass(kind, dict):

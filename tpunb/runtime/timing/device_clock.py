@@ -24,6 +24,7 @@ class Moment:
     at: float  # by `perf_counter`; only the host's time until the moment has passed
     fences: Sequence[Fence]
     ends_hold: bool
+    is_fenced: bool = False  # otherwise the devices may be behind it
     has_passed: bool = False
     held: float = 0.0  # for how long the run had been held by then
 
@@ -38,7 +39,7 @@ class DeviceClock:
         self._queue = queue
         self._coming: deque[Moment] = deque()
         self._latest = Moment(time.perf_counter(), (), ends_hold=False, has_passed=True)
-        self._holds = 0
+        self._holds, self._has_fences = 0, False
         self._passing = threading.Lock()
         self._awaited: SimpleQueue[Moment | None] = SimpleQueue()
         if queue:
@@ -47,8 +48,11 @@ class DeviceClock:
 
     def read(self, counts_queue: bool = True) -> Moment:
         """Without `counts_queue` this launches no fence, and the latest programs count only from the next moment."""
-        fences = self._queue.fence() if self._queue and counts_queue else ()
-        moment = Moment(time.perf_counter(), fences, ends_hold=self._holds > 0)
+        fences = None
+        if self._queue and counts_queue:
+            fences = self._queue.fence()
+            self._has_fences = fences is not None
+        moment = Moment(time.perf_counter(), fences or (), ends_hold=self._holds > 0, is_fenced=self._has_fences)
         self._coming.append(moment)
         self.catch_up()  # as the other thread may wait for the GIL for longer than a step takes
         if moment.fences:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from tpunb.process import frame_locals, frames
+from tpunb.process import frames
+from tpunb.process.references.assigning import assign
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.frame_variables import locals_of
 
@@ -53,4 +54,4 @@ class Replacement:
         for frame, old, new in zip(stack, before, after):
             for name, value in new.items():
                 if value is not old[name]:
-                    frame_locals.assign(frame, name, value)
+                    assign(frame, name, value)

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from tpunb.backends.jax import arrays
 from tpunb.backends.jax.hooks import launching
 from tpunb.backends.jax.hooks.followers import Follower, Stage
 from tpunb.model.stacks import Place
@@ -63,44 +64,62 @@ def _lane_of(devices: Sequence[Any]) -> Lane | None:
 
 def _compile(lane: Lane) -> Any:
     mesh = jax.sharding.Mesh(np.array(lane), ("local",))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), jax.disable_jit(False), jax.no_tracing(False):
         lowered = jax.jit(tpunb_fence, out_shardings=jax.NamedSharding(mesh, jax.P())).lower()
         return lowered.compile().runtime_executable()  # whose launches no listener takes for the user's
 
 
 class _Fence:
+    """User code can delete its outputs, which are among `jax.live_arrays()`, but not its token, which can only wait."""
+
     def __init__(self, program: Any) -> None:
-        (self._outputs,) = program.execute_sharded([]).disassemble_into_single_device_arrays()
+        results = program.execute_sharded([], with_tokens=True)
+        self._token, self._is_reached = results.consume_token(), False
+        (self._outputs,) = results.disassemble_into_single_device_arrays()
 
     def is_ready(self) -> bool:
-        return all(output.is_ready() for output in self._outputs)
+        return self._is_reached or all(map(arrays.readiness, self._outputs))
 
     def wait(self) -> None:
-        for output in self._outputs:
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # the user's code meets that error by itself
-                output.block_until_ready()
+        with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # the user's code meets that error by itself
+            self._token.block_until_ready()
+        self._is_reached = True
+
+
+@contextlib.contextmanager
+def _harmless() -> Iterator[None]:
+    """No error of a fence reaches the user's loop. If the device refused it, as a full one does, the next may work."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, jax.errors.JaxRuntimeError) or "RESOURCE_EXHAUSTED" in str(error):
+            logger.warning("Can't launch a fence: %r", error)
+        else:
+            hooks.JAX_FENCES.fail(error)
 
 
 def prepare() -> None:
-    if not _programs:
-        hooks.JAX_FENCES.install(lambda _: _compile_all())
+    if not _programs and hooks.JAX_FENCES.install_once():
+        local = tuple(jax.local_devices())
+        with _harmless():
+            _programs.update({lane: _compile(lane) for lane in {local, *zip(local)}})
 
 
-def _compile_all() -> None:
-    local = tuple(jax.local_devices())
-    programs = {lane: _compile(lane) for lane in {local, *zip(local)}}
-    _Fence(programs[local]).is_ready()  # as a trial, which must not wait for what is queued
-    _programs.update(programs)
+def fence() -> list[_Fence] | None:
+    if _programs and hooks.JAX_FENCES.is_on and hooks.JAX_LAUNCH.is_on:
+        with _harmless():
+            fences = []
+            while _used:
+                fences.append(_Fence(_programs[_used.pop()]))
+            return fences
+    return None
 
 
-def fence() -> list[_Fence]:
-    fences = []
-    while _programs and _used:
-        try:
-            fences.append(_Fence(_programs[_used.pop()]))
-        except jax.errors.JaxRuntimeError as error:  # such as on a full device, and then a later fence stands in
-            logger.warning("Can't launch a fence: %r", error)
-    return fences
+def wait_for_each_device() -> None:
+    for lane, program in _programs.items():
+        if len(lane) == 1:
+            with _harmless():
+                _Fence(program).wait()
 
 
 def is_awaited_at(place: Place) -> bool:

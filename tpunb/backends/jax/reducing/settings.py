@@ -18,6 +18,7 @@ def plain_settings(data: Any) -> Iterator[None]:
     needs_64_bits = real_dtype(data.dtype, 4).itemsize == 8 or max(data.shape, default=0) + MOST_VALUES >= 2**31
     with (
         jax.set_mesh(None),
+        jax.default_device(None if data.committed else next(iter(data.devices()))),  # JAX would move it to device 0
         jax.enable_x64(needs_64_bits),
         jax.transfer_guard("allow"),
         jax.debug_nans(False),
