@@ -127,8 +127,12 @@ PRIVATE = {
 
 @pytest.mark.parametrize("case", PRIVATE)
 def test_what_is_private_to_a_process_is_no_difference(tpu, case):
-    tpu.run(PRIVATE[case])
-    assert tpu.pull("r") == 4032
+    are_names_in_fingerprints = tpu.pull("jax.config.jax_traceback_in_locations_limit == 0")
+    if are_names_in_fingerprints and case in ("an address in a key", "a function's name", "a scope's name"):
+        assert "different programs" in refused(tpu, PRIVATE[case])  # this JAX would hang
+    else:
+        tpu.run(PRIVATE[case])
+        assert tpu.pull("r") == 4032
 
 
 def test_hosts_must_partition_an_operation_alike(tpu):

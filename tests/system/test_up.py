@@ -157,7 +157,7 @@ def test_under_mpirun_with_a_wrong_token_first(machines):
     hosts[0].run("tpunb doctor --report /tmp/report.zip", RAY_AUTH_TOKEN=TOKEN)
     with zipfile.ZipFile(hosts[0].path("/tmp/report.zip")) as report:
         texts = {name: report.read(name).decode() for name in report.namelist()}
-    assert "All is well" in texts["checks.txt"] and texts["selftest.txt"].count("\n  ok ") == 9
+    assert "All is well" in texts["checks.txt"] and texts["selftest.txt"].count("\n  ok ") == 10
     assert texts["selftest.txt"].count("\n  found ") == 3 and "shows nothing about a TPU" in texts["selftest.txt"]
     assert "a lone launch: it worked, and so did the next" in texts["selftest.txt"]
     assert [json.loads(line)["hostname"] for line in texts["hosts.jsonl"].splitlines()] == ["tpu-0", "tpu-1"]

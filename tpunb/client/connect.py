@@ -254,7 +254,11 @@ def _parse_env(env: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
 def _parse_hbm(hbm: str | int, backend: str) -> int:
     if backend != ConnectOptions.backend:
         raise ConnectError(f"--hbm needs JAX: simulated devices have no limit under {backend}. Leave it out.")
-    if (size := parse_bytes(hbm)) < _LEAST_HBM:
+    try:
+        size = parse_bytes(hbm)
+    except TpunbError as error:
+        raise ConnectError(str(error)) from None
+    if size < _LEAST_HBM:
         raise ConnectError(
             f"--hbm {hbm} is {format_bytes(size)}, and a device needs at least {format_bytes(_LEAST_HBM)}. "
             "Give a size with its unit, such as 64MiB or 16GiB."

@@ -79,8 +79,9 @@ def describe_divergence(divergence: Divergence, departures: Mapping[int, Departu
     headline, remedy = f"{_HEADLINES[divergence.reason]} Nothing was launched.", _REMEDIES[divergence.reason]
     if any(isinstance(proposal, Wait) for proposal in divergence.proposals.values()):
         headline, remedy = _WAIT_HEADLINE, _WAIT_REMEDY
-    way_out = "If you know that the program is right, run the cell with %%tpu --no-guard."
-    return "\n".join([f"{headline}\n", *rows, f"\n{remedy}", way_out])
+    if divergence.reason not in (Reason.LEFT, Reason.ABSENT):  # without the guard, those would halt a slice
+        remedy += "\nIf you know that the program is right, run the cell with %%tpu --no-guard."
+    return "\n".join([f"{headline}\n", *rows, f"\n{remedy}"])
 
 
 def _describe_arguments(divergence: Divergence, departures: Mapping[int, Departure], world_size: int) -> str | None:

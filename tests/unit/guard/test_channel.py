@@ -55,7 +55,7 @@ def ranks():
             return link
 
         ours, other = VoteChannel(lambda: dial(0)), VoteChannel(lambda: dial(1))
-        guard, state = Guard(SimpleNamespace(is_framework=lambda frame: False), ours, 2), RequestState("cell")
+        guard, state = Guard(mock.Mock(), ours, 2), RequestState("cell")
         guard.interrupts.switch(state)
         with contextlib.closing(ours), contextlib.closing(other):
             yield SimpleNamespace(
