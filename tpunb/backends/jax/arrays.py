@@ -75,7 +75,7 @@ class JaxArray:
 
     def shards(self) -> list[LocalShard]:
         can_reduce, found = math.prod(self.shape) * self.dtype.itemsize > TINY_BYTES and is_on_slice(self._array), []
-        for shard in self._array.addressable_shards:
+        for shard in _shards(self._array):
             data, on_device = shard.data, None
             if can_reduce:
                 if id(data) in _ref_buffers:  # a zoom must not take a ref's later values for those that were inspected
@@ -91,9 +91,16 @@ class JaxArray:
         ready = self.is_ready()  # asking for the address of a buffer that isn't would wait for it
         return {
             (shard.device.id, shard.data.unsafe_buffer_pointer() if ready else id(shard.data)): size
-            for shard in self._array.addressable_shards
+            for shard in _shards(self._array)
             if (size := _size_on_device(shard.data))
         }
+
+
+def _shards(array: Any) -> list[Any]:
+    if array.sharding.num_devices > 1 or not array.is_fully_addressable:
+        return array.addressable_shards
+    # JAX 0.10.0 would keep this list on the array, in a cycle that holds its memory until the next collection.
+    return [jax.Shard(*array.devices(), array.sharding, array.shape, array)]
 
 
 def _size_on_device(data: Any) -> int:
