@@ -9,8 +9,9 @@ import sys
 WORKER = """
 import json, os, sys, jax
 from tpunb.backends.jax.private import bind_cpu_collectives
+from tpunb.process.patches import Patches
 answers = os.fdopen(os.dup(1), "w"); os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-bind_cpu_collectives("127.0.0.1")
+bind_cpu_collectives("127.0.0.1", Patches())
 jax.distributed.initialize(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]),
                            cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1])
 for line in sys.stdin:
