@@ -10,7 +10,7 @@ import contextlib
 import os
 import pickle
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -39,6 +39,15 @@ _SENDERS = max(1, min(8, (os.cpu_count() or 1) // 4))
 Keep = Callable[[list[Version]], list[Version]]  # picks among the versions of one name, which have the newest first
 
 
+class Entry(NamedTuple):
+    """One value of a copy, with what its `Version` will say of it."""
+
+    snapshot: Snapshot
+    maker: str = ""
+    step: int | None = None
+    label: str = ""
+
+
 class _Stored(NamedTuple):
     """One array in the vault."""
 
@@ -63,7 +72,15 @@ class Settled:
 
     versions: dict[str, list[Version]] = field(default_factory=dict)  # the whole ones by name, with the newest first
     accepted: set[VersionId] = field(default_factory=set)  # those, and any that only repeated the one before
-    failure: str = ""  # why the latest copy is not whole, if a rank knows
+    failures: dict[str, str] = field(default_factory=dict)  # why the latest copy lacks these names, if a rank knows
+
+
+@contextlib.contextmanager
+def _noting_failure(names: Iterable[str], failures: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failures.update(dict.fromkeys(names, str(error) or type(error).__name__))
 
 
 def _bytes_of(values: np.ndarray) -> memoryview:
@@ -81,7 +98,7 @@ def _share() -> float:
 class Series:
     def __init__(self, name: str, blobs: LocalBlobs, around: Surroundings, ranks_on_machine: int) -> None:
         self.name, self._blobs, self._around, self._neighbours = name, blobs, around, ranks_on_machine
-        self._sending: Future[None] | None = None
+        self._sending: Future[dict[str, str]] | None = None  # which gives the failures by name
         self._next_serial = self._held_bytes = 0
         self._present: set[str] = set()  # the digests in the vault
         self._arrays: dict[str, dict[Hashable, _Stored]] = {}  # of each name's latest copy, by their marks
@@ -98,11 +115,11 @@ class Series:
     def settle(self, peers: Peers, keep: Keep) -> Settled:
         """Finds the copies that are whole, and drops all but those that `keep` picks. All ranks call this."""
         self.wait()
-        error, self._sending = self._sending and self._sending.exception(), None
+        failures, self._sending = self._sending.result() if self._sending else {}, None
         with self._vault() as vault:
             listing = vault.listings().get(self.name)
             own = {version.id: version for version in listing.versions} if listing else {}
-            answers = peers.tally((f"{error}" if error else "", _as_vote(own.values())))
+            answers = peers.tally((tuple(failures.items()), _as_vote(own.values())))
             settled = _agree(own, answers, keep)
             self._next_serial = 1 + max([self._next_serial - 1, *(key[0] for _, vote in answers for key, *_ in vote)])
             self.wait()  # for a copy that was begun while the vote was held
@@ -155,51 +172,51 @@ class Series:
             f"and may take {format_bytes(limit)}, which is {_share() * 100:.3g}% of its free memory"
         )
 
-    def begin(
-        self,
-        snapshots: Mapping[str, Snapshot],
-        maker: str,
-        step: int | None,
-        overlaps: bool,
-        label: str = "",
-        before_end: Callable[[], None] | None = None,
-    ) -> int:
+    def begin(self, entries: Mapping[str, Entry], overlaps: bool, before_end: Callable[[], None] | None = None) -> int:
         """Starts to send a copy, and returns its serial number. Call it after `settle`, on all ranks.
 
         With `overlaps`, the values may be changed or donated as soon as this returns. Otherwise `wait` first.
         A rank that has no room to hold them meanwhile returns only when it has sent them.
         The sending thread calls `before_end` just before this rank's part begins to count.
+        A value that can't be read is left out, and the next `settle` says why.
         """
-        serial, backend, parts = self.take_serial(), self._around.backend, []
-        must_wait = overlaps and not self._has_room_twice(snapshots)
-        overlaps = overlaps and not must_wait
-        for name, snapshot in snapshots.items():
-            marks = [backend.mark_of(array) for array in snapshot.arrays]
-            known = [self._find_stored(name, array) for array in snapshot.arrays]
-            fresh = iter(backend.shards_of([a for a, stored in zip(snapshot.arrays, known) if not stored], overlaps))
-            buffers = [memoryview(bytes(one)) if overlaps else one for one in snapshot.buffers]
-            is_nan, essence = any(map(has_nan, snapshot.host_arrays)), snapshot.essence or snapshot.body
-            version = Version(VersionId(serial, name), maker, step, "", is_nan, 0, time.monotonic(), label)
-            version = replace(version, essence=xxhash.xxh3_128_hexdigest(essence))
-            content = _Content(snapshot.body, [], [], snapshot.outline, snapshot.sources)
-            parts.append((version, content, buffers, marks, [stored or next(fresh) for stored in known]))
-        self._sending = sending = Future[None]()
+        serial, parts, failures = self.take_serial(), {}, dict[str, str]()
+        must_wait = overlaps and not self._has_room_twice({name: one.snapshot for name, one in entries.items()})
+        for name, entry in entries.items():
+            with _noting_failure([name], failures):
+                parts[name] = self._prepare_part(VersionId(serial, name), entry, overlaps and not must_wait)
+        self._sending = sending = Future[dict[str, str]]()
 
         def send() -> None:
+            versions = {}
             try:
-                versions = [self._send_part(*parts.pop()) for _ in range(len(parts))]
-                if before_end:
-                    before_end()
-                with self._vault() as vault:
-                    vault.put_versions(versions)
-                sending.set_result(None)
-            except BaseException as error:
-                sending.set_exception(error)
+                for name in list(parts):
+                    with _noting_failure([name], failures):
+                        versions[name] = self._send_part(*parts.pop(name))
+                with _noting_failure(versions, failures), self._vault() as vault:
+                    if versions and before_end:
+                        before_end()
+                    vault.put_versions(list(versions.values()))
+            finally:
+                sending.set_result(failures)
 
         start_thread("copy", send)
         if must_wait:
             self.wait()
         return serial
+
+    def _prepare_part(self, key: VersionId, entry: Entry, overlaps: bool) -> tuple:
+        """Gives the arguments of `_send_part`."""
+        snapshot, backend = entry.snapshot, self._around.backend
+        marks = [backend.mark_of(array) for array in snapshot.arrays]
+        known = [self._find_stored(key.name, array) for array in snapshot.arrays]
+        fresh = iter(backend.shards_of([a for a, stored in zip(snapshot.arrays, known) if not stored], overlaps))
+        buffers = [memoryview(bytes(one)) if overlaps else one for one in snapshot.buffers]
+        is_nan = any(map(has_nan, snapshot.host_arrays))
+        essence = xxhash.xxh3_128_hexdigest(snapshot.essence or snapshot.body)
+        version = Version(key, entry.maker, entry.step, "", is_nan, 0, time.monotonic(), entry.label, essence)
+        content = _Content(snapshot.body, [], [], snapshot.outline, snapshot.sources)
+        return version, content, buffers, marks, [stored or next(fresh) for stored in known]
 
     def _send_part(
         self, version: Version, content: _Content, buffers: list[memoryview], marks: list[Hashable], arrays: list[Any]
@@ -287,4 +304,4 @@ def _agree(own: Mapping[VersionId, Version], answers: Mapping[Any, int], keep: K
             by_name.setdefault(key.name, []).append(replace(own[key], has_nan=any(vote[key][0] for vote in votes)))
     kept = {name: keep(versions) for name, versions in by_name.items()}
     accepted = repeats | {version.id for versions in kept.values() for version in versions}
-    return Settled(kept, accepted, next((failure for failure, _ in answers if failure), ""))
+    return Settled(kept, accepted, {name: why for failures, _ in answers for name, why in failures})

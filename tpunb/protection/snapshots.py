@@ -18,7 +18,7 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -193,3 +193,14 @@ def take_apart(value: Any, name: str, around: Surroundings) -> Snapshot:
     except Exception as error:
         path, culprit = blame(value, lambda part: dump(part, around))
         raise TpunbError(f"`{name}{path}` is a {type(culprit).__name__}, which can't be pickled ({error})") from None
+
+
+def take_apart_together(values: Mapping[str, Any], around: Surroundings) -> dict[str, Snapshot | TpunbError]:
+    """Gives each value's snapshot, or the error that `take_apart` would raise for it."""
+    found: dict[str, Snapshot | TpunbError] = {}
+    for name, value in values.items():
+        try:
+            found[name] = take_apart(value, name, around)
+        except TpunbError as error:
+            found[name] = error.with_traceback(None)
+    return found

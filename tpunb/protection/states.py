@@ -11,6 +11,7 @@ from typing import Any
 from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError
 from tpunb.protection.assembly import Assembler
+from tpunb.protection.series import Entry
 from tpunb.protection.snapshots import take_apart
 from tpunb.protection.workshop import workshop_of
 from tpunb.runtime.context import Runtime
@@ -69,9 +70,9 @@ class StateCopies:
             if shortage := next(filter(None, peers.tally(self._series.shortage(snapshots))), ""):
                 return shortage
         label = json.dumps({"step": step, "has_disk": self.has_disk})
-        self._series.begin(snapshots, "", step, overlaps=True, label=label, before_end=before_end)
+        self._series.begin({_NAME: Entry(snapshots[_NAME], "", step, label)}, overlaps=True, before_end=before_end)
         self.restored = math.inf
-        return settled.failure
+        return settled.failures.get(_NAME, "")
 
     def read(self, version: Version) -> Any:
         with self._series.reading(version, Assembler(self._workshop.around), None) as make:

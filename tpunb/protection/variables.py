@@ -24,7 +24,7 @@ from tpunb.model.hosts import name_ranks
 from tpunb.process import frames
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.catalog import VARIABLES
-from tpunb.protection.series import Series, Settled
+from tpunb.protection.series import Entry, Series, Settled
 from tpunb.protection.snapshots import Snapshot, essence_of, take_apart
 from tpunb.protection.workshop import workshop_of
 from tpunb.runtime.context import Runtime
@@ -150,12 +150,14 @@ class Protector:
         for name, snapshot in good.items():
             snapshot.essence = essence_of(looks[name].value, snapshot, self._workshop.around)
         step, maker = recorder.latest_step if recorder else None, f"{maker}#{self._assignments[maker]}"
-        serial = self._series.begin(good, maker, step, overlaps) if good else self._series.take_serial()
+        entries = {name: Entry(snapshot, maker, step) for name, snapshot in good.items()}
+        serial = self._series.begin(entries, overlaps) if good else self._series.take_serial()
         self._seen |= {name: _Seen(look.fingerprint, failed_at=serial) for name, look in looks.items()}
         if good:
             self._seen |= {name: _Seen(looks[name].fingerprint, VersionId(serial, name), True) for name in good}
-            if not overlaps and (failure := self._settle(peers).failure):
-                problems |= dict.fromkeys(good, f"reading it failed: {failure[:300]}")
+            if not overlaps:
+                failures = self._settle(peers).failures
+                problems |= {name: f"reading it failed: {why[:300]}" for name, why in failures.items()}
         return problems
 
     def _has_changed(self, name: str, look: _Look, is_asked_for: bool) -> bool:

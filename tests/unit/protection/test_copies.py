@@ -26,7 +26,7 @@ from tpunb.protection import series
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.likeness import likeness
 from tpunb.protection.nans import has_nan
-from tpunb.protection.series import Series
+from tpunb.protection.series import Entry, Series
 from tpunb.protection.snapshots import essence_of, take_apart
 from tpunb.protection.surroundings import Surroundings
 from tpunb.protection.variables import keep_one_to_go_back_to
@@ -52,7 +52,7 @@ class Worker:
 
     def copy(self, value, overlaps=False):
         self.series.settle(ALONE, lambda versions: versions)
-        self.series.begin({"x": take_apart(value, "x", self.around)}, "", None, overlaps)
+        self.series.begin({"x": Entry(take_apart(value, "x", self.around))}, overlaps)
 
     def restore(self, present=None):
         with self.series.reading(self.versions()[0], Assembler(self.around), present) as make:
@@ -291,6 +291,18 @@ def test_what_cannot_be_copied_is_named(store):
         take_apart([gone], "x", around)
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_value_that_cannot_be_read_leaves_the_others_whole(store, overlaps):
+    worker, values = Worker(store), {name: put(np.arange(4.0), "data") + 1 for name in ("before", "gone", "x")}
+    entries = {name: Entry(take_apart(one, name, worker.around), name, len(name)) for name, one in values.items()}
+    values["gone"].delete()
+    worker.series.begin(entries, overlaps)
+    settled = worker.series.settle(ALONE, lambda versions: versions)
+    assert list(settled.failures) == ["gone"] and "deleted" in settled.failures["gone"]
+    assert sorted((one.maker, one.step) for (one,) in settled.versions.values()) == [("before", 6), ("x", 1)]
+    assert worker.restore().tolist() == [1, 2, 3, 4]
+
+
 def version(serial, maker="", has_nan=False):
     return Version(VersionId(serial, "x"), maker, None, "", has_nan, 0, 0, essence=str(serial))
 
@@ -298,7 +310,7 @@ def version(serial, maker="", has_nan=False):
 @given(st.lists(st.sets(st.integers(0, 5)), min_size=1, max_size=4))
 def test_every_rank_counts_just_the_versions_that_all_have(held):
     vaults = [{one.id: one for one in map(version, serials)} for serials in held]
-    answers = {("", series._as_vote(vault.values())): rank for rank, vault in enumerate(vaults)}
+    answers = {((), series._as_vote(vault.values())): rank for rank, vault in enumerate(vaults)}
     for vault in vaults:
         whole = series._agree(vault, answers, lambda versions: versions).versions.get("x", [])
         assert [one.id.serial for one in whole] == sorted(set.intersection(*held), reverse=True)
