@@ -45,7 +45,7 @@ class Protection:
 
     def _copy_after(self, task: Task, outcome: Outcome) -> None:
         request, is_nested = task.request, bool(self._scheduler.running)
-        if not (self.names and request.changes_variables):
+        if not self.names or request.is_replay or not any(reply.wants_copy for reply in outcome.replies.values()):
             return
         if is_nested and not set(self.names) & {*request.assigns, *names_in(request.source or "")[0]}:
             return  # the run's own copies have whatever else it may have changed

@@ -53,7 +53,7 @@ class Replays:
         self._drop_superseded()
 
     def note_finished(self, task: Task, outcome: Outcome) -> None:
-        if not (task.request.is_push and task.request.changes_variables):  # the second is false when it is replayed
+        if not task.request.is_push or task.request.is_replay:
             return
         push = _Push(next(self._turns), task.request, self._fleet.reservation)
         if outcome.failures:
@@ -120,4 +120,4 @@ class Replays:
             return f"Push {names} again: only {format_bytes(_AGENTS_BYTES)} of pushes are kept for replays."
         if push.is_with_agents and push.agents is not self._fleet.reservation:
             return f"Push {names} again: beyond {format_bytes(_OWN_BYTES)}, pushes are lost with the hosts' machines."
-        return dataclasses.replace(push.request, id=new_id(), changes_variables=False)
+        return dataclasses.replace(push.request, id=new_id(), is_replay=True)

@@ -97,6 +97,7 @@ class RequestState:
     preemptions: int = 0  # how many notices all ranks have learnt of
     common_votes: int = 0  # how many votes of all ranks have passed
 
+    wants_copy: bool = False  # it has changed a protected variable
     warned_of_reports: bool = False  # the user has been told that reports need a run
     classes: Counter[str] = field(default_factory=Counter)  # how many it has defined under each name
 

@@ -42,8 +42,8 @@ class Op(abc.ABC, Generic[Result]):
     reaches_the_user: ClassVar[bool] = False
     # Whether it is a training run, whose reports are recorded.
     is_run: ClassVar[bool] = False
-    # Whether it is meant to change the variables of cells. Those that are protected are copied after it.
-    changes_variables: ClassVar[bool] = False
+    # Whether it is a setup cell that runs again. What it assigns is about to be replaced, and is not copied.
+    is_replay: ClassVar[bool] = False
     # Whether it is a push, which a replay sends again.
     is_push: ClassVar[bool] = False
     # The number at the prompt of the notebook's cell. An operation that has a `source` makes this one of its fields.
@@ -57,6 +57,11 @@ class Op(abc.ABC, Generic[Result]):
     def source(self) -> str | None:
         """The code, if the operation runs a cell. It then gets a cell's number."""
         return None
+
+    @property
+    def changes_variables(self) -> bool:
+        """Whether it may change a variable. If it has changed a protected one, a copy follows."""
+        return self.runs_user_code
 
     @property
     def replay(self) -> Replay:
@@ -93,10 +98,20 @@ class Op(abc.ABC, Generic[Result]):
             self.is_run,
             replay=self.replay,
             cell_number=self.cell_number,
-            changes_variables=self.changes_variables,
+            is_replay=self.is_replay,
             assigns=self.assigns,
             is_push=self.is_push,
         )
+
+
+class Look(Op[Result]):
+    """An operation that only looks at an expression's value."""
+
+    expr: str
+
+    @property
+    def changes_variables(self) -> bool:
+        return "(" in self.expr or ":=" in self.expr
 
 
 class SideOp(abc.ABC, Generic[Result]):

@@ -25,7 +25,6 @@ class RunCell(Op[list[ArrayPreview] | None]):
     shows_earlier_output = True
     reports_dead_threads = True
     reaches_the_user = True
-    changes_variables = True
 
     @property
     def source(self) -> str:
@@ -48,9 +47,9 @@ class RunCell(Op[list[ArrayPreview] | None]):
 
 @dataclass(frozen=True)
 class ReplayCell(RunCell):
-    """Runs a setup cell again. What it assigns to a protected variable is about to be replaced, and is not copied."""
+    """Runs a setup cell again."""
 
-    changes_variables = False
+    is_replay = True
 
 
 @dataclass(frozen=True)
@@ -95,6 +94,7 @@ class Debug(Op[DebugOutput]):
     command: str | None
 
     runs_user_code = False  # it looks at frames of the code as it was
+    changes_variables = True
 
     def run(self, host: OpContext) -> DebugOutput:
         failures = host.runtime.failures

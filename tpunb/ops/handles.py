@@ -11,7 +11,7 @@ from tpunb.arrays.shards import array_leaves, concrete, data_layout, select, wai
 from tpunb.arrays.trees import Leaves
 from tpunb.arrays.values import Positions
 from tpunb.model.errors import TpunbError
-from tpunb.ops.base import Op
+from tpunb.ops.base import Look, Op
 from tpunb.runtime import held_values
 from tpunb.transport.serialization import Parcel, unpack
 
@@ -26,7 +26,7 @@ def _hold(host: OpContext, key: str, value: Any, name: str) -> Leaves:
 
 
 @dataclass(frozen=True)
-class HoldValue(Op[Leaves]):
+class HoldValue(Look[Leaves]):
     """Holds an expression's value under `key`, and gives the layouts of its arrays."""
 
     key: str

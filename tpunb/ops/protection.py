@@ -49,6 +49,8 @@ class CopyChanges(Op[dict[str, str] | None]):
     after_assignment: bool = False
     after_uneven_failure: bool = False
 
+    changes_variables = False
+
     def run(self, host: OpContext) -> dict[str, str] | None:
         flags = {name: getattr(self, name) for name in ("overlaps", "after_assignment", "after_uneven_failure")}
         problems = _protector(host).copy(self.names, Peers(_WHAT), self.maker, **flags)
@@ -74,6 +76,8 @@ class RestoreVariables(Op[list[Restored] | None]):
 
     before_run: str | None = None  # the id of a run that is to be tried again
 
+    changes_variables = False
+
     def run(self, host: OpContext) -> list[Restored] | None:
         restored = _protector(host).restore_all(Peers(_WHAT), self.before_run)
         return restored if host.rank == 0 else None
@@ -83,8 +87,6 @@ class RestoreVariables(Op[list[Restored] | None]):
 class Undo(Op[list[Restored] | None]):
     names: tuple[str, ...]
     are_named: bool  # otherwise they are all that are protected, of which only those that changed last go back
-
-    changes_variables = True
 
     @property
     def assigns(self) -> tuple[str, ...]:
@@ -103,6 +105,8 @@ class ExplainNans(Op[str | None]):
 
     step: int
     protected: tuple[str, ...]
+
+    changes_variables = False
 
     def run(self, host: OpContext) -> str | None:
         peers = Peers("--stop-on-nan")

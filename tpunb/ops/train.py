@@ -30,7 +30,6 @@ class Recorded(Op[None]):
     stops_on_nan: bool = field(default=False, kw_only=True)
 
     is_run = True
-    changes_variables = True
     shows_earlier_output = True
     reaches_the_user = True
 

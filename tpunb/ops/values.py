@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpunb.arrays.assembly import Export
-from tpunb.ops.base import Op
+from tpunb.ops.base import Look, Op
 from tpunb.protocol.requests import Failure, FailureKind
 from tpunb.transport.serialization import Parcel, unpack
 
@@ -21,7 +21,7 @@ class Push(Op[None]):
     values: Parcel  # holds a dict of names and values
     names: tuple[str, ...]
 
-    changes_variables = is_push = True
+    is_push = True
 
     @property
     def assigns(self) -> tuple[str, ...]:
@@ -32,7 +32,7 @@ class Push(Op[None]):
 
 
 @dataclass(frozen=True)
-class Pull(Op[Export]):
+class Pull(Look[Export]):
     """Gives each rank's share of an expression's value."""
 
     expr: str
@@ -57,7 +57,7 @@ class CallFunction(Op[Export]):
     name: str
     limit: int
 
-    reports_dead_threads = changes_variables = True
+    reports_dead_threads = True
 
     def run(self, host: OpContext) -> Export:
         function, args, kwargs = unpack(self.call, self.name)

@@ -41,7 +41,7 @@ class Request:
     has_page: bool = False  # a front end is there that can show widgets
     replay: Replay = Replay.NEVER
     cell_number: int | None = None  # the number at the prompt of the notebook's cell, if it comes from one
-    changes_variables: bool = False  # so protected ones are copied after it
+    is_replay: bool = False  # it is a setup cell or a push that runs again after a restart
     assigns: tuple[str, ...] = ()  # the variables that it is known to assign
     is_push: bool = False  # it is kept, so that a replay can send it again
     between_steps: bool = False  # it may run between the steps even of a run in the foreground
@@ -103,6 +103,7 @@ class Reply:
     dead_threads: tuple[DeadThread, ...] = ()  # since the last reply that carried them
     refused_arguments: tuple[Mark, ...] = ()  # of a launch that the guard refused
     exposed: tuple[Mark, ...] = ()  # the arrays whose values are in the result
+    wants_copy: bool = False  # it has changed a protected variable
     position: Position = END  # where an error has ended it
     launched: tuple[Entry, ...] = ()  # in a simulation, what the rank has launched across hosts since its last reply
 

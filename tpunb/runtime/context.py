@@ -17,7 +17,9 @@ from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import Backlog, Stack
 from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.failures import Failures
+from tpunb.runtime.frame_variables import Shown
 from tpunb.runtime.recorder import Recorder
+from tpunb.runtime.watchers import Watcher
 from tpunb.runtime.zooming.idleness import Idleness
 from tpunb.runtime.zooming.snapshots import Snapshots
 from tpunb.transport.blobs import LocalBlobs
@@ -46,6 +48,8 @@ class Runtime:
         self.failures = Failures(backend, namespace)
         self.snapshots = Snapshots()
         self.idleness = Idleness(backend.queue)
+        self.watchers: list[Watcher] = []
+        self.shown: Shown | None = None  # while a request runs among the variables of another
         self.ranks_on_machine = 1  # which share its memory
         self.device_places: dict[int, Hashable] = {}  # by id; a place stays the same if the hosts are renumbered
         self.serve_next_request: Callable[[], None] | None = None  # only a worker has requests

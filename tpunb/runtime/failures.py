@@ -41,7 +41,6 @@ class Failures:
     def __init__(self, backend: Backend, namespace: dict[str, Any]) -> None:
         self.remains, self.returns = Remains(), Returns(backend.parking, namespace)
         self._backend, self._namespace = backend, namespace
-        self._hidden: dict[str, Any] = {}  # the cells' own values of the names that are lent
         self._is_kept_for_run = False  # and not as the only place that has a donated variable's value
         if backend.parking:
             backend.parking.offer([self.remains])
@@ -59,7 +58,7 @@ class Failures:
     def lend(self, scopes: dict[str, dict[str, Any]], variables: dict[str, Any]) -> None:
         """Keeps the scopes of a stopped run, and makes these variables the cells' until they are taken back."""
         self.remains.kept, self._is_kept_for_run = scopes, True
-        self._hidden = {name: self._namespace[name] for name in variables if name in self._namespace}
+        self.remains.hidden = {name: self._namespace[name] for name in variables if name in self._namespace}
         self.remains.lent = variables
         self._namespace.update(variables)
 
@@ -74,9 +73,10 @@ class Failures:
         for name, value in self.remains.lent.items():
             if name not in spared and name in self._namespace and self._namespace[name] is value:
                 del self._namespace[name]
-                if name in self._hidden:
-                    self._namespace[name] = self._hidden[name]
-        self.remains.lent, self._hidden = {}, {}
+                if name in self.remains.hidden:
+                    self._namespace[name] = self.remains.hidden[name]
+                    self.returns.expect()
+        self.remains.lent, self.remains.hidden = {}, {}
 
     def make_room_for_run(self, source: str) -> None:
         """Frees the last run's local variables, which may be a whole set of weights, unless `source` names them."""

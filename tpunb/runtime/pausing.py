@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -36,9 +37,15 @@ class Pausing:
             state.interruptible = was_interruptible
 
     def _serve_among(self, stack: list[FrameType], is_paused: bool) -> None:
-        def around() -> Any:
-            show = frame_variables.shown_in if is_paused else frame_variables.shown_behind
-            return show(self._runtime.namespace, stack)
+        runtime, show = self._runtime, frame_variables.shown_in if is_paused else frame_variables.shown_behind
+
+        @contextlib.contextmanager
+        def around() -> Iterator[None]:
+            with show(runtime.namespace, stack) as runtime.shown:
+                try:
+                    yield
+                finally:
+                    runtime.shown = None
 
         # This may be inside a trace function, where Python would trace nothing, and so an interrupt find no place.
         sys.call_tracing(self._serve_next, (around,))

@@ -18,6 +18,9 @@ class Remains:
     debugger: Any = None
     kept: dict[str, dict[str, Any]] = field(default_factory=dict)
     lent: dict[str, Any] = field(default_factory=dict)
+    hidden: dict[str, Any] = field(default_factory=dict)  # the cells' own values of the names that are lent
+    replaced: dict[str, tuple[Any, str]] = field(default_factory=dict)  # for %tpu_undo, each with what replaced it
+    scopes: dict[str, Any] = field(default_factory=dict)  # the homes of protected variables, which may have ended
 
 
 class Returns:

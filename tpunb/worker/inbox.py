@@ -14,8 +14,10 @@ from tpunb.guard.request_state import RequestState
 from tpunb.ops.base import Op
 from tpunb.ops.context import OpContext, WorkerParts
 from tpunb.process import frames
+from tpunb.process.background import log_errors
 from tpunb.protocol import pipe
 from tpunb.protocol.requests import Reply, Request
+from tpunb.runtime.watchers import Watcher
 from tpunb.runtime.widgets.relay import HostWidgets
 from tpunb.transport.serialization import unwrap, wrap
 
@@ -73,20 +75,35 @@ class Inbox:
             self._to_agent.send(pipe.Began(request.id, shows_earlier_output=False))
         elif op.reports_dead_threads and (deaths := self._runtime.dead_threads.take()):
             reply = dataclasses.replace(reply, dead_threads=deaths)
-        if state.refused_arguments:
-            reply = dataclasses.replace(reply, refused_arguments=state.refused_arguments)
+        if state.refused_arguments or state.wants_copy:
+            reply = dataclasses.replace(reply, refused_arguments=state.refused_arguments, wants_copy=state.wants_copy)
         if count := len(self._launched):  # other threads may be adding to it
             reply = dataclasses.replace(reply, launched=tuple(self._launched.popleft() for _ in range(count)))
         self._to_agent.send(pipe.Ended(reply))
         interrupts.switch(outer)
 
     def _run(self, op: Op[object], request: Request, state: RequestState) -> Reply:
+        watchers = list(self._runtime.watchers) if op.changes_variables else []
+        state.wants_copy = op.changes_variables
+        for watcher in watchers:
+            watcher.before_request(request, state)
         try:
-            state.interruptible = True
-            result = state.run(lambda: op.run(OpContext(**vars(self.parts), request=request)))
-        finally:
-            state.interruptible = False
-            self._runtime.share_classes(state)
+            try:
+                state.interruptible = True
+                result = state.run(lambda: op.run(OpContext(**vars(self.parts), request=request)))
+            finally:
+                state.interruptible = False
+                self._runtime.share_classes(state)
+        except BaseException as error:
+            _tell_of_end(watchers, request, state, error)
+            raise
+        _tell_of_end(watchers, request, state, None)
         if result is None:
             return Reply()
         return Reply(self._runtime.blobs.share(wrap(result), request.blob_owner), exposed=tuple(state.exposed))
+
+
+def _tell_of_end(watchers: list[Watcher], request: Request, state: RequestState, error: BaseException | None) -> None:
+    for watcher in watchers:
+        with log_errors("looking for changed variables"):
+            watcher.after_request(request, state, error)

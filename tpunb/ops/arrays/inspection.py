@@ -31,7 +31,7 @@ from tpunb.arrays.trees import Leaves
 from tpunb.arrays.values import digest
 from tpunb.arrays.windows import Window
 from tpunb.model.errors import TpunbError
-from tpunb.ops.base import Op, SideOp
+from tpunb.ops.base import Look, SideOp
 from tpunb.process.garbage import collector_paused
 from tpunb.runtime.zooming.snapshots import Pieces, Snapshot
 
@@ -55,7 +55,7 @@ class Inspection:
 
 
 @dataclass(frozen=True)
-class Inspect(Op[Inspection]):
+class Inspect(Look[Inspection]):
     """Gives statistics of every local shard of each array in an expression's value."""
 
     expr: str

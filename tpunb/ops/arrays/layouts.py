@@ -9,14 +9,14 @@ from tpunb.arrays.layout import MeshInfo
 from tpunb.arrays.shards import array_leaves, deleted_message
 from tpunb.arrays.trees import Leaves
 from tpunb.model.errors import TpunbError
-from tpunb.ops.base import Op
+from tpunb.ops.base import Look
 
 if TYPE_CHECKING:
     from tpunb.ops.context import OpContext
 
 
 @dataclass(frozen=True)
-class DescribeMesh(Op[MeshInfo]):
+class DescribeMesh(Look[MeshInfo]):
     """Gives the mesh that an expression is, or lies on."""
 
     expr: str
@@ -38,7 +38,7 @@ class Described:
 
 
 @dataclass(frozen=True)
-class DescribeLayouts(Op[Described]):
+class DescribeLayouts(Look[Described]):
     """Gives the layout of each array in an expression's value."""
 
     expr: str

@@ -17,7 +17,7 @@ from tpunb.arrays.shards import array_leaves, host_layout, is_mapped_file, owner
 from tpunb.arrays.summaries import HostMemory
 from tpunb.arrays.trees import Leaves
 from tpunb.model.errors import TpunbError
-from tpunb.ops.base import Op
+from tpunb.ops.base import Look, Op
 from tpunb.runtime import held_values
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class MeasureMemory(Op[HostMemory]):
 
 
 @dataclass(frozen=True)
-class MeasureValue(Op[HostMemory]):
+class MeasureValue(Look[HostMemory]):
     """Gives the memory in use on this rank's devices, and the part of it that one expression's value holds."""
 
     expr: str
@@ -139,4 +139,4 @@ def _variables_of_failed_cells(host: OpContext) -> list[list[Any]]:
     remains = host.runtime.failures.remains
     stack = traceback.walk_tb(remains.error.__traceback__ if remains.error else None)
     scopes = [frame.f_locals for frame, _ in stack if frame.f_locals is not host.namespace]
-    return [list(scope.values()) for scope in (*scopes, *remains.kept.values())]
+    return [list(scope.values()) for scope in (*scopes, *remains.kept.values(), remains.hidden)]

@@ -37,6 +37,10 @@ class RunPerShard(Op[None]):
     def source(self) -> str:
         return self.code
 
+    @property
+    def assigns(self) -> tuple[str, ...]:
+        return tuple(self.outputs)
+
     def run(self, host: OpContext) -> None:
         values = {name: host.evaluate(name) for name in self.inputs}
         shards = {name: _local_shards(host, value, name) for name, value in values.items()}

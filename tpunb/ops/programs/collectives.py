@@ -59,6 +59,10 @@ class RunCollective(Op[BeforeAndAfter]):
     shift: int
     out: str | None
 
+    @property
+    def assigns(self) -> tuple[str, ...]:
+        return (self.out,) if self.out else ()
+
     def run(self, host: OpContext) -> BeforeAndAfter:
         collectives, value = _collectives(host), host.evaluate(self.expr)
         layout = host.arrays.layout(value) if host.arrays.as_array(value) else None
