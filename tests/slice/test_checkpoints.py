@@ -127,3 +127,19 @@ def test_restored_arrays_are_told_apart(tpu, tmp_path):
     with pytest.raises(tpunb.DivergenceError, match="not the same array"):
         tpu.run("(a if host else b).sum()")
     assert tpu.eval("float(a.sum()), float(b.sum())") == [(2016.0, 201600.0)] * 4
+
+
+@pytest.mark.parametrize("options", ["every=1", "every=9, memory_every=1"])
+def test_a_value_that_one_shard_would_lose_is_refused_on_all_hosts(tpu, tmp_path, options):
+    tpu.run(f"""
+checkpoints = tpunb.Checkpoints("{tmp_path}", {options})
+checkpoints.save(0, {{"w": x.at[7, 7].set(0.5), "whole": x, "step": x.sum().astype(int)}})
+like = {{"w": x.astype(jnp.bfloat16), "whole": np.zeros((8, 8), np.int8), "step": 0}}
+state, _ = checkpoints.restore(like)
+assert (state["w"].dtype, state["w"].sharding) == (like["w"].dtype, like["w"].sharding)
+""")
+    total, whole, step = tpu.pull("state['w'].astype(float).sum(), state['whole'], state['step']")
+    assert (total, whole.dtype, repr(step)) == (2016 - 62.5, np.int8, "2016") and (whole == X).all()
+    with pytest.raises(tpunb.RemoteError, match=r"state\['w'\] was saved with the value 0.5, which would become 0 as") as caught:  # fmt: skip
+        tpu.run("checkpoints.restore(like | {'w': x.astype(int)})")
+    assert len(caught.value.ranks) == 4

@@ -240,3 +240,17 @@ def test_a_run_pauses_at_a_nan(tpu):
         assert "`loss` is NaN at step 3" in repr(run.dashboard()) and "NaNs are in v." in repr(run.dashboard())
     finally:
         run.stop()
+
+
+@pytest.mark.parametrize("options", ["every=1", "every=9, memory_every=1"])
+def test_a_restore_rounds_floats_and_cuts_no_number(tpu, tmp_path, options):
+    tpu.run(f"""
+checkpoints = tpunb.Checkpoints("{tmp_path}", {options})
+checkpoints.save(0, {{"w": torch.tensor([0.75, 1e6]).to("xla"), "n": torch.tensor(2**40)}})
+like = {{"w": torch.zeros(2, dtype=torch.bfloat16).to("xla"), "n": torch.tensor(0)}}
+""")
+    with pytest.raises(tpunb.RemoteError, match=r"state\['n'\] was saved with the value 1099511627776, which would"):
+        tpu.run("checkpoints.restore(like | {'n': torch.tensor(0, dtype=torch.int32)})")
+    assert tpu.pull("like['w']").tolist() == [0, 0]
+    tpu.run("checkpoints.restore(like);")
+    assert tpu.pull("like['w']").tolist() == [0.75, 999424] and tpu.pull("like['n']") == 2**40

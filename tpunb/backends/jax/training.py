@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from tpunb.backends.jax import arrays, batches, checkpoints
+from tpunb.backends.jax import arrays, batches
+from tpunb.backends.jax.checkpoints.store import OrbaxStore
 from tpunb.backends.training import CheckpointStore
 from tpunb.model.errors import TpunbError
 
@@ -35,7 +36,7 @@ class JaxTraining:
         jax.monitoring.register_event_time_span_listener(self._on_span)
 
     def checkpoint_store(self, directory: str) -> CheckpointStore:
-        return checkpoints.OrbaxStore(directory)
+        return OrbaxStore(directory)
 
     def read_later(self, scalar: Any) -> Any:
         if not arrays.is_array(scalar) and isinstance(scalar, jax.core.Tracer):

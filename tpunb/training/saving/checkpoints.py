@@ -184,7 +184,8 @@ class Checkpoints:
         If the devices have no room for both states, the given one moves to the hosts' memory first.
 
         Args:
-            state: A state of the same structure. The restored arrays get its shardings and its dtypes.
+            state: A state of the same structure. The restored arrays get its shardings and its dtypes, and a Python
+                number in it takes the saved value as it is.
             step: The step to read, in place of the newest.
 
         Returns:
@@ -192,6 +193,7 @@ class Checkpoints:
 
         Raises:
             TpunbError: The checkpoint doesn't have the structure or the shapes of `state`, or there is no such step.
+                Or a dtype of `state` can't hold a saved value. A float may be rounded, and nothing else may change.
 
         Example:
             state, start = checkpoints.restore(state)

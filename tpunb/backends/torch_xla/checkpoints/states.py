@@ -18,8 +18,10 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+from tpunb.arrays.casting import loss_in_cast
 from tpunb.backends.torch_xla import tensors
 from tpunb.backends.torch_xla.world import world
+from tpunb.backends.training import Peers, refuse_loss
 from tpunb.model.errors import TpunbError
 
 OBJECTS = "(objects)"
@@ -183,10 +185,17 @@ def _fresh_state(
     return state
 
 
-def restore(like: Any, stored: dict[str, Any], objects: dict[str, Any], load: Callable[[dict], Any]) -> Any:
+def restore(
+    like: Any,
+    stored: dict[str, Any],
+    objects: dict[str, Any],
+    load: Callable[[dict], Any],
+    peek: Callable[[str], Any],
+    peers: Peers,
+) -> Any:
     """Fills the modules, optimizers and tensors of `like` in place, and returns the restored state.
 
-    If the checkpoint doesn't fit, it raises `Mismatch` before it changes anything.
+    If the checkpoint doesn't fit, it raises before it changes anything. `peek` gives a saved tensor by its name.
     """
     found, own_objects = flatten(like)
     if odd := own_objects.keys() ^ objects.keys():
@@ -208,6 +217,9 @@ def restore(like: Any, stored: dict[str, Any], objects: dict[str, Any], load: Ca
     for name, target in targets.items():
         if target.size() != stored[name].size:
             raise Mismatch(f"state{name} is {list(target.size())}, and was saved as {list(stored[name].size)}")
+    cast = [name for name in targets if found[name].dtype != stored[name].properties.dtype]
+    losses = [loss_in_cast(f"state{n}", tensors.to_numpy(peek(n)), tensors.numpy_dtype(found[n])) for n in cast]
+    refuse_loss(peers, next(filter(None, losses), ""))
     load(dict(targets))
     with torch.no_grad():
         for name, target in targets.items():

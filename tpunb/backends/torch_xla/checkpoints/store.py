@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import fsspec
+import torch
 import torch.distributed.checkpoint as dcp
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -217,9 +218,14 @@ class DistributedStore:
             return targets
 
         objects = pickle.loads(load({states.OBJECTS: b""})[states.OBJECTS])
-        stored = FsspecReader(place.url).read_metadata().state_dict_metadata
+        stored = dict(FsspecReader(place.url).read_metadata().state_dict_metadata)
+        del stored[states.OBJECTS]
+
+        def peek(name: str) -> Any:
+            return load({name: torch.empty(stored[name].size, dtype=stored[name].properties.dtype)})[name]
+
         try:
-            return states.restore(like, {n: s for n, s in stored.items() if n != states.OBJECTS}, objects, load)
+            return states.restore(like, stored, objects, load, peek, self._peers)
         except states.Mismatch as error:
             raise TpunbError(
                 f"Step {step} in {self.directory.url} doesn't match the state that was given: {error}. "
@@ -238,4 +244,4 @@ class DistributedStore:
                 getattr(target, "padded", target).copy_(found[name])
 
         stored = {name: states.describe(tensor) for name, tensor in found.items()}
-        return states.restore(like, stored, objects, load)
+        return states.restore(like, stored, objects, load, found.__getitem__, self._peers)

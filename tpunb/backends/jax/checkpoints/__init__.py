@@ -1,0 +1,1 @@
+"""Checkpoints of JAX states, on the disk and in memory."""
