@@ -6,8 +6,6 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tpunb.model.errors import TpunbError
-
 
 @dataclass(frozen=True)
 class StagedBatch:
@@ -32,12 +30,6 @@ class Peers(Protocol):
         """Gives rank 0's value to every rank."""
 
     def note(self, text: str) -> None: ...
-
-
-def refuse_loss(peers: Peers, loss: str) -> None:
-    """Raises on all ranks if `casting.loss_in_cast` has found something on any. Each has seen only its own shards."""
-    if first := next(filter(None, peers.tally(loss)), ""):
-        raise TpunbError(f"Nothing was restored, as {first}.")
 
 
 class CheckpointStore(Protocol):

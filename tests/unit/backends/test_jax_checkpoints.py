@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tpunb import TpunbError
-from tpunb.arrays.casting import loss_in_cast
+from tpunb.backends.casting import loss_in_cast
 from tpunb.backends.jax.checkpoints.store import OrbaxStore
 
 pytest.importorskip("orbax.checkpoint")

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpunb.arrays import casting
 from tpunb.arrays.layout import bounds
+from tpunb.backends import casting
 from tpunb.backends.jax import arrays, private
 from tpunb.backends.jax.arrays import is_array, is_key
 from tpunb.backends.jax.memory.parking import home_of

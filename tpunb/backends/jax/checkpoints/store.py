@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpunb.backends.casting import refuse_loss
 from tpunb.backends.jax.arrays import is_array
 from tpunb.backends.jax.capacity import sizes
 from tpunb.backends.jax.checkpoints import leaves
 from tpunb.backends.jax.guard import stamps
-from tpunb.backends.training import Peers, refuse_loss
+from tpunb.backends.training import Peers
 from tpunb.guard.origins import combine
 from tpunb.model.errors import TpunbError, needs_extra
 from tpunb.process import hooks

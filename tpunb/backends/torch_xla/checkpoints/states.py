@@ -18,10 +18,10 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from tpunb.arrays.casting import loss_in_cast
+from tpunb.backends.casting import loss_in_cast, refuse_loss
 from tpunb.backends.torch_xla import tensors
 from tpunb.backends.torch_xla.world import world
-from tpunb.backends.training import Peers, refuse_loss
+from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError
 
 OBJECTS = "(objects)"

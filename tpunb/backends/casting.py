@@ -6,6 +6,9 @@ import warnings
 
 import numpy as np
 
+from tpunb.backends.training import Peers
+from tpunb.model.errors import TpunbError
+
 _CHUNK = 1 << 20  # values are compared this many at a time, as that takes up to 16 bytes for each
 
 
@@ -22,6 +25,12 @@ def loss_in_cast(name: str, values: np.ndarray, dtype: np.dtype) -> str:
                 f"{values.dtype}"
             )
     return ""
+
+
+def refuse_loss(peers: Peers, loss: str) -> None:
+    """Raises on all ranks if `loss_in_cast` has found something on any. Each has seen only its own shards."""
+    if first := next(filter(None, peers.tally(loss)), ""):
+        raise TpunbError(f"Nothing was restored, as {first}.")
 
 
 def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
