@@ -76,6 +76,29 @@ def test_an_undo_without_a_name_takes_the_last_change(tpu):
     assert added(tpu) == 1 and tpu.pull("float(counter[0]), 'gone' in globals()") == (1, False)
 
 
+def test_a_ref_is_filled_in_place_by_an_undo_and_by_a_restore(tpu, tmp_path):
+    tpu.run("ref = jax.new_ref(state['w']); tick = jax.jit(lambda: ref.__setitem__(..., ref[...] + 1))")
+    tpu.protect("ref")
+    for cell in ("tick()", "tick()", "ref[...].sum();"):
+        tpu.run(cell)
+    tpu.undo("ref")
+    tpu.run(f"checkpoints = tpunb.Checkpoints('{tmp_path}/run', every=2, memory_every=1)")
+    tpu.run("for n in range(5): tick(); checkpoints.save(n, {'ref': ref})")
+    for step in (4, 1):  # from memory, and from the disk
+        tpu.run(f"tick(); checkpoints.restore({{'ref': ref}}, step={step}); tick()")
+        np.testing.assert_array_equal(tpu.pull("ref"), np.arange(16) + step + 3)
+
+
+def test_an_undo_keeps_a_chosen_layout(tpu):
+    tpu.run("from jax.experimental.layout import Format, Layout\nwanted = Format(Layout((1, 0)), x.sharding)")
+    tpu.run("state = jax.device_put(x + 0, wanted)")
+    tpu.protect("state")
+    tpu.run("state = x + 1")
+    tpu.undo("state")
+    tpu.run("state = jax.jit(lambda a: 2 * a, in_shardings=wanted)(state)")
+    np.testing.assert_array_equal(tpu.pull("state"), 2 * tpu.pull("x"))
+
+
 def test_an_interrupted_cell_and_a_run_are_copied_and_the_value_before_the_run_is_kept(tpu):
     tpu.protect("state")
     loop = "def train(state):\n    for n in tpunb.steps(None): state = bump(state); time.sleep(0.01)\n    return state"

@@ -138,11 +138,19 @@ def test_a_class_that_comes_home_keeps_its_methods(tpu):
     assert type(tpu.pull("thing")) is Local and Local.method is original
 
 
-def test_a_jax_ref_is_pulled_and_inspected_as_its_contents(tpu):
-    tpu.run("counter = jax.new_ref(x * 1)\ncounter[...] += 1")
-    expected = np.arange(1, 65).reshape(8, 8)
-    np.testing.assert_array_equal(tpu.pull("{'counter': counter}")["counter"], expected)
-    assert tpu.inspect("counter").stats.max == 64 and tpu.ref("counter")[2, 3] == expected[2, 3]
+def test_a_jax_ref_is_pulled_and_inspected_as_its_contents(tpu, capsys):
+    tpu.run("counter = jax.new_ref(x * 1)")
+    handle = tpu.ref("counter")
+    for count in (1, 2):
+        tpu.run("counter[...] += 1")
+        expected = np.arange(64).reshape(8, 8) + count
+        np.testing.assert_array_equal(tpu.pull("{'counter': counter}")["counter"], expected)
+        assert tpu.inspect("counter").stats.max == expected.max() and handle[2, 3] == expected[2, 3]
+        assert (
+            tpu.sharding("counter").shards == tpu.sharding("x").shards and "counter" in tpu.memory("counter").variables
+        )
+        tpu.run("counter")
+        assert f"max {expected.max()}," in capsys.readouterr().out
 
 
 def test_a_key_of_a_class_from_the_notebook_reaches_into_a_handle(tpu):

@@ -183,6 +183,7 @@ class Mutability(enum.Enum):
     NONE = enum.auto()
     HOLDER = enum.auto()  # such as a module
     PART = enum.auto()  # only inside a holder
+    ARRAY = enum.auto()  # such as a `jax.Ref`, which holds no parts
 
 
 Shards = dict[Hashable, Callable[[], np.ndarray]]  # a function that reads each distinct local shard, by its place
@@ -217,6 +218,9 @@ class Copying(Protocol):
 
     def reduce(self, value: Any) -> Any:
         """A `__reduce__` value for an object of the framework's whose own would not do. Otherwise None."""
+
+    def features_of(self, value: Any) -> Sequence[Any] | None:
+        """All in which an object of the framework's, such as a jitted function, can differ from another. Or None."""
 
     def carry(self, value: Any, what: str, reduce: Callable[[Any], Any]) -> Callable[[], Any]:
         """Pickles a class, and gives a function that unpickles it. That function can be pickled plainly."""

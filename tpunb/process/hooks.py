@@ -136,7 +136,7 @@ JAX_CPU_NUMBERS = Hook(
 JAX_ARRAY_PARTS = Hook(
     "the parts of JAX's arrays, keys and refs",
     "JAX",
-    ("jax._src.array:ArrayImpl._arrays",),
+    ("jax._src.array:ArrayImpl._arrays", "jax._src.core:ArrayRefImpl", "jax._src.state.types:AbstractRef"),
     "PRNG keys and refs can't be guarded, shown or saved, and protected arrays can't be restored.",
 )
 JAX_DEFAULT_LAYOUTS = Hook(

@@ -35,7 +35,8 @@ class Assembler:
         return self._by_likeness(list(self._around.namespace.values()))
 
     def _by_likeness(self, roots: Iterable[Any]) -> dict[str | None, Any]:
-        return {likeness.likeness(found): found for found in reversed(list(likeness.callables_in(roots)))}
+        found = reversed(list(likeness.callables_in(roots)))
+        return {likeness.likeness(one, self._around.backend): one for one in found}
 
     def prepare(self, present: Any, outline: list[Mutable]) -> Callable[..., Any]:
         """Learns what it needs from the value that is to be replaced, which may then be freed.
@@ -93,8 +94,8 @@ class Assembler:
                         return self._around.backend.device(self._devices.get(place, place))
                     case "class", name, pickled:
                         return self._class(name, pickled)
-                    case "callable", name, alike, token, copy:
-                        return self._callable(name, alike, token, copy, callables)
+                    case "callable", alike, token, copy:
+                        return self._callable(alike, token, copy, callables)
                     case kind, number, token, copy:
                         if number not in targets:
                             targets[number] = self._target(token, copy, mutables[number : number + 1], spared)
@@ -118,14 +119,12 @@ class Assembler:
             self._made[pickled] = pickle.loads(pickled)()
         return self._made[pickled]
 
-    def _callable(self, name: str, alike: str | None, token: str, copy: Any, nearby: dict) -> Any:
-        if name:
-            return found if callable(found := self._around.namespace.get(name)) else copy
-        if (own := self._around.identities.find(token)) is not None and likeness.likeness(own) == alike:
+    def _callable(self, alike: str | None, token: str, copy: Any, nearby: dict) -> Any:
+        own = self._around.identities.find(token)
+        if own is not None and likeness.likeness(own, self._around.backend) == alike:
             return own
-        if alike is None:
-            return copy
-        return nearby.get(alike) or self._callables.get(alike) or self._made.setdefault(token, copy)
+        found = alike and (nearby.get(alike) or self._callables.get(alike))
+        return found or self._made.setdefault(token, copy)
 
     def _target(self, token: str | None, copy: Any, counterpart: list[Any], spared: Set[int]) -> Any:
         """The object itself if it still exists, or else its counterpart in the value that is replaced, or the copy."""

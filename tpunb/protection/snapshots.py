@@ -2,9 +2,9 @@
 
 Three kinds of object are not simply made anew by `assembly.py`, since other code may depend on their identity:
 
-- A class or a function that a cell has defined is looked up by its name.
-- Any other function is replaced by a live one that is like it (`likeness.py`).
-- An object that changes in place, such as a torch parameter, gives its contents to the live object that stands for it.
+- A class that a cell has defined is looked up by its name.
+- A function is replaced by a live one that is like it (`likeness.py`).
+- An object that changes in place, such as a `jax.Ref`, gives its contents to the live object that stands for it.
 
 Each is also pickled whole, for when no such object exists.
 """
@@ -28,7 +28,7 @@ from tpunb.backends.capabilities import Copying, Mutability
 from tpunb.model.errors import TpunbError
 from tpunb.protection import likeness
 from tpunb.protection.surroundings import Surroundings
-from tpunb.transport.serialization import ValuePickler, blame, reduce_function
+from tpunb.transport.serialization import ValuePickler, blame, has_own_globals, reduce_function
 
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset})
 _classes: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()  # pickled, or empty if that fails
@@ -71,6 +71,7 @@ class _Dumper(ValuePickler):
         super().__init__(file, snapshot.buffers, around.backend.reduce)
         self._snapshot, self._around, self._backend = snapshot, around, around.backend
         self._ids: dict[int, tuple] = {}  # which also keep their objects alive
+        self._has_holder = False
 
     def persistent_id(self, value: Any) -> tuple | None:
         if type(value) in _PLAIN_TYPES or type(value) is _Whole:
@@ -96,13 +97,12 @@ class _Dumper(ValuePickler):
             is_cells = value.__module__ == "__main__"
             return ("class", value.__qualname__, _pickled_class(value, self._backend)) if is_cells else None
         if likeness.has_identity(value):
-            name = getattr(value, "__qualname__", "")
-            key = (name, None) if around.namespace.get(name) is value else ("", likeness.likeness(value))
-            return "callable", *key, around.identities.token(value), _Whole(value)
+            return "callable", likeness.likeness(value, self._backend), around.identities.token(value), _Whole(value)
         mutability, outline = self._backend.mutability(value)
-        if mutability is Mutability.HOLDER or (mutability is Mutability.PART and snapshot.mutables):
+        self._has_holder |= mutability is Mutability.HOLDER
+        if mutability is not Mutability.NONE and (mutability is not Mutability.PART or self._has_holder):
             snapshot.mutables.append(value)
-            token = around.identities.token(value) if mutability is Mutability.HOLDER else None
+            token = None if mutability is Mutability.PART else around.identities.token(value)
             snapshot.outline.append(Mutable((type(value).__qualname__, outline), token))
             return "mutable", len(snapshot.mutables) - 1, token, _Whole(value)
         return None
@@ -113,7 +113,7 @@ class _Dumper(ValuePickler):
         value = value.value
         if isinstance(value, types.FunctionType):
             self.note_source(value)
-            return reduce_function(value)
+            return super().reducer_override(value) if has_own_globals(value) else reduce_function(value)
         if isinstance(value, types.MethodType):
             return types.MethodType, (value.__func__, value.__self__)
         make, arguments, *rest = self._backend.reduce(value) or value.__reduce_ex__(5)
@@ -129,8 +129,8 @@ class _EssenceDumper(_Dumper):
         match found := super().persistent_id(value):
             case "array", number, description:
                 return number, repr(description)
-            case "callable", name, alike, token, _:
-                return (name or alike or token,)
+            case "callable", alike, token, _:
+                return (alike or token,)
             case "mutable", number, _, whole:
                 return number, whole
             case "met", number, *_:

@@ -126,6 +126,12 @@ class ValuePickler(cloudpickle.Pickler):
         return reduced
 
 
+def has_own_globals(function: types.FunctionType) -> bool:
+    """Whether it has come from another process, and has brought along the globals that it reads."""
+    scope = function.__globals__
+    return isinstance(scope, _MainGlobals) or ("__spec__" not in scope and scope.get("__name__") != "__main__")
+
+
 def reduce_function(function: types.FunctionType) -> tuple:
     """Pickles a function without its globals, for which it gets those of its module where it is unpickled.
 
@@ -135,18 +141,18 @@ def reduce_function(function: types.FunctionType) -> tuple:
     for position, cell in enumerate(function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # the cell is empty
             contents[position] = cell.cell_contents
-    used = ((name, function.__globals__.get(name)) for name in _names_in(function.__code__))
+    used = ((name, function.__globals__.get(name)) for name in names_in(function.__code__))
     modules = {name: module for name, module in used if isinstance(module, types.ModuleType)}
     state = {name: getattr(function, name) for name in _FUNCTION_FIELDS}, contents, modules
     home = function.__globals__.get("__name__", "__main__")
     return _empty_function, (home, function.__code__), state, None, None, _fill_function
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _empty_function(module: str, code: types.CodeType) -> types.FunctionType:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -112,3 +113,34 @@ def test_the_error_names_the_leaf_and_both_values(store):
                 restore({"best": 0, "tokens": like})
         with pytest.raises((TpunbError, ValueError), match=r"state\['best'\] is text, and was saved as float64"):
             restore({"best": "", "tokens": 0})
+
+
+def test_a_restored_array_has_the_templates_layout(store):
+    values = np.arange(32, dtype=np.float32).reshape(4, 8)
+    plain = sharded(values)
+    columns_first = Format(Layout((1, 0)), plain.sharding)
+    chosen, abstract = jax.device_put(plain, columns_first), jax.ShapeDtypeStruct((4, 8), "f", sharding=columns_first)
+    for restore in restorers(store, [chosen, plain, chosen, plain]):
+        back = restore([chosen, chosen, plain, abstract])
+        assert [one.format for one in back] == [chosen.format, chosen.format, plain.format, chosen.format]
+        np.testing.assert_array_equal(back, [values] * 4)
+
+
+def test_a_ref_is_saved_as_its_contents_and_is_filled_in_place(store):
+    ref, like = (jax.new_ref(sharded(np.zeros(4, np.float32))) for _ in range(2))
+    bump = jax.jit(lambda: like.__setitem__(..., like[...] + 10))
+    for step in range(2):
+        ref[...] += 1
+        before = store.versions([ref])
+        store.save(step, [ref, ref])
+        store.wait()
+        assert store.versions([ref]) == before
+        bump()
+        back = store.restore(step, [like, sharded(np.zeros(4, np.float32))])
+        bump()
+        assert back[0] is like and (like[...] == step + 11).all() and (back[1] == step + 1).all()
+    ref[...] += 1
+    assert store.versions([ref]) != before
+    _, other = store.from_parts(store.to_parts([array := ref[...], array]), [like, array])
+    bump()
+    assert (like[...] == 13).all() and (other == 3).all()

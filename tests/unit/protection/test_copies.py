@@ -15,58 +15,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental.layout import Format, Layout
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from tests.support.cgroups import fake_container
+from tests.unit.protection.workers import ALONE, Worker, put
 from tpunb import TpunbError
 from tpunb.backends.jax import copying
 from tpunb.process.machine import growth
 from tpunb.protection import series
-from tpunb.protection.assembly import Assembler
 from tpunb.protection.likeness import likeness
 from tpunb.protection.nans import has_nan
 from tpunb.protection.series import Entry, Series
 from tpunb.protection.snapshots import essence_of, take_apart
-from tpunb.protection.surroundings import Surroundings
 from tpunb.protection.variables import keep_one_to_go_back_to
-from tpunb.transport.blob_store import BlobStore
-from tpunb.transport.blobs import LocalBlobs
-from tpunb.transport.door import Door
-from tpunb.transport.identity import Identity
 from tpunb.transport.vault import Version, VersionId
-
-ALONE = SimpleNamespace(tally=lambda value: {value: 0})
-IN_ORDER = {number: number for number in range(12)}
-
-
-class Worker:
-    """A new one on the same store stands for a restart."""
-
-    def __init__(self, store, places=IN_ORDER):
-        self.around = Surroundings(copying, {}, places)
-        self.series = Series("", LocalBlobs(Door(store.open_door()), store.address), self.around, 1)
-
-    def versions(self):
-        return self.series.settle(ALONE, lambda versions: versions).versions["x"]
-
-    def copy(self, value, overlaps=False):
-        self.series.settle(ALONE, lambda versions: versions)
-        self.series.begin({"x": Entry(take_apart(value, "x", self.around))}, overlaps)
-
-    def restore(self, present=None):
-        with self.series.reading(self.versions()[0], Assembler(self.around), present) as make:
-            return make()
-
-
-@pytest.fixture
-def store():
-    return BlobStore("127.0.0.1", Identity.create())
-
-
-def put(value, *spec, devices=range(4)):
-    mesh = Mesh(np.array([jax.devices()[n] for n in devices]).reshape(2, 2), ("data", "model"))
-    return jax.device_put(value, NamedSharding(mesh, P(*spec)))
 
 
 def test_every_kind_of_leaf_comes_back_as_it_was(store):
@@ -206,8 +167,8 @@ def test_likeness_tells_closures_apart_by_their_values():
     def scaled(factor):
         return functools.partial(lambda x, y: factor * x, y=1)
 
-    assert likeness(scaled(2)) == likeness(scaled(2)) != likeness(scaled(3))
-    assert likeness(scaled(jnp.ones(2))) is None
+    assert likeness(scaled(2), copying) == likeness(scaled(2), copying) != likeness(scaled(3), copying)
+    assert likeness(scaled(jnp.ones(2)), copying) is None
 
 
 def test_a_look_at_a_partial_function_does_not_change_its_copy(store):

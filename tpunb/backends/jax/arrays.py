@@ -37,13 +37,20 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
-def _contents(value: Any) -> Any:
+def contents(value: Any) -> Any:
     """The array that a `jax.Ref` holds at the moment. Any other value is its own contents."""
     if type(value) is not jax.Ref:
         return value
     buffer = private.ref_buffer(value)
-    _ref_buffers[id(buffer)] = buffer
+    data = private.key_data(buffer) if is_key(buffer) else buffer
+    _ref_buffers[id(data)] = data
+    private.forget_old_shards(data)
     return buffer
+
+
+def is_in_ref(data: Any) -> bool:
+    """Whether `contents` has given this array, or the keys whose data it is."""
+    return id(data) in _ref_buffers
 
 
 def is_key(value: Any) -> bool:
@@ -78,7 +85,7 @@ class JaxArray:
         for shard in _shards(self._array):
             data, on_device = shard.data, None
             if can_reduce:
-                if id(data) in _ref_buffers:  # a zoom must not take a ref's later values for those that were inspected
+                if is_in_ref(data):  # a zoom must not take a ref's later values for those that were inspected
                     data = _twin(data)
                 on_device = ShardOnDevice(data, read)
             reader = functools.partial(read, data)
@@ -98,6 +105,7 @@ class JaxArray:
 
 def _shards(array: Any) -> list[Any]:
     if array.sharding.num_devices > 1 or not array.is_fully_addressable:
+        private.forget_old_shards(array)  # `live_arrays` has those of refs too
         return array.addressable_shards
     # JAX 0.10.0 would keep this list on the array, in a cycle that holds its memory until the next collection.
     return [jax.Shard(*array.devices(), array.sharding, array.shape, array)]
@@ -170,7 +178,7 @@ def leaves(value: Any, depth: int = 3, skim: bool = False) -> list[tuple[str, An
 
     `skim` passes over long containers with no array at either end, such as a corpus.
     """
-    return [(path, _contents(leaf)) for path, leaf in _find(value, _is_jax_leaf, depth, skim)]
+    return [(path, contents(leaf)) for path, leaf in _find(value, _is_jax_leaf, depth, skim)]
 
 
 def host_leaves(value: Any) -> list[tuple[str, np.ndarray]]:
@@ -178,7 +186,7 @@ def host_leaves(value: Any) -> list[tuple[str, np.ndarray]]:
 
 
 def _is_jax_leaf(leaf: Any) -> bool:
-    return not issubclass(type(leaf), _OPAQUE) and (is_array(_contents(leaf)) or isinstance(leaf, jax.ShapeDtypeStruct))
+    return not issubclass(type(leaf), _OPAQUE) and (is_array(contents(leaf)) or isinstance(leaf, jax.ShapeDtypeStruct))
 
 
 def _find(value: Any, is_wanted: Callable[[Any], bool], depth: int, skim: bool) -> list[tuple[str, Any]]:
@@ -223,7 +231,7 @@ def spec_of(sharding: NamedSharding, rank: int = 0) -> Spec:
 
 
 def layout(leaf: Any) -> Layout:
-    leaf = _contents(leaf)
+    leaf = contents(leaf)
     abstract = not is_array(leaf)
     return _layout(tuple(leaf.shape), leaf.dtype, leaf.sharding, abstract, not abstract and leaf.is_deleted())
 
@@ -244,7 +252,7 @@ def _layout(shape: tuple[int, ...], dtype: Any, sharding: Any, abstract: bool, d
 
 
 def as_array(value: Any) -> DeviceArray | None:
-    value = _contents(value)
+    value = contents(value)
     return JaxArray(value) if is_array(value) else None
 
 

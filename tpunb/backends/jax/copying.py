@@ -1,4 +1,4 @@
-"""JAX's arrays and Flax's NNX objects, for copies in memory. This module is the backend's `Copying`."""
+"""JAX's arrays and refs, and Flax's NNX objects, for copies in memory. This module is the backend's `Copying`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tpunb.arrays.layout import bounds
 from tpunb.backends.capabilities import Mutability, Shards
 from tpunb.backends.jax import arrays, private
 from tpunb.backends.jax.guard import stamps
+from tpunb.backends.jax.hooks.launching import plain_array
 from tpunb.backends.jax.memory.parking import home_of
 from tpunb.backends.jax.planning import pickling
 from tpunb.model.errors import TpunbError
@@ -26,6 +27,7 @@ from tpunb.process.machine.growth import GrowthWatch
 _MARK = "_tpunb_mark"
 _marks = itertools.count()
 _pinned_growth = GrowthWatch()  # a TPU's runtime has been reported to keep pinned memory for good
+_TOLD_BY_REPR = {"AbstractMesh", "PartitionSpec", "P", "Device", "PyTreeDef", "Layout", "UnspecifiedValue"}
 _LEAK_NOTE = (
     "The worker keeps growing with each copy through pinned memory. From now on, copies go through ordinary memory, "
     "and each waits for the devices."
@@ -39,31 +41,31 @@ class _Description(NamedTuple):
     is_weak: bool
     is_committed: bool
     key_impl: Any  # if the array is the data of PRNG keys
-    is_ref: bool
     layout: Any  # unless it is the default
 
 
 def describe_array(value: Any) -> _Description | None:
-    is_ref = type(value) is jax.Ref
-    if not (is_ref or issubclass(type(value), jax.Array) or type(value).__name__ in ("ArrayImpl", "PRNGKeyArray")):
+    if not (issubclass(type(value), jax.Array) or type(value).__name__ in ("ArrayImpl", "PRNGKeyArray")):
         return None
-    data = stamps.plain_array(value)
+    data = plain_array(value)
     if not arrays.is_array(data):
         raise TpunbError("it holds a tracer that has leaked from a jitted function")
     if data.is_deleted():
         raise TpunbError("it holds an array that has been deleted or donated")
     if getattr(getattr(data.sharding, "spec", None), "unreduced", None):
         raise TpunbError("it holds an array that is unreduced")
-    impl = jax.random.key_impl(value) if not is_ref and arrays.is_key(value) else None
+    impl = jax.random.key_impl(value) if arrays.is_key(value) else None
     home = home_of(data)
     layout = private.chosen_layout(home)
-    return _Description(data.shape, data.dtype, home.sharding, data.weak_type, home.committed, impl, is_ref, layout)
+    # A mere use of a ref changes both in its array, and neither counts there.
+    is_weak, is_committed = (False, True) if arrays.is_in_ref(data) else (data.weak_type, home.committed)
+    return _Description(data.shape, data.dtype, home.sharding, is_weak, is_committed, impl, layout)
 
 
 def mark_of(array: Any) -> Hashable:
-    if type(array) is jax.Ref:  # which changes in place
-        return next(_marks)
-    data = stamps.plain_array(array)
+    data = plain_array(array)
+    if arrays.is_in_ref(data) and data.sharding.addressable_devices:
+        data = data.addressable_data(0)  # JAX keeps this object until a program uses the ref
     if not hasattr(data, _MARK):
         setattr(data, _MARK, next(_marks))
     return getattr(data, _MARK)
@@ -76,14 +78,14 @@ def _distinct_shards(sharding: Any, shape: tuple[int, ...]) -> dict[Hashable, An
 
 
 def local_bytes(array: Any) -> int:
-    data = stamps.plain_array(array)
+    data = plain_array(array)
     count = len(_distinct_shards(data.sharding, data.shape))
     return count * math.prod(data.sharding.shard_shape(data.shape)) * data.dtype.itemsize
 
 
 def shards_of(values: Sequence[Any], overlaps: bool) -> list[Shards]:
     found = []
-    for data in map(stamps.plain_array, values):
+    for data in map(plain_array, values):
         by_device = {shard.device: shard.data for shard in data.addressable_shards}
         found.append({place: by_device[one] for place, one in _distinct_shards(data.sharding, data.shape).items()})
     if overlaps and found:
@@ -145,7 +147,7 @@ def build(description: _Description, read: Callable[[Hashable], np.ndarray]) -> 
                 setattr(array, stamps.ORIGIN, origin)
         if description.key_impl is not None:
             array = jax.random.wrap_key_data(array, impl=description.key_impl)
-    return jax.new_ref(array) if description.is_ref else array
+    return array
 
 
 def device_id(value: Any) -> Hashable | None:
@@ -165,6 +167,8 @@ def _devices(platform: str | None) -> dict[int, Any]:
 
 
 def mutability(value: Any) -> tuple[Mutability, Hashable]:
+    if type(value) is jax.Ref:
+        return Mutability.ARRAY, (value.shape, str(value.dtype))
     if nnx := sys.modules.get("flax.nnx"):
         if issubclass(type(value), nnx.Variable):  # outside a module, as in a `State`, it is used like an array
             return Mutability.PART, getattr(value.get_raw_value(), "shape", None)
@@ -182,7 +186,20 @@ def overwrite(target: Any, source: Any) -> None:
 
 
 def reduce(value: Any) -> Any:
+    if type(value) is jax.Ref:
+        aval: Any = value.aval
+        return private.ref_around, (arrays.contents(value), aval.inner_aval.weak_type, aval.memory_space, aval.kind)
     return private.reduce_jitted(value)
+
+
+def features_of(value: Any) -> Sequence[Any] | None:
+    if type(value).__name__ == "PjitFunction":
+        return value.__wrapped__, private.jit_options(value)
+    if isinstance(value, jax.sharding.Mesh):
+        return repr(value), value.device_ids.tobytes()
+    if isinstance(value, jax.NamedSharding):
+        return repr(value), value.mesh
+    return [repr(value)] if type(value).__name__ in _TOLD_BY_REPR or isinstance(value, jax.sharding.Sharding) else None
 
 
 def carry(value: Any, what: str, reduce: Callable[[Any], Any]) -> Callable[[], Any]:

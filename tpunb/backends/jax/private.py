@@ -84,6 +84,30 @@ def ref_buffer(ref: Any) -> Any:
 
 
 @hooks.JAX_ARRAY_PARTS.needed
+def ref_around(buffer: Any, is_weak: bool, memory_space: Any, kind: Any) -> Any:
+    """A `jax.Ref` that takes the array over. `jax.new_ref` would launch a copy, which has the default layout."""
+    from jax._src import core
+    from jax._src.state.types import AbstractRef
+
+    aval = AbstractRef(jax.typeof(buffer).update(weak_type=is_weak), memory_space, kind)
+    return jax.Ref(aval, core.ArrayRefImpl(aval, buffer))
+
+
+@hooks.JAX_ARRAY_PARTS.needed
+def fill_ref(ref: Any, buffer: Any) -> None:
+    """The ref takes the array over, so nothing else may use that. It launches nothing, and needs no room."""
+    ref._refs._buf = buffer
+
+
+@hooks.JAX_ARRAY_PARTS.needed
+def forget_old_shards(array: Any) -> None:
+    """JAX keeps `addressable_shards` on an array, even after a program has given a ref's array new buffers."""
+    kept = vars(array).get("addressable_shards")
+    if kept and array._arrays and kept[0].data is not array._arrays[0]:
+        vars(array).pop("addressable_shards", None)
+
+
+@hooks.JAX_ARRAY_PARTS.needed
 def key_impl(key: Any) -> Any:
     """The implementation of a PRNG key. `jax.random.key_impl` doesn't take abstract keys."""
     return key.dtype._impl
@@ -200,6 +224,12 @@ def _dataclass_functions(kind: type, fields: list[str]) -> tuple[Any, Any]:
 def reduce_jitted(value: Any) -> Any:
     """Pickles a jitted function so that it can still be lowered, which its own pickle can't. Gives None for others."""
     return (_rejit, (value._fun, value._jit_info)) if type(value).__name__ == "PjitFunction" else None
+
+
+@hooks.JAX_PROGRAM_PARTS.needed
+def jit_options(jitted: Any) -> dict[str, Any]:
+    """All that `jax.jit` was given, apart from the function."""
+    return {name: value for name, value in jitted._jit_info._asdict().items() if not name.startswith("fun_")}
 
 
 @hooks.JAX_PROGRAM_PARTS.needed

@@ -184,8 +184,8 @@ class Checkpoints:
         If the devices have no room for both states, the given one moves to the hosts' memory first.
 
         Args:
-            state: A state of the same structure. The restored arrays get its shardings and its dtypes, and a Python
-                number in it takes the saved value as it is.
+            state: A state of the same structure. The restored arrays get its shardings, layouts and dtypes, and a
+                Python number in it takes the saved value as it is. A `jax.Ref` in it is filled in place.
             step: The step to read, in place of the newest.
 
         Returns:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tpunb.arrays.layout import bounds
@@ -107,9 +109,10 @@ def loss_in_cast(name: str, stored: Any, like: Any) -> str:
 
 
 def from_stored(name: str, stored: Any, like: Any) -> Any:
-    """Gives a leaf that has passed `check_form` and `loss_in_cast` the type and the sharding of `like`."""
+    """Gives a leaf that has passed `check_form` and `loss_in_cast` the type, the sharding and the layout of `like`."""
     if _is_for_devices(like) and not _is_empty(like):
         array = _on_devices(stored, _dtype_for(like), home_of(like))
+        array = array if is_key(like) else _laid_out(array, like)
         return jax.random.wrap_key_data(array, impl=private.key_impl(like)) if is_key(like) else array
     values = np.array(_whole(stored)) if is_array(stored) else stored
     if isinstance(like, str | bytes):
@@ -124,6 +127,23 @@ def from_stored(name: str, stored: Any, like: Any) -> Any:
         return values.item()
     values = casting.cast(values, like.dtype)
     return values if isinstance(like, np.ndarray) else values[()]
+
+
+def fill_refs(template: list[Any], restored: list[Any]) -> list[Any]:
+    """Each `jax.Ref` among the template's leaves takes its restored array, and then stands in that array's place."""
+    uses = Counter(map(id, restored))
+    for leaf, array in zip(template, restored):
+        if type(leaf) is jax.Ref:  # whose next write would reach another leaf that has the same array
+            private.fill_ref(leaf, array if uses[id(array)] == 1 else _laid_out(array.copy(), array))
+    return [leaf if type(leaf) is jax.Ref else array for leaf, array in zip(template, restored)]
+
+
+def _laid_out(array: Any, like: Any) -> Any:
+    """A step that was compiled for a layout takes no other. An abstract template may leave the choice open."""
+    if is_array(like) and private.chosen_layout(array) == private.chosen_layout(home_of(like)):
+        return array
+    layout = home_of(like).format.layout
+    return jax.device_put(array, Format(layout, array.sharding)) if isinstance(layout, Layout) else array
 
 
 def _whole(array: Any) -> Any:

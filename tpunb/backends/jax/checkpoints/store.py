@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-import weakref
 from typing import Any
 
 import jax
 import numpy as np
 
 from tpunb.backends.casting import refuse_loss
-from tpunb.backends.jax.arrays import is_array
+from tpunb.backends.jax.arrays import contents, is_array
 from tpunb.backends.jax.capacity import sizes
 from tpunb.backends.jax.checkpoints import leaves
+from tpunb.backends.jax.copying import mark_of
 from tpunb.backends.jax.guard import stamps
 from tpunb.backends.training import Peers
 from tpunb.guard.origins import combine
@@ -27,13 +27,13 @@ class _Version:
 
     def __init__(self, array: Any) -> None:
         origin = stamps.known_origin(array)
-        self._array = weakref.ref(stamps.plain_array(array))
+        self._mark = mark_of(array)
         self._inputs = combine([origin]) if origin and not origin[0].is_provisional else None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Version):
             return False
-        return self._array() is other._array() or (self._inputs is not None and self._inputs == other._inputs)
+        return self._mark == other._mark or (self._inputs is not None and self._inputs == other._inputs)
 
 
 def _stop_caching_listings(directory: Any) -> None:
@@ -83,14 +83,17 @@ class OrbaxStore:
         self._manager.reload()
 
     def saved_once(self, state: Any) -> dict[str, Any]:
-        jax.tree_util.tree_map_with_path(leaves.check_storable, state)
+        jax.tree_util.tree_map_with_path(leaves.check_storable, _without_refs(state))
         parts = self.to_parts(state)
         return {path: leaves.to_stored(a) for path, a in parts.items() if leaves.is_local(a) or not is_array(a)}
 
     def versions(self, state: Any) -> list[Any]:
-        return [_Version(leaf) for leaf in jax.tree.leaves(state) if is_array(leaf) and not leaves.is_local(leaf)]
+        return [
+            _Version(leaf) for leaf in self.to_parts(state).values() if is_array(leaf) and not leaves.is_local(leaf)
+        ]
 
     def save(self, step: int, state: Any) -> None:
+        state = _without_refs(state)
         with jax.set_mesh(None), contextlib.ExitStack() as undo:
             if False in self._peers.tally(_has_room_to_split_replicas(state)):
                 undo.callback((patches := Patches()).undo)
@@ -104,7 +107,7 @@ class OrbaxStore:
 
     def restore(self, step: int, like: Any) -> Any:
         try:
-            return self.from_parts(self._read_parts(step, like), like)
+            return self.from_parts(self._read_parts(step, _without_refs(like)), like)
         except (ValueError, KeyError) as error:
             raise TpunbError(
                 f"Step {step} in {self.directory} doesn't match the state that was given: {str(error)[:1500]}\n"
@@ -132,7 +135,7 @@ class OrbaxStore:
         self._manager.wait_until_finished()
 
     def to_parts(self, state: Any) -> dict[str, Any]:
-        return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree_util.tree_leaves_with_path(state)}
+        return {jax.tree_util.keystr(path): contents(leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(state)}
 
     def from_parts(self, parts: dict[str, Any], like: Any) -> Any:
         wanted = self.to_parts(like)
@@ -146,7 +149,12 @@ class OrbaxStore:
             losses = (leaves.loss_in_cast(f"state{path}", parts[path], leaf) for path, leaf in wanted.items())
             refuse_loss(self._peers, next(filter(None, losses), ""))
             restored = [leaves.from_stored(f"state{path}", parts.pop(path), leaf) for path, leaf in wanted.items()]
+            restored = leaves.fill_refs(jax.tree.leaves(like), restored)
         return jax.tree.unflatten(jax.tree.structure(like), restored)
+
+
+def _without_refs(state: Any) -> Any:
+    return jax.tree.map(contents, state)
 
 
 def _plain_keys(path: Any) -> tuple[str, ...]:

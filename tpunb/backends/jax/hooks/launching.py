@@ -65,7 +65,7 @@ def caller() -> FrameType | None:
 def plain_array(value: Any) -> Any:
     """The array inside a `jax.Ref` or a PRNG key. Any other value stays as it is."""
     if type(value) is jax.Ref:
-        value = private.ref_buffer(value)
+        value = arrays.contents(value)
     return private.key_data(value) if arrays.is_array(value) and arrays.is_key(value) else value
 
 

@@ -145,5 +145,9 @@ def reduce(value: Any) -> Any:
     return _tensor, (data, isinstance(value, torch.nn.Parameter), value.requires_grad, dict(vars(value)))
 
 
+def features_of(value: Any) -> None:
+    """torch has nothing that a function's likeness needs help with."""
+
+
 def carry(value: Any, what: str, reduce: Callable[[Any], Any]) -> Callable[[], Any]:
     return functools.partial(unpack, pack(value, what, reduce).copy(), what)
