@@ -10,11 +10,11 @@ from tpunb.client.display.progress import Progress
 from tpunb.client.session.session import Session
 from tpunb.client.values import check_name
 from tpunb.model.errors import DivergenceError, RemoteError, TpunbError
-from tpunb.model.units import list_some
+from tpunb.ops.base import Op
 from tpunb.ops.cells import ReplayCell
 from tpunb.ops.protection import Protect, RestoreVariables, Undo, Unprotect
 from tpunb.protection import wording
-from tpunb.protection.series import SHARE_VARIABLE
+from tpunb.protection.catalog import Report
 from tpunb.protocol import notebook
 from tpunb.protocol.requests import Request
 from tpunb.protocol.setup_cells import SetupCell
@@ -22,7 +22,7 @@ from tpunb.views.copies import CopiesView
 from tpunb.views.status import ConnectionView
 
 
-def _checked(names: Sequence[str], must_be_among: Sequence[str] | None = None) -> tuple[str, ...]:
+def _checked(names: Sequence[str]) -> tuple[str, ...]:
     for name in names:
         if (
             isinstance(name, str)
@@ -31,49 +31,27 @@ def _checked(names: Sequence[str], must_be_among: Sequence[str] | None = None) -
         ):
             raise TpunbError(f"Only a whole variable can be protected, and {name} is a part of one. Give {whole}.")
         check_name(name)
-        if must_be_among is not None and name not in must_be_among:
-            others = f"Those that are: {list_some(must_be_among, 8)}." if must_be_among else "None is."
-            raise TpunbError(
-                f"`{name}` is not protected, so it has no copies. {others} %tpu_protect {name} starts that."
-            )
     return tuple(dict.fromkeys(names))
 
 
+def _tell(session: Session, op: Op[Report | None]) -> None:
+    report = session.run(op)[0] or Report()
+    if report.note:
+        frontend.write("stdout", f"{report.note}\n")
+    if report.warning:
+        raise TpunbError(report.warning)
+
+
 def protect(session: Session, names: Sequence[str], off: bool) -> CopiesView:
-    before = session.remote.call(notebook.ReadProtected())
     if off:
-        dropped = _checked(names, before) or before
-        session.remote.call(notebook.SetProtected(tuple(name for name in before if name not in dropped)))
-        session.run(Unprotect(dropped, drops_checkpoints=not names))
-    elif names := _checked(names):
-        problems = session.run(Protect(names))[0] or {}
-        protected = dict.fromkeys([*before, *(name for name in names if name not in problems)])
-        session.remote.call(notebook.SetProtected(tuple(protected)))
-        if problems:
-            raise TpunbError(
-                "\n".join(f"Can't protect {who}, as {why}. {_remedy(why)}" for who, why in wording.reasons(problems))
-            )
+        session.run(Unprotect(_checked(names)))
+    elif names:
+        _tell(session, Protect(_checked(names)))
     return CopiesView(session.info, session.remote.call(notebook.ReadCopies()))
 
 
-def _remedy(problem: str) -> str:
-    if "free memory" in problem:
-        return (
-            f"The copies that exist are kept. Drop some with %tpu_protect --off, or set {SHARE_VARIABLE} on the hosts."
-        )
-    if "pickled" in problem:
-        return "Keep that part in another variable, which a setup cell makes."
-    return "Give it a whole value in a %%tpu cell first."
-
-
 def undo(session: Session, names: Sequence[str]) -> None:
-    protected = session.remote.call(notebook.ReadProtected())
-    if not (names or protected):
-        raise TpunbError("No variable is protected, so there is nothing to undo. %tpu_protect VAR keeps copies of one.")
-    found = session.run(Undo(_checked(names, protected) or protected, are_named=bool(names)))[0] or []
-    if any(one.problem for one in found):
-        raise TpunbError(wording.restored(found))
-    frontend.write("stdout", f"{wording.restored(found)}\n")
+    _tell(session, Undo(_checked(names)))
 
 
 def restart(session: Session, replay: bool) -> None:
@@ -88,10 +66,10 @@ def restart(session: Session, replay: bool) -> None:
                 frontend.write("stderr", f"{step}\n")
             else:
                 _push_again(session, step)
-    except (RemoteError, DivergenceError):  # a setup cell that fails must not cost the weights too
-        _restore(session)
+    except (RemoteError, DivergenceError, KeyboardInterrupt):  # which must not cost the weights too
+        _tell(session, RestoreVariables())
         raise
-    _restore(session)
+    _tell(session, RestoreVariables())
 
 
 def _push_again(session: Session, push: Request) -> None:
@@ -99,9 +77,3 @@ def _push_again(session: Session, push: Request) -> None:
         session.repeat(push)
     except RemoteError as error:  # as when it refers to a handle, which the restart has lost
         frontend.write("stderr", f"{wording.not_pushed_again(push.assigns, str(error).splitlines()[-1])}\n")
-
-
-def _restore(session: Session) -> None:
-    if protected := session.remote.call(notebook.ReadProtected()):
-        found = session.run(RestoreVariables())[0] or []
-        frontend.write("stdout", f"{wording.restored(found, protected)}\n")

@@ -759,7 +759,8 @@ class Slice:
     def protect(self, *names: str, off: bool = False) -> CopiesView:
         """Keeps copies of variables in the hosts' memory, where they outlive a crash, a hang and a restart.
 
-        A variable is copied now, after each cell that changes it, and at intervals during a run.
+        A variable is copied now, after each cell that changes it, and at intervals during a run. A name means the
+        variable that a cell would see, which in a pause may be a function's or a script's.
 
         Args:
             *names: The variables. With none, this only lists the copies.
@@ -779,6 +780,8 @@ class Slice:
 
     def undo(self, *names: str) -> None:
         """Gives protected variables their previous values. A second call brings back the values that they had.
+
+        It also brings back a variable of the cells that a script has replaced, even if that is not protected.
 
         Args:
             *names: The variables. With none, they are those that have changed last.

@@ -31,7 +31,6 @@ from tpunb.process.log import logger
 from tpunb.protection import wording
 from tpunb.protocol.notebook import Attach, SyncSettings
 from tpunb.protocol.requests import Outcome, Replay, Request, blob_owner, new_id
-from tpunb.protocol.runs import NOT_FINITE
 from tpunb.protocol.setup_cells import SetupCell
 from tpunb.transport.blobs import DropBlobs
 from tpunb.transport.identity import Identity
@@ -59,8 +58,7 @@ class Connection:
         self.journals = Journals()
         self.replays = Replays(self.fleet)
         self.scheduler.before_finish.append(self.replays.note_finished)
-        self.protection = Protection(self.fleet, self.scheduler, self.runs)
-        self.topics.subscribe(NOT_FINITE, self.protection.pause_at)
+        self.protection = Protection(self.fleet, self.scheduler, self.runs, self.topics)
         self.health.describe_copies = self._describe_copies
         self.sync_settings: SyncSettings | None = None
         self.is_ending = False
@@ -190,6 +188,7 @@ class Connection:
             logger.info("Started %s on %s (%s).", info.framework, info.name, info.title)
             for request in self._replayed:
                 self.scheduler.submit(request)
+            self.protection.tell_fresh_workers()
             journal.finish(Outcome())
         except Exception as error:
             logger.warning("The start failed: %s", error)
@@ -220,7 +219,7 @@ class Connection:
             else one
             for one in self.replays.plan()
         ]
-        return Recovery(steps, self.protection.names)
+        return Recovery(steps, bool(self.protection.table))
 
     async def _describe_copies(self) -> str:
         return wording.after_loss(await self.protection.read_catalog())

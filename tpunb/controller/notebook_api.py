@@ -192,15 +192,6 @@ class NotebookApi:
     def read_replay(self, _: notebook.ReadReplay) -> list[SetupCell | Request | str]:
         return self._connection.replays.plan()
 
-    @handles(notebook.SetProtected)
-    def set_protected(self, message: notebook.SetProtected) -> None:
-        self._check_lease()
-        self._connection.protection.names = message.names
-
-    @handles(notebook.ReadProtected)
-    def read_protected(self, _: notebook.ReadProtected) -> tuple[str, ...]:
-        return self._connection.protection.names
-
     @handles(notebook.ReadCopies)
     async def read_copies(self, _: notebook.ReadCopies) -> Any:
         return await self._connection.protection.read_catalog()

@@ -11,12 +11,14 @@ from tpunb.controller.own_requests import own_request, result_of
 from tpunb.controller.runs.manager import RunManager
 from tpunb.controller.scheduling.scheduler import Scheduler
 from tpunb.controller.scheduling.task import Task
+from tpunb.controller.topics import TopicHub
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import name_ranks
-from tpunb.ops.protection import CopyChanges, ExplainNans
-from tpunb.protection import catalog, wording
+from tpunb.ops.protection import CopyChanges, CopyDuringRun, ExplainNans, TakeOverProtection
+from tpunb.protection import catalog
+from tpunb.protection.catalog import PROTECTED, Protected, Report
 from tpunb.protocol.requests import Outcome
-from tpunb.protocol.runs import NotFinite
+from tpunb.protocol.runs import NOT_FINITE, NotFinite
 from tpunb.protocol.setup_cells import names_in
 from tpunb.transport.vault import ListVersions
 
@@ -25,64 +27,78 @@ _INTERVAL_SECONDS, _INTERVAL_FACTOR = 5.0, 20
 
 
 class Protection:
-    def __init__(self, fleet: Fleet, scheduler: Scheduler, runs: RunManager) -> None:
-        self.names: tuple[str, ...] = ()
+    def __init__(self, fleet: Fleet, scheduler: Scheduler, runs: RunManager, topics: TopicHub) -> None:
+        self.table: dict[str, Protected] = {}  # as the workers have last told it
         self._fleet, self._scheduler, self._runs = fleet, scheduler, runs
         self._during_run: Task | None = None  # the latest copy of that kind
         self._due_at = 0.0
+        self._copied_pause: tuple[str, int] | None = None  # its request, and its number there
         scheduler.before_finish.append(self._copy_after)
+        topics.subscribe(PROTECTED, lambda table: setattr(self, "table", table))
+        topics.subscribe(NOT_FINITE, self.pause_at)
+
+    def tell_fresh_workers(self) -> None:
+        if self.table:
+            self._scheduler.submit(own_request(TakeOverProtection(self.table)))
 
     async def read_catalog(self) -> catalog.Catalog:
         """Asks the agents, so it works while the workers are busy or gone."""
         handles = self._fleet.ranks
         if any(handle.gone for handle in handles):
-            return catalog.Catalog(self.names)
+            return catalog.Catalog(tuple(self.table.values()))
         try:
             listings = await asyncio.wait_for(asyncio.gather(*(one.ask(ListVersions()) for one in handles)), 5)
         except (TimeoutError, ConnectionError):
             raise TpunbError("A host doesn't say which copies it has. %tpu_status shows its state.") from None
-        return catalog.join(self.names, [(one.position, listing) for one, listing in zip(handles, listings)])
+        return catalog.join(self.table, [(one.position, listing) for one, listing in zip(handles, listings)])
 
     def _copy_after(self, task: Task, outcome: Outcome) -> None:
-        request, is_nested = task.request, bool(self._scheduler.running)
-        if not self.names or request.is_replay or not any(reply.wants_copy for reply in outcome.replies.values()):
+        request = task.request
+        if not any(reply.wants_copy for reply in outcome.replies.values()):
             return
-        if is_nested and not set(self.names) & {*request.assigns, *names_in(request.source or "")[0]}:
-            return  # the run's own copies have whatever else it may have changed
         failed = sum(not failure.was_stopped for failure in outcome.failures.values())
         is_uneven = 0 < failed < len(outcome.replies) or outcome.divergence is not None
-        op = CopyChanges(self.names, request.id, after_assignment=is_nested, after_uneven_failure=is_uneven)
+        bound, read = (set[str](), set[str]()) if request.is_run else names_in(request.source or "")
+        op = CopyChanges(request.id, _source(task), is_uneven, frozenset(bound - read))
         copy = task.follower = self._scheduler.submit(own_request(op), is_next=True)
         copy.leader, copy.journal, copy.activity = task, task.journal, "Copying the protected variables."
 
         def finish(own: Outcome) -> None:
-            task.follower = None
+            task.follower, report = None, _report(own)
             task.journal.notice("")
-            warning = "\n".join(filter(None, (outcome.warning, _warning(own))))
-            task.finish(dataclasses.replace(outcome, error=outcome.error or own.error, warning=warning))
+            warning = "\n".join(filter(None, (outcome.warning, report.warning)))
+            task.finish(
+                dataclasses.replace(outcome, error=outcome.error or own.error, warning=warning, note=report.note)
+            )
 
         copy.on_finish = finish
 
     def tick(self, now: float) -> None:
         run = self._runs.going
         task = run.task if run else None
-        if not (self.names and run and task and task.request.is_run and task.started_at):
+        if not (self.table and run and task and task.request.is_run and task.started_at):
             return
-        is_due = now > max(self._due_at, task.started_at + _INTERVAL_SECONDS)
-        is_free = self._scheduler.running == [task] and not (
-            task.pause_wanted or task.stop_wanted or task.interrupted_at
-        )
-        if not (is_due and is_free) or (self._during_run and not self._during_run.is_finished):
+        is_free = self._scheduler.running == [task] and not (task.stop_wanted or task.interrupted_at)
+        if not is_free or (self._during_run and not self._during_run.is_finished):
             return
-        request = own_request(CopyChanges(self.names, task.request.id, overlaps=True))
+        if task.pause_wanted:  # which may be long, and changes nothing by itself
+            pause = task.request.id, task.poll.decider.holding.serial
+            if task.paused_cursor is None or pause == self._copied_pause:
+                return
+            self._copied_pause = pause
+        elif now <= max(self._due_at, task.started_at + _INTERVAL_SECONDS):
+            return
+        request = own_request(CopyDuringRun(overlaps=not task.pause_wanted))
         request.between_steps = True
         copy = self._during_run = self._scheduler.submit(request, is_next=True)
 
         def finish(own: Outcome) -> None:
-            ended = time.monotonic()
+            ended, report = time.monotonic(), _report(own)
             self._due_at = ended + max(_INTERVAL_SECONDS, _INTERVAL_FACTOR * (ended - (copy.started_at or ended)))
-            if (warning := _warning(own)) and not run.log.is_closed:
-                run.log.write({"type": "warning", "about": "copies", "text": warning})
+            if report.note and not run.log.is_closed:
+                run.log.write({"type": "note", "text": report.note})
+            if report.warning and not run.log.is_closed:
+                run.log.write({"type": "warning", "about": "copies", "text": report.warning})
 
         copy.on_finish = finish
 
@@ -95,7 +111,7 @@ class Protection:
         headline = f"`{metric.name}` is {value} at step {metric.step:,}, as {name_ranks([metric.rank])} has reported."
 
         def explain() -> None:
-            search = self._scheduler.submit(own_request(ExplainNans(metric.step, self.names)), is_next=True)
+            search = self._scheduler.submit(own_request(ExplainNans(metric.step)), is_next=True)
             search.journal, search.activity = task.journal, f"{headline} Looking for NaNs."
             search.on_finish = lambda own: self._scheduler.explain_pause(
                 task, f"{headline}\n{result_of(own) or ''}".strip()
@@ -106,7 +122,15 @@ class Protection:
             self._scheduler.pause(task)
 
 
-def _warning(outcome: Outcome) -> str:
+def _source(task: Task) -> str:
+    request = task.request
+    if request.is_run or request.source is not None:
+        return task.title
+    return "a push" if request.is_push else "a call from the notebook"
+
+
+def _report(outcome: Outcome) -> Report:
     if failures := [failure for failure in outcome.failures.values() if not failure.was_stopped]:
-        return f"The protected variables were not copied, and their earlier copies stand: {failures[0].headline}"
-    return wording.not_copied(result_of(outcome) or {})
+        cause = failures[0].headline
+        return Report(warning=f"The protected variables were not copied, and their earlier copies stand: {cause}")
+    return result_of(outcome) or Report()

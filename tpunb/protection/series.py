@@ -46,6 +46,7 @@ class Entry(NamedTuple):
     maker: str = ""
     step: int | None = None
     label: str = ""
+    source: str = ""
 
 
 class _Stored(NamedTuple):
@@ -215,6 +216,7 @@ class Series:
         is_nan = any(map(has_nan, snapshot.host_arrays))
         essence = xxhash.xxh3_128_hexdigest(snapshot.essence or snapshot.body)
         version = Version(key, entry.maker, entry.step, "", is_nan, 0, time.monotonic(), entry.label, essence)
+        version = replace(version, source=entry.source)
         content = _Content(snapshot.body, [], [], snapshot.outline, snapshot.sources)
         return version, content, buffers, marks, [stored or next(fresh) for stored in known]
 

@@ -163,15 +163,6 @@ class ReadReplay(Call[list[SetupCell | Request | str]]):
     """Gives the steps of a replay: setup cells, pushes, and a note for each push that can't be sent again."""
 
 
-@dataclass(frozen=True)
-class SetProtected(Call[None]):
-    names: tuple[str, ...]
-
-
-class ReadProtected(Call[tuple[str, ...]]):
-    pass
-
-
 class ReadCopies(Call[Any]):
     """Gives the `Catalog` of the copies in the hosts' memory, which is a class of a higher layer."""
 

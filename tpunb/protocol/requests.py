@@ -118,6 +118,7 @@ class Outcome:
     mixture: str | None = None  # why the ranks' results must not be joined
     torn: tuple[TornVariable, ...] = ()  # the variables that a failure has left different between the ranks
     warning: str = ""  # such as that a protected variable could not be copied afterwards
+    note: str = ""  # such as how to undo what it has done
 
     @property
     def failures(self) -> dict[int, Failure]:

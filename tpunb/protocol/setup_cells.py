@@ -38,8 +38,8 @@ def _is_edit(old: SetupCell, new: SetupCell) -> bool:
     return old.ranks == new.ranks and (old.code.lstrip("\n") == new.code.lstrip("\n") or same_names)
 
 
-def names_in(code: str) -> tuple[set[str], set[str]]:
-    """The names that a cell binds, and those that it reads first."""
+def names_in(code: str, with_parts: bool = False) -> tuple[set[str], set[str]]:
+    """The names that a cell binds, and those that it reads first. `with_parts`, `a.b[0] = 1` binds `a`."""
     try:
         statements = ast.parse(re.sub(r"(?m)^\s*[%!].*$", "", code)).body
     except SyntaxError:
@@ -55,4 +55,7 @@ def names_in(code: str) -> tuple[set[str], set[str]]:
         updates = isinstance(statement, ast.AugAssign)
         needed |= {name.id for name in names if updates or isinstance(name.ctx, ast.Load)} - bound
         bound |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        for part in ast.walk(statement) if with_parts else ():
+            if isinstance(part, ast.Attribute | ast.Subscript) and not isinstance(part.ctx, ast.Load):
+                bound |= {node.id for node in ast.walk(part.value) if isinstance(node, ast.Name)}
     return bound, needed

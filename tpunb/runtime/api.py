@@ -92,8 +92,8 @@ def kept() -> dict[str, dict[str, Any]]:
 def forget() -> None:
     """Drops the frames that are kept for `kept()` and `%tpu_debug`, and so frees the arrays that only they hold.
 
-    The local variables that a stopped run has left to the cells go too, and so do the copies in the hosts' memory that
-    `%tpu_inspect` keeps for zooming.
+    The local variables that a stopped run has left to the cells go too. So do the values that a script has replaced,
+    and the copies in the hosts' memory that `%tpu_inspect` keeps for zooming.
 
     Raises:
         TpunbError: It was called in the notebook, and not on a host.
@@ -103,4 +103,5 @@ def forget() -> None:
     """
     runtime = require_runtime("forget()")
     runtime.snapshots.clear()
+    runtime.failures.remains.replaced.clear()
     runtime.failures.forget()

@@ -15,6 +15,7 @@ from typing import Any
 
 from tpunb.files.mirror import Mirror
 from tpunb.model.errors import TpunbError
+from tpunb.model.units import list_some
 from tpunb.process import frames
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.frame_variables import is_plain_name
@@ -44,7 +45,7 @@ class Scripts:
         vars(main)["__builtins__"] = builtins
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._modules.imported_anew(reloader))
-            stack.callback(self._leave_variables, script, main, runtime.namespace)
+            stack.callback(self._leave_variables, script, main, runtime)
             libraries.start_afresh()
             stack.enter_context(process_state.restored())
             stack.enter_context(settings.watched(script, support.startup_variables, recorder))
@@ -68,9 +69,10 @@ class Scripts:
                 del runtime.namespace[name]
         runtime.failures.forget()
 
-    def _leave_variables(self, script: Script, main: ModuleType, namespace: dict[str, Any]) -> None:
+    def _leave_variables(self, script: Script, main: ModuleType, runtime: Runtime) -> None:
         variables = {name: value for name, value in vars(main).items() if is_plain_name(name)}
-        namespace.update(variables)
+        _keep_replaced(variables, os.path.basename(script.target), runtime)
+        runtime.namespace.update(variables)
         for file in variables.values():  # Python would close it at exit
             if issubclass(type(file), io.IOBase):
                 with contextlib.suppress(OSError, ValueError):  # it is closed, or can't be written
@@ -78,6 +80,25 @@ class Scripts:
         self._left[script.target] = {
             n: id(value) for n, value in variables.items() if not isinstance(value, ModuleType)
         }
+
+
+def _keep_replaced(variables: dict[str, Any], script: str, runtime: Runtime) -> None:
+    """Names the cells' variables that the script's take the place of, and keeps their values for %tpu_undo."""
+    old = {name: runtime.namespace[name] for name in variables if name in runtime.namespace}
+    old = {name: value for name, value in old.items() if not _is_same(value, variables[name])}
+    runtime.failures.remains.replaced |= {name: (value, f"before {script}") for name, value in old.items()}
+    if names := sorted(old, key=lambda name: callable(old[name])):
+        which = list_some([f"`{name}`" for name in names], 8)
+        runtime.note(
+            f"The variables of {script} have replaced the cells' {which}. "
+            f"%tpu_undo {names[0] if len(names) == 1 else 'NAME'} brings the earlier value back."
+        )
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if type(old) is type(new) and type(old) in (int, float, str):
+        return bool(old == new)
+    return old is new or (type(old) is type(new) is ModuleType and old.__name__ == new.__name__)
 
 
 def _find_file(script: Script, mirror: Mirror) -> Path:

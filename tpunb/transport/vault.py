@@ -38,6 +38,7 @@ class Version:
     taken: float  # by `time.monotonic`, which a machine's processes share
     label: str = ""  # whatever its series wants to know without reading it
     essence: str = ""  # equal for versions that hold the same
+    source: str = ""  # where the value is from, in words for the user
 
 
 @dataclass(frozen=True)

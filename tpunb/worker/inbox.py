@@ -84,7 +84,6 @@ class Inbox:
 
     def _run(self, op: Op[object], request: Request, state: RequestState) -> Reply:
         watchers = list(self._runtime.watchers) if op.changes_variables else []
-        state.wants_copy = op.changes_variables
         for watcher in watchers:
             watcher.before_request(request, state)
         try:

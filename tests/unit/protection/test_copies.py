@@ -26,7 +26,7 @@ from tpunb.protection.likeness import likeness
 from tpunb.protection.nans import has_nan
 from tpunb.protection.series import Entry, Series
 from tpunb.protection.snapshots import essence_of, take_apart
-from tpunb.protection.variables import keep_one_to_go_back_to
+from tpunb.protection.variables.protector import keep_one_to_go_back_to
 from tpunb.transport.vault import Version, VersionId
 
 

@@ -311,5 +311,7 @@ def _tell_of(ending: Ending) -> None:
         frontend.write("stderr", f"Warning: {describe_dead_threads(deaths, Naming.rank)}\n")
     if ending.outcome.warning:
         frontend.write("stderr", f"Warning: {ending.outcome.warning}\n")
+    if ending.outcome.note:
+        frontend.write("stdout", f"{ending.outcome.note}\n")
     if ending.paused:
         frontend.write("stdout", f"{ending.paused}\n{WHILE_PAUSED}\n")

@@ -23,7 +23,7 @@ class Recovery(NamedTuple):
     """What fresh workers need before a run is tried again."""
 
     steps: list[Request | str]  # of the replay, with a note for each that can't be done
-    protected: tuple[str, ...]
+    has_protected: bool
 
 
 # Restarts the slice, and tells its argument of each stage.
@@ -91,12 +91,12 @@ class SliceRun(ControlledRun):
             if outcome.failures:  # as when it refers to a handle, which the restart has lost
                 cause = next(iter(outcome.failures.values())).headline
                 self.log.write({"type": "warning", "text": wording.not_pushed_again(step.assigns, cause)})
-        if recovery.protected:
-            outcome = await self._attempt(own_request(RestoreVariables(before_run=self.header["id"])))
+        if recovery.has_protected:
+            outcome = await self._attempt(own_request(RestoreVariables(is_retry=True)))
             if outcome.error or outcome.failures:
                 return outcome
-            if not self._must_end:
-                self.log.write({"type": "note", "text": wording.restored(result_of(outcome), recovery.protected)})
+            if report := result_of(outcome):
+                self.log.write({"type": "note", "text": report.note})
         return None
 
     async def _attempt(self, request: Request) -> Outcome:
@@ -111,6 +111,8 @@ class SliceRun(ControlledRun):
             outcome = await finished
         finally:
             self.task = None
+        if outcome.note:
+            self.log.write({"type": "note", "text": outcome.note})
         if outcome.warning:
             self.log.write({"type": "warning", "about": "copies", "text": outcome.warning})
         for rank, reply in outcome.replies.items():  # only a setup cell's replies carry dead threads

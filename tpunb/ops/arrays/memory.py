@@ -40,6 +40,8 @@ class MeasureMemory(Op[HostMemory]):
                 holdings.add(name, value)
         holdings.add("(handles in the notebook)", held_values.table.values())
         holdings.add("(frames of a failed cell; tpunb.forget() frees them)", _variables_of_failed_cells(host))
+        replaced = [value for value, _ in host.runtime.failures.remains.replaced.values()]
+        holdings.add("(values that a script has replaced; tpunb.forget() frees them)", replaced)
         report = holdings.report(sizes, unnamed=_NO_VARIABLE)
         if copied := host.runtime.snapshots.nbytes:
             report.in_host_memory["(copies for zooming; tpunb.forget() frees them)"] = copied

@@ -37,7 +37,7 @@ class RunningCall(NamedTuple):
         return getattr(self.statement, "value", None) is self.call
 
     def arguments(self, callee: CodeType) -> dict[str, ast.expr]:
-        """What was written for each of the callee's parameters. A wrapper in between, such as a partial, may mislead."""
+        """The code for each of the callee's parameters. A wrapper in between, such as a partial, may mislead."""
         names = callee.co_varnames[: callee.co_argcount]
         positional = zip(names[names[:1] in (("self",), ("cls",)) :], _before_star(self.call.args))
         keywords = callee.co_varnames[: callee.co_argcount + callee.co_kwonlyargcount]
@@ -99,7 +99,7 @@ def _returns(source: str) -> dict[tuple[str, int], list[ast.expr]]:
         if isinstance(function, ast.FunctionDef):
             nodes = _inside(function, (ast.FunctionDef, ast.AsyncFunctionDef))
             values = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
-            found[function.name, (*function.decorator_list, function)[0].lineno] = values
+            found[function.name, min([function.lineno, *(one.lineno for one in function.decorator_list)])] = values
     return found
 
 

@@ -1,0 +1,166 @@
+"""Notices what cells and runs do to protected variables, has them copied, and says what the user should know."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from tpunb.backends.training import Peers
+from tpunb.guard.request_state import RequestState
+from tpunb.process import frames
+from tpunb.protection import wording
+from tpunb.protection.catalog import Report
+from tpunb.protection.variables import following, namesakes
+from tpunb.protection.variables.following import Level
+from tpunb.protection.variables.homes import ABSENT
+from tpunb.protection.variables.looks import Look
+from tpunb.protection.variables.protector import Change, Protector
+from tpunb.protection.variables.table import live_stack, scope_of
+from tpunb.protocol.requests import Request
+from tpunb.protocol.setup_cells import names_in
+
+
+class Watch:
+    """A `Watcher`. All ranks make the calls that copy, in requests that the controller sends."""
+
+    def __init__(self, protector: Protector, meet: Callable[[], Peers]) -> None:
+        self._protector, self._table, self._meet = protector, protector.table, meet
+        self._before: dict[str, Any] = {}  # the fingerprints before a request that runs inside another
+        self._touched: set[str] = set()  # those that such a request has changed
+        self._latest: tuple[str, dict[str, Look]] | None = None  # after a request, for the copy that follows it
+        self._unreturned: dict[str, tuple[Any, str]] = {}  # each with the function whose loop was broken off
+        self._notes: list[str] = []  # for the run's log
+        self._told: set[tuple[str, str]] = set()  # of which variable, and in which run
+
+    # Around each request.
+
+    def before_request(self, request: Request, state: RequestState) -> None:
+        protector, self._latest = self._protector, None
+        if request.is_replay or not self._table.entries:
+            return
+        unseen = protector.unrestored.keys() - protector.seen.keys()
+        if request.ranks is None and (shown := protector.runtime.shown) and shown.is_paused:
+            self._notes += namesakes.protect_alike(protector, self._meet())
+        looks = protector.look() if state.is_nested or unseen else {}
+        for key in unseen & looks.keys():  # what a replay has given it is not worth a copy
+            protector.note_value(key, looks[key], None)
+        if not state.is_nested:
+            return
+        self._before = {key: look.fingerprint for key, look in looks.items()}
+        if request.ranks is None and (keys := self._at_risk(request)):  # so that an undo gives this very value
+            change = protector.run_change or Change(f"before {request.id}", "a breakpoint")
+            protector.copy(dict.fromkeys(keys, change), looks, self._meet())
+
+    def _at_risk(self, request: Request) -> list[str]:
+        """Between a run's steps, a copy of all of them would hold up the run for each cell."""
+        shown, entries = self._protector.runtime.shown, self._table.entries
+        if shown and shown.is_paused:
+            return list(entries)
+        names = {*request.assigns, *names_in(request.source or "", with_parts=True)[0]}
+        return [key for key, one in entries.items() if one.name in names]
+
+    def after_request(self, request: Request, state: RequestState, error: BaseException | None) -> None:
+        protector = self._protector
+        if request.is_replay or not self._table.entries:
+            return
+        looks = protector.look()
+        if state.is_nested:
+            touched = {key for key, look in looks.items() if look.fingerprint != self._before.get(key)}
+            self._touched |= touched
+            state.wants_copy = bool(touched)
+            return
+        self._unreturned = self._find_unreturned(following.stack_of(error.__traceback__)) if error else {}
+        has_changed = any(protector.has_changed(key, look) for key, look in looks.items())
+        is_untold = any((key, "") not in self._told for key in protector.unrestored)
+        has_news = self._unreturned or is_untold or self._table.ended(live_stack())
+        state.wants_copy = bool(request.is_run or has_changed or has_news)
+        self._latest = (request.id, looks) if state.wants_copy else None
+
+    def _find_unreturned(self, stack: Sequence[Level]) -> dict[str, tuple[Any, str]]:
+        """The values that were being trained for these variables when the request was broken off."""
+        return {
+            key: (found.value, scope_of(stack[found.place.depth].frame).title)
+            for key, found in self._protector.find(stack).items()
+            if found.is_followed and frames.loops(stack[found.place.depth].frame.f_code)
+        }
+
+    # Copying.
+
+    def copy_after(self, request_id: str, change: Change, is_uneven: bool, overwritten: Collection[str]) -> Report:
+        """`overwritten` names the variables that the request has assigned without reading them."""
+        protector, table, peers = self._protector, self._table, self._meet()
+        latest, self._latest, entries = self._latest, None, table.entries
+        is_nested = protector.runtime.own_thread("protect").is_nested
+        notes = [] if is_nested else self._close_scopes(peers, has_run_ended=True)
+        unreturned = self._copy_unreturned(change, is_uneven, peers)
+        keys: Collection[str] = table.entries
+        if is_nested:
+            keys, self._touched = set().union(*peers.tally(frozenset(self._touched))), set()
+            change = change._replace(step=(protector.run_change or change).step)
+        changes = {key: change for key in table.entries if key in keys}
+        changes |= dict.fromkeys(unreturned, change._replace(maker=f"after {change.maker}"))
+        looks = latest[1] if latest and latest[0] == request_id and entries == table.entries else protector.look()
+        before = {key: seen.version for key, seen in protector.seen.items()}
+        problems = protector.copy(changes, looks, peers, is_uneven=is_uneven)
+        for key, entry in table.entries.items():
+            is_new = key in protector.seen and protector.seen[key].version != before.get(key)
+            if key in unreturned and (is_new or key in problems):
+                notes.append(wording.not_returned(entry, unreturned[key]))
+                problems.pop(key, None)
+            elif is_new and before.get(key) and key not in problems and entry.name in overwritten:
+                notes.append(f"This cell has replaced {entry.title}. %tpu_undo {entry.name} brings it back.")
+        warnings = [wording.not_copied(problems, table.entries)]
+        warnings += [wording.not_restored_yet(table.entries[key]) for key in protector.unrestored if self._is_news(key)]
+        return Report("\n".join(notes), "\n".join(filter(None, warnings)))
+
+    def _copy_unreturned(self, change: Change, is_uneven: bool, peers: Peers) -> dict[str, str]:
+        """Such a value becomes the variable's previous one. Returns each one's function."""
+        protector, own, self._unreturned = self._protector, self._unreturned, {}
+        votes = peers.tally(tuple(own))
+        own = {key: one for key, one in own.items() if all(key in vote for vote in votes)}
+        if not own:
+            return {}
+        changes = {key: change._replace(source=f"{where} in {change.source}") for key, (_, where) in own.items()}
+        looks = protector.look({key: value for key, (value, _) in own.items()})
+        problems = protector.copy(changes, looks, peers, is_uneven=is_uneven)
+        return {key: where for key, (_, where) in own.items() if key not in problems}
+
+    def copy_during_run(self, overlaps: bool) -> Report:
+        protector, table, peers = self._protector, self._table, self._meet()
+        if (change := protector.run_change) is None:  # the run has ended meanwhile, and a copy has followed it
+            return Report()
+        notes, self._notes = [*self._notes, *self._close_scopes(peers), *namesakes.protect_alike(protector, peers)], []
+        stack, looks, doubts = live_stack(), protector.look(), {}
+        for key, found in protector.find(stack).items():
+            is_still = looks[key].problem or not protector.has_changed(key, looks[key])
+            if (
+                is_still
+                and protector.has_arrays(key)
+                and not found.is_followed
+                and (where := namesakes.rival(table, stack, found))
+            ):
+                doubts[key] = wording.not_followed(table.entries[key], where)
+        problems = protector.copy(dict.fromkeys(table.entries, change), looks, peers, overlaps=overlaps)
+        warnings = [text for key, text in doubts.items() if self._is_news(key, change.maker)]
+        warnings.append(wording.not_copied({k: why for k, why in problems.items() if k not in doubts}, table.entries))
+        return Report("\n".join(notes), "\n".join(filter(None, warnings)))
+
+    def _close_scopes(self, peers: Peers, has_run_ended: bool = False) -> list[str]:
+        """The variables of functions and scripts that have ended go to the cells, unless they were temporary."""
+        table, namespace = self._table, self._protector.runtime.namespace
+        ended = table.ended_on_all_ranks(peers)
+        if over := [key for key, one in table.entries.items() if one.is_temporary and (has_run_ended or key in ended)]:
+            self._protector.forget(over, peers)
+            self._unreturned = {key: one for key, one in self._unreturned.items() if key not in over}
+        notes = []
+        for key in [key for key in ended if key not in over]:
+            value = table.last_value(key)
+            if key in self._unreturned and namespace.get(table.entries[key].name, ABSENT) is not value:
+                value = self._unreturned.pop(key)[0]
+            notes.append(table.adopt(key, value, peers))
+        return notes
+
+    def _is_news(self, key: str, run_id: str = "") -> bool:
+        is_news = (key, run_id) not in self._told
+        self._told.add((key, run_id))
+        return is_news
