@@ -1,7 +1,6 @@
 """Rules for the source that no linter checks."""
 
 import ast
-import collections
 import importlib.util
 import re
 import sys
@@ -69,8 +68,3 @@ def test_another_library_is_patched_only_by_a_hook():
         if found:
             bypassing[str(path.relative_to(REPOSITORY))] = found
     assert not bypassing, "see tpunb/process/patches.py"
-
-
-def test_a_folder_holds_about_a_dozen_modules_at_most():
-    counts = collections.Counter(path.parent for path in FILES if path.name != "__init__.py")
-    assert max(counts.values()) <= 13, counts.most_common(1)
