@@ -176,15 +176,31 @@ def test_an_edit_reloads_only_the_modules_that_depend_on_it(tpu, project):
     assert tpu.eval("sys.loads") == [["leaf7", "stem"]] * 4
 
 
+def test_a_run_keeps_its_files_and_edits_wait_for_its_end(tpu, project, capsys):
+    write(project, {"late.py": "n = 1", "rate.txt": "1"})
+    seen = f"scale(0), __import__('late').n, open('rate.txt').read(), open('{project}/rate.txt').read()"
+    run = tpu.train(f"for step in tpunb.steps(None): time.sleep(0.01)\nseen = {seen}", background=True)
+    write(project, {"model.py": MODEL.format(version=2), "late.py": "n = 2", "rate.txt": "2"})
+    assert [tpu.pull("scale(0)") for _ in range(2)] == [1, 1]
+    tpu.sync()
+    output = capsys.readouterr()
+    assert output.err.count("Edits reach the hosts once it has ended") == 1 and "Will sync" in output.out
+    run.stop()
+    assert tpu.eval(f"seen, ({seen})") == [((1, 1, "1", "1"), (2, 2, "2", "2"))] * 4
+
+
 def test_edits_reach_a_named_connection_after_coming_back_to_it(cluster, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, {"lib.py": "n = 1"})
     with tpunb.connect(cluster, name="syncing") as tpu:
         tpu.sync()
         tpu.run("import lib")
+        run = tpu.train("for step in tpunb.steps(None): __import__('time').sleep(0.01)", background=True)
     write(tmp_path, {"lib.py": "n = 2"})
     tpu = tpunb.connect(cluster, name="syncing")
     try:
-        assert tpu.eval("lib.n") == [2] * 4 and f"Still syncing {tmp_path}" in capsys.readouterr().out
+        assert tpu.eval("lib.n") == [1] * 4 and f"Still syncing {tmp_path}" in capsys.readouterr().out
+        tpunb.runs()[run.name].stop()
+        assert tpu.eval("lib.n") == [2] * 4
     finally:
         tpu.disconnect(release=True)

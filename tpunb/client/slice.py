@@ -234,7 +234,7 @@ class Slice:
     def sync(self, *paths: str | os.PathLike[str], max_bytes: str | int | None = None, off: bool = False) -> None:
         """Ships local modules and small files to the hosts, in addition to those that are synced already.
 
-        From then on, edits are sent and reloaded before any code runs there.
+        From then on, edits are sent and reloaded before any code runs there. During a run, they wait for its end.
 
         Args:
             *paths: The directories or files. With none, it is the current directory.

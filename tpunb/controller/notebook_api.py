@@ -205,6 +205,10 @@ class NotebookApi:
     def read_sync(self, _: notebook.ReadSync) -> notebook.SyncSettings | None:
         return self._connection.sync_settings
 
+    @handles(notebook.FindGoingRun)
+    def find_going_run(self, _: notebook.FindGoingRun) -> str | None:
+        return run.name if (run := self._runs.going) else None
+
     # The cluster.
 
     @handles(notebook.ListSlices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -62,6 +63,13 @@ class Mirror:
         if place is None or self.has_other_code_in_the_way:
             return self.directory / name
         return self._working_copy.directory / place
+
+    def copies_of_originals(self) -> dict[str, Path]:
+        """For each file whose original is on this very machine, its copy here, by the original's real path."""
+        machine = self._own_directory.machine
+        own = {number: path for number, path in self._paths.items() if path.notebook_directory.machine == machine}
+        found = ((path, name) for name in self.files if (path := own.get(number_in(name))))
+        return {os.path.realpath(path.original(name)): self.directory / name for path, name in found}
 
     @property
     def has_other_code_in_the_way(self) -> bool:

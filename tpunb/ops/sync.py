@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpunb.files.synced import SyncedPath
-from tpunb.model.units import list_some
 from tpunb.ops.base import Op
 from tpunb.protocol.requests import Replay
 
@@ -39,9 +38,6 @@ class SyncCode(Op[SyncReport]):
     def run(self, host: OpContext) -> SyncReport:
         reloader = host.reloader
         warning = reloader.update(self.files, self.paths, self.is_whole)
-        if reloader.outdated and reloader.is_held:
-            names = list_some(sorted(reloader.outdated))
-            return SyncReport(warning, (f"Your edits to {names} take effect once the script has ended.",), True)
         if reloader.outdated and self.reloads:
             try:
                 reloader.reload()

@@ -6,6 +6,7 @@ import abc
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from tpunb.files.pinning import pinned
 from tpunb.ops.base import Op
 from tpunb.protocol.runs import NOT_FINITE, RUN_ENTRIES, DatasetSource, NotFinite
 from tpunb.run_log.copies import Copies
@@ -44,7 +45,8 @@ class Recorded(Op[None]):
                 who = host.request.id, host.rank
                 nan_pause.arm(host.runtime, lambda *metric: host.topics.publish(NOT_FINITE, NotFinite(*who, *metric)))
             host.runtime.datasets = datasets.attach(host.runtime, self.sources, host.namespace)
-            self.work(host)
+            with pinned(host.reloader.mirror, self.run_id, host.runtime.note):
+                self.work(host)
 
     @abc.abstractmethod
     def work(self, host: OpContext) -> None: ...

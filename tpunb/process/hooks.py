@@ -340,6 +340,24 @@ FRAME_JUMPS = Hook(
     ("types:FrameType.f_lineno", "types:CodeType.co_positions"),
     "Stop doesn't leave the loops around `steps()`, so the run ends when it comes to `steps()` again.",
 )
+OPENING_FILES = Hook(
+    "Python's opening of files",
+    "Python",
+    ("io:open", "_io:open", "tokenize:_builtin_open", "os:replace", "subprocess:run"),
+    "A run on a host that shares the notebook's disk reads later edits to synced files.",
+)
+IPYTHON_OPEN = Hook(
+    "IPython's `open`",
+    "IPython",
+    ("IPython.core.interactiveshell:io_open",),
+    "On a host that shares the notebook's disk, `open` in a training cell reads later edits to synced files.",
+)
+NUMPY_OPEN = Hook(
+    "NumPy's opening of text files",
+    "NumPy",
+    ("numpy.lib._datasource:_file_openers._file_openers",),
+    "On a host that shares the notebook's disk, `loadtxt` in a run reads later edits to synced files.",
+)
 ENUM_MEMBERS = Hook(
     "the members of Python's enums",
     "Python",

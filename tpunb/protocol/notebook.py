@@ -185,6 +185,11 @@ class ReadSync(Call[SyncSettings | None]):
     pass
 
 
+@dataclass(frozen=True)
+class FindGoingRun(Call[str | None]):
+    """Gives the name of the run that is going, even if it is paused or is waiting to be retried."""
+
+
 # Topics.
 
 

@@ -26,22 +26,17 @@ class OwnModules:
         absl_flags.forget(earlier)
         linecache.checkcache()
         known = set(sys.modules)
-        reloader.is_held, outdated, reloader.outdated = True, reloader.outdated, set()
         try:
             yield
         finally:
-            reloader.is_held = False
             imported = {name for name, module in list(sys.modules.items()) if name not in known and _is_users(module)}
             for name in earlier.keys() & imported:
                 reloader.rebind(vars(earlier[name]), sys.modules[name])
                 reloader.rebind_module(earlier[name], sys.modules[name])
-            edited_meanwhile = set(reloader.outdated)
             reloader.take_as_current(imported)
-            reloader.outdated |= edited_meanwhile | (outdated - imported)
             # Those that only scripts have used are dropped, as they may hold weights.
             self._put_back({name: earlier[name] for name in earlier.keys() - imported - self._of_scripts})
             self._of_scripts = imported - (earlier.keys() - self._of_scripts)
-            reloader.set_import_path()
 
     def _put_back(self, modules: dict[str, ModuleType]) -> None:
         sys.modules.update(modules)

@@ -38,7 +38,7 @@ def prepare(
     else:
         name, selection = _sync_around(session, local, is_module, named)
     watcher = syncing.watcher_of(session)
-    watcher.send(reloads=False)
+    watcher.send(reloads=False, is_for_run=True)
     if name and (problem := watcher.problem_with(name)):
         raise TpunbError(f"{problem} Nothing was run.")
     if selection and {path.path for path in watcher.settings.paths} != {path.path for path in before.paths}:

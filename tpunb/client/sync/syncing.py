@@ -38,8 +38,10 @@ def sync(session: Session, paths: Iterable[str | os.PathLike[str]], max_bytes: s
         refuse_url(path, "%tpu_sync")
         wanted.append(describe(absolute(path)))
     selection = add(session, wanted, None if max_bytes is None else parse_bytes(max_bytes))
-    watcher_of(session).send(reloads=True)
-    frontend.write("stdout", f"Synced {selection.describe_chosen()}. Changes follow before each cell.\n")
+    if run := watcher_of(session).send(reloads=True):
+        frontend.write("stdout", f"Will sync {selection.describe_chosen()} once the run {run} has ended.\n")
+    else:
+        frontend.write("stdout", f"Synced {selection.describe_chosen()}. Changes follow before each cell.\n")
     frontend.write("stdout", selection.describe_left_out())
 
 

@@ -14,11 +14,12 @@ from tpunb.client.session.session import Session
 from tpunb.client.sync.project import Project
 from tpunb.client.sync.selection import Selection, select
 from tpunb.files.synced import SyncedCode, SyncedPath
+from tpunb.model.errors import TpunbError
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import name_ranks
 from tpunb.model.units import list_some
 from tpunb.ops.sync import SyncCode
-from tpunb.protocol.notebook import RememberSync, SyncSettings
+from tpunb.protocol.notebook import FindGoingRun, RememberSync, SyncSettings
 
 _SETTLED_SECONDS = 2.0  # a file can change twice within one tick of its clock
 _WHOLE_EVERY = 20  # updates; the controller keeps all since the last whole one, to give them to fresh workers
@@ -42,6 +43,7 @@ class Watcher:
         self._must_send = True  # even if no file has changed
         self._stale: list[str] = []  # the hosts' messages about modules that run older code
         self._start_id = session.info.start_id
+        self._told_of: str | None = None  # the run for which the user knows that edits wait
 
     def _take(self, settings: SyncSettings) -> None:
         self.settings = settings
@@ -62,20 +64,25 @@ class Watcher:
             self._take(settings)
             self._must_send = True
 
-    def send(self, reloads: bool) -> None:
-        """Sends what has changed, and warns of files that the hosts can't use."""
+    def send(self, reloads: bool, is_for_run: bool = False) -> str | None:
+        """Sends what has changed, and warns of files that the hosts can't use.
+
+        Nothing is sent while a run is going, so that it and its retries keep their files. This then returns its name.
+        """
         if not self.settings.is_on:
-            return
+            return None
         selection = select(self._projects, self.settings.limit)
         self._read = {name: self._read_file(name, *place) for name, place in selection.chosen.items()}
         changes: dict[str, bytes | None] = dict.fromkeys(self._sent.keys() - self._read.keys())
+        for name, file in self._read.items():
+            if not file.problem and self._sent.get(name) != file.data:
+                changes[name] = file.data
+        if (changes or self._must_send) and (run := self._session.remote.call(FindGoingRun())):
+            return self._wait_for(run, bool(changes), is_for_run)
         if outgrown := sorted(os.path.relpath(path) for name, path in selection.outgrown.items() if name in changes):
             _warn(
                 [f"There is no longer room to sync {list_some(outgrown)}. To send a file anyway, run %tpu_sync PATH."]
             )
-        for name, file in self._read.items():
-            if not file.problem and self._sent.get(name) != file.data:
-                changes[name] = file.data
         if self._start_id != self._session.info.start_id:  # fresh processes import the latest
             self._start_id, self._stale = self._session.info.start_id, []
         if changes or self._must_send:
@@ -86,6 +93,15 @@ class Watcher:
             if file.problem
         ]
         _warn([*dict.fromkeys(broken), *self._stale])
+        return None
+
+    def _wait_for(self, run: str, has_edits: bool, is_for_run: bool) -> str:
+        if is_for_run:  # or it would start without the edits, if that run ends in the next moment
+            raise TpunbError(f"The run {run} is still going. End it with %tpu_stop, or wait with %tpu_watch.")
+        if has_edits and self._told_of != run:
+            self._told_of = run
+            _warn([f"The run {run} keeps the files that it started with. Edits reach the hosts once it has ended."])
+        return run
 
     def code(self) -> SyncedCode | None:
         """The files as they are now, or as they were when syncing was turned off. It sends nothing."""

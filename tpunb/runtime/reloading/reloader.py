@@ -26,7 +26,6 @@ class Reloader:
         self.mirror = mirror
         self.outdated: set[str] = set()  # the modules that `reload` has still to try
         self.failures: dict[str, str] = {}  # the message for each module whose last reload raised
-        self.is_held = False  # a script is running, whose modules must stay as they are
         self._namespace = namespace
         self._earlier: dict[str, dict[Any, Any]] = {}  # per module, weak references to its earlier versions' objects
 
@@ -50,17 +49,17 @@ class Reloader:
         # They are noted first, in case an interrupt comes while the files are written.
         self.outdated |= {module for module, name in before.items() if name in changes} | self.failures.keys()
         warning = self.mirror.update(changes, paths)
-        self.set_import_path()
+        self._set_import_path()
         now = self.loaded()
         self.outdated |= {module for module, name in now.items() if before.get(module) != name}
         for module in (before.keys() | self.outdated) - now.keys():
             self._unload(module)
         for module, name in now.items():
-            if name.endswith("/__init__.py") and not self.is_held:  # it may have been imported from elsewhere
+            if name.endswith("/__init__.py"):  # it may have been imported from elsewhere
                 sys.modules[module].__path__ = [str((self.mirror.directory / name).parent)]
         return warning
 
-    def set_import_path(self) -> None:
+    def _set_import_path(self) -> None:
         directory = self.mirror.directory
         others = [entry for entry in sys.path if not str(entry).startswith(str(directory))]
         sys.path[:] = [*(str(directory / root) for root in self.mirror.import_roots), *others]
