@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 import sys
-import warnings
 from types import FrameType
 from typing import Any
 
 from tpunb.process import frames, hooks, jumps
 from tpunb.process.patches import Patches
+from tpunb.process.references import unbinding
 
 frames.never_interrupt(__file__)
 
@@ -56,9 +56,10 @@ class Breaker:
         if not way.jumps:
             self.at_request_end()
             raise frames.LeaveStatement
+        if not unbinding.may_jump(frame, way.jumps[-1]):
+            return
         try:
-            # From Python 3.12, a jump warns that it sets the variables that have no value yet to None.
-            with warnings.catch_warnings(action="ignore"):
+            with unbinding.unbound_kept(frame):
                 for line in way.jumps:
                     frame.f_lineno = line  # type: ignore[misc]
         except ValueError as error:

@@ -90,6 +90,24 @@ def test_a_loop_with_no_safe_way_out_goes_on(around):
     assert logged[:5] == list("01234") and logged[-1] == "saved"
 
 
+READS = "try:\n    log(best)\nexcept UnboundLocalError:\n    log('unbound')\nlog(sorted(locals()))"
+
+
+def test_a_variable_that_was_never_assigned_stays_unbound():
+    loop = "for epoch in range(5):\n    stop_in(epoch)\n    if epoch == 4: best = 1\n    BREAK"
+    for following, around in itertools.product(FOLLOWING, AROUND):
+        source = nest("def train():\n    BODY\ntrain()", nest(around, f"{loop}\n{following}\n{READS}"))
+        assert "unbound" in run(source) and run(source) == run(source, uses_breaker=False), source
+
+
+def test_no_code_runs_without_a_value_that_the_compiler_has_counted_on():
+    loop = (
+        "epoch = 0\nwhile True:\n    stop_in(epoch := epoch + 1)\n    if epoch < 4: continue\n    best = 1\n    break"
+    )
+    logged = run(nest("def train():\n    BODY\ntrain()", f"{loop}\n{READS}"))
+    assert logged[0] == ("unbound" if sys.version_info < (3, 12) else "1")  # there, the loop goes on
+
+
 def test_source_that_was_edited_is_not_trusted():
     source = "for epoch in range(4):\n    stop_in(epoch)\n    log(epoch)\nlog('saved')"
     assert run(source, edited=source.replace("    log", "log")) == [*"0123", "saved"]
