@@ -69,6 +69,15 @@ def test_cells_run_between_the_steps_of_a_script_in_the_background(tpu, script):
     wait_until(lambda: tpu.pull("step") > seen[-1][0])
 
 
+def test_a_function_from_the_notebook_sees_what_cells_see(tpu, script):
+    scope = {"__name__": "__main__"}
+    exec("def look(): return host, only_of_cells, args.steps, rate", scope)
+    tpu.run("only_of_cells, rate = 3, 5.0")
+    assert tpu.call(scope["look"]) == [(host, 3, -1, 5.0) for host in range(4)]
+    script.pause()
+    assert tpu.call(scope["look"]) == [(host, 3, -1, 1.0) for host in range(4)]
+
+
 def test_a_cell_beside_a_script_that_is_not_paused_leaves_its_variables_alone(tpu, script, capsys):
     tpu.run("rate = 5.0")
     assert "The run keeps its own `rate`" in capsys.readouterr().err and tpu.pull("rate") == 5

@@ -32,6 +32,7 @@ _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__defaults__", "_
 _outer_buffers: ContextVar[list[Any]] = ContextVar("outer_buffers")
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()  # classes that were defined here and sent away
 _received_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_cells: dict[str, Any] | None = None
 
 
 @dataclass
@@ -55,7 +56,13 @@ class _MainGlobals(dict[str, Any]):
     """A shipped function's globals: those it brought along, then the receiver's own variables."""
 
     def __missing__(self, name: str) -> Any:
-        return vars(sys.modules["__main__"])[name]
+        return (vars(sys.modules["__main__"]) if _cells is None else _cells)[name]
+
+
+def receive_among(namespace: dict[str, Any]) -> None:
+    """Names the variables of this process's cells. Those of `__main__` won't do, as a script takes its place."""
+    global _cells
+    _cells = namespace
 
 
 def _named(code: types.CodeType, filename: str) -> types.CodeType:

@@ -46,6 +46,7 @@ from tpunb.runtime.reloading.reloader import Reloader
 from tpunb.runtime.shell import create_shell
 from tpunb.runtime.widgets.relay import HostWidgets
 from tpunb.training.preemption import SyncPoints
+from tpunb.transport import serialization
 from tpunb.transport.blobs import LocalBlobs
 from tpunb.transport.door import Door
 from tpunb.transport.link import Frame, Link, listen
@@ -168,6 +169,7 @@ class Worker:
         self._shell.send = widgets.show
         self._inbox = Inbox(parts, self._pipe)
         runtime.serve_next_request = self._inbox.serve_next
+        serialization.receive_among(runtime.namespace)
         runtime.namespace["tpunb"] = sys.modules["tpunb"]
         runtime.guard.interrupts.listen()
         self._shell.before_statement = runtime.before_statement
