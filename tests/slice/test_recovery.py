@@ -29,9 +29,10 @@ def recovers(tpu):
 )
 def test_a_worker_that_dies_in_a_cell(tpu, victim, death, cause):
     crashed, restarted = start_loaders(tpu, victim, 1)
+    tpu.run("print('old news')")
     with pytest.raises(tpunb.HostLostError, match=f"(?s)Lost host {victim}: .*{cause}.*last words") as caught:
         tpu.run(f"if host == {victim}:\n    print('last words'); {death}\nx.sum()")
-    assert caught.value.hosts == (victim,)
+    assert caught.value.hosts == (victim,) and "old news" not in str(caught.value)
     with pytest.raises(tpunb.HostLostError):
         tpu.run("1", hosts=3)
     wait_until(lambda: not crashed.remains())

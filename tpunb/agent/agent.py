@@ -51,7 +51,6 @@ from tpunb.transport.vault import Listing, ListVersions
 BEAT_SECONDS = 1.0
 CHIPS_FREE_SECONDS = 30.0
 HOLDER_SECONDS = 5.0  # for a process that can be seen, which may be another connection's on its way out
-_LAST_OUTPUT_BYTES = 32_000
 
 
 class Agents:
@@ -151,12 +150,11 @@ class Agent:
         if server_address and message.python is None and message.backend == JAX.name:
             with self._loading_in(lambda: _family(fork_server.server_pid(server_address))):
                 server = await asyncio.to_thread(fork_server.connect, server_address)
-        capture, first_byte = Capture(self._output, message.head_lines, self._controller.send), self._output.end
+        capture = Capture(self._output, message.head_lines, self._controller.send)
 
         def report_exit(cause: str) -> None:
             log.logger.warning("The worker is gone: %s.", cause)
-            last = self._output.read(max(first_byte, self._output.end - _LAST_OUTPUT_BYTES), _LAST_OUTPUT_BYTES)
-            self._controller.send(hosts.WorkerExited(cause, last.data.decode(errors="replace")))
+            self._controller.send(hosts.WorkerExited(cause, capture.last_output()))
 
         launch = WorkerLaunch(message.backend, message.python, env, self._sync_directory, server)
         try:

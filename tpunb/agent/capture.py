@@ -20,6 +20,7 @@ from tpunb.transport.messages import dispatch, handles
 
 BATCH_SECONDS = 0.015
 FLOOD_BATCH_SECONDS = 0.25
+_LAST_OUTPUT_BYTES = 32_000
 _NATIVE_STDERR = -1
 _STREAMS = {
     pipe.NATIVE: "stdout",
@@ -42,6 +43,7 @@ class Capture:
         self._filters = {pipe.NATIVE: NativeLogFilter(), _NATIVE_STDERR: NativeLogFilter()}
         self._open: list[tuple[str, Transcript]] = []  # a request may run between another's steps
         self._between: Transcript | None = None  # what threads print between cells goes to the next
+        self._tails = [bytearray()]  # the end of the output since the last request, and that of each open one
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         (self._out, self.stdout), (self._err, self.stderr) = os.pipe(), os.pipe()
@@ -54,7 +56,7 @@ class Capture:
         for _ in range(16):  # bounded, as a process that it left behind may keep writing
             if not self._read_stdout() | self._read_stderr():
                 break
-        self._kept.write(crash.encode())
+        self._keep(crash.encode())
         for request_id, transcript in self._open:
             self._send(RequestOutput(request_id, transcript.drain(final=True)))
         self._open.clear()
@@ -62,6 +64,15 @@ class Capture:
             self._loop.remove_reader(fd)
         for fd in (self._out, self._err, self.stdout, self.stderr):
             os.close(fd)
+
+    def last_output(self) -> str:
+        """The end of what the worker has printed in the requests that are running, or else since the last one."""
+        return b"".join(self._tails[1:] or self._tails).decode(errors="replace")
+
+    def _keep(self, data: bytes | bytearray) -> None:
+        self._kept.write(data)
+        self._tails[-1] += data
+        del self._tails[-1][:-_LAST_OUTPUT_BYTES]
 
     def _read_stdout(self) -> bool:
         data = _read(self._out)
@@ -81,7 +92,7 @@ class Capture:
         return bool(data)
 
     def _write(self, kind: int, data: bytes | bytearray) -> None:
-        self._kept.write(data)
+        self._keep(data)
         text = self._decoders[kind].decode(data)
         if kind in self._filters:
             text = self._filters[kind].strip(text)
@@ -115,6 +126,8 @@ class Capture:
         if message.shows_earlier_output and self._between and not self._open:
             transcript, self._between = self._between, transcript
         self._open.append((message.request_id, transcript))
+        self._tails[0].clear()
+        self._tails.append(bytearray())
         self._transcript()
 
     @handles(Display)
@@ -143,6 +156,7 @@ class Capture:
     def _on_ended(self, message: pipe.Ended) -> None:
         self._read_stderr()
         request_id, transcript = self._open.pop()
+        self._tails.pop()
         if self._timer and not self._open:
             self._timer.cancel()
             self._timer = None

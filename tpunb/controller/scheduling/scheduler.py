@@ -179,7 +179,7 @@ class Scheduler:
         if (task := self._find_running(message.request_id)) is None:
             return
         self.output(handle, message.request_id, message.records, wake=False)  # the other hosts are usually right behind
-        task.replies[handle.rank] = message.reply
+        task.replies[handle.rank], handle.last_lines = message.reply, ()
         task.poll.leave(handle.rank, message.reply.failure is None, message.reply.position)
         if len(task.replies) < len(task.poll.decider.ranks):
             return
