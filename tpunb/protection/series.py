@@ -156,17 +156,21 @@ class Series:
         needed = sum(self._changed_bytes(name, one) + sum(map(len, one.buffers)) for name, one in snapshots.items())
         return self._held_bytes + 2 * needed <= self._limit()
 
-    def shortage(self, snapshots: Mapping[str, Snapshot]) -> str:
-        """Says why there is no room for a copy of these, or else is empty. Call it after `settle`."""
-        limit = self._limit()
+    def note_freed(self, nbytes: int) -> None:
+        """Other series have been dropped since `settle`."""
+        self._held_bytes -= nbytes
+
+    def shortage(self, snapshots: Mapping[str, Snapshot], freed: int = 0) -> str:
+        """Says why a copy of these has no room once `freed` bytes are gone, or is empty. Call it after `settle`."""
+        limit, held = self._limit(), self._held_bytes - freed
         needed = 0
         for name, snapshot in snapshots.items():
             needed += len(snapshot.body) + self._changed_bytes(name, snapshot)
             buffers = [buffer for buffer in snapshot.buffers if buffer.nbytes]
-            if sum(buffer.nbytes for buffer in buffers) < limit < self._held_bytes + needed + sum(map(len, buffers)):
+            if sum(buffer.nbytes for buffer in buffers) < limit < held + needed + sum(map(len, buffers)):
                 buffers = [one for one in buffers if xxhash.xxh3_128_hexdigest(one) not in self._present]
             needed += sum(buffer.nbytes for buffer in buffers)
-        if self._held_bytes + needed <= limit:
+        if held + needed <= limit:
             return ""
         return (
             f"it needs {format_bytes(needed)} on a host where copies take {format_bytes(self._held_bytes)} already, "

@@ -65,12 +65,13 @@ class StateCopies:
             snapshots = {_NAME: take_apart(parts, _NAME, self._workshop.around)}
         except TpunbError as error:
             raise TpunbError(f"Can't copy step {step} to memory, as {error}.") from None
-        if any(peers.tally(bool(self._series.shortage(snapshots)))):
+        if self._workshop.make_room(self._series, snapshots, peers):
             self.versions(peers, count=1)
-            if shortage := next(filter(None, peers.tally(self._series.shortage(snapshots))), ""):
+            if shortage := self._workshop.make_room(self._series, snapshots, peers):
                 return shortage
         label = json.dumps({"step": step, "has_disk": self.has_disk})
-        self._series.begin({_NAME: Entry(snapshots[_NAME], "", step, label)}, overlaps=True, before_end=before_end)
+        entry = Entry(snapshots[_NAME], self._workshop.running_code()[-1], step, label)
+        self._series.begin({_NAME: entry}, overlaps=True, before_end=before_end)
         self.restored = math.inf
         return settled.failures.get(_NAME, "")
 
