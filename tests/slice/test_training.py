@@ -303,3 +303,20 @@ def test_a_background_run_stays_in_reach_whatever_happens_to_its_file_or_the_net
     assert catalog.find(None, running=True) is run and run.stop().state == "stopped"
     monkeypatch.chdir(tmp_path)
     assert column(tpunb.Run(*store.stored()[0]), "n", host=2) == list(range(tpu.pull("step") + 1))
+
+
+def test_epochs_count_on_after_a_retry(tpu, tmp_path):
+    code = f"""
+checkpoints = tpunb.Checkpoints("{tmp_path}/epochs")
+w, start = checkpoints.restore(x * 0)
+for epoch in range(start, 5):
+    for step in tpunb.steps(20):
+        if (epoch, step, start, host) == (3, 10, 0, 1): os._exit(1)
+        w = w + 1
+        tpunb.report(w=w.mean())
+    checkpoints.save(epoch, w)
+    checkpoints.wait()
+"""
+    run = tpu.train(code, retries=1)
+    assert logged(run, "attempt") and column(run, "step", 2) == list(range(100))
+    assert column(run, "w", 2) == list(range(1, 101))

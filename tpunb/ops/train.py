@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,8 @@ class Recorded(Op[None]):
         return False
 
     def run(self, host: OpContext) -> None:
-        with recording(host.runtime, lambda entry: host.topics.publish(RUN_ENTRIES, entry), self.copies):
+        send = functools.partial(host.topics.publish, RUN_ENTRIES)
+        with recording(host.runtime, send, self.copies, host.request.earlier):
             if self.stops_on_nan:
                 who = host.request.id, host.rank
                 nan_pause.arm(host.runtime, lambda *metric: host.topics.publish(NOT_FINITE, NotFinite(*who, *metric)))

@@ -6,6 +6,7 @@ import ast
 import dataclasses
 import dis
 import functools
+import inspect
 import itertools
 import linecache
 import os
@@ -13,7 +14,7 @@ import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -194,17 +195,29 @@ def is_at_loop_head(frame: FrameType) -> bool:
     return any(first == frame.f_lineno for first, _ in loops(frame.f_code))
 
 
-def variables_of_ending_loop(frame: FrameType) -> list[Any] | None:
-    """If `frame` is asking a `for` loop's iterator for more, the values that the loop's variables got last."""
-    instructions = itertools.dropwhile(lambda i: i.offset < frame.f_lasti, dis.get_instructions(frame.f_code))
+def targets_of_waiting_loop(frame: FrameType) -> tuple[str, ...]:
+    """If `frame` is asking a `for` loop's iterator for more, the variables that the answer will be assigned to."""
+    return _targets(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _targets(code: CodeType, offset: int) -> tuple[str, ...]:
+    instructions = itertools.dropwhile(lambda i: i.offset < offset, dis.get_instructions(code))
     current = next(instructions, None)
     if current is None or current.opname != "FOR_ITER":
-        return None
+        return ()
     names: list[str] = []
     for instruction in instructions:
+        if "FAST" in instruction.opname and not code.co_flags & inspect.CO_OPTIMIZED:
+            return ()  # the variables of a comprehension outside any function, which can't be read
         if instruction.opname.startswith("STORE"):  # from Python 3.13, one instruction may have two names
             names += instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
         elif not instruction.opname.startswith(("UNPACK", "EXTENDED_ARG")):
             break
+    return tuple(names)
+
+
+def values_of(frame: FrameType, names: Iterable[str]) -> list[Any]:
+    """What these names mean in the frame. One without a value gives None."""
     variables = frame_locals.read(frame)
     return [variables.get(name, frame.f_globals.get(name)) for name in names]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 import dis
+import functools
 import inspect
 import itertools
 import linecache
@@ -60,6 +61,19 @@ def exits(frame: FrameType) -> list[Exit]:
     return found
 
 
+def loop_variables(frame: FrameType) -> tuple[str, ...] | None:
+    """The names in the heads of the loops whose bodies the frame is in. It is None if there is no such loop."""
+    return _loop_variables(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _loop_variables(code: CodeType, _filename: str, offset: int) -> tuple[str, ...] | None:
+    pairs = itertools.pairwise(_levels_at(code, offset))
+    loops = [loop for outer, inner in pairs if isinstance(loop := outer.statement, Loop) and inner.block is loop.body]
+    nodes = (node for loop in loops for node in ast.walk(loop.target if isinstance(loop, ast.For) else loop.test))
+    return tuple(node.id for node in nodes if isinstance(node, ast.Name)) if loops else None
+
+
 def next_statement_line(frame: FrameType) -> int | None:
     """The line of the first statement after all the loops that the frame is in, or after its own statement."""
     levels = _levels(frame)
@@ -97,7 +111,7 @@ def _can_unwind(frame: FrameType) -> bool:
     levels = _levels(caller)
     if not levels or not isinstance(last := levels[-1].statement, ast.Expr) or not isinstance(last.value, ast.Call):
         return False
-    _, end_line, _, end_column = _position(caller)
+    _, end_line, _, end_column = _position(caller.f_code, caller.f_lasti)
     is_whole_statement = (end_line, end_column) == (last.value.end_lineno, last.value.end_col_offset)
     return is_whole_statement and _jumps_past(caller, levels) == ()
 
@@ -125,8 +139,12 @@ def _jumps_to_following(code: CodeType, levels: list[_Level]) -> tuple[int, ...]
 
 def _levels(frame: FrameType) -> list[_Level]:
     """The statements of the frame's own function that hold its current instruction, the outermost first."""
-    line, _, column, _ = _position(frame)
-    here, tree = (line or 0, column or 0), _source_of(frame.f_code)
+    return _levels_at(frame.f_code, frame.f_lasti)
+
+
+def _levels_at(code: CodeType, offset: int) -> list[_Level]:
+    line, _, column, _ = _position(code, offset)
+    here, tree = (line or 0, column or 0), _source_of(code)
     levels: list[_Level] = []
     blocks, scope = [tree.body] if tree else [], "<module>"
     while level := next((_Level(block, one) for block in blocks for one in block if _holds(one, here)), None):
@@ -135,7 +153,7 @@ def _levels(frame: FrameType) -> list[_Level]:
             levels, scope = [], level.statement.name
         else:
             levels.append(level)
-    return levels if scope == frame.f_code.co_name else []  # a lambda's or a comprehension's frame has no statements
+    return levels if scope == code.co_name else []  # a lambda's or a comprehension's frame has no statements
 
 
 def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
@@ -158,8 +176,8 @@ def _source_of(code: CodeType) -> ast.Module | None:
     return tree if compiled <= written else None
 
 
-def _position(frame: FrameType) -> tuple[int | None, int | None, int | None, int | None]:
-    return next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+def _position(code: CodeType, offset: int) -> tuple[int | None, int | None, int | None, int | None]:
+    return next(itertools.islice(code.co_positions(), offset // 2, None))
 
 
 def _holds(statement: ast.stmt, position: tuple[int, int]) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import enum
 import os
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from tpunb.guard.ledger import Entry
 from tpunb.guard.marks import Mark
@@ -22,6 +24,14 @@ class Replay(enum.Enum):
     NEVER = enum.auto()
     AFTER_EARLIER = enum.auto()  # after the requests that it replays already
     INSTEAD_OF_EARLIER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What a retry must know of the run's earlier attempts, to number its steps as they did."""
+
+    next_step: int = 0  # of a first report outside `steps()`
+    landmarks: dict[Hashable, Any] = field(default_factory=dict)  # see `Numbering`
 
 
 @dataclass
@@ -45,6 +55,7 @@ class Request:
     assigns: tuple[str, ...] = ()  # the variables that it is known to assign
     is_push: bool = False  # it is kept, so that a replay can send it again
     between_steps: bool = False  # it may run between the steps even of a run in the foreground
+    earlier: Earlier | None = None  # if it is a run's retry
     label: str = ""  # such as "26" or "26.2"; the controller gives it, so that no two pieces of code share one
 
     @property

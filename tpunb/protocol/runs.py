@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from tpunb.cluster.slices import FoundSlice
 from tpunb.files.synced import SyncedCode
 from tpunb.model.options import ConnectOptions
-from tpunb.protocol.requests import Reply, Request
+from tpunb.protocol.requests import Earlier, Reply, Request
 from tpunb.protocol.topics import Topic
 from tpunb.run_log.copies import Copies
 from tpunb.run_log.entries import Header
@@ -111,16 +112,17 @@ class RunEntry:
     """A line for a run's log. The rank encodes it, so the controller has no work with it and can't fail on it."""
 
     request_id: str
-    line: bytes
+    line: bytes = b""
     last_step: int | None = None  # if the line holds reports
+    landmark: tuple[Hashable, Any] | None = None  # in place of a line, a key and a value for `Earlier`
 
 
 RUN_ENTRIES = Topic[RunEntry]("run entries")
 
 
 @dataclass(frozen=True)
-class JobWorkerHello(Call[int]):
-    """The first message on each socket of a job's worker. It gives the step of a first report outside `steps()`."""
+class JobWorkerHello(Call[Earlier]):
+    """The first message on each socket of a job's worker."""
 
     attempt: str
     rank: int

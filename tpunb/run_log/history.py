@@ -45,10 +45,10 @@ def check_header(header: dict[str, Any], where: str) -> None:
 
 
 class _Reruns:
-    """Finds the spans of steps that a retry runs again. A loop that reports nothing, as a warm-up, is none."""
+    """Finds the spans of steps that a retry runs again. A loop may skip its first steps, or all, as a warm-up does."""
 
     def __init__(self) -> None:
-        self._loops: dict[tuple[int, float], bool] | None = None  # this retry's loops, and whether each has reported
+        self._loops: dict[tuple[int, float], float] | None = None  # this retry's loops, each with its first report
         self._tapped: set[str] = set()  # the metrics that a script has written in this retry
 
     def tapped_anew(self, entry: dict[str, Any]) -> list[str]:
@@ -68,10 +68,13 @@ class _Reruns:
         if kind == "attempt":
             self._loops, self._tapped = {}, set()
         elif kind == "loop" and loops is not None:
-            loops.setdefault(_span(entry), False)
-        elif kind == "metrics" and loops:
-            begun = [(a, b) for (a, b), seen in loops.items() if not seen and any(a <= n < b for n in entry["step"])]
-            loops.update(dict.fromkeys(begun, True))
+            loops.setdefault(_span(entry), _span(entry)[1])
+        elif kind == "metrics" and loops and entry["step"]:
+            begun, least = [], min(entry["step"])
+            for span, bound in [(span, bound) for span, bound in loops.items() if least < bound]:
+                if steps := [step for step in entry["step"] if span[0] <= step < bound]:
+                    loops[span] = min(steps)
+                    begun.append((min(steps), bound))
             return begun
         return []
 

@@ -7,50 +7,27 @@ import statistics
 import sys
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tpunb.backends.base import Backend
 from tpunb.model.errors import TpunbError
-from tpunb.model.stacks import Backlog, Site
+from tpunb.model.stacks import Backlog
 from tpunb.model.status import DeviceUsage
 from tpunb.process.background import log_errors, start_thread
+from tpunb.protocol.requests import Earlier
 from tpunb.protocol.runs import RunEntry
 from tpunb.run_log.entries import MAX_STEP, encode_entry
 from tpunb.runtime.timing.device_clock import DeviceClock, Moment
+from tpunb.runtime.timing.rounds import Numbering
 
 SEND_SECONDS = 0.25
 _MEMORY_SECONDS = 3.0
 RESERVED = ("host", "rank", "time")
 _TIMING_COLUMNS = ("step", "seconds", "waiting", "compiling", "time")
-
-
-@dataclass
-class Rounds:
-    """How far the `steps()` loops that were made at one place have got, as in a loop over epochs."""
-
-    count: int = 0
-    next_step: int | None = None  # as it is recorded
-    _start: int | None = None  # of the latest round, in the loop's own numbers
-    _end: int | None = None  # the step that is recorded next if that round runs to its end
-
-    def begin(self, start: int, stop: int | None) -> int:
-        """Returns the number under which a round's first step is recorded.
-
-        A loop that repeats its numbers counts on. One that counts on by itself keeps them, and so does one that was
-        broken off and goes back, as to a checkpoint.
-        """
-        first = start
-        if self.next_step is None or start >= self.next_step:
-            self.count += 1
-        elif start == self._start and (start == 0 or self.next_step == self._end):
-            self.count, first = self.count + 1, self.next_step
-        self._start, self._end = start, None if stop is None else first + stop - start
-        return first
 
 
 class Timing(NamedTuple):
@@ -74,12 +51,18 @@ class Recorder:
     """One rank's part of one attempt at a run."""
 
     def __init__(
-        self, backend: Backend, request_id: str, rank: int, host: int, send: Callable[[RunEntry], None], first_step: int
+        self,
+        backend: Backend,
+        request_id: str,
+        rank: int,
+        host: int,
+        send: Callable[[RunEntry], None],
+        earlier: Earlier,
     ) -> None:
         self.step: int | None = None  # the latest of `steps()`
         self._reported_step: int | None = None
         self._timed_step: int | None = None
-        self.rounds: defaultdict[Site, Rounds] = defaultdict(Rounds)
+        self.numbering = Numbering(rank, earlier.landmarks, lambda *pair: send(RunEntry(request_id, landmark=pair)))
         self.has_reported_in_step = False
         self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
         self.copy: Callable[[int, float, dict[str, Any]], None] | None = None  # gets a report's step, time and values
@@ -90,7 +73,7 @@ class Recorder:
         self._not_finite: set[str] = set()  # the metrics that it has been told of, until they are finite again
         self._backend, self.request_id, self._send = backend, request_id, send
         self._who = {"host": host, "rank": rank}
-        self._count = first_step  # the step of the next report outside `steps()`
+        self._count = earlier.next_step  # the step of the next report outside `steps()`
         self._counted_before: dict[str, int] = {}
         if backend.lazy:
             backend.lazy.take_readings()  # those of an earlier run that failed

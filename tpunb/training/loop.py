@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from types import EllipsisType
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from types import EllipsisType, FrameType
 from typing import Any
 
 from tpunb.guard.request_state import RequestState
@@ -16,8 +16,9 @@ from tpunb.model.units import count_of
 from tpunb.process import frames
 from tpunb.run_log.entries import MAX_STEP
 from tpunb.runtime.context import Runtime, require_runtime
-from tpunb.runtime.recorder import Recorder, Rounds
-from tpunb.training import breaking, media, preemption
+from tpunb.runtime.recorder import Recorder
+from tpunb.runtime.timing.rounds import Rounds
+from tpunb.training import breaking, media, nesting, preemption
 from tpunb.training.clocks import Clocks
 from tpunb.training.saving import nan_pause
 
@@ -84,27 +85,29 @@ def steps(start: int | None, stop: int | None | EllipsisType = ..., /) -> Iterat
     if max(abs(first or 0), abs(end or 0)) > MAX_STEP:
         raise TpunbError(f"steps() counts only as far as {MAX_STEP:,}. For a loop without an end, use steps(None).")
     # A library's loop reports under step numbers of its own, which must stay those of the timings.
-    counts_on = frames.is_user_file(sys._getframe(1).f_code.co_filename)
-    return _Steps(runtime, int(first or 0), None if end is None else int(end), frames.call_site(), counts_on)
+    place = nesting.place() if frames.is_user_file(sys._getframe(1).f_code.co_filename) else None
+    return _Steps(runtime, int(first or 0), None if end is None else int(end), frames.call_site(), place)
 
 
 class _Steps:
     """The iterator of `steps`. It is not a generator, which an interrupt would end for good."""
 
-    def __init__(self, runtime: Runtime, start: int, stop: int | None, site: Site, counts_on: bool) -> None:
+    def __init__(self, runtime: Runtime, start: int, stop: int | None, site: Site, place: Hashable | None) -> None:
         self._runtime, self._next, self._stop = runtime, start, stop
-        self._site, self._counts_on = site, counts_on
+        self._site, self._place = site, place
         self._is_over = self._is_meeting = False
         # While the loop is part of a request:
         self._state: RequestState | None = None
         self._recorder: Recorder | None = None
         self._rounds = Rounds()
         self._offset = 0  # what is added to a step's number where it is recorded
+        self._handover: nesting.Handover | None = None
         self._stop_listening: Callable[[], None] | None = None
         self._step_began: Clocks | None = None  # until that step has been timed
 
-    def __iter__(self) -> _Steps:
-        return self
+    def __iter__(self) -> Iterator[int]:
+        self.take_back_if_unused()
+        return self if nesting.is_users_for_statement(sys._getframe(1)) else _Lent(self)
 
     def __next__(self) -> int:
         if self._is_over:
@@ -112,7 +115,7 @@ class _Steps:
         state = self._runtime.own_thread("steps()")
         if self._is_meeting:
             raise TpunbError("This steps() iterator belongs to the background run. Make another with tpunb.steps().")
-        is_first_here = state is not self._state
+        is_first_here, self._handover = state is not self._state, None
         try:
             if is_first_here:
                 self._enter(state)
@@ -147,9 +150,13 @@ class _Steps:
             self._begin_round(self._recorder)
 
     def _begin_round(self, recorder: Recorder) -> None:
-        self._rounds = rounds = recorder.rounds[self._site] if self._counts_on else Rounds()
-        start = rounds.begin(self._next, self._stop)
-        self._offset = start - self._next
+        if self._place is None:
+            self._rounds = Rounds()
+            self._rounds.begin(self._next, self._stop)
+        else:
+            self._rounds = recorder.numbering.begin(self._place, nesting.epoch(), self._next, self._stop)
+        rounds = self._rounds
+        start, self._offset = rounds.next_step, rounds.offset
         stop = None if self._stop is None else min(self._stop + self._offset, MAX_STEP)
         recorder.write({"type": "loop", "start": start, "stop": stop, "round": rounds.count})
 
@@ -221,7 +228,10 @@ class _Steps:
             self._recorder.time_step(self._next - 1 + self._offset, Clocks.read(self._runtime).since(began))
 
     def suspend(self) -> None:
+        self.take_back_if_unused()
         self._time_step()
+        if self._recorder and self._place is not None and self._rounds.is_open:
+            self._recorder.numbering.end(self._place)
         if self._state:
             self._state.loops.discard(self)
         if self._stop_listening:
@@ -234,24 +244,40 @@ class _Steps:
         self.suspend()
 
     def __del__(self) -> None:
-        if self._step_began and self._recorder and self._last_step_was_discarded(self._recorder):
-            self._rounds.next_step = self._next - 1 + self._offset
-            self._step_began, self._recorder.step = None, self._rounds.next_step - 1
         self.suspend()
 
-    def _last_step_was_discarded(self, recorder: Recorder) -> bool:
-        """Whether the last number never reached the loop's body, as when `zip(steps(n), batches)` runs out of batches.
+    def next_for(self, caller: FrameType | None, is_first: bool) -> int:
+        """As `next`, for an iterator such as `zip`, which may never pass the number on to the caller's loop."""
+        step = next(self)
+        self._handover = nesting.Handover.begin(caller, step, is_first)
+        return step
 
-        The `for` statement then drops this iterator while its variables still have their earlier values.
-        """
-        callers = frames.user_frames(sys._getframe())
-        variables = frames.variables_of_ending_loop(callers[0]) if callers else None
-        if variables is None or recorder.has_reported_in_step:
-            return False
-        return not _contains(tuple(variables), self._next - 1)
+    def take_back_if_unused(self) -> None:
+        """Undoes the last step if it never reached the loop's body, as when `zip` has run out of batches."""
+        handover, self._handover = self._handover, None
+        has_reported = self._recorder is not None and self._recorder.has_reported_in_step
+        if handover and self._step_began and not has_reported and handover.has_failed():
+            self._next, self._step_began = self._next - 1, None
+            if self._recorder:
+                self._rounds.next_step = self._next + self._offset
+                self._recorder.step = self._rounds.next_step - 1
 
 
-def _contains(value: object, step: int) -> bool:
-    if isinstance(value, tuple):
-        return any(_contains(part, step) for part in value)
-    return type(value) is int and value == step
+class _Lent:
+    """The steps as one `zip`, or the like, draws them. It is freed with that, even if the user keeps the steps."""
+
+    def __init__(self, steps: _Steps) -> None:
+        self._steps, self._is_first = steps, True
+
+    def __iter__(self) -> _Lent:
+        return self
+
+    def __next__(self) -> int:
+        is_first, self._is_first = self._is_first, False
+        return self._steps.next_for(nesting.innermost_user_frame(), is_first)
+
+    def close(self) -> None:
+        self._steps.close()
+
+    def __del__(self) -> None:
+        self._steps.take_back_if_unused()

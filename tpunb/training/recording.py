@@ -11,6 +11,7 @@ from typing import Any
 
 from tpunb.guard.request_state import RequestState
 from tpunb.process.frames import LeaveStatement
+from tpunb.protocol.requests import Earlier
 from tpunb.protocol.runs import RunEntry
 from tpunb.run_log.copies import Copies
 from tpunb.run_log.entries import dead_thread_entry
@@ -25,11 +26,13 @@ _SHORT_WAIT_SECONDS = 2.0
 
 @contextlib.contextmanager
 def recording(
-    runtime: Runtime, send: Callable[[RunEntry], None], copies: Copies, first_step: int = 0
+    runtime: Runtime, send: Callable[[RunEntry], None], copies: Copies, earlier: Earlier | None
 ) -> Iterator[Recorder]:
     """Records the reports, the step times and the dead threads of the code inside it."""
     state = runtime.own_thread("train")
-    recorder = Recorder(runtime.backend, state.id, runtime.rank, runtime.hosts[runtime.rank], send, first_step)
+    recorder = Recorder(
+        runtime.backend, state.id, runtime.rank, runtime.hosts[runtime.rank], send, earlier or Earlier()
+    )
     runtime.recorder = recorder
     runtime.dead_threads.listen(lambda death: recorder.write(dead_thread_entry(runtime.rank, death)))
     copying = contextlib.ExitStack()

@@ -138,7 +138,7 @@ def run(
     rank, count = backend.jobs.take_place(kind)
     attempt = ray.train.collective.broadcast_from_rank_zero(uuid.uuid4().hex)
     reports, sending = Link.dial(controller, identity, is_crowded=True), threading.Lock()
-    first_step = reports.call(JobWorkerHello(attempt, rank, count, is_for_votes=False))
+    earlier = reports.call(JobWorkerHello(attempt, rank, count, is_for_votes=False))
 
     def dial_for_votes() -> Link:
         link = Link.dial(controller, identity, is_crowded=True)
@@ -158,7 +158,7 @@ def run(
     warning, reply = runtime.install(), Reply()
     try:
         with (
-            recording(runtime, send, copies, first_step) as recorder,
+            recording(runtime, send, copies, earlier) as recorder,
             _rays_reports_too(recorder),
             _guarding_rays_waits(runtime.guard),
             contextlib.redirect_stdout(_Tee(sys.stdout, recorder.write)),

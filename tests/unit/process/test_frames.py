@@ -51,13 +51,13 @@ def test_the_variables_of_a_loop_that_is_asking_for_more():
             return self.left.pop()
 
         def __del__(self):
-            seen.append(frames.variables_of_ending_loop(sys._getframe(1)))
+            seen.append(frames.values_of(frame := sys._getframe(1), frames.targets_of_waiting_loop(frame)))
 
     for _number, (_first, _second) in Numbers():
         pass
     for _ in Numbers():
         break
-    assert seen == [[1, "a", "b"], None]
+    assert seen == [[1, "a", "b"], []]
 
 
 def test_each_further_round_of_a_loop_is_seen_without_its_source():

@@ -32,7 +32,7 @@ class Ending:
         return self
 
     def __next__(self):
-        frames.variables_of_ending_loop(sys._getframe(1))
+        frames.values_of(sys._getframe(1), ["lr"])
         raise StopIteration
 
 

@@ -1,4 +1,4 @@
-"""When the recorder sends steps, and under which numbers."""
+"""When the recorder sends steps."""
 
 import json
 import time
@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tpunb.protocol.requests import Earlier
 from tpunb.runtime import recorder
 
 
@@ -23,7 +24,10 @@ class Pending:
 def test_progress_does_not_outrun_the_curves(monkeypatch):
     monkeypatch.setattr(recorder, "start_thread", lambda *args: None)
     backend, sent = mock.Mock(lazy=None, queue=None, **{"training.read_later": lambda value: value}), []
-    log, losses = recorder.Recorder(backend, "run", 0, 0, lambda entry: sent.append(json.loads(entry.line)), 0), []
+    log, losses = (
+        recorder.Recorder(backend, "run", 0, 0, lambda entry: sent.append(json.loads(entry.line)), Earlier()),
+        [],
+    )
     for step in range(5):
         log.begin_step(step)
         losses.append(Pending())
@@ -42,28 +46,10 @@ def test_a_step_is_marked_as_fenced_only_if_both_its_ends_were(monkeypatch, fenc
     monkeypatch.setattr(recorder, "start_thread", lambda *args: None)
     backend, sent = mock.Mock(lazy=None, queue=fences and mock.Mock(**{"fence.side_effect": fences})), []
     backend.adds_up_arrays.return_value = False
-    log = recorder.Recorder(backend, "run", 0, 0, lambda entry: sent.append(json.loads(entry.line)), 0)
+    log = recorder.Recorder(backend, "run", 0, 0, lambda entry: sent.append(json.loads(entry.line)), Earlier())
     moments = [log.clock.read() for _ in range(4)]
     for step in range(3):
         log.time_step(step, recorder.Timing(*moments[step : step + 2], 0, 0))
         log.flush()
     log.clock.close()
     assert [entry["fenced"] for entry in sent] == marks
-
-
-@pytest.mark.parametrize(
-    ("loops", "firsts", "rounds"),
-    [
-        ([(0, 20, 20)] * 3, [0, 20, 40], 3),
-        ([(1, 21, 20)] * 2, [1, 21], 2),
-        ([(0, None, 7)] * 2, [0, 7], 2),  # each epoch ends with its data
-        ([(0, 20, 20), (20, 40, 20)], [0, 20], 2),
-        ([(0, 1000, 150), (100, 1000, 30), (100, 1000, 900)], [0, 100, 100], 1),  # back to a checkpoint, twice
-    ],
-)
-def test_epochs_count_on_and_a_rollback_keeps_its_numbers(loops, firsts, rounds):
-    counter, found = recorder.Rounds(), []
-    for start, stop, steps_made in loops:
-        found.append(counter.begin(start, stop))
-        counter.next_step = found[-1] + steps_made
-    assert (found, counter.count) == (firsts, rounds)

@@ -16,7 +16,7 @@ from tpunb.model.errors import ConnectError, RemoteError, TpunbError
 from tpunb.model.hosts import Address
 from tpunb.model.options import ConnectOptions
 from tpunb.protocol.outcomes import error_for
-from tpunb.protocol.requests import Outcome, Reply
+from tpunb.protocol.requests import Earlier, Outcome, Reply
 from tpunb.protocol.runs import Job, JobWorkerDone, JobWorkerHello, RunEntry
 from tpunb.run_log.entries import Header
 from tpunb.transport.identity import Identity
@@ -49,8 +49,8 @@ async def find_slice(options: ConnectOptions, own_slice: str | None) -> FoundSli
 class _Attempt:
     """One set of Ray Train's workers."""
 
-    def __init__(self, count: int, first_step: int) -> None:
-        self.first_step = first_step
+    def __init__(self, count: int, earlier: Earlier) -> None:
+        self.earlier = earlier
         self.voters = [Voter(rank, lambda _: self.poll, self._match) for rank in range(count)]
         self.poll: Poll = Poll(range(count), count, self.voters.__getitem__)
         self.replies: dict[int, Reply] = {}
@@ -77,7 +77,7 @@ class _JobWorkerApi:
 
     @handles(RunEntry)
     def record(self, entry: RunEntry) -> None:
-        self._run.log.append(entry.line)
+        self._run.record(entry)
         if entry.last_step is not None:
             self._run.next_step = max(self._run.next_step, entry.last_step + 1)
 
@@ -110,18 +110,18 @@ class JobRun(ControlledRun):
         if not any(decider.has_seen_steps for decider in deciders):
             self._end(Outcome())  # there may never be a boundary; the job ends when the notebook lets go of it
 
-    def admit(self, peer: Peer, hello: JobWorkerHello) -> int:
+    def admit(self, peer: Peer, hello: JobWorkerHello) -> Earlier:
         if hello.attempt not in self._attempts:
             if self._attempts:
                 self._begin_retry(len(self._attempts), "Ray Train restarted the workers after a failure.")
-            self._attempts[hello.attempt] = _Attempt(hello.count, self.next_step)
+            self._attempts[hello.attempt] = _Attempt(hello.count, Earlier(self.next_step, dict(self.landmarks)))
             self._attempts[hello.attempt].poll.decider.set_next_boundary(Boundary(end=self._must_end))
         attempt = self._attempts[hello.attempt]
         if hello.is_for_votes:
             attempt.voters[hello.rank].connect(peer)
         else:
             peer.handler = _JobWorkerApi(self, attempt, hello.rank)
-        return attempt.first_step
+        return attempt.earlier
 
     async def drive(self, job: Job, found: FoundSlice, controller: Address, identity: Identity) -> None:
         """Sees the job through to its end."""

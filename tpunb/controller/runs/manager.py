@@ -76,7 +76,7 @@ class RunManager:
     def _file(self, entry: RunEntry) -> None:
         run = self.going
         if run and run.task and run.task.request.id == entry.request_id:  # and not from an abandoned attempt
-            run.log.append(entry.line)
+            run.record(entry)
 
     def tick(self, now: float) -> None:
         if now - self._announced_at < NEWS_SECONDS:

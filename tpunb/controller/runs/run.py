@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Hashable
 from typing import Any
 
 from tpunb.controller.journal import Journal
@@ -11,6 +12,7 @@ from tpunb.controller.scheduling.task import Task
 from tpunb.process.log import logger
 from tpunb.protocol.outcomes import error_for
 from tpunb.protocol.requests import Outcome
+from tpunb.protocol.runs import RunEntry
 from tpunb.run_log.entries import Header
 
 
@@ -21,7 +23,14 @@ class ControlledRun:
         self.journal = Journal()  # for a notebook that waits for the run in the foreground
         self.task: Task | None = None  # the task of its present attempt; a job has none
         self.is_recovering = False  # it is restarting the slice, for a retry
+        self.landmarks: dict[Hashable, Any] = {}
         self._stop_wanted = self._interrupted = False
+
+    def record(self, entry: RunEntry) -> None:
+        if entry.landmark:
+            self.landmarks.update([entry.landmark])
+        else:
+            self.log.append(entry.line)
 
     @property
     def _must_end(self) -> bool:

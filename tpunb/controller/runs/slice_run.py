@@ -14,7 +14,7 @@ from tpunb.model.errors import HostLostError, TpunbError
 from tpunb.ops.protection import RestoreVariables
 from tpunb.output.records import Output, Text, Unfinished
 from tpunb.protection import wording
-from tpunb.protocol.requests import Outcome, Request
+from tpunb.protocol.requests import Earlier, Outcome, Request
 from tpunb.run_log.entries import Header, dead_thread_entry
 from tpunb.transport.messages import as_sendable
 
@@ -60,7 +60,8 @@ class SliceRun(ControlledRun):
                 if not isinstance(outcome.error, HostLostError) or self._must_end:
                     break
                 self._begin_retry(number, cause=str(outcome.error).partition("\n")[0])
-                outcome = await self._retry(dataclasses.replace(request, id=f"{request.id}/{number}"))
+                earlier = Earlier(landmarks=dict(self.landmarks))
+                outcome = await self._retry(dataclasses.replace(request, id=f"{request.id}/{number}", earlier=earlier))
         except Exception as error:
             outcome = Outcome(error=as_sendable(error))
         self._end(outcome)

@@ -234,6 +234,8 @@ class Checkpoints:
             if self.memory_every and not in_memory:
                 source = f"the disk, in {source} There is no copy in memory, as after the loss of a node."
         self._copies.restored = chosen
+        if recorder := self._runtime.own_recorder:
+            recorder.numbering.note_restored((self.dir, int(chosen)))
         self._runtime.adopt(restored)
         self._runtime.note(f"Restored step {chosen:,} from {source}")
         return restored, int(chosen) + 1
@@ -301,6 +303,8 @@ class Checkpoints:
         is_due = force or urgent or (step + 1) % self.every == 0
         if (is_due or is_copy_due) and not force and nan_pause.is_coming(self._runtime):
             return False  # this state would push out one without NaNs
+        if (is_due or is_copy_due) and (recorder := self._runtime.own_recorder):
+            recorder.numbering.note_saved((self.dir, step))
         if not is_due:
             if is_copy_due:
                 self._copy_to_memory(step, state)
