@@ -16,6 +16,7 @@ from tpunb.process.log import logger
 from tpunb.process.machine import oom
 from tpunb.process.source import build
 from tpunb.protocol import gateway, hosts, notebook, runs
+from tpunb.protocol.requests import Earlier
 from tpunb.transport.identity import Identity
 from tpunb.transport.link import allow_many_sockets, listen
 from tpunb.transport.messages import handles
@@ -91,5 +92,5 @@ class Reception:
         self._connection.scheduler.admit_voter(message.rank, self._peer)
 
     @handles(runs.JobWorkerHello)
-    def admit_job_worker(self, message: runs.JobWorkerHello) -> int:
+    def admit_job_worker(self, message: runs.JobWorkerHello) -> Earlier:
         return self._connection.runs.job.admit(self._peer, message)

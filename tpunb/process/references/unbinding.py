@@ -58,7 +58,8 @@ def _unbound(frame: FrameType, slots: Any) -> dict[str, int]:
 def _is_taken_for_granted(code: CodeType, start: int, name: str) -> bool:
     """Whether some way from `start` reads the variable without a check. With no value, that would crash Python."""
     bytecode: Any = dis.Bytecode(code)
-    steps = {one.offset: (one, after) for one, after in itertools.pairwise([*bytecode, None])}
+    listed: list[Any] = [*bytecode, None]
+    steps = {one.offset: (one, after) for one, after in itertools.pairwise(listed)}
     pending, seen = [start], set()
     while pending:
         if (offset := pending.pop()) in seen:
