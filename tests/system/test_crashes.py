@@ -50,7 +50,7 @@ def test_after_a_crash_a_replay_has_the_pushes_and_the_weights(tpu, capsys):
     tpu.push({"handled": tpunb.colocated(lambda a: a)(tpu.ref("x"))})
     tpu.run(MODEL, setup=True)
     tpu.push({"seed": 4})
-    tpu.run("mine = {'host': host}")
+    tpu.run("mine = {'host': host}; seed += host; y = y + 1")
     tpu.protect("flax_state", "net", "optimizer", "mine")
     tpu.run("for _ in range(2): flax_state = flax_step(flax_state); nnx_step()")
     before = tpu.eval("numbers()")
@@ -60,7 +60,8 @@ def test_after_a_crash_a_replay_has_the_pushes_and_the_weights(tpu, capsys):
     printed = capsys.readouterr()
     assert "Restored `" in printed.out and "Push `handled` again" in printed.err
     assert tpu.eval("numbers()") == before and tpu.eval("mine['host']") == [0, 1, 2, 3]
-    assert tpu.pull("seed, int(table.sum())") == (4, sum(range(1 << 17)))
+    assert tpu.eval("seed") == [4, 5, 6, 7] and tpu.pull("int(table.sum())") == sum(range(1 << 17))
+    assert "can't give the latest value of `y`, only" in printed.err
     tpu.run("flax_state = flax_step(flax_state); nnx_step()")
     assert tpu.pull("int(flax_state.step), int(optimizer.step[...])") == (3, 3)
     tpu.undo("flax_state", "net", "optimizer")

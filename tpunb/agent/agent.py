@@ -46,7 +46,7 @@ from tpunb.transport.link import Link, allow_many_sockets
 from tpunb.transport.messages import Call, handles
 from tpunb.transport.peer import Peer
 from tpunb.transport.serialization import remember_source
-from tpunb.transport.vault import Listing, ListVersions
+from tpunb.transport.vault import Listing, ListVersions, ReleaseSeries
 
 BEAT_SECONDS = 1.0
 CHIPS_FREE_SECONDS = 30.0
@@ -213,6 +213,10 @@ class Agent:
     @handles(DropBlobs)
     def drop_blobs(self, message: DropBlobs) -> None:
         self._blobs.drop(message.owner)
+
+    @handles(ReleaseSeries)
+    def release_series(self, message: ReleaseSeries) -> None:
+        self._blobs.vault.release(message.series)
 
     # Questions.
 

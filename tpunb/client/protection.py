@@ -15,6 +15,7 @@ from tpunb.ops.cells import ReplayCell
 from tpunb.ops.protection import Protect, RestoreVariables, Undo, Unprotect
 from tpunb.protection import wording
 from tpunb.protection.catalog import Report
+from tpunb.protection.pinning.wording import NO_SETUP_CELLS
 from tpunb.protocol import notebook
 from tpunb.protocol.requests import Request
 from tpunb.protocol.setup_cells import SetupCell
@@ -59,7 +60,10 @@ def restart(session: Session, replay: bool) -> None:
     session.start(None, progress)
     progress.finish(ConnectionView(session.info, f"Restarted in {time.monotonic() - progress.started:.1f} s"))
     try:
-        for step in session.remote.call(notebook.ReadReplay()) if replay else ():
+        steps = session.remote.call(notebook.ReadReplay()) if replay else []
+        if replay and not any(isinstance(step, SetupCell) for step in steps):
+            frontend.write("stderr", f"{NO_SETUP_CELLS}\n")
+        for step in steps:
             if isinstance(step, SetupCell):
                 session.run(ReplayCell(step.code, step.number), step.ranks, step.strictness)
             elif isinstance(step, str):

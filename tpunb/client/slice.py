@@ -32,7 +32,7 @@ from tpunb.model.errors import DivergenceError, TpunbError
 from tpunb.model.hosts import Hosts, SliceInfo
 from tpunb.ops.arrays.layouts import DescribeMesh
 from tpunb.ops.arrays.per_shard import RunPerShard
-from tpunb.ops.cells import Complete, Completions, Debug, DescribeName, RunCell
+from tpunb.ops.cells import Complete, Completions, Debug, DescribeName, RunCell, RunSetupCell
 from tpunb.ops.handles import HoldValue
 from tpunb.ops.programs.calls import ListCollectives
 from tpunb.ops.train import RunScript, Train
@@ -131,7 +131,8 @@ class Slice:
             raise TpunbError(f"run takes code as text, not a {type(code).__name__}. For a function, use call.")
         chosen, strictness = self._session.ranks(hosts, ranks), Strictness.of(guard, trust_replicas)
         code, number = frontend.place_in_cell(code)
-        inspection.show_previews(self._session, self._session.run(RunCell(code, number), chosen, strictness))
+        op = (RunSetupCell if setup else RunCell)(code, number)
+        inspection.show_previews(self._session, self._session.run(op, chosen, strictness))
         if setup:
             cell_id, run_id = frontend.cell_run()
             last_run_id, last_part = self._last_setup

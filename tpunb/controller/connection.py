@@ -16,6 +16,7 @@ from tpunb.controller.own_requests import own_request
 from tpunb.controller.protection import Protection
 from tpunb.controller.replays import Replays
 from tpunb.controller.runs.manager import RunManager
+from tpunb.controller.runs.pins import RunPins
 from tpunb.controller.runs.slice_run import Recovery
 from tpunb.controller.scheduling.scheduler import Scheduler
 from tpunb.controller.topics import TopicHub
@@ -23,7 +24,6 @@ from tpunb.controller.widgets import Widgets
 from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.hosts import Address
 from tpunb.model.options import ConnectOptions
-from tpunb.ops.cells import ReplayCell
 from tpunb.ops.handles import EndSession
 from tpunb.output.records import Stage
 from tpunb.process.background import log_errors, spawn
@@ -31,7 +31,8 @@ from tpunb.process.log import logger
 from tpunb.protection import wording
 from tpunb.protocol.notebook import Attach, SyncSettings
 from tpunb.protocol.requests import Outcome, Replay, Request, blob_owner, new_id
-from tpunb.protocol.setup_cells import SetupCell
+from tpunb.protocol.runs import PINNED
+from tpunb.protocol.setup_cells import LATEST_VALUES
 from tpunb.transport.blobs import DropBlobs
 from tpunb.transport.identity import Identity
 from tpunb.transport.messages import as_sendable
@@ -53,11 +54,14 @@ class Connection:
         self.scheduler = Scheduler(self.fleet)
         self.health = Health(self.fleet, self.scheduler)
         self.topics = TopicHub()
-        self.runs = RunManager(self.scheduler, self.topics, self._recover)
+        self.replays = Replays(self.fleet)
+        self.pins = RunPins(self.fleet, self.replays)
+        self.scheduler.before_finish += [self.replays.note_finished, self.pins.note_finished]
+        self.topics.subscribe(LATEST_VALUES, self.replays.note_latest)
+        self.topics.subscribe(PINNED, self.pins.note)
+        self.runs = RunManager(self.scheduler, self.topics, self._recover, self.pins)
         self.widgets = Widgets(self.topics)
         self.journals = Journals()
-        self.replays = Replays(self.fleet)
-        self.scheduler.before_finish.append(self.replays.note_finished)
         self.protection = Protection(self.fleet, self.scheduler, self.runs, self.topics)
         self.health.describe_copies = self._describe_copies
         self.sync_settings: SyncSettings | None = None
@@ -213,13 +217,7 @@ class Connection:
             page = await journal.read(page.cursor, 1)
         if page.outcome.error:
             raise page.outcome.error
-        steps: list[Request | str] = [
-            own_request(ReplayCell(one.code, one.number), one.ranks, one.strictness)
-            if isinstance(one, SetupCell)
-            else one
-            for one in self.replays.plan()
-        ]
-        return Recovery(steps, bool(self.protection.table))
+        return Recovery(self.pins.steps(), bool(self.protection.table))
 
     async def _describe_copies(self) -> str:
         return wording.after_loss(await self.protection.read_catalog())

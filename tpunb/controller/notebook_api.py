@@ -190,7 +190,8 @@ class NotebookApi:
 
     @handles(notebook.ReadReplay)
     def read_replay(self, _: notebook.ReadReplay) -> list[SetupCell | Request | str]:
-        return self._connection.replays.plan()
+        protected = self._connection.protection.table.values()
+        return self._connection.replays.plan([one.name for one in protected if one.scope is None])
 
     @handles(notebook.ReadCopies)
     async def read_copies(self, _: notebook.ReadCopies) -> Any:

@@ -44,6 +44,8 @@ class Op(abc.ABC, Generic[Result]):
     is_run: ClassVar[bool] = False
     # Whether it is a setup cell that runs again. What it assigns is about to be replaced, and is not copied.
     is_replay: ClassVar[bool] = False
+    # Whether it is a setup cell, on its first run or in a replay.
+    is_setup: ClassVar[bool] = False
     # Whether it is a push, which a replay sends again.
     is_push: ClassVar[bool] = False
     # The number at the prompt of the notebook's cell. An operation that has a `source` makes this one of its fields.
@@ -100,6 +102,7 @@ class Op(abc.ABC, Generic[Result]):
             cell_number=self.cell_number,
             is_replay=self.is_replay,
             assigns=self.assigns,
+            is_setup=self.is_setup,
             is_push=self.is_push,
         )
 

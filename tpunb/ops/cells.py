@@ -46,7 +46,14 @@ class RunCell(Op[list[ArrayPreview] | None]):
 
 
 @dataclass(frozen=True)
-class ReplayCell(RunCell):
+class RunSetupCell(RunCell):
+    """Runs a cell that a replay will run again."""
+
+    is_setup = True
+
+
+@dataclass(frozen=True)
+class ReplayCell(RunSetupCell):
     """Runs a setup cell again."""
 
     is_replay = True

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tpunb.files.pinning import pinned
 from tpunb.ops.base import Op
-from tpunb.protocol.runs import NOT_FINITE, RUN_ENTRIES, DatasetSource, NotFinite
+from tpunb.ops.pins import HandOverPins, attempt_at
+from tpunb.protection.pinning.reading import Reads, reads_of_cell
+from tpunb.protection.pinning.replayed import ReplayedVariables
+from tpunb.protocol.runs import NOT_FINITE, RUN_ENTRIES, DatasetSource, NotFinite, SourceKind
 from tpunb.run_log.copies import Copies
 from tpunb.scripts.script import Script
 from tpunb.training import datasets
 from tpunb.training.recording import call_loop, recording
 from tpunb.training.saving import nan_pause
 from tpunb.training.stopped_frames import keeping_locals
-from tpunb.transport.serialization import Parcel
+from tpunb.transport.serialization import Parcel, unpack
 
 if TYPE_CHECKING:
     from tpunb.ops.context import OpContext
@@ -30,6 +34,7 @@ class Recorded(Op[None]):
     copies: Copies
     sources: dict[str, DatasetSource]
     stops_on_nan: bool = field(default=False, kw_only=True)
+    may_be_retried: bool = field(default=False, kw_only=True)
 
     is_run = True
     shows_earlier_output = True
@@ -46,9 +51,29 @@ class Recorded(Op[None]):
             if self.stops_on_nan:
                 who = host.request.id, host.rank
                 nan_pause.arm(host.runtime, lambda *metric: host.topics.publish(NOT_FINITE, NotFinite(*who, *metric)))
-            host.runtime.datasets = datasets.attach(host.runtime, self.sources, host.namespace)
-            with pinned(host.reloader.mirror, self.run_id, host.runtime.note):
+            with (
+                pinned(host.reloader.mirror, self.run_id, host.runtime.note),
+                self._pinned_values(host) if self.may_be_retried else contextlib.nullcontext(),
+            ):
+                host.runtime.datasets = datasets.attach(host.runtime, self.sources, host.namespace)
                 self.work(host)
+
+    def _pinned_values(self, host: OpContext) -> contextlib.AbstractContextManager[None]:
+        """Pins the values that the run starts with, or gives them to its retry."""
+        attempt, recorder = attempt_at(self.run_id, host), host.runtime.recorder
+        if recorder and recorder.is_retry:
+            attempt.begin_retry(host.states.pop(HandOverPins, ()), lambda: self.reads(host))
+        else:
+            attempt.begin_first(self.reads(host), host.states[ReplayedVariables])
+        return attempt.following()
+
+    def reads(self, host: OpContext) -> Reads:
+        """The variables of cells that the work may read."""
+        return Reads().follow(self._dataset_variables, host.namespace)
+
+    @property
+    def _dataset_variables(self) -> list[str]:
+        return [source.value for source in self.sources.values() if source.kind is SourceKind.VARIABLE]
 
     @abc.abstractmethod
     def work(self, host: OpContext) -> None: ...
@@ -66,6 +91,12 @@ class Train(Recorded):
     @property
     def has_result(self) -> bool:
         return isinstance(self.loop, Parcel)
+
+    def reads(self, host: OpContext) -> Reads:
+        if isinstance(self.loop, str):
+            reads = reads_of_cell(host.shell.transform_cell(self.loop), host.namespace)
+            return reads.follow(self._dataset_variables, host.namespace)
+        return super().reads(host).follow((), host.namespace, unpack(self.loop, "the training function"))
 
     def work(self, host: OpContext) -> None:
         host.runtime.failures.make_room_for_run(self.source or "")

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
@@ -36,6 +36,7 @@ SHARE_VARIABLE = "TPUNB_COPIES_SHARE"
 _SHARE = 0.5  # of the memory that a host would have free without the copies
 _SENDERS = max(1, min(8, (os.cpu_count() or 1) // 4))
 
+Piece = TypeVar("Piece")
 Keep = Callable[[list[Version]], list[Version]]  # picks among the versions of one name, which have the newest first
 
 
@@ -84,7 +85,7 @@ def _noting_failure(names: Iterable[str], failures: dict[str, str]) -> Iterator[
         failures.update(dict.fromkeys(names, str(error) or type(error).__name__))
 
 
-def _bytes_of(values: np.ndarray) -> memoryview:
+def bytes_of(values: np.ndarray) -> memoryview:
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
@@ -251,7 +252,7 @@ class Series:
         pieces, nbytes, is_nan = [], 0, False
         for place, read in shards.items():
             values = read()
-            pieces.append((place, self._send(vault, _bytes_of(values))))
+            pieces.append((place, self._send(vault, bytes_of(values))))
             nbytes, is_nan = nbytes + values.nbytes, is_nan or has_nan(values)
         return _Stored(tuple(pieces), nbytes, is_nan)
 
@@ -274,14 +275,14 @@ class Series:
 
             def build(number: int, description: Any) -> Any:
                 digests = dict(content.arrays[number].pieces)
-                array = self._around.backend.build(description, lambda place: vault.get_piece(_at(digests, place)))
+                array = self._around.backend.build(description, lambda place: vault.get_piece(piece_at(digests, place)))
                 stored[self._around.backend.mark_of(array)] = content.arrays[number]
                 return array
 
             yield lambda: load(content.body, [vault.get_piece(digest) for digest in content.buffers], build)
 
 
-def _at(digests: Mapping[Hashable, str], place: Hashable) -> str:
+def piece_at(digests: Mapping[Hashable, Piece], place: Hashable) -> Piece:
     if place not in digests:
         raise TpunbError("this host now has other shards of it than it had. Restore a checkpoint from the disk")
     return digests[place]

@@ -147,3 +147,22 @@ class NotFinite:
 
 
 NOT_FINITE = Topic[NotFinite]("not finite")
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """One rank's record of values that a run's retry will need."""
+
+    run_id: str
+    rank: int
+    data: bytes  # which only a worker opens
+    request_id: str | None  # that has assigned them while the run went. None for those that it started with
+    names: frozenset[str] = frozenset()  # in that case, the variables that it reads
+
+
+PINNED = Topic[Pinned]("pinned values")
+
+
+def series_of_pins(run_id: str) -> str:
+    """The part of the vaults that has the large ones."""
+    return f"pins of {run_id}"

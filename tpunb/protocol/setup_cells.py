@@ -1,4 +1,4 @@
-"""The cells that a restart replays."""
+"""The cells that a restart replays, and what has become of their variables since."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 
 from tpunb.guard.votes import Strictness
+from tpunb.protocol.topics import Topic
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,25 @@ class SetupCell:
     strictness: Strictness = Strictness.FULL
     part: int = 0  # one cell of a notebook may make several setup calls
     number: int | None = None  # at its prompt, when it ran
+
+
+@dataclass(frozen=True)
+class LatestValue:
+    data: bytes  # which only a worker opens
+    is_in_place: bool  # the variable's object was changed, and others may share that
+
+
+@dataclass(frozen=True)
+class LatestValues:
+    """What a request has done on one rank to the variables of setup cells and pushes."""
+
+    request_id: str
+    rank: int
+    changed: dict[str, LatestValue | None]  # None for a value that is too large to remember, or can't be pickled
+    as_replayed: tuple[str, ...]  # a replay gives these their present values
+
+
+LATEST_VALUES = Topic[LatestValues]("latest values")
 
 
 def remember(cells: list[SetupCell], new: SetupCell) -> list[SetupCell]:

@@ -19,7 +19,7 @@ from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.failures import Failures
 from tpunb.runtime.frame_variables import Shown
 from tpunb.runtime.recorder import Recorder
-from tpunb.runtime.watchers import Watcher
+from tpunb.runtime.watchers import RunFollower, Watcher
 from tpunb.runtime.zooming.idleness import Idleness
 from tpunb.runtime.zooming.snapshots import Snapshots
 from tpunb.transport.blobs import LocalBlobs
@@ -56,6 +56,7 @@ class Runtime:
         self.held_seconds = self.compiled_while_held = 0.0  # which are no part of any step
         # While a run is going:
         self.recorder: Recorder | None = None
+        self.follower: RunFollower | None = None
         self.datasets: dict[str, Any] = {}
 
     def install(self) -> str | None:

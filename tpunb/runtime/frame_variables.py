@@ -35,7 +35,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     return {name: value for name, value in frame_locals.read(frame).items() if is_plain_name(name)}
 
 
-def _variables_of(stack: Sequence[FrameType], namespace: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Home]]:
+def variables_of(stack: Sequence[FrameType], namespace: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Home]]:
     """The value of each name, and the frame or the globals that it is in. `stack` has the innermost frame first.
 
     As in Python, a local variable hides a global one.
@@ -55,7 +55,7 @@ def _variables_of(stack: Sequence[FrameType], namespace: dict[str, Any]) -> tupl
 @contextlib.contextmanager
 def shown_behind(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[Shown]:
     """Adds the frames' variables that `namespace` lacks, for a while. An assignment never reaches the frames."""
-    values, homes = _variables_of(stack, namespace)
+    values, homes = variables_of(stack, namespace)
     added = {name: value for name, value in values.items() if name not in namespace}
     namespace.update(added)
     try:
@@ -72,7 +72,7 @@ def shown_behind(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Itera
 @contextlib.contextmanager
 def shown_in(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[Shown]:
     """Puts the variables of live frames into `namespace` for a while, and then gives the frames what was assigned."""
-    values, homes = _variables_of(stack, namespace)
+    values, homes = variables_of(stack, namespace)
     hidden = {name: namespace[name] for name in values if name in namespace}
     namespace.update(values)
     try:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from tpunb.guard.request_state import RequestState
+from tpunb.model.stacks import Site
 from tpunb.protocol.requests import Request
 
 
@@ -19,3 +20,15 @@ class Watcher(Protocol):
 
     def after_request(self, request: Request, state: RequestState, error: BaseException | None) -> None:
         """It must not vote, as the other ranks may have failed elsewhere."""
+
+
+class RunFollower(Protocol):
+    """Follows a run that may be tried again. All ranks make each call, and it may raise to refuse a retry."""
+
+    def reach_boundary(self, site: Site, step: int, is_end: bool) -> None:
+        """The outermost `steps()` loop is about to meet before this step, or at its end. It may vote."""
+
+    def leave_boundary(self, is_end: bool) -> None: ...
+
+    def note_restore(self, state: Any, is_found: bool) -> None:
+        """`Checkpoints.restore` gives this state."""

@@ -116,16 +116,21 @@ class _Steps:
         if self._is_meeting:
             raise TpunbError("This steps() iterator belongs to the background run. Make another with tpunb.steps().")
         is_first_here, self._handover = state is not self._state, None
+        is_last = self._stop is not None and self._next >= self._stop
         try:
             if is_first_here:
                 self._enter(state)
+            if follower := self._recorder and self._runtime.follower:
+                follower.reach_boundary(self._site, self._next + self._offset, is_last)
             must_end = self._meet(state, may_skip=not is_first_here and self._next != self._stop).end
             if must_end and len(state.loops) == 1:
                 self._obey_stop(state, has_begun=not is_first_here)
         except BaseException:
             self.suspend()
             raise
-        if must_end or (self._stop is not None and self._next >= self._stop):
+        if follower:
+            follower.leave_boundary(must_end or is_last)
+        if must_end or is_last:
             self.close()
             raise StopIteration
         if self._recorder:

@@ -1,7 +1,8 @@
 """The vault: where an agent keeps copies of its worker's values, so that they outlive the worker.
 
 A *version* is one rank's part of one copy of one value. Its bytes are *pieces*, which are named by their contents, so
-that versions share what has not changed. All of it is the agent's ordinary memory, and so ends with the agent.
+that versions share what has not changed, even across series. All of it is the agent's ordinary memory, and so ends with
+the agent.
 """
 
 from __future__ import annotations
@@ -61,6 +62,18 @@ class ListVersions(Call[dict[str, Listing]]):
 
 
 @dataclass(frozen=True)
+class ReleaseSeries:
+    """From the controller to an agent: frees a series that was held."""
+
+    series: str
+
+
+@dataclass(frozen=True)
+class _HoldSeries(Call[None]):
+    series: str
+
+
+@dataclass(frozen=True)
 class _ListPieces(Call[set[str]]):
     series: str
 
@@ -94,8 +107,11 @@ class _DropVersions(Call[None]):
 class _Series:
     versions: dict[VersionId, tuple[Version, frozenset[str]]] = field(default_factory=dict)
     pieces: dict[str, np.ndarray] = field(default_factory=dict)
+    is_held: bool = False  # its pieces stay without versions, as the controller has the records of them
 
     def drop_unused_pieces(self) -> None:
+        if self.is_held:
+            return
         used = set().union(*(pieces for _, pieces in self.versions.values()))
         self.pieces = {digest: piece for digest, piece in self.pieces.items() if digest in used}
 
@@ -108,16 +124,20 @@ class Vault:
         self._lock = threading.Lock()
 
     def listings(self) -> dict[str, Listing]:
+        """A piece that series share counts for the first of them."""
+        listings, counted = {}, set[str]()
         with self._lock:
-            return {
-                name: Listing(
-                    [series.versions[key][0] for key in sorted(series.versions, reverse=True)],
-                    sum(piece.nbytes for piece in series.pieces.values()),
-                    time.monotonic(),
-                )
-                for name, series in self._series.items()
-                if series.pieces
-            }
+            for name, series in self._series.items():
+                if series.pieces:
+                    versions = [series.versions[key][0] for key in sorted(series.versions, reverse=True)]
+                    nbytes = sum(piece.nbytes for digest, piece in series.pieces.items() if digest not in counted)
+                    listings[name] = Listing(versions, nbytes, time.monotonic())
+                    counted.update(series.pieces)
+        return listings
+
+    def release(self, series: str) -> None:
+        with self._lock:
+            self._series.pop(series, None)
 
     def drop_unfinished(self) -> None:
         """Frees what a worker that has ended was still sending."""
@@ -133,6 +153,8 @@ class Vault:
                     piece = np.empty(nbytes, np.uint8)
                     link.read_into(piece.data)
                     with self._lock:
+                        twins = (one.pieces[digest] for one in self._series.values() if digest in one.pieces)
+                        piece = next(twins, piece)
                         self._series[series].pieces[digest] = piece
                     link.send(None)
                 case _GetPiece(series, digest):
@@ -157,6 +179,8 @@ def _obey(series: _Series, message: object) -> set[str] | None:
     match message:
         case _ListPieces():
             return set(series.pieces)
+        case _HoldSeries():
+            series.is_held = True
         case _PutVersions(_, versions):
             if not all(pieces <= series.pieces.keys() for _, pieces in versions):
                 raise TpunbError("a part of it was dropped while the rest was copied")
@@ -179,6 +203,10 @@ class VaultLink:
 
     def digests(self) -> set[str]:
         return self._link.call(_ListPieces(self._series))
+
+    def hold(self) -> None:
+        """Has the pieces stay until the controller releases the series."""
+        self._link.call(_HoldSeries(self._series))
 
     def put_piece(self, digest: str, data: memoryview) -> None:
         self._link.send(_PutPiece(self._series, digest, data.nbytes))

@@ -33,8 +33,10 @@ from tpunb.process import frames, log
 from tpunb.process.background import log_errors, start_thread
 from tpunb.process.patches import failed_hooks
 from tpunb.process.source import PACKAGE_ROOT
+from tpunb.protection.pinning.replayed import ReplayedVariables
 from tpunb.protocol import hosts, pipe
 from tpunb.protocol.pausing import USER_ANSWERS, Unattended, WantBoundary
+from tpunb.protocol.setup_cells import LATEST_VALUES
 from tpunb.protocol.topics import WorkerTopics
 from tpunb.protocol.torn import Assignment, Variable
 from tpunb.runtime import variables
@@ -167,6 +169,9 @@ class Worker:
         widgets = parts.states[HostWidgets] = HostWidgets(self._rank, info.start_id, self._pipe.send)
         widgets.install()
         self._shell.send = widgets.show
+        replayed = ReplayedVariables(runtime, lambda latest: parts.topics.publish(LATEST_VALUES, latest))
+        parts.states[ReplayedVariables] = replayed
+        runtime.watchers.append(replayed)
         self._inbox = Inbox(parts, self._pipe)
         runtime.serve_next_request = self._inbox.serve_next
         serialization.receive_among(runtime.namespace)

@@ -165,7 +165,7 @@ def start(session: Session, op: Recorded, options: RunOptions) -> Run:
     info, rates = session.info, (options.tokens_per_step, options.flops_per_step)
     sizes, connect = (info.slice_count, len(info.hosts)), _way_back(session.connect_line)
     path, header = create_run(op.run_id, options.name, info.type, info.simulated, *rates, *sizes, connect=connect)
-    op = dataclasses.replace(op, copies=op.copies.for_run(header))
+    op = dataclasses.replace(op, copies=op.copies.for_run(header), may_be_retried=options.retries > 0)
     # It goes inside its request whatever its size, as a retry sends it again.
     request = op.in_envelope(op.run_id, session.remote.session_id, wrap(op).copy(), strictness=options.strictness)
     request.background, request.is_attended = options.background, frontend.can_ask()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tpunb.controller.runs.job_run import JobRun
+from tpunb.controller.runs.pins import RunPins
 from tpunb.controller.runs.run import ControlledRun
 from tpunb.controller.runs.slice_run import Recover, SliceRun
 from tpunb.controller.scheduling.scheduler import Scheduler
@@ -21,8 +22,8 @@ NEWS_SECONDS = 0.5
 class RunManager:
     """Starts runs, one at a time. It files what the hosts report, and tells the notebook when there is more to read."""
 
-    def __init__(self, scheduler: Scheduler, topics: TopicHub, recover: Recover) -> None:
-        self._scheduler, self._topics, self._recover = scheduler, topics, recover
+    def __init__(self, scheduler: Scheduler, topics: TopicHub, recover: Recover, pins: RunPins) -> None:
+        self._scheduler, self._topics, self._recover, self._pins = scheduler, topics, recover, pins
         self._runs: dict[str, ControlledRun] = {}  # by id, the oldest first
         self._announced_at = 0.0
         topics.subscribe(RUN_ENTRIES, self._file)
@@ -59,7 +60,7 @@ class RunManager:
         if going := self.going:
             raise TpunbError(f"The run {going.name} is still going. End it with %tpu_stop, or wait with %tpu_watch.")
         self._forget_old_runs()
-        self._runs[message.header["id"]] = run = SliceRun(message.header, self._scheduler, self._recover)
+        self._runs[message.header["id"]] = run = SliceRun(message.header, self._scheduler, self._recover, self._pins)
         spawn(run.drive(message.request, message.retries))
 
     def start_job(self, message: StartJob, controller: Address, identity: Identity) -> None:

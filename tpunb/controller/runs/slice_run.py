@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from tpunb.controller.own_requests import own_request, result_of
+from tpunb.controller.runs.pins import RunPins
 from tpunb.controller.runs.run import ControlledRun
 from tpunb.controller.scheduling.scheduler import Scheduler
 from tpunb.model.errors import HostLostError, TpunbError
+from tpunb.ops.pins import CheckPins
 from tpunb.ops.protection import RestoreVariables
 from tpunb.output.records import Output, Text, Unfinished
 from tpunb.protection import wording
@@ -31,9 +34,9 @@ Recover = Callable[[Callable[[str], None]], Awaitable[Recovery]]
 
 
 class SliceRun(ControlledRun):
-    def __init__(self, header: Header, scheduler: Scheduler, recover: Recover) -> None:
+    def __init__(self, header: Header, scheduler: Scheduler, recover: Recover, pins: RunPins) -> None:
         super().__init__(header)
-        self._scheduler, self._recover = scheduler, recover
+        self._scheduler, self._recover, self._pins = scheduler, recover, pins
         self._restart: asyncio.Future[Recovery] | None = None
 
     def stop(self) -> None:
@@ -55,13 +58,16 @@ class SliceRun(ControlledRun):
     async def drive(self, request: Request, retries: int) -> None:
         """Sees the run through all its attempts."""
         try:
-            outcome = await self._attempt(request)
-            for number in range(1, retries + 1):
-                if not isinstance(outcome.error, HostLostError) or self._must_end:
-                    break
-                self._begin_retry(number, cause=str(outcome.error).partition("\n")[0])
-                earlier = Earlier(landmarks=dict(self.landmarks))
-                outcome = await self._retry(dataclasses.replace(request, id=f"{request.id}/{number}", earlier=earlier))
+            with self._pins.held_for(self.header["id"]) if retries else contextlib.nullcontext():
+                outcome = await self._attempt(request)
+                for number in range(1, retries + 1):
+                    if not isinstance(outcome.error, HostLostError) or self._must_end:
+                        break
+                    self._begin_retry(number, cause=str(outcome.error).partition("\n")[0])
+                    earlier = Earlier(landmarks=dict(self.landmarks))
+                    outcome = await self._retry(
+                        dataclasses.replace(request, id=f"{request.id}/{number}", earlier=earlier)
+                    )
         except Exception as error:
             outcome = Outcome(error=as_sendable(error))
         self._end(outcome)
@@ -93,11 +99,18 @@ class SliceRun(ControlledRun):
                 cause = next(iter(outcome.failures.values())).headline
                 self.log.write({"type": "warning", "text": wording.not_pushed_again(step.assigns, cause)})
         if recovery.has_protected:
-            outcome = await self._attempt(own_request(RestoreVariables(is_retry=True)))
+            # If the retry is refused, its protected variables must have their newest values, as after a restart.
+            check = await self._attempt(own_request(CheckPins(self.header["id"])))
+            if check.error:
+                return check
+            restore = RestoreVariables() if check.failures else RestoreVariables(is_retry=True, but=self._pins.names)
+            outcome = await self._attempt(own_request(restore))
             if outcome.error or outcome.failures:
                 return outcome
             if report := result_of(outcome):
                 self.log.write({"type": "note", "text": report.note})
+            if check.failures:
+                return check
         return None
 
     async def _attempt(self, request: Request) -> Outcome:

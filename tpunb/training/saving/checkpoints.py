@@ -208,7 +208,10 @@ class Checkpoints:
         if len(answers := peers.tally((chosen, chosen in self.steps))) > 1:
             steps = [one for one, _ in answers]
             raise TpunbError(f"The hosts see different latest steps in {self.dir}: {steps}. Run the cell again.")
+        follower = self._runtime.own_recorder and self._runtime.follower
         if chosen is None:
+            if follower:
+                follower.note_restore(state, is_found=False)
             if self.memory_every and self._runtime.recorder and self._runtime.recorder.is_retry:
                 self._runtime.note(f"There is no copy in memory, and no checkpoint in {self.dir}. Starting afresh.")
             return state, 0
@@ -238,6 +241,8 @@ class Checkpoints:
             recorder.numbering.note_restored((self.dir, int(chosen)))
         self._runtime.adopt(restored)
         self._runtime.note(f"Restored step {chosen:,} from {source}")
+        if follower:
+            follower.note_restore(restored, is_found=True)
         return restored, int(chosen) + 1
 
     def _restore_from_memory(self, version: Version, like: Any) -> Any:

@@ -1,0 +1,122 @@
+"""Where a value belongs, said in a way that fresh workers understand too."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import re
+import sys
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpunb.process import frames
+from tpunb.process.references.assigning import assign
+from tpunb.protection.pinning.reading import is_users_module
+from tpunb.runtime.frame_variables import Home, locals_of
+from tpunb.runtime.widgets.comms import HostComm
+
+ABSENT = object()
+_ATTRIBUTE_ASSIGNMENT = re.compile(r"""(?m)(?:^|[;:])\s*(\w+)\.(\w+)[\w.\[\]'" ]*[-+*/]?=(?!=)""")
+_RANDOM_STATES = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "set_state")}
+
+
+class Kind(enum.IntEnum):
+    """Values are given in this order."""
+
+    CELLS = enum.auto()
+    MODULE = enum.auto()
+    FUNCTION = enum.auto()
+    ATTRIBUTE = enum.auto()  # of a class or a widget, which a variable of the cells holds
+    RANDOM = enum.auto()  # the state of a module's random numbers
+
+
+class Place(NamedTuple):
+    name: str
+    kind: Kind = Kind.CELLS
+    owner: str = ""
+
+    @classmethod
+    def in_home(cls, name: str, home: Home) -> Place:
+        if isinstance(home, dict):
+            return cls(name, Kind.MODULE, home.get("__name__", ""))
+        return cls(name, Kind.FUNCTION, home.f_code.co_qualname)
+
+    def __str__(self) -> str:
+        if self.kind is Kind.FUNCTION:
+            return f"`{self.name}` of {self.owner}()"
+        return f"`{self.name}`" if self.owner in ("", "__main__") else f"`{self.owner}.{self.name}`"
+
+    def _frame(self) -> types.FrameType | None:
+        stack = frames.user_frames(sys._getframe())
+        return next((frame for frame in stack if frame.f_code.co_qualname == self.owner), None)
+
+    def get(self, namespace: dict[str, Any]) -> Any:
+        match self.kind:
+            case Kind.CELLS:
+                return namespace.get(self.name, ABSENT)
+            case Kind.FUNCTION:
+                return locals_of(frame).get(self.name, ABSENT) if (frame := self._frame()) else ABSENT
+            case Kind.RANDOM:
+                return getattr(importlib.import_module(self.owner), _RANDOM_STATES[self.owner][0])()
+        return getattr((sys.modules if self.kind is Kind.MODULE else namespace).get(self.owner), self.name, ABSENT)
+
+    def set(self, namespace: dict[str, Any], value: Any) -> None:
+        """`ABSENT` deletes a variable of the cells."""
+        match self.kind:
+            case Kind.CELLS if value is ABSENT:
+                namespace.pop(self.name, None)
+            case Kind.CELLS:
+                namespace[self.name] = value
+            case _ if value is ABSENT:
+                pass
+            case Kind.FUNCTION if frame := self._frame():
+                assign(frame, self.name, value)
+            case Kind.MODULE:
+                setattr(importlib.import_module(self.owner), self.name, value)
+            case Kind.ATTRIBUTE if self.owner in namespace:
+                setattr(namespace[self.owner], self.name, value)
+            case Kind.RANDOM:
+                getattr(importlib.import_module(self.owner), _RANDOM_STATES[self.owner][1])(value)
+
+
+RANDOM_STATES = [Place("state", Kind.RANDOM, module) for module in _RANDOM_STATES]
+
+
+def assigned_attributes(source: str, namespace: dict[str, Any]) -> set[Place]:
+    """Those of the user's modules and classes that the code assigns. Other objects are copied with their attributes."""
+    found = set()
+    for owner, name in _ATTRIBUTE_ASSIGNMENT.findall(source):
+        value = namespace.get(owner, sys.modules.get(owner))
+        if isinstance(value, type) and value.__module__ == "__main__":
+            found.add(Place(name, Kind.ATTRIBUTE, owner))
+        elif is_users_module(value):
+            found.add(Place(name, Kind.MODULE, vars(value)["__name__"]))
+    return found
+
+
+def values_of_widgets(names: set[str], namespace: dict[str, Any]) -> set[Place]:
+    widgets = (name for name in names if hasattr(type(namespace.get(name)), "comm"))
+    own = (name for name in widgets if isinstance(namespace[name].comm, HostComm))
+    return {Place("value", Kind.ATTRIBUTE, name) for name in own if hasattr(namespace[name], "value")}
+
+
+def refilled(old: Any, new: Any) -> Any:
+    """Gives `old` with the contents of `new`, for all who share it to see. If that can't be done, it gives `new`."""
+    kind = type(new)
+    if old is new or type(old) is not kind:
+        return new
+    if isinstance(old, list):
+        old[:] = new
+    elif isinstance(old, dict | set):
+        old.clear()
+        old.update(new)
+    elif kind is np.ndarray and (old.shape, old.dtype, old.flags.writeable) == (new.shape, new.dtype, True):
+        old[...] = new
+    elif isinstance(old, types.SimpleNamespace) or (kind.__new__ is object.__new__ and hasattr(old, "__dict__")):
+        vars(old).clear()
+        vars(old).update(vars(new))
+    else:
+        return new
+    return old

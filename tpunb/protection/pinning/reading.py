@@ -1,0 +1,135 @@
+"""Finds the cells' variables that code can read, also through the functions and the classes that it reaches."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import gc
+import re
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tpunb.process import frames
+
+_LOADS = frozenset({"LOAD_NAME", "LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_NAME", "DELETE_GLOBAL"})
+_STORES = frozenset({"STORE_NAME", "STORE_GLOBAL"})
+# Code that uses one of these can read a variable that it only names in a string, or do without one.
+_PROBES = frozenset({"globals", "locals", "vars", "dir", "eval", "exec", "get_ipython", "NameError"})
+_SURE_TO_ASSIGN = ast.Assign, ast.AnnAssign, ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef
+_WIDEST = 1000  # the most parts of one object that are followed
+
+
+def words_in(text: str) -> list[str]:
+    return re.findall(r"[^\W\d]\w*", text)
+
+
+class _Uses(NamedTuple):
+    """What a piece of code does, with the functions that it defines."""
+
+    loaded: tuple[str, ...]
+    stored_first: frozenset[str]
+    loaded_first: frozenset[str]  # by the code itself, and not by those functions
+    words: frozenset[str]  # all its names, with those of attributes
+
+
+@functools.lru_cache(maxsize=4096)
+def _uses(code: types.CodeType) -> _Uses:
+    first: dict[str, bool] = {}
+    loaded, words = [], set(code.co_names)
+    for instruction in dis.get_instructions(code):
+        if (is_load := instruction.opname in _LOADS) or instruction.opname in _STORES:
+            first.setdefault(instruction.argval, is_load)
+            loaded += [instruction.argval] * is_load
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            loaded += _uses(constant).loaded
+            words |= _uses(constant).words
+        elif isinstance(constant, str) and not _PROBES.isdisjoint(code.co_names):
+            loaded += words_in(constant)
+    stored_first = frozenset(name for name, is_load in first.items() if not is_load)
+    return _Uses(tuple(dict.fromkeys(loaded)), stored_first, frozenset(first.keys() - stored_first), frozenset(words))
+
+
+@dataclass
+class Reads:
+    """The variables whose present values some code may read."""
+
+    names: set[str] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # those that it is sure to assign before it reads them
+    perhaps_assigned: set[str] = field(default_factory=set)  # first, as far as the order of its lines shows
+    words: set[str] = field(default_factory=set)
+
+    def needs(self, name: str) -> bool:
+        """If not, the code is likely to do without the variable, and otherwise raises a NameError."""
+        return name not in self.perhaps_assigned or not _PROBES.isdisjoint(self.words)
+
+    def follow(
+        self, names: Iterable[str], namespace: Mapping[str, Any], values: Iterable[Any] = (), effort: int = 200_000
+    ) -> Reads:
+        """Adds the names, and what the functions read that they and `values` lead to. `effort` limits the search."""
+        waiting, seen = deque(values), {id(namespace)}
+
+        def add(found: Iterable[str]) -> None:
+            fresh = [name for name in found if name not in self.names and name not in self.assigned]
+            self.names.update(fresh)
+            waiting.extendleft(namespace[name] for name in fresh if name in namespace)
+
+        add(names)
+        while waiting and len(seen) < effort:
+            if id(value := waiting.popleft()) in seen:
+                continue
+            seen.add(id(value))
+            if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__main__":
+                uses, brought = _uses(value.__code__), {} if value.__globals__ is namespace else value.__globals__
+                self.words |= uses.words
+                add(name for name in uses.loaded if name not in brought)
+                waiting.extend(brought[name] for name in uses.loaded if name in brought)
+            elif type(value) is types.FunctionType and frames.is_user_file(value.__code__.co_filename):
+                self.words |= _uses(value.__code__).words - _PROBES
+                waiting.append(sys.modules.get(value.__module__))
+            waiting.extend(filter(gc.is_tracked, _parts_of(value)))
+        return self
+
+
+def is_users_module(value: Any) -> bool:
+    file = vars(value).get("__file__") if issubclass(type(value), types.ModuleType) else None
+    return isinstance(file, str) and frames.is_user_file(file)
+
+
+def _parts_of(value: Any) -> Iterator[Any]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        yield from (value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__)
+    elif issubclass(kind, type):
+        if value.__module__ == "__main__" or is_users_module(sys.modules.get(str(value.__module__))):
+            yield from (*vars(value).values(), *value.__bases__)
+    elif issubclass(kind, types.ModuleType):
+        yield from list(vars(value).values()) if is_users_module(value) else ()
+    elif not str(kind.__module__).startswith(("tpunb.", "IPython")):
+        yield kind
+        yield from value[:_WIDEST] if kind in (list, tuple) else gc.get_referents(value)[:_WIDEST]
+
+
+def reads_of_cell(python: str, namespace: Mapping[str, Any]) -> Reads:
+    reads, met = Reads(), set[str]()
+    try:
+        statements = ast.parse(python).body
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        codes = [compile(ast.Module([one], []), "<cell>", "exec", flags, dont_inherit=True) for one in statements]
+    except SyntaxError:  # which running it will report
+        return reads
+    for statement, uses in zip(statements, map(_uses, codes)):
+        reads.words |= uses.words
+        reads.follow(uses.loaded, namespace)
+        reads.perhaps_assigned |= uses.stored_first - met
+        met |= uses.loaded_first
+        if not isinstance(statement, ast.FunctionDef | ast.ClassDef):  # whose bodies run later
+            met |= reads.names
+        if isinstance(statement, _SURE_TO_ASSIGN):
+            reads.assigned |= uses.stored_first - reads.names
+    return reads
