@@ -154,7 +154,7 @@ class Agent:
 
         def report_exit(cause: str) -> None:
             log.logger.warning("The worker is gone: %s.", cause)
-            self._controller.send(hosts.WorkerExited(cause, capture.last_output()))
+            self._controller.send(hosts.WorkerExited(cause, capture.last_output(), capture.has_followed_a_peer))
 
         launch = WorkerLaunch(message.backend, message.python, env, self._sync_directory, server)
         try:

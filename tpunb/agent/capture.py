@@ -21,6 +21,7 @@ from tpunb.transport.messages import dispatch, handles
 BATCH_SECONDS = 0.015
 FLOOD_BATCH_SECONDS = 0.25
 _LAST_OUTPUT_BYTES = 32_000
+_FOLLOWED_A_PEER = b"JAX distributed service detected fatal errors"
 _NATIVE_STDERR = -1
 _STREAMS = {
     pipe.NATIVE: "stdout",
@@ -44,6 +45,7 @@ class Capture:
         self._open: list[tuple[str, Transcript]] = []  # a request may run between another's steps
         self._between: Transcript | None = None  # what threads print between cells goes to the next
         self._tails = [bytearray()]  # the end of the output since the last request, and that of each open one
+        self.has_followed_a_peer = False  # a request may still end between the worker's saying so and its exit
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         (self._out, self.stdout), (self._err, self.stderr) = os.pipe(), os.pipe()
@@ -88,6 +90,7 @@ class Capture:
 
     def _read_stderr(self) -> bool:
         if data := _read(self._err):
+            self.has_followed_a_peer |= _FOLLOWED_A_PEER in self._tails[-1][-len(_FOLLOWED_A_PEER) :] + data
             self._write(_NATIVE_STDERR, data)
         return bool(data)
 

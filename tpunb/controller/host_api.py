@@ -34,4 +34,4 @@ class HostApi:
 
     @handles(hosts.WorkerExited)
     def worker_exited(self, message: hosts.WorkerExited) -> None:
-        self._connection.health.lose(self._handle, Loss(message.cause, message.output))
+        self._connection.health.lose(self._handle, Loss(message.cause, message.output, message.has_followed_a_peer))

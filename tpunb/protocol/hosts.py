@@ -63,6 +63,7 @@ class RequestDone:
 class WorkerExited:
     cause: str
     output: str  # the last that it printed
+    has_followed_a_peer: bool  # it has ended only because another did
 
 
 # To an agent. `agent/agent.py` handles these.

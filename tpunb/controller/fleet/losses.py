@@ -11,7 +11,6 @@ from tpunb.model.hosts import name_ranks
 from tpunb.output.native_log_filter import NativeLogFilter
 
 _LAST_LINES = 12
-_FOLLOWED_A_PEER = "JAX distributed service detected fatal errors"
 
 
 def last_output(text: str) -> str:
@@ -25,7 +24,7 @@ def last_output(text: str) -> str:
 def report_loss(handles: list[RankHandle], between_cells: bool, copies: str = "") -> HostLostError:
     lost = {handle.rank: handle.loss for handle in handles if handle.loss}
     # Those that ended only because a peer did are no news.
-    first = {rank: loss for rank, loss in lost.items() if _FOLLOWED_A_PEER not in loss.output} or lost
+    first = {rank: loss for rank, loss in lost.items() if not loss.has_followed_a_peer} or lost
     paragraphs = []
     for cause, ranks in group_by_value({rank: loss.cause for rank, loss in first.items()}).items():
         paragraphs.append(f"Lost {name_ranks(ranks)}{' between cells' if between_cells else ''}: {cause}.")

@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 class Loss:
     cause: str
     output: str  # the last that the worker printed
+    has_followed_a_peer: bool = False
 
 
 @dataclass(eq=False)
