@@ -137,7 +137,7 @@ class Protector:
             uneven = (key for key in looks if not all(vote[key] for vote in votes))
             problems = dict.fromkeys(uneven, "the cell changed it on only some of the hosts") | problems
         good = {key: look.snapshot for key, look in looks.items() if look.snapshot and key not in problems}
-        if shortage := next(filter(None, peers.tally(self.series.shortage(good))), ""):
+        if good and (shortage := self._workshop.make_room(self.series, good, peers)):
             problems, good = problems | dict.fromkeys(good, shortage), {}
         entries = {}
         for key, snapshot in good.items():
