@@ -45,12 +45,11 @@ tpunb.report(note="done")
 
 
 def test_report_does_not_wait_for_the_device(tpu):
-    tpu.train("""
+    tpu.run("""
 slow = jax.jit(lambda a: jax.lax.fori_loop(0, 300, lambda _, m: jnp.tanh(m @ m), jnp.ones((256, 256)) * a.sum()).sum())
-slow(x).block_until_ready()
-tpunb.report(loss=(loss := slow(x)))
-was_ready = loss.is_ready()
+slow(x).block_until_ready();
 """)
+    tpu.train("tpunb.report(loss=(loss := slow(x)))\nwas_ready = loss.is_ready()")
     assert tpu.eval("was_ready") == [False] * 4
 
 

@@ -70,8 +70,8 @@ class DeviceArray(Protocol):
 class ArrayReader(Protocol):
     """Finds arrays in users' values, and describes them."""
 
-    def leaves(self, value: Any) -> list[tuple[str, Any]]:
-        """The arrays in `value`, abstract ones too, each with its path."""
+    def leaves(self, value: Any, *, skim: bool = False) -> list[tuple[str, Any]]:
+        """The arrays in `value`, abstract ones too, each with its path. `skim` may pass over a corpus."""
 
     def host_leaves(self, value: Any) -> list[tuple[str, np.ndarray]]:
         """The arrays of numbers in `value` that belong to no device, such as NumPy's, each with its path."""

@@ -244,22 +244,32 @@ class RayTrainJobs(Protocol):
 
 
 class Launched(NamedTuple):
-    """A program that might be a script's training step."""
+    """A program that might be a training step."""
 
     key: Hashable  # is the same for each compilation of one function
     weight: tuple[int, int]  # the bytes that it takes and gives back, as a step does its state; and all that it takes
     is_users: bool  # its function is not a library's
+    is_state: Callable[[Any], bool]  # whether an array has a type that it both takes and gives
+
+
+OnLaunch = Callable[[Launched, Sequence[Any]], None]  # is also given the arrays that the launch fills
 
 
 class Scripts(Protocol):
-    """What `%tpu_run` needs. Every backend has it."""
+    """What `%tpu_run` needs, and any loop that doesn't mark its steps. Every backend has it."""
 
     @property
     def startup_variables(self) -> tuple[str, ...]:
         """How the names of the environment variables begin that the framework reads only when it starts."""
 
-    def hosting(self, on_launch: Callable[[Launched], None]) -> AbstractContextManager[None]:
-        """Surrounds a script. It tells of launches, and then puts back the framework's settings."""
+    def hosting(self) -> AbstractContextManager[None]:
+        """Surrounds a script, and then puts back the framework's settings."""
+
+    def watching(self, on_launch: OnLaunch) -> AbstractContextManager[None]:
+        """Tells of this thread's launches for a while."""
+
+    def take_result(self) -> Any:
+        """What the latest launch returned, if that donated its arguments. Otherwise, and from then on, None."""
 
     def answer_about_preemption(self, has_reached: Callable[[int], bool]) -> None:
         """Has the framework ask `has_reached` whether all hosts are to save at a step. It is called once."""

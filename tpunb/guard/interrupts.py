@@ -91,19 +91,19 @@ class Interrupts:
 
     def ask_for_boundary(self, state: RequestState, is_pause: bool) -> None:
         """Asks a request to offer a place where it can be held. Any thread may call this."""
-        state.boundary_wanted = True
+        state.boundary_wanted, state.is_only_serving = True, not is_pause
         if is_pause:
             state.pause_asked_at = time.monotonic()
             self._wake.set()
 
     def after_step(self, state: RequestState) -> None:
-        """A script has launched a step. The best place to stop or to stay is now the head of the loop around it."""
+        """A step has been launched. The best place to stop or to stay is now the head of the loop around it."""
         state.stepped_at = time.monotonic()
         state.steps_since_vote += 1
         if not (state.boundary_wanted or state.asked_at is not None):
             state.step_callers = {}
             return
-        callers = [frame for frame in frames.walk(sys._getframe()) if self._may_hold_the_loop(frame)]
+        callers = self.callers(sys._getframe())
         users = [frame for frame in callers if frames.is_user_file(frame.f_code.co_filename)]
         state.is_looping_in_library |= bool(state.step_callers)
         if any(map(frames.loop_depth, users)) and not state.is_looping_in_library:
@@ -113,9 +113,12 @@ class Interrupts:
         for frame in callers:
             frame.f_trace = self._on_line
 
-    def _may_hold_the_loop(self, frame: FrameType) -> bool:
-        is_ours = frame.f_code.co_filename.startswith(frames.PACKAGE)
-        return not (is_ours or self._framework.is_framework(frame) or frame.f_code.co_flags & _SUSPENDS)
+    def callers(self, innermost: FrameType) -> list[FrameType]:
+        """The frames that may have the loop around a launch."""
+        others = (frame for frame in frames.walk(innermost) if not frames.is_plumbing(frame))
+        return [
+            frame for frame in others if not (self._framework.is_framework(frame) or frame.f_code.co_flags & _SUSPENDS)
+        ]
 
     def raise_at_next_line(self, state: RequestState, error: BaseException) -> None:
         """Keeps `error` until the user's current line is done. The next vote, or the request's end, also raises it."""
@@ -142,6 +145,8 @@ class Interrupts:
         if state := self.state:
             state.statement += 1
             state.names, state.voted_at, state.steps_since_vote = names, (), 0
+            if not state.is_run:
+                state.stepped_at = None
             if state.asked_at is not None:
                 if state.statement == 1 or not state.loops or self._waited(state) >= 0:
                     self.propose(Safety.TOP_LEVEL)

@@ -69,6 +69,7 @@ class RequestState:
     was_asked: bool = False
     forced: bool = False
     refused: bool = False
+    weights_note: str = ""  # where the newest weights are, after an error or an interrupt
     deferred_error: BaseException | None = None  # raised when a launch could no longer be called off
 
     # Its `tpunb.steps` loops.
@@ -80,7 +81,7 @@ class RequestState:
     preemption_notice: threading.Event | None = None  # once a loop listens for one
     stopped_loops: set[Site] = field(default_factory=set)  # where those that Stop has ended were made
 
-    # The steps of a script, which tpunb recognises by itself.
+    # The steps of other loops, which tpunb recognises by itself.
     stepped_at: float | None = None  # when the latest was launched
     steps_since_vote: int = 0
     # The frames that led to the latest step, with their offsets then. The rank offers to stay, or to stop, when one of
@@ -90,6 +91,7 @@ class RequestState:
 
     # What the controller has asked for.
     boundary_wanted: bool = False  # the rank should offer to stay after its next step
+    is_only_serving: bool = False  # and that is for other requests, not for a pause
     pause_asked_at: float | None = None  # if no step comes, the head of any loop will do
 
     # For libraries that ask about preemption by themselves.

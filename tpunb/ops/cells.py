@@ -10,6 +10,7 @@ from tpunb.ops.arrays.preview import preview
 from tpunb.ops.base import Op, SideOp
 from tpunb.process import introspection
 from tpunb.runtime.debugger import PostMortem
+from tpunb.training.stopped_frames import keeping_weights
 
 if TYPE_CHECKING:
     from tpunb.ops.context import OpContext, WorkerParts
@@ -41,7 +42,8 @@ class RunCell(Op[list[ArrayPreview] | None]):
                 )
             return found is not None
 
-        host.shell.run(self.code, host.request.filename, show_from_all_hosts)
+        with keeping_weights(host.runtime):
+            host.shell.run(self.code, host.request.filename, show_from_all_hosts)
         return previews or None
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tpunb.arrays.assembly import Export
 from tpunb.ops.base import Look, Op
 from tpunb.protocol.requests import Failure, FailureKind
+from tpunb.training.stopped_frames import keeping_weights
 from tpunb.transport.serialization import Parcel, unpack
 
 if TYPE_CHECKING:
@@ -61,4 +62,6 @@ class CallFunction(Op[Export]):
 
     def run(self, host: OpContext) -> Export:
         function, args, kwargs = unpack(self.call, self.name)
-        return host.export(function(*args, **kwargs), f"the result of {self.name}", None, self.limit)
+        with keeping_weights(host.runtime):
+            result = function(*args, **kwargs)
+        return host.export(result, f"the result of {self.name}", None, self.limit)

@@ -76,6 +76,7 @@ class Held:
 
     serial: int  # which of the request's holds this is
     where: str
+    weights: str = ""  # a sentence on which variables have the newest
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import dis
 import functools
@@ -60,6 +61,12 @@ def may_interrupt(frame: FrameType) -> bool:
 
 def is_library_file(filename: str) -> bool:
     return filename.startswith(_LIBRARIES) or re.search(r"/(site|dist)-packages/", filename) is not None
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    """Whether the frame is tpunb's, or of something through which that runs the user's code."""
+    filename = frame.f_code.co_filename
+    return filename.startswith(PACKAGE) or "/IPython/" in filename or filename in ("<string>", contextlib.__file__)
 
 
 def adopt(path: str) -> None:
@@ -189,6 +196,11 @@ def loop_start(frame: FrameType) -> int | None:
 @functools.lru_cache(maxsize=256)
 def _backward_jumps(code: CodeType) -> dict[int, int]:
     return {i.offset: i.argval for i in dis.get_instructions(code) if "JUMP_BACKWARD" in i.opname}
+
+
+def is_in_loop(frame: FrameType) -> bool:
+    """Unlike `loop_depth` it reads no source, which is slow for a library's files."""
+    return any(start <= frame.f_lasti <= end for end, start in _backward_jumps(frame.f_code).items())
 
 
 def is_at_loop_head(frame: FrameType) -> bool:

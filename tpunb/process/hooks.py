@@ -100,7 +100,13 @@ JAX_SCRIPT_STEPS = Hook(
     "JAX's descriptions of functions",
     "JAX",
     ("jax._src.core:DebugInfo.func_filename",),
-    "A script's steps are not recognised.",
+    "Steps are recognised only in tpunb.steps, and the weights in a library's loop are not found.",
+)
+JAX_PMAP = Hook(
+    "JAX's pmap",
+    "JAX",
+    ("jax._src.pmap:global_array_to_host_local_array",),
+    "On several hosts, the weights of a pmap step are found only by their shapes.",
 )
 ORBAX_SAVE = Hook(
     "Orbax's save",

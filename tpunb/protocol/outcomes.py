@@ -32,7 +32,7 @@ def error_for(outcome: Outcome, interrupted: bool, world_size: int) -> BaseExcep
         return None
 
     def with_notes(*parts: str) -> str:
-        return "\n".join([describe_torn(outcome.torn, "\n".join(parts)), *_donation_notes(failures)])
+        return "\n".join([describe_torn(outcome.torn, "\n".join(parts)), *_notes_on_weights(failures)])
 
     if interrupted:
         return Interrupted(with_notes(_stopped(outcome, world_size), *_tracebacks(raised)))
@@ -132,11 +132,12 @@ def _stopped(outcome: Outcome, world_size: int) -> str:
     )
 
 
-def _donation_notes(failures: dict[int, Failure]) -> list[str]:
+def _notes_on_weights(failures: dict[int, Failure]) -> list[str]:
     notes = []
     for name, latest in dict.fromkeys(pair for failure in failures.values() for pair in failure.donated):
         note = f"\n`{name}` holds a buffer that was donated to a call."
         if latest:
             note += f" A live value of the same shape was kept. To take it, run:\n    %tpu {name} = {latest}"
         notes.append(note)
-    return notes
+    weights = next((failure.weights for _, failure in sorted(failures.items()) if failure.weights), "")
+    return [f"\n{weights}", *notes] if weights else notes

@@ -99,6 +99,7 @@ class Failure:
     donated: tuple[tuple[str, str | None], ...] = ()
     # The user's own error, if the rank was stopped while it was handling one.
     earlier: Failure | None = None
+    weights: str = ""  # a sentence on where the newest weights are, if no variable of the cells has them
 
     @property
     def was_stopped(self) -> bool:

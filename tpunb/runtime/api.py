@@ -70,10 +70,11 @@ def world_size() -> int:
 
 
 def kept() -> dict[str, dict[str, Any]]:
-    """Gives the local variables of a run that failed or was stopped, or of a cell that stopped with a donated buffer.
+    """Gives the local variables of a run that failed or was stopped, or of a cell that ended in the middle of a loop.
 
-    The error of such a cell says which of them to take. Arrays that have given way to later cells, and wait in the
-    host's memory, go back to the devices.
+    The message at that end says which of them to take. In a pause, it also has any weights whose name means another
+    variable to cells. Arrays that have given way to later cells, and wait in the host's memory, go back to the
+    devices.
 
     Returns:
         For each function that was running, by its name, a dict of its local variables.
@@ -84,9 +85,10 @@ def kept() -> dict[str, dict[str, Any]]:
     Example:
         state = tpunb.kept()["train"]["state"]
     """
-    failures = require_runtime("kept()").failures
-    failures.bring_back(failures.remains.kept)
-    return failures.remains.kept
+    runtime = require_runtime("kept()")
+    scopes = runtime.failures.remains.kept
+    runtime.failures.bring_back(scopes)
+    return scopes | runtime.shown.scopes if runtime.shown and runtime.shown.scopes else scopes
 
 
 def forget() -> None:

@@ -20,6 +20,7 @@ from tpunb.runtime.failures import Failures
 from tpunb.runtime.frame_variables import Shown
 from tpunb.runtime.recorder import Recorder
 from tpunb.runtime.watchers import RunFollower, Watcher
+from tpunb.runtime.weights.finding import LatestStep
 from tpunb.runtime.zooming.idleness import Idleness
 from tpunb.runtime.zooming.snapshots import Snapshots
 from tpunb.transport.blobs import LocalBlobs
@@ -50,6 +51,7 @@ class Runtime:
         self.idleness = Idleness(backend.queue)
         self.watchers: list[Watcher] = []
         self.shown: Shown | None = None  # while a request runs among the variables of another
+        self.latest_step = LatestStep()  # of the running request
         self.ranks_on_machine = 1  # which share its memory
         self.device_places: dict[int, Hashable] = {}  # by id; a place stays the same if the hosts are renumbered
         self.serve_next_request: Callable[[], None] | None = None  # only a worker has requests
@@ -111,6 +113,7 @@ class Runtime:
 
     def before_statement(self, code: CodeType) -> None:
         """The shell calls this before each top-level statement of a cell."""
+        self.backend.scripts.take_result()  # which has reached its variable
         self.guard.interrupts.before_statement(code.co_names)
         self.failures.note_statement(code)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import dis
 import gc
 import re
@@ -18,6 +18,7 @@ from tpunb.model.errors import DivergenceError, TpunbError
 from tpunb.process import frames
 from tpunb.process.log import logger
 from tpunb.protocol.requests import Failure, FailureKind
+from tpunb.runtime.frame_variables import locals_of, name_scopes
 from tpunb.runtime.remains import Remains, Returns
 
 _TRACEBACK_CHARS = 20_000
@@ -62,6 +63,10 @@ class Failures:
         self.remains.lent = variables
         self._namespace.update(variables)
 
+    def keep(self, scopes: dict[str, dict[str, Any]]) -> None:
+        """Adds to the scopes that are kept, which may have the only weights of an earlier cell or run."""
+        self.remains.kept, self._is_kept_for_run = self.remains.kept | scopes, False
+
     def note_statement(self, code: CodeType) -> None:
         """A variable that a cell assigns is its own from then on, even if it gets the value that it had."""
         self.returns.before_statement()
@@ -94,7 +99,7 @@ class Failures:
     def describe(self, error: BaseException, state: RequestState) -> Failure:
         self._note_new_idle()
         try:
-            return self._describe(error, state)
+            return dataclasses.replace(self._describe(error, state), weights=state.weights_note)
         except Exception:  # the user's objects can raise when they are merely looked at
             logger.exception("Can't describe an error in full.")
             return Failure(FailureKind.ERROR, type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
@@ -156,11 +161,8 @@ class Failures:
         donation = self._backend.donation
         if not donated or donation is None:
             return ()
-        scopes = {
-            frame.f_code.co_name: dict(frame.f_locals)
-            for frame in (*stack, *users)
-            if frame.f_locals is not frame.f_globals and not _is_plumbing(frame)
-        }
+        own = [frame for frame in stack if not (frames.is_plumbing(frame) or self._backend.is_framework(frame))]
+        scopes = {name: found for frame, name in name_scopes(own).items() if (found := locals_of(frame))}
         candidates = [
             (name, f"tpunb.kept()[{function!r}][{name!r}]", value)
             for function, scope in scopes.items()
@@ -174,7 +176,7 @@ class Failures:
             rescued.append((name, intact[alike[0][1]][1] if alike else None))
         # A slip in the cell that takes the value back must not replace the frames that hold it.
         if not self.remains.kept or any(code and code.startswith("tpunb.") for _, code in rescued):
-            self.remains.kept, self._is_kept_for_run = scopes, False
+            self.keep(scopes)
         return tuple(rescued)
 
     def _is_intact(self, value: Any) -> bool:
@@ -204,19 +206,12 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
             pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
 
 
-def _is_plumbing(frame: FrameType) -> bool:
-    filename = frame.f_code.co_filename
-    return (
-        filename.startswith(frames.PACKAGE) or "/IPython/" in filename or filename in ("<string>", contextlib.__file__)
-    )
-
-
 def _without_plumbing(entry: TracebackType | None) -> TracebackType | None:
     shown: list[TracebackType] = []
     while entry:
         frame = entry.tb_frame
         before_user = not shown and "/asyncio/" in frame.f_code.co_filename
-        if not (before_user or _is_plumbing(frame) or frame.f_locals.get("__tracebackhide__")):
+        if not (before_user or frames.is_plumbing(frame) or frame.f_locals.get("__tracebackhide__")):
             shown.append(entry)
         entry = entry.tb_next
     for kept in reversed(shown):

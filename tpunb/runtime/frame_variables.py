@@ -8,12 +8,23 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from tpunb.backends.base import Backend
 from tpunb.model.units import list_some
-from tpunb.process import frame_locals
+from tpunb.process import frame_locals, frames
 from tpunb.process.references.assigning import assign
+from tpunb.process.references.statements import Level
 
 _ABSENT = object()
 Home = FrameType | dict[str, Any]  # where a variable lives: in a function's frame, or among some globals
+ScopeNames = dict[FrameType, str]  # the key of each in `tpunb.kept()`
+
+
+class Weights(NamedTuple):
+    """A function's variable that has the newest weights."""
+
+    frame: FrameType
+    scope: str  # the frame's key in `tpunb.kept()`
+    name: str
 
 
 class Shown(NamedTuple):
@@ -23,6 +34,7 @@ class Shown(NamedTuple):
     values: dict[str, Any]  # as the frames have them
     hidden: dict[str, Any]  # the cells' own values of those names, where they have any
     is_paused: bool  # so that assignments will reach the frames
+    scopes: dict[str, dict[str, Any]]  # weights whose names are taken, for `tpunb.kept()`
 
 
 def is_plain_name(name: object) -> bool:
@@ -33,6 +45,23 @@ def is_plain_name(name: object) -> bool:
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """The local variables of a function's frame. Other frames have none."""
     return {name: value for name, value in frame_locals.read(frame).items() if is_plain_name(name)}
+
+
+def without_plumbing(stack: Sequence[Level], backend: Backend) -> list[Level]:
+    """The frames of the user's code and of the libraries that it calls, but not the framework's."""
+    own = [level for level in stack if not (frames.is_plumbing(level.frame) or backend.is_framework(level.frame))]
+    return [level for level in own if "/asyncio/" not in level.frame.f_code.co_filename]
+
+
+def name_scopes(stack: Sequence[FrameType]) -> ScopeNames:
+    """A function's name is for the innermost of the user's that has it. Others have their module's before it."""
+    names: ScopeNames = {}
+    for frame in sorted(stack, key=lambda frame: frames.is_user_file(frame.f_code.co_filename))[::-1]:
+        name = frame.f_code.co_name
+        while name in names.values():
+            name = f"{frame.f_globals.get('__name__')}.{name}"
+        names[frame] = name
+    return {frame: names[frame] for frame in stack}
 
 
 def variables_of(stack: Sequence[FrameType], namespace: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Home]]:
@@ -52,39 +81,66 @@ def variables_of(stack: Sequence[FrameType], namespace: dict[str, Any]) -> tuple
     return values, homes
 
 
-@contextlib.contextmanager
-def shown_behind(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[Shown]:
-    """Adds the frames' variables that `namespace` lacks, for a while. An assignment never reaches the frames."""
+def look_at(
+    namespace: dict[str, Any], stack: Sequence[FrameType], weights: Sequence[Weights], is_paused: bool
+) -> Shown:
+    """Only in a pause does `stack` hide the cells' variables. `weights` never do, as they may be a library's."""
     values, homes = variables_of(stack, namespace)
-    added = {name: value for name, value in values.items() if name not in namespace}
-    namespace.update(added)
+    homes = {name: home for name, home in homes.items() if is_paused or name not in namespace}
+    scopes: dict[str, dict[str, Any]] = {}
+    for frame, scope, name in weights:
+        value = locals_of(frame).get(name)
+        if name not in homes and name not in namespace:
+            homes[name], values[name] = frame, value
+        elif homes.get(name) is not frame:
+            scopes.setdefault(scope, {})[name] = value
+    hidden = {name: namespace[name] for name in homes if name in namespace}
+    return Shown(homes, {name: values[name] for name in homes}, hidden, is_paused, scopes)
+
+
+@contextlib.contextmanager
+def shown_behind(
+    namespace: dict[str, Any], stack: Sequence[FrameType], weights: Sequence[Weights] = ()
+) -> Iterator[Shown]:
+    """Adds the frames' variables that `namespace` lacks, for a while. An assignment never reaches the frames."""
+    shown = look_at(namespace, stack, weights, is_paused=False)
+    namespace.update(shown.values)
     try:
-        yield Shown({name: homes[name] for name in added}, added, {}, is_paused=False)
+        yield shown
     finally:
-        assigned = [name for name, value in added.items() if namespace.get(name, value) is not value]
-        for name in added.keys() - assigned:
+        assigned = [name for name, value in shown.values.items() if namespace.get(name, value) is not value]
+        for name in shown.values.keys() - assigned:
             namespace.pop(name, None)
         if assigned:
             names = list_some([f"`{name}`" for name in assigned])
-            print(f"The run keeps its own {names}. To change a variable of the run, %tpu_pause first.", file=sys.stderr)
+            advice = "To change a variable of the run, %tpu_pause first."
+            print(f"The run keeps its own {names}. {advice}", file=sys.stderr)
 
 
 @contextlib.contextmanager
-def shown_in(namespace: dict[str, Any], stack: Sequence[FrameType]) -> Iterator[Shown]:
-    """Puts the variables of live frames into `namespace` for a while, and then gives the frames what was assigned."""
-    values, homes = variables_of(stack, namespace)
-    hidden = {name: namespace[name] for name in values if name in namespace}
-    namespace.update(values)
+def shown_in(namespace: dict[str, Any], stack: Sequence[FrameType], weights: Sequence[Weights] = ()) -> Iterator[Shown]:
+    """Puts the frames' variables into `namespace` for a while, and then gives the frames what was assigned."""
+    shown = look_at(namespace, stack, weights, is_paused=True)
+    namespace.update(shown.values)
     try:
-        yield Shown(homes, values, hidden, is_paused=True)
+        yield shown
     finally:
-        for name, home in homes.items():
+        for frame, scope, name in weights:
+            if name in shown.scopes.get(scope, {}):
+                write(frame, name, shown.scopes[scope][name])
+        for name, home in shown.homes.items():
             now = namespace.pop(name, _ABSENT)
-            if name in hidden:
-                namespace[name] = hidden[name]
+            if name in shown.hidden:
+                namespace[name] = shown.hidden[name]
             if now is _ABSENT:
                 print(f"`{name}` is not deleted, as the paused code needs it. Assign None to it.", file=sys.stderr)
-            elif now is not values[name] and isinstance(home, dict):
-                home[name] = now
-            elif now is not values[name] and isinstance(home, FrameType):
-                assign(home, name, now)
+            elif now is not shown.values[name]:
+                write(home, name, now)
+
+
+def write(home: Home, name: str, value: Any) -> None:
+    """Every assignment that reaches held code goes through here."""
+    if isinstance(home, dict):
+        home[name] = value
+    elif locals_of(home).get(name, _ABSENT) is not value:
+        assign(home, name, value)

@@ -12,8 +12,14 @@ from typing import Any
 from tpunb.guard.request_state import RequestState
 from tpunb.output.records import Held
 from tpunb.process import frames
+from tpunb.process.background import log_errors
+from tpunb.process.references.statements import Level, stack_at
 from tpunb.runtime import frame_variables
 from tpunb.runtime.context import Runtime
+from tpunb.runtime.frame_variables import Weights, name_scopes, without_plumbing
+from tpunb.runtime.weights import naming
+from tpunb.runtime.weights.finding import find_weights
+from tpunb.runtime.weights.keras import give_models_their_weights
 
 frames.never_interrupt(__file__)
 _FRAMES_SHOWN = 4
@@ -25,23 +31,40 @@ class Pausing:
 
     def hold(self, state: RequestState, serial: int) -> None:
         """Returns once the controller lets the request go on."""
-        runtime, stack = self._runtime, frames.user_frames(sys._getframe())
-        self._send(Held(serial, _describe(stack)))
+        runtime = self._runtime
         was_interruptible, state.interruptible = state.interruptible, False
         try:
             with runtime.holding():
+                stack = without_plumbing(stack_at(sys._getframe()), runtime.backend)
+                users = frames.user_frames(sys._getframe())
+                weights, note = self._find_weights(stack, users, is_for_user=not state.is_only_serving)
+                self._send(Held(serial, _describe(users), note))
                 while (boundary := runtime.guard.next_to_serve(state)).serving is not None:
                     if not boundary.serving or runtime.rank in boundary.serving:
-                        self._serve_among(stack, boundary.is_paused)
+                        self._serve_among(users, weights, boundary.is_paused)
         finally:
-            state.interruptible = was_interruptible
+            state.interruptible, state.is_only_serving = was_interruptible, False
 
-    def _serve_among(self, stack: list[FrameType], is_paused: bool) -> None:
+    def _find_weights(self, stack: list[Level], users: list[FrameType], is_for_user: bool) -> tuple[list[Weights], str]:
+        """Cells see all of the user's variables anyway, so there the weights are looked for only to name them."""
+        runtime, holders = self._runtime, []
+        with log_errors("looking for the newest weights"):
+            give_models_their_weights(stack)
+            if is_for_user or len(stack) > len(users):
+                holders = find_weights(runtime.backend, runtime.latest_step, stack)
+        if not holders:
+            return [], ""
+        scopes = name_scopes([level.frame for level in stack])
+        weights = [Weights(one.frame, scopes[one.frame], one.name) for one in holders if not one.is_global]
+        seen = runtime.namespace | frame_variables.look_at(runtime.namespace, users, weights, is_paused=True).values
+        return weights, naming.describe(holders, seen, scopes)
+
+    def _serve_among(self, users: list[FrameType], weights: list[Weights], is_paused: bool) -> None:
         runtime, show = self._runtime, frame_variables.shown_in if is_paused else frame_variables.shown_behind
 
         @contextlib.contextmanager
         def around() -> Iterator[None]:
-            with show(runtime.namespace, stack) as runtime.shown:
+            with show(runtime.namespace, users, weights) as runtime.shown:
                 try:
                     yield
                 finally:

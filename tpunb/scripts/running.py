@@ -24,7 +24,6 @@ from tpunb.scripts import exiting, libraries, process_state, settings
 from tpunb.scripts.metrics import Taps
 from tpunb.scripts.modules import OwnModules
 from tpunb.scripts.script import Script
-from tpunb.scripts.steps import StepFinder
 
 
 class Scripts:
@@ -49,7 +48,7 @@ class Scripts:
             libraries.start_afresh()
             stack.enter_context(process_state.restored())
             stack.enter_context(settings.watched(script, support.startup_variables, recorder))
-            stack.enter_context(support.hosting(StepFinder(runtime).on_launch))
+            stack.enter_context(support.hosting())
             stack.enter_context(self._taps.feeding(recorder))
             stack.enter_context(_importing_from(_first_import_directory(path, reloader.mirror)))
             stack.enter_context(exiting.as_at_exit(runtime))

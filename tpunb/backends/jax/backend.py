@@ -9,7 +9,7 @@ from types import FrameType
 import jax
 
 from tpunb.backends.base import Backend, Joined
-from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, scripts
+from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, scripts, steps
 from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.hooks import compilations
 from tpunb.backends.jax.memory import parking
@@ -31,6 +31,7 @@ class JaxBackend(Backend):
         self.arrays = self.builder = self.donation = arrays
         self.training = JaxTraining()
         self.scripts = scripts
+        steps.install()
         self.launches = launches
         self.queue = fences
         fences.install()

@@ -13,7 +13,7 @@ import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tpunb.backends.capabilities import Launched
+from tpunb.backends.capabilities import Launched, OnLaunch
 from tpunb.backends.torch_xla.world import world
 from tpunb.model.errors import TpunbError
 from tpunb.process import hooks
@@ -34,21 +34,31 @@ def answer_about_preemption(has_reached: Callable[[int], bool]) -> None:
 
 
 @contextlib.contextmanager
-def hosting(on_launch: Callable[[Launched], None]) -> Iterator[None]:
+def watching(on_launch: OnLaunch) -> Iterator[None]:
     """Launches happen in C++, out of sight. So an optimizer's step stands for one."""
-    weights: dict[int, Launched] = {}
+    programs: dict[int, Launched] = {}
 
     def on_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if id(optimizer) not in weights:
-            size = sum(p.numel() * p.element_size() for group in optimizer.param_groups for p in group["params"])
-            weights[id(optimizer)] = Launched(id(optimizer), (size, size), is_users=True)
-        on_launch(weights[id(optimizer)])
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if id(optimizer) not in programs:
+            size, ids = sum(one.numel() * one.element_size() for one in weights), set(map(id, weights))
+            programs[id(optimizer)] = Launched(id(optimizer), (size, size), True, lambda array: id(array) in ids)
+        on_launch(programs[id(optimizer)], weights)
 
+    with register_optimizer_step_post_hook(on_step):
+        yield
+
+
+def take_result() -> None:
+    """Weights change in place here."""
+
+
+@contextlib.contextmanager
+def hosting() -> Iterator[None]:
     patches, dtype, has_grad = Patches(), torch.get_default_dtype(), torch.is_grad_enabled()
     hooks.XLA_SCRIPTS.require(_keep_to_this_process, within=patches)
     try:
-        with register_optimizer_step_post_hook(on_step):
-            yield
+        yield
     finally:
         patches.undo()
         torch.set_default_dtype(dtype)

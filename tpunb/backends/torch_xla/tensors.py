@@ -22,6 +22,7 @@ from tpunb.arrays.reader import LocalShard, is_host_leaf
 from tpunb.backends.torch_xla.world import world
 from tpunb.planning.hlo.groups import device_order
 
+_SKIMMED_LENGTH = 10_000  # no model has as many tensors
 _WRAPPERS = re.compile(r"(?:_orig_module|_fsdp_wrapped_module|_fpw_module|_fsdp_shard)\.")
 
 
@@ -106,7 +107,9 @@ def _as_view(leaf: Any) -> np.ndarray:
     return tensor.view(bits).numpy().view(numpy_dtype(tensor))
 
 
-def leaves(value: Any, depth: int = 8, is_wanted: Callable[[Any], bool] = is_on_device) -> list[tuple[str, Any]]:
+def leaves(
+    value: Any, depth: int = 8, is_wanted: Callable[[Any], bool] = is_on_device, skim: bool = False
+) -> list[tuple[str, Any]]:
     """Returns the path and the tensor for each XLA tensor inside `value`, down to `depth` levels of nesting."""
     children: Any = ()
     if is_wanted(value):
@@ -121,13 +124,13 @@ def leaves(value: Any, depth: int = 8, is_wanted: Callable[[Any], bool] = is_on_
             if is_on_device(child) and "_fsdp_shard" in str(key):
                 child._is_sharded = True  # state_dict() drops FSDP's mark
         children = ((f"[{plain_name(key) if isinstance(key, str) else key!r}]", child) for key, child in value.items())
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple) and not (skim and len(value) > _SKIMMED_LENGTH):
         children = ((f"[{position}]", child) for position, child in enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         children = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
     if not depth:
         return []
-    return [(step + path, leaf) for step, child in children for path, leaf in leaves(child, depth - 1, is_wanted)]
+    return [(step + path, leaf) for step, child in children for path, leaf in leaves(child, depth - 1, is_wanted, skim)]
 
 
 def across_copies(mesh: MeshInfo) -> MeshInfo:

@@ -15,8 +15,8 @@ _GROUPS_SHOWN = 8
 def note_place(task: Task, rank: int, held: Held) -> None:
     if held.serial == task.poll.decider.holding.serial:  # and not that of a hold which is over
         if held.serial != task.places_serial:
-            task.places, task.places_serial = {}, held.serial
-        task.places[rank] = held.where
+            task.places, task.places_serial, task.weights_note = {}, held.serial, ""
+        task.places[rank], task.weights_note = held.where, task.weights_note or held.weights
         announce_if_paused(task)
 
 
@@ -31,7 +31,7 @@ def announce_if_paused(task: Task) -> None:
         asyncio.get_running_loop().call_soon(explain)
     if task.explanation is None:
         return
-    places, task.explanation = "\n".join(filter(None, [_describe(task), task.explanation])), ""
+    places, task.explanation = "\n".join(filter(None, [_describe(task), task.weights_note, task.explanation])), ""
     task.journal.notice("")
     if not task.request.background:
         task.journal.add(None, [Paused(places)])

@@ -27,6 +27,7 @@ class Task:
     asked_for: Boundary = Boundary()  # the boundary that its ranks have been told to look for
     places: dict[int, str] = field(default_factory=dict)  # where each rank is held
     places_serial: int = 0  # the hold that those belong to
+    weights_note: str = ""  # which variables have the newest weights there
     paused_cursor: int | None = None  # while it is paused, where its journal will go on
 
     # When things happened, by `time.monotonic`.

@@ -35,6 +35,7 @@ class Follower:
     """Follows one program, on whichever thread launches it. It must not refer to the executable or to its call."""
 
     needs = Needs.OUTPUTS
+    output_tree: Any = None  # of what the caller gets, once the program is ready for the fast path
 
     def before(self, arguments: Sequence[Any]) -> Any:
         """Is given the arguments that the program uses, as the caller gave them. It returns a token for `after`.

@@ -144,6 +144,8 @@ def _fast_path_data(create: Any, *args: Any, **kwargs: Any) -> Any:
         return None
     if not (followers := _followers.get(call)):
         return data
+    for follower in followers:
+        follower.output_tree = data.out_pytree_def
     needs = max(follower.needs for follower in followers)
     lacks_a_tap = needs is not Needs.OUTPUTS and not data.in_device_local_layouts
     if not fast_path.is_on or needs is Needs.PYTHON_PATH or lacks_a_tap:

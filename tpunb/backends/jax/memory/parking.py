@@ -19,6 +19,7 @@ from jax.experimental.layout import Format
 
 from tpunb.backends.jax import arrays, private
 from tpunb.backends.jax.capacity import sizes
+from tpunb.backends.jax.memory import in_transit
 from tpunb.backends.jax.profiling.tracer import wait_for_devices
 from tpunb.process.log import logger
 from tpunb.process.machine import memory
@@ -110,6 +111,7 @@ def _wait_for_queued_work() -> None:
 def make_room() -> None:
     """Frees garbage, and parks the arrays that only the idle owners hold."""
     with _lock:
+        in_transit.release()
         gc.collect()  # frames and their exception refer to each other
         graph = Graph(_idle, private.array_type())
         _park(graph, graph.held_only_by_owners())

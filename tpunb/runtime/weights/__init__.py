@@ -1,0 +1,1 @@
+"""Finds the newest weights of a loop that is held or has stopped, in whichever frame they are."""
