@@ -152,3 +152,39 @@ def test_a_failed_run_lends_its_locals_but_never_in_place_of_a_cells_variable(tp
     assert tpu.pull("float(weights.max()), x.shape, tpunb.kept()['train']['x']") == (1, (8, 8), "local")
     tpu.train("seen = 'bump' in globals(), 'weig' + 'hts' in globals(), count")
     assert tpu.pull("seen, tpunb.kept()") == ((True, False, 1), {})  # the next run frees what it doesn't name
+
+
+RATED = """
+import optax
+learning_rate, lr, made = 1.0, 1.0, 0
+tx = optax.sgd(learning_rate)
+descend = jax.jit(lambda w: w + lr * tx.update(-jnp.ones_like(w), tx.init(w))[0], donate_argnums=0)
+weights = put(np.zeros(16), ("data", "model"))
+for _ in {}:
+    weights, made = descend(weights), made + 1
+    time.sleep(0.005)
+"""
+
+
+@pytest.mark.parametrize("loop", ["tpunb.steps(None)", "range(10**9)"])
+def test_a_rate_that_the_step_has_captured_takes_effect_or_is_refused(tpu, loop):
+    pytest.importorskip("optax")
+
+    def rate_after(cell):
+        tpu.run(f"{cell}\nbefore = made, float(weights.max())")
+        if run.state == "paused":
+            run.resume()
+        wait_until(lambda: tpu.pull("made > before[0]"))
+        return tpu.pull("(float(weights.max()) - before[1]) / (made - before[0])")
+
+    run = tpu.train(RATED.format(loop), background=True)
+    try:
+        wait_until(lambda: run.dashboard().figures.done)
+        assert rate_after("lr = 2.0") == 2
+        run.pause()
+        with pytest.raises(tpunb.TpunbError, match=r"%tpu learning_rate = 4.0; tx = optax.sgd\(learning_rate\)"):
+            tpu.run("learning_rate = 4.0")
+        assert tpu.pull("learning_rate") == 1
+        assert rate_after("learning_rate = 4.0; tx = optax.sgd(learning_rate)") == 8
+    finally:
+        run.stop()

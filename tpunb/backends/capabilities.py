@@ -121,6 +121,9 @@ class Compiler(Protocol):
     def compile_call(self, function: Any, args: tuple, kwargs: dict[str, Any], wanted: bool) -> Compiled | None:
         """Runs nothing and donates nothing. All ranks call this, and only one has `wanted` and needs the result."""
 
+    def is_compiled(self, value: Any) -> bool:
+        """Whether it is a function that was compiled ahead of time, and so is never traced again."""
+
 
 class Planning(Protocol):
     """A live call can be compiled for another slice."""

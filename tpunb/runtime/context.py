@@ -15,6 +15,7 @@ from tpunb.guard.guard import Guard, Held
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import Backlog, Stack
+from tpunb.runtime.assigning.assignments import Assignments
 from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.failures import Failures
 from tpunb.runtime.frame_variables import Shown
@@ -51,6 +52,7 @@ class Runtime:
         self.idleness = Idleness(backend.queue)
         self.watchers: list[Watcher] = []
         self.shown: Shown | None = None  # while a request runs among the variables of another
+        self.assignments: Assignments | None = None  # of that request
         self.latest_step = LatestStep()  # of the running request
         self.ranks_on_machine = 1  # which share its memory
         self.device_places: dict[int, Hashable] = {}  # by id; a place stays the same if the hosts are renumbered
@@ -116,6 +118,8 @@ class Runtime:
         self.backend.scripts.take_result()  # which has reached its variable
         self.guard.interrupts.before_statement(code.co_names)
         self.failures.note_statement(code)
+        if self.assignments:
+            self.assignments.before_statement(code)
 
     def own_thread(self, call: str) -> RequestState:
         """The running request's state. Raises, naming `call`, on any other thread than the request's."""

@@ -15,6 +15,7 @@ from tpunb.process import frames
 from tpunb.process.background import log_errors
 from tpunb.process.references.statements import Level, stack_at
 from tpunb.runtime import frame_variables
+from tpunb.runtime.assigning.assignments import Assignments
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.frame_variables import Weights, name_scopes, without_plumbing
 from tpunb.runtime.weights import naming
@@ -41,7 +42,7 @@ class Pausing:
                 self._send(Held(serial, _describe(users), note))
                 while (boundary := runtime.guard.next_to_serve(state)).serving is not None:
                     if not boundary.serving or runtime.rank in boundary.serving:
-                        self._serve_among(users, weights, boundary.is_paused)
+                        self._serve_among(stack, users, weights, boundary.is_paused)
         finally:
             state.interruptible, state.is_only_serving = was_interruptible, False
 
@@ -59,19 +60,35 @@ class Pausing:
         seen = runtime.namespace | frame_variables.look_at(runtime.namespace, users, weights, is_paused=True).values
         return weights, naming.describe(holders, seen, scopes)
 
-    def _serve_among(self, users: list[FrameType], weights: list[Weights], is_paused: bool) -> None:
+    def _serve_among(self, stack: list[Level], users: list[FrameType], weights: list[Weights], is_paused: bool) -> None:
         runtime, show = self._runtime, frame_variables.shown_in if is_paused else frame_variables.shown_behind
 
         @contextlib.contextmanager
         def around() -> Iterator[None]:
             with show(runtime.namespace, users, weights) as runtime.shown:
                 try:
-                    yield
+                    with self._assigning(stack):
+                        yield
                 finally:
                     runtime.shown = None
 
         # This may be inside a trace function, where Python would trace nothing, and so an interrupt find no place.
         sys.call_tracing(self._serve_next, (around,))
+
+    def serve_between_steps(self) -> None:
+        """Runs a request beside a `tpunb.steps` loop, which shares the cells' variables with it."""
+        stack = without_plumbing(stack_at(sys._getframe()), self._runtime.backend)
+        self._serve_next(lambda: self._assigning(stack))
+
+    @contextlib.contextmanager
+    def _assigning(self, stack: list[Level]) -> Iterator[None]:
+        runtime = self._runtime
+        runtime.assignments = Assignments(runtime.backend, runtime.namespace, stack, runtime.shown, runtime.latest_step)
+        runtime.own_thread("assign").observers.append(runtime.assignments)
+        try:
+            yield
+        finally:
+            runtime.assignments = None
 
     def on_breakpoint(self, *args: Any, **kwargs: Any) -> None:
         """Takes the place of `sys.breakpointhook`."""

@@ -173,7 +173,6 @@ class Worker:
         parts.states[ReplayedVariables] = replayed
         runtime.watchers.append(replayed)
         self._inbox = Inbox(parts, self._pipe)
-        runtime.serve_next_request = self._inbox.serve_next
         serialization.receive_among(runtime.namespace)
         runtime.namespace["tpunb"] = sys.modules["tpunb"]
         runtime.guard.interrupts.listen()
@@ -187,6 +186,7 @@ class Worker:
         guard = inbox.parts.runtime.guard
         pausing = Pausing(inbox.parts.runtime, inbox.serve_next, self._pipe.send)
         guard.hold, sys.breakpointhook = pausing.hold, pausing.on_breakpoint
+        inbox.parts.runtime.serve_next_request = pausing.serve_between_steps
         asking = Asking(lambda: guard.state, self._pipe.send)
         builtins.input, getpass.getpass = asking.input, asking.getpass
         inbox.parts.topics.subscribe(

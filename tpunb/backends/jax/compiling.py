@@ -36,6 +36,10 @@ def apart() -> Iterator[None]:
             jax.config.update(name, value)
 
 
+def is_compiled(value: Any) -> bool:
+    return isinstance(value, jax.stages.Compiled)
+
+
 def is_only_looking() -> bool:
     """Whether what is being compiled is only to be looked at, and will never run."""
     return _only_looking.value

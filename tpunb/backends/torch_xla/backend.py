@@ -36,6 +36,9 @@ class _Compiler:
             )
         return tracing.compile_call(function, args, kwargs, wanted)
 
+    def is_compiled(self, value: Any) -> bool:
+        return False
+
 
 def forget_places_of_whole_hosts() -> None:
     """Drops what Kaggle and KubeRay set for one process per host. torch_xla would keep it for each of the chips."""

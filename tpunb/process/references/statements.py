@@ -39,8 +39,11 @@ class Level(NamedTuple):
         """The statements of the innermost loop, beginning with those that come next."""
         if not (loops := self.loops):
             return []
-        body = [one for one in self.statements if loops[-1].lineno <= one.lineno <= last_line(loops[-1])]
-        return sorted(body, key=lambda one: one.lineno < self.line)
+        is_at_head = self.offset == self.frame.f_lasti and frames.loop_start(self.frame) is not None
+        return sorted(self.statements_in(loops[-1]), key=lambda one: one.lineno < self.line and not is_at_head)
+
+    def statements_in(self, loop: Loop) -> list[ast.stmt]:
+        return [one for one in self.statements if loop.lineno <= one.lineno <= last_line(loop)]
 
 
 def stack_at(frame: FrameType | None) -> list[Level]:
@@ -86,6 +89,15 @@ def _statements_in(outer: ast.AST) -> Iterator[ast.stmt]:
             yield from _statements_in(child)
 
 
+def unconditional(statements: list[ast.stmt], line: int) -> list[ast.stmt]:
+    """Those that are in no branch, other than one that has this line too."""
+    branches = [part for one in statements if isinstance(one, ast.If) for part in (one.body, one.orelse) if part]
+    branches += [case.body for one in statements for case in getattr(one, "cases", getattr(one, "handlers", ()))]
+    spans = [range(part[0].lineno, last_line(part[-1]) + 1) for part in branches]
+    barred = {number for span in spans if line not in span for number in span}
+    return [one for one in statements if one.lineno not in barred]
+
+
 def expressions_in(outer: ast.AST) -> Iterator[ast.expr]:
     """Those that it evaluates itself, and not in a statement inside it or in a function that it defines."""
     if isinstance(outer, ast.expr):
@@ -97,12 +109,12 @@ def expressions_in(outer: ast.AST) -> Iterator[ast.expr]:
 
 def _paths(outer: ast.AST, context: type[ast.expr_context]) -> set[str]:
     nodes = (node for node in expressions_in(outer) if isinstance(getattr(node, "ctx", None), context))
-    return {ast.unparse(node) for node in nodes if _is_path(node)}
+    return {ast.unparse(node) for node in nodes if is_path(node)}
 
 
-def _is_path(node: ast.expr) -> bool:
+def is_path(node: ast.expr) -> bool:
     if isinstance(node, ast.Attribute) or (isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)):
-        return _is_path(node.value)
+        return is_path(node.value)
     return isinstance(node, ast.Name)
 
 

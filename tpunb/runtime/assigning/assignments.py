@@ -1,0 +1,126 @@
+"""What one request assigns to the variables of the code that it has held."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+from tpunb.backends.base import Backend
+from tpunb.model.errors import TpunbError
+from tpunb.process.background import log_errors
+from tpunb.process.references import statements
+from tpunb.process.references.statements import Level, writes
+from tpunb.runtime.assigning import passing
+from tpunb.runtime.assigning.captures import Captures
+from tpunb.runtime.assigning.judging import Change, Judge, Verdict
+from tpunb.runtime.assigning.variables import ABSENT, Variable, Variables, root_of
+from tpunb.runtime.frame_variables import Shown
+from tpunb.runtime.weights.finding import LatestStep
+
+
+class Assignments:
+    """It is a `StepObserver` of that request. Only in a pause does it refuse anything.
+
+    A variable is also assigned under the names that it was passed by, and what may have been traced with it is traced
+    again. The weights need no tracing, and nor does anything else that each round of the loop hands to the next.
+    """
+
+    def __init__(
+        self, backend: Backend, namespace: dict[str, Any], stack: Sequence[Level], shown: Shown | None, step: LatestStep
+    ) -> None:
+        self._backend, self._step, self._shown = backend, step, shown
+        self._is_paused = shown is not None and shown.is_paused
+        self._variables = Variables(stack, namespace, shown)
+        self._captures = Captures(self._variables)
+        uses_cells, homes = any(level.frame.f_globals is namespace for level in stack), shown.homes if shown else {}
+        names = [name for name in namespace if (self._is_paused if name in homes else uses_cells)]
+        self._seen = {name: namespace[name] for name in names}  # what each path meant when it was last looked at
+        self._typed: dict[str, ast.stmt] = {}  # the cell's last statement that assigns each path
+        self._changes: dict[Variable, Change] = {}
+
+    def before_statement(self, code: CodeType) -> None:
+        """A statement finds the earlier ones in effect, as it may call the step or compile it."""
+        with log_errors("passing on an assignment"):
+            self._carry_out()
+            lines = {line for _, _, line in code.co_lines()}
+            for statement in statements.statements_of(code.co_filename):
+                for path in writes(statement) if statement.lineno in lines else ():
+                    self._typed[path] = statement
+                    if path not in self._seen and root_of(path) in self._seen:
+                        self._seen[path] = self._variables.read(self._variables.in_cells(path))
+
+    def at_boundary(self, preempted: bool) -> None:
+        pass
+
+    def at_request_end(self) -> None:
+        verdicts: list[Verdict] = []
+        with log_errors("judging an assignment"):
+            self._carry_out()
+            self._trace_again(map(self._captures.may_have, self._assigned_by_functions()))
+            if self._changes and self._is_paused and any(level.loops for level in self._variables.stack):
+                changes = list(self._changes.values())
+                verdicts = Judge(self._backend, self._variables, self._captures, changes, self._typed).verdicts()
+        if refusal := next((verdict for verdict in verdicts if verdict.is_refusal), None):
+            for change in self._changes.values():  # all of them, as one may have been accepted for another's sake
+                self._put(change.names, change.old)
+            self._trace_again(change.is_traced for change in self._changes.values())
+            raise TpunbError(refusal.text)
+        for verdict in verdicts:
+            print(verdict.text, file=sys.stderr)
+
+    def _carry_out(self) -> None:
+        traced = []
+        for path in list(self._seen):
+            variable, old = self._variables.in_cells(path), self._seen[path]
+            self._seen[path] = new = self._variables.read(variable)
+            if new is old or new is ABSENT or old is ABSENT:
+                continue
+            others = passing.other_names(self._variables, variable, old) if self._is_paused else []
+            names = [variable, *self._put(others, new)]
+            if not variable.is_part:
+                self._variables.put(variable, new)
+            is_weights = self._is_weights(variable, old)
+            if self._is_carried(variable) or (is_weights and variable.is_part):
+                continue
+            is_traced = not is_weights and any(map(self._captures.may_have, names))
+            self._changes.setdefault(variable, Change(names, old, is_weights, is_traced))
+            traced.append(is_traced)
+        self._trace_again(traced)
+
+    def _put(self, names: Sequence[Variable], value: Any) -> list[Variable]:
+        """Returns those that have taken the value."""
+        done = []
+        for variable in names:
+            with contextlib.suppress(AttributeError, TypeError):  # it is a part of something that is frozen
+                self._variables.put(variable, value)
+                done.append(variable)
+                if variable.path in self._seen and self._variables.is_visible(variable):
+                    self._seen[variable.path] = value
+        return done
+
+    def _assigned_by_functions(self) -> Iterator[Variable]:
+        """A script's function that a cell calls assigns the script's globals directly."""
+        if self._shown is None:
+            return
+        for name, home in self._shown.homes.items():
+            old = self._shown.values[name]
+            is_assigned = isinstance(home, dict) and home.get(name) is not old is self._variables.namespace.get(name)
+            if is_assigned and not self._is_weights(variable := self._variables.in_cells(name), old):
+                yield variable
+
+    def _trace_again(self, are_traced: Iterable[bool]) -> None:
+        if self._backend.trace_cache and any(are_traced):
+            self._backend.trace_cache.clear_caches()
+
+    def _is_weights(self, variable: Variable, old: Any) -> bool:
+        arrays, newest = self._backend.arrays.leaves(old, skim=True), {id(ref()) for ref in self._step.outputs}
+        is_known = any(name == variable.root.path for _, name in self._step.known)
+        return any(is_known or id(leaf) in newest for _, leaf in arrays)
+
+    def _is_carried(self, variable: Variable) -> bool:
+        lines = self._variables.next_round(variable)
+        return statements.is_read_first(variable.path, lines) and any(variable.path in writes(one) for one in lines)
