@@ -89,6 +89,20 @@ def test_a_ref_is_filled_in_place_by_an_undo_and_by_a_restore(tpu, tmp_path):
         np.testing.assert_array_equal(tpu.pull("ref"), np.arange(16) + step + 3)
 
 
+def test_an_undo_of_one_takes_a_shared_dict_back_for_both_and_spares_anothers_ref(tpu, capsys):
+    tpu.run("params = fresh(); state = {'params': params}; ref = jax.new_ref(x)")
+    tpu.protect("params", "state", "ref")
+    tpu.run("params.update(bump(params))")
+    tpu.undo("params")
+    assert "`state` shares a part with `params`" in capsys.readouterr().out and added(tpu, "state['params']") == 0
+    tpu.undo()
+    tpu.run("params.update(bump(params))")
+    assert added(tpu, "state['params']") == 2
+    tpu.run("import types; teacher = types.SimpleNamespace(ref=jax.new_ref(x + 1)); ref = teacher.ref")
+    tpu.undo("ref")
+    np.testing.assert_array_equal(tpu.pull("teacher.ref"), tpu.pull("ref") + 1)
+
+
 def test_an_undo_keeps_a_chosen_layout(tpu):
     tpu.run("from jax.experimental.layout import Format, Layout\nwanted = Format(Layout((1, 0)), x.sharding)")
     tpu.run("state = jax.device_put(x + 0, wanted)")

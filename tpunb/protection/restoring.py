@@ -6,13 +6,17 @@ import contextlib
 import gc
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tpunb.backends.capabilities import Copying, Mutability
 from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError
+from tpunb.process.references.graph import Graph
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.series import Series
+from tpunb.protection.sharing.holds import Holds
+from tpunb.protection.sharing.rejoining import Rejoined, rejoin
 from tpunb.protection.workshop import workshop_of
 from tpunb.runtime.context import Runtime
 from tpunb.transport.vault import Version
@@ -27,14 +31,26 @@ class Target(NamedTuple):
     name: str
 
 
-def restore(runtime: Runtime, series: Series, targets: Sequence[Target], peers: Peers, is_undo: bool) -> list[str]:
-    """Returns what went wrong for each target on any rank, which is empty if it was restored."""
+class Neighbours(NamedTuple):
+    """The protected variables that keep their values, and may share parts with the targets."""
+
+    values: Mapping[str, Any]
+    holds: Holds
+
+
+def restore(
+    runtime: Runtime, series: Series, targets: Sequence[Target], neighbours: Neighbours, peers: Peers, is_undo: bool
+) -> tuple[list[str], Rejoined]:
+    """The list has what went wrong for each target on any rank, which is empty if it was restored."""
+    around = workshop_of(runtime).around
     names = {target.name for target in targets if target.holder is runtime.namespace} | _HISTORY
     # After `model = teacher`, going back must not write into the teacher. What a replay has put into a list has no
     # training to lose, and should see the restored weights.
-    others = (value for name, value in runtime.namespace.items() if name not in names and name[0] != "_")
-    spared = _held_by(others, is_deep=is_undo)
-    assembler = Assembler(workshop_of(runtime).around, spared, defers=runtime.backend.parking is not None)
+    others = [value for name, value in runtime.namespace.items() if name not in names and name[0] != "_"]
+    spared = _held_by(others, is_deep=is_undo) | (_mutable_arrays_in(others, around.backend) if is_undo else set())
+    del others  # whose arrays may have to give way
+    neighbours.holds.give_up([target.version.id.name for target in targets])
+    assembler = Assembler(around, spared, defers=runtime.backend.parking is not None)
     gc.collect()  # or a model that nobody has any more would be taken for the one to fill
     state, problems = runtime.own_thread("restore"), []
     was_interruptible, state.interruptible = state.interruptible, False  # half a restore would be a torn value
@@ -43,9 +59,15 @@ def restore(runtime: Runtime, series: Series, targets: Sequence[Target], peers: 
             problems.append(_restore_one(runtime, series, target, assembler, peers))
             if not problems[-1]:
                 runtime.adopt(target.holder[target.name])
+        done = {target.version.id.name: target for target, problem in zip(targets, problems) if not problem}
+        values = {**neighbours.values, **{key: target.holder[target.name] for key, target in done.items()}}
+        links = {key: series.links_of(target.version) for key, target in done.items()}
+        rejoined = rejoin(values, links, around, peers, neighbours.holds)
+        for key, target in done.items():
+            target.holder[target.name] = rejoined.values[key]
     finally:
         state.interruptible = was_interruptible
-    return problems
+    return problems, rejoined
 
 
 def _restore_one(runtime: Runtime, series: Series, target: Target, assembler: Assembler, peers: Peers) -> str:
@@ -73,6 +95,12 @@ def _restore_one(runtime: Runtime, series: Series, target: Target, assembler: As
     if parking and parking.bring_back([runtime.namespace, holder], is_pressing=True):
         runtime.failures.returns.expect()
     return problem
+
+
+def _mutable_arrays_in(values: Sequence[Any], backend: Copying) -> set[int]:
+    """Their ids, however deep they lie. What JAX itself holds, as for a jitted function, is left out."""
+    held = Graph(values, type(None), barred=("tpunb", "IPython", "jaxlib")).objects
+    return {id(one) for one in held if backend.mutability(one)[0] is Mutability.ARRAY}
 
 
 def _held_by(values: Iterable[Any], is_deep: bool) -> set[int]:

@@ -26,6 +26,7 @@ from tpunb.process.background import start_thread
 from tpunb.process.machine import memory
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.nans import has_nan
+from tpunb.protection.sharing.links import Link
 from tpunb.protection.snapshots import Mutable, Snapshot
 from tpunb.protection.surroundings import Surroundings
 from tpunb.transport.blobs import LocalBlobs
@@ -66,6 +67,11 @@ class _Content(NamedTuple):
     arrays: list[_Stored]
     outline: list[Mutable]
     sources: dict[str, list[str]]
+    links: tuple[Link, ...]
+
+    @property
+    def digests(self) -> list[str]:
+        return [*self.buffers, *(digest for stored in self.arrays for _, digest in stored.pieces)]
 
 
 @dataclass
@@ -126,6 +132,8 @@ class Series:
             self._next_serial = 1 + max([self._next_serial - 1, *(key[0] for _, vote in answers for key, *_ in vote)])
             self.wait()  # for a copy that was begun while the vote was held
             kept = {version.id for versions in settled.versions.values() for version in versions}
+            for repeat in sorted(settled.accepted - kept):
+                _renew(vault, own[repeat], own, settled.versions.get(repeat.name, []))
             vault.drop(own.keys() - kept)
             self._present = vault.digests()
             self._held_bytes = sum(listing.nbytes for listing in vault.listings().values())
@@ -222,7 +230,7 @@ class Series:
         essence = xxhash.xxh3_128_hexdigest(snapshot.essence or snapshot.body)
         version = Version(key, entry.maker, entry.step, "", is_nan, 0, time.monotonic(), entry.label, essence)
         version = replace(version, source=entry.source)
-        content = _Content(snapshot.body, [], [], snapshot.outline, snapshot.sources)
+        content = _Content(snapshot.body, [], [], snapshot.outline, snapshot.sources, snapshot.links)
         return version, content, buffers, marks, [stored or next(fresh) for stored in known]
 
     def _send_part(
@@ -243,7 +251,7 @@ class Series:
             own = self._send(vault, memoryview(pickle.dumps(content)))
         self._arrays[version.id.name] = dict(zip(marks, arrays))
         nbytes = len(content.body) + sum(map(len, buffers)) + sum(stored.nbytes for stored in arrays)
-        digests = [*content.buffers, *(digest for stored in arrays for _, digest in stored.pieces)]
+        digests = content.digests
         essence = xxhash.xxh3_128_hexdigest(" ".join([version.essence, *digests]).encode())
         is_nan = version.has_nan or any(one.has_nan for one in arrays)
         return replace(version, content=own, nbytes=nbytes, has_nan=is_nan, essence=essence), frozenset([own, *digests])
@@ -261,6 +269,10 @@ class Series:
             vault.put_piece(digest, data)
             self._present.add(digest)
         return digest
+
+    def links_of(self, version: Version) -> tuple[Link, ...]:
+        with self._vault() as vault:
+            return pickle.loads(vault.get_piece(version.content)).links
 
     @contextlib.contextmanager
     def reading(self, version: Version, assembler: Assembler, present: Any) -> Iterator[Callable]:
@@ -286,6 +298,16 @@ def piece_at(digests: Mapping[Hashable, Piece], place: Hashable) -> Piece:
     if place not in digests:
         raise TpunbError("this host now has other shards of it than it had. Restore a checkpoint from the disk")
     return digests[place]
+
+
+def _renew(vault: Any, repeat: Version, own: Mapping[VersionId, Version], kept: list[Version]) -> None:
+    """Gives a version the content of one that has repeated it, which knows better what the value shares with others."""
+    before = max(key for key in own if key.name == repeat.id.name and key < repeat.id)
+    for position, version in enumerate(kept):
+        if version.id == before and version.content != repeat.content:
+            pieces = frozenset([repeat.content, *pickle.loads(vault.get_piece(repeat.content)).digests])
+            vault.put_versions([(replace(own[before], content=repeat.content), pieces)])
+            kept[position] = replace(version, content=repeat.content)
 
 
 def _as_vote(versions: Any) -> tuple[tuple[tuple[int, str], bool, bool], ...]:

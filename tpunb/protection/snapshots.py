@@ -27,6 +27,8 @@ import numpy as np
 from tpunb.backends.capabilities import Copying, Mutability
 from tpunb.model.errors import TpunbError
 from tpunb.protection import likeness
+from tpunb.protection.sharing.holds import Holds
+from tpunb.protection.sharing.links import Link, find_links
 from tpunb.protection.surroundings import Surroundings
 from tpunb.transport.serialization import ValuePickler, blame, has_own_globals, reduce_function
 
@@ -53,6 +55,7 @@ class Snapshot:
     host_arrays: list[np.ndarray] = field(default_factory=list)
     essence: bytes = b""  # see `essence_of`
     sources: dict[str, list[str]] = field(default_factory=dict)
+    links: tuple[Link, ...] = ()  # what it shares with other variables, which is no part of its essence
 
 
 class _Whole:
@@ -70,18 +73,20 @@ class _Dumper(ValuePickler):
     def __init__(self, file: io.BytesIO, snapshot: Snapshot, around: Surroundings) -> None:
         super().__init__(file, snapshot.buffers, around.backend.reduce)
         self._snapshot, self._around, self._backend = snapshot, around, around.backend
-        self._ids: dict[int, tuple] = {}  # which also keep their objects alive
+        self._ids: dict[int, tuple | None] = {}
+        self._met: list[Any] = []  # or another object might get one's address
         self._has_holder = False
 
     def persistent_id(self, value: Any) -> tuple | None:
         if type(value) in _PLAIN_TYPES or type(value) is _Whole:
             return None
-        if isinstance(value, functools.partial):
-            vars(value)  # a first look makes its dict, which would otherwise change the pickle later
         if id(value) in self._ids:
             return self._ids[id(value)]
-        if (found := self._first_id(value)) is not None:
-            self._ids[id(value)] = ("met", *found[1:]) if found[0] == "mutable" else found
+        if isinstance(value, functools.partial):
+            vars(value)  # a first look makes its dict, which would otherwise change the pickle later
+        found = self._first_id(value)
+        self._ids[id(value)] = ("met", *found[1:]) if found and found[0] == "mutable" else found
+        self._met.append(value)
         return found
 
     def _first_id(self, value: Any) -> tuple | None:
@@ -195,12 +200,18 @@ def take_apart(value: Any, name: str, around: Surroundings) -> Snapshot:
         raise TpunbError(f"`{name}{path}` is a {type(culprit).__name__}, which can't be pickled ({error})") from None
 
 
-def take_apart_together(values: Mapping[str, Any], around: Surroundings) -> dict[str, Snapshot | TpunbError]:
-    """Gives each value's snapshot, or the error that `take_apart` would raise for it."""
+def take_apart_together(
+    values: Mapping[str, Any], around: Surroundings, holds: Holds | None = None
+) -> dict[str, Snapshot | TpunbError]:
+    """Gives each value's snapshot with its links, or the error that `take_apart` would raise for it."""
     found: dict[str, Snapshot | TpunbError] = {}
     for name, value in values.items():
         try:
             found[name] = take_apart(value, name, around)
         except TpunbError as error:
             found[name] = error.with_traceback(None)
+    snapshots = {name: one for name, one in found.items() if isinstance(one, Snapshot)}
+    array_types = {kind for one in snapshots.values() for kind in map(type, one.arrays)}
+    for name, links in find_links({name: values[name] for name in snapshots}, array_types, holds).items():
+        snapshots[name].links = links
     return found

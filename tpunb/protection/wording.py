@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tpunb.model.units import format_duration, list_some
 from tpunb.protection.catalog import Catalog, Copy, Protected
@@ -170,3 +170,16 @@ def after_loss(catalog: Catalog) -> str:
 
 def not_pushed_again(names: Sequence[str], cause: str) -> str:
     return f"Push {_quoted(names)} again, as the replay could not: {cause}"
+
+
+def shared_parts(
+    taken_back: Collection[tuple[str, str]], parted: Collection[tuple[str, str]], entries: Mapping[str, Protected]
+) -> str:
+    """Each pair has two keys, of which the first was restored."""
+    sentences = (
+        (taken_back, "{1} shares a part with {0}, which has gone back for both."),
+        (parted, "{0} no longer shares a part with {1}, as their values of it differ."),
+    )
+    return "\n".join(
+        text.format(*(entries[key].title for key in pair)) for pairs, text in sentences for pair in sorted(pairs)
+    )

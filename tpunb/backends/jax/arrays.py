@@ -30,7 +30,7 @@ _IS_READY, _IS_DELETED = operator.methodcaller("is_ready"), operator.methodcalle
 _CACHED_BYTES = 128 * 2**10  # below this, a copy that stays costs less than avoiding it
 _SKIMMED_LENGTH = 100
 _OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarray, *weakref.ProxyTypes)
-_ref_buffers = weakref.WeakValueDictionary[int, Any]()  # the only array objects whose values can change
+_IN_REF = "_tpunb_is_in_ref"  # the attribute of the only array objects whose values can change
 
 
 def is_array(value: Any) -> bool:
@@ -43,14 +43,14 @@ def contents(value: Any) -> Any:
         return value
     buffer = private.ref_buffer(value)
     data = private.key_data(buffer) if is_key(buffer) else buffer
-    _ref_buffers[id(data)] = data
+    setattr(data, _IN_REF, True)
     private.forget_old_shards(data)
     return buffer
 
 
 def is_in_ref(data: Any) -> bool:
     """Whether `contents` has given this array, or the keys whose data it is."""
-    return id(data) in _ref_buffers
+    return hasattr(data, _IN_REF)
 
 
 def is_key(value: Any) -> bool:

@@ -89,12 +89,12 @@ def restore_all(protector: Protector, peers: Peers, is_retry: bool, but: Collect
     table.update({}, dropped=[key for key in lost if table.entries[key].scope or table.entries[key].is_temporary])
     targets = {key: versions[key][0] for key in keys if key in versions and key in protector.unrestored}
     titles = {key: table.entries[key] for key in targets}
-    problems = _bring_back(protector, targets, peers, is_undo=False)
+    problems, sharing = _bring_back(protector, targets, peers, is_undo=False)
     table.update({key: table.entries[key]._replace(is_temporary=False) for key in targets})
     looks = protector.look()
     for key in targets.keys() - problems.keys():
         protector.note_value(key, looks[key], targets[key].id)
-    return "\n".join(filter(None, [_describe(protector, targets, titles, problems), *lines]))
+    return "\n".join(filter(None, [_describe(protector, targets, titles, problems), sharing, *lines]))
 
 
 # Undoing.
@@ -135,9 +135,9 @@ def undo(protector: Protector, names: Sequence[str], request_id: str, peers: Pee
         if not targets:
             raise TpunbError(wording.nothing_to_undo(bool(table.entries), list(replaced)))
     titles = {key: table.entries[key] for key in targets}
-    problems = _bring_back(protector, targets, peers, is_undo=True) if targets else {}
+    problems, sharing = _bring_back(protector, targets, peers, is_undo=True) if targets else ({}, "")
     done = {key: version for key, version in targets.items() if key not in problems}
-    lines = [_describe(protector, targets, titles, problems), *(_swap(protector, name) for name in swapped)]
+    lines = [_describe(protector, targets, titles, problems), sharing, *(_swap(protector, name) for name in swapped)]
     if done:
         lines.append(_copy_undone(protector, done, request_id, peers))
     text = "\n".join(filter(None, lines))
@@ -180,10 +180,14 @@ def _swap(protector: Protector, name: str) -> str:
 # Both.
 
 
-def _bring_back(protector: Protector, versions: Mapping[str, Version], peers: Peers, is_undo: bool) -> dict[str, str]:
-    """Returns what went wrong, by key."""
+def _bring_back(
+    protector: Protector, versions: Mapping[str, Version], peers: Peers, is_undo: bool
+) -> tuple[dict[str, str], str]:
+    """Returns what went wrong, by key, and what to say of shared parts."""
     table, runtime, targets, adopted = protector.table, protector.runtime, [], dict[str, Protected]()
     places = {key: found.place for key, found in protector.find(live_stack()).items()}  # and not the values
+    staying = {key: found.value for key, found in protector.find(live_stack()).items() if key not in versions}
+    neighbours = restoring.Neighbours(staying, protector.holds)
     with contextlib.ExitStack() as stack:
         for key, version in versions.items():
             entry = table.entries[key]
@@ -195,8 +199,8 @@ def _bring_back(protector: Protector, versions: Mapping[str, Version], peers: Pe
             targets.append(
                 restoring.Target(version, stack.enter_context(table.homes.assigning(variable)), variable.name)
             )
-        outcomes = dict(zip(versions, restoring.restore(runtime, protector.series, targets, peers, is_undo)))
-    problems = {key: problem for key, problem in outcomes.items() if problem}
+        outcomes, rejoined = restoring.restore(runtime, protector.series, targets, neighbours, peers, is_undo)
+    problems = {key: problem for key, problem in zip(versions, outcomes) if problem}
     for key, version in versions.items():
         if key not in problems:
             protector.unrestored.pop(key, None)
@@ -205,7 +209,7 @@ def _bring_back(protector: Protector, versions: Mapping[str, Version], peers: Pe
             protector.seen.pop(key, None)
             protector.unrestored[key] = version.id
     table.update({key: entry for key, entry in adopted.items() if key not in problems})
-    return problems
+    return problems, wording.shared_parts(rejoined.taken_back, rejoined.parted, table.entries)
 
 
 def _assignable(protector: Protector, entry: Protected, place: StandIn, peers: Peers) -> Variable:

@@ -12,6 +12,7 @@ from tpunb.guard import marks
 from tpunb.guard.marks import Mark, Marker
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import name_ranks
+from tpunb.protection.sharing.holds import Holds
 from tpunb.protection.snapshots import Snapshot, take_apart, take_apart_together
 from tpunb.protection.surroundings import Surroundings
 from tpunb.protection.variables.homes import ABSENT
@@ -24,21 +25,22 @@ Shapes = frozenset[tuple[int, ...]]
 class Look(NamedTuple):
     """A variable as it is now."""
 
-    fingerprint: Hashable  # which stays equal while the value does
+    fingerprint: Hashable  # which stays equal while the value does, and what it shares
     snapshot: Snapshot | None = None
     problem: str = ""
     value: Any = None
 
 
-def look_at(values: Mapping[str, Any], around: Surroundings) -> dict[str, Look]:
+def look_at(values: Mapping[str, Any], around: Surroundings, holds: Holds) -> dict[str, Look]:
     looks = dict.fromkeys(values, Look(_UNDEFINED, problem=_UNDEFINED))
     defined = {key: value for key, value in values.items() if value is not ABSENT}
-    for key, found in take_apart_together(defined, around).items():
+    for key, found in take_apart_together(defined, around, holds).items():
         if isinstance(found, TpunbError):
             looks[key] = Look(str(found), problem=str(found))
         else:
             digests = tuple(xxhash.xxh3_128_digest(data) for data in (memoryview(found.body), *found.buffers))
-            looks[key] = Look((digests, tuple(map(around.backend.mark_of, found.arrays))), found, "", values[key])
+            fingerprint = digests, tuple(map(around.backend.mark_of, found.arrays)), found.links
+            looks[key] = Look(fingerprint, found, "", values[key])
     return looks
 
 

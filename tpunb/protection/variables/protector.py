@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tpunb.backends.training import Peers
 from tpunb.protection.catalog import VARIABLES, Protected
 from tpunb.protection.series import Entry, Settled
+from tpunb.protection.sharing.holds import Holds
 from tpunb.protection.snapshots import essence_of
 from tpunb.protection.variables.following import Level
 from tpunb.protection.variables.looks import Look, Shapes, find_problems, has_shapes, look_at, shapes_in
@@ -59,6 +60,7 @@ class Protector:
         self._workshop = workshop_of(runtime)
         self.series, self._around = self._workshop.series(VARIABLES), self._workshop.around
         self.seen: dict[str, Seen] = {}
+        self.holds = Holds()
         # The copies that earlier workers have made and these have not brought back. Nothing pushes them out.
         self.unrestored: dict[str, VersionId] = {}
         self._shapes: dict[str, Shapes] = {}  # of each one's latest copy
@@ -94,7 +96,7 @@ class Protector:
     def look(self, instead: Mapping[str, Any] | None = None) -> dict[str, Look]:
         """It takes all of them apart together, as they may share parts."""
         values = {key: found.value for key, found in self.find(live_stack()).items()}
-        return look_at({**values, **(instead or {})}, self._around)
+        return look_at({**values, **(instead or {})}, self._around, self.holds)
 
     def has_changed(self, key: str, look: Look) -> bool:
         return key not in self.seen or self.seen[key].fingerprint != look.fingerprint
@@ -154,6 +156,7 @@ class Protector:
 
     def forget(self, keys: Collection[str], peers: Peers) -> None:
         self.table.update({}, dropped=keys)
+        self.holds.give_up(keys)
         self.series.settle(peers, lambda versions: versions if versions[0].id.name in self.table.entries else [])
         for key in keys:
             for known in (self.seen, self.unrestored, self._shapes):
