@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
+import math
 import sys
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
@@ -19,6 +21,7 @@ from tpunb.training.clocks import Clocks
 frames.never_interrupt(__file__)
 # A library's program may run several times in each step. So it must run this often by itself to displace the user's.
 _LAUNCHES_ALONE = 20
+_OUTPUTS_FOLLOWED = 16
 
 
 @contextlib.contextmanager
@@ -41,6 +44,15 @@ class _Candidate:
     since_step: int = 1  # its launches since the present step's latest
     steps_seen: int = 0  # the present step's count at that time
     was_displaced: bool = False
+    output_count: int = 0
+    followed: Sequence[int] = ()  # the places of the outputs by which its weights are recognised
+
+
+def _choose_outputs(outputs: Sequence[Any]) -> list[int]:
+    """Following each of a thousand would slow a launch. A variable has many of them, or else large ones."""
+    places = range(len(outputs))
+    largest = heapq.nlargest(_OUTPUTS_FOLLOWED, places, key=lambda place: math.prod(outputs[place].shape))
+    return sorted({*largest, *places[:: len(places) // _OUTPUTS_FOLLOWED + 1]})
 
 
 class _StepFinder:
@@ -68,7 +80,9 @@ class _StepFinder:
         gave = self._gave
         if candidate is self._step or not (self._step or (gave.program and gave.program.weight > program.weight)):
             gave.program, gave.count, gave.known = program, candidate.count, []
-            gave.outputs = list(map(weakref.ref, outputs))
+            if len(outputs) != candidate.output_count:
+                candidate.output_count, candidate.followed = len(outputs), _choose_outputs(outputs)
+            gave.outputs = [weakref.ref(outputs[place]) for place in candidate.followed]
         if state.steps_begun:  # the loop marks its steps itself
             return
         if self._recorder:

@@ -117,9 +117,13 @@ class Assignments:
             self._backend.trace_cache.clear_caches()
 
     def _is_weights(self, variable: Variable, old: Any) -> bool:
-        arrays, newest = self._backend.arrays.leaves(old, skim=True), {id(ref()) for ref in self._step.outputs}
+        if not (arrays := self._backend.arrays.leaves(old, skim=True)):
+            return False
+        if variable.is_part:
+            arrays += self._backend.arrays.leaves(self._variables.read(variable.root), skim=True)
+        newest = {id(ref()) for ref in self._step.outputs}
         is_known = any(name == variable.root.path for _, name in self._step.known)
-        return any(is_known or id(leaf) in newest for _, leaf in arrays)
+        return is_known or any(id(leaf) in newest for _, leaf in arrays)
 
     def _is_carried(self, variable: Variable) -> bool:
         lines = self._variables.next_round(variable)

@@ -44,7 +44,7 @@ class LatestStep:
     """What a request's step gave last. It keeps no array alive."""
 
     program: Launched | None = None
-    outputs: Sequence[weakref.ref[Any]] = ()
+    outputs: Sequence[weakref.ref[Any]] = ()  # some of them, if there are many
     count: int = 0  # of that program's launches
     # The variables that held those, once they have been looked for. They stay the weights if a pause assigns them.
     known: list[tuple[CodeType, str]] = field(default_factory=list)
