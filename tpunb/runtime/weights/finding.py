@@ -115,7 +115,8 @@ def _without_repeats(holders: list[Holder]) -> list[Holder]:
         if holder.is_users:
             is_new = all(holder.sizes != other.sizes for other in chosen)
         else:
-            is_new = bool(set(holder.sizes).difference(*(other.sizes for other in chosen)))
+            added = {key: size for key, size in holder.sizes.items() if all(key not in one.sizes for one in chosen)}
+            is_new = bool(added and largest and _is_large(holder._replace(sizes=added), largest))
         if is_new and largest and _is_large(holder, largest):
             chosen.append(holder)
     return chosen
