@@ -164,7 +164,8 @@ class Replays:
                     self._free(push)
 
     def pinned_plan(self) -> list[Step]:
-        return [self._again(step, step in self._pinned_pushes) for step in self._pinned]
+        steps = [self._again(step, step in self._pinned_pushes) for step in self._pinned]
+        return steps if all(cell in self._pinned for cell in self.setup_cells) else [*steps, wording.LATER_SETUP]
 
     def plan(self, protected: Collection[str] = ()) -> list[Step]:
         """It ends with a note on the variables that it leaves at earlier values, unless they are `protected`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import math
-import sys
 from collections.abc import Callable, Hashable, Iterable, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple
 from tpunb.backends.training import Peers
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
-from tpunb.process import frames
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.pinning import places, wording
 from tpunb.protection.pinning.keeping import Keeper
@@ -22,7 +20,6 @@ from tpunb.protection.pinning.reading import Reads, words_in
 from tpunb.protection.pinning.sketches import SMALL_BYTES, Sketch, sketch
 from tpunb.protocol.requests import Request
 from tpunb.runtime.context import Runtime
-from tpunb.runtime.frame_variables import variables_of
 
 Loop = tuple[int, ...]  # the lines that lead to a `steps()` loop. A cell's file may have another name in a retry
 
@@ -87,8 +84,7 @@ class AssignmentWatcher:
     def begin_loop(self) -> None:
         """Notes the values at a loop's first boundary."""
         assert self.moment
-        running = variables_of(frames.user_frames(sys._getframe()), self._runtime.namespace)[1]
-        for place in self._cells_places() | {Place.in_home(name, home) for name, home in running.items()}:
+        for place in self._places():
             self._first[place] = self.settle(place)
 
     def settle(self, place: Place, value: Any = None) -> Sketch | None:
@@ -100,9 +96,9 @@ class AssignmentWatcher:
     def sketch(self, value: Any, limit: float = SMALL_BYTES) -> Sketch | None:
         return None if value is ABSENT else sketch(value, self._runtime.backend, limit)
 
-    def _cells_places(self) -> set[Place]:
-        names = self.reads.names
-        return {Place(name) for name in names} | places.values_of_widgets(names, self._runtime.namespace)
+    def _places(self) -> set[Place]:
+        names, namespace = self.reads.names, self._runtime.namespace
+        return set(map(Place, names)) | places.values_of_widgets(names, namespace) | places.of_running_code(namespace)
 
     def _value(self, place: Place) -> Any:
         """While a frame's variables are shown, they stand among those of the cells."""
@@ -110,6 +106,8 @@ class AssignmentWatcher:
         if shown and place.name in shown.homes and place == Place.in_home(place.name, shown.homes[place.name]):
             own = shown.values[place.name]
             return namespace.get(place.name, own) if shown.is_paused else own
+        if shown and place.name in shown.homes and place.kind is Kind.CELLS:
+            return shown.hidden.get(place.name, ABSENT)
         return place.get(namespace)
 
     def _is_reached(self, place: Place) -> bool:
@@ -123,8 +121,7 @@ class AssignmentWatcher:
         namespace, homes = self._runtime.namespace, self._runtime.shown.homes if self._runtime.shown else {}
         named = [*words_in(request.source or ""), *request.assigns]
         self._reached = Reads().follow(named, namespace).names if named else None
-        watched = {place for place in self._cells_places() if place.kind is not Kind.CELLS or place.name not in homes}
-        watched |= {Place.in_home(name, home) for name, home in homes.items()}
+        watched = self._places() | {Place.in_home(name, home) for name, home in homes.items()}
         watched |= places.assigned_attributes(request.source or "", namespace)
         self._before = {place: self._look(place) for place in watched}
         for place in watched & self._settled.keys() - self._loop_state:

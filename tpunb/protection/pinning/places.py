@@ -6,6 +6,7 @@ import enum
 import importlib
 import re
 import sys
+import traceback
 import types
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from tpunb.process import frames
 from tpunb.process.references.assigning import assign
 from tpunb.protection.pinning.reading import is_users_module
-from tpunb.runtime.frame_variables import Home, locals_of
+from tpunb.runtime.frame_variables import Home, is_plain_name, locals_of
 from tpunb.runtime.widgets.comms import HostComm
 
 ABSENT = object()
@@ -49,8 +50,7 @@ class Place(NamedTuple):
         return f"`{self.name}`" if self.owner in ("", "__main__") else f"`{self.owner}.{self.name}`"
 
     def _frame(self) -> types.FrameType | None:
-        stack = frames.user_frames(sys._getframe())
-        return next((frame for frame in stack if frame.f_code.co_qualname == self.owner), None)
+        return next((frame for frame in _stack() if frame.f_code.co_qualname == self.owner), None)
 
     def get(self, namespace: dict[str, Any]) -> Any:
         match self.kind:
@@ -79,6 +79,22 @@ class Place(NamedTuple):
                 setattr(namespace[self.owner], self.name, value)
             case Kind.RANDOM:
                 getattr(importlib.import_module(self.owner), _RANDOM_STATES[self.owner][1])(value)
+
+
+def _stack() -> list[types.FrameType]:
+    """Unlike a request's own, it includes the frames of the run that the request interrupts."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+
+
+def of_running_code(namespace: dict[str, Any]) -> set[Place]:
+    """The variables of the user's functions that are running, and of their scripts and modules."""
+    found = set[Place]()
+    for frame in (frame for frame in _stack() if frames.is_user_file(frame.f_code.co_filename)):
+        found.update(Place.in_home(name, frame) for name in locals_of(frame))
+        module = sys.modules.get(frame.f_globals.get("__name__", ""))
+        if module and vars(module) is frame.f_globals is not namespace:
+            found.update(Place.in_home(name, frame.f_globals) for name in filter(is_plain_name, frame.f_globals))
+    return found
 
 
 RANDOM_STATES = [Place("state", Kind.RANDOM, module) for module in _RANDOM_STATES]

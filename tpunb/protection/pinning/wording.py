@@ -11,6 +11,7 @@ NOT_REPEATED = "the replay has not given it the same value again"
 OUTSIDE_STEPS = "it was assigned outside a tpunb.steps loop, where a retry can't find the same moment"
 NEVER_PINNED = "The retry is refused, as a host was lost before the run's values were copied. Start the run again."
 NO_SETUP_CELLS = "There are no setup cells; mark one with %%tpu --setup."
+LATER_SETUP = "Setup cells that ran after the start of the run are not replayed for its retry. Run them again."
 MAKE_IN_SETUP = "Make such a value in a %%tpu --setup cell or in the run's own code, and start the run again."
 PUT_IN_CODE = "Put the new value into the run's code, and start the run again."
 
