@@ -11,7 +11,7 @@ LOOP = """
 def main(w):
     boost = 1
     for step in tpunb.steps(None):
-        w = w + lr * boost * scale()
+        w = advance(w, boost * scale())
         tpunb.report(top=w.max(), own=own)
         time.sleep(0.01)
         if os.path.exists(f"{directory}/{{step}}"): break
@@ -30,6 +30,7 @@ def test_a_retry_has_the_values_of_the_start_and_each_assignment_at_its_step(tpu
 
     tpu.push({"lr": 100.0})
     tpu.run("lr, w, own = 1.0, x + 1, 10 * host\nimport math\ndef scale(): return math.floor(2.5)")
+    tpu.run("advance = jax.jit(lambda w, n: w + n * lr)")
     run = tpu.train(LOOP.format(directory=tmp_path), retries=1, background=True)
     next_steps()
     tpu.protect("w")

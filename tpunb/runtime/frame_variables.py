@@ -64,7 +64,7 @@ def name_scopes(stack: Sequence[FrameType]) -> ScopeNames:
     return {frame: names[frame] for frame in stack}
 
 
-def variables_of(stack: Sequence[FrameType], namespace: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Home]]:
+def _variables_of(stack: Sequence[FrameType], namespace: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Home]]:
     """The value of each name, and the frame or the globals that it is in. `stack` has the innermost frame first.
 
     As in Python, a local variable hides a global one.
@@ -85,7 +85,7 @@ def look_at(
     namespace: dict[str, Any], stack: Sequence[FrameType], weights: Sequence[Weights], is_paused: bool
 ) -> Shown:
     """Only in a pause does `stack` hide the cells' variables. `weights` never do, as they may be a library's."""
-    values, homes = variables_of(stack, namespace)
+    values, homes = _variables_of(stack, namespace)
     homes = {name: home for name, home in homes.items() if is_paused or name not in namespace}
     scopes: dict[str, dict[str, Any]] = {}
     for frame, scope, name in weights:

@@ -49,7 +49,8 @@ class Worker:
 
     __module__ = "tpunb.tests"  # it stands for `tpunb` among the variables, which no search enters
     rank, hosts, ranks_on_machine, device_places, shown, follower = 0, (0,), 1, {}, None, None
-    backend = SimpleNamespace(copying=copying, arrays=arrays, lazy=None)
+    backend = SimpleNamespace(copying=copying, arrays=arrays, lazy=None, trace_cache=None)
+    assignments = None
 
     def __init__(self, store, setup="", before=None):
         sys.modules["__main__"] = type(sys)("__main__")
@@ -147,6 +148,8 @@ SUM = "total = 0\nfor step in tpunb.steps(0, 4):\n    total += {}"
         ("lr = 7", "del lr", "globals().get('lr', 1)", 4),
         ("", "np.random.seed(3)", "np.random.rand()", np.random.RandomState(3).rand(4).sum()),
         ("", "rng = np.random.default_rng(3)", "rng.random()", np.random.default_rng(3).random(4).sum()),
+        ("", "a = [0]; b = {'a': a}", "a.append(1) or len(b['a'])", 2 + 3 + 4 + 5),
+        ("a = [0]; b = {'a': a, 'w': jnp.ones(1)}", "b['w'] += 1", "a.append(1) or len(b['a'])", 2 + 3 + 4 + 5),
         (f"table = {LARGE}", "", "float(table.sum())", 1_200_000),
     ],
 )

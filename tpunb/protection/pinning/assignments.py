@@ -59,6 +59,7 @@ class Assignment:
     is_in_place: bool
     first_digest: int | None  # of its value when the loop began
     is_loop_state: bool | None  # whether the loop had changed it. None if no step had shown that yet
+    has_traced_again: bool  # the request has had compiled functions look at their variables anew
 
 
 class _Look(NamedTuple):
@@ -136,12 +137,13 @@ class AssignmentWatcher:
         changed |= {Place(name): namespace[name] for name in fresh if name in namespace}
         present = {place: value for place, value in changed.items() if value is not ABSENT}
         pins, made = pin_values(self._keeper, self._runtime, present, set()), []
+        has_traced = bool(self._runtime.assignments and self._runtime.assignments.has_traced_again)
         for place, value in changed.items():
             is_in_place = place in before and before[place].identity == id(value)
             digest = first.digest if (first := self._first.get(place)) else None
             has_run = self.moment and place in self._settled and self.moment.step > self._settled[place][1]
             is_state = True if place in self._loop_state else False if has_run else None
-            made.append(Assignment(place, self.moment, pins.get(place), is_in_place, digest, is_state))
+            made.append(Assignment(place, self.moment, pins.get(place), is_in_place, digest, is_state, has_traced))
             self.settle(place, value)
         if made:
             self._send(request.id, made)
@@ -234,4 +236,6 @@ class Schedule:
         if failed := {Place(*key): why for answer in peers.tally(tuple(failures.items())) for key, why in answer}:
             raise TpunbError(wording.refusal(failed, wording.PUT_IN_CODE, "was assigned during the run"))
         self._runtime.adopt(made)
+        if self._runtime.backend.trace_cache and any(one.has_traced_again for one in assignments):
+            self._runtime.backend.trace_cache.clear_caches()
         self._watcher.reads.follow((), namespace, made)

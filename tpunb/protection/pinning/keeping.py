@@ -14,6 +14,7 @@ import xxhash
 from tpunb.protection import likeness
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.series import Series, bytes_of, piece_at
+from tpunb.protection.sharing.links import Link
 from tpunb.protection.snapshots import Mutable, Snapshot, essence_of
 from tpunb.protection.workshop import workshop_of
 from tpunb.runtime.context import Runtime
@@ -39,6 +40,7 @@ class Kept:
     arrays: list[dict[Hashable, _Piece]]
     outline: list[Mutable]
     sources: dict[str, list[str]]
+    links: tuple[Link, ...]
     essence: str
     contents: dict[str, bytes] = field(default_factory=dict)
     shortage: str = ""  # why the vault has not got it
@@ -92,7 +94,7 @@ class Keeper:
         limit = min(SMALL_BYTES, self._room) if self._series else SMALL_BYTES
         is_small = self.size_of(snapshot) <= limit
         essence = essence_of(value, snapshot, self.around)
-        kept = Kept([], [], snapshot.outline, snapshot.sources, xxhash.xxh3_128_hexdigest(essence))
+        kept = Kept([], [], snapshot.outline, snapshot.sources, snapshot.links, xxhash.xxh3_128_hexdigest(essence))
         if self._series and uses_vault and not is_small:
             series = Series(self._series, self._runtime.blobs, self.around, self._runtime.ranks_on_machine)
             kept.shortage = series.shortage({"": snapshot})

@@ -17,6 +17,7 @@ from tpunb.protection.pinning.places import ABSENT, Kind, Place
 from tpunb.protection.pinning.reading import Reads
 from tpunb.protection.pinning.replayed import ReplayedVariables
 from tpunb.protection.pinning.sketches import sketch
+from tpunb.protection.sharing.rejoining import rejoin
 from tpunb.protection.snapshots import take_apart, take_apart_together
 from tpunb.runtime.context import Runtime
 
@@ -54,7 +55,7 @@ def pin_values(keeper: Keeper, runtime: Runtime, values: Mapping[Place, Any], re
     for place, value in values.items():
         if obstacle := sketch(value, runtime.backend).obstacle:
             pins[place].problem = wording.not_picklable(obstacle)
-    labels = {str(place).replace("`", ""): place for place in values if not pins[place].problem}
+    labels = {place.label: place for place in values if not pins[place].problem}
     snapshots = take_apart_together({label: values[place] for label, place in labels.items()}, keeper.around)
     for label, snapshot in snapshots.items():
         pin = pins[place := labels[label]]
@@ -65,6 +66,18 @@ def pin_values(keeper: Keeper, runtime: Runtime, values: Mapping[Place, Any], re
             pin.kept = keeper.keep(values[place], snapshot, uses_vault)
             pin.problem = pin.kept.shortage and f"a copy has no room: {pin.kept.shortage}"
     return pins
+
+
+def share_again(
+    keeper: Keeper, runtime: Runtime, made: Mapping[Place, Pin], others: Iterable[Place], peers: Peers
+) -> None:
+    """Has the values that were just made share what they shared, among themselves and with `others`."""
+    values = {place.label: place.get(runtime.namespace) for place in (*made, *others)}
+    links = {place.label: one.kept.links for place, one in made.items() if one.kept}
+    joined = rejoin(values, links, keeper.around, peers).values
+    for place in made:
+        if joined[place.label] is not values[place.label]:
+            place.set(runtime.namespace, joined[place.label])
 
 
 def pin(keeper: Keeper, runtime: Runtime, reads: Reads, replayed: ReplayedVariables) -> Pins:
@@ -171,6 +184,7 @@ class Giving:
         if failed := {Place(*key): why for answer in peers.tally(tuple(failures.items())) for key, why in answer}:
             raise TpunbError(wording.refusal(failed))
         self._runtime.adopt([place.get(namespace) for place in order if place.kind is Kind.CELLS])
+        share_again(self._keeper, self._runtime, {place: pins[place] for place in order}, pins.keys() - chosen, peers)
         for place in (place for place in order if chosen[place] is _Source.BLANK):
             self._blanks |= dict.fromkeys(self.arrays_in(place.get(namespace)), place)
 

@@ -10,11 +10,10 @@ import traceback
 import types
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tpunb.process import frames
 from tpunb.process.references.assigning import assign
 from tpunb.protection.pinning.reading import is_users_module
+from tpunb.protection.sharing.parts import can_refill, refill
 from tpunb.runtime.frame_variables import Home, is_plain_name, locals_of
 from tpunb.runtime.widgets.comms import HostComm
 
@@ -48,6 +47,10 @@ class Place(NamedTuple):
         if self.kind is Kind.FUNCTION:
             return f"`{self.name}` of {self.owner}()"
         return f"`{self.name}`" if self.owner in ("", "__main__") else f"`{self.owner}.{self.name}`"
+
+    @property
+    def label(self) -> str:
+        return str(self).replace("`", "")
 
     def _frame(self) -> types.FrameType | None:
         return next((frame for frame in _stack() if frame.f_code.co_qualname == self.owner), None)
@@ -120,19 +123,7 @@ def values_of_widgets(names: set[str], namespace: dict[str, Any]) -> set[Place]:
 
 def refilled(old: Any, new: Any) -> Any:
     """Gives `old` with the contents of `new`, for all who share it to see. If that can't be done, it gives `new`."""
-    kind = type(new)
-    if old is new or type(old) is not kind:
+    if old is new or type(old) is not type(new) or not can_refill(old, new):
         return new
-    if isinstance(old, list):
-        old[:] = new
-    elif isinstance(old, dict | set):
-        old.clear()
-        old.update(new)
-    elif kind is np.ndarray and (old.shape, old.dtype, old.flags.writeable) == (new.shape, new.dtype, True):
-        old[...] = new
-    elif isinstance(old, types.SimpleNamespace) or (kind.__new__ is object.__new__ and hasattr(old, "__dict__")):
-        vars(old).clear()
-        vars(old).update(vars(new))
-    else:
-        return new
+    refill(old, new)
     return old

@@ -41,6 +41,7 @@ class Assignments:
         self._seen = {name: namespace[name] for name in names}  # what each path meant when it was last looked at
         self._typed: dict[str, ast.stmt] = {}  # the cell's last statement that assigns each path
         self._changes: dict[Variable, Change] = {}
+        self.has_traced_again = False
 
     def before_statement(self, code: CodeType) -> None:
         """A statement finds the earlier ones in effect, as it may call the step or compile it."""
@@ -115,6 +116,7 @@ class Assignments:
     def _trace_again(self, are_traced: Iterable[bool]) -> None:
         if self._backend.trace_cache and any(are_traced):
             self._backend.trace_cache.clear_caches()
+            self.has_traced_again = True
 
     def _is_weights(self, variable: Variable, old: Any) -> bool:
         if not (arrays := self._backend.arrays.leaves(old, skim=True)):
