@@ -15,7 +15,7 @@ from tpunb import TpunbError
 from tpunb.backends.jax import arrays, copying
 from tpunb.process import frames
 from tpunb.protection.pinning.attempt import Attempt
-from tpunb.protection.pinning.reading import reads_of_cell
+from tpunb.protection.pinning.reading import Reads, reads_of_cell
 from tpunb.protection.pinning.replayed import ReplayedVariables, give_latest
 from tpunb.protocol.requests import Request
 from tpunb.protocol.runs import series_of_pins
@@ -24,6 +24,7 @@ from tpunb.transport.blob_store import BlobStore
 from tpunb.transport.blobs import LocalBlobs
 from tpunb.transport.door import Door
 from tpunb.transport.identity import Identity
+from tpunb.transport.serialization import pack, unpack
 
 IMPORTS = "import threading, types, jax, jax.numpy as jnp, numpy as np\n"
 ALONE = SimpleNamespace(tally=lambda value: {value: 0})
@@ -174,6 +175,19 @@ def test_a_retry_that_lacks_a_value_is_refused(store, setup, cells, term, is_for
     assert ["`it`" in text and "would be refused" in text for text in first.told] == [True] * is_foreseen
     with pytest.raises(TpunbError, match=f"retry is refused.*`it` .*{why}.*--setup"):
         first.restart(loses_machines=True).train(SUM.format(term))
+
+
+def test_what_a_run_changes_through_a_function_is_still_the_cells_variable(store):
+    setup = "r = jax.new_ref(jnp.zeros(1))\ngrow = lambda r=r: r.__setitem__(0, r[0] + 1)"
+    retry = crashed(store, setup, "grow()", SUM.format("grow() or 0"))
+    assert retry.train(SUM.format("grow() or 0"))["r"][0] == 5
+
+
+def test_a_function_from_the_notebook_reads_the_variables_that_it_has_not_brought():
+    notebook = {"__name__": "__main__", "brought": 1}
+    exec("def loop(): return brought + lr", notebook)
+    loop = unpack(pack(notebook["loop"], "loop"), "loop")
+    assert Reads().follow((), {"lr": 1, "brought": 2}, [loop]).names == {"lr"}
 
 
 def test_a_stale_value_that_the_run_assigns_first_costs_no_retry_unless_it_is_read(store):

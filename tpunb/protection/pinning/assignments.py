@@ -219,9 +219,9 @@ class Schedule:
 
     def _give(self, assignments: list[Assignment], peers: Peers) -> None:
         namespace, assembler, failures, made = self._runtime.namespace, Assembler(self._keeper.around), {}, []
-        for one in sorted(assignments, key=lambda one: not (one.pin and one.pin.is_definition)):
+        for one in sorted(assignments, key=lambda one: not (one.pin and one.pin.is_class)):
             place, pin = one.place, one.pin
-            if pin is None or pin.is_definition:
+            if pin is None or pin.is_class:
                 place.set(namespace, ABSENT)
             if pin and not (pin.kept and self._keeper.has(pin.kept)):
                 failures[tuple(place)] = pin.problem or wording.LOST

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tpunb.protection import likeness
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.series import Series, bytes_of, piece_at
 from tpunb.protection.sharing.links import Link
@@ -146,8 +144,3 @@ class Keeper:
 
 def _pickled_bytes(snapshot: Snapshot) -> int:
     return len(snapshot.body) + sum(buffer.nbytes for buffer in snapshot.buffers)
-
-
-def is_definition(value: Any) -> bool:
-    """Whether it is a function, a class or a module. Other values find those by their names."""
-    return issubclass(type(value), type | types.ModuleType | types.FunctionType) or likeness.has_identity(value)

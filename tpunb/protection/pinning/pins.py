@@ -12,7 +12,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.protection import likeness
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.pinning import places, wording
-from tpunb.protection.pinning.keeping import Keeper, Kept, is_definition
+from tpunb.protection.pinning.keeping import Keeper, Kept
 from tpunb.protection.pinning.places import ABSENT, Kind, Place
 from tpunb.protection.pinning.reading import Reads
 from tpunb.protection.pinning.replayed import ReplayedVariables
@@ -30,7 +30,7 @@ class Pin:
     kept: Kept | None
     problem: str = ""  # why it has not been kept
     is_replayed: bool = False
-    is_definition: bool = False
+    is_class: bool = False  # other values find it by its name, so it is made first
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Source(enum.IntEnum):
 
 
 def pin_values(keeper: Keeper, runtime: Runtime, values: Mapping[Place, Any], replayed: Set[Place]) -> dict[Place, Pin]:
-    pins = {place: Pin(None, "", place in replayed, is_definition(value)) for place, value in values.items()}
+    pins = {place: Pin(None, "", place in replayed, isinstance(value, type)) for place, value in values.items()}
     for place, value in values.items():
         if obstacle := sketch(value, runtime.backend).obstacle:
             pins[place].problem = wording.not_picklable(obstacle)
@@ -167,9 +167,9 @@ class Giving:
     def _make(self, chosen: dict[Place, _Source], peers: Peers) -> None:
         namespace, pins = self._runtime.namespace, self._pins.values
         assembler = Assembler(self._keeper.around, {id(place.get(namespace)) for place in pins.keys() - chosen})
-        order = sorted(chosen, key=lambda place: (place.kind, not pins[place].is_definition, place.name))
+        order = sorted(chosen, key=lambda place: (place.kind, not pins[place].is_class, place.name))
         for place in order:
-            if pins[place].is_definition:  # or the replay's would be taken for it
+            if pins[place].is_class:  # or the replay's would be taken for it
                 place.set(namespace, ABSENT)
         failures = {}
         for place in order:

@@ -62,11 +62,12 @@ class Reads:
     names: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)  # those that it is sure to assign before it reads them
     perhaps_assigned: set[str] = field(default_factory=set)  # first, as far as the order of its lines shows
+    shared: set[str] = field(default_factory=set)  # those that it only reaches as parts of others, and may change so
     words: set[str] = field(default_factory=set)
 
     def needs(self, name: str) -> bool:
         """If not, the code is likely to do without the variable, and otherwise raises a NameError."""
-        return name not in self.perhaps_assigned or not _PROBES.isdisjoint(self.words)
+        return name not in self.shared and (name not in self.perhaps_assigned or not _PROBES.isdisjoint(self.words))
 
     def follow(
         self, names: Iterable[str], namespace: Mapping[str, Any], values: Iterable[Any] = (), effort: int = 200_000
@@ -79,7 +80,9 @@ class Reads:
             self.names.update(fresh)
             waiting.extendleft(namespace[name] for name in fresh if name in namespace)
 
-        add(names)
+        add(names := list(names))
+        self.shared.difference_update(names)
+        sharers = _changeable_by_id(namespace) if waiting else {}
         while waiting and len(seen) < effort:
             if id(value := waiting.popleft()) in seen:
                 continue
@@ -87,13 +90,33 @@ class Reads:
             if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__main__":
                 uses, brought = _uses(value.__code__), {} if value.__globals__ is namespace else value.__globals__
                 self.words |= uses.words
-                add(name for name in uses.loaded if name not in brought)
+                add(own := [name for name in uses.loaded if name not in brought])
+                self.shared.difference_update(own)
                 waiting.extend(brought[name] for name in uses.loaded if name in brought)
             elif type(value) is types.FunctionType and frames.is_user_file(value.__code__.co_filename):
                 self.words |= _uses(value.__code__).words - _PROBES
                 waiting.append(sys.modules.get(value.__module__))
-            waiting.extend(filter(gc.is_tracked, _parts_of(value)))
+            parts = list(_parts_of(value))
+            shared = [name for one in sharers.keys() & map(id, parts) for name in sharers[one]]
+            self.shared.update(name for name in shared if name not in self.names)
+            add(shared)
+            waiting.extend(filter(gc.is_tracked, parts))
         return self
+
+
+def _changeable_by_id(namespace: Mapping[str, Any]) -> dict[int, list[str]]:
+    found: dict[int, list[str]] = {}
+    for name, value in list(namespace.items()):
+        if name[0] != "_" and _may_change(type(value)):
+            found.setdefault(id(value), []).append(name)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_change(kind: type) -> bool:
+    is_fixed_array = hasattr(kind, "block_until_ready")
+    is_code = issubclass(kind, type | types.ModuleType | types.FunctionType | types.NoneType)
+    return kind.__hash__ in (None, object.__hash__) and not (is_code or is_fixed_array)
 
 
 def is_users_module(value: Any) -> bool:

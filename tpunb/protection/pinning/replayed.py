@@ -12,10 +12,10 @@ from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
 from tpunb.protection.assembly import Assembler
 from tpunb.protection.pinning import places
-from tpunb.protection.pinning.keeping import Keeper, is_definition
+from tpunb.protection.pinning.keeping import Keeper
 from tpunb.protection.pinning.places import ABSENT, Place
 from tpunb.protection.pinning.reading import Reads, words_in
-from tpunb.protection.pinning.sketches import Sketch, sketch
+from tpunb.protection.pinning.sketches import Sketch, is_definition, sketch
 from tpunb.protection.snapshots import take_apart
 from tpunb.protocol.requests import Request
 from tpunb.protocol.setup_cells import LatestValue, LatestValues, names_in

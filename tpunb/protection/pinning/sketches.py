@@ -38,6 +38,11 @@ class Sketch:
         return not (self.arrays or self.is_partial or self.obstacle)
 
 
+def is_definition(value: Any) -> bool:
+    """Whether it is a function, a class or a module."""
+    return issubclass(type(value), type | types.ModuleType | types.FunctionType) or likeness.has_identity(value)
+
+
 class _Enough(Exception):
     pass
 
@@ -63,7 +68,7 @@ class _Sketcher(pickle.Pickler):
         kind = type(value)
         if value is str or kind is types.BuiltinFunctionType and isinstance(value.__self__, types.ModuleType):
             return NotImplemented
-        if issubclass(kind, type | types.ModuleType | types.FunctionType) or likeness.has_identity(value):
+        if is_definition(value):
             self.sketch.identities.append(id(value.__func__ if kind is types.MethodType else value))
             return str, (str(getattr(value, "__name__", "")),)
         self.objects += 1
