@@ -47,6 +47,8 @@ def has_identity(value: Any) -> bool:
         return True
     if type(value).__name__ == "MultiSteps":  # optax's, which stands where its pairs of functions do
         return True
+    if type(value).__name__ == "JitWrapped":  # nnx.jit's, whose inner function works only with this very object
+        return True
     return (type(value) is types.FunctionType or type(value).__name__ == "PjitFunction") and not is_importable(value)
 
 

@@ -183,6 +183,20 @@ def test_what_a_run_changes_through_a_function_is_still_the_cells_variable(store
     assert retry.train(SUM.format("grow() or 0"))["r"][0] == 5
 
 
+NNX = """
+from flax import nnx
+import functools
+net = nnx.Dict(w=nnx.Param(jnp.ones(1)))
+double = functools.partial(nnx.jit(lambda net: net["w"].__setitem__(..., net["w"][...] * 2)), net)
+"""
+
+
+@pytest.mark.parametrize(("setup", "cells"), [(NNX, ""), ("", NNX), (NNX, NNX)], ids=["set up", "ordinary", "both"])
+def test_an_nnx_step_goes_on_training_the_cells_model(store, setup, cells):
+    retry = crashed(store, setup, f"{cells}double()", SUM.format("double() or 0"))
+    assert retry.train(SUM.format("double() or 0"))["net"]["w"][0] == 32
+
+
 def test_a_function_from_the_notebook_reads_the_variables_that_it_has_not_brought():
     notebook = {"__name__": "__main__", "brought": 1}
     exec("def loop(): return brought + lr", notebook)

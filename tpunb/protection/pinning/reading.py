@@ -116,7 +116,8 @@ def _changeable_by_id(namespace: Mapping[str, Any]) -> dict[int, list[str]]:
 def _may_change(kind: type) -> bool:
     is_fixed_array = hasattr(kind, "block_until_ready")
     is_code = issubclass(kind, type | types.ModuleType | types.FunctionType | types.NoneType)
-    return kind.__hash__ in (None, object.__hash__) and not (is_code or is_fixed_array)
+    is_open = kind.__hash__ in (None, object.__hash__) or hasattr(kind, "__setitem__")
+    return is_open and not (is_code or is_fixed_array)
 
 
 def is_users_module(value: Any) -> bool:
