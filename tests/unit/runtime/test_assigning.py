@@ -247,6 +247,38 @@ def test_a_part_that_a_function_has_built_from_is_refused_and_put_back(script):
     assert len(script.refusals) == 1
 
 
+def test_the_copy_in_an_optimizers_state_is_assigned_too(script):
+    pytest.importorskip("optax")
+    source = """
+        import optax
+        lr, w = 2.0, jax.numpy.zeros(())
+        tx = optax.inject_hyperparams(optax.sgd)(lr)
+        opt_state = tx.init(w)
+        for _ in range(4):
+            pause()
+            update, opt_state = tx.update(-np.float32(1), opt_state)
+            w = w + update
+    """
+    assert script.run(source, "lr = 10.0; tx = tx", "lr = 10.0", None) == 2 + 3 * 10
+    assert ["opt_state.hyperparams['learning_rate'] = lr" in refusal for refusal in script.refusals] == [True, True]
+
+
+def test_an_attribute_that_a_constructor_has_built_from_is_refused(script):
+    source = """
+        class Trainer:
+            def __init__(self, lr):
+                self.lr, self.tx = lr, adder(lr)
+            def fit(self, w):
+                for _ in range(4):
+                    pause()
+                    w = self.tx(w)
+                return w
+        w = Trainer(1.0).fit(0.0)
+    """
+    assert script.run(source, "self.lr = 5.0", "self.lr = 10.0; self.tx = adder(self.lr)") == 31
+    assert ["assign `self.tx` anew" in refusal for refusal in script.refusals] == [True]
+
+
 def test_neither_a_logger_nor_a_starting_value_stands_in_the_way(script):
     source = """
         lr = 1.0

@@ -26,7 +26,7 @@ class Build(NamedTuple):
     filename: str
     source: Variable
     runs_again: bool
-    is_certain: bool = True  # unlike one of several branches
+    is_certain: bool = True  # so that a cell can repeat it, unlike one of several branches
 
 
 Chain = tuple[Build, ...]  # the builds that lead from the assigned variable to another
@@ -43,10 +43,10 @@ class Builds:
         self._chains: dict[Variable, Chain] = {}
         self._assigned: Collection[Variable] = ()
 
-    def in_use(self, assigned: Collection[Variable]) -> list[Chain]:
-        """`assigned` are the names of one value."""
+    def in_use(self, assigned: Sequence[Variable]) -> list[Chain]:
+        """`assigned` are the names of one value, beginning with the one that cells see."""
         self._assigned, self._chains = assigned, dict.fromkeys(assigned, ())
-        found: list[Chain] = []
+        found = list(self._in_constructor(assigned[0]))
         passed = list(passing.passed_in(self._stack))
         for depth, level in enumerate(self._stack):
             if level.frame.f_globals is self._variables.namespace and depth == 0:
@@ -57,6 +57,28 @@ class Builds:
                 if one.depth == depth:
                     self._pass_on(one, level)
         return found + [chain for variable, chain in self._chains.items() if chain and self._is_used(variable)]
+
+    @property
+    def reached(self) -> list[Variable]:
+        """All that the value has gone into, as `in_use` has found."""
+        return [variable for variable, chain in self._chains.items() if chain]
+
+    def _in_constructor(self, part: Variable) -> Iterator[Chain]:
+        """The functions that an object's `__init__` has made from this attribute, such as `self.tx` from `self.lr`."""
+        owner, _, attribute = part.path.rpartition(".")
+        init = type(self._variables.read(Variable(part.home, owner))).__init__ if owner else None
+        if type(init) is not FunctionType or not frames.is_user_file(filename := init.__code__.co_filename):
+            return
+        lines, own = statements.statements_of(filename, init.__code__), f"{init.__code__.co_varnames[0]}."
+        lines = [pair for line in lines for pair in _in_pairs(line) or [line]]
+        values = [line.value for line in lines if isinstance(line, ast.Assign) and own + attribute in writes(line)]
+        sources = {own + attribute, *(value.id for value in values if isinstance(value, ast.Name))}
+        for line in lines:
+            for path in writes(line) - sources if reads(line) & sources else ():
+                sources.add(path)
+                made = Variable(part.home, f"{owner}.{path.removeprefix(own)}")
+                if path.startswith(own) and made not in self._renewed and _has_functions(self._variables.read(made)):
+                    yield (Build(made, line, filename, part, runs_again=False, is_certain=False),)
 
     def _in_progress(self, depth: int, level: Level) -> Iterator[Chain]:
         """What a running loop iterates over, and the object whose method is running, can't be exchanged any more."""

@@ -67,8 +67,13 @@ class Judge:
             yield Verdict(f"{refusal} The loop assigns it first {line}. {advice}", True)
         builds = Builds(self._variables, self._captures, self._has_arrays, self._renewed - set(change.names))
         chains = [one for one in builds.in_use(change.names) if not change.is_weights or self._wraps(one, change.old)]
+        injected = list(self._injected(change))
         if stale := [chain for chain in chains if not all(build.runs_again for build in chain)]:
-            yield Verdict(f"{refusal} {wording.name_build(stale[-1][-1])}. {self._remedies.rebuild(stale)}", True)
+            yield Verdict(
+                f"{refusal} {wording.name_build(stale[-1][-1])}. {self._remedies.rebuild(stale, injected)}", True
+            )
+        elif injected:
+            yield Verdict(f"{refusal} The optimizer's state has it too. {self._remedies.to_type(*injected)}", True)
         elif chains:
             what = wording.name_build(chains[-1][-1])
             yield Verdict(f"`{variable.path}` takes full effect only when a line runs again. {what}.", False)
@@ -77,6 +82,20 @@ class Judge:
             yield Verdict(f"{refusal} `{name}` was compiled ahead of time. {remedy}", True)
         if until := self._end_of_effect(change.names):
             yield Verdict(f"`{variable.path}` has the new value only until {until}.", False)
+
+    def _injected(self, change: Change) -> Iterator[str]:
+        """Lines that assign the copies of a number which `optax.inject_hyperparams` keeps in an optimizer's state."""
+        variable, arrays = change.names[0], self._backend.arrays
+        if not isinstance(change.old, float) or self._variables.read(variable) == change.old:
+            return
+        builds = Builds(self._variables, self._captures, self._has_arrays, ())
+        builds.in_use(change.names)
+        for state in dict.fromkeys(one.path for one in builds.reached):
+            for path, leaf in arrays.leaves(self._variables.read(self._variables.in_cells(state)), skim=True):
+                array = arrays.as_array(leaf) if ".hyperparams[" in path else None
+                if array and array.is_whole and not (array.shape or array.is_deleted):
+                    if arrays.to_numpy(leaf) == array.dtype.type(change.old):
+                        yield f"{state}{path} = {variable.path}"
 
     def _wraps(self, chain: Chain, weights: Any) -> bool:
         """Much is built from weights only for their shapes, such as an optimizer's state."""

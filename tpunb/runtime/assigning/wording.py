@@ -30,7 +30,7 @@ class Remedies:
     def __init__(self, variables: Variables, has_arrays: Callable[[Any], bool], typed: Sequence[str]) -> None:
         self._variables, self._has_arrays, self._typed = variables, has_arrays, typed
 
-    def rebuild(self, chains: Sequence[Chain]) -> str:
+    def rebuild(self, chains: Sequence[Chain], further_lines: Sequence[str]) -> str:
         """It never repeats a line that would start weights afresh."""
         builds = list({id(build): build for chain in chains for build in chain}.values())
         made = [build.made for build in builds]
@@ -41,7 +41,7 @@ class Remedies:
         hatch = f"If `{last}` is to stay as it is, add `{last} = {last}` instead."
         if None in lines:
             return f"In the same cell, assign `{last}` anew, or the part of it that has the value. {hatch}"
-        return f"{self.to_type(*map(str, dict.fromkeys(lines)))}\n{hatch}"
+        return f"{self.to_type(*map(str, dict.fromkeys(lines)), *further_lines)}\n{hatch}"
 
     def to_type(self, *lines: str) -> str:
         return f"To change it, run:\n    %tpu {'; '.join([*self._typed, *lines])}"
