@@ -197,7 +197,7 @@ class Builds:
         return is_own_method and not self._has_arrays(self._variables.read(variable))
 
 
-def _in_pairs(statement: ast.stmt) -> list[ast.Assign]:
+def _in_pairs(statement: ast.stmt) -> list[ast.stmt]:
     """`a = x` and `b = y` for `a, b = x, y`."""
     match statement:
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):

@@ -93,9 +93,9 @@ class Judge:
         for state in dict.fromkeys(one.path for one in builds.reached):
             for path, leaf in arrays.leaves(self._variables.read(self._variables.in_cells(state)), skim=True):
                 array = arrays.as_array(leaf) if ".hyperparams[" in path else None
-                if array and array.is_whole and not (array.shape or array.is_deleted):
-                    if arrays.to_numpy(leaf) == array.dtype.type(change.old):
-                        yield f"{state}{path} = {variable.path}"
+                is_number = array and array.is_whole and not (array.shape or array.is_deleted)
+                if is_number and arrays.to_numpy(leaf) == leaf.dtype.type(change.old):
+                    yield f"{state}{path} = {variable.path}"
 
     def _wraps(self, chain: Chain, weights: Any) -> bool:
         """Much is built from weights only for their shapes, such as an optimizer's state."""
