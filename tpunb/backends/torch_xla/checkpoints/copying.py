@@ -25,7 +25,7 @@ class _Data:
     """The numbers of a tensor on the devices, apart from the tensor's type and attributes."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
+        self.tensor, self.shape = tensor, tensor.shape
 
 
 class _Description(NamedTuple):
