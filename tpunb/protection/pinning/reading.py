@@ -107,7 +107,8 @@ class Reads:
 def _changeable_by_id(namespace: Mapping[str, Any]) -> dict[int, list[str]]:
     found: dict[int, list[str]] = {}
     for name, value in list(namespace.items()):
-        if name[0] != "_" and _may_change(type(value)):
+        kind: type = type(value)
+        if name[0] != "_" and _may_change(kind):
             found.setdefault(id(value), []).append(name)
     return found
 
