@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 from torch_xla.debug import metrics
 
@@ -42,6 +43,7 @@ def describe_array(value: Any) -> _Description | None:
     if type(value) is not _Data:
         return None
     tensor = tensors.settle(value.tensor)
+    xm.wait_device_ops()  # a look at a result while its program's thread is filling it in can crash the process
     sharding = "" if world.per_chip else torch_xla._XLAC._get_xla_sharding_spec(tensor)
     return _Description(tuple(tensor.shape), tensor.dtype, sharding)
 
