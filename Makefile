@@ -78,7 +78,7 @@ JAX_TESTS := $(SOME_JAX_TESTS) tests/system/test_planning.py \
 TRAIN_EXTRA_TESTS := $(addprefix tests/slice/test_,comms.py full_devices.py guard_arguments.py protection.py)
 
 # The tests that rest on Python's frames and bytecode, its signals, its pickles and its TLS.
-FRAME_TESTS := tests/unit/runtime/test_frame_variables.py tests/unit/training/test_breaking.py \
+FRAME_TESTS := tests/unit/protection/test_following.py tests/unit/runtime/test_frame_variables.py tests/unit/training/test_breaking.py \
 	tests/unit/training/test_steps.py tests/unit/files/test_pinning.py
 PYTHON_TESTS := $(FRAME_TESTS) tests/unit/guard tests/unit/process tests/unit/transport \
 	$(addprefix tests/slice/test_,interrupts.py pausing.py planning.py)
@@ -165,3 +165,4 @@ stress: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.stress_interrupts
 	$(BIN)/python -m benchmarks.stress_guard
 	$(BIN)/python -m benchmarks.stress_copies
+	$(BIN)/python -m benchmarks.stress_weights
