@@ -126,6 +126,56 @@ def test_a_loop_that_is_broken_off_leaves_its_weights_as_the_previous_value(tpu,
     assert value(tpu) == 3
 
 
+def test_a_broken_off_loop_over_epochs_counts_as_one_change(tpu):
+    tpu.run("state = fresh()\ndef epoch(w, e):\n    for n in range(4):\n        w = bump(w); 1 / (e - 2)\n    return w")
+    tpu.protect("state")
+    with pytest.raises(tpunb.RemoteError, match="ZeroDivisionError"):
+        tpu.run("for e in range(9): state = epoch(state, e)")
+    assert value(tpu) == 8
+    tpu.undo("state")
+    assert value(tpu) == 0
+
+
+def test_a_local_is_protected_in_each_call_from_its_line_and_spares_the_cells_namesake(tpu):
+    tpu.run("weights, box = fresh(-7), {'w': fresh()}")
+    run = tpu.train("for e in range(10**6): box['w'] = train(box['w'], 3)\ndone = True", background=True)
+    try:
+        pause_when(tpu, run, "'n' in globals() and 'first' in globals()")
+        tpu.protect("weights")
+        pause_when(tpu, run, f"'first' in globals() and e > {tpu.pull('e') + 1}")
+        at_pause = value(tpu, "weights")
+        tpu.run("weights = fresh()")
+        tpu.undo("weights")
+        assert value(tpu, "weights") == at_pause
+    finally:
+        run.stop()
+    assert (value(tpu, "weights"), value(tpu, "weights_in_train")) == (-7, at_pause)
+
+
+def test_a_stand_in_that_stands_still_is_warned_of(tpu):
+    loop = "def wrapping(state):\n    w = state\n    for n in tpunb.steps(None): w = bump(w)\n    state = w\n    return state"
+    tpu.run(f"state = fresh()\n{loop}")
+    tpu.protect("state")
+    tpu.protect("state")
+    run = tpu.train("state = wrapping(state)", background=True)
+    try:
+        pause_when(tpu, run, "'w' in globals() and globals().get('n', 0) > 3")
+        wait_until(lambda: "The weights in wrapping() have no copies" in repr(run.dashboard()))
+    finally:
+        run.stop()
+
+
+def test_a_deleted_variable_is_not_taken_from_another_script(tpu, script):
+    tpu.run("params = fresh(8)")
+    tpu.protect("params")
+    tpu.run("del params")
+    run = pause_when(tpu, tpu.run_script(script, ["--go"], background=True), "'state' in globals()")
+    try:
+        assert value(tpu, "params") == 1 and [copy.source for copy in tpu.protect().copies] == ["%tpu_protect"]
+    finally:
+        run.stop()
+
+
 def test_a_scripts_local_stays_protected_across_epochs_and_outlives_the_script(tpu, script):
     tpu.run("state = fresh(-1)")
     run = pause_when(tpu, tpu.run_script(script, ["--go"], background=True), "state.shape == (4,)")

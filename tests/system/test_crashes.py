@@ -10,7 +10,7 @@ import tpunb
 from tests.slice.test_connection import agent_of
 from tests.slice.test_protection import SETUP, added
 from tests.support.loaders import start_loaders
-from tests.support.processes import wait_until
+from tests.support.processes import ctrl_c, wait_until
 from tests.support.slices import PRELUDE
 
 MODEL = """
@@ -161,3 +161,43 @@ def test_a_script_pauses_at_a_nan_and_names_the_step_of_its_last_good_copy(tpu, 
         assert added(tpu) - step in (1, 2)  # a copy may fall between a step and its report
     finally:
         run.stop()
+
+
+OWN_STATE = """
+import time, jax, jax.numpy as jnp
+def main():
+    state, step = jnp.zeros(4), jax.jit(lambda w: w + 1)
+    while True:
+        state = step(state)
+        time.sleep(0.01)
+main()
+"""
+
+
+def test_a_scripts_weights_come_back_beside_a_namesake_even_after_ctrl_c_in_the_replay(tpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text(OWN_STATE)
+    tpu.run(f"if os.path.exists('{tmp_path}/slow'): open('{tmp_path}/slept', 'w'); time.sleep(30)", setup=True)
+    tpu.run("state = bump(state)")
+    tpu.protect("state")
+    run = tpu.run_script("own.py", background=True).pause()
+    tpu.protect("state")
+    tpu.run("state = state + 100")
+    trained = tpu.pull("state")
+    os.kill(tpu.info.hosts[1].pid, signal.SIGKILL)
+    wait_until(lambda: run.state == "failed")
+    (tmp_path / "slow").touch()
+    with pytest.raises(KeyboardInterrupt), ctrl_c((tmp_path / "slept").exists):
+        tpu.restart(replay=True)
+    assert added(tpu) == 1 and tpu.protect().names == ["state", "state_in_main"]
+    np.testing.assert_array_equal(tpu.pull("state_in_main"), trained)
+    tpu.undo("state_in_main")
+    np.testing.assert_array_equal(tpu.pull("state_in_main"), trained - 100)
+
+
+def test_a_replay_has_the_value_that_a_pushed_variable_got_after_a_restart_without_one(tpu, capsys):
+    tpu.push({"lr": 1.0})
+    tpu.restart()
+    tpu.run("import os\nlr = 0.01")
+    tpu.restart(replay=True)
+    assert tpu.pull("lr") == 0.01 and "latest value" not in capsys.readouterr().err

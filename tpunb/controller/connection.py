@@ -25,6 +25,7 @@ from tpunb.model.errors import ConnectError, TpunbError
 from tpunb.model.hosts import Address
 from tpunb.model.options import ConnectOptions
 from tpunb.ops.handles import EndSession
+from tpunb.ops.pins import FollowReplayed
 from tpunb.output.records import Stage
 from tpunb.process.background import log_errors, spawn
 from tpunb.process.log import logger
@@ -193,6 +194,8 @@ class Connection:
             for request in self._replayed:
                 self.scheduler.submit(request)
             self.protection.tell_fresh_workers()
+            if names := self.replays.names:
+                self.scheduler.submit(own_request(FollowReplayed(names)))
             journal.finish(Outcome())
         except Exception as error:
             logger.warning("The start failed: %s", error)
@@ -217,7 +220,7 @@ class Connection:
             page = await journal.read(page.cursor, 1)
         if page.outcome.error:
             raise page.outcome.error
-        return Recovery(self.pins.steps(), bool(self.protection.table))
+        return Recovery(self.pins.steps(self.protection.names), bool(self.protection.table))
 
     async def _describe_copies(self) -> str:
         return wording.after_loss(await self.protection.read_catalog())

@@ -190,8 +190,7 @@ class NotebookApi:
 
     @handles(notebook.ReadReplay)
     def read_replay(self, _: notebook.ReadReplay) -> list[SetupCell | Request | str]:
-        protected = self._connection.protection.table.values()
-        return self._connection.replays.plan([one.name for one in protected if one.scope is None])
+        return self._connection.replays.plan(self._connection.protection.names)
 
     @handles(notebook.ReadCopies)
     async def read_copies(self, _: notebook.ReadCopies) -> Any:

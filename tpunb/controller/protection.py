@@ -37,6 +37,11 @@ class Protection:
         topics.subscribe(PROTECTED, lambda table: setattr(self, "table", table))
         topics.subscribe(NOT_FINITE, self.pause_at)
 
+    @property
+    def names(self) -> list[str]:
+        """Those of the cells' variables that are protected."""
+        return [one.name for one in self.table.values() if one.scope is None]
+
     def tell_fresh_workers(self) -> None:
         if self.table:
             self._scheduler.submit(own_request(TakeOverProtection(self.table)))

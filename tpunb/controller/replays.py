@@ -67,6 +67,12 @@ class Replays:
         self._cell_turns = {one: turns[one] for one in self.setup_cells}
         self._drop_superseded()
 
+    @property
+    def names(self) -> frozenset[str]:
+        """The variables that a replay assigns."""
+        pushed = (push.request.assigns for push in self._pushes)
+        return frozenset().union(*pushed, *(names_in(cell.code)[0] for cell in self.setup_cells))
+
     def note_latest(self, latest: LatestValues) -> None:
         """A value is remembered only once its request has ended on all ranks."""
         self._outdated |= latest.changed.keys()
@@ -163,15 +169,20 @@ class Replays:
                 if not push.is_kept:
                     self._free(push)
 
-    def pinned_plan(self) -> list[Step]:
+    def pinned_plan(self, read: Collection[str], protected: Collection[str]) -> list[Step]:
+        """The variables that the run doesn't `read` get their latest values, as in any replay."""
         steps = [self._again(step, step in self._pinned_pushes) for step in self._pinned]
-        return steps if all(cell in self._pinned for cell in self.setup_cells) else [*steps, wording.LATER_SETUP]
+        later = [push for push in self._pushes if push not in self._pinned]
+        unread = [push for push in later if set(push.request.assigns).isdisjoint(read)]
+        left_out = {name for push in later if push not in unread for name in push.request.assigns}
+        steps += [self._again(push, push.is_kept) for push in unread]
+        steps += [] if all(cell in self._pinned for cell in self.setup_cells) else [wording.LATER_SETUP]
+        return _with_note(steps, (self._outdated | left_out).difference(read, protected))
 
     def plan(self, protected: Collection[str] = ()) -> list[Step]:
         """It ends with a note on the variables that it leaves at earlier values, unless they are `protected`."""
         steps = [self._again(step, isinstance(step, _Push) and step.is_kept) for step in self._order()]
-        outdated = sorted(self._outdated.difference(protected))
-        return [*steps, wording.back_at_earlier_values(outdated)] if outdated else steps
+        return _with_note(steps, self._outdated.difference(protected))
 
     def _order(self) -> list[SetupCell | _Push]:
         """Each cell comes after the pushes that it last ran after. A push that a cell would undo comes again."""
@@ -196,3 +207,7 @@ class Replays:
         if push.is_with_agents and push.agents is not self._fleet.reservation:
             return f"Push {names} again: beyond {format_bytes(_OWN_BYTES)}, pushes are lost with the hosts' machines."
         return dataclasses.replace(push.request, id=new_id(), is_replay=True)
+
+
+def _with_note(steps: list[Step], outdated: set[str]) -> list[Step]:
+    return [*steps, wording.back_at_earlier_values(sorted(outdated))] if outdated else steps

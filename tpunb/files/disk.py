@@ -29,7 +29,7 @@ def write(root: Path, name: str, data: bytes) -> None:
     staged = path.with_name(f".{os.getpid()}.tmp")
     try:
         staged.write_bytes(data)
-        _forget_bytecode(path)
+        forget_bytecode(path)
         staged.rename(path)
     finally:
         staged.unlink(missing_ok=True)
@@ -48,7 +48,7 @@ def delete(root: Path, name: str) -> None:
     """Also deletes the directories that this leaves empty. They could be imported, or be in a new file's way."""
     path = root / name
     if path.is_file():  # or another worker has deleted it, and may have put a directory there
-        _forget_bytecode(path)
+        forget_bytecode(path)
         path.unlink()
     with contextlib.suppress(OSError):  # there is none, or it has other files
         (path.parent / "__pycache__").rmdir()
@@ -57,7 +57,7 @@ def delete(root: Path, name: str) -> None:
             (root / directory).rmdir()
 
 
-def _forget_bytecode(path: Path) -> None:
+def forget_bytecode(path: Path) -> None:
     """Python matches bytecode to its source only by size and second."""
     if path.suffix == ".py":
         Path(importlib.util.cache_from_source(str(path))).unlink(missing_ok=True)

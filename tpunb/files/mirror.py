@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -46,6 +47,11 @@ class Mirror:
             for name, data in changes.items():
                 self._change(name, data)
         self._paths, self._code = {path.number: path for path in paths}, None
+        for name in changes:
+            path = self._paths.get(number_in(name))
+            if path and path.notebook_directory.machine == self._own_directory.machine:  # a script imports the original
+                with contextlib.suppress(OSError):  # a directory that we can't write has no bytecode of ours
+                    disk.forget_bytecode(Path(path.original(name)))
         wanted = {place: data for name, data in self.files.items() if (place := self._place_of(name))}
         places = self._placed.keys() | wanted.keys()
         return self._place(wanted, [place for place in places if wanted.get(place) != self._placed.get(place)])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tpunb.ops.base import Op
 from tpunb.protection.pinning.attempt import Attempt, Records
-from tpunb.protection.pinning.replayed import give_latest
+from tpunb.protection.pinning.replayed import ReplayedVariables, give_latest
 from tpunb.protocol.runs import PINNED
 from tpunb.protocol.setup_cells import LatestValue
 from tpunb.training.exchanges import Peers, flush_together
@@ -31,6 +31,18 @@ class GiveLatest(Op[None]):
 
     def run(self, host: OpContext) -> None:
         give_latest(host.runtime, self.name, self.value)
+
+
+@dataclass(frozen=True)
+class FollowReplayed(Op[None]):
+    """Tells fresh workers which variables a replay assigns, as cells may give them values without one."""
+
+    names: frozenset[str]
+
+    runs_user_code = False
+
+    def run(self, host: OpContext) -> None:
+        host.states[ReplayedVariables].follow_absent(self.names)
 
 
 @dataclass(frozen=True)

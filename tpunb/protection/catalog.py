@@ -16,11 +16,16 @@ VARIABLES = ""  # the series of protected variables. Each other series is named 
 
 
 class Scope(NamedTuple):
-    """A call of a function, or a script's globals."""
+    """A function as one line calls it during one run, or a script's globals."""
 
     run_id: str  # it is empty at a breakpoint in an ordinary cell
     file: str
     function: str  # its qualified name, or "<module>"
+    caller_line: int = 0
+
+    def is_same(self, other: Scope) -> bool:
+        """A cell's file has another name in a retry."""
+        return self[2:] == other[2:] and (self.function != "<module>" or self.file == other.file)
 
     @property
     def title(self) -> str:

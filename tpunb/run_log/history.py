@@ -135,6 +135,7 @@ class History:
         self.output: dict[int, deque[str]] = {}
         self.counters: dict[int, dict[str, int]] = {}
         self.notes: list[str] = []
+        self._about_variables: set[str] = set()  # the notes that stop being true when a host is lost
         self.warnings: dict[str, str] = {}  # a later one about the same thing replaces an earlier
         self.paused: str | None = None  # where the hosts are paused, if they are
         self.dead_threads: dict[int, list[DeadThread]] = {}  # by rank
@@ -172,6 +173,7 @@ class History:
                 self.step_times.rewind(*_span(entry))
         elif kind == "attempt":
             self.paused = None
+            self._forget_variables()
             self.notes.append(f"Retry {entry['number']}. {entry['cause']}")
             for series in (*self.timings.values(), self.step_times):
                 series.begin_attempt()
@@ -185,6 +187,8 @@ class History:
             self.output.setdefault(rank, deque(maxlen=_OUTPUT_LINES)).extend(entry["lines"])
         elif kind == "note":
             self.notes.append(entry["text"])
+            if entry.get("about") == "variables":
+                self._about_variables.add(entry["text"])
         elif kind == "warning":
             self.warnings[str(entry.get("about", entry["text"]))] = entry["text"]
         elif kind == "pause":
@@ -193,6 +197,11 @@ class History:
             self.dead_threads.setdefault(rank, []).append(DeadThread(entry["name"], entry["error"]))
         elif kind == "end":
             self.end = entry
+            if entry.get("error") == "HostLostError":
+                self._forget_variables()
+
+    def _forget_variables(self) -> None:
+        self.notes = [note for note in self.notes if note not in self._about_variables]
 
     def _reported(self) -> list[Metric | Media]:
         return [*self.metrics.values(), *self.media.values()]

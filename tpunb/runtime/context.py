@@ -54,6 +54,7 @@ class Runtime:
         self.shown: Shown | None = None  # while a request runs among the variables of another
         self.assignments: Assignments | None = None  # of that request
         self.latest_step = LatestStep()  # of the running request
+        self.freed_by_script: set[str] = set()  # the variables that the latest script had left, and so makes again
         self.ranks_on_machine = 1  # which share its memory
         self.device_places: dict[int, Hashable] = {}  # by id; a place stays the same if the hosts are renumbered
         self.serve_next_request: Callable[[], None] | None = None  # only a worker has requests
@@ -127,12 +128,12 @@ class Runtime:
             raise TpunbError(f"tpunb.{call} waits for the other hosts, so call it on the cell's own thread.")
         return state
 
-    def note(self, text: str) -> None:
-        """Tells the user something that all hosts know."""
+    def note(self, text: str, is_about_variables: bool = False) -> None:
+        """Tells the user something that all hosts know. A note about variables ends with the workers."""
         if (recorder := self.own_recorder) is None:
             sys.stdout.write(f"{text}\n")
         elif self.rank == 0:
-            recorder.write({"type": "note", "text": text})
+            recorder.write({"type": "note", "text": text} | ({"about": "variables"} if is_about_variables else {}))
 
 
 def require_runtime(call: str) -> Runtime:

@@ -63,9 +63,11 @@ class Scripts:
     def _free_earlier_variables(self, script: Script, runtime: Runtime) -> None:
         """Or the devices would have to hold the weights of two runs."""
         runtime.failures.take_back_lent()  # which may hide those variables
+        runtime.freed_by_script = set()
         for name, value_id in self._left.pop(script.target, {}).items():
             if name in runtime.namespace and id(runtime.namespace[name]) == value_id:
                 del runtime.namespace[name]
+                runtime.freed_by_script.add(name)
         runtime.failures.forget()
 
     def _leave_variables(self, script: Script, main: ModuleType, runtime: Runtime) -> None:
@@ -90,7 +92,8 @@ def _keep_replaced(variables: dict[str, Any], script: str, runtime: Runtime) -> 
         which = list_some([f"`{name}`" for name in names], 8)
         runtime.note(
             f"The variables of {script} have replaced the cells' {which}. "
-            f"%tpu_undo {names[0] if len(names) == 1 else 'NAME'} brings the earlier value back."
+            f"%tpu_undo {names[0] if len(names) == 1 else 'NAME'} brings the earlier value back.",
+            is_about_variables=True,
         )
 
 

@@ -88,7 +88,7 @@ def _lend(runtime: Runtime, stopped: _Stopped, may_hide: bool) -> None:
         elif stopped.has_loose_result or not all(holder.is_global for holder in stopped.holders):
             text = "Cells can use them until tpunb.forget() or the next run frees them."
     if text := f"{stopped.describe_weights()} {text}".strip():
-        runtime.note(text)
+        runtime.note(text, is_about_variables=True)
 
 
 def _describe(functions: list[str], clashes: list[str], are_hidden: bool) -> str:

@@ -44,7 +44,8 @@ def test_a_push_is_superseded_only_until_the_next_setup_cell_and_not_for_a_run_t
     push(kept, "lr", 3)
     with kept.pinned():
         push(kept, "lr", 4)
-        assert sizes(kept.pinned_plan()) == [("lr", 1), ("lr", 3)]
+        assert sizes(kept.pinned_plan(["lr"], [])) == [("lr", 1), ("lr", 3)]
+        assert sizes(kept.pinned_plan([], []))[-1] == sizes(kept.plan())[-1]  # as the run doesn't read it
     assert sizes(kept.plan()) == [("lr", 1), ("lr", 4)]
 
 

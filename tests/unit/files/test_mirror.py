@@ -1,7 +1,10 @@
 """Synced files on a disk that several workers share."""
 
+import os
+import py_compile
 import random
 from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import pytest
@@ -66,3 +69,17 @@ def test_a_file_replaces_a_package_in_which_python_left_bytecode(workers, tmp_pa
     (cache / "code.cpython-311.opt-1.pyc").touch()
     send(workers[0], {"part": b"flat"})
     assert files_in(tmp_path / "mirror/0/project") == {"part": b"flat"}
+
+
+def test_an_original_that_was_edited_within_a_second_is_not_imported_from_its_old_bytecode(tmp_path):
+    original = tmp_path / "project" / "rates.py"
+    original.parent.mkdir()
+    paths = [SyncedPath(0, str(original.parent), ("project",), DirectoryId.of(tmp_path), (str(original.parent),))]
+    mirror, found = Mirror(tmp_path / "mirror", tmp_path), []
+    for rate in (1, 2):
+        original.write_text(f"rate = {rate}")
+        os.utime(original, (0, 0))
+        mirror.update({"0/project/rates.py": original.read_bytes()}, paths)
+        found.append(SourceFileLoader("rates", str(original)).get_code("rates").co_consts[0])
+        py_compile.compile(str(original))
+    assert found == [1, 2]

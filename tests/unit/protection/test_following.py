@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tpunb.process import frame_locals
+from tpunb.process.references.statements import stack_at
 from tpunb.protection.variables import following
 from tpunb.protection.variables.following import StandIn
 from tpunb.protection.variables.homes import ABSENT, Variable
@@ -56,6 +57,12 @@ class Trainer:
 def with_global():
     global state
     state = train(state)
+def best_of(state):
+    best = 0
+    state += 1
+    look()
+    return best
+convert = functools.partial(converting, 0.1)
 def stale(state):
     own = state + 1
     look()
@@ -70,7 +77,7 @@ def read(variable):
 
 def run(line, look):
     source, namespace = f"{FUNCTIONS}state, other = 10, 20\n{line}\n", {}
-    namespace["look"] = lambda: look(following.stack_below(sys._getframe(1)), namespace)
+    namespace["look"] = lambda: look(stack_at(sys._getframe(1)), namespace)
     remember_source(filename := f"<{line}>", source.splitlines(keepends=True))
     exec(compile(source, filename, "exec"), namespace)
     return namespace
@@ -94,6 +101,8 @@ def run(line, look):
         "state = wrapped(state)",
         "state = (Trainer()\n    .fit(state))",
         "with_global()",
+        "state = convert(state)",
+        "state = best_of(state)",
         "for _ in range(1):\n    other = other + 1; state = train(state)",
     ],
 )
@@ -123,6 +132,7 @@ def test_a_parameter_that_never_changes_stands_for_nothing():
         ("_, (other, _) = renaming(state, 0)", "weights", "other"),
         ("stale(other)", "state", "other"),  # which is only another name for it
         ("train(state)", "state", None),
+        ("state = best_of(state)", "state", None),
         ("unrelated()", "state", None),
     ],
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tpunb.controller.fleet.fleet import Fleet
 from tpunb.controller.own_requests import own_request
@@ -59,13 +59,13 @@ class RunPins:
         for rank, data in self._unfinished.pop(task.request.id, {}).items():
             self._records[rank].append((number, data))
 
-    def steps(self) -> list[Request | str]:
+    def steps(self, protected: Collection[str]) -> list[Request | str]:
         """What fresh workers need, with a note for each step that can't be done."""
         steps = [
             own_request(ReplayCell(one.code, one.number), one.ranks, one.strictness)
             if isinstance(one, SetupCell)
             else one
-            for one in self._replays.pinned_plan()
+            for one in self._replays.pinned_plan(self.names, protected)
         ]
         alike: defaultdict[tuple, list[int]] = defaultdict(list)
         for rank, records in sorted(self._records.items()):

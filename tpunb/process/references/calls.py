@@ -36,10 +36,10 @@ class RunningCall(NamedTuple):
         """Whether the statement takes the call's result as it is."""
         return getattr(self.statement, "value", None) is self.call
 
-    def arguments(self, callee: CodeType) -> dict[str, ast.expr]:
-        """The code for each of the callee's parameters. A wrapper in between, such as a partial, may mislead."""
+    def arguments(self, callee: CodeType, bound: int = 0) -> dict[str, ast.expr]:
+        """The code for each of the callee's parameters. A partial in between has `bound` the first of them."""
         names = callee.co_varnames[: callee.co_argcount]
-        positional = zip(names[names[:1] in (("self",), ("cls",)) :], _before_star(self.call.args))
+        positional = zip(names[bound + (names[:1] in (("self",), ("cls",))) :], _before_star(self.call.args))
         keywords = callee.co_varnames[: callee.co_argcount + callee.co_kwonlyargcount]
         return dict(positional) | {one.arg: one.value for one in self.call.keywords if one.arg in keywords}
 

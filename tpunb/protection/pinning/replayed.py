@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from tpunb.guard.request_state import RequestState
@@ -53,6 +54,10 @@ class ReplayedVariables:
         followed = self._followed.get(name)
         return bool(followed and followed.is_replayed and followed.identity == id(self._runtime.namespace.get(name)))
 
+    def follow_absent(self, names: Set[str]) -> None:
+        for name in names - self._runtime.namespace.keys():
+            self._follow(name, ABSENT, is_replayed=False)
+
     def before_request(self, request: Request, state: RequestState) -> None:
         if request.is_setup:
             self._before_setup = {name: id(value) for name, value in self._runtime.namespace.items()}
@@ -74,6 +79,9 @@ class ReplayedVariables:
             old, value = self._followed[name], namespace.get(name, ABSENT)
             if request.is_setup and is_source and old.is_replayed and old.identity == id(value):
                 self._follow(name, value, is_replayed=True)  # the replay will change it likewise
+                continue
+            if old.identity == id(ABSENT) and isinstance(value, ModuleType):  # a cell has repeated the imports
+                self._follow(name, value, is_replayed=False)
                 continue
             is_plain = self._follow(name, value, is_replayed=False).is_plain
             latest[name] = self._pack(name, value, old.identity == id(value)) if is_plain else None

@@ -43,6 +43,8 @@ def protect(protector: Protector, names: Sequence[str], request_id: str, peers: 
     try:
         looks = protector.look()
         problems = {key: "it is not defined" for key in keys if key not in looks}
+        for key in looks.keys() & keys:
+            protector.note_shapes(key, looks[key])
         problems |= protector.copy(changes, looks, peers)
         text = wording.not_protected(problems, table.entries)
     finally:

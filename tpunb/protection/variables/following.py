@@ -10,22 +10,13 @@ import ast
 import dis
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from tpunb.process import frame_locals
 from tpunb.process.references import calls
+from tpunb.process.references.statements import Level
 from tpunb.protection.variables.homes import ABSENT, Variable
-
-
-class Level(NamedTuple):
-    """A frame, and where it stands. A stack has the outermost first."""
-
-    frame: FrameType
-    offset: int
-
-    @property
-    def running(self) -> calls.RunningCall | None:
-        return calls.running_call(self.frame.f_code, self.offset)
 
 
 class StandIn(NamedTuple):
@@ -40,20 +31,8 @@ class StandIn(NamedTuple):
             return ABSENT
 
 
-def stack_below(frame: FrameType | None) -> list[Level]:
-    stack = []
-    while frame:
-        stack.append(Level(frame, frame.f_lasti))
-        frame = frame.f_back
-    return stack[::-1]
-
-
-def stack_of(entry: TracebackType | None) -> list[Level]:
-    stack = []
-    while entry:
-        stack.append(Level(entry.tb_frame, entry.tb_lasti))
-        entry = entry.tb_next
-    return stack
+def _running(level: Level) -> calls.RunningCall | None:
+    return calls.running_call(level.frame.f_code, level.offset)
 
 
 def stand_ins(stack: Sequence[Level], start: StandIn, is_used_up: bool = False) -> Iterator[StandIn]:
@@ -63,7 +42,7 @@ def stand_ins(stack: Sequence[Level], start: StandIn, is_used_up: bool = False) 
     """
     name = start.variable.name
     for depth in range(start.depth, len(stack) - 1):
-        if Variable.seen_from(stack[depth].frame, name) != start.variable or not (running := stack[depth].running):
+        if Variable.seen_from(stack[depth].frame, name) != start.variable or not (running := _running(stack[depth])):
             continue
         position, found = running.targets.get(name), []
         if position is not None and running.is_whole_value:
@@ -80,19 +59,21 @@ def assigning_level(stack: Sequence[Level], variable: Variable) -> int | None:
     """The depth of the function whose result the variable is waiting for, if there is one."""
     for depth, level in enumerate(stack[:-1]):
         is_own = Variable.seen_from(level.frame, variable.name) == variable
-        if is_own and (running := level.running) and variable.name in running.targets:
+        if is_own and (running := _running(level)) and variable.name in running.targets:
             return depth + 1
     return None
 
 
 def outermost(stack: Sequence[Level], variable: Variable, read: Callable[[Variable], Any]) -> Variable:
     """The variable of a caller's that this one stands in for, or only gives another name to. Otherwise itself."""
+    own_chain = [variable, *(one.variable for one in stand_ins(stack, StandIn(variable, 0)))]
     for depth, level in enumerate(stack[:-1]):
-        if not (running := level.running):
+        if not (running := _running(level)):
             continue
         for name in running.targets:
             outer = Variable.seen_from(level.frame, name)
-            if any(one.variable == variable and not one.attributes for one in stand_ins(stack, StandIn(outer, depth))):
+            first = next(stand_ins(stack, StandIn(outer, depth)), None)
+            if first and not first.attributes and first.variable in own_chain:
                 return outer
         for name in {node.id for node in ast.walk(running.call) if isinstance(node, ast.Name)}:
             outer = Variable.seen_from(level.frame, name)
@@ -104,7 +85,7 @@ def outermost(stack: Sequence[Level], variable: Variable, read: Callable[[Variab
 
 def _returned(stack: Sequence[Level], depth: int, position: calls.Position) -> StandIn | None:
     level = stack[depth]
-    running = level.running if depth + 1 < len(stack) else None
+    running = _running(level) if depth + 1 < len(stack) else None
     if running and isinstance(running.statement, ast.Return) and running.is_whole_value:  # as a decorator does
         return _returned(stack, depth + 1, position)
     value, attributes = calls.returned(level.frame.f_code, position), list[str]()
@@ -117,14 +98,20 @@ def _returned(stack: Sequence[Level], depth: int, position: calls.Position) -> S
 
 def _parameters(stack: Sequence[Level], depth: int, name: str) -> list[StandIn]:
     """Those that the call at this depth has given the variable to."""
-    running = stack[depth].running
+    running = _running(stack[depth])
     for inner in range(depth + 1, len(stack)):
         frame = stack[inner].frame
         if running and frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount:  # unlike a decorator's `*args`
-            given = running.arguments(frame.f_code).items()
+            given = running.arguments(frame.f_code, _bound_by_partial(stack[depth].frame, running.call)).items()
             names = [one for one, value in given if isinstance(value, ast.Name) and value.id == name]
             return [StandIn(Variable(frame, one), inner) for one in names]
     return []
+
+
+def _bound_by_partial(caller: FrameType, call: ast.Call) -> int:
+    name = call.func.id if isinstance(call.func, ast.Name) else ""
+    function = frame_locals.read(caller).get(name, caller.f_globals.get(name))
+    return len(function.args) if isinstance(function, functools.partial) else 0
 
 
 def _is_assigned(stack: Sequence[Level], parameter: StandIn) -> bool:

@@ -10,9 +10,8 @@ from types import FrameType
 from typing import Any
 
 from tpunb.process import frame_locals
-from tpunb.process.references.assigning import assign
 from tpunb.runtime.context import Runtime
-from tpunb.runtime.frame_variables import Home
+from tpunb.runtime.frame_variables import Home, write
 
 ABSENT: Any = object()
 
@@ -96,4 +95,4 @@ class Homes:
         box = {} if (value := self.read(variable)) is ABSENT else {name: value}
         yield box
         if box.get(name, value) is not value:
-            assign(variable.home, name, box[name])
+            write(variable.home, name, box[name])

@@ -51,9 +51,8 @@ def shapes_in(snapshot: Snapshot) -> Shapes:
 
 
 def has_shapes(value: Any, shapes: Shapes, around: Surroundings) -> bool:
-    """A function's `result` may be None until its end, and must not be taken for the weights."""
     try:
-        return value is not None and (not shapes or shapes_in(take_apart(value, "", around)) == shapes)
+        return not shapes or shapes_in(take_apart(value, "", around)) == shapes
     except TpunbError:
         return False
 

@@ -7,9 +7,9 @@ from types import FrameType
 
 from tpunb.backends.training import Peers
 from tpunb.process import frames
+from tpunb.process.references.statements import Level
 from tpunb.protection import wording
 from tpunb.protection.variables import following
-from tpunb.protection.variables.following import Level
 from tpunb.protection.variables.homes import ABSENT, Variable
 from tpunb.protection.variables.protector import Protector
 from tpunb.protection.variables.table import Found, Table, live_stack, scope_of
@@ -49,7 +49,7 @@ def rival(table: Table, stack: Sequence[Level], found: Found) -> str:
 def _innermost(table: Table, stack: Sequence[Level], found: Found) -> tuple[FrameType | None, Variable | None]:
     """A variable of the user's running code that shares its name but not its value, and is not protected."""
     own = found.place.variable
-    for frame, _ in reversed(stack):
+    for frame, _, _ in reversed(stack):
         if frames.is_user_file(frame.f_code.co_filename) and (other := Variable.seen_from(frame, own.name)) != own:
             value = table.homes.read(other)
             if value is not ABSENT and value is not found.value and table.key_of(other) is None:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tpunb.backends.training import Peers
+from tpunb.process.references.statements import Level
 from tpunb.protection.catalog import VARIABLES, Protected
 from tpunb.protection.series import Entry, Settled
 from tpunb.protection.sharing.holds import Holds
 from tpunb.protection.snapshots import essence_of
-from tpunb.protection.variables.following import Level
 from tpunb.protection.variables.looks import Look, Shapes, find_problems, has_shapes, look_at, shapes_in
 from tpunb.protection.variables.table import Found, Table, live_stack
 from tpunb.protection.workshop import workshop_of
@@ -37,6 +36,10 @@ class Seen:
     version: VersionId | None = None  # that holds it
     is_pending: bool = False  # that version is not yet known to be whole
     failed_at: float = math.inf  # the serial number of the copy that it was left out of
+    during: Change | None = None  # the run that was going
+
+    def step_in(self, run: Change) -> int:
+        return self.during.step or 0 if self.during and self.during.maker == run.maker else 0
 
     @property
     def serial(self) -> float:
@@ -56,7 +59,7 @@ class Protector:
     """Variables are named by their keys in the table. All ranks make each call that takes `peers`."""
 
     def __init__(self, runtime: Runtime, publish: Callable[[dict[str, Protected]], None]) -> None:
-        self.runtime, self.table = runtime, Table(runtime, publish)
+        self.runtime, self.table = runtime, Table(runtime, publish, self.is_like)
         self._workshop = workshop_of(runtime)
         self.series, self._around = self._workshop.series(VARIABLES), self._workshop.around
         self.seen: dict[str, Seen] = {}
@@ -84,7 +87,7 @@ class Protector:
 
     def find(self, stack: Sequence[Level]) -> dict[str, Found]:
         """Leaves out those whose script or function has yet to define them."""
-        found = {key: self.table.find(key, stack, functools.partial(self.is_like, key)) for key in self.table.entries}
+        found = {key: self.table.find(key, stack) for key in self.table.entries}
         return {key: one for key, one in found.items() if one and not one.is_awaited}
 
     def is_like(self, key: str, value: Any) -> bool:
@@ -102,12 +105,15 @@ class Protector:
         return key not in self.seen or self.seen[key].fingerprint != look.fingerprint
 
     def note_value(self, key: str, look: Look, version: VersionId | None, is_pending: bool = False) -> None:
-        self.seen[key] = Seen(look.fingerprint, version, is_pending)
-        if look.snapshot:
-            self._shapes[key] = shapes_in(look.snapshot)
+        self.seen[key] = Seen(look.fingerprint, version, is_pending, during=self.run_change)
+        self.note_shapes(key, look)
 
     def expect_any_shapes(self, key: str) -> None:
         self._shapes.pop(key, None)
+
+    def note_shapes(self, key: str, look: Look) -> None:
+        if look.snapshot:
+            self._shapes[key] = shapes_in(look.snapshot)
 
     # Copying.
 

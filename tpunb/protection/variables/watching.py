@@ -8,10 +8,10 @@ from typing import Any
 from tpunb.backends.training import Peers
 from tpunb.guard.request_state import RequestState
 from tpunb.process import frames
+from tpunb.process.references.statements import Level, stack_in
 from tpunb.protection import wording
 from tpunb.protection.catalog import Report
-from tpunb.protection.variables import following, namesakes
-from tpunb.protection.variables.following import Level
+from tpunb.protection.variables import namesakes
 from tpunb.protection.variables.homes import ABSENT
 from tpunb.protection.variables.looks import Look
 from tpunb.protection.variables.protector import Change, Protector
@@ -26,6 +26,7 @@ class Watch:
     def __init__(self, protector: Protector, meet: Callable[[], Peers]) -> None:
         self._protector, self._table, self._meet = protector, protector.table, meet
         self._before: dict[str, Any] = {}  # the fingerprints before a request that runs inside another
+        self._at_start: dict[str, Any] = {}  # likewise, before one that doesn't
         self._touched: set[str] = set()  # those that such a request has changed
         self._latest: tuple[str, dict[str, Look]] | None = None  # after a request, for the copy that follows it
         self._unreturned: dict[str, tuple[Any, str]] = {}  # each with the function whose loop was broken off
@@ -45,6 +46,7 @@ class Watch:
         for key in unseen & looks.keys():  # what a replay has given it is not worth a copy
             protector.note_value(key, looks[key], None)
         if not state.is_nested:
+            self._at_start = {key: seen.fingerprint for key, seen in protector.seen.items()}
             return
         self._before = {key: look.fingerprint for key, look in looks.items()}
         if request.ranks is None and (keys := self._at_risk(request)):  # so that an undo gives this very value
@@ -63,13 +65,20 @@ class Watch:
         protector = self._protector
         if request.is_replay or not self._table.entries:
             return
+        unreturned = self._find_unreturned(stack_in(error.__traceback__)) if error and not state.is_nested else {}
         looks = protector.look()
         if state.is_nested:
             touched = {key for key, look in looks.items() if look.fingerprint != self._before.get(key)}
             self._touched |= touched
             state.wants_copy = bool(touched)
             return
-        self._unreturned = self._find_unreturned(following.stack_of(error.__traceback__)) if error else {}
+        # One that the request has assigned, as in an earlier epoch, keeps the value from before as its previous one.
+        assigned = {
+            key for key, look in looks.items() if not look.problem and look.fingerprint != self._at_start.get(key)
+        }
+        self._unreturned = {
+            key: one for key, one in unreturned.items() if key not in assigned or self._table.entries[key].scope
+        }
         has_changed = any(protector.has_changed(key, look) for key, look in looks.items())
         is_untold = any((key, "") not in self._told for key in protector.unrestored)
         has_news = self._unreturned or is_untold or self._table.ended(live_stack())
@@ -91,7 +100,7 @@ class Watch:
         protector, table, peers = self._protector, self._table, self._meet()
         latest, self._latest, entries = self._latest, None, table.entries
         is_nested = protector.runtime.own_thread("protect").is_nested
-        notes = [] if is_nested else self._close_scopes(peers, has_run_ended=True)
+        notes = [] if is_nested else self._close_scopes(peers)
         unreturned = self._copy_unreturned(change, is_uneven, peers)
         keys: Collection[str] = table.entries
         if is_nested:
@@ -129,27 +138,33 @@ class Watch:
         protector, table, peers = self._protector, self._table, self._meet()
         if (change := protector.run_change) is None:  # the run has ended meanwhile, and a copy has followed it
             return Report()
-        notes, self._notes = [*self._notes, *self._close_scopes(peers), *namesakes.protect_alike(protector, peers)], []
-        stack, looks, doubts = live_stack(), protector.look(), {}
-        for key, found in protector.find(stack).items():
-            is_still = looks[key].problem or not protector.has_changed(key, looks[key])
-            if (
-                is_still
-                and protector.has_arrays(key)
-                and not found.is_followed
-                and (where := namesakes.rival(table, stack, found))
-            ):
-                doubts[key] = wording.not_followed(table.entries[key], where)
+        notes, self._notes = [*self._notes, *namesakes.protect_alike(protector, peers)], []
+        looks = protector.look()
+        doubts = self._doubts(looks, change)
         problems = protector.copy(dict.fromkeys(table.entries, change), looks, peers, overlaps=overlaps)
         warnings = [text for key, text in doubts.items() if self._is_news(key, change.maker)]
         warnings.append(wording.not_copied({k: why for k, why in problems.items() if k not in doubts}, table.entries))
         return Report("\n".join(notes), "\n".join(filter(None, warnings)))
 
-    def _close_scopes(self, peers: Peers, has_run_ended: bool = False) -> list[str]:
+    def _doubts(self, looks: dict[str, Look], change: Change) -> dict[str, str]:
+        """A warning for each variable that the run seems to be training, although it doesn't change."""
+        protector, stack, doubts = self._protector, live_stack(), {}
+        for key, found in protector.find(stack).items():
+            if protector.has_arrays(key) and (looks[key].problem or not protector.has_changed(key, looks[key])):
+                if not found.is_followed:
+                    where = namesakes.rival(self._table, stack, found)
+                else:  # as a `best` may, or a state that the function puts together only at its end
+                    is_behind = key in protector.seen and (change.step or 0) > protector.seen[key].step_in(change) + 1
+                    where = scope_of(stack[found.place.depth].frame).title if is_behind else ""
+                if where:
+                    doubts[key] = wording.not_followed(self._table.entries[key], where)
+        return doubts
+
+    def _close_scopes(self, peers: Peers) -> list[str]:
         """The variables of functions and scripts that have ended go to the cells, unless they were temporary."""
         table, namespace = self._table, self._protector.runtime.namespace
         ended = table.ended_on_all_ranks(peers)
-        if over := [key for key, one in table.entries.items() if one.is_temporary and (has_run_ended or key in ended)]:
+        if over := [key for key, one in table.entries.items() if one.is_temporary]:
             self._protector.forget(over, peers)
             self._unreturned = {key: one for key, one in self._unreturned.items() if key not in over}
         notes = []
