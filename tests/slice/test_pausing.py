@@ -158,10 +158,13 @@ RATED = """
 import optax
 learning_rate, lr, made = 1.0, 1.0, 0
 tx = optax.sgd(learning_rate)
+if host == 1:
+    notes = [lr]
 descend = jax.jit(lambda w: w + lr * tx.update(-jnp.ones_like(w), tx.init(w))[0], donate_argnums=0)
 weights = put(np.zeros(16), ("data", "model"))
 for _ in {}:
     weights, made = descend(weights), made + 1
+    latest = notes[0] if host == 1 else None
     time.sleep(0.005)
 """
 
@@ -185,6 +188,9 @@ def test_a_rate_that_the_step_has_captured_takes_effect_or_is_refused(tpu, loop)
         with pytest.raises(tpunb.TpunbError, match=r"%tpu learning_rate = 4.0; tx = optax.sgd\(learning_rate\)"):
             tpu.run("learning_rate = 4.0")
         assert tpu.pull("learning_rate") == 1
+        with pytest.raises(tpunb.TpunbError, match="`notes` was built from it"):  # which only one host has
+            tpu.run("lr = 3.0")
+        assert tpu.pull("tpunb.all_gather(lr)") == [2] * tpu.pull("tpunb.host_count()")
         assert rate_after("learning_rate = 4.0; tx = optax.sgd(learning_rate)") == 8
     finally:
         run.stop()

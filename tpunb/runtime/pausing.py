@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 from tpunb.guard.request_state import RequestState
+from tpunb.guard.votes import Exchange, ExchangeKind
 from tpunb.output.records import Held
 from tpunb.process import frames
 from tpunb.process.background import log_errors
@@ -82,13 +84,20 @@ class Pausing:
 
     @contextlib.contextmanager
     def _assigning(self, stack: list[Level]) -> Iterator[None]:
-        runtime = self._runtime
-        runtime.assignments = Assignments(runtime.backend, runtime.namespace, stack, runtime.shown, runtime.latest_step)
-        runtime.own_thread("assign").observers.append(runtime.assignments)
+        runtime, state = self._runtime, self._runtime.own_thread("assign")
+        tally = functools.partial(self._tally, state) if state.ranks is None else None
+        runtime.assignments = Assignments(
+            runtime.backend, runtime.namespace, stack, runtime.shown, runtime.latest_step, tally
+        )
+        state.observers.append(runtime.assignments)
         try:
             yield
         finally:
             runtime.assignments = None
+
+    def _tally(self, state: RequestState, text: str) -> Iterable[str]:
+        vote = Exchange(None, (), "the end of the cell", ExchangeKind.TALLY, text, steps_begun=state.steps_begun)
+        return self._runtime.guard.agree(state, vote).values
 
     def on_breakpoint(self, *args: Any, **kwargs: Any) -> None:
         """Takes the place of `sys.breakpointhook`."""

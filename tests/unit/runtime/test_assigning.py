@@ -340,3 +340,123 @@ def test_a_value_is_followed_into_a_library(script, tmp_path, monkeypatch, use, 
     monkeypatch.delitem(sys.modules, "rated", raising=False)
     assert script.run("import rated\nlr = 1.0\nw = rated.fit(pause, rate=lr)", "lr = 10.0") == result
     assert ["Stop the run" in refusal for refusal in script.refusals] == [True] * (result == 4)
+
+
+ORDINARY = {
+    "a first step before the loop": (
+        """
+        step = lambda state, lr: {**state, "w": state["w"] + lr}
+        lr, state = 1.0, {"w": -1.0, "apply": adder(0)}
+        state = step(state, lr)
+        for _ in range(4):
+            pause()
+            state = step(state, lr)
+        w = state["w"]
+        """,
+        "lr = 10.0",
+    ),
+    "an argument of a compiled step": (
+        """
+        args, w = types.SimpleNamespace(lr=1.0), np.float32(0)
+        step = jax.jit(lambda w, lr: w + lr).lower(w, args.lr).compile()
+        for _ in range(4):
+            pause()
+            w = step(w, args.lr)
+        """,
+        "args.lr = 10.0",
+    ),
+    "a logger that may be missing": (
+        """
+        lr, w = 1.0, 0.0
+        log = list([lr])
+        for _ in range(4):
+            pause()
+            w = w + lr
+            if log is not None and w:
+                log.append(w)
+        """,
+        "lr = 10.0",
+    ),
+    "a configuration with one new field": (
+        """
+        config, w = dataclasses.make_dataclass("Config", ["lr", "steps"], frozen=True)(1.0, 4), 0.0
+        for _ in range(config.steps):
+            pause()
+            w = w + config.lr
+        """,
+        "config = dataclasses.replace(config, lr=10.0)",
+    ),
+    "the weights during an evaluation": (
+        """
+        w = jax.numpy.zeros(())
+        step = jax.jit(lambda w: w + 1, out_shardings=w.sharding)
+        for _ in range(int(w), 4):
+            w = step(w)
+            for batch in range(1):
+                pause()
+        """,
+        "w = w + 27",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ORDINARY)
+def test_what_the_loop_will_use_is_not_refused(script, case, capsys):
+    assert (script.run(*ORDINARY[case]), script.refusals, capsys.readouterr().err) == (31, [], "")
+
+
+def test_a_configuration_is_refused_for_a_field_that_was_read(script):
+    source, cell = ORDINARY["a configuration with one new field"]
+    assert script.run(source, cell.replace("lr=10.0", "steps=2")) == 4 and "already read it" in script.refusals[0]
+
+
+def test_a_cell_may_borrow_the_name_of_a_batch(script, capsys):
+    source = CAPTURED["global"].replace("w = step(w)", "x = 0.0; w = step(w + x)")
+    assert script.run(source, "x = 5.0\nprint(step(x))", "x = 5.0; x = x + 1") == 4 and len(script.refusals) == 1
+    assert "won't use this `x`" in capsys.readouterr().err
+
+
+def test_two_parameters_that_got_one_variable_stay_apart(script):
+    source = """
+        def fit(lr, floor, w=0.0):
+            for _ in range(4):
+                pause()
+                w = w + max(lr, floor)
+            return w
+        base = 1.0
+        w = fit(base, base)
+    """
+    assert script.run(source, "floor = 0.0") == 4
+
+
+def test_weights_that_a_running_call_will_replace_are_refused(script):
+    source = """
+        def epoch(params):
+            for _ in range(4):
+                pause()
+                params = params + 1
+            return params
+        w = jax.numpy.zeros(())
+        for _ in range(1):
+            w = epoch(w)
+    """
+    assert script.run(source, "w = w + 100", "params = params + 10") == 14
+    assert ["A call has already taken it" in refusal for refusal in script.refusals] == [True]
+
+
+@pytest.mark.parametrize(
+    ("made", "part", "cell"),
+    [
+        ("dict", "['lr']", "config.update(lr=10.0)"),
+        ("dict", "['lr']", "config |= {'lr': 10.0}"),
+        ("dict", "['lr']", "for key in config: config[key] *= 10"),
+        ("types.SimpleNamespace", ".lr", "setattr(config, 'lr', 10.0)"),
+        ("types.SimpleNamespace", ".lr", "vars(config).update(lr=10.0)"),
+    ],
+)
+def test_a_change_in_place_takes_effect_or_is_refused(script, made, part, cell):
+    source = CAPTURED["global"].replace("lr, w = 1.0", f"config, w = {made}(lr=1.0)").replace("+ lr", f"+ config{part}")
+    assert script.run(source, cell) == 31
+    script._pauses, source = 0, source.replace(f"lambda w: w + config{part}", f"adder(config{part})")
+    linecache.clearcache()
+    assert script.run(source, cell, f"assert config{part} == 1", None) == 31 and len(script.refusals) == 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -13,8 +13,8 @@ from tpunb.backends.base import Backend
 from tpunb.model.errors import TpunbError
 from tpunb.process.background import log_errors
 from tpunb.process.references import statements
-from tpunb.process.references.statements import Level, writes
-from tpunb.runtime.assigning import passing
+from tpunb.process.references.statements import Level, reads, writes
+from tpunb.runtime.assigning import in_place, passing
 from tpunb.runtime.assigning.captures import Captures
 from tpunb.runtime.assigning.judging import Change, Judge, Verdict
 from tpunb.runtime.assigning.variables import ABSENT, Variable, Variables, root_of
@@ -30,8 +30,16 @@ class Assignments:
     """
 
     def __init__(
-        self, backend: Backend, namespace: dict[str, Any], stack: Sequence[Level], shown: Shown | None, step: LatestStep
+        self,
+        backend: Backend,
+        namespace: dict[str, Any],
+        stack: Sequence[Level],
+        shown: Shown | None,
+        step: LatestStep,
+        tally: Callable[[str], Iterable[str]] | None = None,
     ) -> None:
+        """`tally` gives what all ranks have given it, if all of them run the request."""
+        self._tally, self._may_assign, self._earlier_error = tally, False, sys.exception()
         self._backend, self._step, self._shown = backend, step, shown
         self._is_paused = shown is not None and shown.is_paused
         self._variables = Variables(stack, namespace, shown)
@@ -40,6 +48,7 @@ class Assignments:
         names = [name for name in namespace if (self._is_paused if name in homes else uses_cells)]
         self._seen = {name: namespace[name] for name in names}  # what each path meant when it was last looked at
         self._typed: dict[str, ast.stmt] = {}  # the cell's last statement that assigns each path
+        self._used: set[str] = set()  # the paths that the cell has read since it last assigned them
         self._changes: dict[Variable, Change] = {}
         self.has_traced_again = False
 
@@ -48,11 +57,23 @@ class Assignments:
         with log_errors("passing on an assignment"):
             self._carry_out()
             lines = {line for _, _, line in code.co_lines()}
-            for statement in statements.statements_of(code.co_filename):
-                for path in writes(statement) if statement.lineno in lines else ():
-                    self._typed[path] = statement
-                    if path not in self._seen and root_of(path) in self._seen:
-                        self._seen[path] = self._variables.read(self._variables.in_cells(path))
+            cell = statements.statements_of(code.co_filename)
+            self._may_assign = self._may_assign or any(writes(one) or in_place.changed_by(one) for one in cell)
+            for statement in cell:
+                if statement.lineno in lines:
+                    self._watch(statement)
+
+    def _watch(self, statement: ast.stmt) -> None:
+        paths = writes(statement)
+        self._typed |= dict.fromkeys(paths, statement)
+        self._used = (self._used | reads(statement)) - paths
+        for owner in in_place.changed_by(statement):
+            value = self._variables.read(self._variables.in_cells(owner))
+            if self._is_paused or isinstance(value, dict):  # or each call of a logger beside a run might compile it
+                paths.update(in_place.settings_in(owner, value))
+        for path in sorted(paths):
+            if path not in self._seen and root_of(path) in self._seen:
+                self._seen[path] = self._variables.read(self._variables.in_cells(path))
 
     def at_boundary(self, preempted: bool) -> None:
         pass
@@ -64,14 +85,21 @@ class Assignments:
             self._trace_again(map(self._captures.may_have, self._assigned_by_functions()))
             if self._changes and self._is_paused and any(level.loops for level in self._variables.stack):
                 changes = list(self._changes.values())
-                verdicts = Judge(self._backend, self._variables, self._captures, changes, self._typed).verdicts()
-        if refusal := next((verdict for verdict in verdicts if verdict.is_refusal), None):
+                judge = Judge(self._backend, self._variables, self._captures, changes, self._typed, self._used)
+                verdicts = judge.verdicts()
+        if refusal := self._agree(next((verdict.text for verdict in verdicts if verdict.is_refusal), "")):
             for change in self._changes.values():  # all of them, as one may have been accepted for another's sake
                 self._put(change.names, change.old)
             self._trace_again(change.is_traced for change in self._changes.values())
-            raise TpunbError(refusal.text)
+            raise TpunbError(refusal)
         for verdict in verdicts:
             print(verdict.text, file=sys.stderr)
+
+    def _agree(self, refusal: str) -> str:
+        """One rank's refusal holds for all. It may be the only one that has built something from the variable."""
+        if self._tally and self._is_paused and self._may_assign and sys.exception() is self._earlier_error:
+            return max(self._tally(refusal))
+        return refusal
 
     def _carry_out(self) -> None:
         traced = []
@@ -85,7 +113,7 @@ class Assignments:
             if not variable.is_part:
                 self._variables.put(variable, new)
             is_weights = self._is_weights(variable, old)
-            if self._is_carried(variable) or (is_weights and variable.is_part):
+            if self._is_carried(variable) or self._is_outer_state(names, old) or (is_weights and variable.is_part):
                 continue
             is_traced = not is_weights and any(map(self._captures.may_have, names))
             self._changes.setdefault(variable, Change(names, old, is_weights, is_traced))
@@ -126,6 +154,16 @@ class Assignments:
         newest = {id(ref()) for ref in self._step.outputs}
         is_known = any(name == variable.root.path for _, name in self._step.known)
         return is_known or any(id(leaf) in newest for _, leaf in arrays)
+
+    def _is_outer_state(self, names: Sequence[Variable], old: Any) -> bool:
+        """Whether it has arrays that an outer loop steps on, which is now held in another, such as an evaluation."""
+        return bool(self._backend.arrays.leaves(old, skim=True)) and any(
+            variable.path in reads(line) & writes(line) and not line.lineno <= level.line <= statements.last_line(line)
+            for depth, level in enumerate(self._variables.stack)
+            for variable in names
+            if level.loops and self._variables.in_code(depth, variable.path) == variable
+            for line in level.statements_in(level.loops[0])
+        )
 
     def _is_carried(self, variable: Variable) -> bool:
         lines = self._variables.next_round(variable)

@@ -15,7 +15,7 @@ from tpunb.process.references.graph import Graph
 from tpunb.process.references.statements import Level, last_line, reads, writes
 from tpunb.runtime.assigning import passing
 from tpunb.runtime.assigning.captures import Captures, globals_read_by
-from tpunb.runtime.assigning.variables import ABSENT, Variable, Variables, root_of
+from tpunb.runtime.assigning.variables import ABSENT, Variable, Variables, part_of, root_of
 
 
 class Build(NamedTuple):
@@ -42,10 +42,13 @@ class Builds:
         self._stack = variables.stack
         self._chains: dict[Variable, Chain] = {}
         self._assigned: Collection[Variable] = ()
+        self._old: Any = None
+        self._receivers: list[Any] = []
 
-    def in_use(self, assigned: Sequence[Variable]) -> list[Chain]:
+    def in_use(self, assigned: Sequence[Variable], old: Any) -> list[Chain]:
         """`assigned` are the names of one value, beginning with the one that cells see."""
         self._assigned, self._chains = assigned, dict.fromkeys(assigned, ())
+        self._old, self._receivers = old, list(passing.receivers(self._variables, assigned))
         found = list(self._in_constructor(assigned[0]))
         passed = list(passing.passed_in(self._stack))
         for depth, level in enumerate(self._stack):
@@ -128,6 +131,8 @@ class Builds:
             return
         made = [meaning(path) for path in sorted(writes(statement))]
         source = self._source(statement, meaning)
+        if source in self._assigned and not again and self._is_step(statement, meaning):
+            return
         if source and isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
             owner = meaning(root_of(ast.unparse(call.func)))  # as in `model.compile(Adam(rate))`
             made = [owner] if owner != source.root and self._has_arrays(self._variables.read(owner)) else []
@@ -142,6 +147,21 @@ class Builds:
             elif is_certain:
                 self._chains.pop(variable, None)
 
+    def _is_step(self, statement: ast.stmt, meaning: Callable[[str], Variable]) -> bool:
+        """Whether it makes a function to which the loop passes the value, or has that make a first step."""
+        paths = writes(statement)
+        call = getattr(statement, "value", None)
+        if isinstance(call, ast.Call) and statements.is_path(call.func) and paths & reads(call):
+            paths.add(ast.unparse(call.func))
+        return any(self._variables.read(meaning(path)) is one for path in paths for one in self._receivers)
+
+    def _is_as_before(self, part: Variable) -> bool:
+        """Whether it is a part that the assigned value shares with the old one, as after `dataclasses.replace`."""
+        if part.root not in self._assigned:
+            return False
+        old, new = part_of(self._old, part.path), self._variables.read(part)
+        return old is not ABSENT and (old is new or (type(old) is type(new) in (int, float, str) and old == new))
+
     def _source_in(self, node: ast.AST, depth: int) -> Variable | None:
         return self._source(node, self._meaning(depth))
 
@@ -150,6 +170,8 @@ class Builds:
         parts = list(statements.expressions_in(node))
         in_text = {id(one) for part in parts if isinstance(part, ast.JoinedStr) for one in ast.walk(part)}
         paths = [part for part in parts if statements.is_path(part) and id(part) not in in_text]
+        same = [one for one in paths if not isinstance(one, ast.Name) and self._is_as_before(meaning(ast.unparse(one)))]
+        paths = [part for part in paths if not any(part in ast.walk(one) for one in same)]
         read = [meaning(ast.unparse(part)) for part in paths if isinstance(getattr(part, "ctx", None), ast.Load)]
         for call in parts:
             if isinstance(call, ast.Call) and statements.is_path(call.func):
@@ -187,7 +209,10 @@ class Builds:
             lines = level.statements_in(level.loops[0]) if level.loops else []
             if any(variable.path in writes(one) for one in lines) and not _has_functions(value):
                 return False
-            is_used |= any(variable.path in reads(one) and not self._only_tells(one, variable) for one in lines)
+            uses = [one for one in lines if variable.path in reads(one)]
+            if any(self._only_tells(one, variable) for one in uses):
+                uses = [one for one in uses if not (self._only_tells(one, variable) or _only_checks(one, variable))]
+            is_used |= bool(uses)
         return is_used
 
     def _only_tells(self, statement: ast.stmt, variable: Variable) -> bool:
@@ -195,6 +220,15 @@ class Builds:
         call = statement.value if isinstance(statement, ast.Expr) else None
         is_own_method = isinstance(call, ast.Call) and ast.unparse(call.func).startswith(f"{variable.path}.")
         return is_own_method and not self._has_arrays(self._variables.read(variable))
+
+
+def _only_checks(statement: ast.stmt, variable: Variable) -> bool:
+    """Whether it only asks if there is such a thing, as `if writer is not None` does."""
+    if not isinstance(statement, ast.If):
+        return False
+    tests = statement.test.values if isinstance(statement.test, ast.BoolOp) else [statement.test]
+    asking = [ast.unparse(test) for test in tests if variable.path in reads(test)]
+    return all(test.removesuffix(" is not None") == variable.path for test in asking)
 
 
 def _in_pairs(statement: ast.stmt) -> list[ast.stmt]:

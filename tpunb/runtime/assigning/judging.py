@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tpunb.backends.base import Backend
 from tpunb.process.references.graph import Graph
-from tpunb.process.references.statements import reads, writes
+from tpunb.process.references.statements import last_line, reads, writes
 from tpunb.runtime.assigning import passing, wording
 from tpunb.runtime.assigning.building import Builds, Chain
 from tpunb.runtime.assigning.captures import Captures
@@ -37,11 +37,14 @@ class Judge:
         captures: Captures,
         changes: Sequence[Change],
         typed: Mapping[str, ast.stmt],
+        used: Collection[str],
     ) -> None:
+        """`used` are the paths that the cell has read after assigning them."""
         self._backend, self._variables, self._captures, self._changes = backend, variables, captures, changes
-        self._stack = variables.stack
+        self._stack, self._used = variables.stack, used
         own = [variables.in_cells(path) for path in typed]
-        own += [one.root for one in own] + [change.names[0] for change in changes]
+        own += [change.names[0] for change in changes]
+        own += [one.root for one in own]
         others = [other for one in own for other in passing.other_names(variables, one, variables.read(one))]
         self._renewed = {*own, *others}  # the user has seen to these, even with `tx = tx`
         lines = [self._retype(change.names[0], typed.get(change.names[0].path)) for change in changes]
@@ -62,11 +65,19 @@ class Judge:
     def _judge(self, change: Change) -> Iterator[Verdict]:
         variable = change.names[0]
         refusal = f"`{variable.path}` is not changed, as the run would not use the new value."
-        if self._variables.read(variable) is not None and (line := self._overwritten(variable)):  # None only frees it
+        is_freed = self._variables.read(variable) is None
+        if not is_freed and (line := self._overwritten(variable)):
+            if variable.path in self._used:  # the cell has only borrowed the name, as for a batch of its own
+                yield Verdict(f"The run won't use this `{variable.path}`, as the loop assigns it first {line}.", False)
+                return
             advice = "Assign what that is computed from, or use another name for a value of your own."
             yield Verdict(f"{refusal} The loop assigns it first {line}. {advice}", True)
+        if not is_freed and (line := self._given_away(change.names)):
+            advice = "Assign the variable that has it in the function that is running."
+            yield Verdict(f"{refusal} A call has already taken it, and will replace it {line}. {advice}", True)
         builds = Builds(self._variables, self._captures, self._has_arrays, self._renewed - set(change.names))
-        chains = [one for one in builds.in_use(change.names) if not change.is_weights or self._wraps(one, change.old)]
+        chains = builds.in_use(change.names, change.old)
+        chains = [one for one in chains if not change.is_weights or self._wraps(one, change.old)]
         injected = list(self._injected(change))
         if stale := [chain for chain in chains if not all(build.runs_again for build in chain)]:
             yield Verdict(
@@ -77,9 +88,10 @@ class Judge:
         elif chains:
             what = wording.name_build(chains[-1][-1])
             yield Verdict(f"`{variable.path}` takes full effect only when a line runs again. {what}.", False)
-        for name, line in self._compiled() if change.is_traced else ():
+        for name, line in self._compiled(change) if change.is_traced else ():
             remedy = self._remedies.to_type(line) if line else f"In the same cell, compile `{name}` again."
-            yield Verdict(f"{refusal} `{name}` was compiled ahead of time. {remedy}", True)
+            hatch = f"If `{name}` doesn't depend on it, add `{name} = {name}` instead."
+            yield Verdict(f"{refusal} `{name}` was compiled ahead of time. {remedy}\n{hatch}", True)
         if until := self._end_of_effect(change.names):
             yield Verdict(f"`{variable.path}` has the new value only until {until}.", False)
 
@@ -89,7 +101,7 @@ class Judge:
         if not isinstance(change.old, float) or self._variables.read(variable) == change.old:
             return
         builds = Builds(self._variables, self._captures, self._has_arrays, ())
-        builds.in_use(change.names)
+        builds.in_use(change.names, change.old)
         for state in dict.fromkeys(one.path for one in builds.reached):
             for path, leaf in arrays.leaves(self._variables.read(self._variables.in_cells(state)), skim=True):
                 array = arrays.as_array(leaf) if ".hyperparams[" in path else None
@@ -115,9 +127,23 @@ class Judge:
         level = next(level for level in reversed(self._stack) if level.loops)
         return wording.line_of(level.frame.f_code.co_filename, lines[first])
 
-    def _compiled(self) -> Iterator[tuple[str, str | None]]:
+    def _given_away(self, names: Sequence[Variable]) -> str | None:
+        """The running line, such as `state = epoch(state)`, if the loop inside it has moved on from the value."""
+        for depth, level in enumerate(self._stack):
+            inner = self._stack[depth + 1 :]
+            if not any(one.loops for one in inner) or any(name.home is one.frame for name in names for one in inner):
+                continue
+            own = {one.path for one in names if self._variables.in_code(depth, one.path) == one}
+            for line in level.statements:
+                is_running = isinstance(line, ast.Assign) and line.lineno <= level.line <= last_line(line)
+                if is_running and own & reads(line) & writes(line):
+                    return wording.line_of(level.frame.f_code.co_filename, line)
+        return None
+
+    def _compiled(self, change: Change) -> Iterator[tuple[str, str | None]]:
         """The programs in the code's variables that can't be traced again, each with the line that made it."""
         compiler, renewed = self._backend.compiler, [self._variables.read(one) for one in self._renewed]
+        renewed += passing.receivers(self._variables, change.names)
         for depth, level in enumerate(self._stack):
             for name in dict.fromkeys((*locals_of(level.frame), *level.frame.f_code.co_names)):
                 value = self._variables.read(self._variables.in_code(depth, name))

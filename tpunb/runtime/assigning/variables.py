@@ -18,6 +18,13 @@ def root_of(path: str) -> str:
     return re.split(r"[.\[]", path, maxsplit=1)[0]
 
 
+def part_of(root: Any, path: str) -> Any:
+    try:
+        return eval(path, {root_of(path): root})
+    except Exception:  # there is no such part, or it is a property that fails
+        return ABSENT
+
+
 @dataclass(frozen=True)
 class Variable:
     home: Home = field(compare=False)
@@ -78,12 +85,8 @@ class Variables:
         return variable.home if isinstance(variable.home, dict) else locals_of(variable.home)
 
     def read(self, variable: Variable) -> Any:
-        name = variable.root.path
-        value = self._holder(variable).get(name, ABSENT)
-        try:
-            return eval(variable.path, {name: value}) if variable.is_part and value is not ABSENT else value
-        except Exception:  # there is no such part, or it is a property that fails
-            return ABSENT
+        value = self._holder(variable).get(variable.root.path, ABSENT)
+        return part_of(value, variable.path) if variable.is_part and value is not ABSENT else value
 
     def put(self, variable: Variable, value: Any) -> None:
         """Raises if it is a part of something that can't be changed."""
