@@ -195,6 +195,18 @@ def test_a_scripts_weights_come_back_beside_a_namesake_even_after_ctrl_c_in_the_
     np.testing.assert_array_equal(tpu.pull("state_in_main"), trained - 100)
 
 
+def test_the_first_protection_in_mid_run_gets_the_runs_last_value(tpu):
+    run = tpu.train("for n in tpunb.steps(None): state = bump(state)", background=True).pause()
+    tpu.protect("state")
+    run.resume()
+    first = added(tpu)
+    wait_until(lambda: added(tpu) > first)
+    run.stop()
+    last = added(tpu)
+    tpu.restart(replay=True)
+    assert added(tpu) == last and tpu.protect().copies[0].source.startswith("the run")
+
+
 def test_a_replay_has_the_value_that_a_pushed_variable_got_after_a_restart_without_one(tpu, capsys):
     tpu.push({"lr": 1.0})
     tpu.restart()

@@ -83,7 +83,7 @@ class Inbox:
         interrupts.switch(outer)
 
     def _run(self, op: Op[object], request: Request, state: RequestState) -> Reply:
-        watchers = list(self._runtime.watchers) if op.changes_variables else []
+        watchers = self._runtime.watchers if op.changes_variables else []  # to which a pause may add one
         for watcher in watchers:
             watcher.before_request(request, state)
         try:

@@ -62,7 +62,8 @@ class ReplayedVariables:
         if request.is_setup:
             self._before_setup = {name: id(value) for name, value in self._runtime.namespace.items()}
         elif request.is_run and request.source:
-            self._in_doubt = {name for name in names_in(request.source)[0] if self.gives(name)}
+            assigned = filter(self.gives, names_in(request.source)[0])
+            self._in_doubt = {name for name in assigned if not isinstance(self._runtime.namespace[name], ModuleType)}
             self._tell(request, dict.fromkeys(self._in_doubt), ())
 
     def after_request(self, request: Request, state: RequestState, error: BaseException | None) -> None:
