@@ -81,8 +81,8 @@ class ReplayedVariables:
             if request.is_setup and is_source and old.is_replayed and old.identity == id(value):
                 self._follow(name, value, is_replayed=True)  # the replay will change it likewise
                 continue
-            if old.identity == id(ABSENT) and isinstance(value, ModuleType):  # a cell has repeated the imports
-                self._follow(name, value, is_replayed=False)
+            if isinstance(value, ModuleType) and value.__name__ == getattr(old.held, "__name__", value.__name__):
+                self._follow(name, value, old.is_replayed)  # it has only been imported again
                 continue
             is_plain = self._follow(name, value, is_replayed=False).is_plain
             latest[name] = self._pack(name, value, old.identity == id(value)) if is_plain else None
