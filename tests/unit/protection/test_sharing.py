@@ -158,3 +158,27 @@ def test_a_shared_dict_that_was_dropped_is_freed_by_the_next_collection(store):
     worker.variables.clear()
     gc.collect()
     assert array() is None
+
+
+class Slotted:
+    __slots__ = ("w",)
+
+
+class Mixed(Slotted):
+    """It has a `__dict__` too."""
+
+
+class ReadOnly(dict):
+    clear = update = None
+
+
+def test_a_shared_object_with_slots_goes_back_whole(store):
+    worker = after(store, "a = [Mixed()]; b = [a[0]]; a[0].n = 1; a[0].w = 1", "a[0].n = a[0].w = 2")
+    worker.undo("a")
+    assert worker.eval("a[0].n, a[0].w, a[0] is b[0]") == (1, 1, True)
+
+
+def test_a_shared_dict_that_refuses_changes_goes_back(store):
+    worker = after(store, "a = [ReadOnly(rates=[1])]; b = [a[0]]", "a[0]['rates'].append(2)")
+    worker.undo("a")
+    assert worker.eval("a[0], a[0] is b[0]") == ({"rates": [1]}, True)

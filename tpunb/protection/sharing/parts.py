@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Hashable, Iterable, Set
@@ -17,6 +18,7 @@ Path = tuple[Hashable, ...]
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial)
 _SEQUENCES = (list, tuple, collections.deque)
+_CONTAINERS = (collections.OrderedDict, dict, set, list, bytearray, collections.deque)
 
 
 def is_ordinary(kind: type) -> bool:
@@ -101,19 +103,23 @@ class Parts(Graph):
 def can_refill(target: Any, source: Any) -> bool:
     if isinstance(target, np.ndarray):
         return target.flags.writeable and (target.shape, target.dtype) == (source.shape, source.dtype)
-    return isinstance(target, dict | set | list | bytearray | collections.deque) or is_ordinary(type(target))
+    return isinstance(target, _CONTAINERS) or is_ordinary(type(target))
 
 
 def refill(target: Any, source: Any) -> None:
     """Gives `target` the contents of `source`, which has the same type."""
     if isinstance(target, np.ndarray):
         target[...] = source
-    elif isinstance(target, dict | set):
-        target.clear()
-        target.update(source)
-    elif isinstance(target, list | bytearray | collections.deque):
-        target.clear()
-        target.extend(source)
+    elif isinstance(target, _CONTAINERS):
+        base: Any = next(kind for kind in _CONTAINERS if isinstance(target, kind))  # a subclass may refuse changes
+        base.clear(target)
+        (base.update if isinstance(target, dict | set) else base.extend)(target, source)
+    members = (one for kind in type(target).__mro__ if "__slots__" in vars(kind) for one in vars(kind).values())
+    for slot in (one for one in members if type(one) is types.MemberDescriptorType):
+        with contextlib.suppress(AttributeError):  # it is not set
+            slot.__delete__(target)
+        with contextlib.suppress(AttributeError):
+            slot.__set__(target, slot.__get__(source))
     if hasattr(target, "__dict__") and vars(target) is not target:
         vars(target).clear()
         vars(target).update(vars(source))
