@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import io
 import linecache
 import os
+import pkgutil
 import subprocess
 import sys
+import time
 import tokenize
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import xxhash
@@ -28,6 +31,7 @@ from tpunb.process import hooks
 from tpunb.process.patches import Patches
 
 _plain_open = open
+_SETTLED_NS = 2 * 10**9  # a younger file may change again within the same tick of its disk's clock
 
 
 @contextlib.contextmanager
@@ -56,6 +60,7 @@ class _Pin:
         self._modules = {Path(path).parent.name for path in copies if path.endswith("/__init__.py")}
         self._modules |= {name.removesuffix(".py") for name in self._names}
         self._replaced: set[str] = set()
+        self._unchanged: dict[str, int] = {}  # the stamps that files had when they were found to be like their copies
 
     def close(self) -> None:
         """Modules that the run has imported may keep the patched functions, which do nothing more from now on."""
@@ -82,8 +87,13 @@ class _Pin:
         """The mirror's copy, if someone other than the run has changed the file. A deleted data file stays deleted."""
         if (original := self._original(file)) is None:
             return None
+        stamp = _stamp(original)
+        if (stamp and stamp == self._unchanged.get(original)) or self._mark_of(original).exists():
+            return None
         copy, data = self._copies[original], _contents(original)
-        if data == _contents(copy) or (data is None and copy.suffix != ".py") or self._mark_of(original).exists():
+        if data == _contents(copy) or (data is None and copy.suffix != ".py"):
+            if stamp and time.time_ns() - stamp > _SETTLED_NS:
+                self._unchanged[original] = stamp
             return None
         if original not in self._replaced:
             self._note(f"{original} has changed on the disk. The run reads it as it was when the run started.")
@@ -93,12 +103,13 @@ class _Pin:
     # Opening and writing.
 
     def patch_python(self, patches: Patches) -> None:
-        patches.wrap(io, "open", self._open)
+        _wrap_builtin(patches, io, "open", self._open)
+        _wrap_builtin(patches, os, "open", self._open_descriptor)
         patches.replace(builtins, "open", io.open)
-        patches.replace(sys.modules["_io"], "open", io.open)  # under which name it is pickled
+        patches.replace(sys.modules["_io"], "open", io.open)
         patches.replace(tokenize, "_builtin_open", io.open)  # for tracebacks
         for name in ("rename", "replace"):
-            patches.wrap(os, name, self._move)
+            _wrap_builtin(patches, os, name, self._move)
         for owner, name in ((os, "system"), (subprocess, "run"), (subprocess, "call")):
             patches.wrap(owner, name, self._run_program)
 
@@ -116,6 +127,11 @@ class _Pin:
         elif written := self._original(file):
             self._give_to_run([written])
         return original(file, mode, *args, **kwargs)
+
+    def _open_descriptor(self, original: Callable[..., int], path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
+        if flags & (os.O_WRONLY | os.O_RDWR) and (written := self._original(path)):
+            self._give_to_run([written])
+        return original(path, flags, *args, **kwargs)
 
     def _move(self, original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:
         target = os.path.realpath(os.fsdecode(dst))
@@ -143,6 +159,30 @@ class _Pin:
             if (spec := PathFinder.find_spec(name, [directory])) and spec.loader:
                 break
         return None
+
+
+class _AsBuiltin:
+    """Unlike a function, it makes no method as a class's attribute, and is found in `os.supports_dir_fd`."""
+
+    def __init__(self, original: Callable[..., Any], hook: Callable[..., Any], name: str) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._hook, self._name = original, hook, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._hook(self._original, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
+
+
+def _wrap_builtin(patches: Patches, module: ModuleType, name: str, hook: Callable[..., Any]) -> None:
+    patches.replace(module, name, _AsBuiltin(getattr(module, name), hook, f"{module.__name__}:{name}"))
 
 
 class _Uncached(SourceFileLoader):

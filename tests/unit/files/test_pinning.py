@@ -3,14 +3,17 @@
 import importlib
 import linecache
 import os
+import pickle
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.slices import write_files
+from tpunb.files import pinning
 from tpunb.files.mirror import Mirror
 from tpunb.files.pinning import pinned
 from tpunb.files.synced import DirectoryId, SyncedPath
@@ -56,6 +59,7 @@ def test_edits_reach_no_reader_until_the_run_has_ended(mirror):
     [
         lambda: Path("rate.txt").write_text("7"),
         lambda: (Path("new").write_text("7"), Path("new").replace("rate.txt")),
+        lambda: (os.write(number := os.open("rate.txt", os.O_WRONLY), b"7"), os.close(number)),
         lambda: subprocess.check_call("sleep 0.02; printf 7 > rate.txt", shell=True),
     ],
 )
@@ -65,3 +69,21 @@ def test_what_the_run_writes_it_reads_back_also_in_a_retry(mirror, write):
         assert Path("rate.txt").read_text() == "7"
     with pinned(mirror, "run", pytest.fail):
         assert Path("rate.txt").read_text() == "7"
+
+
+def test_a_file_that_is_opened_for_each_example_is_compared_only_when_it_changes(mirror, monkeypatch):
+    compared = []
+    monkeypatch.setattr(pinning, "_plain_open", lambda *args, plain=open: compared.append(args) or plain(*args))
+    monkeypatch.setattr(pinning, "_SETTLED_NS", 20_000_000)
+    time.sleep(0.03)
+    with pinned(mirror, "run", lambda _: None):
+        assert {Path("rate.txt").read_text() for _ in range(10)} == {"1"} and len(compared) == 2
+        subprocess.Popen("printf 5 > rate.txt", shell=True).wait()  # as an editor does
+        assert Path("rate.txt").read_text() == "1" and len(compared) == 4
+
+
+def test_the_patched_functions_pass_for_the_builtins(mirror):
+    with pinned(mirror, "run", pytest.fail):
+        with type("Reader", (), {"opener": open})().opener("rate.txt") as file:
+            assert file.read() == "1"
+        assert {os.open, os.rename} <= os.supports_dir_fd and pickle.loads(pickle.dumps(open)) is open
