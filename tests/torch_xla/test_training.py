@@ -107,6 +107,29 @@ def test_a_retry_resumes_from_a_checkpoint(tpu, tmp_path):
         tpu.run("checkpoints.restore(state | {'model': tpunb.torch.fsdp(Block())})")
 
 
+DRAWS = """
+for step in tpunb.steps(2):
+    drawn.append([torch.rand(()).item(), torch.rand(2, device="xla").cpu().tolist(), torch.zeros(()).dtype])
+    w += 1
+first = Path(f"{directory}/{{rank}}")
+if not first.exists():
+    first.write_text(repr(drawn)); tpunb.barrier()
+    if rank == 1: os._exit(1)
+tpunb.barrier()
+"""
+
+
+def test_a_retry_has_the_random_state_and_the_settings_of_the_start(tpu, tmp_path):
+    tpu.run("from pathlib import Path\nw, drawn = torch.ones(2, device='xla'), []")
+    tpu.run("torch.manual_seed(5); torch_xla.manual_seed(rank + 6); torch.set_default_dtype(torch.float64)")
+    try:
+        tpu.train(DRAWS.format(directory=tmp_path), retries=1)
+    finally:
+        tpu.run("torch.set_default_dtype(torch.float32)")
+    again = tpu.eval("repr(drawn)")
+    assert again == [(tmp_path / str(rank)).read_text() for rank in range(len(again))] and "float64" in again[0]
+
+
 def test_version_1_from_another_device_count_restores(tpu, per_chip, tmp_path):
     """Written after two steps: under SPMD by the eight devices of a v6e-8, and per chip by the four of a v6e-4."""
     shutil.copytree(Path(__file__).parent / "version_1" / ("per_chip" if per_chip else "spmd"), tmp_path / "1")

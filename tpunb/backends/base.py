@@ -36,7 +36,9 @@ class Backend(abc.ABC):
     scripts: capabilities.Scripts
     profiler: capabilities.Profiler
     copying: capabilities.Copying
+    settings: capabilities.GlobalState
 
+    randomness: capabilities.GlobalState | None = None
     launches: capabilities.Launches | None = None
     queue: capabilities.DeviceQueue | None = None
     donation: capabilities.Donation | None = None

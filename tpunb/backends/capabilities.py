@@ -103,6 +103,16 @@ class TraceCache(Protocol):
         """Drops what was traced, as its code has been reloaded."""
 
 
+class GlobalState(Protocol):
+    """A module that reads and writes something which the framework keeps outside all variables."""
+
+    __name__: str
+
+    def get_state(self) -> Any: ...
+
+    def set_state(self, state: Any) -> None: ...
+
+
 class ArrayBuilder(Protocol):
     """Arrays can be made from shards, and described without their data."""
 

@@ -5,6 +5,7 @@ import pickle
 import sys
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,8 @@ from hypothesis import strategies as st
 from xxhash import xxh3_128_hexdigest
 
 from tpunb import TpunbError
-from tpunb.backends.jax import arrays, copying
+from tpunb.backends.jax import arrays, compiling, copying
+from tpunb.backends.jax import settings as jax_settings
 from tpunb.process import frames
 from tpunb.protection.pinning.attempt import Attempt
 from tpunb.protection.pinning.reading import Reads, reads_of_cell
@@ -50,8 +52,10 @@ class Worker:
 
     __module__ = "tpunb.tests"  # it stands for `tpunb` among the variables, which no search enters
     rank, hosts, ranks_on_machine, device_places, shown, follower = 0, (0,), 1, {}, None, None
-    backend = SimpleNamespace(copying=copying, arrays=arrays, lazy=None, trace_cache=None)
-    assignments = None
+    backend = SimpleNamespace(
+        name="JAX", copying=copying, arrays=arrays, settings=jax_settings, randomness=None, lazy=None, trace_cache=None
+    )
+    backend.compiler, assignments = compiling, None
 
     def __init__(self, store, setup="", before=None):
         sys.modules["__main__"] = type(sys)("__main__")
@@ -146,6 +150,8 @@ SUM = "total = 0\nfor step in tpunb.steps(0, 4):\n    total += {}"
         ("cfg = {'lr': 1}", "cfg['lr'] = 5", "cfg['lr']", 20),
         ("", "f = jax.jit(lambda a: a * k)\nk, w = 2, jnp.ones(3)", "float(f(w).sum())", 24),
         ("lock = threading.Lock()", "lock.locked()", "1 + lock.locked()", 4),
+        ("f = jax.jit(lambda a: a * 2).lower(1.0).compile()", "f(1.0)", "float(f(1.0))", 8),
+        ("import tqdm\nbar = tqdm.tqdm(total=9)", "bar.update()", "bar.update() and 0 or 1", 4),
         ("lr = 7", "del lr", "globals().get('lr', 1)", 4),
         ("", "np.random.seed(3)", "np.random.rand()", np.random.RandomState(3).rand(4).sum()),
         ("", "rng = np.random.default_rng(3)", "rng.random()", np.random.default_rng(3).random(4).sum()),
@@ -175,6 +181,14 @@ def test_a_retry_that_lacks_a_value_is_refused(store, setup, cells, term, is_for
     assert ["`it`" in text and "would be refused" in text for text in first.told] == [True] * is_foreseen
     with pytest.raises(TpunbError, match=f"retry is refused.*`it` .*{why}.*--setup"):
         first.restart(loses_machines=True).train(SUM.format(term))
+
+
+def test_a_retry_logs_to_the_wandb_run_that_the_replay_has_made(store):
+    pytest.importorskip("wandb")
+    loop = SUM.format("run.log({'step': step}) or 1")
+    retry = crashed(store, "import wandb\nrun = wandb.init(mode='disabled')", "run.log({'first': 1})", loop)
+    replayed = retry.namespace["run"]
+    assert retry.train(loop)["run"] is replayed and replayed.summary["step"] == 3
 
 
 def test_what_a_run_changes_through_a_function_is_still_the_cells_variable(store):
@@ -284,6 +298,106 @@ def test_an_assignment_outside_a_loop_of_steps_is_not_dropped_in_silence(store, 
     assert "may now be refused" in capsys.readouterr().err
     with pytest.raises(TpunbError, match="`lr` .it was assigned outside a tpunb.steps loop"):
         first.restart().train(code)
+
+
+@contextlib.contextmanager
+def own_process():
+    """What is set inside it is lost, as it is with a worker."""
+    options = dict(jax.config.values)
+    try:
+        with jax.set_mesh(None):
+            yield
+    finally:
+        for name, value in options.items():
+            if jax.config.values[name] != value:
+                jax.config.update(name, value)
+
+
+@pytest.mark.parametrize("step", [None, 1], ids=["before the run", "beside it"])
+@pytest.mark.parametrize(
+    ("cell", "term"),
+    [
+        ("jax.config.update('jax_enable_x64', True)", "jnp.zeros(()).itemsize == 8"),
+        ("jax.config.update('jax_default_prng_impl', 'rbg')", "len(jax.random.PRNGKey(0)) == 4"),
+        ("jax.set_mesh(jax.make_mesh((2,), ('data',)))", "jax.sharding.get_abstract_mesh().size == 2"),
+    ],
+)
+def test_a_retry_has_the_settings_that_cells_made(store, cell, term, step):
+    with own_process():
+        retry = crashed(store, "", "" if step else cell, SUM.format(term), loses_machines=True, beside={step: [cell]})
+    with own_process():
+        assert retry.train(SUM.format(term))["total"] == 4 - (step or 0)
+
+
+@pytest.mark.parametrize(
+    "source", ["np.random", "np.random.RandomState()", "random.Random()", "np.random.default_rng(3)"]
+)
+def test_a_retry_skips_the_random_numbers_that_a_cell_has_drawn(store, source):
+    cells = f"import random\nrng = {source}\ngetattr(rng, 'seed', int)(3)"
+    loop = "drawn = (lambda own: (own.random() for _ in range(9)))(rng)\n" + SUM.format("next(drawn)")
+    exec("import numpy as np\n" + cells, plain := {})
+    first, _, *rest = (plain["rng"].random() for _ in range(5))
+    retry = crashed(store, "", cells, loop, beside={1: ["rng.random()"]})
+    assert retry.train(loop)["total"] == pytest.approx(first + sum(rest))
+
+
+BATCHES = """
+import os
+batches, log = {}, open(os.devnull, "w")
+holder = types.SimpleNamespace(it=batches, size=1)
+def evaluate():
+    for batch in holder.it: return batch
+total = 0
+for step, batch in zip(tpunb.steps(0, 4), batches):
+    total += batch
+"""
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("batches", ["(n for n in range(9))", "iter(range(9))"])
+@pytest.mark.parametrize("cell", ["next(batches)", "next(holder.it)", "evaluate()"])
+def test_a_retry_is_refused_once_a_cell_has_drawn_from_the_runs_iterator(store, capsys, batches, cell):
+    loop, looks = BATCHES.format(batches), ["holder.size", "for n in [total]: print(n, file=log)"]
+    assert crashed(store, "", "", loop, beside={1: looks}).train(loop)["total"] == 0 + 1 + 2 + 3
+    assert not capsys.readouterr().err
+    retry = crashed(store, "", "", loop, beside={1: [cell]})
+    assert "may now be refused" in capsys.readouterr().err
+    with pytest.raises(TpunbError, match="retry is refused.*`(batches|holder)` .*drawn from it.*iterator of their own"):
+        retry.train(loop)
+
+
+def test_what_a_loaders_thread_draws_during_a_cell_is_no_assignment(store):
+    first, loop = Worker(store, "rng = np.random.default_rng(3)"), SUM.format("rng.random() + np.random.rand()")
+    draw = lambda *_: (first.namespace["rng"].random(), np.random.rand())  # noqa: E731
+    first.watchers.append(SimpleNamespace(before_request=lambda *_: None, after_request=draw))
+    first.train(loop, beside={1: ["print(step)"]})
+    assert len(first.records) == 1
+
+
+@pytest.mark.parametrize("where", ["setup", "cells"])
+def test_no_attempt_uses_a_trace_from_before_the_run(store, monkeypatch, where):
+    monkeypatch.setattr(Worker.backend, "trace_cache", jax)
+    code, loop = {where: "k = 1\nf = jax.jit(lambda: k)\nf()\n"}, SUM.format("int(f())")
+    first = Worker(store, code.get("setup", ""))
+    first.cell(code.get("cells", "") + "k = 2")
+    assert first.train(loop)["total"] == first.restart().train(loop)["total"] == 8
+
+
+MODEL = """
+from flax import nnx
+class Net(nnx.Module):
+    def __init__(self): self.w = nnx.Param(jnp.ones(300_000))
+net = Net()
+evaluate = nnx.jit(lambda net: net.w[...].max())
+grow = nnx.jit(lambda net: net.w.__setitem__(..., net.w[...] + 1))
+"""
+
+
+def test_evaluating_an_nnx_model_is_no_assignment(store):
+    loop = SUM.format("grow(net) or 0")
+    retry = crashed(store, MODEL, "", loop, loses_machines=True, beside={1: ["evaluate(net)"]})
+    assert retry.train(loop)["net"].w[0] == 5 and not retry.told
+    assert crashed(store, MODEL, "", loop, beside={1: ["grow(net)"]}).train(loop)["net"].w[0] == 6
 
 
 def test_a_replay_gets_small_values_as_they_are_now_and_the_names_of_the_others(store):

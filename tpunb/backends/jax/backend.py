@@ -9,7 +9,7 @@ from types import FrameType
 import jax
 
 from tpunb.backends.base import Backend, Joined
-from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, scripts, steps
+from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, scripts, settings, steps
 from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.hooks import compilations
 from tpunb.backends.jax.memory import parking
@@ -42,6 +42,7 @@ class JaxBackend(Backend):
         self.jobs = joining
         self.profiler = tracer
         self.copying = copying
+        self.settings = settings
         self.parking = parking
         self._has_logged_duty_cycle_error = False
 

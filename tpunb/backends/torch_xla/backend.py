@@ -13,7 +13,7 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt
 
 from tpunb.backends.base import Backend, Joined
-from tpunb.backends.torch_xla import patches, profiler, scripts, tracing
+from tpunb.backends.torch_xla import patches, profiler, randomness, scripts, settings, tracing
 from tpunb.backends.torch_xla.arrays import TensorReader
 from tpunb.backends.torch_xla.checkpoints import copying
 from tpunb.backends.torch_xla.training import TorchTraining
@@ -58,6 +58,7 @@ class TorchXlaBackend(Backend):
         self.scripts = scripts
         self.profiler = profiler
         self.copying = copying
+        self.settings, self.randomness = settings, randomness
 
     def join(self, config: ProcessConfig) -> Joined:
         if config.per_chip and config.type.generation.name in ("v2", "v3"):

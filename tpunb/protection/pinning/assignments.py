@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,10 +20,13 @@ from tpunb.protection.pinning.pins import DEEP_LOOK_BYTES, Pin, pin_values
 from tpunb.protection.pinning.places import ABSENT, Kind, Place
 from tpunb.protection.pinning.reading import Reads, words_in
 from tpunb.protection.pinning.sketches import SMALL_BYTES, Sketch, sketch
+from tpunb.protection.snapshots import take_apart
 from tpunb.protocol.requests import Request
 from tpunb.runtime.context import Runtime
 
 Loop = tuple[int, ...]  # the lines that lead to a `steps()` loop. A cell's file may have another name in a retry
+_DRAWING = frozenset({"next", "__next__", "send", "for", "islice", "list", "zip"})
+_RANDOM, _SETTING = re.compile("rand|seed|shuffle"), re.compile("config|^set_")
 
 
 class Phase(enum.IntEnum):
@@ -80,7 +85,9 @@ class AssignmentWatcher:
         self._settled: dict[Place, tuple[Sketch | None, int]] = {}  # as the loop found it, or a request left it
         self._loop_state: set[Place] = set()
         self._before: dict[Place, _Look] = {}
+        self._contents: dict[Place, tuple | None] = {}
         self._reached: set[str] | None = None  # by the present request. None means all
+        self._named, self._words = set[str](), set[str]()  # the variables, and all words, in the code that it reaches
 
     def begin_loop(self) -> None:
         """Notes the values at a loop's first boundary."""
@@ -118,25 +125,46 @@ class AssignmentWatcher:
         value = self._value(place)
         return _Look(id(value), self.sketch(value, math.inf if self._is_reached(place) else SMALL_BYTES))
 
+    def _contents_of(self, place: Place) -> tuple | None:
+        """Reads a value that gets new arrays by mere use, as a model does from `nnx.jit`. It is None for any other."""
+        value, look = self._value(place), self._before[place]
+        if look.sketch and look.sketch.arrays and not self._runtime.backend.lazy:
+            with contextlib.suppress(Exception):  # the request must run even so
+                if (snapshot := take_apart(value, place.name, self._keeper.around)).mutables:
+                    kept = Keeper(self._runtime).keep(value, snapshot)
+                    return kept.numbers, kept.essence
+        return None
+
     def before_request(self, request: Request, state: RequestState) -> None:
         namespace, homes = self._runtime.namespace, self._runtime.shown.homes if self._runtime.shown else {}
         named = [*words_in(request.source or ""), *request.assigns]
-        self._reached = Reads().follow(named, namespace).names if named else None
+        reads, backend = Reads().follow(named, namespace), self._runtime.backend
+        self._reached = reads.names if named else None
+        self._named, self._words = reads.names - reads.shared, reads.words_called_from(named)
         watched = self._places() | {Place.in_home(name, home) for name, home in homes.items()}
+        if self.moment or any(map(_SETTING.search, self._words)):  # a mere import, which adds some, must cost no retry
+            watched.add(places.settings_of(backend))
+        if any(map(_RANDOM.search, self._words)):  # otherwise a change comes from a thread, as one that loads batches
+            watched |= places.random_states(backend)
         watched |= places.assigned_attributes(request.source or "", namespace)
         self._before = {place: self._look(place) for place in watched}
+        self._contents = {place: self._contents_of(place) for place in watched if place.name in reads.names}
         for place in watched & self._settled.keys() - self._loop_state:
             if self.sketch(self._value(place)) != self._settled[place][0]:
                 self._loop_state.add(place)
 
     def after_request(self, request: Request, state: RequestState, error: BaseException | None) -> None:
-        namespace, before, self._before = self._runtime.namespace, self._before, {}
+        namespace, before = self._runtime.namespace, self._before
         changed = {place: self._value(place) for place, old in before.items() if self._has_changed(place, old)}
+        drawn = {place for place, old in before.items() if self._may_have_drawn(place, old, place in changed)}
         known = set(self.reads.names)
         fresh = self.reads.follow((), namespace, changed.values()).names - known  # which a new function reads
         changed |= {Place(name): namespace[name] for name in fresh if name in namespace}
-        present = {place: value for place, value in changed.items() if value is not ABSENT}
-        pins, made = pin_values(self._keeper, self._runtime, present, set()), []
+        present = {place: value for place, value in changed.items() if value is not ABSENT and place not in drawn}
+        with places.sparing_randomness(self._runtime.backend):
+            pins, made = pin_values(self._keeper, self._runtime, present, set()), []
+        pins |= {place: Pin(None, wording.DRAWN_FROM) for place in drawn}
+        changed |= {place: self._value(place) for place in drawn}
         has_traced = bool(self._runtime.assignments and self._runtime.assignments.has_traced_again)
         for place, value in changed.items():
             is_in_place = place in before and before[place].identity == id(value)
@@ -148,14 +176,31 @@ class AssignmentWatcher:
         if made:
             self._send(request.id, made)
 
+    def _may_have_drawn(self, place: Place, old: _Look, has_changed: bool) -> bool:
+        """Whether the request may have moved an iterator on, which a retry can't put in the same position."""
+        value = self._value(place)
+        if not (old.sketch and old.sketch.has_iterator and self._reached and place.name in self._reached):
+            return False
+        if id(value) != old.identity:
+            return False
+        is_handled = place.name in self._named and hasattr(type(value), "__next__")
+        return (is_handled or not _DRAWING.isdisjoint(self._words)) and (has_changed or bool(old.sketch.obstacle))
+
     def _has_changed(self, place: Place, old: _Look) -> bool:
         new = self._look(place)
         if new.sketch == old.sketch:
             return False
-        # Threads may change what the request has nothing to do with, such as a queue of batches.
-        is_named = self._reached is not None and place.name in self._reached
+        if new.identity != old.identity:
+            return True
+        if (contents := self._contents.get(place)) and contents == self._contents_of(place):
+            if place in self._settled:
+                self._settled[place] = self.sketch(self._value(place)), self._settled[place][1]
+            return False
+        # Threads may change what the request has nothing to do with, such as a queue of batches, or their source.
         is_whole = new.sketch is None or not new.sketch.obstacle
-        return new.identity != old.identity or is_named or is_whole
+        if self._reached is None:
+            return is_whole
+        return place.name in self._reached or (is_whole and place not in self._loop_state)
 
 
 class Schedule:
@@ -219,7 +264,7 @@ class Schedule:
 
     def _give(self, assignments: list[Assignment], peers: Peers) -> None:
         namespace, assembler, failures, made = self._runtime.namespace, Assembler(self._keeper.around), {}, []
-        for one in sorted(assignments, key=lambda one: not (one.pin and one.pin.is_class)):
+        for one in sorted(assignments, key=lambda one: (not (one.pin and one.pin.is_class), one.place.kind)):
             place, pin = one.place, one.pin
             if pin is None or pin.is_class:
                 place.set(namespace, ABSENT)

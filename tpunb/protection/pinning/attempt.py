@@ -11,7 +11,7 @@ from typing import Any
 from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import Site
-from tpunb.protection.pinning import pins, wording
+from tpunb.protection.pinning import pins, places, wording
 from tpunb.protection.pinning.assignments import Assignment, AssignmentWatcher, Moment, Phase, Schedule
 from tpunb.protection.pinning.keeping import Keeper
 from tpunb.protection.pinning.pins import Giving, Pins
@@ -38,7 +38,8 @@ class Attempt:
         self._watcher: AssignmentWatcher
 
     def begin_first(self, reads: Reads, replayed: ReplayedVariables) -> None:
-        pinned = pins.pin(self._keeper, self._runtime, reads, replayed)
+        with places.sparing_randomness(self._runtime.backend):
+            pinned = pins.pin(self._keeper, self._runtime, reads, replayed)
         self._publish(Pinned(self._run_id, self._runtime.rank, pickle.dumps(pinned), None, frozenset(reads.names)))
         self._watcher = AssignmentWatcher(self._keeper, self._runtime, reads, self._send)
         own = tuple((tuple(place), problem) for place, problem in pins.foresee(pinned))
@@ -71,6 +72,8 @@ class Attempt:
     def following(self) -> Iterator[None]:
         """Surrounds the run's code."""
         runtime, giving = self._runtime, self._giving
+        if runtime.backend.trace_cache:  # an earlier trace may hold old values, and is not in every attempt
+            runtime.backend.trace_cache.clear_caches()
         runtime.follower = self
         runtime.watchers.append(self._watcher)
         try:

@@ -84,7 +84,8 @@ def pin(keeper: Keeper, runtime: Runtime, reads: Reads, replayed: ReplayedVariab
     namespace = runtime.namespace
     wanted = {Place(name) for name in reads.names} | places.values_of_widgets(reads.names, namespace)
     wanted |= {one for one in replayed.attributes if one.kind is Kind.MODULE or one.owner in reads.names}
-    values = {place: place.get(namespace) for place in sorted(wanted | set(places.RANDOM_STATES))}
+    wanted |= {places.settings_of(runtime.backend), *places.random_states(runtime.backend)}
+    values = {place: place.get(namespace) for place in sorted(wanted)}
     values = {place: value for place, value in values.items() if value is not ABSENT}
     given = {Place(name) for name in reads.names if replayed.gives(name)}
     return Pins(reads, pin_values(keeper, runtime, values, given))
@@ -184,7 +185,9 @@ class Giving:
         if failed := {Place(*key): why for answer in peers.tally(tuple(failures.items())) for key, why in answer}:
             raise TpunbError(wording.refusal(failed))
         self._runtime.adopt([place.get(namespace) for place in order if place.kind is Kind.CELLS])
-        share_again(self._keeper, self._runtime, {place: pins[place] for place in order}, pins.keys() - chosen, peers)
+        made = {place: pins[place] for place in order if place.kind is not Kind.GLOBAL_STATE}
+        with places.sparing_randomness(self._runtime.backend):
+            share_again(self._keeper, self._runtime, made, pins.keys() - chosen, peers)
         for place in (place for place in order if chosen[place] is _Source.BLANK):
             self._blanks |= dict.fromkeys(self.arrays_in(place.get(namespace)), place)
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import importlib
+import random
 import re
 import sys
 import traceback
 import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tpunb.backends.base import Backend
 from tpunb.process import frames
 from tpunb.process.references.assigning import assign
 from tpunb.protection.pinning.reading import is_users_module
@@ -19,7 +25,6 @@ from tpunb.runtime.widgets.comms import HostComm
 
 ABSENT = object()
 _ATTRIBUTE_ASSIGNMENT = re.compile(r"""(?m)(?:^|[;:])\s*(\w+)\.(\w+)[\w.\[\]'" ]*[-+*/]?=(?!=)""")
-_RANDOM_STATES = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "set_state")}
 
 
 class Kind(enum.IntEnum):
@@ -29,7 +34,7 @@ class Kind(enum.IntEnum):
     MODULE = enum.auto()
     FUNCTION = enum.auto()
     ATTRIBUTE = enum.auto()  # of a class or a widget, which a variable of the cells holds
-    RANDOM = enum.auto()  # the state of a module's random numbers
+    GLOBAL_STATE = enum.auto()  # of a library, such as that of its random numbers
 
 
 class Place(NamedTuple):
@@ -44,6 +49,8 @@ class Place(NamedTuple):
         return cls(name, Kind.FUNCTION, home.f_code.co_qualname)
 
     def __str__(self) -> str:
+        if self.kind is Kind.GLOBAL_STATE:
+            return self.name
         if self.kind is Kind.FUNCTION:
             return f"`{self.name}` of {self.owner}()"
         return f"`{self.name}`" if self.owner in ("", "__main__") else f"`{self.owner}.{self.name}`"
@@ -61,8 +68,8 @@ class Place(NamedTuple):
                 return namespace.get(self.name, ABSENT)
             case Kind.FUNCTION:
                 return locals_of(frame).get(self.name, ABSENT) if (frame := self._frame()) else ABSENT
-            case Kind.RANDOM:
-                return getattr(importlib.import_module(self.owner), _RANDOM_STATES[self.owner][0])()
+            case Kind.GLOBAL_STATE:
+                return random.getstate() if self.owner == "random" else importlib.import_module(self.owner).get_state()
         return getattr((sys.modules if self.kind is Kind.MODULE else namespace).get(self.owner), self.name, ABSENT)
 
     def set(self, namespace: dict[str, Any], value: Any) -> None:
@@ -80,8 +87,8 @@ class Place(NamedTuple):
                 setattr(importlib.import_module(self.owner), self.name, value)
             case Kind.ATTRIBUTE if self.owner in namespace:
                 setattr(namespace[self.owner], self.name, value)
-            case Kind.RANDOM:
-                getattr(importlib.import_module(self.owner), _RANDOM_STATES[self.owner][1])(value)
+            case Kind.GLOBAL_STATE:
+                (random.setstate if self.owner == "random" else importlib.import_module(self.owner).set_state)(value)
 
 
 def _stack() -> list[types.FrameType]:
@@ -100,7 +107,22 @@ def of_running_code(namespace: dict[str, Any]) -> set[Place]:
     return found
 
 
-RANDOM_STATES = [Place("state", Kind.RANDOM, module) for module in _RANDOM_STATES]
+def settings_of(backend: Backend) -> Place:
+    return Place(f"{backend.name}'s settings", Kind.GLOBAL_STATE, backend.settings.__name__)
+
+
+def random_states(backend: Backend) -> set[Place]:
+    modules = {"Python": random, "NumPy": np.random, backend.name: backend.randomness}
+    return {Place(f"{name}'s random state", Kind.GLOBAL_STATE, one.__name__) for name, one in modules.items() if one}
+
+
+@contextlib.contextmanager
+def sparing_randomness(backend: Backend) -> Iterator[None]:
+    """Surrounds what only some attempts do. torch_xla moves to another seed with each launch."""
+    state = backend.randomness.get_state() if backend.randomness else None
+    yield
+    if backend.randomness:
+        backend.randomness.set_state(state)
 
 
 def assigned_attributes(source: str, namespace: dict[str, Any]) -> set[Place]:
@@ -123,7 +145,14 @@ def values_of_widgets(names: set[str], namespace: dict[str, Any]) -> set[Place]:
 
 def refilled(old: Any, new: Any) -> Any:
     """Gives `old` with the contents of `new`, for all who share it to see. If that can't be done, it gives `new`."""
-    if old is new or type(old) is not type(new) or not can_refill(old, new):
+    if old is new or type(old) is not type(new):
         return new
-    refill(old, new)
+    if type(old) is np.random.Generator:
+        old.bit_generator.state = new.bit_generator.state
+    elif type(old) in (np.random.RandomState, random.Random):
+        old.__setstate__(new.__getstate__())
+    elif can_refill(old, new):
+        refill(old, new)
+    else:
+        return new
     return old

@@ -34,7 +34,7 @@ class _Uses(NamedTuple):
     loaded: tuple[str, ...]
     stored_first: frozenset[str]
     loaded_first: frozenset[str]  # by the code itself, and not by those functions
-    words: frozenset[str]  # all its names, with those of attributes
+    words: frozenset[str]  # all its names, with those of attributes, and "for" if it loops
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,6 +45,8 @@ def _uses(code: types.CodeType) -> _Uses:
         if (is_load := instruction.opname in _LOADS) or instruction.opname in _STORES:
             first.setdefault(instruction.argval, is_load)
             loaded += [instruction.argval] * is_load
+        elif instruction.opname == "FOR_ITER":
+            words.add("for")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             loaded += _uses(constant).loaded
@@ -64,6 +66,19 @@ class Reads:
     perhaps_assigned: set[str] = field(default_factory=set)  # first, as far as the order of its lines shows
     shared: set[str] = field(default_factory=set)  # those that it only reaches as parts of others, and may change so
     words: set[str] = field(default_factory=set)
+    words_by_function: dict[str, frozenset[str]] = field(default_factory=dict)
+
+    def words_called_from(self, words: Iterable[str]) -> set[str]:
+        """Adds the words of the functions that these name, directly or not. Those have been followed."""
+        found, fresh = set[str](), {*words, "<lambda>", "__call__"}
+        while fresh:
+            found |= fresh
+            fresh = {word for name in fresh for word in self.words_by_function.get(name, ())} - found
+        return found
+
+    def _note_words(self, function: types.FunctionType, words: frozenset[str]) -> None:
+        self.words |= words
+        self.words_by_function[function.__name__] = words.union(self.words_by_function.get(function.__name__, ()))
 
     def needs(self, name: str) -> bool:
         """If not, the code is likely to do without the variable, and otherwise raises a NameError."""
@@ -89,12 +104,12 @@ class Reads:
             seen.add(id(value))
             if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__main__":
                 uses, brought = _uses(value.__code__), {} if value.__globals__ is namespace else value.__globals__
-                self.words |= uses.words
+                self._note_words(value, uses.words)
                 add(own := [name for name in uses.loaded if name not in brought])
                 self.shared.difference_update(own)
                 waiting.extend(brought[name] for name in uses.loaded if name in brought)
             elif type(value) is types.FunctionType and frames.is_user_file(value.__code__.co_filename):
-                self.words |= _uses(value.__code__).words - _PROBES
+                self._note_words(value, _uses(value.__code__).words - _PROBES)
                 waiting.append(sys.modules.get(value.__module__))
             parts = list(_parts_of(value))
             shared = [name for one in sharers.keys() & map(id, parts) for name in sharers[one]]

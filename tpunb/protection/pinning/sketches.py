@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import pickle
+import re
 import types
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -19,6 +22,10 @@ from tpunb.protection.series import bytes_of
 SMALL_BYTES = 256 << 10
 _QUICK_BYTES, _QUICK_OBJECTS = 32 << 10, 40
 _SAMPLES = 1024
+# These belong to their process, and their use changes them in ways that don't bear on a run's numbers.
+_OPAQUE = re.compile(
+    r"tpunb\.|IPython|ipywidgets|ray\.|tqdm\.|wandb\..*Run$|(?!__main__).*\.(SummaryWriter|CheckpointManager)$"
+)
 
 
 @dataclass
@@ -31,7 +38,7 @@ class Sketch:
     is_partial: bool = field(default=False, compare=False)  # the value is too large to be looked at whole
     is_quick: bool = field(default=False, compare=False)  # it may be looked at after every cell
     obstacle: str = field(default="", compare=False)  # the type of a part that can't be pickled
-    has_iterator: bool = field(default=False, compare=False)  # among those parts, whose changes don't show
+    has_iterator: bool = field(default=False, compare=False)  # whose changes may not show
 
     @property
     def is_plain(self) -> bool:
@@ -41,6 +48,15 @@ class Sketch:
 def is_definition(value: Any) -> bool:
     """Whether it is a function, a class or a module."""
     return issubclass(type(value), type | types.ModuleType | types.FunctionType) or likeness.has_identity(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_opaque(kind: type) -> bool:
+    return _OPAQUE.match(f"{kind.__module__}.{kind.__name__}") is not None
+
+
+def _is_output(value: Any) -> bool:
+    return isinstance(value, io.IOBase) and (value.closed or not value.readable())
 
 
 class _Enough(Exception):
@@ -72,6 +88,7 @@ class _Sketcher(pickle.Pickler):
             self.sketch.identities.append(id(value.__func__ if kind is types.MethodType else value))
             return str, (str(getattr(value, "__name__", "")),)
         self.objects += 1
+        self.sketch.has_iterator |= hasattr(kind, "__next__") and not _is_output(value)
         try:
             return self._reduce(value)
         except _Enough:
@@ -79,7 +96,6 @@ class _Sketcher(pickle.Pickler):
         except Exception:
             self.sketch.identities.append(id(value))
             self.sketch.obstacle = self.sketch.obstacle or kind.__name__
-            self.sketch.has_iterator |= hasattr(kind, "__next__")
             return str, (kind.__name__,)
 
     def _reduce(self, value: Any) -> Any:
@@ -96,7 +112,8 @@ class _Sketcher(pickle.Pickler):
             return str, ()
         if (device := backend.copying.device_id(value)) is not None:
             return str, (device,)
-        if str(type(value).__module__).startswith(("tpunb.", "IPython", "ipywidgets", "ray.")):
+        kind: type = type(value)
+        if _is_opaque(kind) or (backend.compiler and backend.compiler.is_compiled(value)):
             raise TypeError
         if isinstance(value, types.MappingProxyType):
             return str, (dict(value),)

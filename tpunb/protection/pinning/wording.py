@@ -9,6 +9,7 @@ from tpunb.model.units import list_some
 LOST = "its copy was lost with the hosts' machines"
 NOT_REPEATED = "the replay has not given it the same value again"
 OUTSIDE_STEPS = "it was assigned outside a tpunb.steps loop, where a retry can't find the same moment"
+DRAWN_FROM = "a cell may have drawn from it, which a retry can't repeat, so give such cells an iterator of their own"
 NEVER_PINNED = "The retry is refused, as a host was lost before the run's values were copied. Start the run again."
 NO_SETUP_CELLS = "There are no setup cells; mark one with %%tpu --setup."
 LATER_SETUP = "Setup cells that ran after the start of the run are not replayed for its retry. Run them again."
