@@ -171,7 +171,7 @@ def test_a_deleted_variable_is_not_taken_from_another_script(tpu, script):
     tpu.run("del params")
     run = pause_when(tpu, tpu.run_script(script, ["--go"], background=True), "'state' in globals()")
     try:
-        assert value(tpu, "params") == 1 and [copy.source for copy in tpu.protect().copies] == ["%tpu_protect"]
+        assert value(tpu, "params") == 1 and [copy.source for copy in tpu.protect().copies] == ["the start of protection"]
     finally:
         run.stop()
 

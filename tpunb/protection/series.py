@@ -248,9 +248,9 @@ class Series:
             list(pool.map(send_every_nth, range(min(_SENDERS, len(arrays)))))
         with self._vault() as vault:
             content = content._replace(buffers=[self._send(vault, buffer) for buffer in buffers], arrays=arrays)
-            own = self._send(vault, memoryview(pickle.dumps(content)))
+            own = self._send(vault, memoryview(pickled := pickle.dumps(content)))
         self._arrays[version.id.name] = dict(zip(marks, arrays))
-        nbytes = len(content.body) + sum(map(len, buffers)) + sum(stored.nbytes for stored in arrays)
+        nbytes = len(pickled) + sum(map(len, buffers)) + sum(stored.nbytes for stored in arrays)
         digests = content.digests
         essence = xxhash.xxh3_128_hexdigest(" ".join([version.essence, *digests]).encode())
         is_nan = version.has_nan or any(one.has_nan for one in arrays)

@@ -39,14 +39,14 @@ def _about(copies: Sequence[Copy]) -> str:
 
 
 def _sources(copies: Sequence[Copy]) -> str:
-    """A sentence, with a space before it, on the cells that their values are from."""
+    """Sentences, with a space before each, on the cells that their values are from."""
     groups: dict[str, list[Protected]] = {}
     for copy in copies:
         groups.setdefault(copy.source, []).append(copy.variable)
     if len(groups) == 1 and copies[0].source:
         return f" {'That value is' if len(copies) == 1 else 'Those values are'} from {copies[0].source}."
-    parts = [f"{_titles(same)} from {source}" for source, same in groups.items() if source]
-    return f" The values are those of {list_some(parts, 8)}." if parts else ""
+    named = [(same, source) for source, same in groups.items() if source][:8]
+    return "".join(f" {_titles(same)} {'is' if len(same) == 1 else 'are'} from {source}." for same, source in named)
 
 
 def _reasons(problems: Mapping[str, str], table: Mapping[str, Protected]) -> dict[str, list[Protected]]:
