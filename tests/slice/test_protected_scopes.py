@@ -96,6 +96,7 @@ def test_a_namesake_gets_no_protection_and_the_run_says_so(tpu):
             tpu.undo("state")
         at_pause = value(tpu)
         assert [copy.variable.title for copy in tpu.protect("state").copies] == ["`state` of unrelated()", "`state`"]
+        wait_until(lambda: "have no copies" not in repr(run.dashboard()))
     finally:
         run.stop()
     assert (value(tpu), value(tpu, "state_in_unrelated")) == (7, at_pause)
@@ -171,7 +172,9 @@ def test_a_deleted_variable_is_not_taken_from_another_script(tpu, script):
     tpu.run("del params")
     run = pause_when(tpu, tpu.run_script(script, ["--go"], background=True), "'state' in globals()")
     try:
-        assert value(tpu, "params") == 1 and [copy.source for copy in tpu.protect().copies] == ["the start of protection"]
+        assert value(tpu, "params") == 1 and [copy.source for copy in tpu.protect().copies] == [
+            "the start of protection"
+        ]
     finally:
         run.stop()
 

@@ -34,8 +34,12 @@ class Protection:
         self._due_at = 0.0
         self._copied_pause: tuple[str, int] | None = None  # its request, and its number there
         scheduler.before_finish.append(self._copy_after)
-        topics.subscribe(PROTECTED, lambda table: setattr(self, "table", table))
+        topics.subscribe(PROTECTED, self._take_table)
         topics.subscribe(NOT_FINITE, self.pause_at)
+
+    def _take_table(self, table: dict[str, Protected]) -> None:
+        if table != self.table:
+            self.table, self._copied_pause = table, None  # so that the run's warnings are brought up to date
 
     @property
     def names(self) -> list[str]:
@@ -104,6 +108,8 @@ class Protection:
                 run.log.write({"type": "note", "text": report.note})
             if report.warning and not run.log.is_closed:
                 run.log.write({"type": "warning", "about": "copies", "text": report.warning})
+            if report.doubt is not None and not run.log.is_closed:
+                run.log.write({"type": "warning", "about": "weights without copies", "text": report.doubt})
 
         copy.on_finish = finish
 

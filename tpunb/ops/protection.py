@@ -38,7 +38,7 @@ class _Reporting(Op[Report | None]):
 
     def run(self, host: OpContext) -> Report | None:
         report = self.report(host, _protector(host))
-        return report if host.rank == 0 and any(report) else None
+        return report if host.rank == 0 and report != Report() else None
 
     @abc.abstractmethod
     def report(self, host: OpContext, protector: Protector) -> Report: ...

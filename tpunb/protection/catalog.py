@@ -55,6 +55,7 @@ class Report(NamedTuple):
 
     note: str = ""
     warning: str = ""
+    doubt: str | None = None  # whose weights a run leaves without copies, whenever that changes
 
 
 @dataclass(frozen=True)

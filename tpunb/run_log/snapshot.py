@@ -65,7 +65,7 @@ class Snapshot:
             counters=list(history.counters.values()),
             output=history.last_output(),
             notes=list(history.notes),
-            warnings=list(history.warnings.values()),
+            warnings=list(filter(None, history.warnings.values())),
             paused=history.paused if state == "paused" else None,
             dead_threads={rank: list(deaths) for rank, deaths in history.dead_threads.items()},
             end=history.end,

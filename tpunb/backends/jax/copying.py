@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from tpunb.process.machine.growth import GrowthWatch
 
 _MARK = "_tpunb_mark"
 _marks = itertools.count()
+_keras_layers: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()  # as last saved
 _pinned_growth = GrowthWatch()  # a TPU's runtime has been reported to keep pinned memory for good
 _TOLD_BY_REPR = {"AbstractMesh", "PartitionSpec", "P", "Device", "PyTreeDef", "Layout", "UnspecifiedValue"}
 _LEAK_NOTE = (
@@ -189,7 +191,19 @@ def reduce(value: Any) -> Any:
     if type(value) is jax.Ref:
         aval: Any = value.aval
         return private.ref_around, (arrays.contents(value), aval.inner_aval.weak_type, aval.memory_space, aval.kind)
+    if (keras := sys.modules.get("keras")) and isinstance(value, getattr(keras, "Layer", ())):
+        return _reduce_keras(value)
     return private.reduce_jitted(value)
+
+
+def _reduce_keras(layer: Any) -> Any:
+    """Keras pickles a model by saving it, with the time of day. An unchanged one must not count as a new value."""
+    optimizer = getattr(layer, "optimizer", None)
+    variables = [*layer.variables, *getattr(optimizer, "variables", ())]
+    state = id(optimizer), [(mark_of(one.value), one.trainable) for one in variables]
+    if layer not in _keras_layers or _keras_layers[layer][0] != state:
+        _keras_layers[layer] = state, layer.__reduce__()
+    return _keras_layers[layer][1]
 
 
 def features_of(value: Any) -> Sequence[Any] | None:

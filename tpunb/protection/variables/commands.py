@@ -37,7 +37,8 @@ def protect(protector: Protector, names: Sequence[str], request_id: str, peers: 
             notes.append(f"`{name}` will become {table.entries[key].title}, so it is protected under that name.")
     run = protector.run_change
     changes = {
-        key: run if run and key not in new else Change(request_id, "the start of protection", run and run.step) for key in keys
+        key: run if run and key not in new else Change(request_id, "the start of protection", run and run.step)
+        for key in keys
     }
     problems = dict.fromkeys(new, "")
     try:

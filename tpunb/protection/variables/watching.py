@@ -31,7 +31,8 @@ class Watch:
         self._latest: tuple[str, dict[str, Look]] | None = None  # after a request, for the copy that follows it
         self._unreturned: dict[str, tuple[Any, str]] = {}  # each with the function whose loop was broken off
         self._notes: list[str] = []  # for the run's log
-        self._told: set[tuple[str, str]] = set()  # of which variable, and in which run
+        self._doubt = ""  # what the run's dashboard says of weights without copies
+        self._told: set[str] = set()  # those of which the user knows that they are not restored
 
     # Around each request.
 
@@ -46,6 +47,7 @@ class Watch:
         for key in unseen & looks.keys():  # what a replay has given it is not worth a copy
             protector.note_value(key, looks[key], None)
         if not state.is_nested:
+            self._doubt = ""
             self._at_start = {key: seen.fingerprint for key, seen in protector.seen.items()}
             return
         self._before = {key: look.fingerprint for key, look in looks.items()}
@@ -80,7 +82,7 @@ class Watch:
             key: one for key, one in unreturned.items() if key not in assigned or self._table.entries[key].scope
         }
         has_changed = any(protector.has_changed(key, look) for key, look in looks.items())
-        is_untold = any((key, "") not in self._told for key in protector.unrestored)
+        is_untold = protector.unrestored.keys() - self._told
         has_news = self._unreturned or is_untold or self._table.ended(live_stack())
         state.wants_copy = bool(request.is_run or has_changed or has_news)
         self._latest = (request.id, looks) if state.wants_copy else None
@@ -119,7 +121,10 @@ class Watch:
             elif is_new and before.get(key) and key not in problems and entry.name in overwritten:
                 notes.append(f"This cell has replaced {entry.title}. %tpu_undo {entry.name} brings it back.")
         warnings = [wording.not_copied(problems, table.entries)]
-        warnings += [wording.not_restored_yet(table.entries[key]) for key in protector.unrestored if self._is_news(key)]
+        warnings += [
+            wording.not_restored_yet(table.entries[key]) for key in protector.unrestored if key not in self._told
+        ]
+        self._told = set(protector.unrestored)
         return Report("\n".join(notes), "\n".join(filter(None, warnings)))
 
     def _copy_unreturned(self, change: Change, is_uneven: bool, peers: Peers) -> dict[str, str]:
@@ -142,9 +147,9 @@ class Watch:
         looks = protector.look()
         doubts = self._doubts(looks, change)
         problems = protector.copy(dict.fromkeys(table.entries, change), looks, peers, overlaps=overlaps)
-        warnings = [text for key, text in doubts.items() if self._is_news(key, change.maker)]
-        warnings.append(wording.not_copied({k: why for k, why in problems.items() if k not in doubts}, table.entries))
-        return Report("\n".join(notes), "\n".join(filter(None, warnings)))
+        warning = wording.not_copied({key: why for key, why in problems.items() if key not in doubts}, table.entries)
+        told, self._doubt = self._doubt, "\n".join(doubts.values())
+        return Report("\n".join(notes), warning, None if told == self._doubt else self._doubt)
 
     def _doubts(self, looks: dict[str, Look], change: Change) -> dict[str, str]:
         """A warning for each variable that the run seems to be training, although it doesn't change."""
@@ -174,8 +179,3 @@ class Watch:
                 value = self._unreturned.pop(key)[0]
             notes.append(table.adopt(key, value, peers))
         return notes
-
-    def _is_news(self, key: str, run_id: str = "") -> bool:
-        is_news = (key, run_id) not in self._told
-        self._told.add((key, run_id))
-        return is_news
