@@ -14,9 +14,9 @@ from tpunb.backends.training import Peers
 from tpunb.model.errors import TpunbError
 from tpunb.process.references.graph import Graph
 from tpunb.protection.assembly import Assembler
+from tpunb.protection.rejoining import Rejoined, rejoin
 from tpunb.protection.series import Series
 from tpunb.protection.sharing.holds import Holds
-from tpunb.protection.sharing.rejoining import Rejoined, rejoin
 from tpunb.protection.workshop import workshop_of
 from tpunb.runtime.context import Runtime
 from tpunb.transport.vault import Version

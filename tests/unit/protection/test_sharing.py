@@ -12,9 +12,9 @@ import pytest
 
 from tests.unit.protection.workers import ALONE, Worker
 from tpunb.protection.assembly import Assembler
+from tpunb.protection.rejoining import rejoin
 from tpunb.protection.series import Entry
 from tpunb.protection.sharing.holds import Holds
-from tpunb.protection.sharing.rejoining import rejoin
 from tpunb.protection.snapshots import essence_of, take_apart_together
 
 

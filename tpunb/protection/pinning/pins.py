@@ -17,7 +17,7 @@ from tpunb.protection.pinning.places import ABSENT, Kind, Place
 from tpunb.protection.pinning.reading import Reads
 from tpunb.protection.pinning.replayed import ReplayedVariables
 from tpunb.protection.pinning.sketches import sketch
-from tpunb.protection.sharing.rejoining import rejoin
+from tpunb.protection.rejoining import rejoin
 from tpunb.protection.snapshots import take_apart, take_apart_together
 from tpunb.runtime.context import Runtime
 
