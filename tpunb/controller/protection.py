@@ -44,7 +44,7 @@ class Protection:
     @property
     def names(self) -> list[str]:
         """Those of the cells' variables that are protected."""
-        return [one.name for one in self.table.values() if one.scope is None]
+        return [one.name for one in self.table.values() if one.scope is None and not one.is_temporary]
 
     def tell_fresh_workers(self) -> None:
         if self.table:

@@ -50,8 +50,11 @@ def _innermost(table: Table, stack: Sequence[Level], found: Found) -> tuple[Fram
     """A variable of the user's running code that shares its name but not its value, and is not protected."""
     own = found.place.variable
     for frame, _, _ in reversed(stack):
+        if frame is own.home:  # the loop is further in
+            break
         if frames.is_user_file(frame.f_code.co_filename) and (other := Variable.seen_from(frame, own.name)) != own:
             value = table.homes.read(other)
-            if value is not ABSENT and value is not found.value and table.key_of(other) is None:
+            is_cells = other == table.homes.of_cells(own.name)
+            if not is_cells and value is not ABSENT and value is not found.value and table.key_of(other) is None:
                 return frame, other
     return None, None
