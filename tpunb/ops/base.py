@@ -102,6 +102,7 @@ class Op(abc.ABC, Generic[Result]):
             cell_number=self.cell_number,
             is_replay=self.is_replay,
             assigns=self.assigns,
+            expression=self.expr if isinstance(self, Look) else "",
             is_setup=self.is_setup,
             is_push=self.is_push,
         )

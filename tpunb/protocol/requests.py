@@ -54,6 +54,7 @@ class Request:
     is_replay: bool = False  # it is a setup cell or a push that runs again after a restart
     assigns: tuple[str, ...] = ()  # the variables that it is known to assign
     is_setup: bool = False  # it is a setup cell, on its first run or in a replay
+    expression: str = ""  # the one that it evaluates, if it runs no cell
     is_push: bool = False  # it is kept, so that a replay can send it again
     between_steps: bool = False  # it may run between the steps even of a run in the foreground
     earlier: Earlier | None = None  # if it is a run's retry

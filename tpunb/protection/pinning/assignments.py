@@ -137,7 +137,7 @@ class AssignmentWatcher:
 
     def before_request(self, request: Request, state: RequestState) -> None:
         namespace, homes = self._runtime.namespace, self._runtime.shown.homes if self._runtime.shown else {}
-        named = [*words_in(request.source or ""), *request.assigns]
+        named = [*words_in(request.source or request.expression), *request.assigns]
         reads, backend = Reads().follow(named, namespace), self._runtime.backend
         self._reached = reads.names if named else None
         self._named, self._words = reads.names - reads.shared, reads.words_called_from(named)
