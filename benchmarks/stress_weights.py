@@ -8,7 +8,7 @@ import tpunb
 from tests.support.weights.machine import try_sequences
 
 
-def main(count=2000, first_seed=0, crash_odds=4):
+def main(count=2000, first_seed=0, crash_odds=6):
     with (
         tempfile.TemporaryDirectory() as directory,
         contextlib.chdir(directory),

@@ -86,6 +86,20 @@ def test_a_variable_is_copied_from_the_function_that_trains_it_and_undone_exactl
     assert value(tpu) == at_pause
 
 
+def test_a_loop_without_steps_has_its_variable_copied_and_leaves_it_to_an_undo(tpu):
+    tpu.run("state = fresh()\ndef fit(w):\n    while True:\n        w = bump(w); time.sleep(0.01)\n    return w")
+    tpu.protect("state")
+    run = pause_when(tpu, tpu.train("state = fit(state)", background=True), "'w' in globals()")
+    try:
+        at_pause = value(tpu, "w")
+        wait_until(lambda: len(tpu.protect().copies) == 2)
+    finally:
+        run.stop()
+    assert value(tpu) == 0
+    tpu.undo("state")
+    assert value(tpu) >= at_pause > 0
+
+
 def test_a_namesake_gets_no_protection_and_the_run_says_so(tpu):
     tpu.run("state = fresh(7)")
     tpu.protect("state")

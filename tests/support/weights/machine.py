@@ -363,6 +363,7 @@ class Weights(RuleBasedStateMachine):
         if run:
             self.take_run_variable(run, printed)
         self.check_unprotected(printed)
+        assert self.tpu.pull("lr") == self.lr or run and run.has_retry and "`lr`" in printed
 
     def has_retried(self, pids):
         run, handle = self.run, self.handle
@@ -380,6 +381,7 @@ class Weights(RuleBasedStateMachine):
         run.is_paused = False
         self.check_unprotected(repr(handle.dashboard()))
         self.pause()
+        assert self.tpu.pull("lr") == self.lr  # now that it has passed the steps of all assignments
         return True
 
     def take_run_variable(self, run, printed):
@@ -406,7 +408,6 @@ class Weights(RuleBasedStateMachine):
                 self.cells[name] = found[name]
             else:
                 self.cells.pop(name)
-        assert self.tpu.eval("lr") == [self.lr] * len(self.tpu.info.hosts) or "`lr`" in printed
 
 
 def try_sequences(tpu, count, first_seed=0, crash_odds=3):
