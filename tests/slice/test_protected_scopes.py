@@ -86,11 +86,14 @@ def test_a_variable_is_copied_from_the_function_that_trains_it_and_undone_exactl
     assert value(tpu) == at_pause
 
 
-def test_a_loop_without_steps_has_its_variable_copied_and_leaves_it_to_an_undo(tpu):
+@pytest.mark.parametrize("first", [["state"], []])
+def test_a_loop_without_steps_has_its_variable_copied_and_leaves_it_to_an_undo(tpu, first):
     tpu.run("state = fresh()\ndef fit(w):\n    while True:\n        w = bump(w); time.sleep(0.01)\n    return w")
-    tpu.protect("state")
+    tpu.protect(*first)
     run = pause_when(tpu, tpu.train("state = fit(state)", background=True), "'w' in globals()")
     try:
+        tpu.protect("w")
+        run.resume().pause()
         at_pause = value(tpu, "w")
         wait_until(lambda: len(tpu.protect().copies) == 2)
     finally:

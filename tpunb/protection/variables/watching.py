@@ -38,6 +38,8 @@ class Watch:
 
     def before_request(self, request: Request, state: RequestState) -> None:
         protector, self._latest = self._protector, None
+        if not state.is_nested:
+            self._doubt, self._at_start = "", {key: seen.fingerprint for key, seen in protector.seen.items()}
         if request.is_replay or not self._table.entries:
             return
         unseen = protector.unrestored.keys() - protector.seen.keys()
@@ -47,8 +49,6 @@ class Watch:
         for key in unseen & looks.keys():  # what a replay has given it is not worth a copy
             protector.note_value(key, looks[key], None)
         if not state.is_nested:
-            self._doubt = ""
-            self._at_start = {key: seen.fingerprint for key, seen in protector.seen.items()}
             return
         self._before = {key: look.fingerprint for key, look in looks.items()}
         if request.ranks is None and (keys := self._at_risk(request)):  # so that an undo gives this very value
@@ -75,8 +75,9 @@ class Watch:
             state.wants_copy = bool(touched)
             return
         # One that the request has assigned, as in an earlier epoch, keeps the value from before as its previous one.
+        earlier = {key: looks[key] for key in self._at_start.keys() & looks.keys()}
         assigned = {
-            key for key, look in looks.items() if not look.problem and look.fingerprint != self._at_start.get(key)
+            key for key, look in earlier.items() if not look.problem and look.fingerprint != self._at_start[key]
         }
         self._unreturned = {
             key: one for key, one in unreturned.items() if key not in assigned or self._table.entries[key].scope
