@@ -75,10 +75,11 @@ JAX_TESTS := $(SOME_JAX_TESTS) tests/system/test_planning.py \
 		simulated_chips.py)
 
 # Those that need Flax or Orbax, which the latest JAX may not have.
-TRAIN_EXTRA_TESTS := $(addprefix tests/slice/test_,comms.py full_devices.py guard_arguments.py protection.py)
+TRAIN_EXTRA_TESTS := $(addprefix tests/slice/test_,comms.py full_devices.py guard_arguments.py protection.py \
+	protected_scopes.py)
 
 # The tests that rest on Python's frames and bytecode, its signals, its pickles and its TLS.
-FRAME_TESTS := tests/unit/protection/test_following.py tests/unit/runtime/test_frame_variables.py tests/unit/training/test_breaking.py \
+FRAME_TESTS := tests/unit/protection/test_following.py tests/unit/runtime tests/unit/training/test_breaking.py \
 	tests/unit/training/test_steps.py tests/unit/files/test_pinning.py
 PYTHON_TESTS := $(FRAME_TESTS) tests/unit/guard tests/unit/process tests/unit/transport \
 	$(addprefix tests/slice/test_,interrupts.py pausing.py planning.py)
