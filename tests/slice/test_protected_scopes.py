@@ -103,6 +103,18 @@ def test_a_loop_without_steps_has_its_variable_copied_and_leaves_it_to_an_undo(t
     assert value(tpu) >= at_pause > 0
 
 
+def test_reading_a_ref_beside_its_run_keeps_the_value_from_before_the_run(tpu):
+    tpu.run("state = jax.new_ref(fresh())")
+    tpu.protect("state")
+    run = tpu.train("for n in tpunb.steps(None): state[...] += 1; time.sleep(0.01)", background=True)
+    try:
+        wait_until(lambda: value(tpu, "bump(state[...])") > 4)
+    finally:
+        run.stop()
+    tpu.undo("state")
+    assert value(tpu) == 0
+
+
 def test_a_namesake_gets_no_protection_and_the_run_says_so(tpu):
     tpu.run("state = fresh(7)")
     tpu.protect("state")

@@ -37,4 +37,5 @@ def test_every_call_has_a_handler():
     calls = {kind for kind in Call.__subclasses__() if kind.__module__.startswith("tpunb.")}
     unhandled = {kind.__name__ for kind in calls - {kind for kind, _ in ROUTES}}
     # The blob store, the gateway and the vault match on these themselves.
-    assert unhandled == {"GetBlob", "KillController", "_ListPieces", "_GetPiece", "_PutVersions", "_DropVersions"}
+    vaults = {"_ListPieces", "_GetPiece", "_PutVersions", "_DropVersions", "_HoldSeries"}
+    assert unhandled == {"GetBlob", "KillController", *vaults}

@@ -118,7 +118,7 @@ def refill(target: Any, source: Any) -> None:
     for slot in (one for one in members if type(one) is types.MemberDescriptorType):
         with contextlib.suppress(AttributeError):  # it is not set
             slot.__delete__(target)
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(AttributeError):  # the source's is not set
             slot.__set__(target, slot.__get__(source))
     if hasattr(target, "__dict__") and vars(target) is not target:
         vars(target).clear()

@@ -27,7 +27,9 @@ class Watch:
         self._protector, self._table, self._meet = protector, protector.table, meet
         self._before: dict[str, Any] = {}  # the fingerprints before a request that runs inside another
         self._at_start: dict[str, Any] = {}  # likewise, before one that doesn't
-        self._touched: set[str] = set()  # those that such a request has changed
+        self._touched: set[str] = set()  # those that a request of the first kind has changed
+        # Those of them that it doesn't assign. Each has its fingerprint, or None if the run had changed it already.
+        self._used: dict[str, Any] = {}
         self._latest: tuple[str, dict[str, Look]] | None = None  # after a request, for the copy that follows it
         self._unreturned: dict[str, tuple[Any, str]] = {}  # each with the function whose loop was broken off
         self._notes: list[str] = []  # for the run's log
@@ -72,6 +74,9 @@ class Watch:
         if state.is_nested:
             touched = {key for key, look in looks.items() if look.fingerprint != self._before.get(key)}
             self._touched |= touched
+            for key in touched.difference(self._at_risk(request)):
+                was_copied = key in protector.seen and protector.seen[key].fingerprint == self._before.get(key)
+                self._used[key] = looks[key].fingerprint if was_copied else None
             state.wants_copy = bool(touched)
             return
         # One that the request has assigned, as in an earlier epoch, keeps the value from before as its previous one.
@@ -105,13 +110,9 @@ class Watch:
         is_nested = protector.runtime.own_thread("protect").is_nested
         notes = [] if is_nested else self._close_scopes(peers)
         unreturned = self._copy_unreturned(change, is_uneven, peers)
-        keys: Collection[str] = table.entries
-        if is_nested:
-            keys, self._touched = set().union(*peers.tally(frozenset(self._touched))), set()
-            change = change._replace(step=(protector.run_change or change).step)
-        changes = {key: change for key in table.entries if key in keys}
-        changes |= dict.fromkeys(unreturned, change._replace(maker=f"after {change.maker}"))
         looks = latest[1] if latest and latest[0] == request_id and entries == table.entries else protector.look()
+        changes = self._changes_beside_run(change, looks, peers) if is_nested else dict.fromkeys(table.entries, change)
+        changes |= dict.fromkeys(unreturned, change._replace(maker=f"after {change.maker}"))
         before = {key: seen.version for key, seen in protector.seen.items()}
         problems = protector.copy(changes, looks, peers, is_uneven=is_uneven)
         for key, entry in table.entries.items():
@@ -127,6 +128,18 @@ class Watch:
         ]
         self._told = set(protector.unrestored)
         return Report("\n".join(notes), "\n".join(filter(None, warnings)))
+
+    def _changes_beside_run(self, change: Change, looks: dict[str, Look], peers: Peers) -> dict[str, Change]:
+        """Mere use gives a ref or an NNX object new arrays. If the run is changing one, that stays one change."""
+        own = frozenset(key for key, used in self._used.items() if key in looks and looks[key].fingerprint != used)
+        votes, self._touched, self._used = peers.tally((frozenset(self._touched), own)), set(), {}
+        touched, moved = (set().union(*sets) for sets in zip(*votes))
+        run = self._protector.run_change or change
+        return {
+            key: run if key in moved else change._replace(step=run.step)
+            for key in self._table.entries
+            if key in touched
+        }
 
     def _copy_unreturned(self, change: Change, is_uneven: bool, peers: Peers) -> dict[str, str]:
         """Such a value becomes the variable's previous one. Returns each one's function."""
