@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tpunb
+from tests.support.processes import wait_until
 from tests.support.reading import bytes_read
 from tpunb.arrays.assembly import Export
 from tpunb.views.live import page
@@ -297,8 +298,9 @@ if host < 2: simulated.set_capacity(int(before["bytes_in_use"] / 0.9))
         return view.answer("draw", {"mode": "mean", "index": index})["grid"]["mean"]
 
     np.testing.assert_array_equal(zoom("10:20, 30:40"), data[10:20, 30:40])
-    run = tpu.train("while not time.sleep(0.05): pass", background=True)
+    run = tpu.train("tpunb.report(begun=1)\nwhile not time.sleep(0.05): pass", background=True)
     try:
+        wait_until(lambda: len({row["rank"] for row in run.metrics}) == len(tpu.info.hosts))
         with pytest.raises(tpunb.TpunbError, match="only on the devices, which are busy"):
             zoom("20:30, 30:40")
     finally:

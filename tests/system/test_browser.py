@@ -190,7 +190,7 @@ def test_a_tree_sorts_filters_and_opens_its_leaves(page):
 
 def test_a_background_dashboard_moves_beside_other_cells_and_after_a_reload(page):
     view = live(run_cell(page, ENDLESS.format("behind --background")))
-    busy = run_cell(page, "import os, time\nwhile not os.path.exists('enough'): time.sleep(0.1)\nos.remove('enough')")
+    busy = run_cell(page, "import os, time\nwhile not os.path.exists('enough'): time.sleep(0.1)")
     wait_for_steps(view)
     expect(busy.locator(".jp-InputPrompt")).to_have_text("[*]:")
     loss, mine = (view.locator(".chart", has=page.locator("b", has_text=name)).first for name in ("loss", "mine"))

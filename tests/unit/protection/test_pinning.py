@@ -207,6 +207,7 @@ double = functools.partial(nnx.jit(lambda net: net["w"].__setitem__(..., net["w"
 
 @pytest.mark.parametrize(("setup", "cells"), [(NNX, ""), ("", NNX), (NNX, NNX)], ids=["set up", "ordinary", "both"])
 def test_an_nnx_step_goes_on_training_the_cells_model(store, setup, cells):
+    pytest.importorskip("flax")
     retry = crashed(store, setup, f"{cells}double()", SUM.format("double() or 0"))
     assert retry.train(SUM.format("double() or 0"))["net"]["w"][0] == 32
 
@@ -394,6 +395,7 @@ grow = nnx.jit(lambda net: net.w.__setitem__(..., net.w[...] + 1))
 
 
 def test_evaluating_an_nnx_model_is_no_assignment(store):
+    pytest.importorskip("flax")
     loop = SUM.format("grow(net) or 0")
     retry = crashed(store, MODEL, "", loop, loses_machines=True, beside={1: ["evaluate(net)"]})
     assert retry.train(loop)["net"].w[0] == 5 and not retry.told
