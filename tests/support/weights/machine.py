@@ -84,6 +84,7 @@ class Weights(RuleBasedStateMachine):
         self.run = self.handle = self.script = self.source = None
         self.numbers = itertools.count(1 << 16, 1 << 16)  # so far apart that no run gets from one to the next
         self.lr = self.file_rate = 1.0
+        self.ancestors = set()  # others were built from these, so a pause may refuse to assign them
         self.crashes = ""  # when a worker is to be killed, which happens once at most
 
     def fresh(self, kind, size):
@@ -101,7 +102,7 @@ class Weights(RuleBasedStateMachine):
 
     def is_free(self, name):
         """Whether a cell means the cells' own variable by this name, and the run has nothing to do with that."""
-        return self.run is None or name not in (self.run.local, self.run.target, self.source)
+        return self.run is None or name not in (self.run.local, self.run.target, self.source, *self.ancestors)
 
     @initialize(first=st.tuples(*[st.tuples(kinds, sizes, st.booleans())] * 3), dice=st.integers(0, 1 << 32))
     def begin(self, first, dice):
@@ -232,6 +233,7 @@ class Weights(RuleBasedStateMachine):
             self.script.unlink()
         if form not in ("cell", "function"):
             source = target = None
+        self.ancestors |= {source} - {target}
         self.source, self.script, self.pinned_rate = source, None, self.file_rate
         self.run = run = Run(form, local, target, start, self.lr * self.file_rate, "retried" in self.crashes)
         run.history = self.protected.get(target)
