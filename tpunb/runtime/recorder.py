@@ -94,6 +94,11 @@ class Recorder:
         start_thread("reports", self._send_regularly)
 
     @property
+    def run_id(self) -> str:
+        """It is the same in all attempts."""
+        return self.request_id.partition("/")[0]
+
+    @property
     def is_retry(self) -> bool:
         return "/" in self.request_id
 

@@ -71,7 +71,7 @@ class Protector:
     @property
     def run_change(self) -> Change | None:
         recorder = self.runtime.recorder
-        return Change(recorder.request_id.partition("/")[0], step=recorder.latest_step) if recorder else None
+        return Change(recorder.run_id, step=recorder.latest_step) if recorder else None
 
     def settle(self, peers: Peers) -> Settled:
         settled = self.series.settle(peers, lambda found: keep_one_to_go_back_to(found, self.unrestored.values()))

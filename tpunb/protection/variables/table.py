@@ -65,7 +65,7 @@ class Table:
 
     @property
     def _run_id(self) -> str:
-        return self._runtime.recorder.request_id.partition("/")[0] if self._runtime.recorder else ""
+        return self._runtime.recorder.run_id if self._runtime.recorder else ""
 
     def update(self, changed: dict[str, Protected], dropped: Collection[str] = ()) -> None:
         self.entries = {key: one for key, one in (self.entries | changed).items() if key not in dropped}
