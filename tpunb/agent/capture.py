@@ -21,15 +21,15 @@ from tpunb.transport.messages import dispatch, handles
 BATCH_SECONDS = 0.015
 FLOOD_BATCH_SECONDS = 0.25
 _LAST_OUTPUT_BYTES = 32_000
+_ECHO_BYTES = 1_000_000  # in a second; more would keep other messages to the worker waiting
 _FOLLOWED_A_PEER = b"JAX distributed service detected fatal errors"
-_NATIVE_STDERR = -1
 _STREAMS = {
     pipe.NATIVE: "stdout",
     pipe.STDOUT: "stdout",
     pipe.STDOUT_BLOCK: "stdout",
     pipe.STDERR: "stderr",
     pipe.STDERR_BLOCK: "stderr",
-    _NATIVE_STDERR: "stderr",
+    pipe.NATIVE_STDERR: "stderr",
 }
 
 
@@ -41,11 +41,14 @@ class Capture:
         self._kept, self._head_lines, self._send = kept, head_lines, send
         self._reader = pipe.PipeReader(self.mark)
         self._decoders = {kind: codecs.getincrementaldecoder("utf-8")("replace") for kind in _STREAMS}
-        self._filters = {pipe.NATIVE: NativeLogFilter(), _NATIVE_STDERR: NativeLogFilter()}
+        self._filters = {pipe.NATIVE: NativeLogFilter(), pipe.NATIVE_STDERR: NativeLogFilter()}
         self._open: list[tuple[str, Transcript]] = []  # a request may run between another's steps
         self._between: Transcript | None = None  # what threads print between cells goes to the next
         self._tails = [bytearray()]  # the end of the output since the last request, and that of each open one
         self.has_followed_a_peer = False  # a request may still end between the worker's saying so and its exit
+        self.to_worker: Callable[[object], None] = lambda _: None
+        self._echoed_depth: int | None = None  # how many requests are open while the one that wants an echo runs
+        self._echo_second, self._echoed_bytes = 0, 0
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         (self._out, self.stdout), (self._err, self.stderr) = os.pipe(), os.pipe()
@@ -91,16 +94,24 @@ class Capture:
     def _read_stderr(self) -> bool:
         if data := _read(self._err):
             self.has_followed_a_peer |= _FOLLOWED_A_PEER in self._tails[-1][-len(_FOLLOWED_A_PEER) :] + data
-            self._write(_NATIVE_STDERR, data)
+            self._write(pipe.NATIVE_STDERR, data)
         return bool(data)
 
     def _write(self, kind: int, data: bytes | bytearray) -> None:
         self._keep(data)
         text = self._decoders[kind].decode(data)
         if kind in self._filters:
+            if len(self._open) == self._echoed_depth:
+                self._echo(kind, bytes(data))
             text = self._filters[kind].strip(text)
         if text and (transcript := self._transcript()):
             transcript.write(_STREAMS[kind], text, kind in (pipe.STDOUT_BLOCK, pipe.STDERR_BLOCK))
+
+    def _echo(self, kind: int, data: bytes) -> None:
+        if (second := int(self._loop.time())) != self._echo_second:
+            self._echo_second, self._echoed_bytes = second, 0
+        self._echoed_bytes += len(data)
+        self.to_worker(pipe.Echo(kind, data if self._echoed_bytes <= _ECHO_BYTES else pipe.GAP))
 
     def _transcript(self) -> Transcript | None:
         """Where output goes now. If that is a request, this also sees to it that the output is sent soon."""
@@ -132,6 +143,13 @@ class Capture:
         self._tails[0].clear()
         self._tails.append(bytearray())
         self._transcript()
+
+    @handles(pipe.WantEcho)
+    def _on_want_echo(self, message: pipe.WantEcho) -> None:
+        self._read_stderr()
+        self._echoed_depth = len(self._open) if message.is_wanted else None
+        if not message.is_wanted:
+            self.to_worker(pipe.Echo())
 
     @handles(Display)
     def _on_display(self, display: Display) -> None:

@@ -99,6 +99,7 @@ class WorkerProcess:
         sweeper.watch(self.pid)
         oom.offer_first(self.pid)
         self.peer = Peer(ours, handler=None)  # a worker only answers here; all else comes through its pipe
+        capture.to_worker = self.peer.send
         self._watched = psutil.Process(self.pid)
         loop = asyncio.get_running_loop()
 

@@ -234,6 +234,7 @@ class Guard:
     def _hold(self, state: RequestState, answer: Answer) -> None:
         assert self.hold
         state.boundary_wanted, state.pause_asked_at, waited = False, None, self.waited
+        state.at_next_line = None
         try:
             self.hold(state, answer.serial)
         finally:

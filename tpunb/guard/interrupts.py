@@ -186,6 +186,9 @@ class Interrupts:
             if event == "line":
                 state.raise_deferred_error()
             return self._on_line
+        if state and (action := state.at_next_line):
+            state.at_next_line = None
+            action()
         if state and frame in state.step_callers and self._has_come_round(state, frame, event):
             state.step_callers = {}
             if state.asked_at is not None:

@@ -71,6 +71,7 @@ class RequestState:
     refused: bool = False
     weights_note: str = ""  # where the newest weights are, after an error or an interrupt
     deferred_error: BaseException | None = None  # raised when a launch could no longer be called off
+    at_next_line: Callable[[], None] | None = None  # is called when the user's code goes on, unless it is held first
 
     # Its `tpunb.steps` loops.
     loops: weakref.WeakSet[StepLoop] = field(default_factory=weakref.WeakSet)  # those that are running

@@ -13,10 +13,12 @@ from tpunb.ops.base import Op
 from tpunb.ops.pins import HandOverPins, attempt_at
 from tpunb.protection.pinning.reading import Reads, reads_of_cell
 from tpunb.protection.pinning.replayed import ReplayedVariables
+from tpunb.protocol.pipe import PipeWriter
 from tpunb.protocol.runs import NOT_FINITE, RUN_ENTRIES, DatasetSource, NotFinite, SourceKind
 from tpunb.run_log.copies import Copies
 from tpunb.scripts.script import Script
 from tpunb.training import datasets
+from tpunb.training.printed.listening import reading_output
 from tpunb.training.recording import call_loop, recording
 from tpunb.training.saving import nan_pause
 from tpunb.training.stopped_frames import keeping_locals
@@ -47,11 +49,12 @@ class Recorded(Op[None]):
 
     def run(self, host: OpContext) -> None:
         send = functools.partial(host.topics.publish, RUN_ENTRIES)
-        with recording(host.runtime, send, self.copies, host.request.earlier):
+        with recording(host.runtime, send, self.copies, host.request.earlier) as recorder:
             if self.stops_on_nan:
                 who = host.request.id, host.rank
                 nan_pause.arm(host.runtime, lambda *metric: host.topics.publish(NOT_FINITE, NotFinite(*who, *metric)))
             with (
+                reading_output(host.runtime, recorder, host.states[PipeWriter]),
                 pinned(host.reloader.mirror, self.run_id, host.runtime.note),
                 self._pinned_values(host) if self.may_be_retried else contextlib.nullcontext(),
             ):

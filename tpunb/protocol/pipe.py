@@ -7,12 +7,13 @@ before it crashed or took the GIL still arrives.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import select
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,10 @@ from tpunb.transport.messages import HEADER, FrameKind, encode, frame
 MARK_BYTES = 8
 _ROOM = select.PIPE_BUF - MARK_BYTES - 3
 NATIVE, STDOUT, STDERR, STDOUT_BLOCK, STDERR_BLOCK, _FIRST, _NEXT, MESSAGE = range(8)
+NATIVE_STDERR = -1  # descriptor 2 is a pipe of its own
+GAP = b"\0"  # stands for bytes that were left out of an echo
+_PYTHONS = {STDOUT: STDOUT, STDOUT_BLOCK: STDOUT, STDERR: STDERR, STDERR_BLOCK: STDERR}
+_ECHO_SECONDS = 2.0
 
 
 # The messages. A worker also sends records of output, and publications. `agent/capture.py` handles them all.
@@ -52,6 +57,21 @@ class Logged:
     record: str
 
 
+@dataclass(frozen=True)
+class WantEcho:
+    """From now on, or no longer, the worker wants the plain bytes of the running request back. It can't see them."""
+
+    is_wanted: bool
+
+
+@dataclass(frozen=True)
+class Echo:
+    """The agent's answer. The last one has no data."""
+
+    kind: int = NATIVE
+    data: bytes = b""
+
+
 def new_mark() -> bytes:
     """The random bytes with which each of a worker's frames begins."""
     return b"\xfe" + os.urandom(MARK_BYTES - 1).replace(b"\xfe", b"\xfd")  # 0xfe is never in UTF-8
@@ -62,6 +82,8 @@ class PipeWriter:
         self._mark = mark
         self._fd = os.dup(1)  # user code may redirect descriptor 1
         self._lock = threading.RLock()
+        self._listener: Callable[[int, bytes], None] | None = None
+        self._echo_ended = threading.Event()
 
     def write(self, kind: int, data: bytes) -> None:
         if len(data) > _ROOM:
@@ -69,6 +91,29 @@ class PipeWriter:
                 self.write(kind, data[start : start + _ROOM])
         else:
             os.write(self._fd, self._mark + (kind << 16 | len(data)).to_bytes(3) + data)
+            if (listener := self._listener) and kind in _PYTHONS:
+                listener(_PYTHONS[kind], data)
+
+    @contextlib.contextmanager
+    def overheard(self, listener: Callable[[int, bytes], None]) -> Iterator[None]:
+        """Gives `listener` all output with its stream: Python's as it is written, and the rest a moment later."""
+        self._listener = listener
+        self.send(WantEcho(True))
+        try:
+            yield
+        finally:
+            try:
+                self._echo_ended.clear()
+                self.send(WantEcho(False))
+                self._echo_ended.wait(_ECHO_SECONDS)
+            finally:
+                self._listener = None
+
+    def hear(self, echo: Echo) -> None:
+        if not echo.data:
+            self._echo_ended.set()
+        elif listener := self._listener:
+            listener(echo.kind, echo.data)
 
     def send(self, message: object) -> None:
         data = frame(FrameKind.ONE_WAY, 0, encode(message))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
@@ -15,6 +16,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread
 from tpunb.run_log.entries import FORMAT, HEADER, VERSION, has_fields, is_well_formed
 from tpunb.run_log.media import Media, read_medium
+from tpunb.run_log.names import is_among
 from tpunb.run_log.pace import is_fenced
 from tpunb.run_log.series import Metric, Series, as_floats
 
@@ -89,13 +91,24 @@ def loop_bounds(loop: dict[str, Any]) -> tuple[int, int | None]:
     return loop["start"], None if isinstance(number, int) and number > 1 else loop["stop"]
 
 
+def _without_doubles(log: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Leaves out what was printed of a metric that has also come exactly, perhaps from another host."""
+    exact = {name for one in log if one.get("type") == "metrics" and not one.get("printed") for name in one["values"]}
+    is_double = functools.cache(lambda name: is_among(name, exact))
+    for entry in log:
+        if not (entry.get("type") == "metrics" and entry.get("printed")):
+            yield entry
+        elif values := {name: column for name, column in entry["values"].items() if not is_double(name)}:
+            yield entry | {"values": values}
+
+
 def rows(log: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """A row for every report in a log. A retry replaces those of the steps that it runs again."""
     earlier: list[dict[str, Any]] = []
     current: list[dict[str, Any]] = []
     tapped: dict[tuple[int, int], dict[str, Any]] = {}  # the rows of a script, by step and rank
     reruns = _Reruns()
-    for entry in log:
+    for entry in _without_doubles(list(log)):
         kind = entry.get("type")
         for start, stop in reruns.begun_by(entry):
             earlier = [row for row in earlier if not start <= row["step"] < stop]
@@ -143,6 +156,7 @@ class History:
         self.end: dict[str, Any] | None = None
         self._clock = 0.0  # when rank 0's latest step ended; all times are in seconds since the run's start
         self._reruns = _Reruns()
+        self._doubles: set[str] = set()  # the printed names of metrics that also come exactly
 
     def last_output(self) -> dict[int, list[str]]:
         """The latest lines of each rank."""
@@ -153,6 +167,10 @@ class History:
 
     def add(self, entry: dict[str, Any]) -> None:
         kind, rank = entry.get("type"), entry.get("rank", 0)
+        if kind == "metrics" and entry.get("printed"):
+            entry = entry | {
+                "values": {name: new for name, new in entry["values"].items() if not self._is_double(name)}
+            }
         for span in self._reruns.begun_by(entry):
             for reported in self._reported():
                 reported.rewind(*span)
@@ -209,6 +227,22 @@ class History:
     def _since_start(self, times: list[float]) -> np.ndarray:
         return as_floats([times])[0] - self.header["time"]
 
+    def _is_double(self, printed: str) -> bool:
+        is_known = printed in self._doubles or (printed in self.metrics and self.metrics[printed].is_printed)
+        if not is_known and is_among(printed, (name for name, one in self.metrics.items() if not one.is_printed)):
+            self._doubles.add(printed)
+        return printed in self._doubles
+
+    def _metric(self, name: str, is_printed: bool) -> Metric:
+        """An exact metric takes the place of what has been printed of it."""
+        if name not in self.metrics or self.metrics[name].is_printed != is_printed:
+            for other, metric in [] if is_printed else list(self.metrics.items()):
+                if metric.is_printed and is_among(other, [name]):
+                    self._doubles.add(other)
+                    del self.metrics[other]
+            self.metrics[name] = Metric(is_printed)
+        return self.metrics[name]
+
     def _add_metrics(self, rank: int, entry: dict[str, Any]) -> None:
         steps, times = np.array(entry["step"], float), self._since_start(entry["time"])
         for name, values in entry["values"].items():
@@ -220,9 +254,7 @@ class History:
                 is_number = [type(value) in _NUMBERS for value in values]
                 columns = [list(itertools.compress(column, is_number)) for column in columns]
             if len(columns[0]):
-                if name not in self.metrics:
-                    self.metrics[name] = Metric()
-                self.metrics[name].extend(rank, *columns)
+                self._metric(name, bool(entry.get("printed"))).extend(rank, *columns)
 
     def _add_steps(self, rank: int, entry: dict[str, Any]) -> None:
         # Rank 0 stands for the run. The others' steps only show who waits for whom at present.

@@ -87,7 +87,8 @@ class Metric:
     Ranks usually report the same values, and then share one series, with the times of whichever was first.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_printed: bool = False) -> None:
+        self.is_printed = is_printed
         self._shared = Series(3)
         self._rows: dict[int, int] = {}  # for each rank that agrees with the shared series, how far it has got
         self._own: dict[int, Series] = {}  # the series of each rank that has differed
@@ -107,8 +108,25 @@ class Metric:
                 self._shared.append(new[:, known.shape[1] :])
                 self._rows[rank] = done + len(steps)
                 return
+            if self.is_printed and self._join(rank, new):
+                return
             self._own[rank] = self._shared.copy_of_first(self._rows.pop(rank, 0))
         self._own[rank].append(new)
+
+    def _join(self, rank: int, new: np.ndarray) -> bool:
+        """Shares the series with a rank that agrees on the common steps. Each host draws a bar at other steps."""
+        done = self._rows.get(rank, 0)
+        ahead = self._shared.columns()[:, done:]
+        is_later = np.maximum.accumulate(new[0]) > ahead[0, -1]
+        steps, values, _ = new[:, ~is_later]
+        _, ours, theirs = np.intersect1d(steps, ahead[0], return_indices=True)
+        if not np.array_equal(values[ours], ahead[1, theirs], equal_nan=True):
+            return False
+        if not np.isfinite(values).all() and np.isfinite(ahead[1]).all():  # which must not go unseen
+            return False
+        self._shared.append(new[:, is_later])
+        self._rows[rank] = len(self._shared) if is_later.any() else done + int((ahead[0] <= steps[-1]).sum())
+        return True
 
     def distinct(self) -> dict[int, np.ndarray]:
         """Each rank's three columns. If all ranks agree as far as each has got, only those of the furthest."""

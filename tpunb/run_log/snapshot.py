@@ -32,6 +32,7 @@ class Snapshot:
     taken_at: float
     figures: Figures
     metrics: Mapping[str, Sequence[Trace]]
+    printed: frozenset[str]  # those of the metrics that were read from the output
     step_times: Trace
     media: Mapping[str, Sequence[Item]]
     memory: Mapping[int, tuple[int | None, int | None]]
@@ -59,6 +60,7 @@ class Snapshot:
             taken_at=time.time(),
             figures=figures(history),
             metrics={name: traces for name, traces in metrics.items() if traces},
+            printed=frozenset(name for name, metric in history.metrics.items() if metric.is_printed),
             step_times=Trace(None, history.step_times.columns(), history.step_times.revision),
             media={name: items for name, media in history.media.items() if (items := media.items())},
             memory=dict(history.memory),

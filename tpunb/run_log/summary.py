@@ -10,6 +10,7 @@ import numpy as np
 
 from tpunb.run_log.history import loop_bounds
 from tpunb.run_log.line_index import LineIndex
+from tpunb.run_log.names import is_among
 from tpunb.run_log.pace import is_fenced, pace_of, recent_steps
 from tpunb.run_log.series import as_floats
 
@@ -38,6 +39,7 @@ class _Report(NamedTuple):
     line: int
     step: int
     value: Any
+    is_printed: bool
 
 
 def _last_reports(log: LineIndex, name: str, lines: np.ndarray, ranks: int) -> dict[int, _Report]:
@@ -49,7 +51,7 @@ def _last_reports(log: LineIndex, name: str, lines: np.ndarray, ranks: int) -> d
             break
         for step, value in zip(reversed(entry["step"]), reversed(entry["values"][name])):
             if isinstance(value, int | float):
-                found.setdefault(entry["rank"], _Report(line, step, value))
+                found.setdefault(entry["rank"], _Report(line, step, value, bool(entry.get("printed"))))
                 break
         patience -= bool(found) or any(value is not None for value in entry["values"][name])
         if len(found) == ranks or not patience:
@@ -61,8 +63,10 @@ def _latest(log: LineIndex, ranks: int) -> dict[str, Span]:
     reports: dict[str, list[tuple[int, _Report]]] = {}
     for name, lines in log.by_column("metrics"):
         reports.setdefault(name, []).extend(_last_reports(log, name, lines, ranks).items())
-    latest = {}
+    latest, exact = {}, [name for name, found in reports.items() if not all(one.is_printed for _, one in found)]
     for name, found in reports.items():
+        if is_among(name, exact):
+            found = [(rank, report) for rank, report in found if not report.is_printed]
         by_rank = dict(sorted(found, key=lambda pair: pair[1].line))
         if numbers := list(by_rank.values()):
             last = max(report.step for report in numbers)  # a rank that lags doesn't differ from the others

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 import sys
@@ -21,6 +22,7 @@ from tpunb.process.background import log_errors, start_thread
 from tpunb.protocol.requests import Earlier
 from tpunb.protocol.runs import RunEntry
 from tpunb.run_log.entries import MAX_STEP, encode_entry
+from tpunb.run_log.names import is_among
 from tpunb.runtime.timing.device_clock import DeviceClock, Moment
 from tpunb.runtime.timing.rounds import Numbering
 
@@ -67,7 +69,8 @@ class Recorder:
         self.urgent = False  # a checkpoint of this step is on its way, and must not get ahead of its reports
         self.copy: Callable[[int, float, dict[str, Any]], None] | None = None  # gets a report's step, time and values
         self.watcher: StepWatcher | None = None
-        self.on_not_finite: Callable[[int, str, float], None] | None = None  # gets a metric's step, name and value
+        # It gets a metric's step, name and value, and whether that was printed.
+        self.on_not_finite: Callable[[int, str, float, bool], None] | None = None
         self.pause_for_nan: Callable[[], None] | None = None  # asks for the pause that is due at this step's end
         self._unchecked: list[tuple[int, dict[str, Any]]] = []  # the reports that may hold such a metric
         self._not_finite: set[str] = set()  # the metrics that it has been told of, until they are finite again
@@ -80,6 +83,10 @@ class Recorder:
             self._counted_before = backend.lazy.counters()
         self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
         self._tapped: deque[tuple[int, float, str, float]] = deque()
+        self._printed: deque[tuple[int, float, dict[str, float]]] = deque()
+        self._exact_names: set[str] = set()  # of the metrics that have come in any other way
+        self._were_finite: set[str] = set()  # the printed metrics
+        self._step_programs = 0
         self.clock = DeviceClock(backend.queue)
         self._timings: deque[tuple[int, Timing, float]] = deque()  # each with the time at which the host ended it
         self._latest_seconds: deque[float] = deque(maxlen=5)
@@ -107,6 +114,12 @@ class Recorder:
         """How far the run has got, even in a loop without `steps()`."""
         return next((step for step in (self.step, self._reported_step, self._timed_step) if step is not None), None)
 
+    @property
+    def steps_made(self) -> tuple[int, int] | None:
+        """The step that the loop is at, and a number that changes when the count begins anew."""
+        step = self._timed_step if self.step is None else self.step
+        return None if step is None else (step, self._step_programs)
+
     def write(self, entry: dict[str, Any]) -> None:
         """Sends a line for the run's log at once."""
         last_step = entry["step"][-1] if entry["type"] == "metrics" else None
@@ -124,6 +137,7 @@ class Recorder:
             )
         values = {name: self._take(name, value) for name, value in metrics.items()}
         self._reports.append((int(step), time.time(), values))
+        self._exact_names.update(values)
         self._count, self._reported_step = self._count + 1, int(step)
         self.has_reported_in_step = True
         if self.urgent:
@@ -139,12 +153,20 @@ class Recorder:
             step, values = self._unchecked.pop(0)
             self._check(step, {name: _plain(value) for name, value in values.items()})
 
-    def _check(self, step: int, values: dict[str, Any]) -> None:
+    def _check(self, step: int, values: dict[str, Any], is_printed: bool = False) -> None:
         bad = {name: value for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)}
-        news = [name for name in bad if name not in self._not_finite]
+        known = self._not_finite  # perhaps under another spelling, if one of the two was printed
+        news = [
+            name
+            for name in bad
+            if not (is_among(name, known) if is_printed else name in known or self._is_told_as_printed(name))
+        ]
         self._not_finite = self._not_finite - values.keys() | bad.keys()
         if news and self.on_not_finite:
-            self.on_not_finite(step, news[0], bad[news[0]])
+            self.on_not_finite(step, news[0], bad[news[0]], is_printed)
+
+    def _is_told_as_printed(self, name: str) -> bool:
+        return any(is_among(printed, [name]) for printed in self._not_finite & self._were_finite)
 
     def tap(self, name: str, value: float, step: int) -> None:
         """Records a number that a script has given to another library. Any thread may call this."""
@@ -156,7 +178,16 @@ class Recorder:
             if self.on_not_finite:
                 self._check(step, {name: value})
 
+    def tap_printed(self, step: int, values: dict[str, float]) -> None:
+        """Records the numbers of a line of output. Any thread may call this."""
+        if abs(step) <= MAX_STEP:
+            self._printed.append((step, time.time(), values))
+            if self.on_not_finite:  # a metric that begins at infinity, as a best loss does, has not gone wrong
+                self._were_finite.update(name for name, value in values.items() if not math.isinf(value))
+                self._check(step, {name: values[name] for name in values if name in self._were_finite}, is_printed=True)
+
     def begin_steps_anew(self) -> None:
+        self._step_programs += 1
         with self._flushing:
             self._timings.clear()
             self.write({"type": "step program"})
@@ -204,10 +235,9 @@ class Recorder:
                 batches.setdefault(tuple(values), []).append((step, round(when, 4), *values.values()))
                 self._reports.popleft()
                 self._copy(step, when, values)
-            for names, rows in batches.items():
-                steps, times, *columns = zip(*rows)
-                self.write({"type": "metrics", "step": steps, "time": times, "values": dict(zip(names, columns))})
+            self._write_batches(batches)
             self._flush_tapped()
+            self._flush_printed()
             # A step counts only with its reports, as Python runs ahead of the devices.
             self._flush_timings(before=self._reports[0][1] if self._reports and not wait else math.inf)
 
@@ -231,14 +261,32 @@ class Recorder:
         return Backlog(steps, steps * statistics.median(latest) if latest else None) if steps else None
 
     def _flush_tapped(self) -> None:
-        by_name: dict[str, list[tuple[int, float, float]]] = {}
+        batches: dict[tuple[str, ...], list[tuple]] = {}
         for _ in range(len(self._tapped)):
             step, when, name, value = self._tapped.popleft()
-            by_name.setdefault(name, []).append((step, when, value))
+            batches.setdefault((name,), []).append((step, when, value))
+            self._exact_names.add(name)
             self._copy(step, when, {name: value})
-        for name, rows in by_name.items():
-            steps, times, values = zip(*rows)
-            self.write({"type": "metrics", "step": steps, "time": times, "values": {name: values}, "tapped": True})
+        self._write_batches(batches, tapped=True)
+
+    def _flush_printed(self) -> None:
+        batches: dict[tuple[str, ...], list[tuple]] = {}
+        exact = self._exact_names.copy()
+        is_double = functools.cache(lambda name: is_among(name, exact))
+        for _ in range(len(self._printed)):
+            step, when, values = self._printed.popleft()
+            if exact:
+                values = {name: value for name, value in values.items() if not is_double(name)}
+            if values:
+                batches.setdefault(tuple(values), []).append((step, round(when, 4), *values.values()))
+                self._copy(step, when, values)
+        self._write_batches(batches, tapped=True, printed=True)
+
+    def _write_batches(self, batches: dict[tuple[str, ...], list[tuple]], **marks: bool) -> None:
+        """Each row has a step, a time, and the values with the batch's names."""
+        for names, rows in batches.items():
+            steps, times, *columns = zip(*rows)
+            self.write({"type": "metrics", "step": steps, "time": times, "values": dict(zip(names, columns)), **marks})
 
     def _copy(self, step: int, when: float, values: dict[str, Any]) -> None:
         try:

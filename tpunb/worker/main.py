@@ -166,6 +166,7 @@ class Worker:
         reloader = Reloader(Mirror(Path(self._settings.sync_directory), Path.cwd()), runtime.namespace)
         synced_code.send_with_datasets(reloader.mirror.code)
         parts = WorkerParts(runtime, info, devices, self._shell, reloader, WorkerTopics(self._pipe.send), {})
+        parts.states[pipe.PipeWriter] = self._pipe
         widgets = parts.states[HostWidgets] = HostWidgets(self._rank, info.start_id, self._pipe.send)
         widgets.install()
         self._shell.send = widgets.show
@@ -210,6 +211,10 @@ class Worker:
     def note_unattended(self, message: Unattended) -> None:
         if state := self._started.find(message.request_id):
             state.is_attended = False
+
+    @handles(pipe.Echo)
+    def hear_echo(self, message: pipe.Echo) -> None:
+        self._pipe.hear(message)
 
     @handles(hosts.NodeIsLeaving)
     def give_notice(self, _: hosts.NodeIsLeaving) -> None:

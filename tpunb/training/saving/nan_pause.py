@@ -17,10 +17,14 @@ def arm(runtime: Runtime, tell: Callable[[int, str, float], None]) -> None:
     recorder = runtime.recorder
     assert recorder
 
-    def notice(step: int, name: str, value: float) -> None:
+    def notice(step: int, name: str, value: float, is_printed: bool) -> None:
         state = runtime.guard.state
         if state and state.loops and not state.is_nested:
             recorder.pause_for_nan = recorder.pause_for_nan or (lambda: tell(step, name, value))
+        elif state and is_printed:  # the stream may be locked just now, and cells need it in the pause
+            state.at_next_line = lambda: _stay(runtime)
+            runtime.guard.interrupts.watch_frames()
+            tell(step, name, value)
         else:
             tell(step, name, value)
             _stay(runtime)

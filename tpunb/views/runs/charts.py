@@ -109,7 +109,8 @@ def charts_of_run(run: Snapshot) -> Charts:
 
     for name in losses_first(run.metrics):
         traces = run.metrics[name]
-        title = name if len(traces) <= _HOST_CURVES else f"{name} (the first {_HOST_CURVES} {noun}s)"
+        title = f"{name}, read from the output" if name in run.printed else name
+        title += f" (the first {_HOST_CURVES} {noun}s)" * (len(traces) > _HOST_CURVES)
         charts.append(Chart(title, [_line("", name, pen_for(trace.rank), trace) for trace in traces[:_HOST_CURVES]]))
     return Charts(charts, _step_time({"": run}, {"": Pen("", "#7d848d")}), [pens[rank] for rank in sorted(pens)])
 

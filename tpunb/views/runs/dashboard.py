@@ -171,12 +171,17 @@ class Dashboard(LiveView):
         return Gallery(self._run.media, self._run.header["ranks"], rank_noun(self._run.header))
 
     def body_text(self) -> str:
-        latest = ", ".join(f"{name} {spell_span(span)}" for name, span in self._run.latest().items())
+        spans, printed = self._run.latest(), self._run.printed
+        exact, read = (
+            ", ".join(f"{name} {spell_span(span)}" for name, span in spans.items() if (name in printed) is is_printed)
+            for is_printed in (False, True)
+        )
         hosts = self._hosts().text(_HOST_ROWS) if self._hosts().rows else ""
         lines = [
             " · ".join(filter(None, [self._timing(), self._as_of()])),
             self._counters(),
-            latest,
+            exact,
+            read and f"Read from the output: {read}",
             self._gallery().text(),
             *self._alarms(),
             *self._cautions(),

@@ -1,0 +1,204 @@
+"""Says what the numbers in a line stand for. That is worked out once for all lines that differ only in numbers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tpunb.run_log.names import PHASES, words_of
+
+# A date, a clock time or a version is matched whole, and is then no float. Digits in a name, as in `top-5`, are left.
+NUMBER = re.compile(
+    r"(?=[-+.\dnNiI])(?<![\w.@])(?<![A-Za-z][-/])"
+    r"([-+]?(?:\d++(?:[-.]\d++|:\d\d(?![\d.]\d*+[^:\s,\]])|[,_]\d{3}(?!\d))*+(?:\.(?=[)\],]))?+(?:[eE][-+]?\d++)?+"
+    r"|\.\d++|(?i:nan|inf(?:inity)?)\b))"
+)
+_PLAIN = re.compile(r"[-+]?(?:[\d,_]*+\.?\d*+(?:e[-+]?\d++)?|nan|inf|infinity)", re.I)
+_NEAR = 100  # a name is looked for in this many characters before its number, which bounds the time for that
+_WORD = r"[^\W\d][\w/.@-]*+"
+_NAME = re.compile(rf"(?<![\w/.@-])(?:{_WORD} ){{0,4}}{_WORD}(?: ?\(\w++\))?$")
+_OPENING = re.compile(r"(?i)(?:\b[\w.]{0,20}?(?:array|tensor|float|int)\d*+\()?[\[(]*+['\"#]?$")
+_CLOSING = re.compile(r"\.?['\"]?(?:[\])]|, ?[a-z_]++=|/| ?%)")
+_DETAILS = re.compile(r"\b(?:dtype|weak_type|device|grad_fn|requires_grad)=[^\s,)]*+")
+_UNIT = re.compile(
+    r"(?:[^\W\d_]| ?(?i:[kmgtp]i?b|bytes?|[mµun]?s|secs?|seconds?|mins?|minutes?|h|hrs?|hours?|\w++/(?:s|sec|it|step))"
+    r"(?![\w/])(?!\s*+[:=]))[\w/]*+"
+)
+_THINGS = re.compile(r" [a-z]++(?<=s)(?:[,.]|$)")  # as in `320 samples`
+_OF = re.compile(r"\s*+(?:/|of|out of)\s*+")
+
+_STEPS = frozenset({"step", "iter", "iteration", "itr", "it"})
+# These count as the step only if they are seen to rise, as `batch=32` is a setting.
+_COUNTS = frozenset({"steps", "iters", "iterations", "batch", "batches", "update", "updates", "timesteps"})
+_EPOCHS = frozenset({"epoch", "epochs", "ep", "episode", "round", "generation"})
+_NO_METRIC = re.compile(
+    r"(?i)(?:.*[\W_])?(?:id|pid|port|seed|line|version|v_num|shape|size|bytes|timestamp|date|eta|elapsed|remaining)"
+    r"|(?:.* )?(?:time|rank|host|process|worker|device)"
+)
+_VERBS = frozenset({"is", "was", "of", "at", "after", "on", "for", "reached"})
+_FILLERS = _VERBS | {"in", "to", "from", "by", "with", "and", "the", "a", "took", "info", "debug", "warning"}
+_OUTCOMES = frozenset({"loss", "acc", "accuracy", "reward", "return", "perplexity", "ppl"})
+
+
+class Counter(NamedTuple):
+    place: int
+    is_step: bool  # it says so itself
+    has_total: bool  # which is the next number
+
+
+class Form(NamedTuple):
+    """Each number is given by its place among those of the line."""
+
+    label: tuple[str, ...]  # the words that tell it from other lines with the same names
+    names: tuple[str, ...]
+    places: tuple[int, ...]  # of the values with those names
+    counters: tuple[Counter, ...]
+    epoch: int | None
+    indices: tuple[tuple[str, int], ...]  # whole numbers that may say what the line is about, as in `layer 3`
+
+
+def is_outcome(name: str) -> bool:
+    """Whether nobody would give this name to a setting."""
+    return not _OUTCOMES.isdisjoint([word for word in words_of(name) if word not in PHASES][-1:])
+
+
+class _Lead(NamedTuple):
+    """The text before a number."""
+
+    before: str
+    words: list[str]  # those next to the number
+    sign: str  # what is between them and it: ":", "=" or nothing
+    opening: str  # such as `Array(`
+
+    @classmethod
+    def of(cls, text: str) -> _Lead:
+        text = re.sub(r"\s+", " ", _DETAILS.sub("", text)).rstrip()
+        far, text = text[:-_NEAR], text[-_NEAR:]
+        opening = _OPENING.search(text)
+        assert opening
+        text, sign = text[: opening.start()].rstrip(), ""
+        if text.endswith((":", "=")) or (text.startswith("|") and text.count("|") == 2 and text.endswith("|")):
+            text, sign = text[:-1].rstrip().rstrip("'\""), text[-1].replace("|", ":")
+        name = _NAME.search(text)
+        if not name or name[0].endswith("."):
+            return cls(far + text, [], sign, opening[0])
+        return cls(far + text[: name.start()], name[0].split(), sign, opening[0])
+
+    def split(self) -> tuple[list[str], str]:
+        """The words before the name, and the name."""
+        words = self.words[:-1] if self.words and self.words[-1].lower() in ("is", "was", "of") else self.words
+        start = len(words)
+        while start and len(words) - start < 3 and (words[start - 1].lower() not in _FILLERS or start == len(words)):
+            if self.sign == "=" and start < len(words) and words[start - 1].lower() not in PHASES:
+                break
+            start -= 1
+        return _label_words(self.before) + words[:start], " ".join(words[start:])
+
+
+def _label_words(text: str) -> list[str]:
+    return [word for word in re.findall(r"[\w./-]+", text) if word.replace("-", "").replace("_", "").isalpha()]
+
+
+def form_of(texts: Sequence[str], numbers: Sequence[str]) -> Form:
+    """`texts` are the parts of a line around its `numbers`."""
+    return _Reading(texts, numbers).form()
+
+
+class _Reading:
+    def __init__(self, texts: Sequence[str], numbers: Sequence[str]) -> None:
+        self._texts, self._numbers = list(texts), numbers
+        self._label: list[str] = []
+        self._values: dict[str, int] = {}
+        self._counters: list[Counter] = []
+        self._epoch: int | None = None
+        self._indices: list[tuple[str, int]] = []
+        self._group = ""  # the latest word between the values. It tells a name from its namesake earlier in the line
+        self._is_over_all = False  # it stands over all later names, as in `lr 0.1 | eval: loss 0.3, acc 0.9`
+        self._subject = ""  # the name in `loss at step 5: 0.3`
+
+    def form(self) -> Form:
+        for place in range(len(self._numbers)):
+            self._read(place)
+        if not PHASES.intersection(self._label):
+            last = _label_words(self._texts[-1])
+            self._label += [word.lower() for word in last if word.lower() in PHASES and len(last) < 4]
+        counters = sorted(self._counters, key=lambda counter: not counter.is_step)
+        names, places = tuple(self._values), tuple(self._values.values())
+        return Form(tuple(self._label), names, places, tuple(counters), self._epoch, tuple(self._indices))
+
+    def _read(self, place: int) -> None:
+        number, text, after = self._numbers[place], self._texts[place], self._texts[place + 1]
+        is_last = place + 1 == len(self._numbers)
+        has_total = not is_last and bool(_OF.fullmatch(after))
+        is_whole = number.replace(",", "").replace("_", "").isdigit()
+        # In `loss 0.3 seconds 12`, what looks like a unit is the next name.
+        unit = _UNIT.match(after) if is_last or not re.fullmatch(r" \S++ ++", after) else None
+        if unit:
+            self._texts[place + 1] = after[unit.end() :]
+        if place and _OF.fullmatch(text):
+            return
+        lead = _Lead.of(text)
+        others, name = lead.split()
+        if not _PLAIN.fullmatch(number):  # a log's prefix ends with its time
+            self._label = [word for word in (*self._label, *map(str.lower, others + name.split())) if word in PHASES]
+            return
+        last = "".join(words_of(name)[-1:])
+        following = "".join(after.lower().split()[:1]).rstrip(":,")
+        is_next_name = not is_last and bool(re.fullmatch(r" \w++[ =]++", after))
+        if is_whole and not (lead.sign or is_next_name) and last in _VERBS | {""} and following in _COUNTS | _EPOCHS:
+            lead, last = lead._replace(words=[*lead.words, following]), following  # as in `after 100 steps`
+            self._texts[place + 1], unit = after.lstrip()[len(following) :], None
+        is_counter = last in _STEPS | _COUNTS | _EPOCHS and "per" not in words_of(name) and not unit
+        if is_counter and (is_whole or last in _EPOCHS or name in ("step", "global_step")):
+            self._count(place, lead, last, has_total)
+        elif is_whole and not (unit or name or self._values or after.startswith(",")) and _leads(text, place):
+            self._counters.append(Counter(place, False, has_total))  # as in `[100] loss=0.3`
+        else:
+            name = name or (self._subject if lead.sign else "")
+            self._subject = ""
+            self._note(others)
+            is_scalar = not (unit or has_total) and (not lead.opening.strip("'\"") or bool(_CLOSING.match(after)))
+            if not (name and is_scalar) or "(" in lead.opening[:1]:
+                return
+            if is_whole and not is_outcome(name) and (_THINGS.match(after) or not self._is_a_field(lead, text)):
+                self._note(name.split())
+                self._indices.append((name, place))
+            elif is_outcome(name) or not (_NO_METRIC.fullmatch(name) or (last in _FILLERS and not lead.sign)):
+                self._add(name, place)
+
+    def _is_a_field(self, lead: _Lead, text: str) -> bool:
+        """Whether a whole number is a value. In `layer 3`, `cuda:0` and `train.py:12` it isn't."""
+        if lead.sign == ":":
+            return not re.search(r"\w:$", text)
+        return bool(lead.sign or (self._values and len(lead.words) == 1 and lead.before.strip() in ("|", ",")))
+
+    def _count(self, place: int, lead: _Lead, word: str, has_total: bool) -> None:
+        *words, name = lead.words
+        if is_outcome(subject := lead._replace(words=[word for word in words if word not in _VERBS]).split()[1]):
+            self._subject = subject
+        self._note([*_label_words(lead.before), *words, *words_of(name)])
+        if word not in _EPOCHS:
+            self._counters.append(Counter(place, word in _STEPS, has_total))
+        elif self._epoch is None:
+            self._epoch = place
+
+    def _note(self, words: list[str]) -> None:
+        words = [word.lower() for word in words if word.lower() not in _FILLERS]
+        phases = [word for word in words if word in PHASES]
+        if not self._values:
+            self._label += words
+        elif phases or words:
+            self._group, self._is_over_all = (phases or words)[-1], bool(phases)
+
+    def _add(self, name: str, place: int) -> None:
+        if phases := [word for word in words_of(name) if word in PHASES]:
+            self._group, self._is_over_all = phases[0], False
+        elif self._is_over_all or (self._group and name in self._values):
+            name = f"{self._group}/{name}"
+        self._values.setdefault(name, place)
+
+
+def _leads(text: str, place: int) -> bool:
+    """Whether a number is the first thing in its line, or in brackets after a log's prefix."""
+    return (not place and not text.strip("[( \t")) or text.endswith(("] [", "]  ["))
