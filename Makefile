@@ -9,7 +9,7 @@ LIBTPU ?= yes
 BIN := $(VENV)/bin
 
 .PHONY: lab lab-torch demo lint lint-js test-quick test test-all test-newest test-newest-jax test-oldest \
-	test-colab test-torch test-maxtext reference pictures bench stress
+	test-colab test-torch test-trainers test-maxtext reference pictures bench stress
 
 # $(call create,ENVIRONMENT,PYTHON) and $(call install,ENVIRONMENT)
 create = test -x $(1)/bin/python || $(if $(UV),"$(UV)" venv --seed --python $(2),$(2) -m venv) $(1)
@@ -140,6 +140,15 @@ lab-torch: .venv-torch/.ready
 
 test-torch: .venv-torch/.ready
 	.venv-torch/bin/pytest $(firstword $(HOOK_TESTS)) tests/torch_xla $(PYTEST_FLAGS)
+
+# The bound on Numba keeps the resolver from a release that is older than this Python.
+.venv-trainers/.ready: pyproject.toml
+	$(call create,$(@D),$(PYTHON))
+	$(call install,$(@D)) -e '.[train,test]' brax equinox google-tunix keras 'numba>=0.60' tensorboard wandb
+	@touch $@
+
+test-trainers: .venv-trainers/.ready
+	.venv-trainers/bin/pytest $(firstword $(HOOK_TESTS)) tests/trainers $(PYTEST_FLAGS)
 
 # MaxText has no extra for CPUs, so this takes what it needs on a TPU, without libtpu.
 .venv-maxtext/.ready: pyproject.toml
