@@ -82,7 +82,7 @@ class Recorder:
             backend.lazy.take_readings()  # those of an earlier run that failed
             self._counted_before = backend.lazy.counters()
         self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
-        self._tapped: deque[tuple[int, float, str, float]] = deque()
+        self._tapped: deque[tuple[int, float, str, Any]] = deque()
         self._printed: deque[tuple[int, float, dict[str, float]]] = deque()
         self._exact_names: set[str] = set()  # of the metrics that have come in any other way
         self._were_finite: set[str] = set()  # the printed metrics
@@ -168,15 +168,19 @@ class Recorder:
     def _is_told_as_printed(self, name: str) -> bool:
         return any(is_among(printed, [name]) for printed in self._not_finite & self._were_finite)
 
-    def tap(self, name: str, value: float, step: int) -> None:
-        """Records a number that a script has given to another library. Any thread may call this."""
+    def tap(self, name: str, value: Any, step: int) -> None:
+        """Records a float, or a device's scalar, that a script has given to another library. Any thread may call it."""
+        if not isinstance(value, float):
+            if self._backend.lazy and self._backend.arrays.as_array(value):  # reading it would change the program
+                return
+            value = self._take("value", value)
         if abs(step) <= MAX_STEP:
             self._reported_step = step
             self._tapped.append(
                 (step, round(time.time(), 4), f"{name}_" if name in (*RESERVED, "step") else name, value)
             )
             if self.on_not_finite:
-                self._check(step, {name: value})
+                self._check(step, {name: _plain(value)})
 
     def tap_printed(self, step: int, values: dict[str, float]) -> None:
         """Records the numbers of a line of output. Any thread may call this."""
@@ -236,7 +240,7 @@ class Recorder:
                 self._reports.popleft()
                 self._copy(step, when, values)
             self._write_batches(batches)
-            self._flush_tapped()
+            self._flush_tapped(wait)
             self._flush_printed()
             # A step counts only with its reports, as Python runs ahead of the devices.
             self._flush_timings(before=self._reports[0][1] if self._reports and not wait else math.inf)
@@ -260,10 +264,13 @@ class Recorder:
         latest = self._latest_seconds.copy()
         return Backlog(steps, steps * statistics.median(latest) if latest else None) if steps else None
 
-    def _flush_tapped(self) -> None:
+    def _flush_tapped(self, wait: bool) -> None:
         batches: dict[tuple[str, ...], list[tuple]] = {}
         for _ in range(len(self._tapped)):
-            step, when, name, value = self._tapped.popleft()
+            step, when, name, value = self._tapped[0]
+            if not wait and hasattr(value, "is_ready") and not value.is_ready():
+                break
+            value = _plain(self._tapped.popleft()[-1])
             batches.setdefault((name,), []).append((step, when, value))
             self._exact_names.add(name)
             self._copy(step, when, {name: value})
