@@ -19,9 +19,11 @@ _MOST_REMEMBERED, _MOST_WAITING, _MOST_NUMBERS = 4096, 200, 300
 _FORMS_AT_ONCE, _LINES_PER_FORM = 2000, 50
 _ESCAPES = re.compile(r"\x1b\[[\d;?]*+[A-Za-z]|\x08+")
 _TQDM = re.compile(
-    r"(?:(?<!\d)\d{1,3}+%\|[^|]*+\| *+(\d++)?[\w./?]*+|(?<![\w.])(\d++)[A-Za-z]*+) \[\d++:[\d:]++[^,\]]*+,[^,\]]*+"
+    r"(?:(?<!\d)\d{1,3}+%\|[^|]{0,999}+\| *+(\d++)?[\w./?]*+|(?<![\w.])(\d++)[A-Za-z]*+)"  # the bar and its count
+    r" \[\d++:[\d:]++[^,\]]{0,40}+,[^,\]]*+"  # the times and the rate
 )
 _ASIDE = re.compile(r"\([^()]*+\)(?= at )")  # as in `loss (of 1 batch) at step 5: 0.3`
+_PHASE, _LONGEST_HEADING = re.compile("(?i)train|val|test"), 80
 _KERAS = re.compile(r"━++|\[[=>.]{10,}+\]|(?<=\d)/Unknown")
 
 
@@ -30,6 +32,12 @@ class Progress(NamedTuple):
 
     step: int  # the latest that it had launched
     program: int  # it changes when another program turns out to be the step, and the count begins again
+
+
+class _Heading(NamedTuple):
+    words: tuple[str, ...]
+    progress: Progress | None
+    names: set[str]  # that have come under it
 
 
 class _Line(NamedTuple):
@@ -62,13 +70,14 @@ class _Kind:
     label: tuple[str, ...]
     names: frozenset[str]  # in the first of them
     waiting: list[_Line] | None = field(default_factory=list)  # None once it counts
-    curves: dict[str, str | None] = field(default_factory=dict)
+    curves: dict[tuple[str, int], str] = field(default_factory=dict)
     counter: int | None = None  # which of a line's counters is its step
     latest: _Line | None = None
     step: int = -1
     first_count: int = 0
     offset: int = 0  # the steps of the epochs before this one
     stride: int = 1
+    repeats: int = 0  # how many lines before the latest had its step too
 
 
 def is_bar(line: str) -> bool:
@@ -85,15 +94,14 @@ class Curves:
 
     def __init__(self, record: Callable[[int, dict[str, float]], None]) -> None:
         self._record = record
-        self.is_full = False
         self._forms: dict[Hashable, Form] = {}
         self._credit = _FORMS_AT_ONCE * _LINES_PER_FORM
         self._kinds: dict[Hashable, list[_Kind]] = {}  # by label
         self._kind_of: dict[Hashable, _Kind] = {}  # by label and names
         self._indexed: set[Hashable] = set()  # the labels of lines that come for each layer, say, in each step
-        self._names: set[str] = set()
+        self._names: dict[str, tuple[str, ...]] = {}  # of the curves, each with its label
         self._epoch: float | None = None  # of the latest line that had one
-        self._heading: tuple[str, ...] = ()  # the line before was one such as `Validation:`
+        self._heading: _Heading | None = None
         self._is_epoch_new = False  # one has been announced since Keras last drew its bar
         self._bar: tuple[float, list[str]] = 0, []  # that bar's count, and its total if it has one
         self._bar_label: tuple[str, ...] = ()
@@ -103,9 +111,9 @@ class Curves:
             return
         if "\x1b" in text or "\x08" in text:
             text = _ESCAPES.sub("", text)
-        heading, self._heading = self._heading, ()
-        if text.endswith(":"):
-            self._heading = tuple(word for word in words_of(text) if word in PHASES)
+        text = text.strip()
+        if len(text) < _LONGEST_HEADING and _PHASE.search(text):
+            self._read_heading(text, progress)
         bar_count, is_keras = None, False
         if "[" in text and (bar := _TQDM.search(text)):
             text, bar_count = f"{text[: bar.start()]} | {text[bar.end() :]}", int((bar[1] or bar[2] or "0")[:18])
@@ -113,7 +121,7 @@ class Curves:
             text, is_keras = _KERAS.sub(" ", text), True
         if ") at " in text:
             text = _ASIDE.sub("", text)
-        parts = NUMBER.split(text.strip())
+        parts = NUMBER.split(text)
         numbers = parts[1::2]
         if not numbers or len(numbers) > _MOST_NUMBERS or not (form := self._form(parts[::2], numbers)):
             return
@@ -124,12 +132,25 @@ class Curves:
                 return
             values = [float(numbers[place].replace(",", "")) for place in form.places]
             line = _Line(form, numbers, values, progress, self._epoch, bar_count)
-            label = heading + form.label
-            if is_keras:
-                label = self._label_of_bar(line)
+            label = self._label_of_bar(line) if is_keras else self._under_heading(line) + form.label
             self._take(self._kind(label, line), line, is_redrawn=is_keras or bar_count is not None)
         except (ValueError, OverflowError):  # a date or a NaN stands where the form's first line had a count
             return
+
+    def _read_heading(self, text: str, progress: Progress | None) -> None:
+        words = [word for word in words_of(text) if not word.isdigit() and word != "epoch"]
+        if (phases := tuple(word for word in words if word in PHASES)) and (text[-1] == ":" or len(words) == 1):
+            self._heading = _Heading(phases, progress, set())
+
+    def _under_heading(self, line: _Line) -> tuple[str, ...]:
+        """A line such as `Validation:` stands over the next ones, until the run goes on or a name comes again."""
+        if not (heading := self._heading):
+            return ()
+        if line.form.counters or line.progress != heading.progress or heading.names.intersection(line.form.names):
+            self._heading = None
+            return ()
+        heading.names.update(line.form.names)
+        return tuple(word for word in heading.words if word not in TRAINING)
 
     def _form(self, texts: list[str], numbers: list[str]) -> Form | None:
         key = (*texts, *map(str.isdigit, numbers))
@@ -176,7 +197,7 @@ class Curves:
 
     def _make_room(self) -> None:
         if len(self._kind_of) >= _MOST_REMEMBERED:
-            counted = [(key, kind) for key, kind in self._kind_of.items() if any(kind.curves.values())]
+            counted = [(key, kind) for key, kind in self._kind_of.items() if kind.curves]
             self._kind_of, self._kinds = dict(counted[: _MOST_REMEMBERED // 2]), {}
             for kind in dict.fromkeys(self._kind_of.values()):
                 self._kinds.setdefault(kind.label, []).append(kind)
@@ -186,7 +207,7 @@ class Curves:
         if is_redrawn and before and line.says_the_same(before):
             return
         if kind.waiting is None:
-            return self._draw(kind, line)
+            return self._draw(kind, line, is_redrawn)
         kind.waiting.append(line)
         if not _counts(first := kind.waiting[0], line):
             del kind.waiting[1:-_MOST_WAITING]
@@ -196,43 +217,59 @@ class Curves:
         for earlier in waiting:
             if line.progress and (not earlier.progress or earlier.progress.program != line.progress.program):
                 earlier = earlier._replace(progress=line.progress._replace(step=0))  # before the step was recognised
-            self._draw(kind, earlier)
+            self._draw(kind, earlier, is_redrawn)
 
-    def _draw(self, kind: _Kind, line: _Line) -> None:
+    def _draw(self, kind: _Kind, line: _Line, is_redrawn: bool) -> None:
         before, step = kind.latest, _step(kind, line)
         values = dict(zip(line.form.names, line.values))
         if before and step == kind.step:
             drawn = dict(zip(before.form.names, before.values))
             values = {name: value for name, value in values.items() if repr(drawn.get(name)) != repr(value)}
+            # A step has one point on a curve. A second value is of something else, such as other data.
+            kind.repeats += not (is_redrawn or drawn.keys().isdisjoint(values))
+        else:
+            kind.repeats = 0
         kind.latest, kind.step = line, step
-        curves = kind.curves
-        if not values.keys() <= curves.keys():
-            curves |= {name: self._name(kind, line, name) for name in values if name not in curves and not self.is_full}
-        if named := {curve: value for name, value in values.items() if (curve := curves.get(name))}:
+        named = {}
+        for name, value in values.items():
+            curve = kind.curves.get((name, kind.repeats))
+            if curve is None and len(self._names) < _room_for(name) and _may_begin(line.form, name, value):
+                curve = kind.curves[name, kind.repeats] = self._name(kind, line, name)
+            if curve:
+                named[curve] = value
+        if named:
             self._record(step, named)
 
-    def _name(self, kind: _Kind, line: _Line, name: str) -> str | None:
+    def _name(self, kind: _Kind, line: _Line, name: str) -> str:
         """The name of a new curve."""
-        if len(self._names) >= MOST_CURVES and not (is_outcome(name) and len(self._names) < 2 * MOST_CURVES):
-            self.is_full = len(self._names) >= 2 * MOST_CURVES
-            return None
         phases = [word for word in kind.label if word in PHASES][-1:]
         if not PHASES.isdisjoint(words_of(name)):
             phases = []
         indices = [word for word in kind.label if " " in word]
         needed = [*(phase for phase in phases if phase not in TRAINING), *indices]
         in_names = [word for other in line.form.names for word in words_of(other) if word in PHASES]
-        taken_labels = {
-            word for kinds in self._kinds.values() for one in kinds if name in one.curves for word in one.label
-        }
-        own_words = [word for word in kind.label if word not in taken_labels]
+        own_words = [word for word in kind.label if word not in self._names.get(name, ())]
         choices = itertools.chain(
             ["/".join([*needed, name])],
-            ("/".join([word, *indices, name]) for word in [*phases, *in_names[:1], *own_words[:1]]),
+            ("/".join([word, *indices, name]) for word in [*phases, *in_names[:1], *own_words[:1]] if not kind.repeats),
             ("/".join([*needed, f"{name} ({number})"]) for number in itertools.count(2)),
         )
-        self._names.add(chosen := next(choice for choice in choices if choice not in self._names))
+        chosen = next(choice for choice in choices if choice not in self._names)
+        self._names[chosen] = kind.label
         return chosen
+
+
+def _room_for(name: str) -> int:
+    """The last places are kept for losses and the like."""
+    return MOST_CURVES if is_outcome(name) else MOST_CURVES - 20
+
+
+def _may_begin(form: Form, name: str, value: float) -> bool:
+    """Whether a curve can begin with this value. `no NaN found` and `best loss: inf` are no bad news."""
+    if math.isfinite(value):
+        return True
+    is_stated = math.isnan(value) and form.places[form.names.index(name)] not in form.bare
+    return (is_stated or is_outcome(name)) and {"best", "min", "max"}.isdisjoint(words_of(name))
 
 
 def _counts(first: _Line, line: _Line) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,19 +27,20 @@ _UNIT = re.compile(
     r"(?![\w/])(?!\s*+[:=]))[\w/]*+"
 )
 _THINGS = re.compile(r" [a-z]++(?<=s)(?:[,.]|$)")  # as in `320 samples`
+_ROW = re.compile(r"(?i)(?:^\|[^|]++|loss )\|$")  # of a table, as in `| loss | 0.3 |`
 _OF = re.compile(r"\s*+(?:/|of|out of)\s*+")
 
 _STEPS = frozenset({"step", "iter", "iteration", "itr", "it"})
 # These count as the step only if they are seen to rise, as `batch=32` is a setting.
-_COUNTS = frozenset({"steps", "iters", "iterations", "batch", "batches", "update", "updates", "timesteps"})
+_COUNTS = frozenset({"steps", "iters", "iterations", "batch", "batches", "update", "updates", "timesteps", "i", "t"})
 _EPOCHS = frozenset({"epoch", "epochs", "ep", "episode", "round", "generation"})
 _NO_METRIC = re.compile(
     r"(?i)(?:.*[\W_])?(?:id|pid|port|seed|line|version|v_num|shape|size|bytes|timestamp|date|eta|elapsed|remaining)"
-    r"|(?:.* )?(?:time|rank|host|process|worker|device)"
+    r"|(?:.* )?(?:time|rank|host|process|worker|device|\(m?s\))"
 )
 _VERBS = frozenset({"is", "was", "of", "at", "after", "on", "for", "reached"})
 _FILLERS = _VERBS | {"in", "to", "from", "by", "with", "and", "the", "a", "took", "info", "debug", "warning"}
-_OUTCOMES = frozenset({"loss", "acc", "accuracy", "reward", "return", "perplexity", "ppl"})
+_OUTCOMES = frozenset({"acc", "accuracy", "reward", "return", "perplexity", "ppl"})
 
 
 class Counter(NamedTuple):
@@ -53,14 +55,17 @@ class Form(NamedTuple):
     label: tuple[str, ...]  # the words that tell it from other lines with the same names
     names: tuple[str, ...]
     places: tuple[int, ...]  # of the values with those names
+    bare: frozenset[int]  # those places that have no `:` or `=` before them, and so may be prose
     counters: tuple[Counter, ...]
     epoch: int | None
     indices: tuple[tuple[str, int], ...]  # whole numbers that may say what the line is about, as in `layer 3`
 
 
+@functools.lru_cache(maxsize=4096)
 def is_outcome(name: str) -> bool:
     """Whether nobody would give this name to a setting."""
-    return not _OUTCOMES.isdisjoint([word for word in words_of(name) if word not in PHASES][-1:])
+    last = "".join([word for word in words_of(name) if word not in PHASES][-1:])
+    return last in _OUTCOMES or last.endswith("loss")
 
 
 class _Lead(NamedTuple):
@@ -78,8 +83,9 @@ class _Lead(NamedTuple):
         opening = _OPENING.search(text)
         assert opening
         text, sign = text[: opening.start()].rstrip(), ""
-        if text.endswith((":", "=")) or (text.startswith("|") and text.count("|") == 2 and text.endswith("|")):
+        if text.endswith((":", "=")) or _ROW.search(text):
             text, sign = text[:-1].rstrip().rstrip("'\""), text[-1].replace("|", ":")
+        text = text.removesuffix("...")
         name = _NAME.search(text)
         if not name or name[0].endswith("."):
             return cls(far + text, [], sign, opening[0])
@@ -87,10 +93,17 @@ class _Lead(NamedTuple):
 
     def split(self) -> tuple[list[str], str]:
         """The words before the name, and the name."""
-        words = self.words[:-1] if self.words and self.words[-1].lower() in ("is", "was", "of") else self.words
+        words = self.words
+        if len(words) > 1 and words[-1].lower() in _VERBS and is_outcome(words[-2]):  # as in `the loss is 0.3`
+            words = words[:-1] if words[-1].lower() in ("is", "was", "of", "reached") else words
         start = len(words)
         while start and len(words) - start < 3 and (words[start - 1].lower() not in _FILLERS or start == len(words)):
-            if self.sign == "=" and start < len(words) and words[start - 1].lower() not in PHASES:
+            if (
+                self.sign == "="
+                and start < len(words)
+                and words[start - 1].lower() not in PHASES
+                and "(" not in words[start]
+            ):
                 break
             start -= 1
         return _label_words(self.before) + words[:start], " ".join(words[start:])
@@ -110,6 +123,7 @@ class _Reading:
         self._texts, self._numbers = list(texts), numbers
         self._label: list[str] = []
         self._values: dict[str, int] = {}
+        self._bare: list[int] = []
         self._counters: list[Counter] = []
         self._epoch: int | None = None
         self._indices: list[tuple[str, int]] = []
@@ -125,7 +139,9 @@ class _Reading:
             self._label += [word.lower() for word in last if word.lower() in PHASES and len(last) < 4]
         counters = sorted(self._counters, key=lambda counter: not counter.is_step)
         names, places = tuple(self._values), tuple(self._values.values())
-        return Form(tuple(self._label), names, places, tuple(counters), self._epoch, tuple(self._indices))
+        return Form(
+            tuple(self._label), names, places, frozenset(self._bare), tuple(counters), self._epoch, tuple(self._indices)
+        )
 
     def _read(self, place: int) -> None:
         number, text, after = self._numbers[place], self._texts[place], self._texts[place + 1]
@@ -152,6 +168,8 @@ class _Reading:
         is_counter = last in _STEPS | _COUNTS | _EPOCHS and "per" not in words_of(name) and not unit
         if is_counter and (is_whole or last in _EPOCHS or name in ("step", "global_step")):
             self._count(place, lead, last, has_total)
+        elif is_whole and name.lower() in PHASES and not self._values:  # as in `Train: 3 [10/500]`
+            self._note([*others, name])
         elif is_whole and not (unit or name or self._values or after.startswith(",")) and _leads(text, place):
             self._counters.append(Counter(place, False, has_total))  # as in `[100] loss=0.3`
         else:
@@ -166,6 +184,7 @@ class _Reading:
                 self._indices.append((name, place))
             elif is_outcome(name) or not (_NO_METRIC.fullmatch(name) or (last in _FILLERS and not lead.sign)):
                 self._add(name, place)
+                self._bare += [] if lead.sign else [place]
 
     def _is_a_field(self, lead: _Lead, text: str) -> bool:
         """Whether a whole number is a value. In `layer 3`, `cuda:0` and `train.py:12` it isn't."""
