@@ -30,6 +30,10 @@ class Mirror:
     def import_roots(self) -> list[str]:
         return import_roots(self._paths.values())
 
+    @property
+    def paths(self) -> list[SyncedPath]:
+        return list(self._paths.values())
+
     def code(self) -> SyncedCode | None:
         if self._code is None and self.files:
             self._code = SyncedCode.of(self.files, self._paths.values())

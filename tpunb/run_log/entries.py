@@ -28,6 +28,8 @@ _ENTRIES: dict[str, dict[str, Any]] = {
     "warning": {"text": str},
     "pause": {"places": (str, type(None))},  # None when the run goes on
     "dead thread": {"name": str, "error": str},
+    "command": {},  # the part of what the run is that a list of runs needs
+    "provenance": {"parts": dict},  # the bulk of it
     "end": {"state": str, "time": _NUMBER},
 }
 
@@ -59,6 +61,12 @@ def is_well_formed(entry: dict[str, Any]) -> bool:
 
 def dead_thread_entry(rank: int, death: DeadThread) -> dict[str, Any]:
     return {"type": "dead thread", "rank": rank, "name": death.name, "error": death.error}
+
+
+def provenance_entry(parts: dict[str, Any]) -> dict[str, Any]:
+    """The size on both sides of the parts lets a reader jump over them, and check where it has landed."""
+    size = len(encode_entry(parts)) - 1
+    return {"type": "provenance", "size": size, "parts": parts, "after": size}
 
 
 def encode_entry(entry: dict[str, Any]) -> bytes:

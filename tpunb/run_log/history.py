@@ -22,6 +22,7 @@ from tpunb.run_log.series import Metric, Series, as_floats
 
 _OUTPUT_LINES = 12
 _RECENT_TIMINGS = 1000
+_CUTS = {"cuts": [str]}
 _NUMBERS = {int, float, bool}
 
 
@@ -145,6 +146,9 @@ class History:
         self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting, compiling and fenced
         self.unfinished_output: dict[int, tuple[str, ...]] = {}  # by rank, of a live run; it follows `output`
         self.memory: dict[int, tuple[int | None, int | None]] = {}
+        self.most_memory: dict[int, tuple[int | None, int | None]] = {}
+        self.command: dict[str, Any] = {}  # the fields of the `command` lines
+        self.provenance: dict[str, Any] = {}  # those, and the parts of the `provenance` lines
         self.output: dict[int, deque[str]] = {}
         self.counters: dict[int, dict[str, int]] = {}
         self.notes: list[str] = []
@@ -199,6 +203,13 @@ class History:
                 reported.begin_attempt()
         elif kind == "memory":
             self.memory[rank] = entry["bytes"], entry["capacity"]
+            if (entry["bytes"] or 0) > (self.most_memory.get(rank, (0,))[0] or 0):
+                self.most_memory[rank] = self.memory[rank]
+        elif kind == "command":
+            self.command, self.provenance = self.command | entry, self.provenance | entry
+        elif kind == "provenance":
+            cuts = [cut for old in (self.provenance, entry["parts"]) if has_fields(old, _CUTS) for cut in old["cuts"]]
+            self.provenance = self.provenance | entry["parts"] | {"cuts": cuts}
         elif kind == "counters":
             self.counters[rank] = entry["counts"]
         elif kind == "output":

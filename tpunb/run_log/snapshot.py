@@ -35,7 +35,7 @@ class Snapshot:
     printed: frozenset[str]  # those of the metrics that were read from the output
     step_times: Trace
     media: Mapping[str, Sequence[Item]]
-    memory: Mapping[int, tuple[int | None, int | None]]
+    memory: Mapping[int, tuple[int | None, int | None]]  # once the run has ended, the most that was seen
     counters: Sequence[Mapping[str, int]]
     output: Mapping[int, list[str]]
     notes: Sequence[str]
@@ -43,6 +43,8 @@ class Snapshot:
     paused: str | None
     dead_threads: dict[int, list[DeadThread]]
     end: Mapping[str, Any] | None
+    command: Mapping[str, Any]
+    provenance: Mapping[str, Any]
 
     @classmethod
     def of(cls, history: History, state: str) -> Snapshot:
@@ -63,7 +65,7 @@ class Snapshot:
             printed=frozenset(name for name, metric in history.metrics.items() if metric.is_printed),
             step_times=Trace(None, history.step_times.columns(), history.step_times.revision),
             media={name: items for name, media in history.media.items() if (items := media.items())},
-            memory=dict(history.memory),
+            memory=dict(history.most_memory if history.end else history.memory),
             counters=list(history.counters.values()),
             output=history.last_output(),
             notes=list(history.notes),
@@ -71,6 +73,8 @@ class Snapshot:
             paused=history.paused if state == "paused" else None,
             dead_threads={rank: list(deaths) for rank, deaths in history.dead_threads.items()},
             end=history.end,
+            command=history.command,
+            provenance=history.provenance,
         )
 
     @property
@@ -88,4 +92,5 @@ class Snapshot:
 
     def summary(self) -> Summary:
         shown = self.figures
-        return Summary(self.state, bool(self.dead_threads), shown.done, shown.stop, shown.step_seconds, self.latest())
+        progress = shown.done, shown.stop, shown.step_seconds
+        return Summary(self.state, bool(self.dead_threads), *progress, self.latest(), self.command)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from tpunb.run_log.series import as_floats
 
 _MOST_TIMED_LINES = 64
 _LINES_PER_RANK = 3  # how far back to look for the other ranks' last values
+_FIRST_LINES = 48  # among which the record of what the run was is looked for
+_BULK = re.compile(rb'{"type":"provenance","size":(\d{1,12}),"parts":')
 Span = tuple[float, float]
 
 
@@ -27,6 +30,7 @@ class Summary:
     stop: int | None
     step_seconds: float | None
     latest: Mapping[str, Span]  # each metric's last value: the lowest and the highest among the ranks
+    command: Mapping[str, Any] = field(default_factory=dict)  # the fields of the log's `command` lines
 
 
 def span_of(values: Iterable[float]) -> Span:
@@ -91,6 +95,20 @@ def _pace(log: LineIndex, has_ended: bool) -> tuple[int | None, float | None]:
     return int(steps[-1]) + 1 if len(steps) else None, pace_of(seconds[counted], fenced[counted]).usual
 
 
+def read_without_bulk(file: BinaryIO) -> bytes:
+    """A run's file without its source and its packages, which are not even read."""
+    kept = []
+    for _ in range(_FIRST_LINES):
+        start = file.tell()
+        if bulk := _BULK.match(file.readline(64)):
+            file.seek(start + bulk.end() + int(bulk[1]))
+            if file.readline().startswith(b',"after":' + bulk[1]):
+                continue
+        file.seek(start)
+        kept.append(file.readline())
+    return b"".join([*kept, file.read()])
+
+
 def skim(data: bytes, ranks: int) -> Summary:
     """Sums up a run's file."""
     log = LineIndex(data)
@@ -102,4 +120,7 @@ def skim(data: bytes, ranks: int) -> Summary:
     done, seconds = _pace(log, has_ended=end is not None)
     start, stop = loop_bounds(loop) if loop else (None, None)
     state, has_dead_threads = end["state"] if end else "unfinished", bool(last("dead thread"))
-    return Summary(state, has_dead_threads, start if done is None else done, stop, seconds, _latest(log, ranks))
+    commands = [entry for _, entry in log.backwards(log.of_type("command"))]
+    command = {name: value for entry in reversed(commands) for name, value in entry.items()}
+    done = start if done is None else done
+    return Summary(state, has_dead_threads, done, stop, seconds, _latest(log, ranks), command)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from pathlib import PurePath
 
 
 @dataclass(frozen=True)
@@ -12,3 +14,12 @@ class Script:
     is_module: bool
     synced_name: str | None  # its file's name among the synced ones; None if the hosts must have it themselves
     connect_line: str  # what would start this connection again, for advice on its settings
+
+    @property
+    def run_name(self) -> str:
+        """What its run is called by default."""
+        return self.target.rpartition(".")[2] if self.is_module else PurePath(self.target).stem
+
+    @property
+    def asks_for_help(self) -> bool:
+        return self.args[-1:] == ("-h",) or any(re.fullmatch(r"--help(full|short)?", word) for word in self.args)

@@ -13,6 +13,7 @@ from tpunb.guard.request_state import RequestState
 from tpunb.process.frames import LeaveStatement
 from tpunb.protocol.requests import Earlier
 from tpunb.protocol.runs import RunEntry
+from tpunb.provenance.hosts import record_machine
 from tpunb.run_log.copies import Copies
 from tpunb.run_log.entries import dead_thread_entry
 from tpunb.runtime.context import Runtime
@@ -42,6 +43,8 @@ def recording(
             if runtime.rank == 0:
                 recorder.copy = copying.enter_context(open_copies(copies))
             runtime.guard.meet(None, "the start of the run")  # which must fail on all ranks, if that has failed
+        if runtime.rank == 0:
+            record_machine(recorder.write)
         yield recorder
     except BaseException as error:
         # An error must be shown soon. And without the guard, the queue may hold a program that no other host launched.

@@ -13,7 +13,7 @@ from tests.support.run_logs import END, START, header, loop, metrics, retry, tim
 from tpunb.run_log.history import History
 from tpunb.run_log.snapshot import Snapshot
 from tpunb.views.runs import feed
-from tpunb.views.runs.comparison import overlay
+from tpunb.views.runs.comparison import ComparisonView
 from tpunb.views.runs.dashboard import Dashboard
 from tpunb.views.runs.wording import state_badge
 
@@ -171,7 +171,7 @@ def test_states_differ_in_colour_and_in_sign():
 def test_an_overlay_has_whole_names_and_moves_while_a_run_does():
     names = [f"a-long-name-that-differs-only-at-its-very-end-{n}" for n in (1, 2)]
     going = Source(metrics([0], loss=[2]))
-    view = overlay(dict(zip(names, [Source(metrics([0], loss=[1]), END), going])))
+    view = ComparisonView(dict(zip(names, [Source(metrics([0], loss=[1]), END), going])))
     opened = (content := view.content()).answer("open", {})
     assert [pen["name"] for pen in part(opened, "charts")["pens"]] == names and view.png()
     assert opened["isMoving"] and not opened["stop"] and f"The legend: {', '.join(names)}" in view.html()

@@ -17,7 +17,7 @@ from tpunb.client.runs.run import Run
 from tpunb.model.errors import TpunbError
 from tpunb.protocol.runs import ListRuns
 from tpunb.run_log.entries import Header
-from tpunb.views.runs.comparison import Listed, RunsView, overlay
+from tpunb.views.runs.comparison import ComparisonView, Listed, RunsView
 
 if TYPE_CHECKING:  # listing stored runs doesn't need it
     from tpunb.client.session.session import Session
@@ -172,6 +172,6 @@ def compare(names: Collection[str]) -> RunsView:
     """The named runs, overlaid. With no names, a table of all runs, the latest first."""
     known = _Runs(_known())
     if names:
-        return overlay({name: _named(known, name, besides=names)._source() for name in names})
+        return ComparisonView({name: _named(known, name, besides=names)._source() for name in names})
     listed = [Listed(name, run._history.header, run._summariser()) for name, run in reversed(known.items())]
-    return RunsView(listed, {}, {})
+    return RunsView(listed)

@@ -29,6 +29,7 @@ class LiveDashboard:
         self._page = page.current() if self._publisher and page.is_watching() else None
         self._display_id, self._key = uuid.uuid4().hex, ""
         self._shown: frontend.Bundle | None = None
+        self._may_be_help = True
         self._title = ""  # of the frame that is shown; it has the state
         self._drawn_at = self._took = self._due = 0.0
 
@@ -38,6 +39,10 @@ class LiveDashboard:
 
     def draw(self, final: bool = False) -> None:
         """Draws a frame if one is due. The cell that waits calls it often, and last with `final`."""
+        if self._is_only_help():
+            if final:
+                frontend.write("stderr", "".join(f"{note}\n" for note in self._source.snapshot().notes))
+            return
         if not self._publisher:  # a terminal gets only the last frame
             if final:
                 frontend.write("stderr", self._board(self._source.snapshot()).text() + "\n")
@@ -46,6 +51,13 @@ class LiveDashboard:
             self._page.tap.poll()
         if final or time.monotonic() >= self._due:
             self._refresh(self._source.snapshot(), 0 if final else min(_SLOWEST_REDRAW_SECONDS, 5 * self._took), final)
+
+    def _is_only_help(self) -> bool:
+        """A script that was asked for its help gets no dashboard, unless it goes on to train."""
+        if self._may_be_help:
+            run = self._source.snapshot()
+            self._may_be_help = bool(run.header.get("help")) and not run.metrics and run.figures.done is None
+        return self._may_be_help
 
     def leave_running(self) -> None:
         """Draws a frame now. If there is a page, a thread then draws more until the run ends."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import os
@@ -25,6 +26,7 @@ class LogCopy:
         self.disk_error: str | None = None  # why the end of the log is only in memory
         self._saved: int | None = None  # how much of the log the file is known to have
         self._unsaved = bytearray()
+        self._discarded: bytes | None = None  # what the file had
 
     def catch_up(self, read: Callable[[int], RunLogPart]) -> RunLogPart:
         """Copies what is new, and returns the last part that it read.
@@ -63,10 +65,17 @@ class LogCopy:
         except OSError as error:
             self.disk_error = error.strerror
 
+    def discard(self) -> None:
+        """Removes the file of a run that has ended. Its lines can still be read from here."""
+        with contextlib.suppress(OSError):  # then it is gone, or stays
+            data = self.path.read_bytes()
+            self.path.unlink()
+            self._discarded, self._saved = data, None
+
     def lines(self, offset: int = 0) -> Iterator[bytes]:
         """The whole lines from `offset` on, with those that could not be saved."""
         try:
-            file = self.path.open("rb")
+            file = self.path.open("rb") if self._discarded is None else io.BytesIO(self._discarded)
         except OSError as error:
             raise TpunbError(
                 f"Can't read the run's file {self.path}: {error.strerror}. %tpu_runs lists the runs."

@@ -20,11 +20,13 @@ from tpunb.process.log import logger
 from tpunb.protocol.outcomes import WHILE_PAUSED
 from tpunb.protocol.pausing import FindPaused, PauseRun, Resume
 from tpunb.protocol.runs import RUN_NEWS, ReadRunLog, RunLogPart, StopRun
+from tpunb.provenance.record import Provenance
 from tpunb.run_log import history
 from tpunb.run_log.entries import Header, encode_entry
 from tpunb.run_log.per_step import per_step as rows_per_step
 from tpunb.run_log.snapshot import Snapshot
 from tpunb.run_log.summary import Summary
+from tpunb.views.runs.comparison import ComparisonView
 from tpunb.views.runs.dashboard import Dashboard
 from tpunb.views.runs.wording import state_title
 
@@ -119,6 +121,8 @@ class Run:
                 self._after_end(session)
 
     def _after_end(self, session: Session) -> None:
+        if self._file.header.get("help") and not (self._read_file().timings or self._history.metrics):
+            self._file.discard()
         try:
             session.refresh()  # a retry has started new processes
             if self._on_end:
@@ -221,6 +225,35 @@ class Run:
         if self._get_result is None:
             raise TpunbError(f"{self.name} has no result here. Only the Run from tpu.train or tpunb.submit has one.")
         return self._get_result()
+
+    @property
+    def provenance(self) -> Provenance:
+        """What the run was. A part that it has no record of is None.
+
+        It has the texts `command` and `slice`; the dicts `flags`, `options` (tpunb's own flags), `variables`, `source`,
+        `packages` and `environment`; `git`, with `id`, `branch` and `uncommitted`; and `cuts`, which says what was
+        left out.
+        """
+        with self._lock:
+            loaded = self._load()
+            return Provenance.of(loaded.header, loaded.provenance)
+
+    def compare(self, other: Run) -> ComparisonView:
+        """Finds what differed between this run and another, and the first step at which their metrics part.
+
+        Args:
+            other: The other run.
+
+        Returns:
+            The view that `%tpu_runs A B` shows.
+
+        Example:
+            tpunb.runs()["train"].compare(tpunb.runs()["train-2"]).first_step
+        """
+        if not isinstance(other, Run):
+            raise TpunbError(f"A run is compared with another Run, not with {other!r}. tpunb.runs() has them by name.")
+        name = other.name + " (the other)" * (other.name == self.name)
+        return ComparisonView({self.name: self._source(), name: other._source()})
 
     def to_pandas(self, per_step: bool = False) -> pandas.DataFrame:
         """Makes a table of the run's metrics.

@@ -14,7 +14,7 @@ from tpunb.files.places import refuse_url
 from tpunb.model.errors import TpunbError
 from tpunb.run_log.entries import Header, encode_entry
 from tpunb.run_log.history import check_header, entries
-from tpunb.run_log.summary import Summary, skim
+from tpunb.run_log.summary import Summary, read_without_bulk, skim
 
 
 def directory() -> Path:
@@ -78,7 +78,8 @@ def summary(path: Path, header: Header) -> Summary:
 
 @functools.lru_cache(maxsize=8192)
 def _summary(path: Path, ranks: int, size: int, modified: int) -> Summary:
-    return skim(path.read_bytes(), ranks)
+    with path.open("rb") as file:
+        return skim(read_without_bulk(file), ranks)
 
 
 def stored() -> list[tuple[Path, Header]]:

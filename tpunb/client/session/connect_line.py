@@ -7,6 +7,7 @@ import shlex
 
 from tpunb.model.hosts import SliceInfo
 from tpunb.model.options import ConnectOptions
+from tpunb.process.redaction import hide
 
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 
@@ -30,7 +31,7 @@ def connect_line(info: SliceInfo, address: str | None, options: ConnectOptions, 
     words = [address] if address and not is_simulation else []
     words += [word for flag, value in flags.items() if value for word in (flag, str(value))]
     words += ["--per-chip"] * options.per_chip + ["--separate-disks"] * options.separate_disks
-    words += [word for package in options.pip for word in ("--pip", package)]
+    words += [word for package in options.pip for word in ("--pip", hide(package))]
     for name, value in options.env.items():
-        words += ["--env", f"{name}={'...' if _SECRET.search(name) else value}"]
+        words += ["--env", f"{name}={'...' if _SECRET.search(name) else hide(value)}"]
     return f"%tpu_connect {shlex.join(words)}".strip()

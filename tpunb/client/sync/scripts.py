@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -15,7 +16,9 @@ from tpunb.client.sync.project import Project, TooMuchToSync
 from tpunb.client.sync.selection import SMALL_FILE_BYTES, Selection
 from tpunb.files.places import refuse_url
 from tpunb.files.synced import SyncedPath
-from tpunb.model.errors import TpunbError
+from tpunb.model.errors import HostLostError, TpunbError
+from tpunb.ops.scripts import FindScript
+from tpunb.protocol.notebook import FindGoingRun
 from tpunb.scripts.script import Script
 
 
@@ -41,6 +44,11 @@ def prepare(
     watcher.send(reloads=False, is_for_run=True)
     if name and (problem := watcher.problem_with(name)):
         raise TpunbError(f"{problem} Nothing was run.")
+    if name:
+        watcher.warn_of_imports(name, target if is_module else None)
+    elif not session.remote.call(FindGoingRun()):  # which the start reports
+        with contextlib.suppress(HostLostError):  # so it does this, unless it starts new workers
+            session.run(FindScript(target, is_module))
     if selection and {path.path for path in watcher.settings.paths} != {path.path for path in before.paths}:
         frontend.write("stdout", f"Synced {selection.describe_chosen()}.\n{selection.describe_left_out()}")
     return Script(target, words, is_module, name, connect_line)

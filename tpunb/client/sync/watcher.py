@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 import warnings
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from tpunb.model.hosts import name_ranks
 from tpunb.model.units import list_some
 from tpunb.ops.sync import SyncCode
 from tpunb.protocol.notebook import FindGoingRun, RememberSync, SyncSettings
+from tpunb.provenance.sources import SyncedFiles
 
 _SETTLED_SECONDS = 2.0  # a file can change twice within one tick of its clock
 _WHOLE_EVERY = 20  # updates; the controller keeps all since the last whole one, to give them to fresh workers
@@ -44,6 +46,8 @@ class Watcher:
         self._stale: list[str] = []  # the hosts' messages about modules that run older code
         self._start_id = session.info.start_id
         self._told_of: str | None = None  # the run for which the user knows that edits wait
+        self._known_broken: dict[str, str] = {}  # the message for each file that can't be sent
+        self._just_told: set[str] = set()  # those of them that the latest `send` has warned of
 
     def _take(self, settings: SyncSettings) -> None:
         self.settings = settings
@@ -64,10 +68,11 @@ class Watcher:
             self._take(settings)
             self._must_send = True
 
-    def send(self, reloads: bool, is_for_run: bool = False) -> str | None:
+    def send(self, reloads: bool, is_for_run: bool = False, code: str | None = None) -> str | None:
         """Sends what has changed, and warns of files that the hosts can't use.
 
         Nothing is sent while a run is going, so that it and its retries keep their files. This then returns its name.
+        `code` is the cell that is about to run.
         """
         if not self.settings.is_on:
             return None
@@ -87,13 +92,28 @@ class Watcher:
             self._start_id, self._stale = self._session.info.start_id, []
         if changes or self._must_send:
             self._send_changes(changes, reloads)
-        broken = [
-            f"{file.problem} {'The hosts keep its last good version' if name in self._sent else 'It is not synced'}."
-            for name, file in self._read.items()
-            if file.problem
-        ]
-        _warn([*dict.fromkeys(broken), *self._stale])
+        # A broken file is told of once, and again only while it may matter. `warn_of_imports` does that for a script.
+        broken, words = self._broken(), set(re.findall(r"\w+", code or ""))
+        self._just_told = {
+            name
+            for name, text in broken.items()
+            if self._known_broken.get(name) != text or (reloads and (name in self._sent or Path(name).stem in words))
+        }
+        self._known_broken = broken
+        _warn([*dict.fromkeys(broken[name] for name in sorted(self._just_told)), *self._stale])
         return None
+
+    def _broken(self) -> dict[str, str]:
+        effects = {True: "The hosts keep its last good version", False: "It is not synced"}
+        files = self._read.items()
+        return {name: f"{file.problem} {effects[name in self._sent]}." for name, file in files if file.problem}
+
+    def warn_of_imports(self, script: str, module: str | None) -> None:
+        """Tells again of the broken files that this synced script may import."""
+        if untold := {name: text for name, text in self._known_broken.items() if name not in self._just_told}:
+            synced = SyncedFiles({name: file.data for name, file in self._read.items()}, self.settings.paths)
+            used = synced.reached_from([synced.original(script)], modules=[module] if module else [])
+            _warn(list(dict.fromkeys(text for name, text in untold.items() if synced.original(name) in used)))
 
     def _wait_for(self, run: str, has_edits: bool, is_for_run: bool) -> str:
         if is_for_run:  # or it would start without the edits, if that run ends in the next moment
@@ -105,11 +125,18 @@ class Watcher:
 
     def code(self) -> SyncedCode | None:
         """The files as they are now, or as they were when syncing was turned off. It sends nothing."""
-        files = dict(self._sent)
-        if self.settings.is_on:
-            chosen = select(self._projects, self.settings.limit).chosen
-            files = {name: self._read_file(name, *place).data for name, place in chosen.items()}
+        files = self._present_files()
         return SyncedCode.of(files, self.settings.paths) if files else None
+
+    def files(self, for_job: bool = False) -> SyncedFiles:
+        """The files that the hosts have, or those that `code` gives."""
+        return SyncedFiles(self._present_files() if for_job else self._sent, self.settings.paths)
+
+    def _present_files(self) -> dict[str, bytes]:
+        if not self.settings.is_on:
+            return dict(self._sent)
+        chosen = select(self._projects, self.settings.limit).chosen
+        return {name: self._read_file(name, *place).data for name, place in chosen.items()}
 
     def problem_with(self, name: str) -> str | None:
         """Why the latest `send` could not send this file, if it couldn't."""

@@ -9,21 +9,20 @@ from collections.abc import Iterable
 from tpunb.cluster import tokens
 from tpunb.cluster.local.local_cluster import LocalCluster
 from tpunb.model.errors import ConnectError
+from tpunb.process.redaction import HIDDEN, KNOWN_SHAPES, SHORTEST_SECRET
 
-HIDDEN = "[hidden]"
 _SECRET_WORD = "token|secret|passw|credential|api.?key|access.?key|private.?key"
 _SECRET_NAME = rf"(?:{_SECRET_WORD}|signature|_key)\w{{0,8}}"
-_SHORTEST_SECRET = 8  # hiding every "1" or "true" would spoil the text
 _SECRETS = re.compile(
     rf"""
-    -----BEGIN[A-Z ]*PRIVATE[ ]KEY-----[\s\S]*?(?:-----END[A-Z ]*-----|\Z)
-    | \b(?:ya29\.|hf_|ghp_|github_pat_|AIza|AKIA)[\w.-]{{12,}}
+    {KNOWN_SHAPES}
+    | \b(?:hf_|ghp_)[\w.-]{{12,}}
     | (?P<in_url>://)[^/\s]+(?=@)
     | (?P<in_header>\b(?:Bearer|Authorization:[ ]*Basic)[ ]+)\S+
     | (?P<after_flag>(?<!\S)--[\w-]{{0,40}}(?:{_SECRET_WORD}|key)\w{{0,8}}[ =])[^\s`]+
     | (?P<in_quotes>{_SECRET_NAME}["']?[ ]*[=:][ ]*["'])[^"'\n]+
     | (?P<after_equals>{_SECRET_NAME}(?:=|[ ]=[ ]|["']:[ ]*))[^\s"'&`=][^\s"'&`]*
-    | (?P<after_colon>{_SECRET_NAME}:[ ]*)[^\s"'`]{{{_SHORTEST_SECRET},}}  # a shorter word may begin a sentence
+    | (?P<after_colon>{_SECRET_NAME}:[ ]*)[^\s"'`]{{{SHORTEST_SECRET},}}  # a shorter word may begin a sentence
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -43,6 +42,6 @@ def known_secrets() -> list[str]:
 
 def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted((secret.strip() for secret in secrets), key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
+        if len(secret) >= SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
     return _SECRETS.sub(lambda match: (match[match.lastgroup] if match.lastgroup else "") + HIDDEN, text)

@@ -67,6 +67,10 @@ class Reads:
     shared: set[str] = field(default_factory=set)  # those that it only reaches as parts of others, and may change so
     words: set[str] = field(default_factory=set)
     words_by_function: dict[str, frozenset[str]] = field(default_factory=dict)
+    functions: list[types.FunctionType] = field(default_factory=list)  # of cells, as are the classes
+    classes: list[type] = field(default_factory=list)
+    modules: set[str] = field(default_factory=set)  # the user's own
+    effort: int = 200_000  # the most objects that one search looks through
 
     def words_called_from(self, words: Iterable[str]) -> set[str]:
         """Adds the words of the functions that these name, directly or not. Those have been followed."""
@@ -84,10 +88,8 @@ class Reads:
         """If not, the code is likely to do without the variable, and otherwise raises a NameError."""
         return name not in self.shared and (name not in self.perhaps_assigned or not _PROBES.isdisjoint(self.words))
 
-    def follow(
-        self, names: Iterable[str], namespace: Mapping[str, Any], values: Iterable[Any] = (), effort: int = 200_000
-    ) -> Reads:
-        """Adds the names, and what the functions read that they and `values` lead to. `effort` limits the search."""
+    def follow(self, names: Iterable[str], namespace: Mapping[str, Any], values: Iterable[Any] = ()) -> Reads:
+        """Adds the names, and what the functions read that they and `values` lead to."""
         waiting, seen = deque(values), {id(namespace)}
 
         def add(found: Iterable[str]) -> None:
@@ -98,19 +100,26 @@ class Reads:
         add(names := list(names))
         self.shared.difference_update(names)
         sharers = _changeable_by_id(namespace) if waiting else {}
-        while waiting and len(seen) < effort:
+        while waiting and len(seen) < self.effort:
             if id(value := waiting.popleft()) in seen:
                 continue
             seen.add(id(value))
             if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__main__":
                 uses, brought = _uses(value.__code__), {} if value.__globals__ is namespace else value.__globals__
                 self._note_words(value, uses.words)
+                self.functions.append(value)
                 add(own := [name for name in uses.loaded if name not in brought])
                 self.shared.difference_update(own)
                 waiting.extend(brought[name] for name in uses.loaded if name in brought)
             elif type(value) is types.FunctionType and frames.is_user_file(value.__code__.co_filename):
                 self._note_words(value, _uses(value.__code__).words - _PROBES)
                 waiting.append(sys.modules.get(value.__module__))
+            elif issubclass(type(value), type) and value.__module__ == "__main__":
+                self.classes.append(value)
+            elif issubclass(type(value), type):
+                self.modules.update([value.__module__] * is_users_module(sys.modules.get(str(value.__module__))))
+            elif is_users_module(value):
+                self.modules.add(str(vars(value).get("__name__")))
             parts = list(_parts_of(value))
             shared = [name for one in sharers.keys() & map(id, parts) for name in sharers[one]]
             self.shared.update(name for name in shared if name not in self.names)
@@ -155,8 +164,8 @@ def _parts_of(value: Any) -> Iterator[Any]:
         yield from value[:_WIDEST] if kind in (list, tuple) else gc.get_referents(value)[:_WIDEST]
 
 
-def reads_of_cell(python: str, namespace: Mapping[str, Any]) -> Reads:
-    reads, met = Reads(), set[str]()
+def reads_of_cell(python: str, namespace: Mapping[str, Any], into: Reads | None = None) -> Reads:
+    reads, met = into or Reads(), set[str]()
     try:
         statements = ast.parse(python).body
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT

@@ -116,9 +116,7 @@ class ReplayedVariables:
                 changed.add(name)
             elif not followed.is_fixed and value is not ABSENT:
                 unsure.append(name)
-        reached = (
-            Reads().follow([*words_in(source), *request.assigns], namespace, effort=_EFFORT).names if unsure else ()
-        )
+        reached = Reads(effort=_EFFORT).follow([*words_in(source), *request.assigns], namespace).names if unsure else ()
         for name in unsure:
             followed = self._followed[name]
             old, is_reached = followed.sketch, name in reached or (request.is_run and not source)

@@ -18,6 +18,7 @@ from tpunb.views.view import ALARM
 WIDTH, _HEIGHT, _TOP = 328, 170, 24
 DASHES = ((), (6, 3), (1.5, 2.5), (7, 2.5, 1.5, 2.5))
 _FEW_POINTS = 20  # up to this many, each is marked
+_LABELLED_MARKS = 3
 Ticks = list[tuple[float, str]]
 
 
@@ -34,6 +35,7 @@ class Curve:
     pen: Pen
     xs: np.ndarray
     ys: np.ndarray
+    parts_at: int | None = None  # the step at which it parts from the first curve
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,13 @@ def draw_chart(title: str, curves: Sequence[Curve], x_axis: Axis, y_axis: Axis) 
             canvas.box((x - 0.75, bottom - 4, 1.5, 4), ALARM)
         if bad.size:
             canvas.line([(float(bad[0]), _TOP), (float(bad[0]), bottom)], ALARM, 1.2, (4, 3))
+    marks = [(curve.parts_at, curve.pen.colour) for curve in curves if curve.parts_at is not None]
+    for row, (step, colour) in enumerate(marks):
+        x = float(place(step, 1)[0])
+        canvas.line([(x, _TOP), (x, bottom)], colour, 1)
+        side, align = (-4, "right") if x > left + width / 2 else (4, "left")
+        if row < _LABELLED_MARKS:
+            canvas.text(x + side, _TOP + 6 + 12 * row, f"parts at {step:,}", 10, align=align)
     return canvas
 
 

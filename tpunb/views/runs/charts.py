@@ -27,6 +27,7 @@ class Line(NamedTuple):
     id: str
     pen: Pen
     trace: Trace
+    parts_at: int | None = None  # the step at which it parts from the first run's
 
 
 class Chart(NamedTuple):
@@ -48,14 +49,14 @@ class Chart(NamedTuple):
         return bool(sample.size and highest / _SPIKE > sample[sample.size // 2])
 
     def draw(self) -> Canvas:
-        curves = [Curve(pen, trace.points[0], trace.points[1]) for _, pen, trace in self.lines]
+        curves = [Curve(pen, trace.points[0], trace.points[1], parts_at) for _, pen, trace, parts_at in self.lines]
         return draw_chart(self.title, curves, Axis(least_step=1), Axis(is_log=self.is_log()))
 
     def record(self) -> Record:
         curves = [
             {"id": name, "pen": pen.name, "colour": pen.colour, "dashes": pen.dashes}
-            | {"count": trace.points.shape[1], "revision": trace.revision}
-            for name, pen, trace in self.lines
+            | {"count": trace.points.shape[1], "revision": trace.revision, "partsAt": parts_at}
+            for name, pen, trace, parts_at in self.lines
         ]
         return {"title": self.title, "isLog": self.is_log(), "curves": curves}
 
@@ -70,7 +71,7 @@ class Charts(Part):
         return [*self.metrics[:count], *([self.step_time] if self.step_time else [])]
 
     def traces(self) -> dict[str, Trace]:
-        return {name: trace for chart in self._first(len(self.metrics)) for name, _, trace in chart.lines}
+        return {name: trace for chart in self._first(len(self.metrics)) for name, _, trace, _ in chart.lines}
 
     def legend(self) -> list[Canvas]:
         return [draw_legend(self.pens, PAGE_WIDTH - 20)] if self.pens else []
@@ -115,8 +116,11 @@ def charts_of_run(run: Snapshot) -> Charts:
     return Charts(charts, _step_time({"": run}, {"": Pen("", "#7d848d")}), [pens[rank] for rank in sorted(pens)])
 
 
-def charts_of_runs(runs: Mapping[str, Snapshot]) -> Charts:
-    """Each run has one curve in a chart. Where its hosts differ, that is the first host's."""
+def charts_of_runs(runs: Mapping[str, Snapshot], partings: Mapping[tuple[str, str], int]) -> Charts:
+    """Each run has one curve in a chart. Where its hosts differ, that is the first host's.
+
+    `partings` has the step to mark for a run's metric.
+    """
     pens = {}
     for position, name in enumerate(runs):
         turn, place = divmod(position, len(LINE_COLOURS))
@@ -124,6 +128,7 @@ def charts_of_runs(runs: Mapping[str, Snapshot]) -> Charts:
     lines: dict[str, list[Line]] = {}
     for name, run in runs.items():
         for metric, traces in run.metrics.items():
-            lines.setdefault(metric, []).append(_line(name, metric, pens[name], traces[0]))
+            curve = _line(name, metric, pens[name], traces[0])
+            lines.setdefault(metric, []).append(curve._replace(parts_at=partings.get((name, metric))))
     charts = [Chart(metric, lines[metric]) for metric in losses_first(lines)]
     return Charts(charts, _step_time(runs, pens), [pen for pen in pens.values() if pen.name])

@@ -17,6 +17,7 @@ from tpunb.views.pages import pieces
 from tpunb.views.runs.charts import charts_of_run
 from tpunb.views.runs.feed import Feed, Frame, Source
 from tpunb.views.runs.gallery import Gallery
+from tpunb.views.runs.provenance import what_it_was
 from tpunb.views.runs.wording import (
     as_of,
     describe_onsets,
@@ -160,7 +161,10 @@ class Dashboard(LiveView):
                     format_bytes(used) + (f" of {format_bytes(capacity)}" if capacity else ""),
                 )
             )
-        return Table((noun.title(), "Waiting", "", "Device memory"), rows, numeric=(1, 3))
+        titles = noun.title(), "Waiting", "", "Device memory" + ", most seen" * bool(self._run.end)
+        known = [0, *[1, 2] * bool(waiting), *[3] * bool(memory)] if self._run.end else range(4)
+        cells = [[row[column] for column in known] for row in (titles, *rows)]
+        return Table(cells[0], cells[1:], numeric=(1, 3))
 
     def _output(self) -> str:
         output = self._run.output if self._with_output else {}
@@ -220,4 +224,5 @@ class Dashboard(LiveView):
             hosts.html(_HOST_ROWS) if hosts.rows else "",
             joined(*(line(muted(note)) for note in self._run.notes[-_NOTES:])),
             fold("Last output", element("div", f"{MONO};{wrapped}", output), is_open=True) if output else "",
+            what_it_was(self._run),
         ]

@@ -18,6 +18,7 @@ const HEIGHT = 150;
 const MARGIN = { top: 6, right: 22, bottom: 20 };
 const FEW_POINTS = 30; // up to this many, each is marked
 const VALUES_LISTED = 8;
+const LABELLED_MARKS = 3;
 const ALARM = "#e0386a";
 
 /** @param {number} value */
@@ -108,7 +109,25 @@ export class Chart {
       for (const n of bad) pen.fillRect(across(n) - 0.75, HEIGHT - MARGIN.bottom - 4, 1.5, 4);
       if (bad.length) stroke(pen, upright(across(bad[0])), ALARM, 1.2, [4, 3]);
     }
+    this.#drawPartings(pen);
     this.#placeY = placeY;
+  }
+
+  /** @param {CanvasRenderingContext2D} pen */
+  #drawPartings(pen) {
+    const { along, range } = this.#settings;
+    const parted = this.curves.filter((curve) => curve.length && curve.record.partsAt !== null);
+    pen.fillStyle = getComputedStyle(this.plot).color;
+    parted.forEach((curve, row) => {
+      const step = Number(curve.record.partsAt);
+      const x = curve[along][curve.nearest("steps", step)];
+      if (x < range[0] || x > range[1]) return;
+      stroke(pen, upright(this.placeX(x)), curve.record.colour);
+      const side = x > (range[0] + range[1]) / 2 ? -1 : 1;
+      pen.textAlign = side < 0 ? "right" : "left";
+      const label = `parts at ${step.toLocaleString("en-US")}`;
+      if (row < LABELLED_MARKS) pen.fillText(label, this.placeX(x) + 4 * side, MARGIN.top + 7 + 13 * row);
+    });
   }
 
   #clear() {

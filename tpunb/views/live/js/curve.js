@@ -1,7 +1,16 @@
 // The points of one curve, which arrive in pieces. All of them are here, so pointing and zooming need no kernel.
 
 /** @typedef {"steps" | "seconds"} Along */
-/** @typedef {{id: string, pen: string, colour: string, dashes: number[], count: number, revision: number}} CurveRecord */
+/**
+ * @typedef {object} CurveRecord
+ * @property {string} id
+ * @property {string} pen
+ * @property {string} colour
+ * @property {number[]} dashes
+ * @property {number} count
+ * @property {number} revision
+ * @property {number | null} partsAt The step at which it parts from the first curve.
+ */
 
 export class Curve {
   length = 0;

@@ -1,0 +1,157 @@
+"""Stored runs, listed and compared."""
+
+import io
+import math
+import random
+
+import pytest
+
+import tpunb
+from tests.support.run_logs import END, encode, header, loop, metrics, retry
+from tpunb.client.runs import catalog
+from tpunb.provenance.parting import is_of_the_machine
+from tpunb.run_log.entries import provenance_entry
+from tpunb.run_log.summary import read_without_bulk
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("TPUNB_RUNS", str(tmp_path))
+
+    def store(name, *entries, **fields):
+        (tmp_path / f"{name}.jsonl").write_bytes(encode([header(name, **fields), *entries, END]))
+        return tpunb.runs()[name]
+
+    return store
+
+
+def was(flags=(), program="fit.py", variables=None, **parts):
+    whole = {"source": {program: "a\nb\n"}, "git": None, "packages": {"jax": "1"}, "environment": {}} | parts
+    command = {"type": "command", "command": "…", "program": program, "flags": dict(flags), "variables": variables}
+    return provenance_entry(whole), command
+
+
+def test_the_first_step_is_that_of_a_plain_search(store):
+    chance = random.Random(0)
+    for _ in range(200):
+        curves = []
+        for _ in range(2):
+            steps = chance.sample(range(20), chance.randint(1, 15))
+            curves.append({step: chance.choices([1.0, math.nan, math.inf], [12, 1, 1])[0] for step in steps})
+        common = sorted(curves[0].keys() & curves[1].keys())
+        expected = next((step for step in common if str(curves[0][step]) != str(curves[1][step])), None)
+        one, other = (store(name, metrics(curve, loss=list(curve.values()))) for name, curve in zip("ab", curves))
+        found = one.compare(other)
+        assert (found.first_step, found.metrics) == (expected, ["loss"] * bool(common))
+
+
+def test_it_leads_with_the_step_the_values_and_the_changes(store):
+    same = {"--steps": "9"}
+    one = store(
+        "a",
+        *was(same | {"--lr": "0.1"}, environment={"XLA_FLAGS": "--same --x=1"}),
+        metrics([0, 10, 20], acc=[1, 2, 3], loss=[3, 0.042391234, 1], step_time=[1, 2, 3]),
+    )
+    changed = {"source": {"fit.py": "a\n<b>\n"}, "packages": {"jax": "2"}, "environment": {"XLA_FLAGS": "--same --x=2"}}
+    other = store(
+        "b",
+        *was(same | {"--lr": "0.2", "--fast": ""}, **changed),
+        metrics([0, 5, 10, 20], acc=[1, 0, 2, 4], loss=[3, 0, 0.042391239, 1], step_time=[4, 5, 6, 7]),
+        slice="v6e-4",
+    )
+    found = one.compare(other)
+    assert found.first_step == 10 and list(map(repr, found.changes)) == [
+        "flag --lr: 0.1 → 0.2",
+        "flag --fast: absent → given",
+        "code fit.py:\n@@ -1,2 +1,2 @@\n a\n-b\n+<b>",
+        "package jax: 1 → 2",
+        "slice: v6e-16 → v6e-4",
+        "start-up flag XLA_FLAGS --x: 1 → 2",
+    ]
+    assert found.text().split("\n")[1] == (
+        "a and b part at step 10. loss is 0.04239123 in a and 0.04239124 in b. It was equal at step 0, the last before "
+        "it that both have."
+    )
+    assert "Not compared: step_time" in found.text() and "+&lt;b&gt;" in found.html()
+    charts = found._charts().record()["charts"]
+    marks = {chart["title"]: [curve["partsAt"] for curve in chart["curves"]] for chart in charts}
+    assert marks == {"loss": [None, 10], "acc": [None, 20], "step_time": [None, None]}
+
+
+def test_what_is_unknown_is_not_called_equal(store):
+    old, new = store("old", metrics([0], loss=[1])), store("new", *was(), metrics([0], reward=[1]))
+    found = old.compare(new)
+    assert [change.kind for change in found.changes] == ["unknown"] and (found.first_step, found.metrics) == (None, [])
+    assert "can't be compared" in found.text() and "old has no record" in found.text() and "same" not in found.text()
+    assert old.provenance.source is None and old.compare(old).changes and not new.compare(new).changes
+    with pytest.raises(tpunb.TpunbError, match="with another Run"):
+        old.compare("new")
+
+
+def test_a_retry_counts_with_its_last_values_and_each_host_with_its_own(store):
+    one = store("a", *(metrics(range(3), rank, loss=[3, 2, 1]) for rank in (0, 1)), ranks=2)
+    again = loop(0, 3), metrics(range(2), loss=[3, 9]), retry(), loop(1, 3), metrics([1, 2], loss=[2, 1])
+    assert one.compare(store("b", *again)).first_step is None
+    found = one.compare(store("c", metrics(range(3), loss=[3, 2, 1]), metrics(range(3), 1, loss=[3, 7, 1]), ranks=2))
+    assert "part at step 1. loss on host 1 is 2 in a and 7 in c." in found.text()
+
+
+def test_each_of_several_runs_is_compared_with_the_first(store):
+    for name, losses in {"a": [3, 2, 1], "b": [3, 2, 0], "c": [3, 0, 1], "d": [3, 2]}.items():
+        store(name, *was(), metrics(range(len(losses)), loss=losses))
+    found = catalog.compare(list("abcd"))
+    assert found.first_step == 1 and "a and b part at step 2" in found.text() and "a and d are equal" in found.text()
+
+
+def test_a_change_shows_in_a_renamed_script_in_a_large_file_and_in_the_repository(store):
+    def git(commit, **uncommitted):
+        return {"commit": commit, "branch": None, "uncommitted": uncommitted}
+
+    one = store("a", *was(digests={"big.py": "1"}, git=git("abc")))
+    other = store("b", *was(program="new.py", digests={"big.py": "2"}, git=git("abc", other="+1", book=None)))
+    assert [(change.kind, change.name.split()[:1]) for change in one.compare(other).changes] == [
+        ("program", []),
+        ("code", ["big.py"]),
+        ("uncommitted", ["other"]),
+    ]
+    for commit, kind in (("def", "commit"), (None, "unknown")):
+        assert one.compare(store("c", *was(digests={"big.py": "1"}, git=git(commit)))).changes[0].kind == kind
+
+
+def test_metrics_of_time_are_told_from_those_of_the_model():
+    timed = (
+        "step_time perf/step_time_seconds tokens_per_sec tok/s it/s training/sps train_runtime mfu stepsPerSecond dt"
+    )
+    others = "loss lr time_loss eval/episode_reward_speed timesteps tokens grad_norm bits_per_byte items seconds_acc"
+    assert all(map(is_of_the_machine, timed.split())) and not any(map(is_of_the_machine, others.split()))
+
+
+def test_the_list_has_the_flags_that_tell_runs_apart_and_no_others(store):
+    store("a", *was({"--lr": "0.1", "--steps": "9"}))
+    store("b", *was({"--lr": "0.1", "--steps": "9"}))
+    assert "Flags" not in catalog.compare([]).text()
+    store("c", *was({"--lr": "0.2", "--steps": "9", "--fast": ""}))
+    store("d", *was(program="cell", variables={"rate": "1", "size": "4", "own": "0"}))
+    store("e", *was(program="cell", variables={"rate": "2", "size": "4"}))
+    store("f")
+    rows = {
+        line.split()[0]: " ".join(line.split("finished")[0].split()[1:])
+        for line in catalog.compare([]).text().split("\n")[2:]
+    }
+    assert rows == {
+        "a": "fit.py --lr 0.1",
+        "b": "fit.py --lr 0.1",
+        "c": "fit.py --lr 0.2 --fast",
+        "d": "cell rate=1",
+        "e": "cell rate=2",
+        "f": "unknown",
+    }
+
+
+def test_the_list_jumps_over_the_source_unless_its_line_was_edited():
+    bulk, command = was(source={"fit.py": "é" * 1000})
+    rest = [command, *(metrics([step], loss=[1]) for step in range(200))]
+    whole = encode([header(), bulk, bulk | {"host": 0, "rank": 0}, *rest])
+    assert read_without_bulk(io.BytesIO(whole)) == encode([header(), *rest])
+    edited = whole.replace(rb"\u00e9" * 100, b"")
+    assert read_without_bulk(io.BytesIO(edited)) == edited

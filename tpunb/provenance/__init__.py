@@ -1,0 +1,1 @@
+"""What a run was, and how two runs differ."""

@@ -1,0 +1,125 @@
+"""What differed between two runs."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tpunb.provenance import flags
+from tpunb.provenance.record import Commit, Provenance
+from tpunb.provenance.sources import digest
+
+_SETTINGS = {"flags": "flag", "options": "tpunb flag", "variables": "variable"}
+
+
+@dataclass(frozen=True)
+class Change:
+    """`before` or `after` is None where that run lacks the thing. A change of code has a `diff` in their place."""
+
+    kind: str
+    name: str
+    before: str | None = None
+    after: str | None = None
+    diff: str = ""
+
+    def values(self) -> tuple[str, str]:
+        def spell(value: str | None) -> str:
+            return "absent" if value is None else value or "given"
+
+        return spell(self.before), spell(self.after)
+
+    def __repr__(self) -> str:
+        if self.kind == "unknown":
+            return f"unknown: {self.name}"
+        return f"{self.kind} {self.name}".rstrip() + (
+            f":\n{self.diff}" if self.diff else ": " + " → ".join(self.values())
+        )
+
+
+def between(one: Provenance, other: Provenance, names: tuple[str, str]) -> list[Change]:
+    """What can't be known is a change of the kind `unknown`, so an empty list does mean that nothing differs."""
+    pair = one, other
+
+    def lacking(part: str, what: str) -> list[Change]:
+        without = [name for name, run in zip(names, pair) if getattr(run, part) is None]
+        verb = "has" if len(without) == 1 else "have"
+        return [Change("unknown", f"{' and '.join(without)} {verb} no record of {what}.")] if without else []
+
+    slices = list(_in_tables("slice", {"": one.slice}, {"": other.slice}))
+    if unknown := lacking("command", "flags, code or versions"):
+        return slices + unknown
+    found = list(_in_tables("program", {"": one.program or ""}, {"": other.program or ""}))
+    for part, kind in _SETTINGS.items():
+        if part != "variables" or not lacking("source", ""):  # which are found together
+            found += _in_tables(kind, getattr(one, part) or {}, getattr(other, part) or {})
+    code = lacking("source", "the code") or list(_in_source(one, other))
+    found += [*code, *_in_commits(one.git, other.git, {change.name for change in code})]
+    if unknown := lacking("packages", "versions or start-up flags"):
+        return found + slices + unknown
+    found += _in_tables("package", one.packages or {}, other.packages or {})
+    return [*found, *slices, *_in_tables("start-up flag", _startup_flags(one), _startup_flags(other))]
+
+
+def _in_tables(kind: str, one: Mapping[str, str], other: Mapping[str, str]) -> Iterator[Change]:
+    return (
+        Change(kind, name, one.get(name), other.get(name))
+        for name in {**one, **other}
+        if one.get(name) != other.get(name)
+    )
+
+
+def _startup_flags(run: Provenance) -> dict[str, str]:
+    """A variable such as XLA_FLAGS is taken apart, so that the one flag that differs stands out."""
+    found = {}
+    for name, value in (run.environment or {}).items():
+        if value.lstrip().startswith("--"):
+            found |= {f"{name} {flag}": its for flag, its in flags.of_command_line(value.split()).items()}
+        else:
+            found[name] = value
+    return found
+
+
+def _in_source(one: Provenance, other: Provenance) -> Iterator[Change]:
+    old, new = dict(one.source or {}), dict(other.source or {})
+    if old and new and (first := next(iter(old))) not in new and (second := next(iter(new))) not in old:
+        name = f"{first} → {second}"  # the programs themselves are compared, whatever their names
+        old, new = {name: old.pop(first)} | old, {name: new.pop(second)} | new
+    old_digests, new_digests = one.digests or {}, other.digests or {}
+    for name in {**old, **new, **old_digests, **new_digests}:
+        before, after = old.get(name), new.get(name)
+        if name in old_digests or name in new_digests:
+            sums = [
+                digests.get(name) if text is None else digest(text.encode())
+                for text, digests in ((before, old_digests), (after, new_digests))
+            ]
+            yield from [Change("code", f"{name} (too large; its digest)", *sums)] if sums[0] != sums[1] else []
+        elif before is None or after is None:
+            yield Change("code", name, *(None if text is None else "used" for text in (before, after)))
+        elif diff := _diff(before, after):
+            yield Change("code", name, diff=diff)
+
+
+@functools.lru_cache(maxsize=256)  # a live view asks twice a second
+def _diff(before: str, after: str) -> str:
+    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=1)
+    return "\n".join(itertools.islice(lines, 2, None)) if before != after else ""
+
+
+def _in_commits(one: Commit | None, other: Commit | None, shown: set[str]) -> Iterator[Change]:
+    if any(commit and commit.id is None for commit in (one, other)):
+        yield Change("unknown", "Git didn't tell the commit of both runs.")
+    elif not (one and other and one.id == other.id):
+        if one or other:
+            yield Change("commit", "", *(commit and str(commit.id)[:12] for commit in (one, other)))
+    elif one.uncommitted is None or other.uncommitted is None:
+        yield Change("unknown", "Git didn't tell the uncommitted changes of both runs.")
+    else:
+        for name in {**one.uncommitted, **other.uncommitted}:
+            patches = one.uncommitted.get(name, ""), other.uncommitted.get(name, "")
+            is_shown = any(f"/{name}".endswith(f"/{file.lstrip('./')}") for file in shown)
+            if any(patches) and patches[0] != patches[1] and not is_shown:
+                states = ["as committed" if patch == "" else "edited" for patch in patches]
+                yield Change("uncommitted", name, states[0], states[1] + " otherwise" * (states[0] == states[1]))
