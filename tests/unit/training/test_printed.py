@@ -81,6 +81,7 @@ FORMATS = [
     ("Train Epoch: <E> [<N>/60000 (<E>%)]\tLoss: <A>", RUNS, {"Loss": A}),
     ("[0] batch=32 loss=<A>", RUNS, {"loss": A}),
     ("step <N> loss <A>, best_loss=inf, no NaN found", OWN, {"loss": A}),
+    ("Episode <E>, steps <N>, reward <B>", RUNS, {"reward": B}),
     # Two of the same name.
     ("[train] step <N> loss <A>\n[eval] step <N> loss <B>", OWN, {"loss": A, "eval/loss": B}),
     ('{"step": <N>, "loss": <B>, "split": "val"}\n{"step": <N>, "loss": <A>}', OWN, {"loss": A, "val/loss": B}),
@@ -178,14 +179,14 @@ def test_keras_bars_go_on_over_epochs_and_evaluate_has_its_own():
 
     for epoch in range(2):
         print(f"Epoch {epoch + 1}/2", file=out)
-        for count in (1, 6, 10):
+        for count in (1, 6, 5, 10):  # its threads may overtake each other
             draw(count, f"loss: {10 * epoch + count}.5000")
         draw(10, f"loss: {10 * epoch + 10}.5000 - val_loss: {epoch + 1}.0000e-04\n")
-    draw(1, "loss: 0.7500"), draw(10, "loss: 0.2500\n")
+    draw(2, "loss: 0.7500"), draw(1, "loss: 0.8000"), draw(10, "loss: 0.2500\n")
     assert out.curves == {
         "loss": [(step, step + 0.5) for step in (1, 6, 10, 11, 16, 20)],
         "val_loss": [(10, 1e-4), (20, 2e-4)],
-        "eval/loss": [(1, 0.75), (10, 0.25)],
+        "eval/loss": [(2, 0.75), (10, 0.25)],
     }
 
 
@@ -227,10 +228,10 @@ def test_no_text_raises_and_curves_and_memory_are_bounded():
         "s/step",
     ]
     for n in range(8000):
-        reader.read("".join(chance.choices(parts, k=chance.randint(1, 12))), curves.Progress(n, 1))
+        reader.read("".join(chance.choices(parts, k=chance.randint(1, 12))).encode(), (n, 1))
     for step in range(3):
         for n in range(300):
-            reader.read(f"step {step} m{n}_loss={step}.5", None)
+            reader.read(f"step {step} m{n}_loss={step}.5".encode(), None)
     assert len(found) == curves.MOST_CURVES
     out = Output()
     for _ in range(1000):

@@ -12,9 +12,9 @@ from tpunb.process.log import logger
 from tpunb.protocol import pipe
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.recorder import Recorder
-from tpunb.training.printed.curves import LONGEST_LINE, Curves, Progress, is_bar
+from tpunb.training.printed.curves import LONGEST_LINE, Curves, is_bar
+from tpunb.training.printed.lines import Progress
 
-_MOST_BYTES = 4 * LONGEST_LINE
 _MOST_WRITERS = 256
 
 
@@ -43,9 +43,11 @@ class _Lines:
         if (state and not state.is_run) or os.getpid() != self._pid:  # a cell between two steps, or a forked child
             return
         # Another thread, such as that of `jax.debug.print`, lags behind the loop by any number of steps.
-        made = self._recorder.steps_made if state else None
-        progress, writer = made and Progress(*made), (stream, threading.get_ident())
+        progress, writer = self._recorder.steps_made if state else None, (stream, threading.get_ident())
         begun, begun_at = self._begun.pop(writer, (b"", None))
+        if data == b"\n":  # as from `print`, which is worth a short cut
+            self._unread.append((begun, begun_at))
+            return self._read()
         *ended, rest = data.replace(b"\r", b"\n").split(b"\n")
         if ended:
             self._unread.append((begun + ended[0], progress if ended[0].strip(b"\x08") else begun_at))
@@ -55,7 +57,7 @@ class _Lines:
                 self._unread.append((rest, progress))
                 rest = b""
         if (begun or rest) and len(self._begun) < _MOST_WRITERS:
-            self._begun[writer] = begun if len(begun) > _MOST_BYTES else begun + rest, progress
+            self._begun[writer] = begun if len(begun) > LONGEST_LINE else begun + rest, progress
         if ended:
             self._read()
 
@@ -65,7 +67,7 @@ class _Lines:
                 while self._unread:
                     line, progress = self._unread.popleft()
                     if line and pipe.GAP not in line:
-                        self._curves.read(line.decode(errors="replace"), progress)
+                        self._curves.read(line, progress)
             except Exception:  # the user's `print` must not fail
                 logger.exception("Failed while reading a run's output.")
             finally:
