@@ -44,6 +44,7 @@ _HARMLESS = re.compile(
     r"(?:^|_)(?:eos|bos|eot|pad|unk|sep|cls|mask|start|end|stop|next|last|first|special|per|image|forward|backward"
     r"|low|high|single|one|two|multi)_(?:token|pass)$"
 )
+_PLACEHOLDER = re.compile(r"|(?i:true|false|none|null)|\$\{?[A-Z_]+\}?|<.*>.*")  # the last may be a tokenizer's
 
 
 def _in_words(name: str) -> str:
@@ -59,7 +60,7 @@ def looks_random(value: str) -> bool:
 def is_secret(name: str, value: str) -> bool:
     """Whether a setting of this name with this value could be a secret."""
     name = _in_words(name)
-    if not _HINT.search(name) or value.lower() in ("", "true", "false", "none", "null"):
+    if not _HINT.search(name) or _PLACEHOLDER.fullmatch(value):
         return False
     return looks_random(value) or bool(_SECRET.search(name) and not _HARMLESS.search(name))
 
@@ -104,7 +105,7 @@ def _hide_settings(text: str, is_python: bool) -> str:
             # It may be an expression. But a capital name with no spaces is that of a shell's line, as in !A=b cmd.
             is_plain = not is_python or (name.isupper() and after_name == "=" and not re.search(r"[.(\[]", value))
             is_given = is_plain and after_name[-1] in "=:"
-        elif after_name == "(" or (after_name[1:] == "," and not re.search(r"[_-]", name)):
+        elif after_name == "(" or (after_name[1:] == "," and not (is_flag or name.isupper())):
             is_given = looks_random(value)  # or it is any call, or a list of words
         else:
             is_given = not value.startswith("-") if is_flag else not match["space"]

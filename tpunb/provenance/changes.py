@@ -5,9 +5,11 @@ from __future__ import annotations
 import difflib
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tpunb.process.redaction import HIDDEN
 from tpunb.provenance import flags
 from tpunb.provenance.record import Commit, Provenance
 from tpunb.provenance.sources import digest
@@ -56,11 +58,21 @@ def between(one: Provenance, other: Provenance, names: tuple[str, str]) -> list[
         if part != "variables" or not lacking("source", ""):  # which are found together
             found += _in_tables(kind, getattr(one, part) or {}, getattr(other, part) or {})
     code = lacking("source", "the code") or list(_in_source(one, other))
-    found += [*code, *_in_commits(one.git, other.git, {change.name for change in code})]
+    tracked = list(_in_commits(one.git, other.git))
+    # A file may be in both. Its source comes first, unless that was too large for a diff.
+    code = [change for change in code if change.diff or not _is_among(change, tracked)]
+    found += [*code, *(change for change in tracked if not _is_among(change, code))]
     if unknown := lacking("packages", "versions or start-up flags"):
         return found + slices + unknown
     found += _in_tables("package", one.packages or {}, other.packages or {})
     return [*found, *slices, *_in_tables("start-up flag", _startup_flags(one), _startup_flags(other))]
+
+
+def _is_among(change: Change, others: list[Change]) -> bool:
+    """Git names a file from the repository's root, and the source from the notebook's directory."""
+    name = f"/{change.name.lstrip('./')}"
+    names = (f"/{other.name.lstrip('./')}" for other in others if other.kind == change.kind == "code")
+    return any(name.endswith(other) or other.endswith(name) for other in names)
 
 
 def _in_tables(kind: str, one: Mapping[str, str], other: Mapping[str, str]) -> Iterator[Change]:
@@ -95,7 +107,10 @@ def _in_source(one: Provenance, other: Provenance) -> Iterator[Change]:
                 digests.get(name) if text is None else digest(text.encode())
                 for text, digests in ((before, old_digests), (after, new_digests))
             ]
-            yield from [Change("code", f"{name} (too large; its digest)", *sums)] if sums[0] != sums[1] else []
+            if HIDDEN in (before or after or ""):
+                yield Change("unknown", f"{name} is stored for only one run.")
+            elif sums[0] != sums[1]:
+                yield Change("code", name, *(one and f"digest {one}" for one in sums))
         elif before is None or after is None:
             yield Change("code", name, *(None if text is None else "used" for text in (before, after)))
         elif diff := _diff(before, after):
@@ -108,7 +123,7 @@ def _diff(before: str, after: str) -> str:
     return "\n".join(itertools.islice(lines, 2, None)) if before != after else ""
 
 
-def _in_commits(one: Commit | None, other: Commit | None, shown: set[str]) -> Iterator[Change]:
+def _in_commits(one: Commit | None, other: Commit | None) -> Iterator[Change]:
     if any(commit and commit.id is None for commit in (one, other)):
         yield Change("unknown", "Git didn't tell the commit of both runs.")
     elif not (one and other and one.id == other.id):
@@ -118,8 +133,27 @@ def _in_commits(one: Commit | None, other: Commit | None, shown: set[str]) -> It
         yield Change("unknown", "Git didn't tell the uncommitted changes of both runs.")
     else:
         for name in {**one.uncommitted, **other.uncommitted}:
-            patches = one.uncommitted.get(name, ""), other.uncommitted.get(name, "")
-            is_shown = any(f"/{name}".endswith(f"/{file.lstrip('./')}") for file in shown)
-            if any(patches) and patches[0] != patches[1] and not is_shown:
-                states = ["as committed" if patch == "" else "edited" for patch in patches]
-                yield Change("uncommitted", name, states[0], states[1] + " otherwise" * (states[0] == states[1]))
+            before, after = one.uncommitted.get(name, ""), other.uncommitted.get(name, "")
+            if before is not None and after is not None and (diff := _diff(*_patched(before, after))):
+                yield Change("code", name, diff=diff)
+
+
+def _patched(one: str, other: str) -> tuple[str, str]:
+    """Two versions of a file, from their patches to one commit. A line that neither shows is only its number."""
+    known: dict[int, str] = {}
+    edits: tuple[dict[int, list[str]], ...] = {}, {}  # what takes the place of each line of the commit
+    for patch, edit in zip((one, other), edits):
+        number = 0
+        for line in patch.split("\n"):
+            if hunk := re.match(r"@@ -(\d+)(,0)?", line):
+                number = int(hunk[1]) - (not hunk[2])
+            elif line.startswith((" ", "-")):
+                number += 1
+                known[number], edit[number] = line[1:], [line[1:]] * (line[0] == " ")
+            elif line.startswith("+"):
+                edit.setdefault(number, [str(number)] * bool(number)).append(line[1:])
+    numbers = range(max(known, default=0) + 1)
+    first, second = (
+        "\n".join(line for n in numbers for line in edit.get(n, [known.get(n, str(n))] * bool(n))) for edit in edits
+    )
+    return first, second

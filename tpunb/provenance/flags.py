@@ -21,6 +21,7 @@ from tpunb.provenance.record import Provenance
 from tpunb.provenance.sources import digest
 
 _MOST_SETTINGS, _LONGEST_VALUE, _DEEPEST, _LONGEST_LIST = 400, 200, 4, 16
+_MOST_PARTS = 1000  # that are looked at in one variable, which may be a tree of weights
 _FLAG = re.compile(r"--?[A-Za-z_][\w.-]*")
 _ASSIGNMENT = re.compile(r"([-+~]{0,2}[A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
 
@@ -55,22 +56,20 @@ def of_command_line(words: Sequence[str]) -> dict[str, str]:
 
 def of_values(values: Mapping[str, Any]) -> dict[str, str]:
     """The plain values among these, also inside dicts and configs, by names such as `config.rate`."""
-    pairs = (pair for name, value in values.items() for pair in _plain_parts(name, value, _DEEPEST))
-    return dict(itertools.islice(pairs, 2 * _MOST_SETTINGS))
+    parts = (itertools.islice(_parts(name, value, _DEEPEST), _MOST_PARTS) for name, value in values.items())
+    return {name: text for name, text in itertools.chain.from_iterable(parts) if text is not None}
 
 
-def _plain_parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
-    kind = type(value)
-    if (text := _spelt(name, value)) is not None:
-        yield name, text
-    elif kind in (list, tuple) and len(value) <= _LONGEST_LIST:
+def _parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, str | None]]:
+    if type(value) in (list, tuple) and len(value) <= _LONGEST_LIST:
         items = [_spelt(name, item) for item in value]
-        if None not in items:
-            yield name, f"[{', '.join(map(str, items))}]"
+        yield name, None if None in items else f"[{', '.join(map(str, items))}]"
     elif depth and (fields := _fields_of(value)) and len(fields) <= _MOST_SETTINGS:
         for key, part in list(fields.items()):
             if type(key) is str:
-                yield from _plain_parts(f"{name}.{key}".lstrip("."), part, depth - 1)
+                yield from _parts(f"{name}.{key}", part, depth - 1)
+    else:
+        yield name, _spelt(name, value)
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:

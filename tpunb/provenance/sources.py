@@ -17,9 +17,10 @@ MOST_BYTES = 512 * 1024
 # Code that names a JSON file often writes it, so such a file counts only on a command line.
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".gin", ".toml", ".cfg", ".ini", ".conf")
 # Parsing a large project would take a second. These take a few milliseconds, and also read a cell with magics.
-_IMPORT = re.compile(rb"import[ \t]+(\([^)]*\)|(?:[\w., \t*]|\\\r?\n)+)")
+_IMPORT = re.compile(rb"import[ \t]+(\([^()]*\)|(?:[\w., \t*]|\\\r?\n)+)")
 _BEFORE_IMPORT = re.compile(rb"(?:^|[;:])\s*(?:from[ \t]+(\.*)([\w.]*)[ \t]+)?$")
 _IMPORT_CALL = re.compile(rb"""(?:import_module|__import__)\(\s*["']([\w.]+)["']""")
+_SUFFIX = re.compile(rf"\.(?:{'|'.join(suffix[1:] for suffix in _SETTINGS_SUFFIXES)})\b".encode())
 _NAMED_SETTINGS = re.compile(rb"""config_path\s*=\s*["']([^"'\n]+)["']""")
 
 
@@ -67,21 +68,19 @@ class SyncedFiles:
     def _used_by(self, code: bytes, path: str | None) -> Iterator[str]:
         is_python = path is None or path.endswith(".py")
         for level, module in _imports(code) if is_python else _dotted_words(code):
-            above = os.path.normpath(os.path.join(path or "", *[".."] * level))
-            yield from self._files_of(module, [above] if level else self._roots)
-        # Hydra names a whole directory.
-        folders = (os.fsdecode(folder) for folder in _NAMED_SETTINGS.findall(code))
-        inside = tuple(os.path.normpath(os.path.join(path or "", "..", folder)) + os.sep for folder in folders)
-        if inside or any(suffix.encode() in code for suffix in _SETTINGS_SUFFIXES):
-            named = {os.fsdecode(word) for word in re.findall(rb"(?<![\w.-])[\w.-]+\.\w+", code)}
-            yield from (one for one in self._settings if os.path.basename(one) in named or one.startswith(inside))
+            roots = [os.path.normpath(os.path.join(path or "", *[".."] * level))] if level else self._roots
+            yield from self._files_of(module, roots)
+        names, folders = _settings_named_in(code)
+        if names or folders:
+            inside = tuple(os.path.normpath(os.path.join(path or "", "..", folder)) + os.sep for folder in folders)
+            yield from (one for one in self._settings if one.endswith(names) or one.startswith(inside))
 
     def _files_of(self, module: str, roots: Iterable[str]) -> list[str]:
         """A module's file, with those of the packages that it is in."""
         parts = module.split(".")
         for root in roots:
-            stems = [os.path.join(root, *parts[: count + 1]) for count in range(len(parts))]
-            names = (name for stem in stems for name in (os.path.join(stem, "__init__.py"), f"{stem}.py"))
+            stems = ["/".join([root.rstrip("/"), *parts[: count + 1]]).rstrip("/") for count in range(len(parts))]
+            names = (name for stem in stems for name in (f"{stem}/__init__.py", f"{stem}.py"))
             if found := [name for name in names if name in self.files]:
                 return found
         return []
@@ -101,6 +100,16 @@ def _imports(code: bytes) -> tuple[tuple[int, str], ...]:
             names = re.findall(rb"[\w.]+", re.sub(rb"#.*|\bas\s+\w+", b"", match[1]))
             found += [(len(dots), (package + b"." + name).strip(b".")) for name in names or [b""]]
     return tuple((level, name.decode()) for level, name in dict.fromkeys(found))
+
+
+@functools.lru_cache(maxsize=2048)
+def _settings_named_in(code: bytes) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The ends of the paths of files, and the directories that are given to Hydra."""
+    names = set()
+    for suffix in _SUFFIX.finditer(code):
+        stem = re.split(rb"[^\w.-]", code[max(0, suffix.start() - 100) : suffix.start()])[-1]
+        names.add(os.sep + (stem + suffix[0]).decode())
+    return tuple(names), tuple(map(os.fsdecode, _NAMED_SETTINGS.findall(code)))
 
 
 def _dotted_words(text: bytes) -> list[tuple[int, str]]:

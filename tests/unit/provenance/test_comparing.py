@@ -1,5 +1,6 @@
 """Stored runs, listed and compared."""
 
+import difflib
 import io
 import math
 import random
@@ -108,14 +109,31 @@ def test_a_change_shows_in_a_renamed_script_in_a_large_file_and_in_the_repositor
         return {"commit": commit, "branch": None, "uncommitted": uncommitted}
 
     one = store("a", *was(digests={"big.py": "1"}, git=git("abc")))
-    other = store("b", *was(program="new.py", digests={"big.py": "2"}, git=git("abc", other="+1", book=None)))
+    other = store(
+        "b", *was(program="new.py", digests={"big.py": "2"}, git=git("abc", other="@@ -0,0 +1 @@\n+1", book=None))
+    )
     assert [(change.kind, change.name.split()[:1]) for change in one.compare(other).changes] == [
         ("program", []),
         ("code", ["big.py"]),
-        ("uncommitted", ["other"]),
+        ("code", ["other"]),
     ]
     for commit, kind in (("def", "commit"), (None, "unknown")):
         assert one.compare(store("c", *was(digests={"big.py": "1"}, git=git(commit)))).changes[0].kind == kind
+
+
+def test_a_file_without_room_gets_its_diff_from_the_patches(store):
+    def diff(one, other, context):
+        return "\n".join(list(difflib.unified_diff(one, other, lineterm="", n=context))[2:])
+
+    chance, committed = random.Random(0), [f"line {number}" for number in range(40)]
+    for _ in range(50):
+        versions, runs = [list(committed), list(committed)], []
+        for name, lines in zip("ab", versions):
+            for start in chance.sample(range(38), chance.randint(name == "b", 3)):
+                lines[start : start + chance.randint(0, 2)] = [f"{name} {start}"]
+            git = {"commit": "c", "uncommitted": {"src/big.py": diff(committed, lines, 3)}}
+            runs.append(store(name, *was(digests={"big.py": name}, git=git)))
+        assert [change.diff for change in runs[0].compare(runs[1]).changes] == [diff(*versions, 1)]
 
 
 def test_metrics_of_time_are_told_from_those_of_the_model():

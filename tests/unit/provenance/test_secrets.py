@@ -65,7 +65,9 @@ def test_ordinary_code_stays_as_it_is():
 key, subkey = jax.random.split(key)
 token = tokens[:, -1]
 next_token = sample(logits, key=key, pad_token="<pad>")
-max_tokens = 100
+max_tokens, user_token = 100, 1
+user_token = "<start_of_turn>user"
+kinds = ["hf_token", "name"]
 hf_token = os.environ["HF_TOKEN"]
 if token == "a": pass
 names = ["token", "position", "key", "value"]
