@@ -82,6 +82,7 @@ FORMATS = [
     ("[0] batch=32 loss=<A>", RUNS, {"loss": A}),
     ("step <N> loss <A>, best_loss=inf, no NaN found", OWN, {"loss": A}),
     ("Episode <E>, steps <N>, reward <B>", RUNS, {"reward": B}),
+    (" <N>%|█| <N>/100 [00:01<00:09, 9.1it/s, acc=<A>, loss=1<E>", RUNS, {"acc": A}),
     # Two of the same name.
     ("[train] step <N> loss <A>\n[eval] step <N> loss <B>", OWN, {"loss": A, "eval/loss": B}),
     ('{"step": <N>, "loss": <B>, "split": "val"}\n{"step": <N>, "loss": <A>}', OWN, {"loss": A, "val/loss": B}),

@@ -80,7 +80,9 @@ class Curves:
         text = text.strip()
         bar_count, is_keras = None, False
         if "[" in text and (bar := _TQDM.search(text)):
-            text, bar_count = f"{text[: bar.start()]} | {text[bar.end() :]}", int((bar[1] or bar[2] or "0")[:18])
+            postfix, bar_count = text[bar.end() :], int((bar[1] or bar[2] or "0")[:18])
+            # A bar is cut to its width, perhaps in the middle of a number.
+            text = f"{text[: bar.start()]} | {postfix if ']' in postfix else postfix.rpartition(',')[0]}"
         elif "s/step" in text:
             text, is_keras = _KERAS.sub(" ", text), True
         if ") at " in text:
