@@ -16,9 +16,10 @@ from tpunb.version import __version__
 _ALLOWED = re.compile(
     r"(XLA|LIBTPU|JAX|FLAX|PJRT|TPU)_\w+|(OMP|MKL|OPENBLAS)_NUM_THREADS|PYTHON(HASHSEED|OPTIMIZE)|KERAS_BACKEND"
 )
-# Those that may be secret, and those that only say where a host is, and so differ with each connection.
+# Those that may be secret, and those that only say where a host is or which slice it is in.
 _REFUSED = re.compile(
-    r"KEY|TOKEN|SECRET|PASS|PWD|CRED|AUTH|COOKIE|_(ADDR|ADDRESS(ES)?|HOSTNAMES|PORTS?|ID|NAME|DIR|PATH|URL|RANK)(_|$)"
+    r"KEY|TOKEN|SECRET|PASS|PWD|CRED|AUTH|COOKIE"
+    r"|_(ADDR|ADDRESS(ES)?|HOSTNAMES|PORTS?|ID|NAME|DIR|PATH|URL|RANK|ACCELERATOR|TOPOLOGY|BOUNDS)(_|$)"
 )
 _LONGEST_VALUE = 8000
 
@@ -29,7 +30,7 @@ def describe() -> dict[str, Any]:
 
 def startup_flags(environment: Mapping[str, str]) -> dict[str, str]:
     names = sorted(name for name in environment if _ALLOWED.fullmatch(name) and not _REFUSED.search(name.upper()))
-    return {name: shortened(hide(environment[name]), _LONGEST_VALUE) for name in names}
+    return {name: shortened(hide(environment[name]), _LONGEST_VALUE) for name in names if environment[name]}
 
 
 def _packages() -> dict[str, str]:

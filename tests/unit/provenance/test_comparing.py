@@ -173,3 +173,11 @@ def test_the_list_jumps_over_the_source_unless_its_line_was_edited():
     assert read_without_bulk(io.BytesIO(whole)) == encode([header(), *rest])
     edited = whole.replace(rb"\u00e9" * 100, b"")
     assert read_without_bulk(io.BytesIO(edited)) == edited
+
+
+def test_a_finished_run_shows_the_most_memory_and_no_table_of_unknowns(store):
+    def memory(*sizes):
+        return ({"type": "memory", "bytes": size, "capacity": None, "rank": 0} for size in sizes)
+
+    shown = store("a", *memory(0, 2048, 1024, 0)).dashboard().text()
+    assert "2 KiB" in shown and "unknown" not in shown and "Host" not in store("b", *memory(0)).dashboard().text()

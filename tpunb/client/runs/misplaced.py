@@ -11,16 +11,17 @@ from tpunb.run_log.history import History
 _REFUSAL = re.compile(r"unrecogni[sz]ed|unknown|no such option|unexpected|could not consume|not used by", re.IGNORECASE)
 
 
-def hint(run: History, script: str, args: Sequence[str], own_flags: Collection[str]) -> str | None:
-    if run.timings or run.metrics or not run.end:
-        return None
-    said = "\n".join([*next(iter(run.last_output().values()), ()), str(run.end.get("message"))])
+def with_hint(error: str, run: History, script: str, args: Sequence[str], own_flags: Collection[str]) -> str:
+    """The message for a script's failure. A parser that exits has printed its complaint, and needs no traceback."""
+    if run.timings or run.metrics:
+        return error
+    said = "\n".join([*next(iter(run.last_output().values()), ()), error])
     refusals = " ".join(said[match.start() :][:300] for match in _REFUSAL.finditer(said))
     given = dict.fromkeys(word.partition("=")[0] for word in args)
-    refused = [flag for flag in given if flag in own_flags and re.search(rf"(--|'){flag[2:]}(?![\w-])", refusals)]
+    refused = [flag for flag in given if flag in own_flags and re.search(rf"(--|flag '){flag[2:]}(?![\w-])", refusals)]
     if not refused:
-        return None
-    return (
+        return error
+    return ("" if error.startswith("SystemExit") else f"{error}\n") + (
         f"{script} doesn't take {' or '.join(refused)}. All that follows a script's name is the script's, so put "
         f"tpunb's flags before it, as in: %tpu_run {refused[0]} … {script}"
     )

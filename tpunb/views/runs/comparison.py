@@ -23,7 +23,7 @@ from tpunb.views.runs.wording import as_of, losses_first, rank_noun, slice_title
 from tpunb.views.view import LINE_COLOURS, MONO, Markup, badge, element, joined, line, muted, unbroken
 
 _STATIC_ROWS, _METRIC_COLUMNS, _NAMES_IN_NOTE = 64, 8, 12
-_FLAGS_IN_ROW, _FLAG_LETTERS, _OPEN_DIFFERENCES = 6, 40, 2
+_FLAGS_IN_ROW, _FLAG_LETTERS, _OPEN_DIFFERENCES = 6, 30, 2
 _NO_RUNS = "There are none yet. Start one with %%tpu_train."
 
 
@@ -45,7 +45,10 @@ def _flags_cell(run: Provenance, flags: Sequence[str]) -> Markup:
         return muted("unknown")
     half = _FLAG_LETTERS // 2
     short = [flag if len(flag) <= _FLAG_LETTERS else f"{flag[: half - 1]}…{flag[-half:]}" for flag in flags]
-    words = [element("span", f"{MONO};font-size:12px;white-space:nowrap", flag) for flag in short[:_FLAGS_IN_ROW]]
+    words = [
+        element("span", f"{MONO};font-size:12px;white-space:nowrap;margin-right:8px", flag)
+        for flag in short[:_FLAGS_IN_ROW]
+    ]
     words += [muted(f"and {len(flags) - _FLAGS_IN_ROW:,} more")] * (len(flags) > _FLAGS_IN_ROW)
     return joined(*[piece for word in words for piece in (" ", word)][1:])
 

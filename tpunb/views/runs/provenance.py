@@ -159,5 +159,6 @@ class Difference:
             parts.append(fold(f"Also changed: {list_some([c.name for c in more], 5)}", *map(_diff_html, more[:20])))
         verdict = callout(element("b", "", headline), " ", rest, colour=colour)
         parts += (line(muted(note)) for note in self._notes())
-        body = fold(f"What changed in {self._names[1]}", *parts) if is_brief else joined(*parts)
+        changed = list_some([change.name or change.kind for change in values + diffs], 4)
+        body = fold(f"What changed: {changed}", *parts) if is_brief and changed else joined(*parts)
         return element("div", "margin-bottom:10px", verdict, body)

@@ -49,6 +49,7 @@ export class Charts {
     this.#record = record;
     this.element = div("", this.#makeTools(), this.#legend, this.#warning, this.#grid, this.#spoken);
     new ResizeObserver(() => this.#redraw()).observe(this.#grid);
+    this.#grid.ontransitionend = () => this.#redraw(); // the theme has changed, which a canvas doesn't follow
     this.update(record);
   }
 
