@@ -263,6 +263,11 @@ class Launched(NamedTuple):
     weight: tuple[int, int]  # the bytes that it takes and gives back, as a step does its state; and all that it takes
     is_users: bool  # its function is not a library's
     is_state: Callable[[Any], bool]  # whether an array has a type that it both takes and gives
+    trains: bool = True  # it computes a gradient, or gives back changed what it took. An evaluation does neither
+    learns: bool = False  # it computes a gradient
+    gives_gradients: bool = False
+    takes: frozenset[Hashable] = frozenset()  # the types of its arguments
+    state: tuple[Hashable, ...] = ()  # those that it gives back changed, the largest first
 
 
 OnLaunch = Callable[[Launched, Sequence[Any]], None]  # is also given the arrays that the launch fills

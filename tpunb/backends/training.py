@@ -72,8 +72,11 @@ class CheckpointStore(Protocol):
 
 
 class TrainingSupport(Protocol):
-    def read_later(self, scalar: Any) -> Any:
-        """A copy of a scalar that no donation can delete, with `is_ready()`. Making it doesn't wait for the device."""
+    def read_later(self, array: Any) -> Any:
+        """A copy of a small array that no donation can delete, with `is_ready()`. Making it doesn't wait for it."""
+
+    def loop_launched_at(self) -> float | None:
+        """When the latest program that may have a loop of steps in it was launched, by `perf_counter`."""
 
     def compile_seconds(self) -> float:
         """How long this process has spent tracing and compiling."""

@@ -169,6 +169,21 @@ class Offer:
     position: Position
     steps: int = 0  # as for a `Pause`
     is_breakpoint: bool = False  # the user's code wants all ranks to be held, and this one won't go on to meet them
+    keeps_pace: bool = False  # its code has a breakpoint, so it waits for the others even if nobody wants to hold it
+    is_before_step: bool = False  # it is about to make its next step, and stays here only for a breakpoint
+    passed: range = range(0)  # at the head of a loop, the lines of that loop after its step
+
+    @property
+    def progress(self) -> tuple[int, int, bool]:
+        return self.position.statement, self.steps, self.is_before_step
+
+    def is_behind(self, breakpoint: Offer) -> bool:
+        """Whether this rank can come closer to the breakpoint without making a step that the other hasn't."""
+        if self.progress[:2] != breakpoint.progress[:2]:
+            return self.progress < breakpoint.progress
+        *outer, line = self.position.lines or (0,)
+        *their_outer, their_line = breakpoint.position.lines[: len(outer) + 1] or (0,)
+        return not (self.is_before_step or (outer == their_outer and (their_line == line or their_line in self.passed)))
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Backlog:
 
     def __str__(self) -> str:
         if self.steps is None:
-            return "the programs that are queued"
+            return "the running program"
         estimate = f" (about {format_duration(math.ceil(self.seconds))})" if self.seconds else ""
         return count_of(self.steps, "queued step") + estimate
 

@@ -203,6 +203,13 @@ def is_in_loop(frame: FrameType) -> bool:
     return any(start <= frame.f_lasti <= end for end, start in _backward_jumps(frame.f_code).items())
 
 
+@functools.lru_cache(maxsize=256)
+def loop_around(code: CodeType, offset: int) -> range | None:
+    """The offsets of the innermost loop that has this one."""
+    around = [(start, end) for end, start in _backward_jumps(code).items() if start <= offset <= end]
+    return range(max(around)[0], max(around)[1] + 1) if around else None
+
+
 def is_at_loop_head(frame: FrameType) -> bool:
     return any(first == frame.f_lineno for first, _ in loops(frame.f_code))
 

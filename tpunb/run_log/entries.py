@@ -9,6 +9,7 @@ from tpunb.model.stacks import DeadThread
 
 FORMAT, VERSION = "tpunb-run", 1
 MAX_STEP = 2**63 - 1
+DELAY = "delay"  # what the warning is about that says why a pause or a stop takes a while
 Header = dict[str, Any]
 
 _NUMBER, _MAYBE = (int, float), (int, float, type(None))
@@ -25,6 +26,8 @@ _ENTRIES: dict[str, dict[str, Any]] = {
     "output": {"lines": [str]},
     "note": {"text": str},
     "step program": {},  # another of a script's programs counts as its step, and the rank's steps begin again
+    "forget": {"names": [str]},  # these metrics were tracked while something else was taken for the step
+    "trackable": {"names": [str], "stops_on_nan": bool},  # the run has gone without metrics for some steps
     "warning": {"text": str},
     "pause": {"places": (str, type(None))},  # None when the run goes on
     "dead thread": {"name": str, "error": str},

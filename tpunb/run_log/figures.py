@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpunb.run_log.history import History
-from tpunb.run_log.pace import Pace, pace_of, recent_steps
+from tpunb.run_log.pace import Pace, counted_steps, pace_of, recent_steps
 
 
 class Onset(NamedTuple):
@@ -78,7 +78,7 @@ def figures(history: History) -> Figures:
     done, stop = history.loop or (None, None)
     pace, compiling, total, waiting, timed, last_compiling = Pace(), 0.0, 0.0, {}, 0, None
     for rank, series in sorted(history.timings.items()):
-        steps, seconds, waited, compiled, fenced = series.columns()
+        steps, seconds, waited, compiled, fenced, evaluating = series.columns()
         if not len(steps):
             continue
         recent = recent_steps(seconds, compiled)
@@ -86,7 +86,7 @@ def figures(history: History) -> Figures:
             waiting[rank] = min(1.0, float(waited[recent].sum() / seconds[recent].sum()))
         if rank == min(history.timings):
             done, timed, compiling, total = int(steps[-1]) + 1, len(steps), float(compiled.sum()), float(seconds.sum())
-            counted = compiled == 0 if history.end else recent
-            pace = pace_of(seconds[counted], fenced[counted])
+            counted = counted_steps(seconds, compiled, has_ended=bool(history.end))
+            pace = pace_of(seconds[counted], fenced[counted], evaluating[counted])
             last_compiling = next(map(int, steps[compiled > 0][::-1]), None)
     return Figures(done, stop, pace, compiling, total, waiting, _onsets(history), timed, last_compiling)

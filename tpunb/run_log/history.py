@@ -17,7 +17,7 @@ from tpunb.model.stacks import DeadThread
 from tpunb.run_log.entries import FORMAT, HEADER, VERSION, has_fields, is_well_formed
 from tpunb.run_log.media import Media, read_medium
 from tpunb.run_log.names import is_among
-from tpunb.run_log.pace import is_fenced
+from tpunb.run_log.pace import evaluating_in, is_fenced
 from tpunb.run_log.series import Metric, Series, as_floats
 
 _OUTPUT_LINES = 12
@@ -119,6 +119,8 @@ def rows(log: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
                     row.pop(name, None)
         if kind == "attempt":
             earlier, current, tapped = earlier + current, [], {}
+        elif kind == "forget":
+            current = [row for row in current if row.keys().isdisjoint(entry["names"])]
         elif kind == "metrics" and entry.get("tapped"):  # a script writes one number at a time
             for step, when, *values in zip(entry["step"], entry["time"], *entry["values"].values()):
                 if (step, entry["rank"]) not in tapped:
@@ -143,7 +145,7 @@ class History:
         self.metrics: dict[str, Metric] = {}
         self.media: dict[str, Media] = {}
         self.step_times = Series(3)  # of rank 0's steps that didn't compile: step, milliseconds and time
-        self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting, compiling and fenced
+        self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting, compiling, fenced and evaluating
         self.unfinished_output: dict[int, tuple[str, ...]] = {}  # by rank, of a live run; it follows `output`
         self.memory: dict[int, tuple[int | None, int | None]] = {}
         self.most_memory: dict[int, tuple[int | None, int | None]] = {}
@@ -157,6 +159,8 @@ class History:
         self.paused: str | None = None  # where the hosts are paused, if they are
         self.dead_threads: dict[int, list[DeadThread]] = {}  # by rank
         self.loop: tuple[int, int | None] | None = None
+        # Once a run has gone without metrics for some steps: what could be tracked, and whether it stops on NaN.
+        self.trackable: tuple[list[str], bool] | None = None
         self.end: dict[str, Any] | None = None
         self._clock = 0.0  # when rank 0's latest step ended; all times are in seconds since the run's start
         self._reruns = _Reruns()
@@ -187,6 +191,10 @@ class History:
         elif kind == "step program":
             self.timings.pop(rank, None)
             self.step_times = self.step_times if rank else Series(3)
+        elif kind == "forget":
+            self.metrics = {name: metric for name, metric in self.metrics.items() if name not in entry["names"]}
+        elif kind == "trackable":
+            self.trackable = entry["names"], entry["stops_on_nan"]
         elif kind == "loop":
             self.loop = loop_bounds(entry)
             if rank in self.timings:
@@ -270,16 +278,16 @@ class History:
     def _add_steps(self, rank: int, entry: dict[str, Any]) -> None:
         # Rank 0 stands for the run. The others' steps only show who waits for whom at present.
         if rank not in self.timings:
-            self.timings[rank] = Series(5, keep=_RECENT_TIMINGS if rank else None)
+            self.timings[rank] = Series(6, keep=_RECENT_TIMINGS if rank else None)
         count, columns = len(entry["step"]), [entry[name] for name in ("step", "seconds", "waiting", "compiling")]
-        self.timings[rank].extend(*columns, [is_fenced(entry)] * count)
+        self.timings[rank].extend(*columns, [is_fenced(entry)] * count, evaluating_in(entry))
         if rank or not count:
             return
-        steps, seconds, _, compiling, _ = self.timings[0].columns()[:, -count:]
+        steps, seconds, _, compiling, _, evaluating = self.timings[0].columns()[:, -count:]
         has_times = has_fields(entry, {"time": [(int, float)]}) and len(entry["time"]) == count
         times = self._since_start(entry["time"]) if has_times else self._clock + np.cumsum(seconds)
         self._clock = times[-1]
-        self.step_times.append(np.array([steps, 1e3 * seconds, times])[:, compiling == 0])
+        self.step_times.append(np.array([steps, 1e3 * (seconds - evaluating), times])[:, compiling == 0])
 
 
 def downsample(steps: np.ndarray, values: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,15 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpunb.run_log.entries import has_fields
+
+_ALWAYS_COMPILING = 5  # steps
 RECENT_SECONDS, RECENT_STEPS = 30.0, 50
 # A step is long if it takes twice the median and this much more. A host's own hiccups stay below that.
 _LONG_MARGIN_SECONDS = 0.05
 
 
 class Pace(NamedTuple):
-    usual: float | None = None  # the mean without the long steps, such as those with an evaluation or a save
+    usual: float | None = None  # the mean without evaluations, and without the long steps, such as those with a save
     mean: float | None = None
     long_steps: int = 0
+    has_evaluations: bool = False
 
 
 def is_fenced(entry: dict[str, Any]) -> bool:
@@ -22,15 +26,27 @@ def is_fenced(entry: dict[str, Any]) -> bool:
     return entry.get("fenced") is True
 
 
-def pace_of(seconds: np.ndarray, fenced: np.ndarray) -> Pace:
+def evaluating_in(entry: dict[str, Any]) -> list[float]:
+    """The seconds of each step of a line that were spent on evaluations."""
+    is_there = has_fields(entry, {"evaluating": [(int, float)]}) and len(entry["evaluating"]) == len(entry["step"])
+    return entry["evaluating"] if is_there else [0] * len(entry["step"])
+
+
+def counted_steps(seconds: np.ndarray, compiling: np.ndarray, has_ended: bool) -> np.ndarray:
+    """The positions of the steps that give the pace. Those that compiled count only if all of several did."""
+    counted = np.flatnonzero(compiling == 0) if has_ended else recent_steps(seconds, compiling)
+    return counted if len(counted) or len(seconds) < _ALWAYS_COMPILING else np.arange(1, len(seconds))
+
+
+def pace_of(seconds: np.ndarray, fenced: np.ndarray, evaluating: np.ndarray | float = 0.0) -> Pace:
     """Only a fenced step can be long. Any other may hold the wait for the steps before it, which look too short."""
     if not len(seconds):
         return Pace()
-    is_long = fenced > 0
+    is_long, mean, seconds = fenced > 0, float(seconds.mean()), seconds - evaluating
     if is_long.any():
         # The usual step is not the median itself, which would be too low wherever steps vary upwards.
         is_long &= seconds > 2 * np.median(seconds[is_long]) + _LONG_MARGIN_SECONDS
-    return Pace(float(seconds[~is_long].mean()), float(seconds.mean()), int(is_long.sum()))
+    return Pace(float(seconds[~is_long].mean()), mean, int(is_long.sum()), bool(np.any(evaluating)))
 
 
 def recent_steps(seconds: np.ndarray, compiling: np.ndarray) -> np.ndarray:

@@ -40,6 +40,7 @@ class Snapshot:
     output: Mapping[int, list[str]]
     notes: Sequence[str]
     warnings: Sequence[str]
+    trackable: tuple[list[str], bool] | None  # only if it has no metric
     paused: str | None
     dead_threads: dict[int, list[DeadThread]]
     end: Mapping[str, Any] | None
@@ -70,6 +71,7 @@ class Snapshot:
             output=history.last_output(),
             notes=list(history.notes),
             warnings=list(filter(None, history.warnings.values())),
+            trackable=None if history.metrics else history.trackable,
             paused=history.paused if state == "paused" else None,
             dead_threads={rank: list(deaths) for rank, deaths in history.dead_threads.items()},
             end=history.end,

@@ -12,7 +12,7 @@ import numpy as np
 from tpunb.run_log.history import loop_bounds
 from tpunb.run_log.line_index import LineIndex
 from tpunb.run_log.names import is_among
-from tpunb.run_log.pace import is_fenced, pace_of, recent_steps
+from tpunb.run_log.pace import counted_steps, evaluating_in, is_fenced, pace_of
 from tpunb.run_log.series import as_floats
 
 _MOST_TIMED_LINES = 64
@@ -91,8 +91,10 @@ def _pace(log: LineIndex, has_ended: bool) -> tuple[int | None, float | None]:
         [[value for entry in found for value in entry[name]] for name in ("step", "seconds", "compiling")]
     )
     fenced = np.array([is_fenced(entry) for entry in found for _ in entry["step"]], bool)
-    counted = compiling == 0 if has_ended else recent_steps(seconds, compiling)
-    return int(steps[-1]) + 1 if len(steps) else None, pace_of(seconds[counted], fenced[counted]).usual
+    (evaluating,) = as_floats([[value for entry in found for value in evaluating_in(entry)]])
+    counted = counted_steps(seconds, compiling, has_ended)
+    pace = pace_of(seconds[counted], fenced[counted], evaluating[counted])
+    return int(steps[-1]) + 1 if len(steps) else None, pace.usual
 
 
 def read_without_bulk(file: BinaryIO) -> bytes:

@@ -6,7 +6,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from tpunb.backends.base import Backend
@@ -15,12 +15,13 @@ from tpunb.guard.guard import Guard, Held
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import Backlog, Stack
+from tpunb.process import frames
 from tpunb.runtime.assigning.assignments import Assignments
 from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.failures import Failures
 from tpunb.runtime.frame_variables import Shown
 from tpunb.runtime.recorder import Recorder
-from tpunb.runtime.watchers import RunFollower, Watcher
+from tpunb.runtime.watchers import RunFollower, VariableTracker, Watcher
 from tpunb.runtime.weights.finding import LatestStep
 from tpunb.runtime.zooming.idleness import Idleness
 from tpunb.runtime.zooming.snapshots import Snapshots
@@ -62,6 +63,7 @@ class Runtime:
         # While a run is going:
         self.recorder: Recorder | None = None
         self.follower: RunFollower | None = None
+        self.tracker: VariableTracker | None = None
         self.datasets: dict[str, Any] = {}
 
     def install(self) -> str | None:
@@ -112,7 +114,12 @@ class Runtime:
         if (recorder := self.recorder) and (steps := recorder.backlog()):
             return steps
         queue = self.backend.queue
-        return Backlog() if queue and stack.main and queue.is_awaited_at(stack.main[-1]) else None
+        places = [*stack.main[-1:], *(place for place in stack.main if not place.is_user)]  # it may be in a callback
+        return Backlog() if queue and any(map(queue.is_awaited_at, places)) else None
+
+    def is_in_framework(self, frame: FrameType) -> bool:
+        """Whether the framework has called this code, as it does a running program's callback."""
+        return any(map(self.backend.is_framework, frames.walk(frame)))
 
     def before_statement(self, code: CodeType) -> None:
         """The shell calls this before each top-level statement of a cell."""

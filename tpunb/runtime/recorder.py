@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -29,7 +29,8 @@ from tpunb.runtime.timing.rounds import Numbering
 SEND_SECONDS = 0.25
 _MEMORY_SECONDS = 3.0
 RESERVED = ("host", "rank", "time")
-_TIMING_COLUMNS = ("step", "seconds", "waiting", "compiling", "time")
+_TIMING_COLUMNS = ("step", "seconds", "waiting", "compiling", "time", "evaluating")
+_ROWS_PER_LINE = 10_000
 
 
 class Timing(NamedTuple):
@@ -39,6 +40,7 @@ class Timing(NamedTuple):
     ended: Moment
     waiting: float
     compiling: float
+    evaluations: Sequence[tuple[Moment, Moment]] = ()  # the parts of it that only read the weights
 
 
 class StepWatcher(Protocol):
@@ -63,6 +65,7 @@ class Recorder:
     ) -> None:
         self.step: int | None = None  # the latest of `steps()`
         self._reported_step: int | None = None
+        self._stretch: tuple[range, Timing, float, float] | None = None  # the latest, with the two totals at its end
         self._timed_step: int | None = None
         self.numbering = Numbering(rank, earlier.landmarks, lambda *pair: send(RunEntry(request_id, landmark=pair)))
         self.has_reported_in_step = False
@@ -72,7 +75,7 @@ class Recorder:
         # It gets a metric's step, name and value, and whether that was printed.
         self.on_not_finite: Callable[[int, str, float, bool], None] | None = None
         self.pause_for_nan: Callable[[], None] | None = None  # asks for the pause that is due at this step's end
-        self._unchecked: list[tuple[int, dict[str, Any]]] = []  # the reports that may hold such a metric
+        self._unchecked: list[tuple[int | range, dict[str, Any]]] = []  # the reports that may hold such a metric
         self._not_finite: set[str] = set()  # the metrics that it has been told of, until they are finite again
         self._backend, self.request_id, self._send = backend, request_id, send
         self._who = {"host": host, "rank": rank}
@@ -81,14 +84,16 @@ class Recorder:
         if backend.lazy:
             backend.lazy.take_readings()  # those of an earlier run that failed
             self._counted_before = backend.lazy.counters()
-        self._reports: deque[tuple[int, float, dict[str, Any]]] = deque()
+        self._reports: deque[tuple[int | range, float, dict[str, Any]]] = deque()
         self._tapped: deque[tuple[int, float, str, Any]] = deque()
         self._printed: deque[tuple[int, float, dict[str, float]]] = deque()
         self._exact_names: set[str] = set()  # of the metrics that have come in any other way
         self._were_finite: set[str] = set()  # the printed metrics
         self._step_programs = 0
         self.clock = DeviceClock(backend.queue)
-        self._timings: deque[tuple[int, Timing, float]] = deque()  # each with the time at which the host ended it
+        self._timings: deque[tuple[range, Timing, float]] = deque()  # each with the time at which the host ended it
+        self._began = self.clock.read(counts_queue=False)
+        self._compiled_before = backend.training.compile_seconds()
         self._latest_seconds: deque[float] = deque(maxlen=5)
         # Where the runtime doesn't measure memory, the live arrays are added up. In mid-step the donated ones are
         # missing from those, so it is done between steps, once there are any.
@@ -117,8 +122,17 @@ class Recorder:
     @property
     def steps_made(self) -> tuple[int, int] | None:
         """The step that the loop is at, and a number that changes when the count begins anew."""
-        step = self._timed_step if self.step is None else self.step
+        step = self._timed_step if self.step is None or self._stretch else self.step
         return None if step is None else (step, self._step_programs)
+
+    @property
+    def last_of_stretch(self) -> int | None:
+        """The latest step of `report_steps`. Once there is one, no other kind of step counts."""
+        return self._stretch[0][-1] if self._stretch else None
+
+    @property
+    def has_metrics(self) -> bool:
+        return bool(self._exact_names)
 
     def write(self, entry: dict[str, Any]) -> None:
         """Sends a line for the run's log at once."""
@@ -130,28 +144,67 @@ class Recorder:
         self._has_steps = True
 
     def report(self, metrics: dict[str, Any]) -> None:
-        step = metrics.pop("step", self._count if self.step is None else self.step)
+        step = metrics.pop(
+            "step", next(one for one in (self.last_of_stretch, self.step, self._count) if one is not None)
+        )
         if not hasattr(step, "__index__") or abs(step) > MAX_STEP:
             raise TpunbError(
                 f"A report's step must be a whole number up to {MAX_STEP:,}, not {step!r}. Leave it out inside steps()."
             )
-        values = {name: self._take(name, value) for name, value in metrics.items()}
-        self._reports.append((int(step), time.time(), values))
-        self._exact_names.update(values)
+        values = {name: self.take(name, value) for name, value in metrics.items()}
         self._count, self._reported_step = self._count + 1, int(step)
         self.has_reported_in_step = True
+        self.record(int(step), values)
+
+    def record_stretch(
+        self, steps: range, vectors: dict[str, Any], waited: float, compiled: float, is_queued: bool
+    ) -> None:
+        """Records steps that one program has made. `waited` and `compiled` are this process's totals of seconds."""
+        earlier, self._reported_step, self.has_reported_in_step = self._stretch, steps[-1], True
+        if earlier and steps[0] >= earlier[0][0] and steps[-1] in earlier[0]:  # more metrics, or another device's
+            return self.record(steps, vectors)
+        now = self.clock.read(counts_queue=is_queued)
+        if earlier:
+            timing = Timing(earlier[1].ended, now, waited - earlier[2], compiled - earlier[3])
+        else:
+            self.begin_steps_anew()
+            self.write({"type": "loop", "start": steps[0], "stop": None})
+            timing = self._first_timing(now, compiled - self._compiled_before)
+        self._stretch = steps, timing, waited, compiled
+        self._reports.append((steps, time.time(), vectors))
+        self._time(steps, timing)
+        self._after_report(steps, vectors)
+
+    def _first_timing(self, now: Moment, compiling: float) -> Timing:
+        """The first steps began with their program's launch. The compilation before it goes to the very first."""
+        launched = self._backend.training.loop_launched_at() or 0.0
+        at = max(launched - compiling, self._began.at)
+        return Timing(Moment(at, (), ends_hold=False, is_fenced=True, has_passed=True), now, 0.0, compiling)
+
+    def record(self, step: int | range, values: dict[str, Any]) -> None:
+        """The values are from `take`, or for a range from `take_vector`."""
+        self._reports.append((step, time.time(), values))
+        self._after_report(step, values)
+
+    def forget(self, names: list[str]) -> None:
+        """Takes back all that these metrics have so far."""
+        self.flush()
+        self.write({"type": "forget", "names": names})
+
+    def _after_report(self, step: int | range, values: dict[str, Any]) -> None:
+        self._exact_names.update(values)
         if self.urgent:
             self.flush()
         if self.on_not_finite:
-            self._unchecked.append((int(step), values))
+            self._unchecked.append((step, values))
             if not self._backend.lazy:  # under which a value is there only once the step has been launched
                 self.check_reports()
 
     def check_reports(self) -> None:
         """Waits for the values that have been reported, and tells of one that is not finite."""
         while self._unchecked:
-            step, values = self._unchecked.pop(0)
-            self._check(step, {name: _plain(value) for name, value in values.items()})
+            for step, values in _by_step(*self._unchecked.pop(0)):
+                self._check(step, values)
 
     def _check(self, step: int, values: dict[str, Any], is_printed: bool = False) -> None:
         bad = {name: value for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)}
@@ -173,12 +226,10 @@ class Recorder:
         if not isinstance(value, float):
             if self._backend.lazy and self._backend.arrays.as_array(value):  # reading it would change the program
                 return
-            value = self._take("value", value)
+            value = self.take("value", value)
         if abs(step) <= MAX_STEP:
             self._reported_step = step
-            self._tapped.append(
-                (step, round(time.time(), 4), f"{name}_" if name in (*RESERVED, "step") else name, value)
-            )
+            self._tapped.append((step, round(time.time(), 4), metric_name(name), value))
             if self.on_not_finite:
                 self._check(step, {name: _plain(value)})
 
@@ -191,15 +242,28 @@ class Recorder:
                 self._check(step, {name: values[name] for name in values if name in self._were_finite}, is_printed=True)
 
     def begin_steps_anew(self) -> None:
+        if self._stretch:
+            return
         self._step_programs += 1
         with self._flushing:
             self._timings.clear()
             self.write({"type": "step program"})
 
-    def _take(self, name: str, value: Any) -> Any:
+    def take_vector(self, name: str, vector: Any) -> Any:
+        """A copy that stays as it is, perhaps on a device."""
+        _check_name(name, (*RESERVED, "step"))
+        if _is_not_real(vector.dtype) or getattr(vector.dtype, "kind", "") == "U":
+            raise TpunbError(f"The metric {name!r} has the type {vector.dtype}. Give a vector of real numbers.")
+        if isinstance(vector, np.generic | np.ndarray):
+            return np.array(vector)
+        try:
+            return self._backend.training.read_later(vector)
+        except TpunbError as error:
+            raise TpunbError(f"Can't report the metric {name!r}. {error}") from None
+
+    def take(self, name: str, value: Any) -> Any:
         """A metric as a value that JSON can hold, or as a device's scalar that will give one."""
-        if name in RESERVED or not isinstance(name, str):
-            raise TpunbError(f"A metric can't be called {name!r}. Use a name other than {', '.join(RESERVED)}.")
+        _check_name(name, RESERVED)
         if isinstance(value, int) and abs(value) > sys.float_info.max:
             raise TpunbError(
                 f"The metric {name!r} is too large for a float. Report its logarithm, or report it as text."
@@ -219,26 +283,30 @@ class Recorder:
 
     def time_step(self, step: int, timing: Timing) -> None:
         """Records a step that the host has just ended. The loop's own thread calls this."""
-        self._timings.append((step, timing, time.time()))
-        self._has_steps, self._timed_step = True, step
+        if not self._stretch:
+            self._time(range(step, step + 1), timing)
         if self._counts_arrays and time.monotonic() - self._measured_between_steps > _MEMORY_SECONDS:
             self.usage_between_steps = self._measure_memory()
             self._measured_between_steps = time.monotonic()
         if self.watcher:
             self.watcher.after_step(step)
 
+    def _time(self, steps: range, timing: Timing) -> None:
+        self._timings.append((steps, timing, time.time()))
+        self._has_steps, self._timed_step = True, steps[-1]
+
     def flush(self, wait: bool = True) -> None:
         """Sends what was reported; without `wait`, only as far as the devices have got."""
         with self._flushing:
             batches: dict[tuple[str, ...], list[tuple]] = {}
             for _ in range(len(self._reports)):
-                step, when, values = self._reports[0]
-                if not (wait or all(value.is_ready() for value in values.values() if hasattr(value, "is_ready"))):
+                steps, when, taken = self._reports[0]
+                if not (wait or all(value.is_ready() for value in taken.values() if hasattr(value, "is_ready"))):
                     break
-                values = {name: _plain(value) for name, value in values.items()}
-                batches.setdefault(tuple(values), []).append((step, round(when, 4), *values.values()))
+                for step, values in _by_step(steps, taken):
+                    batches.setdefault(tuple(values), []).append((step, round(when, 4), *values.values()))
+                    self._copy(step, when, values)
                 self._reports.popleft()
-                self._copy(step, when, values)
             self._write_batches(batches)
             self._flush_tapped(wait)
             self._flush_printed()
@@ -249,20 +317,24 @@ class Recorder:
         self.clock.catch_up()
         rows, is_fenced, epoch = [], True, time.time() - time.perf_counter()
         while self._timings and self._timings[0][2] < before and self._timings[0][1].ended.has_passed:
-            step, (began, ended, waiting, compiling), _ = self._timings.popleft()
-            seconds = [round(value, 6) for value in (ended.since(began), waiting, compiling)]
-            rows.append((step, *seconds, round(epoch + ended.at, 4)))
-            is_fenced = is_fenced and began.is_fenced and ended.is_fenced
-            if not compiling:
-                self._latest_seconds.append(seconds[0])
-        if rows:
-            self.write({"type": "steps", **dict(zip(_TIMING_COLUMNS, zip(*rows))), "fenced": is_fenced})
+            steps, timing, _ = self._timings.popleft()
+            rows += _timing_rows(steps, timing, epoch)
+            is_fenced = is_fenced and timing.began.is_fenced and timing.ended.is_fenced
+            if not rows[-1][3]:
+                self._latest_seconds.append(rows[-1][1])
+        for first in range(0, len(rows), _ROWS_PER_LINE):
+            columns = dict(zip(_TIMING_COLUMNS, zip(*rows[first : first + _ROWS_PER_LINE])))
+            if not any(columns["evaluating"]):
+                del columns["evaluating"]
+            self.write({"type": "steps", **columns, "fenced": is_fenced})
 
     def backlog(self) -> Backlog | None:
-        """The steps that the host has ended and the devices have not. Any thread may call this."""
-        steps = sum(not timing.ended.has_passed for _, timing, _ in self._timings.copy())
+        """What the host has launched and the devices have not finished. Any thread may call this."""
+        steps = sum(len(steps) for steps, timing, _ in self._timings.copy() if not timing.ended.has_passed)
+        if not steps:
+            return Backlog() if self.clock.is_behind else None
         latest = self._latest_seconds.copy()
-        return Backlog(steps, steps * statistics.median(latest) if latest else None) if steps else None
+        return Backlog(steps, steps * statistics.median(latest) if latest else None)
 
     def _flush_tapped(self, wait: bool) -> None:
         batches: dict[tuple[str, ...], list[tuple]] = {}
@@ -292,8 +364,10 @@ class Recorder:
     def _write_batches(self, batches: dict[tuple[str, ...], list[tuple]], **marks: bool) -> None:
         """Each row has a step, a time, and the values with the batch's names."""
         for names, rows in batches.items():
-            steps, times, *columns = zip(*rows)
-            self.write({"type": "metrics", "step": steps, "time": times, "values": dict(zip(names, columns)), **marks})
+            for first in range(0, len(rows), _ROWS_PER_LINE):
+                steps, times, *columns = zip(*rows[first : first + _ROWS_PER_LINE])
+                values = dict(zip(names, columns))
+                self.write({"type": "metrics", "step": steps, "time": times, "values": values, **marks})
 
     def _copy(self, step: int, when: float, values: dict[str, Any]) -> None:
         try:
@@ -336,6 +410,42 @@ class Recorder:
         self.clock.close()
         self._measure_memory()
         self._read_counters()
+
+
+def metric_name(name: str) -> str:
+    """For a name that the user can't choose."""
+    return f"{name}_" if name in (*RESERVED, "step") else name
+
+
+def _check_name(name: Any, reserved: tuple[str, ...]) -> None:
+    if name in reserved or not isinstance(name, str):
+        raise TpunbError(f"A metric can't be called {name!r}. Use a name other than {', '.join(reserved)}.")
+
+
+def _by_step(steps: int | range, values: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Waits for a report's values, and gives them as JSON can hold them."""
+    if isinstance(steps, int):
+        yield steps, {name: _plain(value) for name, value in values.items()}
+        return
+    columns = []
+    for vector in values.values():
+        try:
+            numbers = np.asarray(vector).reshape(-1)
+            columns.append((numbers if numbers.dtype.kind in "biu" else numbers.astype(float)).tolist())
+        except (RuntimeError, TypeError):  # as in `_plain`
+            columns.append([None] * len(steps))
+    for step, *row in zip(steps, *columns):
+        yield step, dict(zip(values, row))
+
+
+def _timing_rows(steps: range, timing: Timing, epoch: float) -> Iterator[tuple]:
+    """Steps that were timed together share the time evenly, but the first has all of the compilation."""
+    seconds, evaluating = timing.ended.since(timing.began), sum(end.since(start) for start, end in timing.evaluations)
+    each, waiting = max(0.0, seconds - timing.compiling) / len(steps), round(timing.waiting / len(steps), 6)
+    for later, step in zip(reversed(range(len(steps))), steps):
+        own, compiling = (seconds - later * each, timing.compiling) if step == steps[0] else (each, 0)
+        ended = round(epoch + timing.ended.at - later * each, 4)
+        yield step, round(own, 6), waiting, round(compiling, 6), ended, round(evaluating, 6)
 
 
 def _is_not_real(dtype: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 from tpunb.guard.request_state import RequestState
@@ -32,3 +33,15 @@ class RunFollower(Protocol):
 
     def note_restore(self, state: Any, is_found: bool) -> None:
         """`Checkpoints.restore` gives this state."""
+
+
+class VariableTracker(Protocol):
+    """Reads a run's variables in each step. `training/tracking/tracker.py` describes the calls."""
+
+    def after_launch(self, key: Hashable, step: int, outputs: Sequence[Any]) -> None: ...
+
+    def before_evaluation(self) -> None: ...
+
+    def choose(self, key: Hashable, counts_anew: bool) -> None: ...
+
+    def end_step(self, step: int, is_complete: bool) -> None: ...

@@ -45,12 +45,16 @@ def report(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
             tpunb.report(loss=loss, norms={"embed": embed_norm, "head": head_norm})
     """
     runtime = require_runtime("report()")
-    state = runtime.guard.state
-    if recorder := runtime.own_recorder:
+    if recorder := recorder_or_warn(runtime, "report"):
         recorder.report(media.flatten({**(metrics or {}), **more}, runtime.backend.arrays))
-    elif state and not state.warned_of_reports:
+
+
+def recorder_or_warn(runtime: Runtime, call: str) -> Recorder | None:
+    state = runtime.guard.state
+    if runtime.own_recorder is None and state and not state.warned_of_reports:
         state.warned_of_reports = True
-        print("tpunb.report() records nothing outside a run. Use %%tpu_train.", file=sys.stderr)
+        print(f"tpunb.{call}() records nothing outside a run. Use %%tpu_train.", file=sys.stderr)
+    return runtime.own_recorder
 
 
 def steps(start: int | None, stop: int | None | EllipsisType = ..., /) -> Iterator[int]:
@@ -118,6 +122,7 @@ class _Steps:
         is_first_here, self._handover = state is not self._state, None
         is_last = self._stop is not None and self._next >= self._stop
         try:
+            self._track(is_complete=True)
             if is_first_here:
                 self._enter(state)
             if follower := self._recorder and self._runtime.follower:
@@ -163,7 +168,8 @@ class _Steps:
         rounds = self._rounds
         start, self._offset = rounds.next_step, rounds.offset
         stop = None if self._stop is None else min(self._stop + self._offset, MAX_STEP)
-        recorder.write({"type": "loop", "start": start, "stop": stop, "round": rounds.count})
+        if recorder.last_of_stretch is None:
+            recorder.write({"type": "loop", "start": start, "stop": stop, "round": rounds.count})
 
     def _obey_stop(self, state: RequestState, has_begun: bool) -> None:
         """Has the loops around this one end too. Where they can't, the run ends at its next `steps()` loop."""
@@ -227,6 +233,11 @@ class _Steps:
             lazy.flush()
         return boundary
 
+    def _track(self, is_complete: bool) -> None:
+        runtime = self._runtime
+        if self._step_began and self._recorder and runtime.tracker and runtime.guard.state is self._state:
+            runtime.tracker.end_step(self._next - 1 + self._offset, is_complete)
+
     def _time_step(self) -> None:
         began, self._step_began = self._step_began, None
         if began and self._recorder:
@@ -234,6 +245,7 @@ class _Steps:
 
     def suspend(self) -> None:
         self.take_back_if_unused()
+        self._track(is_complete=False)
         self._time_step()
         if self._recorder and self._place is not None and self._rounds.is_open:
             self._recorder.numbering.end(self._place)

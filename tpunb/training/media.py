@@ -58,11 +58,15 @@ class Histogram:
 
 def flatten(metrics: Mapping[str, Any], reader: ArrayReader) -> dict[str, Any]:
     """The metrics under their full names. Images and histograms become the dicts that a run's log holds."""
+    return {name: _encode(name, value, reader) for name, value in named(metrics).items()}
+
+
+def named(metrics: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for name, value in _leaves(metrics):
         if name in flat:
             raise TpunbError(f"Two metrics are called {name!r}, as nested names are joined by '/'. Rename one.")
-        flat[name] = _encode(name, value, reader)
+        flat[name] = value
     return flat
 
 

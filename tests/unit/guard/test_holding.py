@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpunb.guard.deciding.decider import Decider
-from tpunb.guard.deciding.holding import FIRST_PATIENCE_SECONDS
+from tpunb.guard.deciding.holding import FIRST_PATIENCE_SECONDS, PACE_SECONDS
 from tpunb.guard.positions import Position
 from tpunb.guard.votes import Boundary, Launch, Offer, Stay, Verdict
 
@@ -66,3 +66,30 @@ def test_held_ranks_go_on_together_and_only_when_told():
     decider.set_next_boundary(Boundary())
     ((ranks, answer),) = decider.settle_holding(0)
     assert (ranks, answer.verdict, decider.holding.held) == ([0, 1, 2], Verdict.GO, set())
+
+
+@given(st.integers(1, 6), st.booleans(), st.randoms())
+def test_ranks_that_keep_pace_are_held_at_the_step_of_one_ranks_breakpoint(steps, is_before_step, rng):
+    def offers(rank):
+        """The loop's head is line 1, and its step is line 3."""
+        for made in range(1, 99):
+            if (rank, made, is_before_step) == (0, steps, False):
+                yield Offer(Position(lines=(4,)), made, is_breakpoint=True)
+            yield Offer(Position(lines=(1,)), made, keeps_pace=True, passed=range(4, 5))
+            if (rank, made, is_before_step) == (0, steps, True):
+                yield Offer(Position(lines=(2,)), made, is_breakpoint=True)
+            yield Offer(Position(lines=(3,)), made, keeps_pace=True, is_before_step=True)
+
+    decider, ready, coming, latest = Decider(RANKS, len(RANKS)), set(RANKS), [offers(rank) for rank in RANKS], {}
+    while ready:
+        ready.remove(rank := rng.choice(sorted(ready)))
+        latest[rank] = next(coming[rank])
+        ready |= {other for other, verdict in vote(decider, rank, latest[rank]).items() if verdict is not Verdict.HOLD}
+    assert decider.holding.held == set(RANKS)
+    assert {(latest[rank].steps, latest[rank].is_before_step) for rank in (1, 2)} == {(steps, is_before_step)}
+
+
+def test_a_rank_gives_up_keeping_pace_with_those_that_never_come():
+    decider = Decider(RANKS, len(RANKS))
+    assert vote(decider, 0, Offer(HERE, keeps_pace=True)) == {}
+    assert [answer.verdict for _, answer in decider.settle_holding(2 * PACE_SECONDS)] == [Verdict.ALONE]

@@ -46,7 +46,13 @@ class Run:
         state, agreed = RequestState("run", is_run=True), SimpleNamespace(boundary=Boundary())
         guard = SimpleNamespace(agree=lambda *_: agreed)
         runtime = SimpleNamespace(
-            recorder=log, follower=None, backend=backend, guard=guard, held_seconds=0, own_thread=lambda _: state
+            recorder=log,
+            follower=None,
+            tracker=None,
+            backend=backend,
+            guard=guard,
+            held_seconds=0,
+            own_thread=lambda _: state,
         )
 
         def may_crash():

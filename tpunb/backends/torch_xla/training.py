@@ -64,12 +64,15 @@ class TorchTraining:
         readings, self._readings = self._readings, 0
         return readings
 
-    def read_later(self, scalar: Any) -> Any:
-        if not tensors.is_on_device(scalar):
-            return scalar.item()
+    def loop_launched_at(self) -> None:
+        """Launches happen out of sight."""
+
+    def read_later(self, array: Any) -> Any:
+        if not tensors.is_on_device(array):
+            return array.item() if array.numel() == 1 else tensors.to_numpy(array.detach().clone())
         if not world.per_chip:  # under SPMD all ranks launch one program, and the reading is a part of it
             self._readings += 1
-        return _Reading(scalar)
+        return _Reading(array)
 
     def compile_seconds(self) -> float:
         _, nanoseconds, _ = metrics.metric_data("CompileTime") or (0, 0, ())

@@ -22,7 +22,7 @@ from tpunb.protocol.pausing import FindPaused, PauseRun, Resume
 from tpunb.protocol.runs import RUN_NEWS, ReadRunLog, RunLogPart, StopRun
 from tpunb.provenance.record import Provenance
 from tpunb.run_log import history
-from tpunb.run_log.entries import Header, encode_entry
+from tpunb.run_log.entries import DELAY, Header, encode_entry
 from tpunb.run_log.per_step import per_step as rows_per_step
 from tpunb.run_log.snapshot import Snapshot
 from tpunb.run_log.summary import Summary
@@ -66,6 +66,7 @@ class Run:
         self._cut_off: str | None = None  # why the last attempt to copy failed
         self._has_warned_of_disk = False
         self._pause_told_of: str | None = None
+        self._delay_told_of: str | None = None
         if session:
             self._follow(session)
 
@@ -172,6 +173,14 @@ class Run:
         if paused and paused is not self._pause_told_of:
             frontend.write("stderr", f"The run {self.name} has paused by itself. {paused}\n{WHILE_PAUSED}\n")
         self._pause_told_of = paused
+
+    def _tell_of_delay(self) -> bool:
+        """Says why a pause or a stop takes a while, if that is known."""
+        earlier, delay = self._delay_told_of, self._load().warnings.get(DELAY)
+        self._delay_told_of = delay
+        if delay and delay is not earlier:
+            frontend.write("stderr", f"{delay}\n")
+        return bool(delay)
 
     def _state_of(self, loaded: history.History) -> str:
         if loaded.end:
@@ -295,6 +304,7 @@ class Run:
         while self.state == "running":
             if timeout is not None and time.monotonic() - start > timeout:
                 raise TimeoutError(f"{self.name} is still running after {timeout:g} s. run.stop() ends it.")
+            announced |= self._tell_of_delay()
             if time.monotonic() - start > 5 and not announced:
                 frontend.write("stderr", f"Waiting for the run {self.name} to end. Interrupt to stop waiting.\n")
                 announced = True
@@ -357,6 +367,7 @@ class Run:
         session, start, has_told = self._going_session("paused"), time.monotonic(), False
         try:
             while places := session.remote.call(PauseRun(self._id)):
+                has_told |= self._tell_of_delay()
                 if time.monotonic() - start > 3 and not has_told:
                     frontend.write("stderr", f"Waiting for {self.name} to reach the end of a step.\n{places}\n")
                     has_told = True

@@ -33,6 +33,7 @@ def announce_if_paused(task: Task) -> None:
         return
     places, task.explanation = "\n".join(filter(None, [_describe(task), task.weights_note, task.explanation])), ""
     task.journal.notice("")
+    task.set_delay("")
     if not task.request.background:
         task.journal.add(None, [Paused(places)])
     task.paused_cursor = task.journal.end

@@ -247,6 +247,8 @@ class Scheduler:
             return
         task.poll.end_hopeless_rounds()
         task.poll.settle_holding()
+        if task.on_delay and watchdog.should_look_for_delay(task, now):
+            spawn(watchdog.look_for_delay(task, self._fleet.ranks))
         if task.poll.decider.holding.held:
             return
         if watchdog.should_look_for_library_waits(task, now):

@@ -37,6 +37,8 @@ class Task:
     diverged_at: float | None = None
     interrupted_at: float | None = None
     explained_at: float = 0.0
+    asked_at: float | None = None  # the user has asked it to pause or to stop, and waits for that
+    delay: str = ""  # why that takes a while
     agreed_rounds: int = 0  # the decider's count at `moved_at`
     hurried: bool = False  # the ranks that were still busy after a refusal have been interrupted
     waits_in_library: bool = False  # a rank was last seen waiting for the others in a library's own way
@@ -46,6 +48,7 @@ class Task:
     name: str | None = None
     on_output: Callable[[int, list[Output]], None] | None = None
     on_pause: Callable[[str | None], None] | None = None  # is told where it is paused, and None when it goes on
+    on_delay: Callable[[str], None] | None = None  # is told when `delay` changes
     on_finish: Callable[[Outcome], None] | None = None
 
     # A task of the controller's own, such as a copy, may follow another, whose outcome then waits for it.
@@ -56,7 +59,13 @@ class Task:
     explain_pause: Callable[[], None] | None = None
     explanation: str | None = ""
 
+    def set_delay(self, delay: str) -> None:
+        if delay != self.delay and self.on_delay:
+            self.on_delay(delay)
+        self.delay = delay
+
     def finish(self, outcome: Outcome) -> None:
+        self.set_delay("")
         self.is_finished = True
         self.poll.on_boundary = self.poll.on_breakpoint = None  # which refer to this task, and would keep it alive
         (self.on_finish or self.journal.finish)(outcome)

@@ -17,9 +17,11 @@ from tpunb.protocol.requests import FailureKind, Reply
 WAITING_SECONDS = 10.0  # some ranks wait for others
 SILENT_SECONDS = 30.0
 STOPPING_SECONDS = 1.0
+_ASKED_SECONDS = 0.4  # for a pause or a stop
 DIVERGED_SECONDS = 3.0
 _LOOK_SECONDS = 1.0
 _GROUPS_SHOWN = 8
+_UNBREAKABLE = "A compiled program, such as a whole scan, can't be interrupted."
 
 
 def _raised(reply: Reply) -> str | None:
@@ -48,6 +50,28 @@ def is_stalled(task: Task, now: float) -> bool:
 
 def should_look_for_library_waits(task: Task, now: float) -> bool:
     return now - (task.uneven_since or now) > _LOOK_SECONDS and now - task.looked_at > _LOOK_SECONDS
+
+
+def should_look_for_delay(task: Task, now: float) -> bool:
+    """Call it regularly, as it also notes when the user has asked for a pause or a stop."""
+    if not (wish := _wish(task)) or not task.delay.startswith(wish):
+        task.set_delay("")
+    task.asked_at = (task.asked_at or now) if wish else None
+    if task.delay or now - (task.asked_at or now) < _ASKED_SECONDS:
+        return False
+    task.asked_at = now
+    return True
+
+
+def _wish(task: Task) -> str:
+    is_pausing = task.pause_wanted and not task.poll.decider.holding.held
+    return "Stopping" if task.stop_wanted or task.interrupted_at else "Pausing" if is_pausing else ""
+
+
+async def look_for_delay(task: Task, ranks: list[RankHandle]) -> None:
+    backlog = (await ranks[min(task.unfinished)].stack()).backlog if task.unfinished else None
+    if backlog and (backlog.seconds or _ASKED_SECONDS) >= _ASKED_SECONDS and _wish(task) and not task.is_finished:
+        task.set_delay(f"{_wish(task)} must wait for the end of {backlog}. {_UNBREAKABLE}")
 
 
 async def look_for_library_waits(task: Task, ranks: list[RankHandle]) -> None:
@@ -98,6 +122,7 @@ async def explain(task: Task, ranks: list[RankHandle]) -> str:
     backlog = (await ranks[min(task.unfinished)].stack()).backlog if task.unfinished else None
     if task.interrupted_at and backlog:
         headline = f"Stopping once the devices have finished {backlog}. Interrupt again to stop waiting."
+        headline += "" if backlog.steps else f" {_UNBREAKABLE}"
     elif task.interrupted_at or task.diverged_at:
         headline = "Stopping at the next safe place. Interrupt again to stop waiting."
     elif task.uneven_since:

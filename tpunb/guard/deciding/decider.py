@@ -141,11 +141,14 @@ class Decider:
         if not holding.offers:
             return []
         is_wanted = boundary.hold or boundary.serving is not None or holding.has_breakpoint
-        if not is_wanted or boundary.end or self._interrupting or self._reason:
+        if not (is_wanted or holding.keeps_pace) or boundary.end or self._interrupting or self._reason:
             return holding.decline(Verdict.GO)
         # Ranks that wait for one at a breakpoint will get no further, and so are held where they wait.
-        waiting = sum(map(len, self._rounds.values())) if holding.has_breakpoint else 0
-        if len(holding.offers) + len(self._left) + waiting < len(self.ranks):
+        waiting = sum(map(len, self._rounds.values())) if holding.has_breakpoint or not is_wanted else 0
+        has_all = len(holding.offers) + len(self._left) + waiting >= len(self.ranks)
+        if not is_wanted:
+            return holding.keep_pace(has_all, now)
+        if not has_all:
             return holding.let_go_on_if_overdue(now)
         if answers := holding.let_catch_up(now):
             return answers

@@ -79,6 +79,12 @@ class DeviceClock:
                 moment.held = latest.held + (moment.at - latest.at if moment.ends_hold else 0)
                 moment.fences, moment.has_passed, self._latest = (), True, moment
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the devices have yet to come to some moment. Any thread may ask."""
+        self.catch_up()
+        return bool(self._coming)
+
     def close(self) -> None:
         self._awaited.put(None)
 

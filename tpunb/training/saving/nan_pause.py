@@ -6,6 +6,7 @@ each of them can take back an earlier state.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 from tpunb.runtime.context import Runtime
@@ -24,6 +25,12 @@ def arm(runtime: Runtime, tell: Callable[[int, str, float], None]) -> None:
         elif state and is_printed:  # the stream may be locked just now, and cells need it in the pause
             state.at_next_line = lambda: _stay(runtime)
             runtime.guard.interrupts.watch_frames()
+            tell(step, name, value)
+        elif runtime.is_in_framework(sys._getframe()):  # a callback, whose program must end before any cell can run
+            if running := runtime.guard.interrupts.state:
+                running.at_next_line = lambda: _stay(runtime)
+            if state:
+                runtime.guard.interrupts.watch_frames()
             tell(step, name, value)
         else:
             tell(step, name, value)

@@ -21,6 +21,7 @@ from tpunb.views.runs.provenance import what_it_was
 from tpunb.views.runs.wording import (
     as_of,
     describe_onsets,
+    describe_trackable,
     losses_first,
     rank_noun,
     slice_title,
@@ -106,7 +107,10 @@ class Dashboard(LiveView):
                     parts.append(f"{flops / seconds / header['peak_flops']:.1%} of the published peak")
         if long_steps := shown.pace.long_steps:
             counted = count_of(long_steps, "long step" if self._run.end else "recent long step")
+            counted += " and the evaluations" * shown.pace.has_evaluations
             parts.append(f"{format_duration(shown.pace.mean)} per step with {counted}")
+        elif shown.pace.has_evaluations:
+            parts.append(f"{format_duration(shown.pace.mean)} per step with the evaluations")
         if shown.compile_seconds:
             parts.append(f"{format_duration(shown.compile_seconds)} compiling")
         return " · ".join(filter(None, parts))
@@ -138,7 +142,8 @@ class Dashboard(LiveView):
         return alarms
 
     def _cautions(self) -> list[str]:
-        return [*self._run.warnings[:_NOTES], *([self._run.paused] if self._run.paused else [])]
+        offer = self._run.trackable and describe_trackable(*self._run.trackable, self._run.is_going)
+        return [*self._run.warnings[:_NOTES], *filter(None, [offer, self._run.paused])]
 
     def _hosts(self) -> Table:
         waiting, memory = self.figures.waiting, self._run.memory

@@ -11,7 +11,7 @@ from tpunb.run_log.figures import Onset
 from tpunb.run_log.summary import Span
 from tpunb.views.view import NEUTRAL, Markup, badge, markup
 
-_ONSETS_TOLD = 3
+_ONSETS_TOLD, _FLAGS_OFFERED = 3, 3
 # The signs tell the states apart without colour.
 _LOOKS = {
     "running": ("#7db8e8", "►"),
@@ -76,3 +76,15 @@ def describe_onsets(onsets: Sequence[Onset]) -> str:
         f"{list_some(losses_first(metrics[step, kind]))} became {kind} at step {step:,}." for step, kind in sorted(told)
     ]
     return " ".join([*sentences, *["The charts mark the others."] * (len(metrics) > len(told))])
+
+
+def describe_trackable(names: Sequence[str], stops_on_nan: bool, is_going: bool) -> str:
+    """For a run that has no metric."""
+    text = "This run has no metrics so far" if is_going else "This run recorded no metrics"
+    if stops_on_nan:
+        text += f", so --stop-on-nan {'has' if is_going else 'had'} nothing to watch"
+    if not names:
+        return f"{text}. Print the loss, or give it to tpunb.report. For the steps of a scan, use tpunb.report_steps."
+    flags = " ".join(f"--track {name}" if "[" not in name else f'--track "{name}"' for name in names[:_FLAGS_OFFERED])
+    others = f"\nYou could also track {', '.join(names[_FLAGS_OFFERED:])}." if names[_FLAGS_OFFERED:] else ""
+    return f"{text}. To draw the loop's own variables, start it with:\n    {flags}{others}"

@@ -124,4 +124,5 @@ def wait_for_each_device() -> None:
 
 def is_awaited_at(place: Place) -> bool:
     """JAX waits in `_value` to read an array. `block_until_ready` may be a native call, which has no frame."""
-    return (not place.is_user and place.function == "_value") or "block_until_ready(" in place.source
+    is_launching = place.function == "__call__" and place.file.endswith("/pxla.py")  # on a CPU, with a callback
+    return is_launching or (not place.is_user and place.function == "_value") or "block_until_ready(" in place.source
