@@ -88,7 +88,7 @@ class Recorder:
         self._tapped: deque[tuple[int, float, str, Any]] = deque()
         self._printed: deque[tuple[int, float, dict[str, float]]] = deque()
         self._exact_names: set[str] = set()  # of the metrics that have come in any other way
-        self._were_finite: set[str] = set()  # the printed metrics
+        self._printed_names: set[str] = set()
         self._step_programs = 0
         self.clock = DeviceClock(backend.queue)
         self._timings: deque[tuple[range, Timing, float]] = deque()  # each with the time at which the host ended it
@@ -216,10 +216,11 @@ class Recorder:
         ]
         self._not_finite = self._not_finite - values.keys() | bad.keys()
         if news and self.on_not_finite:
+            start_thread("reports", self.flush, wait=False)  # so that the dashboard has this value in the pause
             self.on_not_finite(step, news[0], bad[news[0]], is_printed)
 
     def _is_told_as_printed(self, name: str) -> bool:
-        return any(is_among(printed, [name]) for printed in self._not_finite & self._were_finite)
+        return any(is_among(printed, [name]) for printed in self._not_finite & self._printed_names)
 
     def tap(self, name: str, value: Any, step: int) -> None:
         """Records a float, or a device's scalar, that a script has given to another library. Any thread may call it."""
@@ -237,9 +238,9 @@ class Recorder:
         """Records the numbers of a line of output. Any thread may call this."""
         if abs(step) <= MAX_STEP:
             self._printed.append((step, time.time(), values))
-            if self.on_not_finite:  # a metric that begins at infinity, as a best loss does, has not gone wrong
-                self._were_finite.update(name for name, value in values.items() if not math.isinf(value))
-                self._check(step, {name: values[name] for name in values if name in self._were_finite}, is_printed=True)
+            if self.on_not_finite:
+                self._printed_names.update(values)
+                self._check(step, values, is_printed=True)
 
     def begin_steps_anew(self) -> None:
         if self._stretch:
