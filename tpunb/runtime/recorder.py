@@ -316,7 +316,8 @@ class Recorder:
 
     def _flush_timings(self, before: float) -> None:
         self.clock.catch_up()
-        rows, is_fenced, epoch = [], True, time.time() - time.perf_counter()
+        rows: list[tuple] = []
+        is_fenced, epoch = True, time.time() - time.perf_counter()
         while self._timings and self._timings[0][2] < before and self._timings[0][1].ended.has_passed:
             steps, timing, _ = self._timings.popleft()
             rows += _timing_rows(steps, timing, epoch)

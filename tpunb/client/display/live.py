@@ -63,6 +63,8 @@ class LiveOutput:
             self._widgets.bring(model_id)
         if isinstance(record, Notice):
             self._notice = record.text
+            if record.text.startswith("Stopping"):  # the answer to a Ctrl-C
+                self._due = time.monotonic()
         elif isinstance(record, Dropped):
             note = line_item("stdout", f"… {record.count:,} outputs were dropped unread; %tpu_logs has their text …")
             for items in self._items.values():
