@@ -197,12 +197,11 @@ class Recorder:
             self.flush()
         if self.on_not_finite:
             self._unchecked.append((step, values))
-            if not self._backend.lazy:  # under which a value is there only once the step has been launched
-                self.check_reports()
+            self.check_reports(wait=not self._backend.lazy)  # under which a value is there only after a launch
 
-    def check_reports(self) -> None:
-        """Waits for the values that have been reported, and tells of one that is not finite."""
-        while self._unchecked:
+    def check_reports(self, wait: bool = True) -> None:
+        """Tells of a reported value that is not finite. Without `wait`, it looks only at those that are there."""
+        while self._unchecked and (wait or _is_ready(self._unchecked[0][1])):
             for step, values in _by_step(*self._unchecked.pop(0)):
                 self._check(step, values)
 
@@ -302,7 +301,7 @@ class Recorder:
             batches: dict[tuple[str, ...], list[tuple]] = {}
             for _ in range(len(self._reports)):
                 steps, when, taken = self._reports[0]
-                if not (wait or all(value.is_ready() for value in taken.values() if hasattr(value, "is_ready"))):
+                if not (wait or _is_ready(taken)):
                     break
                 for step, values in _by_step(steps, taken):
                     batches.setdefault(tuple(values), []).append((step, round(when, 4), *values.values()))
@@ -422,6 +421,10 @@ def metric_name(name: str) -> str:
 def _check_name(name: Any, reserved: tuple[str, ...]) -> None:
     if name in reserved or not isinstance(name, str):
         raise TpunbError(f"A metric can't be called {name!r}. Use a name other than {', '.join(reserved)}.")
+
+
+def _is_ready(values: dict[str, Any]) -> bool:
+    return all(value.is_ready() for value in values.values() if hasattr(value, "is_ready"))
 
 
 def _by_step(steps: int | range, values: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
