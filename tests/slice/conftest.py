@@ -21,6 +21,7 @@ def restore_variables(name):
     saved, variables = sys.saved_variables, globals()
     variables.clear()
     variables.update(saved.get(name, saved[""]))
+    variables["_in_use"] = []  # a variable of the cells' own keeps scripts in these workers; new ones take a second
     return name in saved
 def save_variables(name):
     sys.saved_variables = {"": sys.saved_variables[""], name: dict(globals())}

@@ -13,6 +13,7 @@ from tpunb.model.errors import DivergenceError, RemoteError, TpunbError
 from tpunb.ops.base import Op
 from tpunb.ops.cells import ReplayCell
 from tpunb.ops.protection import Protect, RestoreVariables, Undo, Unprotect
+from tpunb.ops.renewal import DropSetAside
 from tpunb.protection import wording
 from tpunb.protection.catalog import Report
 from tpunb.protection.pinning.wording import NO_SETUP_CELLS
@@ -59,10 +60,26 @@ def restart(session: Session, replay: bool) -> None:
     progress = Progress(f"Restarting {session.info.title}")
     session.start(None, progress)
     progress.finish(ConnectionView(session.info, f"Restarted in {time.monotonic() - progress.started:.1f} s"))
+    if not session.is_renewing:  # then this only finishes a restart that was broken off
+        session.run(DropSetAside())
+    session.is_renewing = False
+    steps = session.remote.call(notebook.ReadReplay()) if replay else []
+    if replay and not any(isinstance(step, SetupCell) for step in steps):
+        frontend.write("stderr", f"{NO_SETUP_CELLS}\n")
+    _replay(session, steps)
+
+
+def restart_for_script(session: Session) -> None:
+    """The replay's notes are left out: the user has been told of all that is lost."""
+    progress, session.is_renewing = Progress("Starting new workers", is_quiet=True), True
+    session.start(None, progress)
+    session.is_renewing = False
+    progress.clear()
+    _replay(session, [step for step in session.remote.call(notebook.ReadReplay()) if not isinstance(step, str)])
+
+
+def _replay(session: Session, steps: Sequence[SetupCell | Request | str]) -> None:
     try:
-        steps = session.remote.call(notebook.ReadReplay()) if replay else []
-        if replay and not any(isinstance(step, SetupCell) for step in steps):
-            frontend.write("stderr", f"{NO_SETUP_CELLS}\n")
         for step in steps:
             if isinstance(step, SetupCell):
                 session.run(ReplayCell(step.code, step.number), step.ranks, step.strictness)

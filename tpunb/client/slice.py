@@ -14,7 +14,7 @@ from tpunb.client.display import frontend
 from tpunb.client.logs import read_internal, read_output
 from tpunb.client.programs import collectives, plans, profiles
 from tpunb.client.refs import Ref
-from tpunb.client.runs import catalog, paused_cells, starting
+from tpunb.client.runs import catalog, paused_cells, renewal, starting
 from tpunb.client.runs.run import Run
 from tpunb.client.session.session import Session
 from tpunb.client.sync import scripts, syncing
@@ -560,6 +560,7 @@ class Slice:
         args: Iterable[object] = (),
         module: bool = False,
         *,
+        fresh: bool = False,
         datasets: Mapping[str, Any] | None = None,
         dataset_config: Any = None,
         name: str | None = None,
@@ -581,6 +582,8 @@ class Slice:
             script: The path of the script, on this machine or else on the hosts. With `module`, the module's name.
             args: Its command line, one word each.
             module: Whether to run it as `python -m` does.
+            fresh: Whether to start it in new workers even if that drops the cells' variables. Without this, a script
+                that follows another gets new workers only if the cells lose nothing.
             datasets: Datasets for `tpunb.dataset`, as for `train`.
             dataset_config: Which of them to split, as for `train`.
             name: The name to store the run under. With None it is the script's.
@@ -610,6 +613,7 @@ class Slice:
         options = starting.RunOptions(name or None, background, retries, strictness, tokens_per_step, flops_per_step)
         copies, sources = Copies.of(tensorboard, wandb), starting.dataset_sources(datasets, dataset_config)
         prepared = scripts.prepare(self._session, script, args, module, self._session.connect_line)
+        renewal.renew_workers(self._session, prepared, fresh)
         op = RunScript(new_id(), copies, sources, prepared, stops_on_nan=stop_on_nan)
         return starting.start(self._session, op, options)
 

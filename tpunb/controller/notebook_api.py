@@ -228,6 +228,12 @@ class NotebookApi:
 
     # Runs.
 
+    @handles(runs.CheckNewRun)
+    def check_new_run(self, _: runs.CheckNewRun) -> frozenset[str]:
+        self._check_lease()
+        self._runs.check_free()
+        return self._connection.replays.unkept
+
     @handles(runs.StartRun)
     async def start_run(self, message: runs.StartRun) -> None:
         self._check_lease()

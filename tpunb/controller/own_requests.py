@@ -6,14 +6,14 @@ from typing import Any
 
 from tpunb.guard.votes import Strictness
 from tpunb.ops.base import Op
-from tpunb.protocol.requests import Outcome, Request, new_id
+from tpunb.protocol.requests import OWN_SESSION, Outcome, Request, new_id
 from tpunb.transport.serialization import Parcel, unwrap, wrap
 
 
 def own_request(
     op: Op[object], ranks: tuple[int, ...] | None = None, strictness: Strictness = Strictness.FULL
 ) -> Request:
-    return op.in_envelope(new_id(), "controller", wrap(op), ranks, strictness)
+    return op.in_envelope(new_id(), OWN_SESSION, wrap(op), ranks, strictness)
 
 
 def result_of(outcome: Outcome) -> Any:

@@ -73,6 +73,12 @@ class Replays:
         pushed = (push.request.assigns for push in self._pushes)
         return frozenset().union(*pushed, *(names_in(cell.code)[0] for cell in self.setup_cells))
 
+    @property
+    def unkept(self) -> frozenset[str]:
+        """Those of them whose pushes it can't send again."""
+        lost = (push for push in self._pushes if isinstance(self._again(push, push.is_kept), str))
+        return frozenset(name for push in lost for name in push.request.assigns)
+
     def note_latest(self, latest: LatestValues) -> None:
         """A value is remembered only once its request has ended on all ranks."""
         self._outdated |= latest.changed.keys()

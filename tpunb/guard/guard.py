@@ -178,12 +178,13 @@ class Guard:
     def agree(self, state: RequestState, proposal: Proposal) -> Answer:
         """Returns once all ranks of the group have proposed the same. It raises if they haven't, or must stop."""
         state.raise_deferred_error()
-        while (answer := self._exchange(state, proposal)).verdict is Verdict.HOLD:
-            self._hold(state, answer)
+        while (answer := self._exchange(state, proposal)).verdict in (Verdict.HOLD, Verdict.STOP):
+            if answer.verdict is Verdict.HOLD:
+                self._hold(state, answer)
+            else:
+                self.interrupts.deliver()
         if answer.verdict is Verdict.REFUSE:
             raise self._refusal(proposal)
-        if answer.verdict is Verdict.STOP:
-            self.interrupts.stop()
         if answer.verdict is Verdict.GO:
             self._note_agreement(state, proposal.group, answer)
         if answer.interrupting:
@@ -207,8 +208,8 @@ class Guard:
         """Waits while the ranks are held. The result says whether to run another request, or to go on."""
         answer = self._exchange(state, Stay())
         if answer.boundary is None:
-            self.interrupts.stop()
-        return answer.boundary
+            self.interrupts.deliver()
+        return answer.boundary or Boundary()
 
     def position_of(self, state: RequestState, error: BaseException) -> Position:
         """Where an error has ended the request. Ranks that were interrupted have stopped together, as at its end."""

@@ -86,6 +86,7 @@ class Interrupts:
             return
         state.was_asked = True
         state.forced |= urgency is Urgency.NOW
+        state.takes_sigint &= urgency is Urgency.SAFE
         state.asked_at = time.monotonic() - (0 if urgency is Urgency.SAFE else CLEAN_ANYWHERE)
         self._wake.set()
 
@@ -133,6 +134,15 @@ class Interrupts:
         if state and _needs_ticks(state):
             self._wake.set()
 
+    def deliver(self) -> None:
+        """All ranks have agreed to stop here. If a script has a handler of its own, that decides instead."""
+        state, handler = self.state, signal.getsignal(signal.SIGINT)
+        if not (state and state.takes_sigint) or handler in (signal.default_int_handler, signal.SIG_DFL, None):
+            self.stop()
+        state.takes_sigint, state.was_asked, state.asked_at = False, True, None
+        self._deciding = False  # so that a second Ctrl-C can end the handler
+        signal.raise_signal(signal.SIGINT)
+
     def stop(self) -> NoReturn:
         if state := self.state:
             state.was_asked = True
@@ -161,7 +171,7 @@ class Interrupts:
     def propose(self, safety: Safety) -> None:
         state = self.state
         if state and state.asked_at is not None and self._may_stop(state, safety):
-            self.stop()
+            self.deliver()
 
     def watch_frames(self) -> None:
         if sys.gettrace() != self._on_call:

@@ -68,6 +68,7 @@ class RequestState:
     asked_at: float | None = None  # when an interrupt was asked for, until it is carried out
     was_asked: bool = False
     forced: bool = False
+    takes_sigint: bool = False  # it is a script, whose own handler gets the first Ctrl-C
     refused: bool = False
     weights_note: str = ""  # where the newest weights are, after an error or an interrupt
     deferred_error: BaseException | None = None  # raised when a launch could no longer be called off

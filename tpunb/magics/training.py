@@ -69,11 +69,16 @@ def tpu_train(shell: Any, args: Namespace, cell: str) -> None:
     tpunb.current().train(cell, **_run_options(shell, args))
 
 
-@magic(*_RUN_FLAGS, switch("-m", "run a module, as python -m does"), rest="SCRIPT [ARG ...]")
+@magic(
+    *_RUN_FLAGS,
+    switch("--fresh", "start in new workers, even if that drops the cells' variables"),
+    switch("-m", "run a module, as python -m does"),
+    rest="SCRIPT [ARG ...]",
+)
 def tpu_run(shell: Any, args: Namespace) -> None:
     """Run an unchanged script on the hosts, with a live dashboard. All that follows its name is its own."""
     script, *words = split_command(shell, args.rest)
-    tpunb.current().run_script(script, words, args.m, **_run_options(shell, args))
+    tpunb.current().run_script(script, words, args.m, fresh=args.fresh, **_run_options(shell, args))
 
 
 @magic(_RUN)

@@ -10,16 +10,19 @@ to: an operation is pickled by the name of its class, and all processes of a con
 from __future__ import annotations
 
 import abc
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from tpunb.guard.votes import Strictness
 from tpunb.protocol.requests import Failure, Replay, Request
 from tpunb.transport.blobs import Payload
+from tpunb.transport.serialization import Parcel
 
 if TYPE_CHECKING:  # it imports IPython, which the controller and a plain script don't need
     from tpunb.ops.context import OpContext, WorkerParts
 
 Result = TypeVar("Result", covariant=True)
+_SEARCHED_BYTES = 1 << 20
 
 
 class Op(abc.ABC, Generic[Result]):
@@ -59,6 +62,11 @@ class Op(abc.ABC, Generic[Result]):
     def source(self) -> str | None:
         """The code, if the operation runs a cell. It then gets a cell's number."""
         return None
+
+    @property
+    def text(self) -> str:
+        """Has the names of the variables that it may use. Those that were set aside for a script then come back."""
+        return " ".join(_texts_in(vars(self))) if self.runs_user_code and not self.is_push else ""
 
     @property
     def changes_variables(self) -> bool:
@@ -106,6 +114,16 @@ class Op(abc.ABC, Generic[Result]):
             is_setup=self.is_setup,
             is_push=self.is_push,
         )
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Parcel):  # which has the names that its functions read
+        yield bytes(value.body[:_SEARCHED_BYTES]).decode(errors="replace")
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(part)
 
 
 class Look(Op[Result]):

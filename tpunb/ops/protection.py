@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpunb.ops.base import Op
-from tpunb.protection.catalog import PROTECTED, VARIABLES, Protected, Report
+from tpunb.protection.catalog import PROTECTED, SET_ASIDE, VARIABLES, Protected, Report
 from tpunb.protection.variables import commands
 from tpunb.protection.variables.protector import Change, Protector
 from tpunb.protection.variables.watching import Watch
@@ -52,6 +52,10 @@ class Protect(_Reporting):
 
     runs_user_code = False
 
+    @property
+    def text(self) -> str:
+        return " ".join(self.names)
+
     def report(self, host: OpContext, protector: Protector) -> Report:
         return commands.protect(protector, self.names, host.request.id, _meet())
 
@@ -67,7 +71,7 @@ class Unprotect(Op[None]):
     def run(self, host: OpContext) -> None:
         commands.unprotect(_protector(host), self.names, _meet())
         if not self.names:
-            workshop_of(host.runtime).drop_all_but(VARIABLES)
+            workshop_of(host.runtime).drop_all_but(VARIABLES, SET_ASIDE)
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,10 @@ class Recorded(Op[None]):
         return Reads().follow(self._dataset_variables, host.namespace)
 
     @property
+    def text(self) -> str:
+        return " ".join([super().text, *self._dataset_variables])
+
+    @property
     def _dataset_variables(self) -> list[str]:
         return [source.value for source in self.sources.values() if source.kind is SourceKind.VARIABLE]
 
@@ -116,8 +120,12 @@ class RunScript(Recorded):
 
     imports_anew = True
 
+    @property
+    def text(self) -> str:
+        return " ".join(self._dataset_variables)
+
     def work(self, host: OpContext) -> None:
         from tpunb.scripts.running import Scripts  # here, as only workers need it
 
         with keeping_locals(host.runtime, may_hide=True):
-            host.state(Scripts).run(self.script, host.runtime, host.reloader)
+            host.states[Scripts].run(self.script, host.runtime, host.reloader)

@@ -219,6 +219,18 @@ JAX_SCRIPT_START = Hook(
     ("jax.distributed:initialize", "jax.distributed:shutdown", "jax:config.config_with_absl"),
     "`%tpu_run` fails.",
 )
+JAX_SCRIPT_STATE = Hook(
+    "JAX's listeners and flags in a script",
+    "JAX",
+    (
+        "jax._src.config:already_configured_with_absl",
+        "jax._src.monitoring:_event_listeners",
+        "jax._src.monitoring:_event_duration_secs_listeners",
+        "jax._src.monitoring:_event_time_span_listeners",
+        "jax._src.monitoring:_scalar_listeners",
+    ),
+    "A script's listeners outlive it, and only the first script in a worker has its `--jax` flags parsed.",
+)
 JAX_KUBERNETES = Hook(
     "JAX's detection of Kubernetes",
     "JAX",
@@ -265,10 +277,22 @@ JAX_SIMULATED_MEMORY = Hook(
 # Libraries that scripts use
 
 SCRIPT_EXIT = Hook(
-    "Python's `atexit`",
+    "Python's exit",
     "Python",
-    ("atexit:register", "atexit:unregister"),
-    "A script's `atexit` functions don't run when it ends.",
+    ("atexit:register", "atexit:unregister", "os:_exit", "concurrent.futures:ThreadPoolExecutor.submit"),
+    "A script's `atexit` functions don't run when it ends, and its executors are not waited for.",
+)
+SCRIPT_CHILDREN = Hook(
+    "The finalizers of `multiprocessing`",
+    "Python",
+    ("multiprocessing.util:_finalizer_registry",),
+    "A pool of processes that a script leaves open lives on.",
+)
+TQDM_BARS = Hook(
+    "tqdm's list of bars",
+    "tqdm",
+    ("tqdm.std:tqdm._instances",),
+    "The last bar of a stopped script may turn up in a later cell.",
 )
 SCRIPT_ENVIRONMENT = Hook(
     "Python's `putenv`",

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from tpunb.protocol.topics import Topic
 from tpunb.transport.vault import Listing, Version
 
-VARIABLES = ""  # the series of protected variables. Each other series is named by a directory of checkpoints
+VARIABLES = ""  # the series of protected variables
+SET_ASIDE = "set aside"  # that of ended scripts' variables. Each other series is named by a directory of checkpoints
 
 
 class Scope(NamedTuple):
@@ -102,7 +103,7 @@ def join(table: Mapping[str, Protected], by_rank: Sequence[tuple[int, dict[str, 
         parts = [(machine, one) for machine, own in by_rank if series in own for one in own[series].versions]
         for version in listing.versions:
             same = [(machine, one) for machine, one in parts if one.id == version.id]
-            if len(same) == len(by_rank) and (series or version.id.name in table):
+            if len(same) == len(by_rank) and series != SET_ASIDE and (series or version.id.name in table):
                 sizes = Counter[int]()
                 for machine, one in same:
                     sizes[machine] += one.nbytes

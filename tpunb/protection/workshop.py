@@ -30,8 +30,8 @@ class Workshop:
         with contextlib.closing(self._runtime.blobs.open_vault("")) as vault:
             return vault.listings()
 
-    def drop_all_but(self, spared: str) -> None:
-        for name in self._listings().keys() - {spared}:
+    def drop_all_but(self, *spared: str) -> None:
+        for name in self._listings().keys() - set(spared):
             self.series(name).drop()
 
     def make_room(self, series: Series, snapshots: Mapping[str, Snapshot], peers: Peers) -> str:

@@ -132,9 +132,15 @@ class _Stream(io.TextIOBase):
 
     def __init__(self, pipe: PipeWriter, original: Any, kind: int, block_kind: int) -> None:
         self._write, self._original, self._kind, self._block_kind = pipe.write, original, kind, block_kind
+        self._descriptor = original.fileno()
+        self._pipe_stat = os.fstat(self._descriptor)
 
     def write(self, text: str) -> int:
         data = str.encode(text, "utf-8", "backslashreplace")
+        if not os.path.samestat(os.fstat(self._descriptor), self._pipe_stat):  # the user's code has redirected it
+            with open(self._descriptor, "wb", closefd=False) as file:
+                file.write(data)
+            return len(text)
         block = 1 < len(data) <= _ROOM and b"\n" in data[:-1] and b"\r" not in data
         self._write(self._block_kind if block else self._kind, data)
         return len(text)
@@ -146,10 +152,16 @@ class _Stream(io.TextIOBase):
         """Stays open: later cells need it."""
 
     def __getattr__(self, name: str) -> Any:
+        if self._original.closed:  # with a wrapper that the user's code had put around its buffer
+            raw = io.FileIO(self._descriptor, "w", closefd=False)
+            self._original = io.TextIOWrapper(raw, self.encoding, write_through=True)
         return getattr(self._original, name)
 
+    def detach(self) -> Any:
+        return self.buffer
+
     def fileno(self) -> int:
-        return self._original.fileno()
+        return self._descriptor
 
 
 class PipeReader:

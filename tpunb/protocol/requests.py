@@ -17,6 +17,8 @@ from tpunb.model.stacks import DeadThread, Place
 from tpunb.protocol.torn import TornVariable
 from tpunb.transport.blobs import Payload
 
+OWN_SESSION = "controller"  # of the requests that come from no notebook
+
 
 class Replay(enum.Enum):
     """Whether the controller runs a request again whenever it has started fresh workers."""

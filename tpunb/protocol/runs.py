@@ -49,6 +49,10 @@ class Job:
 # From the notebook.
 
 
+class CheckNewRun(Call[frozenset[str]]):
+    """Raises if no run could start now. It gives the variables of the pushes that a replay can't send again."""
+
+
 @dataclass(frozen=True)
 class StartRun(Call[None]):
     request: Request

@@ -28,7 +28,25 @@ def start_afresh() -> None:
 
 
 @contextlib.contextmanager
-def finishing_wandb() -> Iterator[None]:
+def finishing() -> Iterator[None]:
+    """Ends what libraries would end at an exit."""
+    earlier_bars = set(map(id, _open_bars()))
+    try:
+        with _finishing_wandb():
+            yield
+    finally:
+        for bar in _open_bars():  # or it would be drawn once more, in whichever cell frees it
+            if id(bar) not in earlier_bars:
+                bar.close()
+
+
+def _open_bars() -> list[Any]:
+    module = sys.modules.get("tqdm.std")
+    return list(module.tqdm._instances) if module and hooks.TQDM_BARS.install_once() else []
+
+
+@contextlib.contextmanager
+def _finishing_wandb() -> Iterator[None]:
     """Finishes the W&B run that a script has left open. W&B's own `atexit` function would leave the library broken."""
     earlier_run, had_service = getattr(sys.modules.get("wandb"), "run", None), "WANDB_SERVICE" in os.environ
     status = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import linecache
 import sys
 from collections.abc import Iterator
@@ -44,6 +45,17 @@ class OwnModules:
             parent, _, child = name.rpartition(".")
             if parent in sys.modules:
                 vars(sys.modules[parent]).setdefault(child, module)
+
+
+@contextlib.contextmanager
+def importing_from(directory: str | None) -> Iterator[None]:
+    before = list(sys.path)
+    sys.path[:0] = [directory] if directory else []
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path[:] = before
 
 
 def _is_users(module: object) -> bool:

@@ -1,35 +1,82 @@
-"""Puts back what a script has changed in its process, which goes on serving cells."""
+"""Puts back what a script has changed of what the system keeps for its process, which goes on serving cells."""
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
-import logging
+import gc
+import io
+import locale
 import os
+import resource
 import signal
 import sys
-import warnings
+import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 from tpunb.process import hooks
-from tpunb.process.frames import is_library_file
 from tpunb.process.imports import library_being_imported
 from tpunb.process.patches import Patches
 
-_OF_SYS = ("argv", "stdin", "stdout", "stderr", "excepthook", "exit")
+_STREAMS = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
+_LIMITS = {number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
+_FILE_TYPES = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO})
 
 
 @contextlib.contextmanager
-def restored() -> Iterator[None]:
-    directory, main, values = os.getcwd(), sys.modules["__main__"], {name: getattr(sys, name) for name in _OF_SYS}
-    try:
-        with _environment(), _signals(), _loggers(), warnings.catch_warnings():
+def restored(main: ModuleType) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        stack.callback(os.umask, mask := os.umask(0o22))
+        os.umask(mask)
+        for number in _LIMITS:
+            stack.callback(_set_limit, number, resource.getrlimit(number))
+        if sys.platform == "linux":
+            stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+        stack.callback(locale.setlocale, locale.LC_ALL, locale.setlocale(locale.LC_ALL))
+        stack.callback(time.tzset)
+        with _environment(), _signals(), _files(main):
             yield
+
+
+def _set_limit(number: int, limits: tuple[int, int]) -> None:
+    try:
+        resource.setrlimit(number, limits)
+    except (ValueError, OSError):  # only root can raise a hard limit again
+        hard = resource.getrlimit(number)[1]
+        resource.setrlimit(number, (min(limits[0], hard) if limits[0] >= 0 else hard, hard))
+
+
+@contextlib.contextmanager
+def _files(main: ModuleType) -> Iterator[None]:
+    streams, descriptors = {name: getattr(sys, name) for name in _STREAMS}, [os.dup(number) for number in range(3)]
+    # It may close these, as `exit()` does the first. The worker's `sys.stdout` and `sys.stderr` stay open anyway.
+    sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    vars(sys).update(__stdout__=sys.stdout, __stderr__=sys.stderr)
+    try:
+        yield
     finally:
-        vars(sys).update(values)
-        sys.modules["__main__"] = main
-        os.chdir(directory)
+        workers = set(map(id, streams.values()))
+        own = [value for value in (sys.stdout, sys.stderr, *vars(main).values()) if id(value) not in workers]
+        vars(sys).update(streams)
+        _finish_files(own)
+        for number, saved in enumerate(descriptors):
+            os.dup2(saved, number)
+            os.close(saved)
+
+
+def _finish_files(own: list[Any]) -> None:
+    """Closes the script's variables that it has written to, and flushes the other files, which a library may need."""
+    for file in [one for one in gc.get_objects() if type(one) in _FILE_TYPES]:
+        with contextlib.suppress(OSError, ValueError):  # it is closed, or can't be written
+            if file.writable():
+                file.flush()
+    for file in [one for one in own if issubclass(type(one), io.IOBase) and type(one) not in (io.StringIO, io.BytesIO)]:
+        with contextlib.suppress(OSError, ValueError):  # likewise
+            if file.writable():
+                file.close()
 
 
 @contextlib.contextmanager
@@ -55,7 +102,9 @@ def _environment() -> Iterator[None]:
 @contextlib.contextmanager
 def _signals() -> Iterator[None]:
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
-    dumping, patches = set(), Patches()
+    dumping, patches, mask = set(), Patches(), signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    wakeup = signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def register(original: Any, number: int, *args: Any, **options: Any) -> None:
         original(number, *args, **options)
@@ -70,51 +119,15 @@ def _signals() -> Iterator[None]:
         yield
     finally:
         patches.undo()
-        signal.alarm(0)
+        for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
+            signal.setitimer(timer, 0)
+        signal.set_wakeup_fd(wakeup)
+        for number in signal.sigpending() & signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+            signal.signal(number, signal.SIG_IGN)  # which discards it
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         faulthandler.cancel_dump_traceback_later()
         for number in dumping:
             faulthandler.unregister(number)
         for number, handler in handlers.items():
             if handler is not None and signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
-
-
-class _LoggerState(NamedTuple):
-    handlers: list[logging.Handler]
-    level: int = logging.NOTSET
-    disabled: bool = False
-    propagate: bool = True
-
-
-def _all_loggers() -> list[logging.Logger]:
-    return [
-        logging.root,
-        *(one for one in list(logging.root.manager.loggerDict.values()) if isinstance(one, logging.Logger)),
-    ]
-
-
-@contextlib.contextmanager
-def _loggers() -> Iterator[None]:
-    before = {one: _LoggerState(list(one.handlers), one.level, one.disabled, one.propagate) for one in _all_loggers()}
-    disabled_up_to = logging.root.manager.disable
-    logging.root.handlers = []  # or `basicConfig` would do nothing
-    try:
-        yield
-    finally:
-        for logger in _all_loggers():
-            state = before.get(logger) or _first_state(logger)
-            for handler in logger.handlers:
-                if handler not in state.handlers and isinstance(handler, logging.FileHandler):
-                    handler.close()
-            logger.handlers, logger.disabled, logger.propagate = state.handlers, state.disabled, state.propagate
-            logger.setLevel(state.level)
-        logging.disable(disabled_up_to)
-
-
-def _first_state(logger: logging.Logger) -> _LoggerState:
-    """What to leave of a logger that was made during the script. A library sets its own up only once."""
-    file = getattr(sys.modules.get(logger.name.partition(".")[0]), "__file__", None)
-    if logger.name == "__main__" or not (file and is_library_file(file)):
-        return _LoggerState([])
-    handlers = [handler for handler in logger.handlers if not isinstance(handler, logging.FileHandler)]
-    return _LoggerState(handlers, logger.level, False, logger.propagate)

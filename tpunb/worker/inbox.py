@@ -13,12 +13,18 @@ from tpunb.guard.interrupts import Urgency
 from tpunb.guard.request_state import RequestState
 from tpunb.ops.base import Op
 from tpunb.ops.context import OpContext, WorkerParts
+from tpunb.ops.protection import Undo
 from tpunb.process import frames
 from tpunb.process.background import log_errors
+from tpunb.protection.pinning.replayed import ReplayedVariables
+from tpunb.protection.variables.protector import Protector
 from tpunb.protocol import pipe
-from tpunb.protocol.requests import Reply, Request
+from tpunb.protocol.requests import OWN_SESSION, Reply, Request
 from tpunb.runtime.watchers import Watcher
 from tpunb.runtime.widgets.relay import HostWidgets
+from tpunb.scripts.cell_changes import CellChanges
+from tpunb.scripts.leftovers import Leftovers
+from tpunb.scripts.running import Scripts
 from tpunb.transport.serialization import unwrap, wrap
 
 frames.never_interrupt(__file__)
@@ -34,6 +40,14 @@ class Inbox:
         self._states: dict[str, RequestState] = {}  # for each request that is queued or running
         self._pid = os.getpid()
         self._launched = self._runtime.guard.launched = deque()
+        self._leftovers = Leftovers(self._runtime, parts.states[ReplayedVariables], self._is_protected)
+        changes = CellChanges(self._runtime, parts.states[HostWidgets])
+        parts.states[Scripts] = Scripts(self._leftovers, changes)
+        self._runtime.watchers.append(changes)
+
+    def _is_protected(self, name: str) -> bool:
+        protector = self.parts.states.get(Protector)
+        return protector is not None and protector.table.key_seen_as(name) is not None
 
     def put(self, request: Request) -> None:
         self._states[request.id] = RequestState(
@@ -83,6 +97,9 @@ class Inbox:
         interrupts.switch(outer)
 
     def _run(self, op: Op[object], request: Request, state: RequestState) -> Reply:
+        if self._leftovers.are_any_away and not (request.is_replay or request.session == OWN_SESSION):
+            pushed, undone = (op.assigns if op.is_push else ()), (op.names if isinstance(op, Undo) else ())
+            self._leftovers.bring_back(op.text, pushed, undone)
         watchers = self._runtime.watchers if op.changes_variables else []  # to which a pause may add one
         for watcher in watchers:
             watcher.before_request(request, state)

@@ -14,6 +14,7 @@ import torch_xla.runtime as xr
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tpunb.backends.capabilities import Launched, OnLaunch
+from tpunb.backends.torch_xla import settings
 from tpunb.backends.torch_xla.world import world
 from tpunb.model.errors import TpunbError
 from tpunb.process import hooks
@@ -55,14 +56,13 @@ def take_result() -> None:
 
 @contextlib.contextmanager
 def hosting() -> Iterator[None]:
-    patches, dtype, has_grad = Patches(), torch.get_default_dtype(), torch.is_grad_enabled()
+    patches, before = Patches(), settings.get_state()
     hooks.XLA_SCRIPTS.require(_keep_to_this_process, within=patches)
     try:
         yield
     finally:
         patches.undo()
-        torch.set_default_dtype(dtype)
-        torch.set_grad_enabled(has_grad)
+        settings.set_state(before)
 
 
 def _keep_to_this_process(patches: Patches) -> None:

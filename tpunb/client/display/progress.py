@@ -16,8 +16,12 @@ class Progress:
 
     wait = 0.1
 
-    def __init__(self, title: str, in_turn: bool = True) -> None:
-        """With `in_turn`, a stage ends when the next begins. Otherwise each runs until its detail is "done"."""
+    def __init__(self, title: str, in_turn: bool = True, is_quiet: bool = False) -> None:
+        """With `in_turn`, a stage ends when the next begins. Otherwise each runs until its detail is "done".
+
+        If it `is_quiet`, it prints only the stages that take long.
+        """
+        self._is_quiet = is_quiet
         self.title, self._in_turn = title, in_turn
         self._ends: dict[str, float] = {}
         self.started = time.monotonic()
@@ -48,7 +52,7 @@ class Progress:
             return
         for name, detail, seconds, is_done in rows:
             line = f"{name}: {detail}" if detail and seconds > 5 and not is_done else name
-            if line not in self._announced:
+            if line not in self._announced and (seconds > 5 or not self._is_quiet):
                 self._announced.add(line)
                 frontend.write("stderr", f"{line} …\n")
 

@@ -72,6 +72,7 @@ class Session:
         self.topics = NotebookTopics(remote)
         self.dropped = DroppedHandles(self._send_dropped)
         self.closed = self.released = False
+        self.is_renewing = False  # a restart for a script has begun, and has not ended
         self.last_raised = 0  # the first rank of the last error
         self.before_close: list[Callable[[bool], None]] = []  # each is told whether the slice is released
         self.connect_line = "%tpu_connect"  # what would start this connection again

@@ -51,7 +51,7 @@ class RunManager:
         assert isinstance(run, JobRun)
         return run
 
-    def start(self, message: StartRun) -> None:
+    def check_free(self) -> None:
         if paused := self._scheduler.paused:
             raise TpunbError(
                 f"A new run can't start while {paused.title} is paused. Let it go on with %tpu_resume, or end "
@@ -59,6 +59,9 @@ class RunManager:
             )
         if going := self.going:
             raise TpunbError(f"The run {going.name} is still going. End it with %tpu_stop, or wait with %tpu_watch.")
+
+    def start(self, message: StartRun) -> None:
+        self.check_free()
         self._forget_old_runs()
         self._runs[message.header["id"]] = run = SliceRun(message.header, self._scheduler, self._recover, self._pins)
         spawn(run.drive(message.request, message.retries))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import math
+import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
@@ -20,6 +22,8 @@ from tpunb.protection import wording
 from tpunb.protocol.requests import Earlier, Outcome, Request
 from tpunb.run_log.entries import Header, dead_thread_entry
 from tpunb.transport.messages import as_sendable
+
+_IGNORED_SECONDS = 10.0  # a script's handler may go on after a Stop. From then on, another one ends it by force
 
 
 class Recovery(NamedTuple):
@@ -44,7 +48,8 @@ class SliceRun(ControlledRun):
         self._stop_waiting_for_restart()
         if task := self.task:
             if not task.poll.decider.has_seen_steps:  # there may never be a boundary
-                self._scheduler.interrupt(task, force=False)
+                is_overdue = time.monotonic() - (task.interrupted_at or math.inf) > _IGNORED_SECONDS
+                self._scheduler.interrupt(task, force=is_overdue)
             self._scheduler.end_loop(task)
 
     def interrupt(self, force: bool) -> str:

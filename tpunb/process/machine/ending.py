@@ -35,16 +35,16 @@ def end_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
         time.sleep(0.01 * are_some_left)
 
 
+def members_of(session: int) -> Iterable[psutil.Process]:
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):  # it has just ended
+            if pid and os.getsid(pid) == session:
+                yield psutil.Process(pid)
+
+
 def end_session(session: int) -> None:
     """Ends all that the leader of a session has started, apart from daemons that have made a session of their own."""
-
-    def members() -> Iterable[psutil.Process]:
-        for pid in psutil.pids():
-            with contextlib.suppress(OSError, psutil.Error):  # it has just ended
-                if pid and os.getsid(pid) == session:
-                    yield psutil.Process(pid)
-
-    end_all(members)
+    end_all(lambda: members_of(session))
 
 
 def main() -> None:
