@@ -20,7 +20,7 @@ from tpunb.ops.protection import RestoreVariables
 from tpunb.output.records import Output, Text, Unfinished
 from tpunb.protection import wording
 from tpunb.protocol.requests import Earlier, Outcome, Request
-from tpunb.run_log.entries import Header, dead_thread_entry
+from tpunb.run_log.entries import DELAY, Header, dead_thread_entry
 from tpunb.transport.messages import as_sendable
 
 _IGNORED_SECONDS = 10.0  # a script's handler may go on after a Stop. From then on, another one ends it by force
@@ -126,6 +126,7 @@ class SliceRun(ControlledRun):
         task.name, task.journal = f"the run {self.name}", self.journal
         task.on_output, task.on_finish = self._log_output, finished.set_result
         task.on_pause = lambda places: self.log.write({"type": "pause", "places": places})
+        task.on_delay = lambda text: self.log.write({"type": "warning", "about": DELAY, "text": text})
         try:
             outcome = await finished
         finally:
