@@ -96,6 +96,7 @@ class ArrayPreview:
     layout: Layout
     corners: list[tuple[Index, Any]]
     stats: Stats | None  # None if the array is too large to read unless the user asks
+    is_ready: bool = True
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ def digest(values: np.ndarray) -> bytes:
     return xxhash.xxh3_128_digest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
-def corner_positions(shape: tuple[int, ...]) -> tuple[list[Positions], int]:
-    """Returns the positions that a summary prints along each dimension, and how many come from each end."""
+def corner_positions(shape: tuple[int, ...]) -> list[Positions]:
+    """Returns the positions that a summary prints along each dimension."""
     if math.prod(shape) <= 64:  # small enough to print in full
         edge = max(shape, default=0)
     elif len(shape) <= 2:
@@ -30,7 +30,12 @@ def corner_positions(shape: tuple[int, ...]) -> tuple[list[Positions], int]:
         edge = 2
     else:
         edge = 1
-    return [range(n) if n <= 2 * edge else np.r_[:edge, n - edge : n] for n in shape], edge
+    return edge_positions(shape, edge)
+
+
+def edge_positions(shape: tuple[int, ...], edge: int) -> list[Positions]:
+    """Returns the positions that are among the first or the last `edge` along each dimension."""
+    return [range(n) if n <= 2 * edge else np.r_[:edge, n - edge : n] for n in shape]
 
 
 def intersect(wanted: Sequence[Positions], index: Index, shape: tuple[int, ...]) -> tuple[Index, tuple] | None:

@@ -43,6 +43,7 @@ class Backend(abc.ABC):
     queue: capabilities.DeviceQueue | None = None
     donation: capabilities.Donation | None = None
     parking: capabilities.Parking | None = None
+    printing: capabilities.ArrayPrinting | None = None
     lazy: capabilities.LazyTensors | None = None
     trace_cache: capabilities.TraceCache | None = None
     builder: capabilities.ArrayBuilder | None = None
@@ -75,6 +76,10 @@ class Backend(abc.ABC):
     def duty_cycle(self) -> float | None:
         """How busy the local devices are, in percent. Asking may hold the GIL for a while, so runs don't sample it."""
         return None
+
+    def advice_on(self, error: BaseException) -> str:
+        """A line with the cause and the remedy, if the error is a usual one in code that was written for one host."""
+        return ""
 
     def require(self, capability: Capability | None, feature: str, instead: str) -> Capability:
         """Returns `capability`. If this backend lacks it, raises an error that names the feature and what to do."""

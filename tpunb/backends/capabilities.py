@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tpunb.arrays.layout import MeshInfo
+from tpunb.arrays.printing import Piece
+from tpunb.arrays.values import Positions
 from tpunb.backends.training import Peers
 from tpunb.guard.guard import Guard, Held
 from tpunb.guard.origins import Origin
@@ -38,6 +40,19 @@ class Launches(Protocol):
 
     def is_launching(self, frame: FrameType) -> bool:
         """Whether this frame may be between a vote and its launch, where it must not be interrupted."""
+
+
+# Takes a name for the selection, its positions, this rank's pieces and the ranks that have the rest.
+AskForPieces = Callable[[tuple[int, ...], Sequence[Positions], list[Piece], frozenset[int]], list[Piece]]
+
+
+class ArrayPrinting(Protocol):
+    """The framework's own text for an array that spans hosts has no values, and tpunb can supply them."""
+
+    def install(self, ask: AskForPieces) -> None: ...
+
+    def find_pieces(self, name: tuple[int, ...], wanted: Sequence[Positions]) -> list[Piece] | None:
+        """This rank's pieces of what another has asked for, or None if it lacks the array. Any thread may call this."""
 
 
 class Donation(Protocol):

@@ -87,5 +87,6 @@ def memory(session: Session, expr: str | None) -> MemoryView:
 
 def show_previews(session: Session, by_rank: dict[int, list[ArrayPreview] | None]) -> None:
     """Shows the arrays that were a cell's last expression and span hosts."""
-    for parts in itertools.zip_longest(*filter(None, by_rank.values())):
-        frontend.show({"text/plain": summarise(session.info, [part for part in parts if part])})
+    for parts in itertools.zip_longest(*(previews or () for previews in by_rank.values())):
+        glimpses = {rank: part for rank, part in zip(by_rank, parts) if part}
+        frontend.show({"text/plain": summarise(session.info, glimpses)})

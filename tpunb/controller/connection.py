@@ -13,6 +13,7 @@ from tpunb.controller.health import Health
 from tpunb.controller.journal import Journal, Journals
 from tpunb.controller.lease import Lease
 from tpunb.controller.own_requests import own_request
+from tpunb.controller.printing import PrintedArrays
 from tpunb.controller.protection import Protection
 from tpunb.controller.replays import Replays
 from tpunb.controller.runs.manager import RunManager
@@ -62,6 +63,7 @@ class Connection:
         self.topics.subscribe(PINNED, self.pins.note)
         self.runs = RunManager(self.scheduler, self.topics, self._recover, self.pins)
         self.widgets = Widgets(self.topics)
+        self.printed = PrintedArrays(self.topics, self.fleet.tell_agents)
         self.journals = Journals()
         self.protection = Protection(self.fleet, self.scheduler, self.runs, self.topics)
         self.health.describe_copies = self._describe_copies
@@ -180,6 +182,7 @@ class Connection:
     def _begin_start(self, request_id: str, journal: Journal, find_seconds: float) -> None:
         self.health.reset()
         self.widgets.note_restart()
+        self.printed.note_restart()
         self.fleet.info = None  # at once, or an old worker that dies before the start begins would break the new ones
         self.scheduler.abandon(TpunbError("The slice was restarted while this was running."))
         self._start_id, self._start = request_id, spawn(self._run_start(journal, find_seconds))

@@ -97,6 +97,7 @@ class Guard:
             is_alone = is_absent or self._vote_on_launch(program, [], site, caller) is None
         else:
             maker.name = maker.first_name = self._vote_on_launch(program, arguments, site, caller) or 0
+            maker.vote = own.latest_vote if own else 0  # on another thread, the name is the vote's
             is_alone = False
         if own:
             self.interrupts.launched_at = time.monotonic()
@@ -316,7 +317,7 @@ class Guard:
     def _exchange(self, state: RequestState, vote: Vote) -> Answer:
         ballot = self._channel.new_ballot(state.id, vote)
         was_interruptible, state.interruptible = state.interruptible, False
-        start = time.perf_counter()
+        start, state.voting_after = time.perf_counter(), state.common_votes
         try:
             return self._channel.exchange(ballot)
         except BaseException as error:  # usually from a signal handler of the user's, such as a timeout
@@ -328,7 +329,7 @@ class Guard:
             return answer
         finally:
             self.waited += time.perf_counter() - start
-            state.interruptible = was_interruptible
+            state.interruptible, state.voting_after = was_interruptible, None
 
 
 def _is_in_event_loop() -> bool:

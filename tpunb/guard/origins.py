@@ -49,6 +49,7 @@ class Maker:
     balance: int = 0
     request_id: str = ""
     is_provisional: bool = False  # other arrays may have the same name, until a vote gives this one its own
+    vote: int = 0  # stands for the launch itself; unlike its name, no other launch has it
     first_name: int = field(init=False)
     serial: int = field(default_factory=_serials.__next__)  # a later maker has a greater one
 

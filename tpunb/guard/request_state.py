@@ -56,6 +56,7 @@ class RequestState:
     statement: int = 0  # how many top-level statements have begun
     names: tuple[str, ...] = ()  # the variables that the current top-level statement uses
     voted_at: Lines = ()  # where the statement's latest vote of all ranks was
+    voting_after: int | None = None  # while it waits for the answer to a vote, its `common_votes`
 
     # The arrays that it handles.
     latest_vote: int = 0  # the name that its latest agreed vote gives to arrays

@@ -231,6 +231,30 @@ JAX_SCRIPT_STATE = Hook(
     ),
     "A script's listeners outlive it, and only the first script in a worker has its `--jax` flags parsed.",
 )
+JAX_PRINTING = Hook(
+    "the text of JAX's arrays",
+    "JAX",
+    ("jax._src.array:ArrayImpl.__repr__",),
+    "Printing an array that spans hosts shows only its shape.",
+)
+JAX_BLOCK_PRINTING = Hook(
+    "the text of a value in JAX's `shard_map`",
+    "JAX",
+    ("jax._src.shard_map:ShardMapTracer",),
+    "`print` fails inside an eager `shard_map` that needs other hosts.",
+)
+JAX_EQUAL_VALUES = Hook(
+    "JAX's comparison of the hosts' values",
+    "JAX",
+    ("jax.experimental.multihost_utils:assert_equal",),
+    "On several hosts, `device_put` refuses 64-bit values and NaNs, although they are the same on all.",
+)
+JAX_CPU_COUNT = Hook(
+    "JAX's number of CPU devices",
+    "JAX",
+    ("jax:config.update", "jax:config.jax_num_cpu_devices"),
+    "Setting `jax_num_cpu_devices` is an error.",
+)
 JAX_KUBERNETES = Hook(
     "JAX's detection of Kubernetes",
     "JAX",

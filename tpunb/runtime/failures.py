@@ -139,6 +139,7 @@ class Failures:
         return Failure(FailureKind.ERROR, headline(error), self._keep_and_format(error))
 
     def _keep_and_format(self, error: BaseException) -> str:
+        hint = self._backend.advice_on(error)  # which reads frames that are not shown
         for link in _chain(error):
             BaseException.with_traceback(link, _without_plumbing(link.__traceback__))  # also if it is frozen
         self.remains.error = error
@@ -148,6 +149,8 @@ class Failures:
         parking = self._backend.parking
         if parking and (advice := parking.advice_on("".join(traceback.format_exception_only(error)))):
             text += f"\n{advice}"
+        if hint:
+            text += f"\n{hint}"
         if len(text) > _TRACEBACK_CHARS:
             text = f"{text[: _TRACEBACK_CHARS // 2]}\n…\n{text[-_TRACEBACK_CHARS // 2 :]}"
         return text.replace("tpunb.model.errors.", "").replace(f'File "{frames.path_prefix()}', 'File "')

@@ -16,6 +16,10 @@ from tpunb.process.patches import Patches
 from tpunb.runtime.recorder import Recorder
 from tpunb.scripts.script import Script
 
+# No connection applies these. They count the devices of a CPU, and a simulated host has as many as a real one.
+_CPU_COUNT_FLAG, _CPU_COUNT_VARIABLE = "--xla_force_host_platform_device_count", "JAX_NUM_CPU_DEVICES"
+_NO_CPUS = "The script asks for a number of CPU devices, which has no effect here. It runs on the slice's devices."
+
 
 @contextlib.contextmanager
 def watched(script: Script, prefixes: tuple[str, ...], recorder: Recorder) -> Iterator[None]:
@@ -26,10 +30,16 @@ def watched(script: Script, prefixes: tuple[str, ...], recorder: Recorder) -> It
     def putenv(original: Any, raw_name: str | bytes, raw_value: str | bytes) -> None:
         original(raw_name, raw_value)
         name, words = os.fsdecode(raw_name), dict.fromkeys(os.fsdecode(raw_value).split())
+        asks_for_cpus = [word for word in words if word.startswith(_CPU_COUNT_FLAG) or name == _CPU_COUNT_VARIABLE]
+        words = {word: None for word in words if word not in asks_for_cpus}
         # A script often adds flags to those that are there.
         is_new = not words.keys() <= set(started_with.get(name, "").split())
         library = library_being_imported(sys._getframe())
-        if name.startswith(prefixes) and is_new and (library is None or is_user_file(library)):
+        if not name.startswith(prefixes) or not (library is None or is_user_file(library)):
+            return
+        if asks_for_cpus:
+            recorder.write({"type": "warning", "text": _NO_CPUS, "about": "CPU devices"})
+        if is_new:
             missed[name] = " ".join(words)
             recorder.write({"type": "warning", "text": _advice(script, missed), "about": "settings"})
 

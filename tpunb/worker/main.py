@@ -44,6 +44,7 @@ from tpunb.runtime.asking import Asking
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.dead_threads import DeadThreads
 from tpunb.runtime.pausing import Pausing
+from tpunb.runtime.printing import Printer
 from tpunb.runtime.reloading.reloader import Reloader
 from tpunb.runtime.shell import create_shell
 from tpunb.runtime.widgets.relay import HostWidgets
@@ -180,6 +181,8 @@ class Worker:
         self._shell.before_statement = runtime.before_statement
         self._reach_the_user(self._inbox)
         self._backend.scripts.answer_about_preemption(SyncPoints(runtime).has_reached)
+        if (printing := self._backend.printing) and len(info.hosts) > 1:
+            printing.install(Printer(printing, runtime, parts.topics, self._inbox.find).ask)
         return runtime.install()
 
     def _reach_the_user(self, inbox: Inbox) -> None:

@@ -14,6 +14,7 @@ from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.hooks import compilations
 from tpunb.backends.jax.memory import parking
 from tpunb.backends.jax.memory.room import room
+from tpunb.backends.jax.one_host import advice, printing
 from tpunb.backends.jax.planning import abstract_call
 from tpunb.backends.jax.profiling import executables, fences, tracer
 from tpunb.backends.jax.training import JaxTraining
@@ -44,6 +45,7 @@ class JaxBackend(Backend):
         self.copying = copying
         self.settings = settings
         self.parking = parking
+        self.printing = printing
         self._has_logged_duty_cycle_error = False
 
     def join(self, config: ProcessConfig) -> Joined:
@@ -52,6 +54,9 @@ class JaxBackend(Backend):
 
     def is_framework(self, frame: FrameType) -> bool:
         return frame.f_code.co_filename.startswith(_DIRECTORY)
+
+    def advice_on(self, error: BaseException) -> str:
+        return advice.advice_on(error)
 
     def memory(self) -> dict[int, tuple[int, int]]:
         stats = {device.id: device.memory_stats() or {} for device in jax.local_devices()}

@@ -15,6 +15,7 @@ from tpunb.backends.base import Joined
 from tpunb.backends.jax import private, simulated_chips
 from tpunb.backends.jax.hooks import compilations, launching
 from tpunb.backends.jax.memory import installing as memory
+from tpunb.backends.jax.one_host import allowances
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device, ProcessConfig, join_address
 from tpunb.process import hooks
@@ -76,6 +77,7 @@ def take_place(kind: SliceType, hbm: int | None = None) -> tuple[int, int]:
     if jax.default_backend() == "cpu":
         simulated_chips.install(kind)
     memory.install(hbm or kind.generation.usable_bytes)
+    allowances.install()
     return jax.process_index(), jax.process_count()
 
 

@@ -24,8 +24,8 @@ def preview(reader: ArrayReader, value: Any) -> ArrayPreview | None:
     try:
         wait_until_ready([array], "", READY_SECONDS)
     except TpunbError:
-        return ArrayPreview(layout, [], None)
-    corners = [(index, part.copy()) for index, part in select(array, corner_positions(layout.shape)[0])]
+        return ArrayPreview(layout, [], None, is_ready=False)
+    corners = [(index, part.copy()) for index, part in select(array, corner_positions(layout.shape))]
     if layout.shard_bytes > _PREVIEW_BYTES:
         return ArrayPreview(layout, corners, None)
     stats = (statistics(HostStack(shard.read()[None])) for shard in array.shards() if shard.is_first_replica)

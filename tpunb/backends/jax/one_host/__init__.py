@@ -1,0 +1,1 @@
+"""What code that was written for one host needs on several."""
