@@ -137,6 +137,33 @@ for step in range(3):
     assert ([row["loss"] for row in logged], project) == ([0, 1, 2], "theirs")
 
 
+def test_a_script_with_wandb_disabled_and_tensorboards_own_writer_is_heard_and_copied_once(tpu):
+    script = """
+import os, jax.numpy as jnp, tensorboard.summary
+os.environ["WANDB_MODE"] = "disabled"
+import wandb
+is_disabled, writer = wandb.init(project="theirs").disabled, tensorboard.summary.Writer("logs")
+for step in range(3):
+    wandb.log({"train/loss": jnp.float32(step / 8), "words": "text"}, step=5 * step)
+    writer.add_scalar("rate", step / 4, 5 * step)
+    print(f"step {5 * step}: loss {step / 8:.1f}, rate {step / 4:.1f}, norm {step}.5")
+writer.close()
+wandb.finish()
+"""
+    write(Path.cwd(), {"quiet_script.py": script})
+    tpu.run("!rm -rf wandb")
+    run = tpu.run_script("quiet_script.py", wandb="ours")
+    expected = [{"step": 5 * n, "train/loss": n / 8, "rate": n / 4, "norm": n + 0.5} for n in range(3)]
+    rows = [row for row in run.metrics if row["host"] == 1]
+    assert [{name: row[name] for name in row.keys() - {"time", "host", "rank"}} for row in rows] == expected
+    assert tpu.eval("is_disabled") == [True] * 2
+    tpu.fetch("wandb")
+    logged, project = read_wandb("wandb")
+    copied = [(row["step"], name, row[name]) for row in logged for name in row if name[0] != "_" and name != "step"]
+    assert project == "ours"
+    assert sorted(copied) == sorted((row["step"], name, row[name]) for row in expected for name in list(row)[1:])
+
+
 def test_a_runs_metrics_are_copied_to_tensorboard_and_wandb(tpu):
     tpu.run("!rm -rf wandb")
     run = tpu.train(

@@ -43,6 +43,7 @@ SUPERVISOR = EntryPoint("tpunb.cluster.local.supervisor")
 SWEEPER = EntryPoint("tpunb.process.machine.ending")
 FORK_SERVER = EntryPoint("tpunb.cluster.local.fork_server", "serve")
 HOOK_PROBE = EntryPoint("tpunb.cluster.doctor.probing")
+WANDB_COPY = EntryPoint("tpunb.training.wandb_copy")
 KUBERNETES_PROBE = EntryPoint("tpunb.backends.jax.kubernetes")
 
 # Ray actors.

@@ -349,29 +349,35 @@ OMEGACONF = Hook(
     ("omegaconf:OmegaConf.register_new_resolver",),
     "A script that registers a resolver can't run a second time until the workers restart.",
 )
+TENSORBOARD = Hook(
+    "TensorBoard's events",
+    "TensorBoard",
+    ("tensorboard.summary.writer.event_file_writer:EventFileWriter.add_event",),
+    "What a script writes with TensorBoard's own writer, or with torch's, doesn't reach its dashboard.",
+)
 TENSORBOARD_X = Hook(
-    "tensorboardX's writer",
+    "tensorboardX's events",
     "tensorboardX",
-    ("tensorboardX.writer:SummaryWriter",),
-    "What a script writes with tensorboardX's writer doesn't reach its dashboard.",
+    ("tensorboardX.event_file_writer:EventFileWriter.add_event",),
+    "What a script writes with tensorboardX doesn't reach its dashboard.",
 )
-TORCH_WRITER = Hook(
-    "torch's TensorBoard writer",
-    "torch",
-    ("torch.utils.tensorboard.writer:SummaryWriter",),
-    "What a script writes with torch's TensorBoard writer doesn't reach its dashboard.",
+TENSORFLOW_SUMMARIES = Hook(
+    "TensorFlow's summaries",
+    "TensorFlow",
+    tuple(f"tensorflow.python.ops.gen_summary_ops:{name}" for name in ("write_summary", "create_summary_file_writer")),
+    "What a script writes with `tf.summary`, as Flax, clu and Keras do, doesn't reach its dashboard.",
 )
-FLAX_WRITER = Hook(
-    "Flax's TensorBoard writer",
-    "Flax",
-    ("flax.metrics.tensorboard:SummaryWriter",),
-    "What a script writes with Flax's TensorBoard writer doesn't reach its dashboard.",
+TENSORFLOW_1_EVENTS = Hook(
+    "TensorFlow 1's events",
+    "TensorFlow",
+    ("tensorflow.python.summary.writer.event_file_writer:EventFileWriter.add_event",),
+    "What a script writes with `tf.compat.v1.summary.FileWriter` doesn't reach its dashboard.",
 )
-CLU_WRITER = Hook(
-    "clu's TensorBoard writer",
-    "clu",
-    ("clu.metric_writers.tf.summary_writer:SummaryWriter",),
-    "What a script writes with clu's TensorBoard writer doesn't reach its dashboard.",
+WANDB_DISABLED = Hook(
+    "W&B's disabled runs",
+    "W&B",
+    ("wandb.sdk.wandb_init:_WandbInit.make_disabled_run",),
+    "What a script logs while W&B is disabled doesn't reach its dashboard.",
 )
 WANDB = Hook(
     "W&B's `log`",

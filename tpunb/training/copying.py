@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
+import json
 import os
 import re
+import subprocess
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
 from tpunb.files.places import describe_failed_write
 from tpunb.model.errors import TpunbError
+from tpunb.process.entry_points import WANDB_COPY
 from tpunb.run_log.copies import Copies
 
 Copy = Callable[[int, float, dict[str, Any]], None]  # takes a report's step, its time and its values
@@ -38,23 +41,23 @@ def open_copies(copies: Copies) -> Iterator[Copy]:
         yield copy
 
 
-def _library(name: str, flag: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise TpunbError(f"{flag} needs {name} on host 0. Install it there, or connect with --pip {name}.") from None
+def _lack_of(name: str, flag: str) -> TpunbError:
+    return TpunbError(f"{flag} needs {name} on host 0. Install it there, or connect with --pip {name}.")
 
 
 @contextlib.contextmanager
 def _to_tensorboard(directory: str, run_name: str) -> Iterator[Copy]:
     folder = re.sub(r"[/\0]|^\.+$", "_", run_name)
-    library = _library("tensorboardX", "--tensorboard")
+    try:
+        library = importlib.import_module("tensorboardX")
+    except ImportError:
+        raise _lack_of("tensorboardX", "--tensorboard") from None
     try:
         writer = library.SummaryWriter(os.path.join(os.path.expanduser(directory), folder), flush_secs=10)
         writer.flush()  # only this shows whether a bucket can be written
     except Exception as error:  # a bucket's client has errors of its own
         raise TpunbError(describe_failed_write(directory, error)) from None
-    own_writers.add(writer)
+    own_writers.add(writer.file_writer.event_writer)
 
     def copy(step: int, when: float, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -66,19 +69,26 @@ def _to_tensorboard(directory: str, run_name: str) -> Iterator[Copy]:
 
 @contextlib.contextmanager
 def _to_wandb(project: str, run_name: str, run_id: str) -> Iterator[Copy]:
-    wandb = _library("wandb", "--wandb")
-    settings = wandb.Settings(console="off", silent=True, login_timeout=1)
-    try:
-        # A retry goes on with the same run, and a run that the user's code starts is left alone.
-        run = wandb.init(
-            project=project, name=run_name, id=run_id, resume="allow", reinit="create_new", settings=settings
-        )
-    except wandb.Error as error:
-        raise TpunbError(
-            f"Host 0 can't start a run in the W&B project {project!r}: {error} To log in, connect with "
-            "--env WANDB_API_KEY=KEY; to do without, with --env WANDB_MODE=offline."
-        ) from None
-    own_writers.add(run)
-    run.define_metric("*", step_metric="step")  # W&B's own step can never go back, as it does in a retry
-    with run:
-        yield lambda step, when, values: run.log({**values, "step": step})
+    if importlib.util.find_spec("wandb") is None:
+        raise _lack_of("wandb", "--wandb")
+    env = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+    command = WANDB_COPY.command(project, run_name, run_id, *filter(None, sys.path))
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=env) as child:
+        rows, answers = child.stdin, child.stdout
+        assert rows and answers
+        if (answer := answers.readline()) != b"\n":
+            raise TpunbError(
+                f"Host 0 can't start a run in the W&B project {project!r}: {answer.decode().strip() or 'W&B crashed.'} "
+                "To log in, connect with --env WANDB_API_KEY=KEY; to do without, with --env WANDB_MODE=offline."
+            )
+
+        def copy(step: int, when: float, values: dict[str, Any]) -> None:
+            line = json.dumps({**values, "step": step}).encode() + b"\n"
+            while line:
+                line = line[rows.write(line) :]
+
+        try:
+            yield copy
+        finally:
+            with contextlib.suppress(BrokenPipeError):  # it has ended, and the run has warned of that
+                rows.write(b"\n")  # closing is not enough, as the script's forked children have the pipe too

@@ -41,8 +41,9 @@ def test_every_hook_whose_library_is_installed_finds_its_names():
     applying, on_import, failures = run(PROBE_ALL, cwd=REPOSITORY)
     assert not failures
     assert {hook.name for hook in hooks.ALL if hook.library in ("JAX", "Python", "IPython")} <= set(applying)
-    waiting = hooks.GIN, hooks.OMEGACONF, hooks.WANDB, hooks.TENSORBOARD_X, hooks.TORCH_WRITER, hooks.RAY_DATA_CODE
-    waiting += hooks.COMM, hooks.KERNEL_COMM, hooks.OUTPUT_WIDGET, hooks.TQDM, hooks.FLAX_WRITER, hooks.CLU_WRITER
+    waiting = hooks.GIN, hooks.OMEGACONF, hooks.WANDB, hooks.TENSORBOARD_X, hooks.TENSORBOARD, hooks.RAY_DATA_CODE
+    waiting += hooks.COMM, hooks.KERNEL_COMM, hooks.OUTPUT_WIDGET, hooks.TQDM, hooks.WANDB_DISABLED
+    waiting += hooks.TENSORFLOW_SUMMARIES, hooks.TENSORFLOW_1_EVENTS
     assert {hook.name for hook in waiting} & set(applying) <= set(on_import)
 
 
