@@ -85,7 +85,7 @@ def _in_tables(kind: str, one: Mapping[str, str], other: Mapping[str, str]) -> I
 
 def _startup_flags(run: Provenance) -> dict[str, str]:
     """A variable such as XLA_FLAGS is taken apart, so that the one flag that differs stands out."""
-    found = {}
+    found: dict[str, str] = {}
     for name, value in (run.environment or {}).items():
         if value.lstrip().startswith("--"):
             found |= {f"{name} {flag}": its for flag, its in flags.of_command_line(value.split()).items()}
@@ -110,9 +110,9 @@ def _in_source(one: Provenance, other: Provenance) -> Iterator[Change]:
             if HIDDEN in (before or after or ""):
                 yield Change("unknown", f"{name} is stored for only one run.")
             elif sums[0] != sums[1]:
-                yield Change("code", name, *(one and f"digest {one}" for one in sums))
+                yield Change("code", name, sums[0] and f"digest {sums[0]}", sums[1] and f"digest {sums[1]}")
         elif before is None or after is None:
-            yield Change("code", name, *(None if text is None else "used" for text in (before, after)))
+            yield Change("code", name, None if before is None else "used", None if after is None else "used")
         elif diff := _diff(before, after):
             yield Change("code", name, diff=diff)
 
@@ -128,7 +128,8 @@ def _in_commits(one: Commit | None, other: Commit | None) -> Iterator[Change]:
         yield Change("unknown", "Git didn't tell the commit of both runs.")
     elif not (one and other and one.id == other.id):
         if one or other:
-            yield Change("commit", "", *(commit and str(commit.id)[:12] for commit in (one, other)))
+            before, after = (str(commit.id)[:12] if commit else None for commit in (one, other))
+            yield Change("commit", "", before, after)
     elif one.uncommitted is None or other.uncommitted is None:
         yield Change("unknown", "Git didn't tell the uncommitted changes of both runs.")
     else:
