@@ -50,6 +50,8 @@ def test_a_job_with_data_a_runtime_environment_and_a_failure(cluster, tmp_path):
     rows = [row for row in run.metrics if row["host"] == 3]
     assert [(row["step"], row["seen"], row["hosts"]) for row in rows[:-1]] == [(n, 32 * (n + 1), 4) for n in range(4)]
     assert rows[-1]["scale"] == 21
+    was = run.provenance
+    assert was.flags == {"config.scale": "3"} and "a passing fault" in str(was.source) and "jax" in was.packages
     board = repr(run.dashboard())
     assert "[hosts 0-3] ranks: [0, 1, 2, 3]" in board and "Retry 1" in board and "2 of 34 rows" in board
 

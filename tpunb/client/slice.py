@@ -552,7 +552,7 @@ class Slice:
         strictness = Strictness.of(guard, trust_replicas)
         options = starting.RunOptions(name, background, retries, strictness, tokens_per_step, flops_per_step)
         op = Train(new_id(), Copies.of(tensorboard, wandb), sources, loop, number, stops_on_nan=stop_on_nan)
-        return starting.start(self._session, op, options)
+        return starting.start(self._session, op, options, fn if isinstance(fn, str) else (fn, config))
 
     def run_script(
         self,
@@ -607,15 +607,15 @@ class Slice:
         Example:
             run = tpu.run_script("train.py", ["--steps", 100], background=True)
         """
-        if name is None:
-            name = os.fspath(script).rpartition(".")[2] if module else Path(script).stem
         strictness = Strictness.of(guard, trust_replicas)
-        options = starting.RunOptions(name or None, background, retries, strictness, tokens_per_step, flops_per_step)
+        options = starting.RunOptions(
+            name or None, background, retries, strictness, tokens_per_step, flops_per_step, fresh
+        )
         copies, sources = Copies.of(tensorboard, wandb), starting.dataset_sources(datasets, dataset_config)
         prepared = scripts.prepare(self._session, script, args, module, self._session.connect_line)
         renewal.renew_workers(self._session, prepared, fresh)
         op = RunScript(new_id(), copies, sources, prepared, stops_on_nan=stop_on_nan)
-        return starting.start(self._session, op, options)
+        return starting.start(self._session, op, options, prepared)
 
     def resume(self, stop: bool = False) -> None:
         """Lets the cell or the run that is paused go on, and waits for it unless it is in the background.

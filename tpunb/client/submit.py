@@ -11,7 +11,7 @@ from typing import Any
 
 from tpunb.client.connect import current_connection
 from tpunb.client.display.progress import Progress
-from tpunb.client.runs import jobs, starting
+from tpunb.client.runs import describing, jobs, starting
 from tpunb.client.runs.run import Run
 from tpunb.client.session.connector import Connector, which_slice
 from tpunb.client.sync import syncing
@@ -19,6 +19,7 @@ from tpunb.model.errors import Interrupted, needs_extra
 from tpunb.model.units import parse_duration
 from tpunb.protocol.requests import new_id
 from tpunb.protocol.runs import FindJobSlice, Job, StartJob
+from tpunb.provenance.sources import SyncedFiles
 from tpunb.run_log.copies import Copies
 from tpunb.transport.serialization import pack
 
@@ -91,9 +92,14 @@ def submit(
     if background and name is not None:
         options = dataclasses.replace(options, name=f"job-{run_id}", idle=options.idle if simulate else _KEPT_SECONDS)
     name = getattr(run_config, "name", None) if name is None else name  # Ray makes one up, so this one doesn't count
-    code = syncing.watcher_of(connection.tpu._session).code() if connection else None
+    watcher = syncing.watcher_of(connection.tpu._session) if connection else None
+    code = watcher.code() if watcher else None
     loop, packed_config = starting.pack_loop(fn, config), pack(run_config, "run_config").copy()
     job = Job(loop, sources, packed_config, options, Copies.of(tensorboard, wandb), code)
+    own = {"name": name, "background": background, "tokens_per_step": tokens_per_step, "flops_per_step": flops_per_step}
+    own |= {"tensorboard": job.copies.tensorboard, "wandb": wandb}
+    synced = watcher.files(for_job=True) if watcher else SyncedFiles({}, ())
+    first_lines = describing.first_lines((fn, config), own, synced, "tpunb.submit")
     progress = Progress("Submitting")
     with contextlib.ExitStack() as undo:
         attached = Connector(options, False, progress, undo).attach(address, options.type if simulate else None)
@@ -108,7 +114,7 @@ def submit(
             run_id, name, found.type, found.simulated, tokens_per_step, flops_per_step, job=options.name and where
         )
         job = dataclasses.replace(job, copies=job.copies.for_run(header))
-        run = starting.begin(session, path, header, StartJob(job, found, header))
+        run = starting.begin(session, path, header, StartJob(job, found, header, first_lines))
         jobs.collect_at_end(run, session, then_release=background)
         if options.name and session.cluster:
             session.cluster.hand_to(session.controller_pid)

@@ -15,6 +15,7 @@ from tpunb.protection.pinning.reading import Reads, reads_of_cell
 from tpunb.protection.pinning.replayed import ReplayedVariables
 from tpunb.protocol.pipe import PipeWriter
 from tpunb.protocol.runs import NOT_FINITE, RUN_ENTRIES, DatasetSource, NotFinite, SourceKind
+from tpunb.provenance import hosts as provenance
 from tpunb.run_log.copies import Copies
 from tpunb.scripts.script import Script
 from tpunb.training import datasets
@@ -58,6 +59,8 @@ class Recorded(Op[None]):
                 pinned(host.reloader.mirror, self.run_id, host.runtime.note),
                 self._pinned_values(host) if self.may_be_retried else contextlib.nullcontext(),
             ):
+                if host.rank == 0 and not recorder.is_retry:
+                    self.record_source(host, recorder.write)
                 host.runtime.datasets = datasets.attach(host.runtime, self.sources, host.namespace)
                 self.work(host)
 
@@ -83,6 +86,10 @@ class Recorded(Op[None]):
         return [source.value for source in self.sources.values() if source.kind is SourceKind.VARIABLE]
 
     @abc.abstractmethod
+    def record_source(self, host: OpContext, write: provenance.Write) -> None:
+        """Adds to the record of what the run is what the notebook couldn't know."""
+
+    @abc.abstractmethod
     def work(self, host: OpContext) -> None: ...
 
 
@@ -105,6 +112,10 @@ class Train(Recorded):
             return reads.follow(self._dataset_variables, host.namespace)
         return super().reads(host).follow((), host.namespace, unpack(self.loop, "the training function"))
 
+    def record_source(self, host: OpContext, write: provenance.Write) -> None:
+        if isinstance(self.loop, str):
+            provenance.record_cell(write, self.loop, host.shell.transform_cell, host.namespace, host.reloader.mirror)
+
     def work(self, host: OpContext) -> None:
         host.runtime.failures.make_room_for_run(self.source or "")
         with keeping_locals(host.runtime, may_hide=False):
@@ -123,6 +134,10 @@ class RunScript(Recorded):
     @property
     def text(self) -> str:
         return " ".join(self._dataset_variables)
+
+    def record_source(self, host: OpContext, write: provenance.Write) -> None:
+        if not self.script.synced_name:
+            provenance.record_own_script(write, self.script.target, self.script.is_module)
 
     def work(self, host: OpContext) -> None:
         from tpunb.scripts.running import Scripts  # here, as only workers need it

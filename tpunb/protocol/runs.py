@@ -58,6 +58,7 @@ class StartRun(Call[None]):
     request: Request
     header: Header
     retries: int
+    first_lines: bytes = b""  # of its log, which say what the run is
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class StartJob(Call[None]):
     job: Job
     found: FoundSlice
     header: Header
+    first_lines: bytes = b""
 
 
 @dataclass(frozen=True)

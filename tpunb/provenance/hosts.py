@@ -22,11 +22,12 @@ def record_machine(write: Write) -> None:
         write(provenance_entry(machine.describe()))
 
 
-def record_cell(write: Write, cell: str, python: str, namespace: Mapping[str, Any], mirror: Mirror) -> None:
-    """`python` is the cell without IPython's syntax."""
+def record_cell(
+    write: Write, cell: str, to_python: Callable[[str], str], namespace: Mapping[str, Any], mirror: Mirror
+) -> None:
     with log_errors("recording a cell"):
         cuts, synced = list[str](), sources.SyncedFiles(mirror.files, mirror.paths)
-        reads = reads_of_cell(python, namespace, Reads(effort=definitions.EFFORT))
+        reads = reads_of_cell(to_python(cell), namespace, Reads(effort=definitions.EFFORT))
         variables, source = definitions.describe({"cell": cell.strip("\n")}, reads, namespace, synced, cuts)
         write(provenance_entry(source | {"cuts": cuts}))
         write({"type": "command", "variables": variables})

@@ -18,7 +18,7 @@ class Script:
     @property
     def run_name(self) -> str:
         """What its run is called by default."""
-        return self.target.rpartition(".")[2] if self.is_module else PurePath(self.target).stem
+        return self.target.rpartition(".")[2] if self.is_module else PurePath(self.target).stem or "run"
 
     @property
     def asks_for_help(self) -> bool:

@@ -16,19 +16,21 @@ from typing import Any
 from tpunb.client.display import frontend
 from tpunb.client.display.live import LiveOutput
 from tpunb.client.refs import Held, fetch
-from tpunb.client.runs import attending, catalog, store
+from tpunb.client.runs import attending, catalog, describing, misplaced, store
 from tpunb.client.runs.run import Run
 from tpunb.client.session.follow import Ending
 from tpunb.client.session.session import Session
 from tpunb.client.session.widgets import has_page
+from tpunb.client.sync import syncing
 from tpunb.guard.votes import Strictness
-from tpunb.model.errors import TpunbError
+from tpunb.model.errors import RemoteError, TpunbError
 from tpunb.model.generations import SliceType
 from tpunb.ops.train import Recorded
 from tpunb.process import hooks
 from tpunb.protocol.requests import Outcome
 from tpunb.protocol.runs import DatasetSource, SourceKind, StartRun
 from tpunb.run_log.entries import FORMAT, VERSION, Header
+from tpunb.scripts.script import Script
 from tpunb.transport.messages import Call
 from tpunb.transport.serialization import Parcel, pack, wrap
 
@@ -92,6 +94,7 @@ def create_run(
     ranks: int | None = None,
     job: object = None,
     connect: str | None = None,
+    asks_for_help: bool = False,
 ) -> tuple[Path, Header]:
     """Makes the file of a new run. `job` or `connect` says where to find one that outlives this process."""
     rates = {"tokens_per_step": tokens_per_step, "flops_per_step": flops_per_step}
@@ -107,6 +110,7 @@ def create_run(
     header |= {"ranks": ranks or kind.hosts, "hosts": slices * kind.hosts}
     header |= {"peak_flops": slices * kind.chips * kind.generation.bf16_flops} | ({"job": job} if job else {})
     header |= {"connect": connect} if connect else {}
+    header |= {"help": True} if asks_for_help else {}
     return store.create(header | {key: value and float(value) for key, value in rates.items()})
 
 
@@ -152,27 +156,62 @@ class RunOptions:
     strictness: Strictness
     tokens_per_step: float | None
     flops_per_step: float | None
+    fresh: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.retries, int) or self.retries < 0:
             raise TpunbError(f"retries must be a whole number from 0 up, not {self.retries!r}.")
 
 
-def start(session: Session, op: Recorded, options: RunOptions) -> Run:
+def _own_flags(op: Recorded, options: RunOptions) -> dict[str, Any]:
+    """tpunb's flags, by their keywords."""
+    return {
+        "name": options.name,
+        "background": options.background,
+        "retries": options.retries,
+        "fresh": options.fresh,
+        "dataset": [
+            f"{name}={it.value}" if it.kind is SourceKind.VARIABLE else name for name, it in op.sources.items()
+        ],
+        "whole": [name for name, source in op.sources.items() if not source.split],
+        "tokens_per_step": options.tokens_per_step,
+        "flops_per_step": options.flops_per_step,
+        "tensorboard": op.copies.tensorboard,
+        "wandb": op.copies.wandb,
+        "stop_on_nan": op.stops_on_nan,
+        "no_guard": options.strictness is Strictness.OFF,
+        "trust_replicas": options.strictness is Strictness.TRUST_REPLICAS,
+    }
+
+
+def start(session: Session, op: Recorded, options: RunOptions, program: describing.Program) -> Run:
     """Starts a run on the connection's own workers. Unless it is in the background, this waits for it."""
+    asks_for_help = isinstance(program, Script) and program.asks_for_help
+    options = dataclasses.replace(options, background=False) if asks_for_help else options
     session.settle()
     session.prepare_for(op)
     info, rates = session.info, (options.tokens_per_step, options.flops_per_step)
     sizes, connect = (info.slice_count, len(info.hosts)), _way_back(session.connect_line)
-    path, header = create_run(op.run_id, options.name, info.type, info.simulated, *rates, *sizes, connect=connect)
+    own = _own_flags(op, options)
+    first_lines = describing.first_lines(program, own, syncing.watcher_of(session).files())
+    name = program.run_name if options.name is None and isinstance(program, Script) else options.name
+    path, header = create_run(
+        op.run_id, name, info.type, info.simulated, *rates, *sizes, connect=connect, asks_for_help=asks_for_help
+    )
     op = dataclasses.replace(op, copies=op.copies.for_run(header), may_be_retried=options.retries > 0)
     # It goes inside its request whatever its size, as a retry sends it again.
     request = op.in_envelope(op.run_id, session.remote.session_id, wrap(op).copy(), strictness=options.strictness)
     request.background, request.is_attended = options.background, frontend.can_ask()
     request.has_page = has_page()
-    run = begin(session, path, header, StartRun(request, header, options.retries))
+    run = begin(session, path, header, StartRun(request, header, options.retries, first_lines))
     if op.has_result:
         result = Held(session, op.run_id, f"the result of {run.name}", None)
         run._get_result = lambda: fetch(result)
-    session.raise_if_failed(attend(session, run, options.background, session.output(None)))
+    try:
+        session.raise_if_failed(attend(session, run, options.background, session.output(None)))
+    except RemoteError as error:
+        if isinstance(program, Script):
+            own_flags = list(map(describing.as_flag, own))
+            error.args = (misplaced.with_hint(str(error), run._load(), program.target, program.args, own_flags),)
+        raise
     return run

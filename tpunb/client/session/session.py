@@ -54,7 +54,7 @@ class Posted:
 
 
 class Edits(Protocol):
-    def send(self, reloads: bool, is_for_run: bool = False) -> object:
+    def send(self, reloads: bool, is_for_run: bool = False, code: str | None = None) -> object:
         """Sends the edits to synced files, and may have the hosts reload the modules among them."""
 
 
@@ -220,7 +220,7 @@ class Session:
         """Sends what the hosts must know before they run `op`."""
         self.dropped.flush()
         if self.edits and op.runs_user_code:
-            self.edits.send(reloads=not op.imports_anew, is_for_run=op.is_run)
+            self.edits.send(reloads=not op.imports_anew, is_for_run=op.is_run, code=op.source)
 
     def _envelope(
         self, op: Op[object], request_id: str, ranks: Ranks, strictness: Strictness = Strictness.FULL

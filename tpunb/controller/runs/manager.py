@@ -64,10 +64,12 @@ class RunManager:
         self.check_free()
         self._forget_old_runs()
         self._runs[message.header["id"]] = run = SliceRun(message.header, self._scheduler, self._recover, self._pins)
+        run.log.append(message.first_lines)
         spawn(run.drive(message.request, message.retries))
 
     def start_job(self, message: StartJob, controller: Address, identity: Identity) -> None:
         self._runs[message.header["id"]] = run = JobRun(message.header)
+        run.log.append(message.first_lines)
         spawn(run.drive(message.job, message.found, controller, identity))
 
     def _forget_old_runs(self) -> None:
