@@ -331,7 +331,7 @@ class Run:
     def stop(self, wait: bool = True) -> Run:
         """Ends the run's `tpunb.steps` loop at the same step on all hosts. The code after the loop still runs.
 
-        A script without such a loop is interrupted between two steps, and its variables are kept.
+        A script without such a loop gets a SIGINT between two steps, and its variables are kept.
 
         Args:
             wait: Whether to return only once the run has ended.
