@@ -125,9 +125,9 @@ for step in range(3):
     wandb.log({"loss": step, "rates": {"base": 0.5}, "words": "text"})
 """
     write(Path.cwd(), {"logging_script.py": script})
-    for _ in range(2):
-        tpu.run("!rm -rf logs own; mkdir own")
-        rows = [row for row in tpu.run_script("logging_script.py").metrics if row["host"] == 1]
+    for copy in (None, "ours"):
+        tpu.run("!rm -rf logs own wandb; mkdir own")
+        rows = [row for row in tpu.run_script("logging_script.py", wandb=copy).metrics if row["host"] == 1]
         assert [{name: row[name] for name in row.keys() - {"time", "host", "rank"}} for row in rows] == [
             {"step": n, "loss": n, "eval/loss": 10 + n, "norms/a": 1, "norms/b": 2, "rates/base": 0.5} for n in range(3)
         ]
@@ -135,6 +135,9 @@ for step in range(3):
     assert read_scalars("logs/eval", "loss") == {0: 10, 1: 11, 2: 12}
     logged, project = read_wandb("own/wandb")
     assert ([row["loss"] for row in logged], project) == ([0, 1, 2], "theirs")
+    tpu.fetch("wandb")
+    logged, project = read_wandb("wandb")
+    assert ([row["loss"] for row in logged if "loss" in row], project) == ([0, 1, 2], "ours")
 
 
 def test_a_script_with_wandb_disabled_and_tensorboards_own_writer_is_heard_and_copied_once(tpu):
@@ -175,6 +178,8 @@ def test_a_runs_metrics_are_copied_to_tensorboard_and_wandb(tpu):
     assert ([(row["step"], row["loss"]) for row in logged], project) == ([(5, 2.5), (6, 3), (7, 3.5)], "ours")
     with pytest.raises(tpunb.RemoteError, match="Can't write to /proc/x"):
         tpu.train("began = True", tensorboard="/proc/x")
+    with pytest.raises(tpunb.RemoteError, match="can't start a run in the W&B project 'a/b': Invalid project name"):
+        tpu.train("began = True", wandb="a/b")
     assert tpu.eval("'began' in globals()") == [False] * 2
 
 

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import sys
 
 
 def main() -> None:
     """Answers with one line, which is empty or has an error. Then logs a row for each line, until an empty one."""
     project, run_name, run_id, *sys.path = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # which a script may send to its whole group of processes
     with os.fdopen(os.dup(1), "w") as answer:
         os.dup2(2, 1)
         try:
