@@ -13,6 +13,7 @@ from tpunb.process import hooks
 from tpunb.process.frames import is_user_file
 from tpunb.process.imports import library_being_imported
 from tpunb.process.patches import Patches
+from tpunb.process.redaction import hide_value
 from tpunb.runtime.recorder import Recorder
 from tpunb.scripts.script import Script
 
@@ -40,7 +41,7 @@ def watched(script: Script, prefixes: tuple[str, ...], recorder: Recorder) -> It
         if asks_for_cpus:
             recorder.write({"type": "warning", "text": _NO_CPUS, "about": "CPU devices"})
         if is_new:
-            missed[name] = " ".join(words)
+            missed[name] = hide_value(name, " ".join(words))
             recorder.write({"type": "warning", "text": _advice(script, missed), "about": "settings"})
 
     with Patches() as patches:

@@ -1,7 +1,11 @@
 """No secret is stored, and what only looks like one is."""
 
+from unittest import mock
+
 import pytest
 
+from tpunb.client.session.connect_line import connect_line
+from tpunb.model.options import ConnectOptions
 from tpunb.process.redaction import hide
 from tpunb.provenance import flags, machine
 
@@ -95,3 +99,10 @@ def test_only_start_up_flags_are_taken_from_the_environment():
     others = {"HF_TOKEN": SECRET, "ANYTHING": SECRET, "JAX_API_KEY": SECRET, "TPU_WORKER_HOSTNAMES": "a,b"}
     assert machine.startup_flags(kept | others) == kept
     assert SECRET not in str(machine.startup_flags({"XLA_FLAGS": f"--to=https://me:{SECRET}@a --token={SECRET}"}))
+
+
+def test_the_line_that_a_runs_warning_gives_to_connect_again_has_no_secret():
+    env = {"ANYTHING": SECRET, "XLA_FLAGS": "--a", "DEBUG": "1"}
+    options = ConnectOptions(env=env, pip=(f"git+https://me:{SECRET}@example.com/a",))
+    line = connect_line(mock.Mock(simulated=False), None, options, has_own_cluster=False)
+    assert SECRET not in line and line.endswith("--env ANYTHING=... --env XLA_FLAGS=--a --env DEBUG=1")

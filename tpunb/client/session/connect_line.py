@@ -8,12 +8,13 @@ import shlex
 from tpunb.model.hosts import SliceInfo
 from tpunb.model.options import ConnectOptions
 from tpunb.process.redaction import hide
+from tpunb.provenance.machine import startup_flags
 
-_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+_SMALL_NUMBER = re.compile(r"[\d.]{,3}")
 
 
 def connect_line(info: SliceInfo, address: str | None, options: ConnectOptions, has_own_cluster: bool) -> str:
-    """The line is shown and stored, so it leaves out the values of variables that look secret."""
+    """The line is shown and stored, so a variable has its value only if that is a start-up flag or a small number."""
     defaults, is_simulation = ConnectOptions(), info.simulated and has_own_cluster
     wanted = options.type.name if options.type else options.generation
     flags = {
@@ -32,6 +33,7 @@ def connect_line(info: SliceInfo, address: str | None, options: ConnectOptions, 
     words += [word for flag, value in flags.items() if value for word in (flag, str(value))]
     words += ["--per-chip"] * options.per_chip + ["--separate-disks"] * options.separate_disks
     words += [word for package in options.pip for word in ("--pip", hide(package))]
+    harmless = startup_flags(options.env)
     for name, value in options.env.items():
-        words += ["--env", f"{name}={'...' if _SECRET.search(name) else hide(value)}"]
+        words += ["--env", f"{name}={value if _SMALL_NUMBER.fullmatch(value) else harmless.get(name, '...')}"]
     return f"%tpu_connect {shlex.join(words)}".strip()

@@ -49,8 +49,20 @@ export class Charts {
     this.#record = record;
     this.element = div("", this.#makeTools(), this.#legend, this.#warning, this.#grid, this.#spoken);
     new ResizeObserver(() => this.#redraw()).observe(this.#grid);
-    this.#grid.ontransitionend = () => this.#redraw(); // the theme has changed, which a canvas doesn't follow
+    Charts.#followTheme(new WeakRef(this));
     this.update(record);
+  }
+
+  /**
+   * A canvas keeps its colours when the page changes its theme. The reference is weak, as the page outlives the charts.
+   * @param {WeakRef<Charts>} reference
+   */
+  static #followTheme(reference) {
+    new MutationObserver((_, observer) => {
+      const charts = reference.deref();
+      if (charts) charts.#redraw();
+      else observer.disconnect();
+    }).observe(document.body, { attributes: true });
   }
 
   /** @param {ChartsRecord} record */
