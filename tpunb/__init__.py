@@ -39,6 +39,7 @@ if TYPE_CHECKING:  # so that editors and type checkers see the real names
     from tpunb.training.media import Histogram as Histogram
     from tpunb.training.media import Image as Image
     from tpunb.training.saving.checkpoints import Checkpoints as Checkpoints
+    from tpunb.training.stretches import report_steps as report_steps
 
 # Imported on first use, so that loading the extension is quick and a host loads no client.
 _HOMES = {
@@ -55,6 +56,7 @@ _HOMES = {
     "tpunb.training.collectives": ("all_gather", "barrier", "broadcast", "reduce"),
     "tpunb.training.datasets": ("dataset",),
     "tpunb.training.loop": ("report", "steps"),
+    "tpunb.training.stretches": ("report_steps",),
     "tpunb.training.media": ("Histogram", "Image"),
     "tpunb.client.slice": ("Slice",),
     "tpunb.client.refs": ("Ref",),

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tpunb
+from tests.support.plain import curve
 from tests.support.processes import ctrl_c, wait_until
 from tests.torch_xla.models import mean_by_step, reference
 
@@ -254,6 +255,20 @@ def test_protected_modules_and_copies_of_checkpoints_outlive_a_restart(tpu, tmp_
         np.testing.assert_equal(weights_after_more_steps(), expected)
     finally:
         tpu.protect(off=True)
+
+
+def test_a_loss_is_offered_and_tracked(tpu):
+    loop = """
+v = torch.nn.Parameter(torch.ones(8).to("xla"))
+halving = torch.optim.SGD([v], lr=2)
+for _ in range(5):
+    halving.zero_grad()
+    (loss := (v * v).mean()).backward()
+    halving.step()
+    torch_xla.sync()
+"""
+    assert "    --track loss" in tpu.train(f"import torch_xla{loop}").dashboard().text()
+    assert curve(tpu.train(loop, track=["loss"]), "loss") == {step: 4.0**-step for step in range(5)}
 
 
 def test_a_run_pauses_at_a_nan(tpu):

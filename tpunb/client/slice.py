@@ -42,6 +42,7 @@ from tpunb.protocol.pausing import FindPaused
 from tpunb.protocol.requests import new_id
 from tpunb.protocol.setup_cells import SetupCell
 from tpunb.run_log.copies import Copies
+from tpunb.training.tracking.paths import parse_all
 from tpunb.views.arrays.inspection import InspectionView
 from tpunb.views.arrays.memory import MemoryView
 from tpunb.views.arrays.mesh import MeshView
@@ -515,6 +516,7 @@ class Slice:
         tensorboard: str | os.PathLike[str] | None = None,
         wandb: str | None = None,
         stop_on_nan: bool = False,
+        track: Iterable[str] = (),
     ) -> Run:
         """Runs a training loop on the hosts, with a live dashboard, and stores its metrics.
 
@@ -536,6 +538,7 @@ class Slice:
             tensorboard: A directory on host 0, or a `gs://` path, to which host 0's metrics are copied for TensorBoard.
             wandb: The Weights & Biases project to which host 0's metrics are copied.
             stop_on_nan: Whether to pause at the first metric that is not finite. Each report then waits for its values.
+            track: Scalar variables to record at every step, such as `loss`, `metrics['loss']` or `state.step`.
 
         Returns:
             The run.
@@ -551,7 +554,15 @@ class Slice:
         sources = starting.dataset_sources(datasets, dataset_config)
         strictness = Strictness.of(guard, trust_replicas)
         options = starting.RunOptions(name, background, retries, strictness, tokens_per_step, flops_per_step)
-        op = Train(new_id(), Copies.of(tensorboard, wandb), sources, loop, number, stops_on_nan=stop_on_nan)
+        op = Train(
+            new_id(),
+            Copies.of(tensorboard, wandb),
+            sources,
+            loop,
+            number,
+            stops_on_nan=stop_on_nan,
+            tracked=parse_all(track),
+        )
         return starting.start(self._session, op, options, fn if isinstance(fn, str) else (fn, config))
 
     def run_script(
@@ -573,6 +584,7 @@ class Slice:
         tensorboard: str | os.PathLike[str] | None = None,
         wandb: str | None = None,
         stop_on_nan: bool = False,
+        track: Iterable[str] = (),
     ) -> Run:
         """Runs an unchanged script on every host, as `python` would, with a live dashboard.
 
@@ -596,6 +608,7 @@ class Slice:
             tensorboard: A directory on host 0, or a `gs://` path, to which host 0's metrics are copied for TensorBoard.
             wandb: The Weights & Biases project to which host 0's metrics are copied.
             stop_on_nan: Whether to pause at the first metric that is not finite. Each report then waits for its values.
+            track: Scalar variables to record at every step, such as `loss`, `metrics['loss']` or `state.step`.
 
         Returns:
             The run.
@@ -614,7 +627,7 @@ class Slice:
         copies, sources = Copies.of(tensorboard, wandb), starting.dataset_sources(datasets, dataset_config)
         prepared = scripts.prepare(self._session, script, args, module, self._session.connect_line)
         renewal.renew_workers(self._session, prepared, fresh)
-        op = RunScript(new_id(), copies, sources, prepared, stops_on_nan=stop_on_nan)
+        op = RunScript(new_id(), copies, sources, prepared, stops_on_nan=stop_on_nan, tracked=parse_all(track))
         return starting.start(self._session, op, options, prepared)
 
     def resume(self, stop: bool = False) -> None:

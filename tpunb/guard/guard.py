@@ -10,7 +10,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tpunb.guard import origins
 from tpunb.guard.channel import VoteChannel
@@ -84,6 +84,8 @@ class Guard:
         """Returns once the program may be launched, or is to run alone. It raises if it must do neither."""
         own, state, site = self.state, self._setting, call_site()
         maker = Maker(Kind.COMPUTED, program.what, site, request_id=state.id)
+        if own and own.bars_launches:
+            raise TpunbError("Reading it would launch a program across hosts.")
         if own and not own.is_guarded:
             maker.is_provisional = True  # nothing is known of these outputs, so they pass for the other hosts'
             return Permit(maker)
@@ -193,12 +195,17 @@ class Guard:
             self.interrupts.watch_frames()
         return answer
 
-    def offer(self, state: RequestState, is_breakpoint: bool = False) -> None:
-        """Stays here for as long as the controller holds the ranks, if it wants to."""
+    def offer(self, state: RequestState, is_breakpoint: bool = False, **place: Any) -> None:
+        """Stays here for as long as the controller holds the ranks, if it wants to. `place` has fields of `Offer`."""
         pause_asked_at = state.pause_asked_at
         state.boundary_wanted, state.pause_asked_at = False, None
-        answer = self._exchange(state, Offer(state.position_at(self._lines()), state.steps_since_vote, is_breakpoint))
-        if answer.verdict is Verdict.HOLD:
+        position = state.position_at(self._lines())
+        answer = self._exchange(
+            state, Offer(position, state.steps_since_vote, is_breakpoint, state.keeps_pace, **place)
+        )
+        if answer.verdict is Verdict.ALONE:
+            state.keeps_pace, state.goes_alone = False, True
+        elif answer.verdict is Verdict.HOLD:
             self._hold(state, answer)
         elif answer.verdict is Verdict.STOP:
             self.interrupts.stop()

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
-from tpunb.guard.request_state import RequestState
+from tpunb.guard.request_state import LineFollower, RequestState
 from tpunb.guard.votes import Safety
 from tpunb.process import frame_locals, frames
 from tpunb.process.background import start_thread
@@ -63,7 +63,7 @@ class Interrupts:
         self,
         framework: Framework,
         may_stop: Callable[[RequestState, Safety], bool],
-        offer: Callable[[RequestState], None],
+        offer: Callable[..., None],
     ) -> None:
         self.state: RequestState | None = None
         self.launched_at = 0.0
@@ -99,9 +99,8 @@ class Interrupts:
 
     def after_step(self, state: RequestState) -> None:
         """A step has been launched. The best place to stop or to stay is now the head of the loop around it."""
-        state.stepped_at = time.monotonic()
-        state.steps_since_vote += 1
-        if not (state.boundary_wanted or state.asked_at is not None):
+        state.stepped_at, state.step_line = time.monotonic(), None
+        if not (state.boundary_wanted or state.keeps_pace or state.asked_at is not None):
             state.step_callers = {}
             return
         callers = self.callers(sys._getframe())
@@ -112,6 +111,14 @@ class Interrupts:
         state.step_callers = {frame: frame.f_lasti for frame in callers}
         self.watch_frames()
         for frame in callers:
+            frame.f_trace = self._on_line
+
+    def follow(self, state: RequestState, follower: LineFollower, among: Iterable[FrameType]) -> None:
+        """Traces these frames, for as long as the follower is among the request's. There is only one trace function."""
+        state.followers[follower] = None
+        if sys.gettrace() != self._on_call:
+            sys.settrace(self._on_call)
+        for frame in among:
             frame.f_trace = self._on_line
 
     def callers(self, innermost: FrameType) -> list[FrameType]:
@@ -131,6 +138,8 @@ class Interrupts:
         self.state = state
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
+        if state and (state.followers or state.keeps_pace):  # it was held in the middle of a step
+            sys.settrace(self._on_call)
         if state and _needs_ticks(state):
             self._wake.set()
 
@@ -155,6 +164,7 @@ class Interrupts:
         if state := self.state:
             state.statement += 1
             state.names, state.voted_at, state.steps_since_vote = names, (), 0
+            state.keeps_pace, state.step_line = False, None
             if not state.is_run:
                 state.stepped_at = None
             if state.asked_at is not None:
@@ -176,8 +186,8 @@ class Interrupts:
     def watch_frames(self) -> None:
         if sys.gettrace() != self._on_call:
             sys.settrace(self._on_call)
-            for frame in frames.user_frames(sys._getframe()):
-                frame.f_trace = self._on_line
+        for frame in frames.user_frames(sys._getframe()):
+            frame.f_trace = self._on_line
 
     def _waited(self, state: RequestState) -> float:
         """Seconds since the interrupt. It is negative while no place but a step's end will do."""
@@ -188,33 +198,57 @@ class Interrupts:
         return time.monotonic() - state.asked_at - (0 if state.forced else patience)
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
-        return self._on_line if frames.is_user_file(frame.f_code.co_filename) else None
+        is_wanted = frames.is_user_file(frame.f_code.co_filename) and self.state and _needs_every_line(self.state)
+        return self._on_line if is_wanted else None
 
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
         state = self.state
+        for follower in tuple(state.followers) if state else ():
+            follower.on_event(frame, event)
         if state and state.deferred_error is not None:
             if event == "line":
                 state.raise_deferred_error()
             return self._on_line
-        if state and (action := state.at_next_line):
+        if state and (action := state.at_next_line) and not self._is_in_framework(frame):
             state.at_next_line = None
             action()
         if state and frame in state.step_callers and self._has_come_round(state, frame, event):
-            state.step_callers = {}
+            offset, state.step_callers = state.step_callers[frame], {}
             if state.asked_at is not None:
                 self.propose(Safety.TOP_LEVEL)
-            elif state.boundary_wanted:
-                self._offer(state)
+            elif state.boundary_wanted or state.keeps_pace:
+                self._offer_after_step(state, frame, offset)
+        elif state and event == "line" and state.step_line == (frame, frame.f_lineno):
+            state.step_line = None
+            if state.asked_at is None and (state.boundary_wanted or state.keeps_pace):
+                self._offer(state, is_before_step=True)
         # An exception would end a generator for good, and it may be the user's source of data.
         elif state and event == "line" and not frame.f_code.co_flags & _SUSPENDS and state.interruptible:
             if state.asked_at is not None and frames.is_user_file(frame.f_code.co_filename):
                 self._decide(state, self._judge_line, frame)
             elif _is_pause_overdue(state) and self._can_stay_at(frame):
                 self._offer(state)
-        if state is None or not (state.asked_at is not None or state.step_callers or _is_pause_overdue(state)):
+        if state and event == "return" and state.step_line and state.step_line[0] is frame:
+            state.step_line = None
+        if state is None or not (state.step_callers or state.step_line or state.followers or _needs_every_line(state)):
             sys.settrace(None)
             return None
         return self._on_line
+
+    def _offer_after_step(self, state: RequestState, frame: FrameType, offset: int) -> None:
+        """Another rank may be at a breakpoint before the next step. So if this one goes on, it offers there too."""
+        code = frame.f_code
+        lines = {at: line or 0 for start, end, line in code.co_lines() for at in range(start, end, 2)}
+        last = max(lines.get(at, 0) for at in frames.loop_around(code, offset) or [offset])
+        self._offer(state, passed=range(lines[offset] + 1, last + 1))
+        if state.boundary_wanted or state.keeps_pace:
+            state.step_line = frame, lines[offset]
+            if sys.gettrace() != self._on_call:
+                sys.settrace(self._on_call)
+
+    def _is_in_framework(self, frame: FrameType) -> bool:
+        """Whether this code is being traced, or is a callback of a running program."""
+        return any(map(self._framework.is_framework, frames.walk(frame)))
 
     def _has_come_round(self, state: RequestState, frame: FrameType, event: str) -> bool:
         """Whether a loop around the latest step begins its next round."""
@@ -226,8 +260,7 @@ class Interrupts:
     def _can_stay_at(self, frame: FrameType) -> bool:
         if frames.loop_start(frame) is None:
             return False
-        is_traced = any(map(self._framework.is_framework, frames.walk(frame)))
-        return not is_traced and not self._donated([frame])
+        return not self._is_in_framework(frame) and not self._donated([frame])
 
     def _tick(self) -> None:
         main = threading.main_thread().ident or 0
@@ -242,7 +275,7 @@ class Interrupts:
         if state and state.asked_at is not None and state.interruptible and frame:
             self.watch_frames()
             self._decide(state, self._judge_moment, frame)
-        elif state and state.interruptible and _is_pause_overdue(state):
+        elif state and state.interruptible and (state.at_next_line or _is_pause_overdue(state)):
             self.watch_frames()
 
     def _decide(self, state: RequestState, judge: Callable[..., Safety | None], frame: FrameType) -> None:
@@ -257,7 +290,8 @@ class Interrupts:
 
     def _judge_line(self, state: RequestState, frame: FrameType) -> Safety | None:
         """How safe the start of this line is, if it will do as a place to stop. Only the head of a loop can."""
-        if not frames.is_at_loop_head(frame):
+        # An exception in a callback would fail the running program, and with it the weights.
+        if not frames.is_at_loop_head(frame) or any(map(self._framework.is_launching, frames.walk(frame))):
             return None
         self._still_ticks, self._loop_seen_at = 0, time.monotonic()
         waited = self._waited(state)
@@ -298,6 +332,11 @@ class Interrupts:
 
 def _needs_ticks(state: RequestState) -> bool:
     return state.asked_at is not None or state.pause_asked_at is not None
+
+
+def _needs_every_line(state: RequestState) -> bool:
+    is_waiting = state.deferred_error is not None or state.at_next_line is not None
+    return is_waiting or state.asked_at is not None or _is_pause_overdue(state)
 
 
 def _is_pause_overdue(state: RequestState) -> bool:

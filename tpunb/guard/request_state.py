@@ -36,6 +36,12 @@ class StepObserver(Protocol):
         """Is called before the request ends, also after an error. An interrupt that was forced skips it."""
 
 
+class LineFollower(Protocol):
+    """Something that hears the trace events of some frames. `Interrupts.follow` adds it."""
+
+    def on_event(self, frame: FrameType, event: str) -> None: ...
+
+
 class StepLoop(Protocol):
     def suspend(self) -> None:
         """Ends the loop's part in the request. A later request may take the loop up again."""
@@ -91,6 +97,11 @@ class RequestState:
     # them loops back past its offset.
     step_callers: dict[FrameType, int] = field(default_factory=dict)
     is_looping_in_library: bool = False  # no loop of the user's has come round between two steps
+    step_line: tuple[FrameType, int] | None = None  # where the next step will begin, if the rank offers to stay there
+    keeps_pace: bool = False  # its code has a breakpoint, and the step has no vote that would keep the ranks together
+    goes_alone: bool = False  # but the others didn't come
+    followers: dict[LineFollower, None] = field(default_factory=dict)  # in the order of their coming
+    bars_launches: bool = False  # tpunb is reading the user's variables
 
     # What the controller has asked for.
     boundary_wanted: bool = False  # the rank should offer to stay after its next step

@@ -32,6 +32,7 @@ _RUN_FLAGS = (
     ),
     argument("--tensorboard", "copy the metrics to this directory on host 0, for TensorBoard", metavar="DIR"),
     argument("--wandb", "copy the metrics to this Weights & Biases project", metavar="PROJECT"),
+    argument("--track", "record this scalar variable at every step", action="append", default=[], metavar="NAME"),
     switch("--stop-on-nan", "pause at the first metric that is not finite, and say how to go back"),
     NO_GUARD,
     TRUST_REPLICAS,
@@ -60,6 +61,7 @@ def _run_options(shell: Any, args: Namespace) -> dict[str, Any]:
         "tensorboard": args.tensorboard,
         "wandb": args.wandb,
         "stop_on_nan": args.stop_on_nan,
+        "track": args.track,
     }
 
 

@@ -23,6 +23,8 @@ from tpunb.training.printed.listening import reading_output
 from tpunb.training.recording import call_loop, recording
 from tpunb.training.saving import nan_pause
 from tpunb.training.stopped_frames import keeping_locals
+from tpunb.training.tracking.paths import Path
+from tpunb.training.tracking.tracker import tracking
 from tpunb.transport.serialization import Parcel, unpack
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class Recorded(Op[None]):
     copies: Copies
     sources: dict[str, DatasetSource]
     stops_on_nan: bool = field(default=False, kw_only=True)
+    tracked: tuple[Path, ...] = field(default=(), kw_only=True)
     may_be_retried: bool = field(default=False, kw_only=True)
 
     is_run = True
@@ -62,7 +65,8 @@ class Recorded(Op[None]):
                 if host.rank == 0 and not recorder.is_retry:
                     self.record_source(host, recorder.write)
                 host.runtime.datasets = datasets.attach(host.runtime, self.sources, host.namespace)
-                self.work(host)
+                with tracking(host.runtime, self.tracked, self.stops_on_nan):
+                    self.work(host)
 
     def _pinned_values(self, host: OpContext) -> contextlib.AbstractContextManager[None]:
         """Pins the values that the run starts with, or gives them to its retry."""

@@ -102,6 +102,23 @@ JAX_SCRIPT_STEPS = Hook(
     ("jax._src.core:DebugInfo.func_filename",),
     "Steps are recognised only in tpunb.steps, and the weights in a library's loop are not found.",
 )
+JAX_TRAITS = Hook(
+    "JAX's lowering of programs",
+    "JAX",
+    (
+        "jax._src.interpreters.pxla:_cached_lowering_to_hlo",
+        "jax._src.interpreters.pxla:lower_sharding_computation",
+        "jax._src.interpreters.pxla:MeshComputation.compile",
+        "jax._src.source_info_util:Transform",
+    ),
+    "A step is told from an evaluation only by the bytes that it takes and gives back.",
+)
+JAX_SHARD_MAP = Hook(
+    "JAX's shard_map outside jit",
+    "JAX",
+    ("jax._src.core:EvalTrace.process_shard_map",),
+    "A shard_map that is not jitted doesn't count as a step.",
+)
 JAX_PMAP = Hook(
     "JAX's pmap",
     "JAX",

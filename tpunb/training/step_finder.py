@@ -1,26 +1,32 @@
-"""Recognises the step of any code: of the programs that it launches again and again, the one with the most state."""
+"""Recognises the step of any code: of the programs that it launches again and again, the one that trains."""
 
 from __future__ import annotations
 
 import contextlib
 import heapq
+import linecache
 import math
 import sys
 import weakref
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tpunb.backends.capabilities import Launched
+from tpunb.guard.request_state import RequestState
 from tpunb.process import frames
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.recorder import Recorder, Timing
+from tpunb.runtime.timing.device_clock import Moment
 from tpunb.runtime.weights.finding import LatestStep
 from tpunb.training.clocks import Clocks
 
 frames.never_interrupt(__file__)
 # A library's program may run several times in each step. So it must run this often by itself to displace the user's.
 _LAUNCHES_ALONE = 20
+# A program that trains nothing may be an evaluation before the first step. So it counts only after this long.
+_DOUBT_SECONDS = 10.0
 _OUTPUTS_FOLLOWED = 16
 
 
@@ -28,24 +34,33 @@ _OUTPUTS_FOLLOWED = 16
 def finding_steps(runtime: Runtime) -> Iterator[None]:
     """Surrounds a request's own code, and keeps `runtime.latest_step` up to date."""
     outer, runtime.latest_step = runtime.latest_step, LatestStep()
+    finder = _StepFinder(runtime)
     try:
-        with runtime.backend.scripts.watching(_StepFinder(runtime).on_launch):
+        with runtime.backend.scripts.watching(finder.on_launch):
             yield
     finally:
         runtime.latest_step = outer
+        finder.close()
 
 
 @dataclass(eq=False)
 class _Candidate:
     program: Launched
     ended: Clocks | None = None  # when its latest launch returned
-    first: Timing | None = None  # how long its first launch took, with the compilation
+    first_at: float = 0.0
+    timings: deque[tuple[int, Timing]] = field(default_factory=deque)  # those that the run's log doesn't have
     count: int = 0
+    since_vote: int = 0  # its launches since the latest vote of all ranks, or the start of the statement
+    voted: tuple[int, int] = (0, 0)
     since_step: int = 1  # its launches since the present step's latest
     steps_seen: int = 0  # the present step's count at that time
     was_displaced: bool = False
     output_count: int = 0
     followed: Sequence[int] = ()  # the places of the outputs by which its weights are recognised
+
+    def note_launch(self, state: RequestState) -> None:
+        earlier, self.voted = self.voted, (state.statement, state.common_votes)
+        self.count, self.since_vote = self.count + 1, self.since_vote + 1 if earlier == self.voted else 1
 
 
 def _choose_outputs(outputs: Sequence[Any]) -> list[int]:
@@ -62,64 +77,97 @@ class _StepFinder:
         self._runtime, self._state, self._gave = runtime, runtime.own_thread("steps"), runtime.latest_step
         self._candidates: dict[Hashable, _Candidate] = {}
         self._step: _Candidate | None = None
+        self._counted: _Candidate | None = None  # the step, once the run's log has it
         self._recorder = runtime.own_recorder
+        self._tracker = runtime.tracker if self._recorder else None
         self._latest = Clocks.read(runtime, self._recorder is not None)  # when any launch last returned
+        self._votes = 0  # how many had passed by then
+        self._evaluations: list[tuple[Moment, Moment]] = []  # since the latest step, each from its start to its end
+        self._is_evaluating = False
         self._judged: tuple[int, _Candidate | None] | None = None  # the statement and the step that were looked at
+        self._is_librarys_loop = self._may_break = False
 
     def on_launch(self, program: Launched, outputs: Sequence[Any]) -> None:
         state, earlier_step = self._state, self._step
-        if self._runtime.guard.state is not state:
+        if self._runtime.guard.state is not state or state.bars_launches:
             return
-        may_be_the_step = self._may_be_the_step(program)
         candidate = self._candidates.get(program.key) or self._candidates.setdefault(program.key, _Candidate(program))
-        candidate.count += 1
+        candidate.note_launch(state)
         if candidate.count > 1 and candidate is not earlier_step and self._is_better(candidate):
             self._step = candidate
             if earlier_step:
                 earlier_step.was_displaced = True
-        gave = self._gave
-        if candidate is self._step or not (self._step or (gave.program and gave.program.weight > program.weight)):
+        step, gave = self._step, self._gave
+        if is_leading := candidate is step or not (step or (gave.program and _outranks(gave.program, program))):
             gave.program, gave.count, gave.known = program, candidate.count, []
             if len(outputs) != candidate.output_count:
                 candidate.output_count, candidate.followed = len(outputs), _choose_outputs(outputs)
             gave.outputs = [weakref.ref(outputs[place]) for place in candidate.followed]
-        if state.steps_begun:  # the loop marks its steps itself
-            return
-        if self._recorder:
-            self._time(self._recorder, candidate, may_be_the_step, is_new=self._step is not earlier_step)
-        if candidate is self._step and (self._recorder or self._is_librarys_loop()):
+        # A script may launch hundreds of small programs in each step, which need no fence each.
+        may_be_the_step = is_leading or step is None or not _outranks(step.program, program)
+        is_evaluation = step is not None and _evaluates(program, step.program)
+        if self._recorder and not state.steps_begun:  # unless the loop marks its steps itself
+            self._time(self._recorder, candidate, may_be_the_step, is_evaluation)
+        if self._tracker and is_evaluation:
+            self._tracker.before_evaluation()
+        elif self._tracker and (is_leading or (may_be_the_step and program.trains)):
+            self._tracker.after_launch(program.key, candidate.count - 1, outputs)
+        has_voted, self._votes = self._votes != state.common_votes, state.common_votes
+        if is_leading and not state.steps_begun:
+            self._mark_place(candidate, has_voted)
+
+    def _mark_place(self, candidate: _Candidate, has_voted: bool) -> None:
+        state = self._state
+        if (state.statement, self._step) != self._judged:
+            self._judge_callers()
+        state.steps_since_vote = candidate.since_vote
+        state.keeps_pace = self._may_break and candidate.program.trains and not (has_voted or state.goes_alone)
+        is_wanted = self._recorder or self._is_librarys_loop or state.boundary_wanted
+        if state.keeps_pace or (candidate is self._step and is_wanted):
             self._runtime.guard.interrupts.after_step(state)
 
-    def _time(self, recorder: Recorder, candidate: _Candidate, may_be_the_step: bool, is_new: bool) -> None:
-        now = Clocks.read(self._runtime, counts_queue=may_be_the_step)
+    def _judge_callers(self) -> None:
+        """An interrupt finds the loops of a cell by itself, and needs a step only to find those of a library."""
+        runtime, state = self._runtime, self._state
+        self._judged = state.statement, self._step
+        callers = runtime.guard.interrupts.callers(sys._getframe())
+        looping = [frame.f_code.co_filename for frame in callers if frames.is_in_loop(frame)]
+        self._is_librarys_loop = bool(looping) and not any(map(frames.is_user_file, looping))
+        files = filter(frames.is_user_file, {frame.f_code.co_filename for frame in callers})
+        stops_on_nan = self._recorder and self._recorder.on_not_finite
+        may_break = stops_on_nan or (state.is_attended and not state.is_nested and any(map(_has_breakpoint, files)))
+        self._may_break = bool(may_break and looping) and len(state.ranks or runtime.hosts) > 1
+
+    def _time(self, recorder: Recorder, candidate: _Candidate, may_be_the_step: bool, is_evaluation: bool) -> None:
+        began_at = recorder.clock.read(counts_queue=False) if is_evaluation and not self._is_evaluating else None
+        now = Clocks.read(self._runtime, counts_queue=may_be_the_step or is_evaluation or candidate.count == 1)
+        if is_evaluation and now.devices:  # those in a row count as one, with the host's work between them
+            self._evaluations.append((began_at or self._evaluations.pop()[0], now.devices))
+        self._is_evaluating = is_evaluation
         before, self._latest = self._latest, now
         began, candidate.ended = candidate.ended, now
-        if began is None:
-            candidate.first = now.since(before)
-        elif candidate is self._step:
-            if is_new:
-                recorder.begin_steps_anew()
-            if candidate.count == 2 and candidate.first:
-                recorder.time_step(0, candidate.first)
-            recorder.time_step(candidate.count - 1, now.since(began))
-            self._state.step_seconds = now.wall - began.wall
+        timing = now.since(began or before)
+        if candidate is self._step:
+            timing, self._evaluations = timing._replace(evaluations=self._evaluations), []
+            self._state.step_seconds = now.wall - (began or before).wall
+        if candidate is self._step or not began or (may_be_the_step and candidate.count <= _LAUNCHES_ALONE):
+            candidate.timings.append((candidate.count - 1, timing))
+        candidate.first_at = candidate.first_at or now.wall
+        if candidate is self._step and (candidate.program.trains or now.wall - candidate.first_at > _DOUBT_SECONDS):
+            self._count(recorder, candidate)
 
-    def _is_librarys_loop(self) -> bool:
-        """An interrupt finds the loops of a cell by itself, and needs a step only to find those of a library."""
-        state = self._state
-        if (state.statement, self._step) == self._judged:
-            return state.stepped_at is not None
-        self._judged = state.statement, self._step
-        looping = [
-            frame for frame in self._runtime.guard.interrupts.callers(sys._getframe()) if frames.is_in_loop(frame)
-        ]
-        return bool(looping) and not any(frames.is_user_file(frame.f_code.co_filename) for frame in looping)
+    def _count(self, recorder: Recorder, step: _Candidate) -> None:
+        if step is not self._counted:
+            earlier, self._counted = self._counted, step
+            recorder.begin_steps_anew()
+            if self._tracker:
+                self._tracker.choose(step.program.key, counts_anew=bool(earlier and earlier.count != step.count))
+        while step.timings:
+            recorder.time_step(*step.timings.popleft())
 
-    def _may_be_the_step(self, program: Launched) -> bool:
-        """A script may launch hundreds of small programs in each step, which need no fence each."""
-        if self._step is None or program.key not in self._candidates:
-            return True
-        return program.key == self._step.program.key or program.weight > self._step.program.weight
+    def close(self) -> None:
+        if self._recorder and self._step and not self._state.steps_begun:
+            self._count(self._recorder, self._step)
 
     def _is_better(self, candidate: _Candidate) -> bool:
         if (step := self._step) is None:
@@ -127,9 +175,40 @@ class _StepFinder:
         candidate.since_step = candidate.since_step + 1 if candidate.steps_seen == step.count else 1
         candidate.steps_seen = step.count
         new, old = candidate.program, step.program
-        if candidate.was_displaced or new.is_users == old.is_users:
-            return not candidate.was_displaced and new.weight > old.weight
-        is_alone = candidate.since_step >= _LAUNCHES_ALONE
+        if candidate.was_displaced or (verdict := _by_kind(new, old)) is False:
+            return False
+        if verdict or new.is_users == old.is_users:
+            return _outranks(new, old)
         if new.is_users:  # it must be in the same class, or it is only a helper beside a library's step
             return 2 * new.weight[0] >= old.weight[0]
-        return is_alone and new.weight > old.weight
+        return candidate.since_step >= _LAUNCHES_ALONE and _outranks(new, old)
+
+
+def _by_kind(one: Launched, other: Launched) -> bool | None:
+    """Whether the first is the likelier step, if that is clear from what the two do."""
+    if one.trains != other.trains:
+        return one.trains
+    if one.learns != other.learns and not (_updates(one, other) or _updates(other, one)):
+        return one.learns
+    return None
+
+
+def _updates(update: Launched, gradient: Launched) -> bool:
+    """Whether the first applies what the second computes. An average of the weights carries no more than the step."""
+    is_alike = gradient.learns and not update.learns and gradient.state and gradient.state[0] in update.state
+    return bool(is_alike) and update.weight[0] + gradient.gives_gradients > gradient.weight[0]
+
+
+def _outranks(one: Launched, other: Launched) -> bool:
+    if (verdict := _by_kind(one, other)) is not None:
+        return verdict
+    return other.learns if one.learns != other.learns else one.weight > other.weight
+
+
+def _evaluates(program: Launched, step: Launched) -> bool:
+    """Whether it only reads the step's weights."""
+    return step.trains and not program.trains and bool(step.state) and step.state[0] in program.takes
+
+
+def _has_breakpoint(filename: str) -> bool:
+    return any("breakpoint(" in line.partition("#")[0] for line in linecache.getlines(filename))

@@ -1,4 +1,4 @@
-"""Tells of each launch of a jitted or pmapped function, also on one host. JAX's own are left out."""
+"""Tells of each launch of a jitted, pmapped or shard-mapped function, also on one host. JAX's own are left out."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ import math
 import os
 import sys
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from tpunb.backends.capabilities import Launched, OnLaunch
-from tpunb.backends.jax import private
+from tpunb.backends.jax import arrays, private, traits
 from tpunb.backends.jax.hooks import launching
 from tpunb.backends.jax.hooks.followers import Follower, Results, Stage
 from tpunb.backends.jax.memory import in_transit
@@ -35,6 +36,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+loop_launched_at: float | None = None  # when the latest program with a loop in it was launched, by `perf_counter`
 
 
 @functools.cache
@@ -42,6 +44,8 @@ def install() -> None:
     """It follows every program from the start, as a run's step may have been launched by an earlier cell."""
     hooks.JAX_SCRIPT_STEPS.install(lambda _: launching.listen(Stage.OBSERVER, _follow, hooks.JAX_SCRIPT_STEPS))
     hooks.JAX_PMAP.install(_patch_pmap)
+    hooks.JAX_TRAITS.install(traits.patch)
+    hooks.JAX_SHARD_MAP.install(_patch_shard_map)
 
 
 @contextlib.contextmanager
@@ -62,17 +66,27 @@ class _Other(Follower):
 
 
 class _Step(_Other):
-    def __init__(self, program: Launched, is_rewrapped: bool) -> None:
-        self._program, self._is_rewrapped, self._donates = program, is_rewrapped, False
+    def __init__(self, program: Launched, is_rewrapped: bool, loops: bool) -> None:
+        self._program, self._is_rewrapped, self._donates, self._loops = program, is_rewrapped, False, loops
 
     def surround(self, arguments: Sequence[Any], launch: Callable[[], Results]) -> Results:
         self.before(arguments)
+        self._note_time()  # now, as the launch may return only when the program has ended
         results = launch()
         self._donates = any(type(one) is private.array_type() and one.is_deleted() for one in arguments)
-        self.after(None, results.arrays)
+        self._finish(results.arrays)
         return results
 
     def after(self, token: None, outputs: Sequence[Any]) -> None:
+        self._note_time()
+        self._finish(outputs)
+
+    def _note_time(self) -> None:
+        global loop_launched_at
+        if self._loops and self._program.trains:
+            loop_launched_at = time.perf_counter()
+
+    def _finish(self, outputs: Sequence[Any]) -> None:
         if self._is_rewrapped:
             _thread.unfinished = self
         else:
@@ -105,19 +119,62 @@ def _finish_pmap(make_local: Callable[..., Any], *args: Any) -> Any:
     return result
 
 
+def _patch_shard_map(patches: Patches) -> None:
+    from jax._src import core
+
+    patches.wrap(core.EvalTrace, "process_shard_map", _run_shard_map)
+
+
+def _run_shard_map(run: Callable[..., Any], trace: Any, primitive: Any, function: Any, args: Any, **params: Any) -> Any:
+    """Outside `jit`, each operation in it is a program of JAX's own. So the whole call stands for a launch."""
+    result, debug = run(trace, primitive, function, args, **params), params.get("debug_info")
+    if _thread.on_launch and (file := getattr(debug, "func_filename", None)) and not file.startswith(_NOT_THE_USERS):
+        outputs = list(filter(arrays.is_array, result))
+        _thread.on_launch(_describe(getattr(debug, "func_src_info", file), file, args, outputs), outputs)
+    return result
+
+
 def _follow(executable: Any, call: Any) -> Follower:
+    found = traits.of(executable)
     debug = executable._all_args_info and executable._all_args_info.debug_info
+    if debug and found.body and (debug.func_filename or "").startswith(_NOT_THE_USERS):  # a scan outside `jit`
+        debug = found.body
     key, file = (debug.func_src_info, debug.func_filename) if debug else (None, None)
     if is_pmap := file == _PMAP_FILE:  # all have one function of JAX's, so the line that calls each stands for it
         codes = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames.walk(sys._getframe()))
         key = file, _ = next((one for one in codes if not one[0].startswith(_NOT_THE_USERS)), (None, None))
     if not file or file.startswith(_NOT_THE_USERS):
         return _Other()
-    taken, given = (Counter(map(_type_of, avals)) for avals in (executable.in_avals, executable.out_avals))
-    state = taken & given
-    is_state = functools.partial(_is_among, {(shape[is_pmap:], size) for shape, size in state}, is_pmap)
-    program = Launched(key, (_bytes(state), _bytes(taken)), frames.is_user_file(file), is_state)
-    return _Step(program, is_pmap and jax.process_count() > 1 and hooks.JAX_PMAP.is_on)
+    program = _describe(key, file, executable.in_avals, executable.out_avals, found, is_pmap)
+    return _Step(program, is_pmap and jax.process_count() > 1 and hooks.JAX_PMAP.is_on, found.loops)
+
+
+def _describe(
+    function: Hashable,
+    file: str,
+    inputs: Iterable[Any],
+    outputs: Sequence[Any],
+    found: traits.Traits = traits.Traits(),  # noqa: B008
+    is_pmap: bool = False,
+) -> Launched:
+    taken = Counter(map(_type_of, inputs))
+    state = taken & Counter(_type_of(one) for place, one in enumerate(outputs) if place not in found.unchanged)
+    kept = taken & Counter(map(_type_of, outputs))  # frozen weights are weights too
+    is_state = functools.partial(_is_among, {(shape[is_pmap:], size) for shape, size in kept}, is_pmap)
+    # An evaluation may carry counters, sums and keys along.
+    has_arrays = [any(math.prod(shape[is_pmap:]) > 2 for shape, _ in types) for types in (state, taken)]
+    trains = found.learns or (bool(state) and has_arrays[0] == has_arrays[1])
+    return Launched(
+        (function, trains, found.learns),  # one function may give both the loss and its gradient
+        (_bytes(state), _bytes(taken)),
+        frames.is_user_file(file),
+        is_state,
+        trains,
+        found.learns,
+        found.gives_gradients,
+        frozenset(taken),
+        tuple(sorted(state, key=lambda one: -math.prod(one[0]) * one[1])),
+    )
 
 
 def _is_among(types: set[_Type], skipped_dimensions: int, array: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Records a loop's own variables as metrics, for `--track`."""
