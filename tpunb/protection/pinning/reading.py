@@ -72,6 +72,10 @@ class Reads:
     modules: set[str] = field(default_factory=set)  # the user's own
     effort: int = 200_000  # the most objects that one search looks through
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A retry needs only the names, and a cell's functions and classes can't be pickled by theirs."""
+        return vars(self) | {"functions": [], "classes": []}
+
     def words_called_from(self, words: Iterable[str]) -> set[str]:
         """Adds the words of the functions that these name, directly or not. Those have been followed."""
         found, fresh = set[str](), {*words, "<lambda>", "__call__"}
