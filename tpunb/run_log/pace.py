@@ -18,7 +18,7 @@ class Pace(NamedTuple):
     usual: float | None = None  # the mean without evaluations, and without the long steps, such as those with a save
     mean: float | None = None
     long_steps: int = 0
-    has_evaluations: bool = False
+    has_evaluations: bool = False  # that take enough time to matter
 
 
 def is_fenced(entry: dict[str, Any]) -> bool:
@@ -46,7 +46,7 @@ def pace_of(seconds: np.ndarray, fenced: np.ndarray, evaluating: np.ndarray | fl
     if is_long.any():
         # The usual step is not the median itself, which would be too low wherever steps vary upwards.
         is_long &= seconds > 2 * np.median(seconds[is_long]) + _LONG_MARGIN_SECONDS
-    return Pace(float(seconds[~is_long].mean()), mean, int(is_long.sum()), bool(np.any(evaluating)))
+    return Pace(float(seconds[~is_long].mean()), mean, int(is_long.sum()), bool(np.mean(evaluating) > mean / 100))
 
 
 def recent_steps(seconds: np.ndarray, compiling: np.ndarray) -> np.ndarray:

@@ -58,6 +58,11 @@ class _Candidate:
     output_count: int = 0
     followed: Sequence[int] = ()  # the places of the outputs by which its weights are recognised
 
+    @property
+    def is_young(self) -> bool:
+        """Whether its launches are still kept, in case it displaces the step."""
+        return self.count <= _LAUNCHES_ALONE
+
     def note_launch(self, state: RequestState) -> None:
         earlier, self.voted = self.voted, (state.statement, state.common_votes)
         self.count, self.since_vote = self.count + 1, self.since_vote + 1 if earlier == self.voted else 1
@@ -110,7 +115,7 @@ class _StepFinder:
             self._time(self._recorder, candidate, may_be_the_step, is_evaluation)
         if self._tracker and is_evaluation:
             self._tracker.before_evaluation()
-        elif self._tracker and (is_leading or (may_be_the_step and program.trains)):
+        elif self._tracker and (is_leading or (may_be_the_step and program.trains and candidate.is_young)):
             self._tracker.after_launch(program.key, candidate.count - 1, outputs)
         has_voted, self._votes = self._votes != state.common_votes, state.common_votes
         if is_leading and not state.steps_begun:
@@ -141,16 +146,17 @@ class _StepFinder:
     def _time(self, recorder: Recorder, candidate: _Candidate, may_be_the_step: bool, is_evaluation: bool) -> None:
         began_at = recorder.clock.read(counts_queue=False) if is_evaluation and not self._is_evaluating else None
         now = Clocks.read(self._runtime, counts_queue=may_be_the_step or is_evaluation or candidate.count == 1)
-        if is_evaluation and now.devices:  # those in a row count as one, with the host's work between them
+        if is_evaluation and now.devices:  # those in a row count as one, with all that is between them
             self._evaluations.append((began_at or self._evaluations.pop()[0], now.devices))
-        self._is_evaluating = is_evaluation
+        is_training = candidate is self._step or candidate.program.learns
+        self._is_evaluating = is_evaluation or (self._is_evaluating and not is_training)
         before, self._latest = self._latest, now
         began, candidate.ended = candidate.ended, now
         timing = now.since(began or before)
         if candidate is self._step:
             timing, self._evaluations = timing._replace(evaluations=self._evaluations), []
             self._state.step_seconds = now.wall - (began or before).wall
-        if candidate is self._step or not began or (may_be_the_step and candidate.count <= _LAUNCHES_ALONE):
+        if candidate is self._step or not began or (may_be_the_step and candidate.is_young):
             candidate.timings.append((candidate.count - 1, timing))
         candidate.first_at = candidate.first_at or now.wall
         if candidate is self._step and (candidate.program.trains or now.wall - candidate.first_at > _DOUBT_SECONDS):

@@ -77,7 +77,8 @@ def test_an_update_after_several_gradients_is_the_step(run):
 
 
 def test_a_loop_that_trains_nothing_has_steps_too(run):
-    assert run(COMMON + "for _ in range(4): evaluate(w)").figures.done == 4
+    made = run(COMMON + "for i in range(50): evaluate(w)", "i")
+    assert made.figures.done == 50 and made.curves == {"i": {step: step for step in range(50)}}
 
 
 def test_the_step_time_leaves_out_evaluations(run):

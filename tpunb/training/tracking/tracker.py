@@ -26,7 +26,6 @@ from tpunb.training.tracking.paths import ABSENT, Path, part_of, variables_of
 frames.never_interrupt(__file__)
 _MARKED = "tpunb.steps"  # stands for the program, in a loop that marks its steps
 _SURVEYED_LAPS = 3
-_WAITING_LAPS = 32  # of a program that may yet turn out to be the step
 _OFFERED = 8
 _LONGEST_VECTOR = 4096
 
@@ -61,7 +60,7 @@ class _Program:
     """A program that is the step, or may be."""
 
     lap: tuple[Lap, _Found] | None = None
-    waiting: deque[_Found] = field(default_factory=lambda: deque(maxlen=_WAITING_LAPS))
+    waiting: deque[_Found] = field(default_factory=deque)  # until it turns out to be the step
     laps: int = 0
     outputs: Sequence[Any] = ()  # the scalars of its latest launch
     scalars: dict[str, Any] | None = None  # of the latest survey
@@ -110,7 +109,7 @@ class Tracker:
             program.lap[1].values.clear()
         if self._paths:
             program.outputs, self._latest = [output for output in outputs if not output.shape], program
-        if (is_marked and self._state.loops) or program is self._step or (not is_marked and step < _WAITING_LAPS):
+        if self._state.loops or not is_marked:
             lap = self._begin_lap(program, step)
             lap.ends_by_itself = not is_marked
             self._runtime.guard.interrupts.follow(self._state, lap, lap.offsets)
