@@ -178,6 +178,7 @@ def _own_flags(op: Recorded, options: RunOptions) -> dict[str, Any]:
         "flops_per_step": options.flops_per_step,
         "tensorboard": op.copies.tensorboard,
         "wandb": op.copies.wandb,
+        "track": [path.text for path in op.tracked],
         "stop_on_nan": op.stops_on_nan,
         "no_guard": options.strictness is Strictness.OFF,
         "trust_replicas": options.strictness is Strictness.TRUST_REPLICAS,
