@@ -89,7 +89,7 @@ sys.stdout.write(repr(seen))
 """
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def project(tpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, {"train.py": TRAIN, "pid.py": "import os\npid = os.getpid()"})
@@ -216,3 +216,22 @@ saved = step, float(state.sum())
     assert run.stop().state == "stopped"
     ((step, total),) = set(tpu.eval("saved"))
     assert total == weights_after(step).sum() and tpu.eval("asked") == [[True]] * 4
+
+
+def test_scripts_that_each_fill_the_devices_take_turns_and_keep_their_weights(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = """
+import jax, jax.numpy as jnp
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P("all"))
+def make(): return jax.jit(lambda: jnp.full(16 * 600_000, {0}.0), out_shardings=rows)()
+w{0} = make()
+"""
+    write(tmp_path, {f"s{n}.py": script.format(n) for n in (1, 2, 3)})
+    with tpunb.connect(cluster, hbm="4MiB") as tpu:
+        tpu.run_script("s1.py")
+        tpu.run_script("s2.py")
+        assert tpu.pull("w1.max()") == 1
+        tpu.run("mine = 1; del w1")
+        tpu.run_script("s3.py")
+        tpu.run("del w3")
+        tpu.run("assert w2.max() == 2")

@@ -96,7 +96,7 @@ def as_at_exit(runtime: Runtime) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         hooks.SCRIPT_EXIT.install(patch, within=stack.enter_context(Patches()))
         stack.callback(children.end)
-        stack.callback(_end_threads, earlier_threads)
+        stack.callback(_end_threads, earlier_threads, runtime.namespace)
         try:
             yield
             _wait_for_threads(earlier_threads)
@@ -136,12 +136,13 @@ def _wait_for_threads(earlier: set[threading.Thread]) -> None:
         _wait_for(f"its thread {threads[0].name!r}", functools.partial(_has_ended, threads[0]))
 
 
-def _end_threads(earlier: set[threading.Thread]) -> None:
+def _end_threads(earlier: set[threading.Thread], cells: dict[str, Any]) -> None:
     """Those that are in the script's own code get a SystemExit at their next line. A library may need its own again."""
     stacks = sys._current_frames()
     for thread in set(threading.enumerate()) - earlier:
-        if thread.ident in stacks and not _is_pooled(thread) and frames.user_frames(stacks[thread.ident]):
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
+        own = [] if _is_pooled(thread) else frames.user_frames(stacks.get(ident := thread.ident or 0))
+        if own and own[-1].f_globals is not cells:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(SystemExit))
 
 
 def _is_pooled(thread: threading.Thread) -> bool:

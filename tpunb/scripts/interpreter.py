@@ -23,9 +23,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpunb.backends.base import Backend
-from tpunb.process.frames import is_library_file, is_user_file
+from tpunb.process.frames import is_library_file, is_user_file, never_interrupt
 from tpunb.protection.pinning.places import sparing_randomness
 
+never_interrupt(__file__)
 _ABSENT = object()
 _HOOKS = ("excepthook", "unraisablehook", "displayhook", "breakpointhook")
 _ATTRIBUTES = {
@@ -45,7 +46,7 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (gc.isenabled, lambda was_on: gc.enable() if was_on else gc.disable()),
     (gc.get_threshold, lambda thresholds: gc.set_threshold(*thresholds)),
     (gc.get_debug, gc.set_debug),
-    (gc.get_freeze_count, lambda count: count or gc.unfreeze()),
+    (gc.get_freeze_count, lambda count: None if count else gc.unfreeze()),
     (logging.getLoggerClass, logging.setLoggerClass),
     (logging.getLogRecordFactory, logging.setLogRecordFactory),
     (random.getstate, random.setstate),

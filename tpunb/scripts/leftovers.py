@@ -17,20 +17,23 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tpunb.backends.training import Peers
+from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import TpunbError
 from tpunb.model.units import list_some
+from tpunb.process.frames import never_interrupt
 from tpunb.protection.likeness import is_importable
 from tpunb.protection.pinning.reading import Reads, words_in
 from tpunb.protection.pinning.replayed import ReplayedVariables
 from tpunb.protection.snapshots import Snapshot
 from tpunb.protection.variables.looks import Look, find_problems
-from tpunb.protocol.requests import new_id
+from tpunb.protocol.requests import Request, new_id
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.failures import headline
 from tpunb.runtime.frame_variables import is_plain_name
 from tpunb.scripts.modules import importing_from
 from tpunb.scripts.shelf import Shelf
 
+never_interrupt(__file__)
 _LISTING = frozenset({"globals", "locals", "vars", "dir", "who", "whos", "who_ls", "reset"})  # these use all variables
 _EFFORT = 20_000  # objects, in the search for the globals that a value reads
 
@@ -102,34 +105,44 @@ class Leftovers:
     @contextlib.contextmanager
     def making_way(self, target: str, main: ModuleType, directory: str | None) -> Iterator[None]:
         """Surrounds a script. What it has left the last time is freed, or the devices would hold two runs' weights."""
-        runtime, parking = self._runtime, self._runtime.backend.parking
+        runtime = self._runtime
         runtime.failures.take_back_lent()  # which may hide those variables
         for left in self._lefts:
             left.ids |= {name: id(self._namespace[name]) for name in left.protected & self._namespace.keys()}
             left.protected = set()
         runtime.freed_by_script = self._free(target)
         runtime.failures.forget()
-        for left in self._lefts:
-            left.waiting = {n: value for n, value in self._present(left).items() if self._may_wait(n, value)}
-            for name in left.waiting:
-                del self._namespace[name]
-        owners = [owner for left in self._lefts for owner in (left.waiting, left.globals)]
+        try:
+            with self._giving_room():
+                yield
+        finally:
+            self._leave(_Left(target, runtime.own_thread("run_script").id, directory), main)
+
+    @contextlib.contextmanager
+    def _giving_room(self, but: Collection[str] = ()) -> Iterator[None]:
+        """Has the scripts' variables wait outside the cells', so that their arrays can be parked."""
+        parking = self._runtime.backend.parking
+        moved = {left: {name for name in self._present(left) if self._may_wait(name, but)} for left in self._lefts}
+        for left, names in moved.items():
+            left.waiting |= {name: self._namespace.pop(name) for name in names}
+        owners = [owner for left in moved for owner in (left.waiting, left.globals)]
         try:
             with parking.offering(owners) if parking else contextlib.nullcontext():
                 if parking:
                     parking.note_new_idle()
                 yield
         finally:
-            for left in self._lefts:
-                self._take_waiting(left, set(left.waiting) - self._namespace.keys())
-                left.waiting = {}
-            self._leave(_Left(target, runtime.own_thread("run_script").id, directory), main)
+            for left, names in moved.items():
+                self._take_waiting(left, (names & left.waiting.keys()) - self._namespace.keys())
+                for name in names:
+                    left.waiting.pop(name, None)
 
-    def _may_wait(self, name: str, value: Any) -> bool:
-        return not (isinstance(value, ModuleType) or self._is_protected(name))
+    def _may_wait(self, name: str, but: Collection[str]) -> bool:
+        is_module = issubclass(type(self._namespace[name]), ModuleType)
+        return not (is_module or name in but or self._is_protected(name))
 
     def _free(self, target: str, spared: Collection[str] = ()) -> set[str]:
-        freed = set()
+        freed = set[str]()
         for left in (left for left in self._lefts if left.target == target):
             names = {name for name, value in self._present(left).items() if not isinstance(value, ModuleType)}
             for name in names.difference(spared):
@@ -171,6 +184,16 @@ class Leftovers:
         self._lefts.append(new)
         self._tidy()
 
+    def before_request(self, request: Request, state: RequestState) -> None:
+        """It is a `Watcher` only for what follows a request."""
+
+    def after_request(self, request: Request, state: RequestState, error: BaseException | None) -> None:
+        """A variable that a cell has deleted must not live on among the script's own globals."""
+        for left in self._lefts:
+            for name in left.ids.keys() - self._namespace.keys() - left.waiting.keys():
+                if left.ids.pop(name) == id(left.globals.get(name)):
+                    left.globals.pop(name, None)
+
     # Coming back.
 
     @property
@@ -194,7 +217,8 @@ class Leftovers:
             self._take_waiting(left, wanted & left.waiting.keys())
             for name in sorted(wanted & left.away):
                 try:
-                    self._namespace[name] = value = self._restore(left, name)
+                    with self._giving_room(but=self.names() if wants_all else reads.names):
+                        self._namespace[name] = value = self._restore(left, name)
                 except TpunbError as error:  # the request may be about to free the room, or to assign the name
                     print(error, file=sys.stderr)
                 else:
@@ -202,7 +226,8 @@ class Leftovers:
                     left.ids[name] = id(value)
         for name in self._replaced.keys() & set(undone):
             if type((entry := self._replaced[name])[0]) is _Replaced:
-                self._replaced[name] = self._restore(entry[0].left, name), entry[1]
+                with self._giving_room(but=undone):
+                    self._replaced[name] = self._restore(entry[0].left, name), entry[1]
         self._tidy()
 
     def _restore(self, left: _Left, name: str) -> Any:
@@ -221,7 +246,8 @@ class Leftovers:
             return scope[name]
         except Exception as error:
             raise TpunbError(
-                f"`{name}` was set aside for a later script, and can't come back yet. {headline(error)}"
+                f"`{name}` was set aside for a later script, and can't come back. {headline(error)}\n"
+                "Its copy is kept. Remove the cause, and name it again."
             ) from None
 
     def _on_shelf(self, left: _Left) -> dict[str, str]:

@@ -17,12 +17,14 @@ from types import ModuleType
 from typing import Any
 
 from tpunb.process import hooks
+from tpunb.process.frames import never_interrupt
 from tpunb.process.imports import library_being_imported
 from tpunb.process.patches import Patches
 
+never_interrupt(__file__)
 _STREAMS = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
 _LIMITS = {number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
-_FILE_TYPES = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO})
+_FILE_TYPES = frozenset(map(id, (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)))  # some types have no hash
 
 
 @contextlib.contextmanager
@@ -69,7 +71,7 @@ def _files(main: ModuleType) -> Iterator[None]:
 
 def _finish_files(own: list[Any]) -> None:
     """Closes the script's variables that it has written to, and flushes the other files, which a library may need."""
-    for file in [one for one in gc.get_objects() if type(one) in _FILE_TYPES]:
+    for file in [one for one in gc.get_objects() if id(type(one)) in _FILE_TYPES]:
         with contextlib.suppress(OSError, ValueError):  # it is closed, or can't be written
             if file.writable():
                 file.flush()

@@ -43,7 +43,7 @@ class Inbox:
         self._leftovers = Leftovers(self._runtime, parts.states[ReplayedVariables], self._is_protected)
         changes = CellChanges(self._runtime, parts.states[HostWidgets])
         parts.states[Scripts] = Scripts(self._leftovers, changes)
-        self._runtime.watchers.append(changes)
+        self._runtime.watchers += [changes, self._leftovers]
 
     def _is_protected(self, name: str) -> bool:
         protector = self.parts.states.get(Protector)
