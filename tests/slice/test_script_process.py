@@ -149,10 +149,14 @@ class Model:
     def total(self):
         return factor * float(self.weights.sum())
 factor, model, lock, x = 2, Model(final), threading.Lock(), "the script's"
+os.environ["FLAVOUR"] = "plain"
+import flavoured
+flavour = flavoured.Flavour()
 """
     write(
         project, {"train.py": first, "other.py": "import jax\nfactor, live = 100, {a.shape for a in jax.live_arrays()}"}
     )
+    write(project, {"flavoured.py": "import os\nclass Flavour: name = os.environ['FLAVOUR']"})
     tpu.run("kept, mine = x + 1, 1")
     tpu.protect("kept")
     tpu.push({"pushed": 5})
@@ -170,7 +174,7 @@ factor, model, lock, x = 2, Model(final), threading.Lock(), "the script's"
     tpu.run("final.shape", hosts=1)
     np.testing.assert_array_equal(tpu.pull("final + 0"), weights_after(3))
     assert tpu.pull("model.total(), factor, x, pushed") == (2 * weights_after(3).sum(), 100, "the script's", 5)
-    assert tpu.pull("kept")[0, 0] == 1
+    assert tpu.pull("kept")[0, 0] == 1 and tpu.pull("flavour.name, os.getenv('FLAVOUR')") == ("plain", None)
     tpu.undo("factor", "x")
     assert tpu.pull("factor, x.shape") == (2, (8, 8))
     tpu.protect(off=True)
@@ -191,6 +195,17 @@ def test_what_the_cells_hold_keeps_the_workers_and_an_error_says_so(tpu, project
     assert set(tpu.eval("pid")) == workers == pids(tpu)
     tpu.run("os.environ.pop('MINE', None);")
     del handle
+
+
+@pytest.mark.parametrize("flaw", ["__reduce__", "__setstate__"])
+def test_weights_that_cannot_be_set_aside_keep_the_workers(tpu, project, flaw):
+    script = f"import jax\nclass Odd: {flaw} = lambda *_: 1 / 0\nodd = Odd()\nodd.weights = jax.numpy.ones(3)"
+    write(project, {"odd.py": script, "fails.py": "1 / 0"})
+    tpu.run_script("odd.py")
+    tpu.run("del _in_use")
+    with pytest.raises(tpunb.RemoteError, match=r"since `odd.*pickled.*--fresh"):
+        tpu.run_script("fails.py")
+    assert tpu.pull("odd.weights").tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("is_paused", [False, True])

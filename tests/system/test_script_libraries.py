@@ -77,6 +77,7 @@ def read_wandb(directory):
 def test_flags_work_and_are_forgotten_by_the_next_run(tpu, library):
     script, setting = PARSERS[library]
     write(Path.cwd(), BESIDE | {"go.py": script})
+    tpu.run("mine = []")  # which keeps the workers
     for args, rate in ([setting], 5), ([], 1), ([setting], 5):
         tpu.run_script("go.py", args)
         assert tpu.eval("rate") == [rate] * 2

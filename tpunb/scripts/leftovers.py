@@ -30,7 +30,7 @@ from tpunb.protocol.requests import Request, new_id
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.failures import headline
 from tpunb.runtime.frame_variables import is_plain_name
-from tpunb.scripts.modules import importing_from
+from tpunb.scripts.modules import Imports
 from tpunb.scripts.shelf import Shelf
 
 never_interrupt(__file__)
@@ -50,7 +50,7 @@ class _Left:
 
     target: str
     run_id: str
-    directory: str | None = None  # from which it has imported
+    imports: Imports = field(default_factory=lambda: Imports([], {}))
     away: set[str] = field(default_factory=set)  # the cells' variables of which there is only a copy
     protected: set[str] = field(default_factory=set)  # those that come back with their protection
     copies: dict[str, _Copy] = field(default_factory=dict)
@@ -87,9 +87,9 @@ class Leftovers:
         self._namespace, self._replaced = runtime.namespace, runtime.failures.remains.replaced
         self._lefts: list[_Left] = []
         self._index = self._shelf.read_index() or []
-        for target, run_id, directory, away, protected, copies, replaced in self._index:
+        for target, run_id, imports, away, protected, copies, replaced in self._index:
             copies = {name: _Copy(*copy) for name, copy in copies.items()}
-            self._lefts.append(left := _Left(target, run_id, directory, set(away), set(protected), copies))
+            self._lefts.append(left := _Left(target, run_id, Imports(*imports), set(away), set(protected), copies))
             self._replaced |= {name: (_Replaced(left), source) for name, source in replaced.items()}
 
     def names(self) -> set[str]:
@@ -103,7 +103,7 @@ class Leftovers:
     # Around a script.
 
     @contextlib.contextmanager
-    def making_way(self, target: str, main: ModuleType, directory: str | None) -> Iterator[None]:
+    def making_way(self, target: str, main: ModuleType, imports: Imports) -> Iterator[None]:
         """Surrounds a script. What it has left the last time is freed, or the devices would hold two runs' weights."""
         runtime = self._runtime
         runtime.failures.take_back_lent()  # which may hide those variables
@@ -116,7 +116,7 @@ class Leftovers:
             with self._giving_room():
                 yield
         finally:
-            self._leave(_Left(target, runtime.own_thread("run_script").id, directory), main)
+            self._leave(_Left(target, runtime.own_thread("run_script").id, imports), main)
 
     @contextlib.contextmanager
     def _giving_room(self, but: Collection[str] = ()) -> Iterator[None]:
@@ -236,7 +236,7 @@ class Leftovers:
             left.pinned, vars(main)["__builtins__"] = main, builtins
         scope, read = left.globals, {need for copy in left.copies.values() for need in copy.needs}
         try:
-            with importing_from(left.directory):
+            with left.imports.applied():
                 for one in reversed(_with_needs(left, [name])):
                     if one not in scope:
                         value = self._shelf.get(left.copies[one].key, left.pinned, f"{left.run_id}/{one}")
@@ -264,7 +264,7 @@ class Leftovers:
             if left.copies or left.protected:
                 copies = {name: list(copy) for name, copy in left.copies.items()}
                 names = sorted(left.away), sorted(left.protected)
-                index.append([left.target, left.run_id, left.directory, *names, copies, replaced])
+                index.append([left.target, left.run_id, list(left.imports), *names, copies, replaced])
             else:
                 left.pinned = None
                 if not (left.ids or left.waiting or left.globals):
@@ -303,7 +303,9 @@ class Leftovers:
                     continue
                 value, key = own[name] if name in own else scope[name], f"{left.run_id}/{name}"
                 try:
-                    looks[key] = Look(None, self._shelf.take_apart(value, name), value=value)
+                    looks[key] = Look(
+                        None, self._shelf.take_apart(value, name, left.module and left.module()), value=value
+                    )
                 except TpunbError as error:
                     dropped |= {name} & own.keys()
                     if name in own and self._shelf.may_have_weights(value):

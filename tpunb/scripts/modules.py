@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import importlib
 import linecache
+import os
 import sys
 from collections.abc import Iterator
 from types import ModuleType
+from typing import NamedTuple
 
 from tpunb.process.frames import is_library_file
 from tpunb.runtime.reloading import absl_flags
@@ -47,15 +49,38 @@ class OwnModules:
                 vars(sys.modules[parent]).setdefault(child, module)
 
 
-@contextlib.contextmanager
-def importing_from(directory: str | None) -> Iterator[None]:
-    before = list(sys.path)
-    sys.path[:0] = [directory] if directory else []
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path[:] = before
+class Imports(NamedTuple):
+    """What a script has added to the settings that imports depend on, as Keras's does on `KERAS_BACKEND`."""
+
+    path: list[str]
+    environment: dict[str, str]
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        path, environment = list(sys.path), {name: os.environ.get(name) for name in self.environment}
+        sys.path[:0] = self.path
+        os.environ.update(self.environment)
+        importlib.invalidate_caches()
+        try:
+            yield
+        finally:
+            sys.path[:] = path
+            for name, value in environment.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
+
+    @contextlib.contextmanager
+    def growing(self) -> Iterator[None]:
+        """Surrounds the script."""
+        path, environment = list(sys.path), dict(os.environ)
+        with self.applied():
+            try:
+                yield
+            finally:
+                self.path[:] = [str(folder) for folder in sys.path if folder not in path]
+                self.environment.update(os.environ.items() - environment.items())
 
 
 def _is_users(module: object) -> bool:

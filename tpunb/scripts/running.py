@@ -21,7 +21,7 @@ from tpunb.scripts.cell_changes import CellChanges
 from tpunb.scripts.finding import not_found
 from tpunb.scripts.leftovers import Leftovers
 from tpunb.scripts.metrics import Taps
-from tpunb.scripts.modules import OwnModules, importing_from
+from tpunb.scripts.modules import Imports, OwnModules
 from tpunb.scripts.script import Script
 
 
@@ -41,18 +41,19 @@ class Scripts:
         if warning := mirror.retry_blocked():
             recorder.write({"type": "warning", "text": warning})
         main, directory = ModuleType("__main__"), _first_import_directory(path, mirror)
+        imports = Imports([directory] if directory else [], {})
         vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._naming_fresh())
             stack.enter_context(self._modules.imported_anew(reloader))
-            stack.enter_context(self.leftovers.making_way(script.target, main, directory))
+            stack.enter_context(self.leftovers.making_way(script.target, main, imports))
             libraries.start_afresh()
             stack.enter_context(process_state.restored(main))
             stack.enter_context(interpreter.restored(runtime.backend))
             stack.enter_context(settings.watched(script, support.startup_variables, recorder))
             stack.enter_context(support.hosting())
             stack.enter_context(self._taps.feeding(recorder))
-            stack.enter_context(importing_from(directory))
+            stack.enter_context(imports.growing())
             stack.enter_context(exiting.as_at_exit(runtime))
             stack.enter_context(libraries.finishing())
             sys.argv = ["-m", *script.args]

@@ -27,6 +27,7 @@ from tpunb.protection.snapshots import Snapshot, take_apart
 from tpunb.protection.workshop import workshop_of
 from tpunb.protocol.requests import new_id
 from tpunb.runtime.context import Runtime
+from tpunb.runtime.failures import headline
 from tpunb.transport.vault import Version
 
 
@@ -62,17 +63,30 @@ class Shelf:
         elif self._versions:
             self._settle(())
 
-    def take_apart(self, value: Any, name: str) -> Snapshot:
-        """Raises a TpunbError if the value can't be copied."""
+    def take_apart(self, value: Any, name: str, main: ModuleType | None) -> Snapshot:
+        """Raises a TpunbError if the value can't be copied, or has arrays and can't be put together again."""
 
         def refuse(_: object) -> NoReturn:
             raise TypeError("it would be read whole")
 
         copyreg.pickle(np.memmap, refuse)
         try:
-            return take_apart(value, name, self._around)
+            snapshot = take_apart(value, name, self._around)
         finally:
             del copyreg.dispatch_table[np.memmap]
+        if snapshot.arrays or snapshot.host_arrays:
+            try:
+                with _as_main(main):
+                    load = self._assembler(main).prepare(None, [])
+                    load(snapshot.body, snapshot.buffers, lambda number, _: snapshot.arrays[number])
+            except Exception as error:
+                raise TpunbError(f"`{name}` can't be unpickled ({headline(error)})") from None
+        return snapshot
+
+    def _assembler(self, main: ModuleType | None) -> Assembler:
+        """It never writes into live objects: a model that is back already may have been trained since."""
+        around = dataclasses.replace(self._around, namespace=vars(main)) if main else self._around
+        return Assembler(around, defers=True)
 
     def may_have_weights(self, value: Any) -> bool:
         if isinstance(value, Iterator):  # whose arrays are data
@@ -96,9 +110,7 @@ class Shelf:
 
     def get(self, key: str, main: ModuleType | None, label: str) -> Any:
         """The value's functions get the globals of `main`, or else the cells'. `label` is the same on all ranks."""
-        around = dataclasses.replace(self._around, namespace=vars(main)) if main else self._around
-        assembler = Assembler(around, defers=True)  # and never writes: a model that is back may have been trained since
-        with _as_main(main), self._series.reading(self._versions[key], assembler, None) as make:
+        with _as_main(main), self._series.reading(self._versions[key], self._assembler(main), None) as make:
             value = make()
         held = [origin for arrays in self._runtime.origins(value).values() for origin in arrays.values()]
         origins.rename(held, origins.number_for(label), are_new=True)
