@@ -178,6 +178,8 @@ flavour = flavoured.Flavour()
     tpu.undo("factor", "x")
     assert tpu.pull("factor, x.shape") == (2, (8, 8))
     tpu.protect(off=True)
+    tpu.restart(replay=True)
+    assert tpu.pull("'final' in globals()") is False
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class PrepareRenewal(Op[tuple[str, ...] | None]):
         for name, value in host.namespace.items():
             if not is_plain_name(name) or isinstance(value, ModuleType) or _is_the_shells(host, name):
                 continue
-            if protector and (key := protector.table.key_seen_as(name)):
+            if protector and (key := protector.table.key_among_cells(name)):
                 is_safe = key in protector.seen and protector.seen[key].version is not None
             else:
                 is_safe = name in of_scripts or (replayed.gives(name) and name not in self.unkept)

@@ -60,8 +60,12 @@ class _Left:
     pinned: ModuleType | None = None  # the same, while functions may yet come back
 
     @property
+    def main(self) -> ModuleType | None:
+        return self.module() if self.module else None
+
+    @property
     def globals(self) -> dict[str, Any]:
-        return vars(main) if (main := self.module and self.module()) else {}
+        return vars(main) if (main := self.main) else {}
 
     def adopt(self, main: ModuleType) -> None:
         vars(main)["__main_module__"], self.module = main, weakref.ref(main)
@@ -303,9 +307,7 @@ class Leftovers:
                     continue
                 value, key = own[name] if name in own else scope[name], f"{left.run_id}/{name}"
                 try:
-                    looks[key] = Look(
-                        None, self._shelf.take_apart(value, name, left.module and left.module()), value=value
-                    )
+                    looks[key] = Look(None, self._shelf.take_apart(value, name, left.main), value=value)
                 except TpunbError as error:
                     dropped |= {name} & own.keys()
                     if name in own and self._shelf.may_have_weights(value):

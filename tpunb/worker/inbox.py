@@ -47,7 +47,7 @@ class Inbox:
 
     def _is_protected(self, name: str) -> bool:
         protector = self.parts.states.get(Protector)
-        return protector is not None and protector.table.key_seen_as(name) is not None
+        return protector is not None and protector.table.key_among_cells(name) is not None
 
     def put(self, request: Request) -> None:
         self._states[request.id] = RequestState(

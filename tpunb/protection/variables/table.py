@@ -91,6 +91,10 @@ class Table:
                 return key
         return None
 
+    def key_among_cells(self, name: str) -> str | None:
+        """The cells' own variable of this name, if it is protected."""
+        return next((key for key, one in self.entries.items() if one.scope is None and one.name == name), None)
+
     def keys_called(self, name: str) -> list[str]:
         """The one that a cell means comes first, and then those that it can't see."""
         others = [key for key, one in self.entries.items() if one.name == name]
