@@ -148,7 +148,7 @@ class Model:
     weights: object
     def total(self):
         return factor * float(self.weights.sum())
-factor, model, lock, x = 2, Model(final), threading.Lock(), "the script's"
+factor, model, lock, x = 2, Model(final), threading.Lock(), final
 os.environ["FLAVOUR"] = "plain"
 import flavoured
 flavour = flavoured.Flavour()
@@ -171,9 +171,10 @@ flavour = flavoured.Flavour()
     tpu.run_script("other.py")
     assert "Starting new workers for other.py, without `lock`.\n" in capsys.readouterr().out
     assert workers.isdisjoint(pids(tpu)) and (16,) not in tpu.pull("live")
+    assert "(set aside" in tpu.memory().text()
     tpu.run("final.shape", hosts=1)
     np.testing.assert_array_equal(tpu.pull("final + 0"), weights_after(3))
-    assert tpu.pull("model.total(), factor, x, pushed") == (2 * weights_after(3).sum(), 100, "the script's", 5)
+    assert tpu.pull("model.total(), factor, x.shape, pushed") == (2 * weights_after(3).sum(), 100, (16,), 5)
     assert tpu.pull("kept")[0, 0] == 1 and tpu.pull("flavour.name, os.getenv('FLAVOUR')") == ("plain", None)
     tpu.undo("factor", "x")
     assert tpu.pull("factor, x.shape") == (2, (8, 8))

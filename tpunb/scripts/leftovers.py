@@ -87,10 +87,10 @@ class Shelving(NamedTuple):
 class Leftovers:
     def __init__(self, runtime: Runtime, replayed: ReplayedVariables, is_protected: Callable[[str], bool]) -> None:
         self._is_protected = is_protected
-        self._runtime, self._replayed, self._shelf = runtime, replayed, Shelf(runtime)
+        self._runtime, self._replayed, self.shelf = runtime, replayed, Shelf(runtime)
         self._namespace, self._replaced = runtime.namespace, runtime.failures.remains.replaced
         self._lefts: list[_Left] = []
-        self._index = self._shelf.read_index() or []
+        self._index = self.shelf.read_index() or []
         for target, run_id, imports, away, protected, copies, replaced in self._index:
             copies = {name: _Copy(*copy) for name, copy in copies.items()}
             self._lefts.append(left := _Left(target, run_id, Imports(*imports), set(away), set(protected), copies))
@@ -243,7 +243,7 @@ class Leftovers:
             with left.imports.applied():
                 for one in reversed(_with_needs(left, [name])):
                     if one not in scope:
-                        value = self._shelf.get(left.copies[one].key, left.pinned, f"{left.run_id}/{one}")
+                        value = self.shelf.get(left.copies[one].key, left.pinned, f"{left.run_id}/{one}")
                         if one not in read:  # so that it is freed when the cells drop it
                             return value
                         scope[one] = value
@@ -274,7 +274,7 @@ class Leftovers:
                 if not (left.ids or left.waiting or left.globals):
                     self._lefts.remove(left)
         if index != self._index:
-            self._shelf.write_index(index, [copy.key for left in self._lefts for copy in left.copies.values()])
+            self.shelf.write_index(index, [copy.key for left in self._lefts for copy in left.copies.values()])
             self._index = index
 
     def drop_shelved(self) -> None:
@@ -307,10 +307,10 @@ class Leftovers:
                     continue
                 value, key = own[name] if name in own else scope[name], f"{left.run_id}/{name}"
                 try:
-                    looks[key] = Look(None, self._shelf.take_apart(value, name, left.main), value=value)
+                    looks[key] = Look(None, self.shelf.take_apart(value, name, left.main), value=value)
                 except TpunbError as error:
                     dropped |= {name} & own.keys()
-                    if name in own and self._shelf.may_have_weights(value):
+                    if name in own and self.shelf.may_have_weights(value):
                         problems[name] = str(error)
                     continue
                 reads = Reads(effort=_EFFORT).follow((), scope, [value]) if scope else Reads()
@@ -323,7 +323,7 @@ class Leftovers:
             return Shelving(obstacle)
         suffix = f"/{new_id()}"
         snapshots = {key + suffix: look.snapshot or Snapshot() for key, look in looks.items()}
-        if shortage := _first(self._shelf.put(snapshots), peers):
+        if shortage := _first(self.shelf.put(snapshots), peers):
             self._index = None  # so that whatever has arrived is freed
             self._tidy()
             if not is_forced:

@@ -50,6 +50,10 @@ class Shelf:
         self._versions = {key: versions[0] for key, versions in settled.versions.items() if versions}
         return settled.failures
 
+    @property
+    def nbytes(self) -> int:
+        return sum(version.nbytes for version in self._versions.values())
+
     def read_index(self) -> Any:
         self._settle()
         indexes = [version for version in self._versions.values() if version.label]

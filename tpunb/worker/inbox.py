@@ -41,6 +41,7 @@ class Inbox:
         self._pid = os.getpid()
         self._launched = self._runtime.guard.launched = deque()
         self._leftovers = Leftovers(self._runtime, parts.states[ReplayedVariables], self._is_protected)
+        parts.states[Leftovers] = self._leftovers
         changes = CellChanges(self._runtime, parts.states[HostWidgets])
         parts.states[Scripts] = Scripts(self._leftovers, changes)
         self._runtime.watchers += [changes, self._leftovers]

@@ -19,6 +19,7 @@ from tpunb.arrays.trees import Leaves
 from tpunb.model.errors import TpunbError
 from tpunb.ops.base import Look, Op
 from tpunb.runtime import held_values
+from tpunb.scripts.leftovers import Leftovers
 
 if TYPE_CHECKING:
     from tpunb.ops.context import OpContext
@@ -43,6 +44,8 @@ class MeasureMemory(Op[HostMemory]):
         replaced = [value for value, _ in host.runtime.failures.remains.replaced.values()]
         holdings.add("(values that a script has replaced; tpunb.forget() frees them)", replaced)
         report = holdings.report(sizes, unnamed=_NO_VARIABLE)
+        if set_aside := host.states[Leftovers].shelf.nbytes:
+            report.in_host_memory["(set aside from earlier scripts; %tpu_restart frees them)"] = set_aside
         if copied := host.runtime.snapshots.nbytes:
             report.in_host_memory["(copies for zooming; tpunb.forget() frees them)"] = copied
         return report
