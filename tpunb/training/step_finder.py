@@ -23,7 +23,8 @@ from tpunb.runtime.weights.finding import LatestStep
 from tpunb.training.clocks import Clocks
 
 frames.never_interrupt(__file__)
-# A library's program may run several times in each step. So it must run this often by itself to displace the user's.
+# A program may run several times in each step. So it must run this often by itself to displace the user's step, or to
+# be taken for the step of the next phase.
 _LAUNCHES_ALONE = 20
 # A program that trains nothing may be an evaluation before the first step. So it counts only after this long.
 _DOUBT_SECONDS = 10.0
@@ -45,6 +46,7 @@ def finding_steps(runtime: Runtime) -> Iterator[None]:
 
 @dataclass(eq=False)
 class _Candidate:
+    key: Hashable  # of its first program; those of later phases join it
     program: Launched
     ended: Clocks | None = None  # when its latest launch returned
     first_at: float = 0.0
@@ -52,7 +54,7 @@ class _Candidate:
     count: int = 0
     since_vote: int = 0  # its launches since the latest vote of all ranks, or the start of the statement
     voted: tuple[int, int] = (0, 0)
-    since_step: int = 1  # its launches since the present step's latest
+    since_step: int = 0  # its launches since the present step's latest
     steps_seen: int = 0  # the present step's count at that time
     was_displaced: bool = False
     output_count: int = 0
@@ -63,7 +65,9 @@ class _Candidate:
         """Whether its launches are still kept, in case it displaces the step."""
         return self.count <= _LAUNCHES_ALONE
 
-    def note_launch(self, state: RequestState) -> None:
+    def note_launch(self, state: RequestState, step: _Candidate | None) -> None:
+        if step:
+            self.since_step, self.steps_seen = self.since_step + 1 if self.steps_seen == step.count else 1, step.count
         earlier, self.voted = self.voted, (state.statement, state.common_votes)
         self.count, self.since_vote = self.count + 1, self.since_vote + 1 if earlier == self.voted else 1
 
@@ -96,8 +100,13 @@ class _StepFinder:
         state, earlier_step = self._state, self._step
         if self._runtime.guard.state is not state or state.bars_launches:
             return
-        candidate = self._candidates.get(program.key) or self._candidates.setdefault(program.key, _Candidate(program))
-        candidate.note_launch(state)
+        if not (candidate := self._candidates.get(program.key)):
+            candidate = self._candidates[program.key] = _Candidate(program.key, program)
+        if candidate.since_step >= _LAUNCHES_ALONE and self._is_next_phase(candidate):
+            candidate = self._join_step(candidate)
+        if candidate.program.key != program.key:
+            candidate.program = program
+        candidate.note_launch(state, earlier_step)
         if candidate.count > 1 and candidate is not earlier_step and self._is_better(candidate):
             self._step = candidate
             if earlier_step:
@@ -110,13 +119,14 @@ class _StepFinder:
             gave.outputs = [weakref.ref(outputs[place]) for place in candidate.followed]
         # A script may launch hundreds of small programs in each step, which need no fence each.
         may_be_the_step = is_leading or step is None or not _outranks(step.program, program)
+        may_be_the_step = may_be_the_step or (candidate.is_young and self._is_next_phase(candidate))
         is_evaluation = step is not None and _evaluates(program, step.program)
         if self._recorder and not state.steps_begun:  # unless the loop marks its steps itself
             self._time(self._recorder, candidate, may_be_the_step, is_evaluation)
         if self._tracker and is_evaluation:
             self._tracker.before_evaluation()
         elif self._tracker and (is_leading or (may_be_the_step and program.trains and candidate.is_young)):
-            self._tracker.after_launch(program.key, candidate.count - 1, outputs)
+            self._tracker.after_launch(candidate.key, candidate.count - 1, outputs)
         has_voted, self._votes = self._votes != state.common_votes, state.common_votes
         if is_leading and not state.steps_begun:
             self._mark_place(candidate, has_voted)
@@ -126,6 +136,7 @@ class _StepFinder:
         if (state.statement, self._step) != self._judged:
             self._judge_callers()
         state.steps_since_vote = candidate.since_vote
+        state.goes_alone &= not has_voted  # which has brought the ranks together again
         state.keeps_pace = self._may_break and candidate.program.trains and not (has_voted or state.goes_alone)
         is_wanted = self._recorder or self._is_librarys_loop or state.boundary_wanted
         if state.keeps_pace or (candidate is self._step and is_wanted):
@@ -167,20 +178,42 @@ class _StepFinder:
             earlier, self._counted = self._counted, step
             recorder.begin_steps_anew()
             if self._tracker:
-                self._tracker.choose(step.program.key, counts_anew=bool(earlier and earlier.count != step.count))
+                self._tracker.choose(step.key, counts_anew=bool(earlier and earlier.count != step.count))
         while step.timings:
             recorder.time_step(*step.timings.popleft())
 
     def close(self) -> None:
+        for candidate in list(self._candidates.values()):
+            if candidate.count == candidate.since_step > 1 and self._is_next_phase(candidate):
+                self._join_step(candidate)
         if self._recorder and self._step and not self._state.steps_begun:
             self._count(self._recorder, self._step)
+
+    def _is_next_phase(self, candidate: _Candidate) -> bool:
+        """Whether it may go on with the training, as fine-tuning does: it learns too, and the step has not run since."""
+        if (step := self._step) is None or candidate is step or candidate.was_displaced:
+            return False
+        return candidate.steps_seen == step.count and _learn_alike(candidate.program, step.program)
+
+    def _join_step(self, phase: _Candidate) -> _Candidate:
+        """Its launches count as the step's from now on, and so do those since the step's latest."""
+        step = self._step
+        assert step
+        first = phase.count - phase.since_step
+        shift = step.count - first
+        step.timings += [(number + shift, timing) for number, timing in phase.timings if number >= first]
+        step.count, step.ended, self._candidates[phase.key] = step.count + phase.since_step, phase.ended, step
+        step.since_vote, step.voted, self._evaluations = phase.since_vote, phase.voted, []
+        if self._tracker:
+            self._tracker.join_step(phase.key, first, shift)
+        return step
 
     def _is_better(self, candidate: _Candidate) -> bool:
         if (step := self._step) is None:
             return True
-        candidate.since_step = candidate.since_step + 1 if candidate.steps_seen == step.count else 1
-        candidate.steps_seen = step.count
         new, old = candidate.program, step.program
+        if not step.is_young and _learn_alike(new, old):  # what has been counted stays
+            return False
         if candidate.was_displaced or (verdict := _by_kind(new, old)) is False:
             return False
         if verdict or new.is_users == old.is_users:
@@ -197,6 +230,10 @@ def _by_kind(one: Launched, other: Launched) -> bool | None:
     if one.learns != other.learns and not (_updates(one, other) or _updates(other, one)):
         return one.learns
     return None
+
+
+def _learn_alike(one: Launched, other: Launched) -> bool:
+    return one.learns and other.learns and bool(one.state) and one.gives_gradients == other.gives_gradients
 
 
 def _updates(update: Launched, gradient: Launched) -> bool:

@@ -76,6 +76,27 @@ def test_an_update_after_several_gradients_is_the_step(run):
     assert made.figures.done == 5 and made.curves == {"loss": losses(5)}
 
 
+@pytest.mark.parametrize("size", [8, 64, 512])
+@pytest.mark.parametrize("lengths", [(25, 30), (25, 4), (25, 25, 3, 3)])
+def test_the_count_goes_on_through_later_phases_with_steps_of_their_own(run, size, lengths):
+    code = f"""{JIT}
+tune, other = jax.jit(lambda w: descend(w)), ones({size})
+for phase, length in enumerate({lengths}):
+    for i in range(length):
+        if phase % 2: other, loss = tune(other)
+        else: w, loss = step(w)
+"""
+    made = run(code, "i")
+    assert made.figures.done == made.figures.timed_steps == sum(lengths)
+    assert made.curves["i"] == dict(enumerate(i for length in lengths for i in range(length)))
+
+
+def test_a_second_learner_in_each_round_adds_no_steps(run):
+    critic = "tune, other = jax.jit(lambda w: descend(w)), ones(8)"
+    made = run(loop_of("jit", "range(25)", before=critic, after="for _ in range(5): other, _ = tune(other)"), "loss")
+    assert made.figures.done == 25 and made.curves == {"loss": losses(25)}
+
+
 def test_a_loop_that_trains_nothing_has_steps_too(run):
     made = run(COMMON + "for i in range(50): evaluate(w)", "i")
     assert made.figures.done == 50 and made.curves == {"i": {step: step for step in range(50)}}

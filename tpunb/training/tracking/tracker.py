@@ -133,6 +133,17 @@ class Tracker:
         while program.waiting:
             self._record(program.waiting.popleft())
 
+    def join_step(self, key: Hashable, first: int, shift: int) -> None:
+        """That program's launches from number `first` on are steps too, with numbers that are higher by `shift`."""
+        program = self._program(key)
+        if program.lap:
+            program.lap[0].end()
+        for found in program.waiting:
+            if found.step >= first:
+                found.step += shift
+                self._record(found)
+        del self._programs[key]
+
     # What a `tpunb.steps` loop calls.
 
     def end_step(self, step: int, is_complete: bool) -> None:
