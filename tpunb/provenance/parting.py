@@ -12,19 +12,29 @@ import numpy as np
 
 from tpunb.run_log.snapshot import Trace
 
+_UNITS = (
+    r"(?:wall|run|up|step)?time(?:stamp|r|s)?|timings?|duration|latency|m?s|sec(?:ond)?s?|minutes|hours?|bytes|[kmg]i?b"
+)
 _OF_THE_MACHINE = re.compile(
-    r"""_(?:(?:wall|run|up|step)?time(?:stamp|r|s)?|timing|wall|clock|sec(?:ond)?s?|ms|mins?_left|minutes|hours|dt|eta
-    |duration|elapsed|took|remaining|latency|speed|throughput|perf|[fsti]ps|[mh]fu|[tgp]?flops?|util(?:i[sz]ation)?
-    |goodput|mem(?:ory)?|hbm|rss|(?:per|it|toks?|tokens|steps?|samples|examples|imgs?|images)_(?:s|min|minute|hour))_""",
+    rf"""_(?:{_UNITS}|wall|clock|mins?_left|dt|eta|elapsed|took|remaining|speed|throughput|perf|[fiqstw]ps|[mh]fu
+    |[tgp]?flops?|util(?:i[sz]ation)?|goodput|mem(?:ory)?|hbm|rss
+    |(?:per|it|toks?|tokens|steps?|samples|examples|imgs?|images)_min(?:ute)?)_""",
     re.VERBOSE,
 )
-_OF_THE_MODEL = re.compile(r"loss|reward|_acc(?:uracy)?_|error|_norm_")
+_OF_THE_MODEL = re.compile(r"loss|reward|_acc(?:uracy)?_|error|_norm_|ssim")
+_ENDS_IN_UNIT = re.compile(rf"_(?:{_UNITS})_$")
 
 
 def is_of_the_machine(metric: str) -> bool:
     """Whether a metric's name says that it measures time, speed or memory, which differ in any two runs."""
-    words = "_" + re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", metric).lower() + "_"
-    return bool(_OF_THE_MACHINE.search(words)) and not _OF_THE_MODEL.search(words)
+    # The last word of a part says what is measured: `reward_time` and `time/loss_fn` are times, but `time_loss` isn't.
+    if any(_ENDS_IN_UNIT.search(_in_words(part)) for part in metric.split("/")):
+        return True
+    return bool(_OF_THE_MACHINE.search(words := _in_words(metric))) and not _OF_THE_MODEL.search(words)
+
+
+def _in_words(name: str) -> str:
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", f"_{name}_").lower()
 
 
 class Parting(NamedTuple):
