@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
-import functools
-import itertools
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tpunb.model.units import list_some
 from tpunb.process.redaction import HIDDEN
-from tpunb.provenance import flags
-from tpunb.provenance.record import Commit, Provenance
+from tpunb.provenance import diffs, flags
+from tpunb.provenance.record import Provenance
 from tpunb.provenance.sources import digest
 
 _SETTINGS = {"flags": "flag", "options": "tpunb flag", "variables": "variable"}
@@ -57,22 +56,42 @@ def between(one: Provenance, other: Provenance, names: tuple[str, str]) -> list[
     for part, kind in _SETTINGS.items():
         if part != "variables" or not lacking("source", ""):  # which are found together
             found += _in_tables(kind, getattr(one, part) or {}, getattr(other, part) or {})
-    code = lacking("source", "the code") or list(_in_source(one, other))
-    tracked = list(_in_commits(one.git, other.git))
-    # A file may be in both. Its source comes first, unless that was too large for a diff.
-    code = [change for change in code if change.diff or not _is_among(change, tracked)]
-    found += [*code, *(change for change in tracked if not _is_among(change, code))]
+    found += _in_code(one, other, lacking("source", "the code") or list(_in_source(one, other)))
+    if hidden := _hidden_in_both(one, other):
+        found.append(Change("unknown", f"What is hidden may differ: {list_some(hidden)}."))
     if unknown := lacking("packages", "versions or start-up flags"):
         return found + slices + unknown
     found += _in_tables("package", one.packages or {}, other.packages or {})
     return [*found, *slices, *_in_tables("start-up flag", _startup_flags(one), _startup_flags(other))]
 
 
-def _is_among(change: Change, others: list[Change]) -> bool:
+def _hidden_in_both(one: Provenance, other: Provenance) -> list[str]:
+    def hidden(run: Provenance) -> list[str]:
+        patches = _apart_from_source(run, run.git.uncommitted or {}) if run.git else {}
+        tables = run.flags, run.options, run.variables, run.source, run.digests, patches, _startup_flags(run)
+        return [name for table in tables for name, text in (table or {}).items() if HIDDEN in (text or "")]
+
+    in_other = set(hidden(other))
+    return [name for name in dict.fromkeys(hidden(one)) if name in in_other]
+
+
+def _in_git(run: Provenance, name: str) -> str:
     """Git names a file from the repository's root, and the source from the notebook's directory."""
-    name = f"/{change.name.lstrip('./')}"
-    names = (f"/{other.name.lstrip('./')}" for other in others if other.kind == change.kind == "code")
-    return any(name.endswith(other) or other.endswith(name) for other in names)
+    return posixpath.normpath(posixpath.join(run.git.base if run.git else "", name))
+
+
+def _apart_from_source(run: Provenance, patches: Mapping[str, str | None]) -> dict[str, str | None]:
+    stored = {_in_git(run, name) for name in {**(run.source or {}), **(run.digests or {})}}
+    return {name: patch for name, patch in patches.items() if name not in stored}
+
+
+def _in_code(one: Provenance, other: Provenance, in_source: list[Change]) -> list[Change]:
+    """A file may be both source and tracked. Its source comes first, unless that was too large for a diff."""
+    tracked = list(_in_commits(one, other))
+    with_diff = {change.name for change in tracked if change.diff}
+    code = [change for change in in_source if change.diff or _in_git(other, change.name) not in with_diff]
+    told = {_in_git(other, change.name) for change in code}
+    return code + [change for change in tracked if change.name not in told]
 
 
 def _in_tables(kind: str, one: Mapping[str, str], other: Mapping[str, str]) -> Iterator[Change]:
@@ -110,20 +129,16 @@ def _in_source(one: Provenance, other: Provenance) -> Iterator[Change]:
             if HIDDEN in (before or after or ""):
                 yield Change("unknown", f"{name} is stored for only one run.")
             elif sums[0] != sums[1]:
-                yield Change("code", name, sums[0] and f"digest {sums[0]}", sums[1] and f"digest {sums[1]}")
+                before, after = (its and ("used" if its == HIDDEN else f"digest {its}") for its in sums)
+                yield Change("code", name, before, after)
         elif before is None or after is None:
             yield Change("code", name, None if before is None else "used", None if after is None else "used")
-        elif diff := _diff(before, after):
+        elif diff := diffs.unified(before, after):
             yield Change("code", name, diff=diff)
 
 
-@functools.lru_cache(maxsize=256)  # a live view asks twice a second
-def _diff(before: str, after: str) -> str:
-    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=1)
-    return "\n".join(itertools.islice(lines, 2, None)) if before != after else ""
-
-
-def _in_commits(one: Commit | None, other: Commit | None) -> Iterator[Change]:
+def _in_commits(run: Provenance, other_run: Provenance) -> Iterator[Change]:
+    one, other = run.git, other_run.git
     if any(commit and commit.id is None for commit in (one, other)):
         yield Change("unknown", "Git didn't tell the commit of both runs.")
     elif not (one and other and one.id == other.id):
@@ -133,10 +148,18 @@ def _in_commits(one: Commit | None, other: Commit | None) -> Iterator[Change]:
     elif one.uncommitted is None or other.uncommitted is None:
         yield Change("unknown", "Git didn't tell the uncommitted changes of both runs.")
     else:
+        unknown = {}
         for name in {**one.uncommitted, **other.uncommitted}:
             before, after = one.uncommitted.get(name, ""), other.uncommitted.get(name, "")
-            if before is not None and after is not None and (diff := _diff(*_patched(before, after))):
+            if before is not None and after is not None and (diff := diffs.unified(*_patched(before, after))):
                 yield Change("code", name, diff=diff)
+            elif "" in (before, after):
+                before, after = ("as committed" if patch == "" else "edited" for patch in (before, after))
+                yield Change("code", name, before, after)
+            elif None in (before, after):
+                unknown[name] = ""
+        if names := list(_apart_from_source(run, unknown) | _apart_from_source(other_run, unknown)):
+            yield Change("unknown", f"Both runs have uncommitted changes that can't be compared: {list_some(names)}.")
 
 
 def _patched(one: str, other: str) -> tuple[str, str]:

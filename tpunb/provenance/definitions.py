@@ -31,8 +31,8 @@ def describe(
         values |= {f"{kind.__name__}.{name}": value for name, value in vars(kind).items() if name[0] != "_"}
     code = dict(main) | {name: "\n".join(sorted(found)) for name, found in texts.items() if any(found)}
     files = synced.read(synced.reached_from(code="\n".join(code.values()), modules=sorted(reads.modules)))
-    variables = flags.of_values({name: value for name, value in values.items() if name[0] != "_"})
-    return flags.bounded(variables, "variable", cuts), sources.stored(code, files, cuts)
+    settings = {name: value for name, value in values.items() if name[0] != "_" and flags.is_setting(name, value)}
+    return flags.bounded(flags.of_values(settings, cuts), "variable", cuts), sources.stored(code, files, cuts)
 
 
 def reads_of_loop(loop: Any, synced: sources.SyncedFiles) -> tuple[Reads, Mapping[str, Any]]:

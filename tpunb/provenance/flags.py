@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
+import enum
+import inspect
 import itertools
 import os
 import re
@@ -15,12 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from tpunb.model.units import count_of
-from tpunb.process.redaction import HIDDEN, SHORTEST_SECRET, hide, hide_value, is_secret, looks_random
+from tpunb.model.units import count_of, list_some
+from tpunb.process.redaction import HIDDEN, SHORTEST_SECRET, hide, hide_value, is_secret, may_be_key
 from tpunb.provenance.record import Provenance
 from tpunb.provenance.sources import digest
 
-_MOST_SETTINGS, _LONGEST_VALUE, _DEEPEST, _LONGEST_LIST = 400, 200, 4, 16
+_MOST_SETTINGS, _LONGEST_VALUE, _DEEPEST, _LONGEST_LIST = 400, 200, 6, 256
 _MOST_PARTS = 1000  # that are looked at in one variable, which may be a tree of weights
 _FLAG = re.compile(r"--?[A-Za-z_][\w.-]*")
 _ASSIGNMENT = re.compile(r"([-+~]{0,2}[A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
@@ -28,9 +31,12 @@ _ASSIGNMENT = re.compile(r"([-+~]{0,2}[A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
 
 def hide_in_words(words: Sequence[str]) -> list[str]:
     """A command line without its secrets."""
-    shown = []
+    shown, flag = [], ""
     for before, word in zip(["", *words], words):
-        if _FLAG.fullmatch(before) and not word.startswith("--") and is_secret(before, word):
+        flag = word if _FLAG.fullmatch(word) and word.startswith("--") else flag
+        # A later word may be another value of the flag, or an argument of its own.
+        owner = before if _FLAG.fullmatch(before) else flag if may_be_key(word, flag) else ""
+        if not word.startswith("--") and is_secret(owner, word):
             shown.append(HIDDEN)
         elif match := _ASSIGNMENT.fullmatch(word):
             shown.append(f"{match[1]}={hide_value(*match.groups())}")
@@ -54,22 +60,46 @@ def of_command_line(words: Sequence[str]) -> dict[str, str]:
     return {name: " ".join(values) for name, values in found.items()}
 
 
-def of_values(values: Mapping[str, Any]) -> dict[str, str]:
+def of_values(values: Mapping[str, Any], cuts: list[str] | None = None) -> dict[str, str]:
     """The plain values among these, also inside dicts and configs, by names such as `config.rate`."""
-    parts = (itertools.islice(_parts(name, value, _DEEPEST), _MOST_PARTS) for name, value in values.items())
-    return {name: text for name, text in itertools.chain.from_iterable(parts) if text is not None}
+    found: dict[str, str | None] = {}
+    for name, value in values.items():
+        found |= _parts(name, value, _DEEPEST, iter(range(_MOST_PARTS, 0, -1)))
+    if cuts is not None and (others := [shortened(name, 60) for name, text in found.items() if text is None]):
+        cuts.append(f"Only small, plain values are stored, which leaves out {list_some(others)}.")
+    return {name: text for name, text in found.items() if text is not None}
 
 
-def _parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, str | None]]:
-    if type(value) in (list, tuple) and len(value) <= _LONGEST_LIST:
-        items = [_spelt(name, item) for item in value]
-        yield name, None if None in items else f"[{', '.join(map(str, items))}]"
-    elif depth and (fields := _fields_of(value)) and len(fields) <= _MOST_SETTINGS:
-        for key, part in list(fields.items()):
-            if type(key) is str:
-                yield from _parts(f"{name}.{key}", part, depth - 1)
-    else:
-        yield name, _spelt(name, value)
+def is_setting(name: str, value: Any) -> bool:
+    """Whether a variable is more than an import, a definition or an object such as an optimizer."""
+    if defined := _defined_as(value):
+        return defined.rpartition(".")[2] != name.rpartition(".")[2]
+    return type(value) in (set, frozenset) or _fields_of(value) is not None or _spelt(name, value) is not None
+
+
+def _parts(name: str, value: Any, depth: int, effort: Iterator[int]) -> Iterator[tuple[str, str | None]]:
+    fields = _fields_of(value)
+    if (text := _in_one_piece(name, value, depth, effort)) or not (depth and fields) or len(fields) > _MOST_SETTINGS:
+        yield name, text
+        return
+    for key, part in fields.items():
+        if not next(effort, 0) or (label := key if type(key) is str else _in_one_piece("", key, 1, effort)) is None:
+            yield name, None
+            return
+        yield from _parts(f"{name}.{label}", part, depth - 1, effort)
+
+
+def _in_one_piece(name: str, value: Any, depth: int, effort: Iterator[int]) -> str | None:
+    if type(value) not in (list, tuple, set, frozenset):
+        return _spelt(name, value)
+    if not depth or len(value) > _LONGEST_LIST:
+        return None
+    items = []
+    for item in list(value):
+        if not next(effort, 0) or (text := _in_one_piece(name, item, depth - 1, effort)) is None:
+            return None
+        items.append(text)
+    return f"[{', '.join(items if type(value) in (list, tuple) else sorted(items))}]"
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:
@@ -77,12 +107,29 @@ def _fields_of(value: Any) -> Mapping[Any, Any] | None:
     kind = type(value)
     if issubclass(kind, dict):
         return dict(itertools.islice(dict.items(value), _MOST_SETTINGS + 1))
+    if kind in (list, tuple):
+        return dict(enumerate(value)) if len(value) <= _LONGEST_LIST else {}
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return dict(zip(kind._fields, value))
     if kind.__name__ in ("ConfigDict", "FrozenConfigDict"):
         return vars(value).get("_fields")
     if dataclasses.is_dataclass(kind) or kind in (argparse.Namespace, types.SimpleNamespace):
-        return {name: part for name, part in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+        fields = dict(getattr(value, "__dict__", {}))
+        for name in getattr(kind, "__dataclass_fields__", ()):
+            if type(slot := inspect.getattr_static(kind, name, None)) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # it has no value yet
+                    fields[name] = slot.__get__(value)
+        return {name: part for name, part in fields.items() if not name.startswith("_")}
+    return None
+
+
+def _defined_as(value: Any) -> str | None:
+    """The name of a class or a function, also under `jax.jit`. That of a lambda or a closure doesn't tell it apart."""
+    for _ in range(_DEEPEST):
+        if callable(value) and not issubclass(type(value), type | types.FunctionType):
+            value = inspect.getattr_static(value, "__wrapped__", None)
+    if issubclass(type(value), type | types.FunctionType) and "<" not in value.__qualname__:
+        return f"{value.__module__}.{value.__qualname__}"
     return None
 
 
@@ -92,11 +139,15 @@ def _spelt(name: str, value: Any) -> str | None:
         # A variable of any name may have been given a secret.
         text = str(value)[: 100 * _LONGEST_VALUE]
         is_from_environment = len(text) >= SHORTEST_SECRET and text in os.environ.values()
-        is_bare_secret = looks_random(text) and "/" not in text.strip("/")[:8] and "://" not in text
-        return HIDDEN if is_from_environment or is_bare_secret or is_secret(name, text) else repr(hide(text))
-    if kind in (bool, float, type(None)) or issubclass(kind, np.number | np.bool_):
+        return HIDDEN if is_from_environment or may_be_key(text, name) or is_secret(name, text) else repr(hide(text))
+    if issubclass(kind, enum.Enum):
+        return f"{kind.__name__}.{value._name_}"
+    if kind is int and value.bit_length() < 1000:
+        return HIDDEN if is_secret(name, str(value)) else str(value)
+    is_dtype = issubclass(kind, np.dtype) or (kind.__module__, kind.__name__) == ("torch", "dtype")
+    if kind in (bool, float, complex, range, type(None)) or issubclass(kind, np.number | np.bool_) or is_dtype:
         return str(value)
-    return str(value) if kind is int and value.bit_length() < 1000 else None
+    return "{}" if kind is dict and not value else _defined_as(value)
 
 
 def bounded(settings: Mapping[str, str], noun: str, cuts: list[str]) -> dict[str, str]:

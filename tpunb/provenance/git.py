@@ -29,7 +29,7 @@ class _NoAnswer(Exception):
 
 class _Git:
     def __init__(self, root: Path) -> None:
-        self._root, self._deadline = root, time.monotonic() + SECONDS
+        self.root, self.deadline = root, time.monotonic() + SECONDS
         self.settings = list(_SETTINGS)
 
     def ask(self, *words: str) -> str:
@@ -38,7 +38,7 @@ class _Git:
         own = {name: value for name, value in os.environ.items() if not re.match("GIT_(?!CONFIG_)", name)}
         quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "stdout": subprocess.PIPE}
         try:
-            process = subprocess.Popen(command, cwd=self._root, env=own | _ENVIRONMENT, **quiet)
+            process = subprocess.Popen(command, cwd=self.root, env=own | _ENVIRONMENT, **quiet)
         except OSError:
             raise _NoAnswer("git can't be started") from None
         assert process.stdout
@@ -47,7 +47,7 @@ class _Git:
             with selectors.DefaultSelector() as selector:
                 selector.register(process.stdout, selectors.EVENT_READ)
                 while len(answer) <= _MOST_BYTES:
-                    if not selector.select(max(0, self._deadline - time.monotonic())):
+                    if not selector.select(max(0, self.deadline - time.monotonic())):
                         raise subprocess.TimeoutExpired(command, SECONDS)
                     answer += (piece := os.read(process.stdout.fileno(), 2**16))
                     if not piece and process.wait(SECONDS):
@@ -63,12 +63,15 @@ class _Git:
         return answer.decode(errors="replace")
 
 
-def describe(place: Path, cuts: list[str]) -> dict[str, Any] | None:
-    """Gives None outside a repository."""
+def describe(place: Path, cuts: list[str], base: str = os.curdir) -> dict[str, Any] | None:
+    """Gives None outside a repository. The names of the run's source are relative to `base`."""
     root = next((folder for folder in (place, *place.parents) if os.path.exists(folder / ".git")), None)
     if root is None:
         return None
-    git, found = _Git(root), dict[str, Any](commit=None, branch=None, uncommitted=None)
+    git, found = (
+        _Git(root),
+        dict[str, Any](commit=None, branch=None, uncommitted=None, base=os.path.relpath(base, root)),
+    )
     try:
         commit, _, branch = git.ask("rev-parse", "HEAD", "--abbrev-ref", "HEAD").strip().partition("\n")
         found |= {"commit": commit, "branch": None if branch == "HEAD" else branch}
@@ -96,11 +99,40 @@ def _uncommitted(git: _Git, commit: str, cuts: list[str]) -> dict[str, str | Non
             )
         names = {f"a/{name} b/{name}": name for name in wanted}
         for piece in pieces:
-            if name := names.get(piece.partition("\n")[0]):
-                patches[name] = _hide_in_patch(piece[piece.find("\n@@") + 1 :], name.endswith(".py"))
+            if time.monotonic() > git.deadline + SECONDS:
+                cuts.append("Hiding secrets in the uncommitted changes took too long. Later files are only named.")
+                break
+            if (name := names.get(piece.partition("\n")[0])) and "\n@@" in piece:
+                patches[name] = _hide_in_patch(piece[piece.find("\n@@") + 1 :], git.root / name)
     return patches
 
 
-def _hide_in_patch(patch: str, is_python: bool) -> str:
-    """A patch may show the middle of a private key without its ends."""
-    return re.sub(r"(?m)^([-+ ]\s*)[A-Za-z0-9+/=]{60,}$", r"\1[hidden]", hide(patch, is_python))
+def _hide_in_patch(patch: str, file: Path) -> str | None:
+    """Takes its lines from both whole versions without their secrets, as a secret's name may be outside the patch."""
+    try:
+        new = file.read_bytes().decode(errors="replace").split("\n") if file.is_file() else []
+    except OSError:
+        return None
+    old: list[str] = []
+    rows, at = [], 0  # each line of the patch, with its places in the old and the new version
+    for line in patch.removesuffix("\n").split("\n"):
+        if hunk := re.match(r"@@ \S+ \+(\d+)(,0)?\S* @@", line):  # after which git copies a part of an earlier line
+            line, start = hunk[0], int(hunk[1]) - (not hunk[2])
+            old += new[at:start]
+            at = start
+        rows.append((line := line or " ", len(old), at))
+        if line[0] in " -":
+            old.append(line[1:])
+        if line[0] in " +":
+            if at >= len(new) or new[at].rstrip("\r") != line[1:].rstrip("\r"):
+                return None  # it is a link, or was saved again just now
+            at += 1
+    old, new = (hide("\n".join(lines), file.suffix == ".py").split("\n") for lines in (old + new[at:], new))
+    shown = []
+    for line, in_old, in_new in rows:
+        if line[0] == "-" or (line[0] == " " and old[in_old] != line[1:]):
+            line = line[0] + old[in_old]
+        elif line[0] in " +":
+            line = line[0] + new[in_new]
+        shown.append(line.rstrip("\r") + "\n")
+    return "".join(shown)

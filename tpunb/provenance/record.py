@@ -15,6 +15,7 @@ class Commit:
     branch: str | None
     # The patch of each tracked file that differs from the commit; None where only its name is stored.
     uncommitted: Mapping[str, str | None] | None  # None if git didn't say
+    base: str = "."  # where in the repository the names of the source begin
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Provenance:
     options: Mapping[str, str] | None = None  # tpunb's own flags
     variables: Mapping[str, str] | None = None
     source: Mapping[str, str] | None = None  # the program's own comes first
-    digests: Mapping[str, str] | None = None  # of the source that was too large to store
+    digests: Mapping[str, str] | None = None  # of the source that was too large to store, or [hidden]
     git: Commit | None = None  # None outside a repository too
     packages: Mapping[str, str] | None = None
     environment: Mapping[str, str] | None = None
@@ -45,7 +46,9 @@ class Provenance:
         found |= {name: _table(parts.get(name), str) for name in tables}
         if isinstance(git := parts.get("git"), dict):
             patches = _table(git.get("uncommitted"), (str, type(None)))
-            found["git"] = Commit(_text(git.get("commit")), _text(git.get("branch")), patches)
+            found["git"] = Commit(
+                _text(git.get("commit")), _text(git.get("branch")), patches, _text(git.get("base")) or "."
+            )
         return cls(where, **found, cuts=tuple(map(str, parts.get("cuts", ()))))
 
     @property

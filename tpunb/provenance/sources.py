@@ -11,9 +11,11 @@ from typing import Any
 
 from tpunb.files.synced import SyncedPath, number_in
 from tpunb.model.units import format_bytes, list_some
-from tpunb.process.redaction import hide
+from tpunb.process.redaction import HIDDEN, hide
 
 MOST_BYTES = 512 * 1024
+_MOST_OF_SETTINGS = 64 * 1024  # a larger file is data, and would take the code's room
+_PRIVATE = re.compile(r"(^|/)\.[^./]|secret|credential|password|service.?account|(^|[/._-])(env|keys?|token)[.]json")
 # Code that names a JSON file often writes it, so such a file counts only on a command line.
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".gin", ".toml", ".cfg", ".ini", ".conf")
 # Parsing a large project would take a second. These take a few milliseconds, and also read a cell with magics.
@@ -28,11 +30,13 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
-def may_store(path: str) -> bool:
-    """Whether a file is code or settings, and not named as one that holds secrets."""
-    name = os.path.basename(path).lower()
-    is_private = re.search(r"^\.|secret|credential|password|service.?account|(^|[._-])(env|keys?|token)[.]json", name)
-    return name.endswith((".py", ".sh", ".json", *_SETTINGS_SUFFIXES)) and not is_private
+def is_source(name: str) -> bool:
+    return name.lower().endswith((".py", ".sh", ".json", *_SETTINGS_SUFFIXES))
+
+
+def may_store(name: str) -> bool:
+    """Whether a file is code or settings, and no part of its relative path suggests secrets."""
+    return is_source(name) and not _PRIVATE.search(name.lower())
 
 
 class SyncedFiles:
@@ -44,14 +48,14 @@ class SyncedFiles:
         self._roots = [
             os.path.join(os.path.dirname(path.path), root) for path in numbered.values() for root in path.import_roots
         ]
-        self._base = next((base for path in numbered.values() for base in path.bases), None)
+        self.base = next((base for path in numbered.values() for base in path.bases), os.curdir)
         self._settings = sorted(path for path in self.files if path.endswith(_SETTINGS_SUFFIXES))
 
     def original(self, synced_name: str) -> str:
         return self._numbered[number_in(synced_name)].original(synced_name)
 
     def name_of(self, path: str) -> str:
-        return os.path.relpath(path, self._base)
+        return os.path.relpath(path, self.base)
 
     def reached_from(self, paths: Iterable[str] = (), code: str = "", modules: Iterable[str] = ()) -> list[str]:
         """These files and modules, with all that they and `code` import or name, directly or not. Nearer come first."""
@@ -122,15 +126,17 @@ def stored(code: Mapping[str, str], files: Mapping[str, bytes], cuts: list[str])
     texts, digests, room = {}, {}, MOST_BYTES
     private = [name for name in files if name not in code and not may_store(name)]
     for name, data in ({name: text.encode(errors="replace") for name, text in code.items()} | dict(files)).items():
+        is_python = name in code or name.endswith(".py")
         if name in private:
             continue
-        if len(data) > room:
+        if len(data) > (room if is_python else min(room, _MOST_OF_SETTINGS)):
             digests[name] = digest(data)
         else:
-            texts[name] = hide(data.decode(errors="replace"), is_python=name in code or name.endswith(".py"))
+            texts[name] = hide(data.decode(errors="replace"), is_python)
             room -= len(data)
     if digests:
-        cuts.append(f"Source is stored up to {format_bytes(MOST_BYTES)}, which leaves out {list_some(list(digests))}.")
+        limits = f"{format_bytes(MOST_BYTES)}, and a config file up to {format_bytes(_MOST_OF_SETTINGS)}"
+        cuts.append(f"Source is stored up to {limits}, which leaves out {list_some(list(digests))}.")
     if private:
         cuts.append(f"A file whose name suggests secrets is not stored: {list_some(private)}.")
-    return {"source": texts, "digests": digests}
+    return {"source": texts, "digests": digests | dict.fromkeys(private, HIDDEN)}  # a digest would let one guess

@@ -4,12 +4,14 @@ import difflib
 import io
 import math
 import random
+import time
 
 import pytest
 
 import tpunb
 from tests.support.run_logs import END, encode, header, loop, metrics, retry
 from tpunb.client.runs import catalog
+from tpunb.provenance import changes, diffs
 from tpunb.provenance.parting import is_of_the_machine
 from tpunb.run_log.entries import provenance_entry
 from tpunb.run_log.summary import read_without_bulk
@@ -116,6 +118,7 @@ def test_a_change_shows_in_a_renamed_script_in_a_large_file_and_in_the_repositor
         ("program", []),
         ("code", ["big.py"]),
         ("code", ["other"]),
+        ("code", ["book"]),
     ]
     for commit, kind in (("def", "commit"), (None, "unknown")):
         assert one.compare(store("c", *was(digests={"big.py": "1"}, git=git(commit)))).changes[0].kind == kind
@@ -131,9 +134,53 @@ def test_a_file_without_room_gets_its_diff_from_the_patches(store):
         for name, lines in zip("ab", versions):
             for start in chance.sample(range(38), chance.randint(name == "b", 3)):
                 lines[start : start + chance.randint(0, 2)] = [f"{name} {start}"]
-            git = {"commit": "c", "uncommitted": {"src/big.py": diff(committed, lines, 3)}}
+            git = {"commit": "c", "base": "src", "uncommitted": {"src/big.py": diff(committed, lines, 3)}}
             runs.append(store(name, *was(digests={"big.py": name}, git=git)))
         assert [change.diff for change in runs[0].compare(runs[1]).changes] == [diff(*versions, 1)]
+
+
+def test_an_edit_without_a_patch_is_a_change_or_unknown(store):
+    clean, edited = (
+        store(name, *was(git={"commit": "c", "uncommitted": its})) for name, its in (("a", {}), ("b", {"p.txt": None}))
+    )
+    assert list(map(repr, clean.compare(edited).changes)) == ["code p.txt: as committed → edited"]
+    assert list(map(repr, edited.compare(edited).changes)) == [
+        "unknown: Both runs have uncommitted changes that can't be compared: p.txt."
+    ]
+
+
+def test_what_is_hidden_in_both_runs_is_unknown(store):
+    run = store(
+        "a", *was({"--key": "[hidden]"}, source={"fit.py": "a = '[hidden]'"}, digests={"secrets.py": "[hidden]"})
+    )
+    assert list(map(repr, run.compare(run).changes)) == [
+        "unknown: What is hidden may differ: --key, fit.py and secrets.py."
+    ]
+
+
+def test_files_of_one_name_are_told_apart_and_each_shows_once(store):
+    def run(value):
+        patches = dict.fromkeys(["src/c.yaml", "src/lib/c.yaml", "c.yaml"], f"@@ -1 +1 @@\n-0\n+{value}\n")
+        return store(value, *was(source={"c.yaml": value}, git={"commit": "c", "base": "src", "uncommitted": patches}))
+
+    assert [change.name for change in run("a").compare(run("b")).changes] == ["c.yaml", "src/lib/c.yaml", "c.yaml"]
+
+
+def test_a_diff_leads_from_one_text_to_the_other():
+    chance = random.Random(0)
+    for _ in range(300):
+        old, new = (chance.choices("abc", k=chance.randint(0, 30)) for _ in range(2))
+        whole = "\n".join([f"@@ -1,{len(old)} @@", *(f" {line}" for line in old)]) if old else ""
+        patch = diffs.unified("\n".join(old), "\n".join(new))
+        assert changes._patched(whole, patch) == ("\n".join(old), "\n".join(new))
+
+
+def test_the_diff_of_a_repetitive_file_is_short_and_quick():
+    old = random.Random(0).choices([f"w{number}" for number in range(150)], k=60_000)
+    new = [line if number % 40 else "x" for number, line in enumerate(old)]
+    start = time.process_time()
+    lines = diffs.unified("\n".join(old), "\n".join(new)).split("\n")
+    assert time.process_time() - start < 3 and [line for line in lines if line[0] == "+"] == ["+x"] * 1500
 
 
 def test_metrics_of_time_are_told_from_those_of_the_model():
@@ -141,6 +188,9 @@ def test_metrics_of_time_are_told_from_those_of_the_model():
         "step_time perf/step_time_seconds tokens_per_sec tok/s it/s training/sps train_runtime mfu stepsPerSecond dt"
     )
     others = "loss lr time_loss eval/episode_reward_speed timesteps tokens grad_norm bits_per_byte items seconds_acc"
+    timed += " timing/reward timing_s/reward reward_time time/loss_fn s/it s/step batches/s seq/s frames/s wps qps"
+    timed += " load_s epoch_s peak_bytes sec hours"
+    others += " ms_ssim eps steps lpips loss/min"
     assert all(map(is_of_the_machine, timed.split())) and not any(map(is_of_the_machine, others.split()))
 
 

@@ -1,21 +1,27 @@
 """What is stored of a run's source, variables, repository and packages."""
 
+import dataclasses
+import enum
 import importlib.metadata
+import json
 import linecache
 import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 from tests.support.slices import write_files
+from tpunb.client.runs import describing
 from tpunb.files.synced import DirectoryId, SyncedPath
 from tpunb.protection.pinning.reading import reads_of_cell
 from tpunb.provenance import definitions, flags, git, machine, sources
+from tpunb.scripts.script import Script
 
 
-def synced(files):
-    path = SyncedPath(0, "/home/p", ("p",), DirectoryId("", 0, 0), ("/home/p",))
+def synced(files, place="/home/p"):
+    path = SyncedPath(0, place, ("p",), DirectoryId("", 0, 0), (place,))
     return sources.SyncedFiles({f"0/p/{name}": text.encode() for name, text in files.items()}, [path])
 
 
@@ -41,7 +47,8 @@ def test_a_script_has_the_files_that_it_may_use_and_no_others():
 def test_source_is_bounded_and_what_is_left_out_is_named():
     cuts, files = [], {"big.py": b"#" * sources.MOST_BYTES, "small.py": b"b", "secrets.py": b"A = 'hunter2'"}
     found = sources.stored({"cell": "a"}, files, cuts)
-    assert found["source"] == {"cell": "a", "small.py": "b"} and list(found["digests"]) == ["big.py"]
+    assert found["source"] == {"cell": "a", "small.py": "b"} and found["digests"]["secrets.py"] == "[hidden]"
+    assert list(found["digests"]) == ["big.py", "secrets.py"]
     assert "big.py" in cuts[0] and "secrets.py" in cuts[1]
 
 
@@ -73,6 +80,50 @@ def unused(): return unread
     }
     assert list(found["source"]) == ["cell", "def make.<locals>.update", "def Model.apply"]
     assert found["source"]["def Model.apply"] == "def apply(self): return config\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "stored"),
+    [
+        ("--data train.json --out results.json --save_to=used.yaml", []),
+        ("--config a.json results.json --save_every 9 used.yaml", ["a.json", "results.json", "used.yaml"]),
+        ("out=x configs/b.json", ["configs/b.json"]),
+        ("--secrets_file .secrets/prod.json --config secrets/prod.yaml --data big.yaml", []),
+    ],
+)
+def test_of_the_files_on_a_command_line_only_settings_are_stored(tmp_path, monkeypatch, line, stored):
+    (place := tmp_path / "p").mkdir()
+    monkeypatch.chdir(place)
+    names = "train.json results.json used.yaml a.json configs/b.json .secrets/prod.json secrets/prod.yaml"
+    write_files(place, dict.fromkeys(names.split(), "1") | {"big.yaml": "#" * 496_000})
+    files = synced({"t.py": "import model", "model.py": "x = 1\n" * 10_000}, str(place))
+    lines = describing.first_lines(Script("t.py", line.split(), False, "0/p/t.py", ""), {}, files)
+    entry = json.loads(lines.splitlines()[0])
+    parts = entry.get("parts", entry)
+    assert list(parts["source"]) == ["t.py", *stored, "model.py"] and bool(parts["cuts"]) == (not stored)
+
+
+def test_the_usual_values_of_a_config_are_stored_and_the_others_named():
+    @dataclasses.dataclass(slots=True)
+    class Slots:
+        rate: float = 0.1
+
+    config = {"type": np.float32, "dtype": np.dtype("int8"), "kind": enum.Enum("Kind", "ADAM").ADAM, "act": json.dumps}
+    config |= {"layers": [(3, 64)], "rates": {100: 0.1}, "long": [0] * 17, "slots": Slots(), "blocks": [{"a": 1}]}
+    config |= {"array": np.ones(2), "schedule": lambda step: 1, "data": [0] * 1000}
+    assert flags.of_values({"c": config}, cuts := []) == {
+        "c.type": "numpy.float32",
+        "c.dtype": "int8",
+        "c.kind": "Kind.ADAM",
+        "c.act": "json.dumps",
+        "c.layers": "[[3, 64]]",
+        "c.rates.100": "0.1",
+        "c.long": str([0] * 17),
+        "c.slots.rate": "0.1",
+        "c.blocks.0.a": "1",
+    }
+    assert cuts == ["Only small, plain values are stored, which leaves out c.array, c.schedule and c.data."]
+    assert flags.is_setting("dtype", np.float32) and not flags.is_setting("float32", np.float32)
 
 
 def test_the_forms_of_flags():
@@ -119,6 +170,29 @@ def test_the_commit_and_the_changes_are_stored_without_secrets(repository, tmp_p
     assert (found["commit"], found["branch"], cuts) == (repository("rev-parse", "HEAD"), "trunk", [])
     assert sorted(found["uncommitted"]) == [".env", "a b.py", "book.ipynb", "sub/c.yaml"]
     assert found["uncommitted"]["a b.py"] == "@@ -1 +1 @@\n-x = 1\n+x = 2\n" and "hunter2" not in str(found)
+
+
+def test_a_patch_hides_what_the_source_would(repository, tmp_path):
+    def files(value):
+        return {
+            "a b.py": f'API_KEY = (\n    "hunter{value}"\n)\n',
+            "touched.py": f'ACCOUNT_KEY = "{"9f8a" * 30}"' + "\n" * 7 + f"x = {value}\n",
+            "sub/c.yaml": "secrets:\n" + "".join(f"  {name}: hunter2\n" for name in "abcde") + f"rate: {value}\n",
+            "secrets/prod.yaml": f"db: hunter{value}\n",
+        }
+
+    write_files(tmp_path, files(2) | {"gone.py": "password = 'hunter2'\n"})
+    repository("add", "."), repository("commit", "-m", "second")
+    write_files(tmp_path, files(3))
+    (tmp_path / "gone.py").unlink()
+    found = git.describe(tmp_path, [], str(tmp_path / "sub"))
+    assert found["base"] == "sub" and found["uncommitted"] == {
+        "a b.py": '@@ -1,3 +1,3 @@\n API_KEY = (\n-    "[hidden]"\n+    "[hidden]"\n )\n',
+        "gone.py": "@@ -1 +0,0 @@\n-password = '[hidden]'\n",
+        "secrets/prod.yaml": None,
+        "sub/c.yaml": "@@ -4,4 +4,4 @@\n   c: [hidden]\n   d: [hidden]\n   e: [hidden]\n-rate: 2\n+rate: 3\n",
+        "touched.py": "@@ -5,4 +5,4 @@\n \n \n \n-x = 2\n+x = 3\n",
+    }
 
 
 def test_git_runs_none_of_the_repositorys_programs_and_writes_nothing(repository, tmp_path):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tpunb.model.units import list_some
 from tpunb.process.log import logger
 from tpunb.provenance import definitions, flags, git, sources
 from tpunb.run_log.entries import encode_entry, provenance_entry
@@ -16,6 +17,8 @@ from tpunb.scripts.script import Script
 
 _LONGEST_COMMAND = 4000
 _SAME_RESULTS = ("--name", "--background")  # no run is told from another by these
+_OUTPUT = re.compile(r"(?i)(?<![a-z])(?:o|out(?:put|file)?s?|save|dump|write|export|results?)(?![a-z])")
+_SETTINGS = re.compile(r"(?i)conf(?:ig|s?(?![a-z]))|cfg|setting|param|args|recipe|deepspeed")
 Program = Script | str | tuple[Callable[..., Any], Any]  # a script, a cell, or a function with its config
 
 
@@ -46,7 +49,7 @@ def _describe(program: Program, options: dict[str, Any], synced: sources.SyncedF
         brief["flags"] = flags.of_command_line(words)
         if program.synced_name:
             path = synced.original(program.synced_name)
-            files = synced.read(_files_of(path, program, synced))
+            files = synced.read(_files_of(path, program, synced, cuts))
             bulk, place = sources.stored({synced.name_of(path): ""}, files, cuts), Path(path).parent
     elif isinstance(program, str):
         command, brief["program"] = f"%%tpu_train {shlex.join(own)}".strip(), "cell"
@@ -54,12 +57,12 @@ def _describe(program: Program, options: dict[str, Any], synced: sources.SyncedF
         function, config = program
         name = brief["program"] = getattr(function, "__name__", type(function).__name__)
         brief["variables"], bulk = definitions.describe({}, *definitions.reads_of_loop(function, synced), synced, cuts)
-        brief["flags"] = {} if config is None else flags.of_values({"config": config})
+        brief["flags"] = {} if config is None else flags.of_values({"config": config}, cuts)
         keywords = (f"{key}={text}" for key, text in flags.of_values(options).items())
         command = f"{call}({', '.join([name, *['config'] * (config is not None), *keywords])})"
     brief["flags"] = flags.bounded(brief["flags"], "flag", cuts)
     brief["options"] = {flag: value for flag, value in flags.of_command_line(own).items() if flag not in _SAME_RESULTS}
-    bulk["git"] = git.describe(place, cuts)
+    bulk["git"] = git.describe(place, cuts, synced.base)
     brief |= {"command": flags.shortened(command, _LONGEST_COMMAND)}
     return encode_entry(provenance_entry(bulk | {"cuts": cuts})) + encode_entry({"type": "command"} | brief)
 
@@ -76,9 +79,20 @@ def _as_words(options: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def _files_of(path: str, script: Script, synced: sources.SyncedFiles) -> list[str]:
-    parts = (os.path.abspath(os.path.expanduser(part)) for word in script.args for part in re.split(r"[=:,]", word))
-    named = [part for part in parts if sources.may_store(part) and os.path.isfile(part)]
+def _files_of(path: str, script: Script, synced: sources.SyncedFiles, cuts: list[str]) -> list[str]:
+    """JSON is more often data or output than settings, so it needs a flag or a name that says otherwise."""
+    named, others = list[str](), list[str]()
+    flag = ""
+    for word in script.args:
+        flag = word.partition("=")[0] if word.startswith("-") or "=" in word else flag
+        parts = (os.path.abspath(os.path.expanduser(part)) for part in re.split(r"[=:,]", word))
+        files = [part for part in parts if sources.is_source(part) and os.path.isfile(part)]
+        for file in files:
+            is_data = file.lower().endswith(".json") and not _SETTINGS.search(f"{flag} {synced.name_of(file)}")
+            (others if is_data or _OUTPUT.search(flag) else named).append(file)
+        flag = flag if word == flag or (files and "=" not in word) else ""  # a flag may take several files
+    if others:
+        cuts.append(f"What seems to be data or output is not stored: {list_some(list(map(synced.name_of, others)))}.")
     for file in set(named) - synced.files.keys():  # such as one on a disk that the hosts share
         if os.path.getsize(file) <= sources.MOST_BYTES and os.access(file, os.R_OK):
             synced.files[file] = Path(file).read_bytes()
