@@ -14,9 +14,9 @@ import numpy as np
 
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread
+from tpunb.run_log.doubles import Doubles
 from tpunb.run_log.entries import FORMAT, HEADER, VERSION, has_fields, is_well_formed
 from tpunb.run_log.media import Media, read_medium
-from tpunb.run_log.names import is_among
 from tpunb.run_log.pace import evaluating_in, is_fenced
 from tpunb.run_log.series import Metric, Series, as_floats
 
@@ -52,14 +52,15 @@ class _Reruns:
 
     def __init__(self) -> None:
         self._loops: dict[tuple[int, float], float] | None = None  # this retry's loops, each with its first report
-        self._tapped: set[str] = set()  # the metrics that a script has written in this retry
+        self._tapped: set[tuple[str, bool]] = set()  # the metrics that a script has written or printed in this retry
 
     def tapped_anew(self, entry: dict[str, Any]) -> list[str]:
         """The metrics that a script writes for the first time in a retry. Each is run again from this entry on."""
         if self._loops is None or not (entry.get("type") == "metrics" and entry.get("tapped") and entry["step"]):
             return []
-        names = [name for name in entry["values"] if name not in self._tapped]
-        self._tapped.update(names)
+        is_printed = bool(entry.get("printed"))
+        names = [name for name in entry["values"] if (name, is_printed) not in self._tapped]
+        self._tapped.update((name, is_printed) for name in names)
         return names
 
     @property
@@ -94,12 +95,14 @@ def loop_bounds(loop: dict[str, Any]) -> tuple[int, int | None]:
 
 def _without_doubles(log: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Leaves out what was printed of a metric that has also come exactly, perhaps from another host."""
-    exact = {name for one in log if one.get("type") == "metrics" and not one.get("printed") for name in one["values"]}
-    is_double = functools.cache(lambda name: is_among(name, exact))
+    doubles = Doubles()
+    for entry in log:
+        doubles.add(entry)
+    shown_as = functools.cache(doubles.shown_as)
     for entry in log:
         if not (entry.get("type") == "metrics" and entry.get("printed")):
             yield entry
-        elif values := {name: column for name, column in entry["values"].items() if not is_double(name)}:
+        elif values := {shown: column for name, column in entry["values"].items() if (shown := shown_as(name))}:
             yield entry | {"values": values}
 
 
@@ -120,7 +123,8 @@ def rows(log: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         if kind == "attempt":
             earlier, current, tapped = earlier + current, [], {}
         elif kind == "forget":
-            current = [row for row in current if row.keys().isdisjoint(entry["names"])]
+            written = set(map(id, tapped.values()))
+            current = [row for row in current if id(row) in written or row.keys().isdisjoint(entry["names"])]
         elif kind == "metrics" and entry.get("tapped"):  # a script writes one number at a time
             for step, when, *values in zip(entry["step"], entry["time"], *entry["values"].values()):
                 if (step, entry["rank"]) not in tapped:
@@ -142,7 +146,7 @@ class History:
 
     def __init__(self, header: dict[str, Any]) -> None:
         self.header = header
-        self.metrics: dict[str, Metric] = {}
+        self._metrics: dict[tuple[str, bool], Metric] = {}  # by name, and whether it was printed
         self.media: dict[str, Media] = {}
         self.step_times = Series(3)  # of rank 0's steps that didn't compile: step, milliseconds and time
         self.timings: dict[int, Series] = {}  # by rank: step, seconds, waiting, compiling, fenced and evaluating
@@ -164,7 +168,16 @@ class History:
         self.end: dict[str, Any] | None = None
         self._clock = 0.0  # when rank 0's latest step ended; all times are in seconds since the run's start
         self._reruns = _Reruns()
-        self._doubles: set[str] = set()  # the printed names of metrics that also come exactly
+        self._doubles = Doubles()
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        """Those that are shown."""
+        return {
+            shown: metric
+            for (name, is_printed), metric in list(self._metrics.items())
+            if (shown := self._doubles.shown_as(name) if is_printed else name) is not None
+        }
 
     def last_output(self) -> dict[int, list[str]]:
         """The latest lines of each rank."""
@@ -175,15 +188,13 @@ class History:
 
     def add(self, entry: dict[str, Any]) -> None:
         kind, rank = entry.get("type"), entry.get("rank", 0)
-        if kind == "metrics" and entry.get("printed"):
-            entry = entry | {
-                "values": {name: new for name, new in entry["values"].items() if not self._is_double(name)}
-            }
+        self._doubles.add(entry)
         for span in self._reruns.begun_by(entry):
             for reported in self._reported():
                 reported.rewind(*span)
-        for name in self.metrics.keys() & self._reruns.tapped_anew(entry):
-            self.metrics[name].rewind(entry["step"][0], math.inf)
+        for name in self._reruns.tapped_anew(entry):
+            if metric := self._metrics.get((name, bool(entry.get("printed")))):
+                metric.rewind(entry["step"][0], math.inf)
         if kind == "metrics":
             self._add_metrics(rank, entry)
         elif kind == "steps":
@@ -192,7 +203,8 @@ class History:
             self.timings.pop(rank, None)
             self.step_times = self.step_times if rank else Series(3)
         elif kind == "forget":
-            self.metrics = {name: metric for name, metric in self.metrics.items() if name not in entry["names"]}
+            for name in entry["names"]:
+                self._metrics.pop((name, False), None)
         elif kind == "trackable":
             self.trackable = entry["names"], entry["stops_on_nan"]
         elif kind == "loop":
@@ -241,26 +253,15 @@ class History:
         self.notes = [note for note in self.notes if note not in self._about_variables]
 
     def _reported(self) -> list[Metric | Media]:
-        return [*self.metrics.values(), *self.media.values()]
+        return [*self._metrics.values(), *self.media.values()]
 
     def _since_start(self, times: list[float]) -> np.ndarray:
         return as_floats([times])[0] - self.header["time"]
 
-    def _is_double(self, printed: str) -> bool:
-        is_known = printed in self._doubles or (printed in self.metrics and self.metrics[printed].is_printed)
-        if not is_known and is_among(printed, (name for name, one in self.metrics.items() if not one.is_printed)):
-            self._doubles.add(printed)
-        return printed in self._doubles
-
     def _metric(self, name: str, is_printed: bool) -> Metric:
-        """An exact metric takes the place of what has been printed of it."""
-        if name not in self.metrics or self.metrics[name].is_printed != is_printed:
-            for other, metric in [] if is_printed else list(self.metrics.items()):
-                if metric.is_printed and is_among(other, [name]):
-                    self._doubles.add(other)
-                    del self.metrics[other]
-            self.metrics[name] = Metric(is_printed)
-        return self.metrics[name]
+        if (name, is_printed) not in self._metrics:
+            self._metrics[name, is_printed] = Metric(is_printed)
+        return self._metrics[name, is_printed]
 
     def _add_metrics(self, rank: int, entry: dict[str, Any]) -> None:
         steps, times = np.array(entry["step"], float), self._since_start(entry["time"])

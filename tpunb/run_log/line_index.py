@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,6 +70,11 @@ class LineIndex:
         if text != head:
             lines = lines[self._ending_with(text[_WORD:], self._starts[lines] + len(_LINE_START + text))]
         return lines if rank is None else lines[self._ending_with(b'"rank":%d}\n' % rank, self._ends[lines])]
+
+    def marked(self, flag: str) -> np.ndarray:
+        """For each line, whether it has this field, and that is true."""
+        places = np.array([found.start() for found in re.finditer(f'"{flag}":true'.encode(), self._data)], int)
+        return np.searchsorted(places, self._starts) < np.searchsorted(places, self._ends)
 
     def by_column(self, kind: str) -> Iterator[tuple[str, np.ndarray]]:
         """The name of each column that lines of this type have, with those lines. A name may come twice."""

@@ -10,11 +10,17 @@ TRAINING = frozenset({"train", "training"})
 HELD_OUT = frozenset({"eval", "evaluation", "evaluating", "val", "valid", "validation", "validating", "dev"})
 TESTING = frozenset({"test", "testing"})
 PHASES = TRAINING | HELD_OUT | TESTING
+_STEP = re.compile(rf"(?:(?:{'|'.join(sorted(PHASES))}|trainer)/)?(?:step|iter|iteration)|(?:.*/)?global_step")
 _SHORT = {"accuracy": "acc", "learningrate": "lr", "perplexity": "ppl"}
 
 
 def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", name.lower())
+
+
+def is_step_name(name: str) -> bool:
+    """`train/step` is one, and `tokens/step` is a rate."""
+    return _STEP.fullmatch(name.lower()) is not None
 
 
 @functools.lru_cache(maxsize=4096)

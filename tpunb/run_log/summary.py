@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from tpunb.run_log.doubles import Doubles
 from tpunb.run_log.history import loop_bounds
 from tpunb.run_log.line_index import LineIndex
 from tpunb.run_log.names import is_among
@@ -16,6 +17,7 @@ from tpunb.run_log.pace import counted_steps, evaluating_in, is_fenced, pace_of
 from tpunb.run_log.series import as_floats
 
 _MOST_TIMED_LINES = 64
+_MOST_COUNTED_LINES = 16
 _LINES_PER_RANK = 3  # how far back to look for the other ranks' last values
 _FIRST_LINES = 48  # among which the record of what the run was is looked for
 _BULK = re.compile(rb'{"type":"provenance","size":(\d{1,12}),"parts":')
@@ -63,14 +65,37 @@ def _last_reports(log: LineIndex, name: str, lines: np.ndarray, ranks: int) -> d
     return found
 
 
-def _latest(log: LineIndex, ranks: int) -> dict[str, Span]:
+def _count_points(log: LineIndex, lines: np.ndarray) -> int:
+    """For a long run, it is estimated from a sample."""
+    sample = lines[:: -(-len(lines) // _MOST_COUNTED_LINES)]
+    return sum(len(entry["step"]) for _, entry in log.backwards(sample)) * len(lines) // len(sample)
+
+
+def _last_of_each(log: LineIndex, ranks: int) -> dict[str, list[tuple[int, _Report]]]:
+    """The last reports of the metrics that are shown, each with its rank."""
+    columns = [(name, lines, _last_reports(log, name, lines, ranks)) for name, lines in log.by_column("metrics")]
+    doubles = Doubles()
+    samples = (lines[[0, len(lines) // 2, -1]] for _, lines, _ in columns)
+    if any(entry.get("printed") for lines in samples for _, entry in log.backwards(lines)):
+        is_printed = log.marked("printed")
+        parts = [(name, lines[is_printed[lines] == flag]) for name, lines, _ in columns for flag in (False, True)]
+        columns = [(name, lines, _last_reports(log, name, lines, ranks)) for name, lines in parts]
+        exact = [name for name, lines, found in columns if found and not is_printed[lines[0]]]
+        doubled = [name for name, lines, found in columns if found and is_printed[lines[0]] and is_among(name, exact)]
+        for name, lines, found in columns:
+            if found and any(is_among(one, [name]) for one in doubled):
+                doubles.count([name], _count_points(log, lines) // len(found), bool(is_printed[lines[0]]))
     reports: dict[str, list[tuple[int, _Report]]] = {}
-    for name, lines in log.by_column("metrics"):
-        reports.setdefault(name, []).extend(_last_reports(log, name, lines, ranks).items())
-    latest, exact = {}, [name for name, found in reports.items() if not all(one.is_printed for _, one in found)]
-    for name, found in reports.items():
-        if is_among(name, exact):
-            found = [(rank, report) for rank, report in found if not report.is_printed]
+    for name, _, found in columns:
+        shown = doubles.shown_as(name) if any(one.is_printed for one in found.values()) else name
+        if shown is not None:
+            reports.setdefault(shown, []).extend(found.items())
+    return reports
+
+
+def _latest(log: LineIndex, ranks: int) -> dict[str, Span]:
+    latest = {}
+    for name, found in _last_of_each(log, ranks).items():
         by_rank = dict(sorted(found, key=lambda pair: pair[1].line))
         if numbers := list(by_rank.values()):
             last = max(report.step for report in numbers)  # a rank that lags doesn't differ from the others

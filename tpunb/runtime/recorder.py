@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +21,7 @@ from tpunb.model.status import DeviceUsage
 from tpunb.process.background import log_errors, start_thread
 from tpunb.protocol.requests import Earlier
 from tpunb.protocol.runs import RunEntry
+from tpunb.run_log.doubles import Doubles
 from tpunb.run_log.entries import MAX_STEP, encode_entry
 from tpunb.run_log.names import is_among
 from tpunb.runtime.timing.device_clock import DeviceClock, Moment
@@ -89,6 +90,7 @@ class Recorder:
         self._printed: deque[tuple[int, float, dict[str, float]]] = deque()
         self._exact_names: set[str] = set()  # of the metrics that have come in any other way
         self._printed_names: set[str] = set()
+        self._doubles = Doubles()
         self._step_programs = 0
         self.clock = DeviceClock(backend.queue)
         self._timings: deque[tuple[range, Timing, float]] = deque()  # each with the time at which the host ended it
@@ -189,15 +191,21 @@ class Recorder:
     def forget(self, names: list[str]) -> None:
         """Takes back all that these metrics have so far."""
         self.flush()
+        self._doubles.forget(names)
         self.write({"type": "forget", "names": names})
 
     def _after_report(self, step: int | range, values: dict[str, Any]) -> None:
         self._exact_names.update(values)
+        self._count_for_copies(values, 1 if isinstance(step, int) else len(step))
         if self.urgent:
             self.flush()
         if self.on_not_finite:
             self._unchecked.append((step, values))
             self.check_reports(wait=not self._backend.lazy)  # under which a value is there only after a launch
+
+    def _count_for_copies(self, names: Iterable[str], points: int = 1, is_printed: bool = False) -> None:
+        if self.copy:
+            self._doubles.count(names, points, is_printed)
 
     def check_reports(self, wait: bool = True) -> None:
         """Tells of a reported value that is not finite. Without `wait`, it looks only at those that are there."""
@@ -229,6 +237,7 @@ class Recorder:
             value = self.take("value", value)
         if abs(step) <= MAX_STEP:
             self._reported_step = step
+            self._count_for_copies([metric_name(name)])
             self._tapped.append((step, round(time.time(), 4), metric_name(name), value))
             if self.on_not_finite:
                 self._check(step, {name: _plain(value)})
@@ -351,15 +360,14 @@ class Recorder:
 
     def _flush_printed(self) -> None:
         batches: dict[tuple[str, ...], list[tuple]] = {}
-        exact = self._exact_names.copy()
-        is_double = functools.cache(lambda name: is_among(name, exact))
-        for _ in range(len(self._printed)):
-            step, when, values = self._printed.popleft()
-            if exact:
-                values = {name: value for name, value in values.items() if not is_double(name)}
-            if values:
-                batches.setdefault(tuple(values), []).append((step, round(when, 4), *values.values()))
-                self._copy(step, when, values)
+        lines = [self._printed.popleft() for _ in range(len(self._printed))]
+        for step, when, values in lines:
+            batches.setdefault(tuple(values), []).append((step, round(when, 4), *values.values()))
+            self._count_for_copies(values, is_printed=True)
+        shown_as = functools.cache(self._doubles.shown_as)
+        for step, when, values in lines if self.copy else ():
+            if shown := {new: value for name, value in values.items() if (new := shown_as(name))}:
+                self._copy(step, when, shown)
         self._write_batches(batches, tapped=True, printed=True)
 
     def _write_batches(self, batches: dict[tuple[str, ...], list[tuple]], **marks: bool) -> None:
