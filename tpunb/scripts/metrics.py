@@ -25,11 +25,12 @@ import numpy as np
 from tpunb.process import frames, hooks
 from tpunb.process.background import log_errors
 from tpunb.process.patches import Patches
+from tpunb.run_log.names import is_step_name
 from tpunb.runtime.recorder import Recorder
 from tpunb.training.copying import own_writers
 
 _WANDB = "<wandb>"  # stands where a writer has its directory
-_STEP_NAMES = ("step", "global_step")
+_JAX_EVENTS = ("jax/", "/jax/")  # of `jax.monitoring`, which Tunix passes on to its writers
 _SCALARS = "scalars"  # TensorBoard's plugin
 # For each of TensorFlow's types of numbers, the field of a `TensorProto` that holds them, and their packed form.
 _TENSOR_TYPES = {1: ("float_val", "<f4"), 2: ("double_val", "<f8"), 3: ("int_val", "<i4"), 9: ("int64_val", "<i8")}
@@ -119,8 +120,9 @@ class Taps:
                 now = self._wandb_steps[run] if step is None else int(step)
                 self._wandb_steps[run] = now + (step is None if commit is None else bool(commit))
                 # A script that has a step of its own among its values plots against that.
-                own = next((data[key] for key in ("step", "global_step", "train/global_step") if key in data), now)
-                values = {name: value for name, value in data.items() if name.rpartition("/")[2] not in _STEP_NAMES}
+                steps = [name for name in data if is_step_name(name)]
+                own = data[min(steps, key=lambda name: ("step" not in name, len(name)))] if steps else now
+                values = {name: value for name, value in data.items() if name not in steps}
                 self._record(values, own if step is None and _is_number(own) else now, _WANDB, not run.disabled)
         return result
 
@@ -128,6 +130,8 @@ class Taps:
         """`are_read` says that the library has read the values from their devices, so that doing so doesn't wait."""
         place = os.path.normpath(place)
         for tag, value in _flatten(values):
+            if tag.startswith(_JAX_EVENTS):
+                continue
             with self._lock:
                 first_place = self._first_places.setdefault(tag, place)
                 if first_place != place and _WANDB in (first_place, place):  # the script sends it to both
