@@ -80,15 +80,20 @@ class Capture:
         del self._tails[-1][:-_LAST_OUTPUT_BYTES]
 
     def _read_stdout(self) -> bool:
-        data = _read(self._out)
+        data, forked = _read(self._out), bytearray()
         for kind, payload in self._reader.feed(data):
             if kind == pipe.MESSAGE:
+                self._echo(pipe.FORKED, forked)  # before a message that may end the echo
+                forked.clear()
                 try:
                     dispatch(self, pickle.loads(payload))
                 except Exception:
                     log.logger.exception("Can't handle a message of the worker's.")
+            elif kind == pipe.FORKED:
+                forked += payload
             else:
                 self._write(kind, payload)
+        self._echo(pipe.FORKED, forked)
         return bool(data)
 
     def _read_stderr(self) -> bool:
@@ -101,17 +106,18 @@ class Capture:
         self._keep(data)
         text = self._decoders[kind].decode(data)
         if kind in self._filters:
-            if len(self._open) == self._echoed_depth:
-                self._echo(kind, bytes(data))
+            self._echo(kind, data)
             text = self._filters[kind].strip(text)
         if text and (transcript := self._transcript()):
             transcript.write(_STREAMS[kind], text, kind in (pipe.STDOUT_BLOCK, pipe.STDERR_BLOCK))
 
-    def _echo(self, kind: int, data: bytes) -> None:
+    def _echo(self, kind: int, data: bytes | bytearray) -> None:
+        if not data or len(self._open) != self._echoed_depth:
+            return
         if (second := int(self._loop.time())) != self._echo_second:
             self._echo_second, self._echoed_bytes = second, 0
         self._echoed_bytes += len(data)
-        self.to_worker(pipe.Echo(kind, data if self._echoed_bytes <= _ECHO_BYTES else pipe.GAP))
+        self.to_worker(pipe.Echo(kind, bytes(data) if self._echoed_bytes <= _ECHO_BYTES else pipe.GAP))
 
     def _transcript(self) -> Transcript | None:
         """Where output goes now. If that is a request, this also sees to it that the output is sent soon."""

@@ -22,11 +22,13 @@ from tpunb.transport.messages import HEADER, FrameKind, encode, frame
 
 MARK_BYTES = 8
 _ROOM = select.PIPE_BUF - MARK_BYTES - 3
-NATIVE, STDOUT, STDERR, STDOUT_BLOCK, STDERR_BLOCK, _FIRST, _NEXT, MESSAGE = range(8)
+# FORKED is a copy of a forked child's lines. It is only echoed, as the child's listener is of no use to the run.
+NATIVE, STDOUT, STDERR, STDOUT_BLOCK, STDERR_BLOCK, FORKED, _FIRST, _NEXT, MESSAGE = range(9)
 NATIVE_STDERR = -1  # descriptor 2 is a pipe of its own
 GAP = b"\0"  # stands for bytes that were left out of an echo
 _PYTHONS = {STDOUT: STDOUT, STDOUT_BLOCK: STDOUT, STDERR: STDERR, STDERR_BLOCK: STDERR}
 _ECHO_SECONDS = 2.0
+_LONGEST_FORKED_LINE = 16_000
 
 
 # The messages. A worker also sends records of output, and publications. `agent/capture.py` handles them all.
@@ -84,6 +86,8 @@ class PipeWriter:
         self._lock = threading.RLock()
         self._listener: Callable[[int, bytes], None] | None = None
         self._echo_ended = threading.Event()
+        self._pid = os.getpid()
+        self._begun: dict[int, bytes] = {}  # in a forked child, the start of each stream's line
 
     def write(self, kind: int, data: bytes) -> None:
         if len(data) > _ROOM:
@@ -92,7 +96,14 @@ class PipeWriter:
         else:
             os.write(self._fd, self._mark + (kind << 16 | len(data)).to_bytes(3) + data)
             if (listener := self._listener) and kind in _PYTHONS:
-                listener(_PYTHONS[kind], data)
+                (listener if os.getpid() == self._pid else self._pass_to_parent)(_PYTHONS[kind], data)
+
+    def _pass_to_parent(self, stream: int, data: bytes) -> None:
+        """It sends whole lines, so that those of several children don't mix."""
+        lines, _, rest = (self._begun.get(stream, b"") + data.replace(b"\r", b"\n")).rpartition(b"\n")
+        self._begun[stream] = rest if len(rest) <= _LONGEST_FORKED_LINE else GAP
+        if lines:
+            self.write(FORKED, lines + b"\n")
 
     @contextlib.contextmanager
     def overheard(self, listener: Callable[[int, bytes], None]) -> Iterator[None]:

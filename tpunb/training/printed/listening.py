@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -30,7 +29,7 @@ def reading_output(runtime: Runtime, recorder: Recorder, output: pipe.PipeWriter
 
 class _Lines:
     def __init__(self, runtime: Runtime, recorder: Recorder) -> None:
-        self._runtime, self._recorder, self._pid = runtime, recorder, os.getpid()
+        self._runtime, self._recorder = runtime, recorder
         self._curves = Curves(recorder.tap_printed)
         # For each stream and thread, the start of a line, and how far the run was when it last grew.
         self._begun: dict[tuple[int, int], tuple[bytes, Progress | None]] = {}
@@ -40,7 +39,7 @@ class _Lines:
     def feed(self, stream: int, data: bytes) -> None:
         """Any thread may call this, and so may a signal's handler in the middle of it."""
         state = self._runtime.guard.state
-        if (state and not state.is_run) or os.getpid() != self._pid:  # a cell between two steps, or a forked child
+        if state and not state.is_run:  # a cell between two steps
             return
         # Another thread, such as that of `jax.debug.print`, lags behind the loop by any number of steps.
         progress, writer = self._recorder.steps_made if state else None, (stream, threading.get_ident())
