@@ -1,20 +1,29 @@
 """Reading metrics from a run's output."""
 
+import asyncio
+import collections
 import io
 import json
 import logging
 import math
+import os
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import tqdm
 
+from tpunb.agent.capture import Capture
+from tpunb.agent.log_buffer import LogBuffer
 from tpunb.protocol import pipe
+from tpunb.protocol.requests import Earlier
 from tpunb.run_log.entries import encode_entry
 from tpunb.run_log.history import History, rows
 from tpunb.run_log.summary import skim
+from tpunb.runtime import recorder
+from tpunb.scripts.metrics import Taps
 from tpunb.training.printed import curves, listening
 
 
@@ -41,7 +50,7 @@ def read(text):
     out = Output()
     for turn in range(3):
         out.at(100 * turn + 99)
-        numbers = {"<N>": 10 * turn, "<E>": turn + 1, "<A>": A[turn], "<B>": B[turn]}
+        numbers = {"<N>": 10 * turn, "<E>": turn + 1, "<A>": A[turn], "<B>": B[turn], "<W>": "abc"[turn] * 2}
         line = text
         for mark, number in numbers.items():
             line = line.replace(mark, str(number))
@@ -83,7 +92,23 @@ FORMATS = [
     ("step <N> loss <A>, best_loss=inf, no NaN found", OWN, {"loss": A}),
     ("Episode <E>, steps <N>, reward <B>", RUNS, {"reward": B}),
     (" <N>%|█| <N>/100 [00:01<00:09, 9.1it/s, acc=<A>, loss=1<E>", RUNS, {"acc": A}),
+    ("tokens/step: 4096 | step: <N> | loss: <A>", OWN, {"tokens/step": [4096] * 3, "loss": A}),
+    ("loss <A> time/step 1<E> best_step <N>", RUNS, {"loss": A}),
+    ("warmup_step 5 | trainer/global_step <N> | loss <A>", OWN, {"loss": A}),
+    ("train/step=<N> loss=<A> start_time=179000000<E>.5 send_time=<B>", OWN, {"loss": A, "send_time": B}),
+    ("step <N> loss [<A> <A> <A>] acc Array([<B>, <B>], dtype=float32)", OWN, {"loss": A, "acc": B}),
+    ("step <N> loss [<E>. 7. ]", OWN, {"loss": (4, 4.5, 5)}),
+    ("[Step <N>] Train / Test accuracy: <A> / <B>.", OWN, {"Train accuracy": A, "Test accuracy": B}),
+    (" <N>%|█| <N>/100 [00:01<00:09, 9.1it/s, avg. loss [<E>-<N>]: <A>]", RUNS, {"avg. loss": A}),
+    ("step <N> file=<W>.txt prompt='<W> test' task=task_<W> loss=<A>", OWN, {"loss": A}),
+    ('{"step": <N>, "task": "<W>", "loss": <A>}', OWN, {"loss": A}),
+    ("step: <N> | task: <W> | loss: <A>", OWN, {"loss": A}),
+    ("step <N> loss=<A> best val_loss=<B>", OWN, {"loss": A, "best val_loss": B}),
+    ("Best so far: val_loss=<A>, acc=<B>", RUNS, {"best/val_loss": A, "best/acc": B}),
     # Two of the same name.
+    ("loss: <A>\nloss: <B>", RUNS, {"loss": A, "loss (2)": B}),
+    ("step <N> split=train loss=<A>\nstep <N> split=val loss=<B>", OWN, {"train loss": A, "val loss": B}),
+    ("step <N> net=actor loss=<A>\nstep <N> net=critic loss=<B>", OWN, {"net actor/loss": A, "net critic/loss": B}),
     ("[train] step <N> loss <A>\n[eval] step <N> loss <B>", OWN, {"loss": A, "eval/loss": B}),
     ('{"step": <N>, "loss": <B>, "split": "val"}\n{"step": <N>, "loss": <A>}', OWN, {"loss": A, "val/loss": B}),
     ("step <N> | train: loss <A> | eval: loss <B>", OWN, {"loss": A, "eval/loss": B}),
@@ -108,6 +133,8 @@ def test_a_format(text, steps, expected):
         "Saved step <N> to /tmp/run_<N> (size: <B> MB) in <A> s, on 2027-01-0<E> at 12:0<E>:00",
         "step <N>: version 0.10.<E>, eta: <B>, ETA 0:0<E>, shape=(<E>, 8), grid: <E>x8, train.py:<N>, host=10.0.0.<E>",
         "Loaded <N> examples, took <A>",
+        "{'step': <N>, 'event_type': 'save', 'wait_start_time': 179000000<E>.1, 'wait_duration_secs': <A>}",
+        "Will stop if loss is NaN\nChecking for loss NaN: passed\nstep <N> | loss nan: False",
         " <N>%|██   | <N>/100 [00:0<E><00:09, <B>it/s]",
     ],
 )
@@ -155,6 +182,75 @@ def test_a_loss_that_is_nan_counts_at_once():
     out = Output()
     print("clip: nan\nstep 0: loss=nan", file=out)
     assert repr(out.curves) == "{'loss': [(0, nan)]}"
+
+
+@pytest.mark.parametrize(
+    "text", ["step 0 loss inf", "step 0 total_loss nan", "loss nan", "Train loss: nan", "step 0 loss [nan nan]"]
+)
+def test_a_training_loss_may_begin_with_a_value_that_is_not_finite(text):
+    out = Output()
+    out.at(0)
+    print(text, file=out)
+    (((step, value),),) = out.curves.values()
+    assert step == 0 and not math.isfinite(value)
+
+
+@pytest.mark.parametrize("name", ["val_loss", "| eval: loss", "episode_return", "step_time:", "prev_loss"])
+@pytest.mark.parametrize("placeholder", ["nan", "inf"])
+def test_any_other_curve_begins_with_its_first_finite_value(name, placeholder):
+    out = Output()
+    for step, value in enumerate([placeholder, placeholder, 0.5, "nan"]):
+        print(f"step {step} loss {step}.5 {name} {value}", file=out)
+    assert len(out.curves.pop("loss")) == 4 and repr(list(out.curves.values())) == "[[(2, 0.5), (3, nan)]]"
+
+
+@pytest.mark.parametrize("text", ["best_loss ", "best val_loss=", "Best so far: val_loss=", "Best loss so far: "])
+def test_the_best_so_far_is_never_infinite(text):
+    out = Output()
+    for step, value in enumerate(["inf", 0.5, "inf", 0.25]):
+        out.at(step)
+        print(f"{text}{value}", file=out)
+    assert list(out.curves.values()) == [[(1, 0.5), (3, 0.25)]]
+
+
+@pytest.mark.parametrize("text", ["step {} loss {}", "loss: {1}"])
+def test_many_lines_in_each_step_share_a_curve(text):
+    out, points = Output(), [(n // 4, n + 0.5) for n in range(12)]
+    for step, value in points:
+        out.at(step)
+        print(text.format(step, value), file=out)
+    assert out.curves == {"loss": points}
+
+
+def test_episodes_that_end_together_share_a_curve():
+    out, points = Output(), [(40, 10), (40, 11), (52, 13), (80, 20), (80, 24)]
+    for step, value in points:
+        print(f"global_step={step}, episodic_return=[{value}.]", file=out)
+    assert out.curves == {"episodic_return": points}
+
+
+def test_the_batches_of_an_evaluation_are_at_the_runs_step():
+    out = Output()
+    points = [(step, batch + 0.5) for step in (1000, 2000) for batch in (1, 2, 3)]
+    for step, value in points:
+        out.at(step)
+        print(f"Validation step {int(value)}/3 loss {value}", file=out)
+    assert out.curves == {"validation/loss": points}
+
+
+@pytest.mark.parametrize(("batches_per_step", "held_out"), [(1, 5), (1, 6), (2, 5)])
+def test_a_bar_without_steps_is_an_evaluation(batches_per_step, held_out):
+    out, expected, step = Output(), {"loss": [], "eval/loss": []}, 0
+    out.at(step)
+    for epoch in range(3):
+        for batch in (bar := tqdm.trange(6, file=out, mininterval=0, leave=False)):
+            out.at(step := step + ((batch + 1) % batches_per_step == 0 or not epoch + batch))
+            bar.set_postfix(loss=6 * epoch + batch + 0.5)
+            expected["loss"].append((step, 6 * epoch + batch + 0.5))
+        for batch in (bar := tqdm.trange(held_out, file=out, mininterval=0, leave=False)):
+            bar.set_postfix(loss=batch + 0.25)
+            expected["eval/loss"].append((step, batch + 0.25))
+    assert out.curves == expected
 
 
 @pytest.mark.parametrize("knows_steps", [True, False])
@@ -238,8 +334,54 @@ def test_no_text_raises_and_curves_and_memory_are_bounded():
     for _ in range(1000):
         out.write("loss=0.1 " * 400)
     assert sum(len(text) for text, _ in out.lines._begun.values()) < 100_000
-    out.write("\nloss=0.5\nloss=0.25\n")
-    assert out.curves == {"loss": [(0, 0.5), (1, 0.25)]}
+    out.write("\nloss=0.5\nloss=0.25\nloss=0.125\n")
+    assert out.curves == {"loss": [(0, 0.5), (1, 0.25), (2, 0.125)]}
+
+
+def test_the_lines_of_a_forked_child_are_echoed_whole_and_shown_once():
+    async def play():
+        echoes, kept = [], LogBuffer()
+        capture = Capture(kept, 100, lambda _: None)
+        capture.to_worker, writer = echoes.append, pipe.PipeWriter(capture.mark)
+        os.dup2(capture.stdout, writer._fd)
+        writer.send(pipe.Began("request", False))
+        writer._echo_ended = mock.Mock()
+        with writer.overheard(lambda *_: None):
+            writer.write(pipe.STDOUT, b"parent\n")
+            with mock.patch("os.getpid", return_value=-1):
+                for part in (b"step 1 ", b"loss 0.5", b"\n"):
+                    writer.write(pipe.STDOUT, part)
+        capture._read_stdout()
+        shown = capture.last_output()
+        capture.close(), os.close(writer._fd)
+        return echoes, shown
+
+    echoes, shown = asyncio.run(play())
+    assert echoes == [pipe.Echo(pipe.FORKED, b"step 1 loss 0.5\n"), pipe.Echo()]
+    assert shown == "parent\nstep 1 loss 0.5\n"
+
+
+@pytest.mark.parametrize("name", ["step", "iter", "iteration", "train/global_step", "trainer/global_step"])
+def test_a_step_among_the_values_for_wandb_is_their_step_and_jaxs_events_are_left_out(name):
+    with mock.patch("tpunb.scripts.metrics.hooks"):
+        taps, heard = Taps(), mock.Mock()
+    data = {name: 2000, "train/loss": 0.5, "tokens/step": 8, "jax/core/compile/jaxpr_trace_duration": 1.79e9}
+    with taps.feeding(heard):
+        taps._log_to_wandb(mock.Mock(), mock.Mock(resumed=False, disabled=False), data)
+    assert [call.args for call in heard.tap.mock_calls] == [("train/loss", 0.5, 2000), ("tokens/step", 8, 2000)]
+
+
+def test_printed_points_are_all_stored_and_copied_unless_they_are_doubles(monkeypatch):
+    monkeypatch.setattr(recorder, "start_thread", lambda *args: None)
+    backend, sent, copied = mock.Mock(lazy=None, queue=None), [], []
+    log = recorder.Recorder(backend, "run", 0, 0, lambda entry: sent.append(json.loads(entry.line)), Earlier())
+    log.copy = lambda step, when, values: copied.extend(values)
+    log.tap("hparam/loss", 1.0, 0)
+    for step in range(3):
+        log.tap("acc", 0.5, step), log.tap_printed(step, {"loss": 0.5, "acc": 0.5})
+    log.flush()
+    assert sent[-1]["values"] == {"loss": [0.5] * 3, "acc": [0.5] * 3}
+    assert copied == ["hparam/loss", *["acc"] * 3, *["loss"] * 3]
 
 
 def entry(rank, name, points, **marks):
@@ -276,6 +418,34 @@ def test_a_metric_that_also_comes_exactly_appears_once(printed, exact, is_same, 
     assert [(name, row[name]) for row in rows(log) for name in expected if name in row] == list(expected.items())
     latest = skim(b"{}\n" + b"".join(map(encode_entry, log)), ranks=2).latest
     assert latest == {name: (value, value) for name, value in expected.items()}
+
+
+@pytest.mark.parametrize(
+    ("exact", "steps", "expected"),
+    [
+        ("final/loss", [99], {"loss": 100, "final/loss": 1}),
+        ("hparam/loss", [0], {"loss": 100, "hparam/loss": 1}),
+        ("loss", [0, 99], {"loss (printed)": 100, "loss": 2}),
+        ("loss", range(0, 100, 2), {"loss": 50}),
+    ],
+)
+def test_a_few_exact_points_dont_stand_for_a_printed_curve(exact, steps, expected):
+    log = [entry(rank, "loss", {step: 0.5}, printed=True) for step in range(100) for rank in range(4)]
+    log = sorted(log + [entry(0, exact, {step: 0.25}) for step in steps], key=lambda one: one["step"])
+    metrics = history_of(log).metrics
+    assert {name: points.shape[1] for name in metrics for points in metrics[name].distinct().values()} == expected
+    found = collections.Counter(name for row in rows(log) if row["rank"] == 0 for name in row if "loss" in name)
+    assert found == expected
+    latest = skim(b"{}\n" + b"".join(map(encode_entry, log)), ranks=4).latest
+    assert latest == {name: (0.25, 0.25) if name == exact else (0.5, 0.5) for name in expected}
+
+
+def test_a_printed_curve_comes_back_when_the_tracked_one_is_forgotten():
+    tracked = entry(0, "loss", {0: 1.0, 1: 2.0}) | {"tapped": False}
+    log = [entry(0, "loss", {0: 0.5, 1: 0.25}, printed=True), tracked, {"type": "forget", "names": ["loss"]}]
+    assert (
+        [row["loss"] for row in rows(log)] == history_of(log).metrics["loss"].distinct()[0][1].tolist() == [0.5, 0.25]
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tpunb.run_log.names import PHASES, words_of
+from tpunb.run_log.names import PHASES, is_step_name, words_of
 
 # A date, a clock time or a version is matched whole, and is then no float. Digits in a name, as in `top-5`, are left.
 NUMBER = re.compile(
     r"(?=[-+.\dnNiI])(?<![\w.@])(?<![A-Za-z][-/])"
     r"([-+]?(?:\d++(?:[-.]\d++|:\d\d(?![\d.]\d*+[^:\s,\]])|[,_]\d{3}(?!\d))*+(?:\.(?=[)\],]))?+(?:[eE][-+]?\d++)?+"
-    r"|\.\d++|(?i:nan|inf(?:inity)?)\b))"
+    r"|\.\d++|(?i:nan|inf(?:inity)?)\b(?![:=])))"
 )
 _PLAIN = re.compile(r"[-+]?(?:[\d,_]*+\.?\d*+(?:e[-+]?\d++)?|nan|inf|infinity)", re.I)
 _NEAR = 100  # a name is looked for in this many characters before its number, which bounds the time for that
@@ -29,6 +29,16 @@ _UNIT = re.compile(
 _THINGS = re.compile(r" [a-z]++(?<=s)(?:[,.]|$)")  # as in `320 samples`
 _ROW = re.compile(r"(?i)(?:^\|[^|]++|loss )\|$")  # of a table, as in `| loss | 0.3 |`
 _OF = re.compile(r"\s*+(?:/|of|out of)\s*+")
+_BETWEEN_ITEMS = re.compile(r"\.?(?:,\s*+|\s++)")
+_PHASE = "|".join(sorted(PHASES))
+_PAIR = re.compile(rf"(?i)\b({_PHASE}) ?/ ?({_PHASE})( [\w ]{{1,40}}+[:=]? *+)$")  # as in `train / test loss: `
+# A field that holds text, as in `file=a.txt`, `'task': 'sums'` or `task: sums |`. A phase is more than that.
+_TEXT_FIELD = re.compile(
+    rf"(?<!\w)(\w++)['\"]?(?:=|: ?)(?!['\"]?(?i:{_PHASE})['\"]?(?![\w./-]| \w++['\"]))"
+    r"('[^']*+'|\"[^\"]*+\"|(?<==)[\w./-]++(?=[\s,;|])|(?<= )[\w./-]++(?= ?[,;|]))"
+)
+_BEST = re.compile(r"(?i)\bbest\b[\w ]{0,40}+: ?$")  # as in `best so far: loss=0.3`
+_MOMENT = re.compile(r"(?i)(?:.*[\W_])?(?:start|end)[ _]time|.*ed_at")
 
 _STEPS = frozenset({"step", "iter", "iteration", "itr", "it"})
 # These count as the step only if they are seen to rise, as `batch=32` is a setting.
@@ -41,6 +51,8 @@ _NO_METRIC = re.compile(
 _VERBS = frozenset({"is", "was", "of", "at", "after", "on", "for", "reached"})
 _FILLERS = _VERBS | {"in", "to", "from", "by", "with", "and", "the", "a", "took", "info", "debug", "warning"}
 _OUTCOMES = frozenset({"acc", "accuracy", "reward", "return", "perplexity", "ppl"})
+# What has such a word in its name is kept from an earlier step, and begins as infinity.
+KEPT = frozenset({"best", "min", "max", "lowest", "highest", "prev", "previous", "last", "old"})
 
 
 class Counter(NamedTuple):
@@ -59,6 +71,8 @@ class Form(NamedTuple):
     counters: tuple[Counter, ...]
     epoch: int | None
     indices: tuple[tuple[str, int], ...]  # whole numbers that may say what the line is about, as in `layer 3`
+    texts: tuple[str, ...]  # fields that may do so too, as in `task=sums`
+    vectors: tuple[tuple[int, int], ...]  # which of the values are followed by more items, and where those end
 
 
 @functools.lru_cache(maxsize=4096)
@@ -78,7 +92,7 @@ class _Lead(NamedTuple):
 
     @classmethod
     def of(cls, text: str) -> _Lead:
-        text = re.sub(r"\s+", " ", _DETAILS.sub("", text)).rstrip()
+        text = _TEXT_FIELD.sub(";", re.sub(r"\s+", " ", _DETAILS.sub("", text))).rstrip()
         far, text = text[:-_NEAR], text[-_NEAR:]
         opening = _OPENING.search(text)
         assert opening
@@ -101,7 +115,7 @@ class _Lead(NamedTuple):
             if (
                 self.sign == "="
                 and start < len(words)
-                and words[start - 1].lower() not in PHASES
+                and words[start - 1].lower() not in PHASES | KEPT
                 and "(" not in words[start]
             ):
                 break
@@ -125,6 +139,9 @@ class _Reading:
         self._values: dict[str, int] = {}
         self._bare: list[int] = []
         self._counters: list[Counter] = []
+        self._qualified: list[int] = []  # the places of counters such as `warmup_step`, which yield to a plain one
+        self._vectors: list[tuple[int, int]] = []
+        self._is_event = False  # the line says when something began or ended
         self._epoch: int | None = None
         self._indices: list[tuple[str, int]] = []
         self._group = ""  # the latest word between the values. It tells a name from its namesake earlier in the line
@@ -133,15 +150,39 @@ class _Reading:
 
     def form(self) -> Form:
         for place in range(len(self._numbers)):
+            self._part_pair(place)
             self._read(place)
-        if not PHASES.intersection(self._label):
-            last = _label_words(self._texts[-1])
+        if self._values and not PHASES.intersection(self._label):
+            last = _label_words(_TEXT_FIELD.sub(";", self._texts[-1] + " "))
             self._label += [word.lower() for word in last if word.lower() in PHASES and len(last) < 4]
-        counters = sorted(self._counters, key=lambda counter: not counter.is_step)
-        names, places = tuple(self._values), tuple(self._values.values())
+        if self._is_event and not any(map(is_outcome, self._values)):
+            self._values = {}
+        counters = sorted(self._counters, key=lambda one: (not one.is_step, one.place in self._qualified))
+        texts = self._texts if self._values else ()
+        fields = [field for text in texts for field in _TEXT_FIELD.findall(_DETAILS.sub("", text))]
         return Form(
-            tuple(self._label), names, places, frozenset(self._bare), tuple(counters), self._epoch, tuple(self._indices)
+            label=tuple(self._label),
+            names=tuple(self._values),
+            places=tuple(self._values.values()),
+            bare=frozenset(self._bare),
+            counters=tuple(counters),
+            epoch=self._epoch,
+            indices=tuple(self._indices),
+            texts=tuple(" ".join([name, *words_of(text)]) for name, text in fields),
+            vectors=tuple(self._vectors),
         )
+
+    def _part_pair(self, place: int) -> None:
+        """Makes `train loss: 1, test loss: 2` of `train / test loss: 1 / 2`."""
+        text, after = self._texts[place : place + 2]
+        if after.strip() == "/" and (pair := _PAIR.search(text)):
+            self._texts[place : place + 2] = text[: pair.start()] + pair[1] + pair[3], f", {pair[2]}{pair[3]}"
+
+    def _end_of_items(self, place: int) -> int:
+        end = place + 1
+        while end < len(self._numbers) and _BETWEEN_ITEMS.fullmatch(self._texts[end]):
+            end += 1
+        return end
 
     def _read(self, place: int) -> None:
         number, text, after = self._numbers[place], self._texts[place], self._texts[place + 1]
@@ -165,7 +206,7 @@ class _Reading:
         if is_whole and not (lead.sign or is_next_name) and last in _VERBS | {""} and following in _COUNTS | _EPOCHS:
             lead, last = lead._replace(words=[*lead.words, following]), following  # as in `after 100 steps`
             self._texts[place + 1], unit = after.lstrip()[len(following) :], None
-        is_counter = last in _STEPS | _COUNTS | _EPOCHS and "per" not in words_of(name) and not unit
+        is_counter = last in _STEPS | _COUNTS | _EPOCHS and not (unit or _is_about_steps(name))
         if is_counter and (is_whole or last in _EPOCHS or name in ("step", "global_step")):
             self._count(place, lead, last, has_total)
         elif is_whole and name.lower() in PHASES and not self._values:  # as in `Train: 3 [10/500]`
@@ -176,14 +217,19 @@ class _Reading:
             name = name or (self._subject if lead.sign else "")
             self._subject = ""
             self._note(others)
+            if _BEST.search(lead.before):
+                self._group, self._is_over_all = "best", True
+            end = self._end_of_items(place) if lead.opening.endswith("[") and is_outcome(name) else place + 1
             is_scalar = not (unit or has_total) and (not lead.opening.strip("'\"") or bool(_CLOSING.match(after)))
-            if not (name and is_scalar) or "(" in lead.opening[:1]:
+            if not (name and (is_scalar or end > place + 1)) or "(" in lead.opening[:1]:
                 return
-            if is_whole and not is_outcome(name) and (_THINGS.match(after) or not self._is_a_field(lead, text)):
+            if _MOMENT.fullmatch(name):
+                self._is_event = True
+            elif is_whole and not is_outcome(name) and (_THINGS.match(after) or not self._is_a_field(lead, text)):
                 self._note(name.split())
                 self._indices.append((name, place))
             elif is_outcome(name) or not (_NO_METRIC.fullmatch(name) or (last in _FILLERS and not lead.sign)):
-                self._add(name, place)
+                self._add(name, place, end)
                 self._bare += [] if lead.sign else [place]
 
     def _is_a_field(self, lead: _Lead, text: str) -> bool:
@@ -199,6 +245,7 @@ class _Reading:
         self._note([*_label_words(lead.before), *words, *words_of(name)])
         if word not in _EPOCHS:
             self._counters.append(Counter(place, word in _STEPS, has_total))
+            self._qualified += [] if name.lower() == word or is_step_name(name) else [place]
         elif self._epoch is None:
             self._epoch = place
 
@@ -207,15 +254,24 @@ class _Reading:
         phases = [word for word in words if word in PHASES]
         if not self._values:
             self._label += words
-        elif phases or words:
+        elif phases or (words and self._group != "best"):
             self._group, self._is_over_all = (phases or words)[-1], bool(phases)
 
-    def _add(self, name: str, place: int) -> None:
-        if phases := [word for word in words_of(name) if word in PHASES]:
+    def _add(self, name: str, place: int, end: int) -> None:
+        if self._group != "best" and (phases := [word for word in words_of(name) if word in PHASES]):
             self._group, self._is_over_all = phases[0], False
         elif self._is_over_all or (self._group and name in self._values):
             name = f"{self._group}/{name}"
-        self._values.setdefault(name, place)
+        if name not in self._values:
+            self._vectors += [(len(self._values), end)] if end > place + 1 else []
+            self._values[name] = place
+
+
+def _is_about_steps(name: str) -> bool:
+    """Whether a name that ends like a counter's is none, as `tokens/step`, `tokens per step` and `best_step` are."""
+    words, last = words_of(name), name.lower().rpartition(" ")[2]
+    is_rate = re.search(r"/[a-z]++(?<!s)$", last) and PHASES.isdisjoint(words_of(last)) and not is_step_name(last)
+    return bool(is_rate) or "per" in words or not KEPT.isdisjoint(words[-2:-1])
 
 
 def _leads(text: str, place: int) -> bool:
