@@ -13,6 +13,7 @@ PARTS = [
     "training",
     "run_timing v4-8",
     "run_timing v4-16",
+    "scripts",
     "views",
     "inspecting",
     "runs",

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import signal
+import statistics
 from pathlib import Path
 
 import pytest
@@ -25,27 +26,47 @@ TINY = [
 ]
 
 
-@pytest.fixture(scope="module")
-def tpu():
+@pytest.fixture(scope="module", params=["v4-8", "v4-16"], ids=["one_host", "two_hosts"])
+def tpu(request):
     with pytest.MonkeyPatch.context() as patch:
         # MaxText's own DECOUPLE_GCLOUD would switch TensorBoard off too.
         patch.setenv("NO_GCE_CHECK", "true")
         patch.setenv("GCE_METADATA_HOST", "127.0.0.1:9")
-        with tpunb.connect(simulate="v4-16", separate_disks=True) as tpu:
+        with tpunb.connect(simulate=request.param, separate_disks=True) as tpu:
             yield tpu
 
 
-def test_maxtext_gives_its_plain_losses_through_a_pause_a_preemption_and_a_resume(tpu, tmp_path):
-    run_in_plain_jax(["-m", MODULE, *TINY, f"base_output_directory={tmp_path}/plain"], 2, tmp_path)
-    expected = read_scalars(tmp_path / "plain/tiny/tensorboard/tiny", LOSS)
-    args = [*TINY, f"base_output_directory={tmp_path}/ours"]
+@pytest.fixture(scope="module")
+def expected(tpu, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    run_in_plain_jax(["-m", MODULE, *TINY, f"base_output_directory={folder}"], len(tpu.info.hosts), folder)
+    return read_scalars(folder / "tiny/tensorboard/tiny", LOSS)
 
-    first = tpu.run_script(MODULE, args, module=True, background=True)
-    wait_until(lambda: len(curve(first, LOSS)) > 2 or first.state != "running", 600)
-    first.pause()
+
+def start(tpu, args):
+    run = tpu.run_script(MODULE, args, module=True, background=True)
+    wait_until(lambda: len(curve(run, LOSS)) > 2 or run.state != "running", 600)
+    return run
+
+
+def test_a_stopped_maxtext_leaves_its_weights_and_the_next_run_is_like_a_first(tpu, expected, tmp_path):
+    stopped = start(tpu, [*TINY, f"base_output_directory={tmp_path}/stopped", "steps=100000"]).stop()
+    assert stopped.state == "stopped" and "jax_device_state" in stopped.dashboard().text()
+    assert "embedding" in tpu.sharding("jax_device_state['state']").text()
+
+    run = tpu.run_script(MODULE, [*TINY, f"base_output_directory={tmp_path}/whole"], module=True)
+    assert curve(run, LOSS) == expected and run.dashboard().figures.done == STEPS
+    # Both clocks timed the same steps, so a busy machine moves them together.
+    own_seconds = statistics.median(curve(run, "perf/step_time_seconds").values())
+    assert 0.5 < run.dashboard().figures.step_seconds / own_seconds < 2
+
+
+def test_maxtext_gives_its_plain_losses_through_a_pause_a_preemption_and_a_resume(tpu, expected, tmp_path):
+    args = [*TINY, f"base_output_directory={tmp_path}/ours"]
+    first = start(tpu, args).pause()
     step = tpu.pull("int(python_vars['step'])")
     assert "train.py" in first.dashboard().text() and "embedding" in tpu.sharding("jax_device_state['state']").text()
-    os.kill(tpu.info.hosts[1].pid, signal.SIGTERM)
+    os.kill(tpu.info.hosts[-1].pid, signal.SIGTERM)
     first.resume()
     wait_until(lambda: first.state != "running")
     saved = max(int(path.name) for path in Path(tmp_path / "ours/tiny/checkpoints").iterdir())

@@ -234,7 +234,7 @@ try:
 except RuntimeError as error:
     raise TypeError("can't plot that") from error
 """)
-    with pytest.raises(tpunb.RemoteError, match="can't plot that\n *Hint: The array spans hosts"):
+    with pytest.raises(tpunb.RemoteError, match="can't plot that\n(.*--fresh.*\n)? *Hint: The array spans hosts"):
         tpu.run_script(tmp_path / "alone.py")
     printed = "".join(capsys.readouterr())
     assert "jax_num_cpu_devices has no effect here. The program runs on the slice's 16 devices on 4 hosts." in printed

@@ -40,6 +40,7 @@ def test_two_runs_of_a_script_tell_what_changed_and_where_they_part(tpu, project
         "--turn",
         "--stop-on-nan",
         "helper.py",
+        "What is hidden may differ: --hf_token.",
     ]
     assert "--turn 17 --stop-on-nan" in catalog.compare([]).text() and "a.yaml" not in catalog.compare([]).text()
     assert "hunter2" not in one.path.read_text() and "What this run was" in one.dashboard().html()

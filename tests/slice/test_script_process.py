@@ -200,6 +200,15 @@ def test_what_the_cells_hold_keeps_the_workers_and_an_error_says_so(tpu, project
     del handle
 
 
+@pytest.mark.parametrize("status", [0, 1], ids=["argparse", "absl"])
+def test_asking_a_script_for_help_costs_no_weights(tpu, project, status):
+    write(project, {"train.py": f"import sys\nfinal = None\nif '--help' in sys.argv: sys.exit({status})\n{TRAIN}"})
+    tpu.run_script("train.py", ["--steps", 3])
+    tpu.run("del _in_use")
+    assert tpu.run_script("train.py", ["--help"]).state == "finished"
+    np.testing.assert_array_equal(tpu.pull("final + 0"), weights_after(3))
+
+
 @pytest.mark.parametrize("flaw", ["__reduce__", "__setstate__"])
 def test_weights_that_cannot_be_set_aside_keep_the_workers(tpu, project, flaw):
     script = f"import jax\nclass Odd: {flaw} = lambda *_: 1 / 0\nodd = Odd()\nodd.weights = jax.numpy.ones(3)"

@@ -626,8 +626,8 @@ class Slice:
         )
         copies, sources = Copies.of(tensorboard, wandb), starting.dataset_sources(datasets, dataset_config)
         prepared = scripts.prepare(self._session, script, args, module, self._session.connect_line)
-        renewal.renew_workers(self._session, prepared, fresh)
         op = RunScript(new_id(), copies, sources, prepared, stops_on_nan=stop_on_nan, tracked=parse_all(track))
+        renewal.renew_workers(self._session, prepared, fresh)
         return starting.start(self._session, op, options, prepared)
 
     def resume(self, stop: bool = False) -> None:

@@ -12,7 +12,7 @@ import sysconfig
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent import futures
 from multiprocessing.process import BaseProcess
 from types import CodeType, ModuleType
@@ -32,7 +32,8 @@ class _ExitAtOnce(BaseException):
     """Stands for `os._exit(0)`, with which scripts get past threads that won't end."""
 
 
-def execute(code: CodeType, main: ModuleType) -> None:
+def execute(code: CodeType, main: ModuleType, good_statuses: Collection[int]) -> bool:
+    """Returns whether the script has called `sys.exit`, and not come to its last line."""
     pid = os.getpid()
     try:
         exec(code, vars(main))
@@ -40,10 +41,12 @@ def execute(code: CodeType, main: ModuleType) -> None:
         if os.getpid() != pid:
             _end_fork(error)
         is_exit = isinstance(error, SystemExit) and not isinstance(error.__context__, KeyboardInterrupt)
-        if not (is_exit and cast(SystemExit, error).code in (0, None)):
-            raise
+        if is_exit and cast(SystemExit, error).code in (None, *good_statuses):
+            return True
+        raise
     if os.getpid() != pid:
         _end_fork(SystemExit())
+    return False
 
 
 def _end_fork(error: BaseException) -> NoReturn:

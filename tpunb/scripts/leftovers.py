@@ -31,6 +31,7 @@ from tpunb.runtime.context import Runtime
 from tpunb.runtime.failures import headline
 from tpunb.runtime.frame_variables import is_plain_name
 from tpunb.scripts.modules import Imports
+from tpunb.scripts.script import Script
 from tpunb.scripts.shelf import Shelf
 
 never_interrupt(__file__)
@@ -89,6 +90,7 @@ class Leftovers:
         self._is_protected = is_protected
         self._runtime, self._replayed, self.shelf = runtime, replayed, Shelf(runtime)
         self._namespace, self._replaced = runtime.namespace, runtime.failures.remains.replaced
+        self.are_unwanted = False  # those of the script that is running
         self._lefts: list[_Left] = []
         self._index = self.shelf.read_index() or []
         for target, run_id, imports, away, protected, copies, replaced in self._index:
@@ -107,8 +109,20 @@ class Leftovers:
     # Around a script.
 
     @contextlib.contextmanager
-    def making_way(self, target: str, main: ModuleType, imports: Imports) -> Iterator[None]:
-        """Surrounds a script. What it has left the last time is freed, or the devices would hold two runs' weights."""
+    def making_way(self, script: Script, main: ModuleType, imports: Imports) -> Iterator[None]:
+        """Surrounds a script. One that only prints its help changes no variable."""
+        self.are_unwanted = False
+        if not script.asks_for_help:
+            self._free_last_run(script.target)
+        try:
+            with self._giving_room():
+                yield
+        finally:
+            if not self.are_unwanted:
+                self._leave(_Left(script.target, self._runtime.own_thread("run_script").id, imports), main)
+
+    def _free_last_run(self, target: str) -> None:
+        """Or the devices would hold two runs' weights."""
         runtime = self._runtime
         runtime.failures.take_back_lent()  # which may hide those variables
         for left in self._lefts:
@@ -116,11 +130,6 @@ class Leftovers:
             left.protected = set()
         runtime.freed_by_script = self._free(target)
         runtime.failures.forget()
-        try:
-            with self._giving_room():
-                yield
-        finally:
-            self._leave(_Left(target, runtime.own_thread("run_script").id, imports), main)
 
     @contextlib.contextmanager
     def _giving_room(self, but: Collection[str] = ()) -> Iterator[None]:

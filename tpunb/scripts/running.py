@@ -46,7 +46,7 @@ class Scripts:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._naming_fresh())
             stack.enter_context(self._modules.imported_anew(reloader))
-            stack.enter_context(self.leftovers.making_way(script.target, main, imports))
+            stack.enter_context(self.leftovers.making_way(script, main, imports))
             libraries.start_afresh()
             stack.enter_context(process_state.restored(main))
             stack.enter_context(interpreter.restored(runtime.backend))
@@ -62,7 +62,8 @@ class Scripts:
             sys.argv[0] = script.target if is_as_typed else main.__file__ or ""
             sys.modules["__main__"] = main
             runtime.own_thread("run_script").takes_sigint = True
-            exiting.execute(code, main)
+            has_exited = exiting.execute(code, main, (0, 1) if script.asks_for_help else (0,))  # absl's help gives 1
+            self.leftovers.are_unwanted = has_exited and script.asks_for_help
 
     @contextlib.contextmanager
     def _naming_fresh(self) -> Iterator[None]:

@@ -102,7 +102,8 @@ class _StepFinder:
             return
         if not (candidate := self._candidates.get(program.key)):
             candidate = self._candidates[program.key] = _Candidate(program.key, program)
-        if candidate.since_step >= _LAUNCHES_ALONE and self._is_next_phase(candidate):
+        is_late = earlier_step and not earlier_step.is_young and candidate.count == 1  # so it is no part of each round
+        if (is_late or candidate.since_step >= _LAUNCHES_ALONE) and self._is_next_phase(candidate):
             candidate = self._join_step(candidate)
         if candidate.program.key != program.key:
             candidate.program = program
@@ -183,9 +184,6 @@ class _StepFinder:
             recorder.time_step(*step.timings.popleft())
 
     def close(self) -> None:
-        for candidate in list(self._candidates.values()):
-            if candidate.count == candidate.since_step > 1 and self._is_next_phase(candidate):
-                self._join_step(candidate)
         if self._recorder and self._step and not self._state.steps_begun:
             self._count(self._recorder, self._step)
 

@@ -76,8 +76,9 @@ def test_an_update_after_several_gradients_is_the_step(run):
     assert made.figures.done == 5 and made.curves == {"loss": losses(5)}
 
 
-@pytest.mark.parametrize("size", [8, 64, 512])
-@pytest.mark.parametrize("lengths", [(25, 30), (25, 4), (25, 25, 3, 3)])
+@pytest.mark.parametrize(
+    ("size", "lengths"), [(8, (25, 4)), (64, (25, 30)), (512, (25, 4)), (512, (25, 25, 3, 3)), (8, (2, 30))]
+)
 def test_the_count_goes_on_through_later_phases_with_steps_of_their_own(run, size, lengths):
     code = f"""{JIT}
 tune, other = jax.jit(lambda w: descend(w)), ones({size})

@@ -14,6 +14,8 @@ from tpunb.scripts.script import Script
 
 def renew_workers(session: Session, script: Script, is_forced: bool) -> None:
     """Unless it `is_forced`, it does so only if a script has run in the present ones, and the cells lose nothing."""
+    if script.asks_for_help and not is_forced:  # which frees nothing
+        return
     unkept = session.remote.call(CheckNewRun())
     try:
         answers = list(session.run(PrepareRenewal(script.target, is_forced, unkept)).values())
