@@ -188,7 +188,7 @@ class _StepFinder:
             self._count(self._recorder, self._step)
 
     def _is_next_phase(self, candidate: _Candidate) -> bool:
-        """Whether it may go on with the training, as fine-tuning does: it learns too, and the step has not run since."""
+        """Whether it may go on with the training, as in fine-tuning: it learns too, and the step has not run since."""
         if (step := self._step) is None or candidate is step or candidate.was_displaced:
             return False
         return candidate.steps_seen == step.count and _learn_alike(candidate.program, step.program)

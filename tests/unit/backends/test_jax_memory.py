@@ -42,7 +42,7 @@ def chip(monkeypatch):
 
 @pytest.fixture
 def runtime(chip):
-    backend, namespace = Mock(parking=parking), {}
+    backend, namespace = Mock(parking=parking, advice_on=lambda error: None), {}
     return SimpleNamespace(backend=backend, namespace=namespace, failures=Failures(backend, namespace))
 
 
