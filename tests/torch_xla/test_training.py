@@ -271,6 +271,20 @@ for _ in range(5):
     assert curve(tpu.train(loop, track=["loss"]), "loss") == {step: 4.0**-step for step in range(5)}
 
 
+def test_looking_for_a_loss_and_tracking_it_launch_nothing(tpu):
+    loop = """
+from torch_xla.debug import metrics
+v, launches, TIMES = torch.ones(8).to("xla"), [], ("ExecuteTime", "ExecuteReplicatedTime")
+for _ in tpunb.steps(4):
+    torch_xla.core.xla_model.wait_device_ops()
+    loss = (v := v / 2).sum()
+    launches.append(sum(metrics.metric_data(name)[0] for name in metrics.metric_names() if name in TIMES))
+"""
+    for track in [], ["loss"]:
+        tpu.train(f"import torch_xla{loop}", track=track)
+        assert {tuple(np.diff(counts)) for counts in tpu.eval("launches")} == {(1, 1, 1)}
+
+
 def test_a_run_pauses_at_a_nan(tpu):
     loop = "v = torch.ones(8).to('xla')\nfor n in tpunb.steps(6):\n    v = (v - 0.3).sqrt() ** 2; tpunb.report(loss=v.sum())"
     run = tpu.train(loop, stop_on_nan=True)

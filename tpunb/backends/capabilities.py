@@ -101,6 +101,9 @@ class LazyTensors(Protocol):
     def install(self, guard: Guard) -> None:
         """Has the guard compare what the ranks launch, as far as the framework shows it."""
 
+    def is_on_device(self, value: Any) -> bool:
+        """Whether it is a device's tensor. This launches nothing, while `as_array` launches what is pending."""
+
     def flush(self) -> None:
         """Launches what has only been recorded. All ranks call this at the same place."""
 

@@ -232,7 +232,7 @@ class Recorder:
     def tap(self, name: str, value: Any, step: int) -> None:
         """Records a float, or a device's scalar, that a script has given to another library. Any thread may call it."""
         if not isinstance(value, float):
-            if self._backend.lazy and self._backend.arrays.as_array(value):  # reading it would change the program
+            if self._backend.lazy and self._backend.lazy.is_on_device(value):  # reading it would change the program
                 return
             value = self.take("value", value)
         if abs(step) <= MAX_STEP:

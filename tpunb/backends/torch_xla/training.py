@@ -49,6 +49,7 @@ class TorchTraining:
     """The backend's `TrainingSupport`, its `LazyTensors` and its `GradientGathering`."""
 
     stage_batches = staticmethod(batches.stage_batches)
+    is_on_device = staticmethod(tensors.is_on_device)
 
     def __init__(self) -> None:
         self._readings = 0

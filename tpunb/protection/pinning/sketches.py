@@ -103,7 +103,7 @@ class _Sketcher(pickle.Pickler):
         backend = self._backend
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return self._reduce_numbers(value)
-        if backend.lazy and hasattr(value, "_version") and backend.arrays.as_array(value):  # a look must launch nothing
+        if backend.lazy and backend.lazy.is_on_device(value):  # a look must launch nothing
             self.sketch.arrays.append(id(value))
             self.sketch.identities.append(value._version)
             return str, ()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from tpunb.arrays.reader import ArrayReader, DeviceArray
+from tpunb.arrays.reader import DeviceArray
+from tpunb.backends.base import Backend
 from tpunb.runtime.frame_variables import is_plain_name
 from tpunb.training.tracking.paths import Path
 
@@ -18,7 +20,7 @@ _DEPTH, _WIDTH, _VALUES = 3, 64, 2000
 _LONGEST_TUPLE = 8
 
 
-def scalars_in(variables: Mapping[str, Any], arrays: ArrayReader) -> Iterator[tuple[str, Any]]:
+def scalars_in(variables: Mapping[str, Any], backend: Backend) -> Iterator[tuple[str, Any]]:
     """Floats and device scalars, the shortest paths first. It calls no property, and reads no array."""
     queue = deque((Path(name, name), value) for name, value in variables.items() if is_plain_name(name))
     for _ in range(_VALUES):
@@ -27,7 +29,10 @@ def scalars_in(variables: Mapping[str, Any], arrays: ArrayReader) -> Iterator[tu
         path, value = queue.popleft()
         if issubclass(type(value), float | np.floating):
             yield path.text, value
-        elif array := arrays.as_array(value):
+        elif backend.lazy and backend.lazy.is_on_device(value):
+            if not value.shape:
+                yield path.text, weakref.ref(value)  # only one rank looks, and a live tensor is a part of its graph
+        elif array := backend.arrays.as_array(value):
             if array.is_deleted or not array.is_whole:
                 continue
             if not array.shape:

@@ -234,7 +234,7 @@ class Tracker:
                     self._faults[path] = str(error) if isinstance(error, TpunbError) else f"It raised {error!r}."
             if found.is_surveyed:
                 with log_errors("looking for scalars"):
-                    for name, value in survey.scalars_in(variables, self._runtime.backend.arrays):
+                    for name, value in survey.scalars_in(variables, self._runtime.backend):
                         found.scalars.setdefault(name, value)
         finally:
             self._state.bars_launches = False
@@ -256,7 +256,8 @@ class Tracker:
             shape = getattr(value, "shape", None)
             if shape is None or math.prod(shape) != 1:
                 raise TpunbError(f"It has shape {list(shape)}." if shape else f"It is a {type(value).__name__}.")
-            if not backend.arrays.as_array(value) and len(leaves := backend.arrays.leaves(value)) == 1:
+            is_array = backend.lazy.is_on_device(value) if backend.lazy else backend.arrays.as_array(value)
+            if not is_array and len(leaves := backend.arrays.leaves(value)) == 1:
                 ((_, value),) = leaves  # the array in a variable of NNX
         return value, self._recorder.take(metric_name(path.text), value)
 
