@@ -13,7 +13,7 @@ from jax._src.lib import _jax
 address, count, number, *sys.argv = sys.argv[1:]
 _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
 join = functools.partial(jax.distributed.initialize, address, int(count), int(number), cluster_detection_method="deactivate", coordinator_bind_address=address)
-jax.distributed.initialize = lambda *args, **options: join()
+jax.distributed.initialize = lambda *args, **options: count == "1" or join()  # gloo adds in another order
 if sys.argv[0] == "-m":
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
