@@ -33,7 +33,7 @@ def in_python(steps):
 
 
 def in_tpunb(tpu, steps, fresh):
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         if not fresh:
             tpu.run("keeps_the_workers = True")
         tpu.run_script("train.py", [steps], fresh=fresh)
