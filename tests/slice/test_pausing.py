@@ -154,6 +154,15 @@ def test_a_failed_run_lends_its_locals_but_never_in_place_of_a_cells_variable(tp
     assert tpu.pull("seen, tpunb.kept()") == ((True, False, 1), {})  # the next run frees what it doesn't name
 
 
+def test_a_stopped_function_does_not_lend_what_it_threw_away(tpu):
+    tpu.run("_ = 'of the cells'")
+    code = "def train(_):\n    rate = 3\n    print('begun')\n    while True:\n        time.sleep(0.01)\ntrain('unused')"
+    run = tpu.train(code, background=True)
+    wait_until(lambda: "[hosts 0-3] begun" in run.dashboard().text())
+    run.stop()
+    assert tpu.pull("_, rate") == ("of the cells", 3) and "the earlier" not in run.dashboard().text()
+
+
 RATED = """
 import optax
 learning_rate, lr, made = 1.0, 1.0, 0

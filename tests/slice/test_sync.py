@@ -148,7 +148,7 @@ def test_syncing_adds_and_relative_paths_work(tpu, project, tmp_path_factory, ca
     write(other, {"elsewhere.py": "n = 1"})
     write(project, {"configs/base.yaml": "rate: 1", "weights.npz": "0"})
     tpu.sync(other)
-    assert "weights.npz: neither code nor small text" in capsys.readouterr().out
+    assert "weights.npz: not code, settings or a text dataset" in capsys.readouterr().out
     tpu.sync("weights.npz")
     write(project, {"configs/base.yaml": "rate: 2", "pkg/config.py": "SCALE = 3"})
     seen = "__import__('elsewhere').n, scale(1), open('configs/base.yaml').read(), open('weights.npz').read()"

@@ -109,7 +109,7 @@ class Pausing:
         elif state and state.is_attended:
             print("breakpoint() is skipped, as other code is waiting for this cell.", file=sys.stderr)
         else:
-            print("breakpoint() is skipped on hosts. Raise an exception there, then run %tpu_debug.", file=sys.stderr)
+            print("breakpoint() is skipped, as nobody is at a notebook or a prompt to answer it.", file=sys.stderr)
 
 
 def _describe(stack: list[FrameType]) -> str:

@@ -77,6 +77,7 @@ def _lend(runtime: Runtime, stopped: _Stopped, may_hide: bool) -> None:
     if kept := stopped.scopes():
         runtime.failures.take_back_lent()
         variables = {name: value for _, scope in scopes for name, value in scope.items()}  # the innermost wins
+        variables.pop("_", None)  # a value that the code has thrown away
         clashes = [name for name, value in variables.items() if runtime.namespace.get(name, value) is not value]
         lent = {name: value for name, value in variables.items() if may_hide or name not in runtime.namespace}
         for holder in stopped.holders:

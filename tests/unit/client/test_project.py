@@ -58,7 +58,7 @@ def test_small_files_get_the_room_that_code_leaves_and_the_rest_is_named(tmp_pat
     selection = select({0: Project(tmp_path)}, limit=100)
     assert sorted(name.rpartition("/")[2] for name in selection.chosen) == ["a.py", "rows.csv", "small.yaml"]
     assert selection.describe_left_out().splitlines()[1:4] == [
-        "  model.npz: neither code nor small text",
+        "  model.npz: not code, settings or a text dataset",
         "  big.yaml: over 1 MiB, or past the limit of all files",
         "  old.py: listed in .gitignore",
     ]

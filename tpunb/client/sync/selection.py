@@ -26,7 +26,7 @@ class Selection:
         """A line for each reason for which something is not sent."""
         sent = {path for path, _ in self.chosen.values()}
         groups = {
-            "neither code nor small text": self.unsent.get(Kind.OTHER, []),
+            "not code, settings or a text dataset": self.unsent.get(Kind.OTHER, []),
             f"over {format_bytes(SMALL_FILE_BYTES)}, or past the limit of all files": list(self.outgrown.values()),
             "listed in .gitignore": self.unsent.get(Kind.IGNORED, []),
             "fetched from the hosts": self.unsent.get(Kind.FETCHED, []),

@@ -84,7 +84,8 @@ def describe_trackable(names: Sequence[str], stops_on_nan: bool, is_going: bool)
     if stops_on_nan:
         text += f", so --stop-on-nan {'has' if is_going else 'had'} nothing to watch"
     if not names:
-        return f"{text}. Print the loss, or give it to tpunb.report. For the steps of a scan, use tpunb.report_steps."
+        remedy = "Print the loss at least twice, or give it to tpunb.report."
+        return f"{text}. {remedy} For the steps of a scan, use tpunb.report_steps."
     flags = " ".join(f"--track {name}" if "[" not in name else f'--track "{name}"' for name in names[:_FLAGS_OFFERED])
     others = f"\nYou could also track {', '.join(names[_FLAGS_OFFERED:])}." if names[_FLAGS_OFFERED:] else ""
     return f"{text}. To draw the loop's own variables, start it with:\n    {flags}{others}"
