@@ -162,6 +162,12 @@ JAX_ARRAY_PARTS = Hook(
     ("jax._src.array:ArrayImpl._arrays", "jax._src.core:ArrayRefImpl", "jax._src.state.types:AbstractRef"),
     "PRNG keys and refs can't be guarded, shown or saved, and protected arrays can't be restored.",
 )
+JAX_SHARD_LISTS = Hook(
+    "JAX's list of an array's shards",
+    "JAX",
+    ("jax._src.array:ArrayImpl._arrays",),
+    "An array that two threads first look into at once may show too few or too many shards from then on.",
+)
 JAX_DEFAULT_LAYOUTS = Hook(
     "JAX's test for a default layout",
     "JAX",

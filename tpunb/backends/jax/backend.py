@@ -11,7 +11,7 @@ import jax
 from tpunb.backends.base import Backend, Joined
 from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, scripts, settings, steps
 from tpunb.backends.jax.guard import launches
-from tpunb.backends.jax.hooks import compilations
+from tpunb.backends.jax.hooks import compilations, shard_lists
 from tpunb.backends.jax.memory import parking
 from tpunb.backends.jax.memory.room import room
 from tpunb.backends.jax.one_host import advice, printing
@@ -29,6 +29,7 @@ class JaxBackend(Backend):
     name = "JAX"
 
     def __init__(self) -> None:
+        shard_lists.install()
         self.arrays = self.builder = self.donation = arrays
         self.training = JaxTraining()
         self.scripts = scripts
