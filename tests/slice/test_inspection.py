@@ -285,7 +285,9 @@ if host < 2: simulated.set_capacity(int(before["bytes_in_use"] / 0.9))
     finally:
         tpu.run("simulated.set_capacity(before['bytes_limit'])")
     assert 0 < moved < data.nbytes / 4
-    assert all(tpu.eval("jax.local_devices()[0].memory_stats()['bytes_in_use'] <= before['bytes_in_use']"))
+    # A thread that counts memory for a dashboard holds all live arrays for a moment, so freeing may come a little late.
+    growth = "jax.local_devices()[0].memory_stats()['bytes_in_use'] - before['bytes_in_use']"
+    wait_until(lambda: max(tpu.eval(growth)) <= 0, 5)
     assert not any("zooming" in name for name in tpu.memory().in_host_memory)
     stats, wide = view.devices[tpu.info.devices[0].id], data.astype(np.float64)
     assert (stats.min, stats.max, stats.nan) == (np.nanmin(data), np.nanmax(data), 1)
