@@ -285,7 +285,7 @@ if host < 2: simulated.set_capacity(int(before["bytes_in_use"] / 0.9))
     finally:
         tpu.run("simulated.set_capacity(before['bytes_limit'])")
     assert 0 < moved < data.nbytes / 4
-    # A thread that counts memory for a dashboard holds all live arrays for a moment, so freeing may come a little late.
+    # What an inspection leaves on a device for good is a leak. Being freed a moment after the reply is not.
     growth = "jax.local_devices()[0].memory_stats()['bytes_in_use'] - before['bytes_in_use']"
     wait_until(lambda: max(tpu.eval(growth)) <= 0, 5)
     assert not any("zooming" in name for name in tpu.memory().in_host_memory)
