@@ -138,7 +138,7 @@ def test_a_namesake_with_the_same_shapes_is_copied_beside_it_while_the_run_goes(
     run = pause_when(tpu, tpu.train("unrelated(16)", background=True), "globals().get('n', 0) > 2")
     try:
         at_pause = value(tpu)
-        tpu.run("state = fresh()")
+        tpu.run("state = fresh(0.5)")  # which no step gives it, wherever the pause falls
         tpu.undo("state")
         assert value(tpu) == at_pause == tpu.pull("n") - 4
     finally:
