@@ -24,12 +24,21 @@ from tpunb.protocol.runs import RunEntry
 from tpunb.run_log.doubles import Doubles
 from tpunb.run_log.entries import MAX_STEP, encode_entry
 from tpunb.run_log.names import is_among
+from tpunb.runtime.metric_values import (
+    RESERVED,
+    are_ready,
+    as_number,
+    as_plain,
+    by_step,
+    check_name,
+    is_not_real,
+    metric_name,
+)
 from tpunb.runtime.timing.device_clock import DeviceClock, Moment
 from tpunb.runtime.timing.rounds import Numbering
 
 SEND_SECONDS = 0.25
 _MEMORY_SECONDS = 3.0
-RESERVED = ("host", "rank", "time")
 _TIMING_COLUMNS = ("step", "seconds", "waiting", "compiling", "time", "evaluating")
 _ROWS_PER_LINE = 10_000
 
@@ -209,8 +218,8 @@ class Recorder:
 
     def check_reports(self, wait: bool = True) -> None:
         """Tells of a reported value that is not finite. Without `wait`, it looks only at those that are there."""
-        while self._unchecked and (wait or _is_ready(self._unchecked[0][1])):
-            for step, values in _by_step(*self._unchecked.pop(0)):
+        while self._unchecked and (wait or are_ready(self._unchecked[0][1])):
+            for step, values in by_step(*self._unchecked.pop(0)):
                 self._check(step, values)
 
     def _check(self, step: int, values: dict[str, Any], is_printed: bool = False) -> None:
@@ -240,7 +249,7 @@ class Recorder:
             self._count_for_copies([metric_name(name)])
             self._tapped.append((step, round(time.time(), 4), metric_name(name), value))
             if self.on_not_finite:
-                self._check(step, {name: _plain(value)})
+                self._check(step, {name: as_plain(value)})
 
     def tap_printed(self, step: int, values: dict[str, float]) -> None:
         """Records the numbers of a line of output. Any thread may call this."""
@@ -260,8 +269,8 @@ class Recorder:
 
     def take_vector(self, name: str, vector: Any) -> Any:
         """A copy that stays as it is, perhaps on a device."""
-        _check_name(name, (*RESERVED, "step"))
-        if _is_not_real(vector.dtype) or getattr(vector.dtype, "kind", "") == "U":
+        check_name(name, (*RESERVED, "step"))
+        if is_not_real(vector.dtype) or getattr(vector.dtype, "kind", "") == "U":
             raise TpunbError(f"The metric {name!r} has the type {vector.dtype}. Give a vector of real numbers.")
         if isinstance(vector, np.generic | np.ndarray):
             return np.array(vector)
@@ -272,7 +281,7 @@ class Recorder:
 
     def take(self, name: str, value: Any) -> Any:
         """A metric as a value that JSON can hold, or as a device's scalar that will give one."""
-        _check_name(name, RESERVED)
+        check_name(name, RESERVED)
         if isinstance(value, int) and abs(value) > sys.float_info.max:
             raise TpunbError(
                 f"The metric {name!r} is too large for a float. Report its logarithm, or report it as text."
@@ -280,14 +289,14 @@ class Recorder:
         if value is None or type(value) in (float, int, bool, str, dict):  # a dict is an image or a histogram
             return value
         shape = getattr(value, "shape", None)
-        if shape is None or math.prod(shape) != 1 or _is_not_real(getattr(value, "dtype", None)):
+        if shape is None or math.prod(shape) != 1 or is_not_real(getattr(value, "dtype", None)):
             what = f"has shape {list(shape)}" if shape and math.prod(shape) != 1 else f"is a {type(value).__name__}"
             raise TpunbError(
                 f"The metric {name!r} {what}. Report one real number, such as its mean, or wrap an array in "
                 "tpunb.Histogram() or tpunb.Image()."
             )
         return (
-            _number(value) if isinstance(value, np.generic | np.ndarray) else self._backend.training.read_later(value)
+            as_number(value) if isinstance(value, np.generic | np.ndarray) else self._backend.training.read_later(value)
         )
 
     def time_step(self, step: int, timing: Timing) -> None:
@@ -310,9 +319,9 @@ class Recorder:
             batches: dict[tuple[str, ...], list[tuple]] = {}
             for _ in range(len(self._reports)):
                 steps, when, taken = self._reports[0]
-                if not (wait or _is_ready(taken)):
+                if not (wait or are_ready(taken)):
                     break
-                for step, values in _by_step(steps, taken):
+                for step, values in by_step(steps, taken):
                     batches.setdefault(tuple(values), []).append((step, round(when, 4), *values.values()))
                     self._copy(step, when, values)
                 self._reports.popleft()
@@ -352,7 +361,7 @@ class Recorder:
             step, when, name, value = self._tapped[0]
             if not wait and hasattr(value, "is_ready") and not value.is_ready():
                 break
-            value = _plain(self._tapped.popleft()[-1])
+            value = as_plain(self._tapped.popleft()[-1])
             batches.setdefault((name,), []).append((step, when, value))
             self._exact_names.add(name)
             self._copy(step, when, {name: value})
@@ -421,36 +430,6 @@ class Recorder:
         self._read_counters()
 
 
-def metric_name(name: str) -> str:
-    """For a name that the user can't choose."""
-    return f"{name}_" if name in (*RESERVED, "step") else name
-
-
-def _check_name(name: Any, reserved: tuple[str, ...]) -> None:
-    if name in reserved or not isinstance(name, str):
-        raise TpunbError(f"A metric can't be called {name!r}. Use a name other than {', '.join(reserved)}.")
-
-
-def _is_ready(values: dict[str, Any]) -> bool:
-    return all(value.is_ready() for value in values.values() if hasattr(value, "is_ready"))
-
-
-def _by_step(steps: int | range, values: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Waits for a report's values, and gives them as JSON can hold them."""
-    if isinstance(steps, int):
-        yield steps, {name: _plain(value) for name, value in values.items()}
-        return
-    columns = []
-    for vector in values.values():
-        try:
-            numbers = np.asarray(vector).reshape(-1)
-            columns.append((numbers if numbers.dtype.kind in "biu" else numbers.astype(float)).tolist())
-        except (RuntimeError, TypeError):  # as in `_plain`
-            columns.append([None] * len(steps))
-    for step, *row in zip(steps, *columns):
-        yield step, dict(zip(values, row))
-
-
 def _timing_rows(steps: range, timing: Timing, epoch: float) -> Iterator[tuple]:
     """Steps that were timed together share the time evenly, but the first has all of the compilation."""
     seconds, evaluating = timing.ended.since(timing.began), sum(end.since(start) for start, end in timing.evaluations)
@@ -459,23 +438,3 @@ def _timing_rows(steps: range, timing: Timing, epoch: float) -> Iterator[tuple]:
         own, compiling = (seconds - later * each, timing.compiling) if step == steps[0] else (each, 0)
         ended = round(epoch + timing.ended.at - later * each, 4)
         yield step, round(own, 6), waiting, round(compiling, 6), ended, round(evaluating, 6)
-
-
-def _is_not_real(dtype: Any) -> bool:
-    """Whether a NumPy, JAX or torch dtype is one that a run's log can't hold."""
-    is_record = getattr(dtype, "names", None) is not None or str(dtype).startswith("|V")
-    return dtype is None or is_record or "complex" in str(dtype) or getattr(dtype, "kind", "f") in "OMmS"
-
-
-def _number(array: Any) -> Any:
-    value = array.item()
-    return float(value) if isinstance(value, np.floating) else value  # a long double's item is a long double
-
-
-def _plain(value: Any) -> Any:
-    if not hasattr(value, "is_ready"):
-        return value
-    try:
-        return _number(np.asarray(value))
-    except (RuntimeError, TypeError):  # its program failed, which the loop itself will find; or it is a PRNG key
-        return None

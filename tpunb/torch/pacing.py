@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tpunb.runtime.context import require_runtime
-from tpunb.runtime.recorder import RESERVED
+from tpunb.runtime.metric_values import RESERVED
 from tpunb.training.loop import steps
 
 

@@ -33,7 +33,8 @@ from tpunb.protocol.runs import JobWorkerDone, JobWorkerHello, RunEntry
 from tpunb.run_log.copies import Copies
 from tpunb.runtime.context import Runtime
 from tpunb.runtime.dead_threads import DeadThreads
-from tpunb.runtime.recorder import RESERVED, Recorder
+from tpunb.runtime.metric_values import RESERVED
+from tpunb.runtime.recorder import Recorder
 from tpunb.training import preemption
 from tpunb.training.datasets import DatasetPart
 from tpunb.training.recording import call_loop, recording

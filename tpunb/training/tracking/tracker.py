@@ -18,7 +18,7 @@ from tpunb.model.errors import TpunbError
 from tpunb.process import frames
 from tpunb.process.background import log_errors
 from tpunb.runtime.context import Runtime
-from tpunb.runtime.recorder import metric_name
+from tpunb.runtime.metric_values import metric_name
 from tpunb.training.tracking import survey
 from tpunb.training.tracking.laps import Lap
 from tpunb.training.tracking.paths import ABSENT, Path, part_of, variables_of
