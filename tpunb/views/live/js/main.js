@@ -44,7 +44,9 @@ class Finder {
   /** @param {import("./kernel.js").Model} model */
   constructor(model) {
     this.#keyPattern = new RegExp(`tpunb-key-(${model.get("kernel_name")}-\\d+)`);
-    this.#styles.replaceSync(model.get("files")["views.css"]);
+    const files = model.get("files");
+    const sheets = Object.keys(files).filter((name) => name.endsWith(".css"));
+    this.#styles.replaceSync(sheets.sort().reduce((text, name) => text + files[name], ""));
     this.#kernel = new Kernel(model, (key, news) => this.#views.get(key)?.then((view) => view.update(news)));
     this.#observer.observe(document.body, { childList: true, subtree: true });
     this.#look();
