@@ -57,15 +57,16 @@ a = churn(a, rounds).block_until_ready()
 
 def test_ctrl_c_says_how_many_steps_it_waits_for_and_they_all_count(tpu, capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(live, "TERMINAL_SETTLE_SECONDS", 0)
-    launched = tmp_path / "launched"
     code = f"""
 a = a + 0
 for step in tpunb.steps(8):
     a = churn(a, int(rounds * 0.4 / took))
-open({str(launched)!r}, "w").close()
+open({str(tmp_path)!r} + f"/launched-{{tpunb.host_index()}}", "w").close()
 """
-    with pytest.raises(KeyboardInterrupt), ctrl_c(launched.exists):
+    hosts = len(tpu.eval("0"))
+    with pytest.raises(KeyboardInterrupt), ctrl_c(lambda: len(list(tmp_path.glob("launched-*"))) == hosts):
         tpu.train(code, name="queued")
     told = "".join(capsys.readouterr())
-    assert re.search(r"Stopping once the devices have finished \d queued steps?.*\n.*waiting for the devices", told)
+    # A host that the interrupt reaches on its last line is "ready to stop" instead, and may be listed first.
+    assert re.search(r"Stopping once the devices have finished \d queued step.*waiting for the devices", told, re.S)
     assert tpunb.runs()["queued"].dashboard().figures.done == 8 and all(tpu.eval("a.is_ready()"))
