@@ -2,7 +2,7 @@
 
 import { Chart } from "./chart.js";
 import { Curve } from "./curve.js";
-import { button, clamp, div, followDrag, labelled, make, menu, onKeys, onZoomWheel } from "./dom.js";
+import { button, clamp, div, followDrag, labelled, make, menu, onKeys, onThemeChange, onZoomWheel } from "./dom.js";
 
 /**
  * @typedef {object} ChartsRecord
@@ -49,20 +49,8 @@ export class Charts {
     this.#record = record;
     this.element = div("", this.#makeTools(), this.#legend, this.#warning, this.#grid, this.#spoken);
     new ResizeObserver(() => this.#redraw()).observe(this.#grid);
-    Charts.#followTheme(new WeakRef(this));
+    onThemeChange(this.element, () => this.#redraw());
     this.update(record);
-  }
-
-  /**
-   * A canvas keeps its colours when the page changes its theme. The reference is weak, as the page outlives the charts.
-   * @param {WeakRef<Charts>} reference
-   */
-  static #followTheme(reference) {
-    new MutationObserver((_, observer) => {
-      const charts = reference.deref();
-      if (charts) charts.#redraw();
-      else observer.disconnect();
-    }).observe(document.body, { attributes: true });
   }
 
   /** @param {ChartsRecord} record */

@@ -113,3 +113,27 @@ export function onKeys(element, actions) {
     actions[event.key](event);
   });
 }
+
+/** @type {WeakMap<Element, () => void>} */
+const redraws = new WeakMap();
+
+/**
+ * A canvas keeps its colours when the page changes its theme. The page doesn't keep `element` alive for this.
+ * @param {Element} element
+ * @param {() => void} redraw
+ */
+export function onThemeChange(element, redraw) {
+  redraws.set(element, redraw);
+  watchTheme(new WeakRef(element));
+}
+
+/** @param {WeakRef<Element>} reference */
+function watchTheme(reference) {
+  // JupyterLab names the new theme on the body once it has loaded, but hides the whole page until a little later.
+  const observer = new MutationObserver(() => {
+    const element = reference.deref();
+    if (element) requestAnimationFrame(() => redraws.get(element)?.());
+    else observer.disconnect();
+  });
+  observer.observe(document.body, { attributes: true, childList: true });
+}
