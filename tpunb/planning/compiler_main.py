@@ -18,7 +18,7 @@ from tpunb.model.units import format_bytes
 from tpunb.planning import estimates
 from tpunb.planning.calls import parse_cell
 from tpunb.planning.hlo.traffic import read_traffic
-from tpunb.planning.records import Compiled, CompilerNews, Estimate, Held, Indivisible, Plan, PlanJob
+from tpunb.planning.records import CompilerNews, Estimate, Held, Indivisible, Plan, PlanJob
 from tpunb.process.background import start_thread
 from tpunb.process.frames import is_user_file
 from tpunb.transport.link import Link
@@ -69,8 +69,8 @@ def _plan(job: PlanJob, stage: Callable[[str], None]) -> Plan:
             estimate = reading.estimate
             if memory is None:
                 memory, traffic = reading.memory, reading.traffic
-    if made.hlo:
-        traffic = read_traffic(Compiled(made.hlo, made.mesh), job.type, target.devices, is_user_file)
+    if made.compiled:
+        traffic = read_traffic(made.compiled, job.type, target.devices, is_user_file)
     plan = Plan(job.type, made.mesh, memory, traffic, target.compiler, target.made_by, estimate, notes)
     return _with_unused(plan, made.unused) if made.unused else plan
 

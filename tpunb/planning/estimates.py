@@ -17,7 +17,7 @@ from tpunb.planning.hlo.flops import has_narrow_products, model_flops
 from tpunb.planning.hlo.fusion import fuse
 from tpunb.planning.hlo.liveness import find_peak, room
 from tpunb.planning.hlo.passes import Buffer, Program
-from tpunb.planning.hlo.text import Module, shape_bytes
+from tpunb.planning.hlo.text import Module
 from tpunb.planning.hlo.traffic import Reader, name_shape, traffic_of
 from tpunb.planning.hlo.work import read_work, touched_bytes
 from tpunb.planning.records import Estimate, Held, Memory, Partitioned, Traffic
@@ -40,7 +40,6 @@ def read(
 ) -> Reading:
     reader = Reader(partitioned.program, kind, devices, is_user)
     module = reader.module
-    _join_reduce_scatters(reader)
     program = fuse(module, partitioned.arguments_on_host)
     outputs = [
         room(buffer) for number, buffer in enumerate(program.results) if number not in partitioned.results_on_host
@@ -96,21 +95,6 @@ def _by_line(buffers: list[Buffer], reader: Reader) -> tuple[Held, ...]:
         shape = name_shape(top.shape) + (f" and {len(held) - 1} more" if held[1:] else "")
         found.append(Held(str(place or _operation(top)), shape, sum(map(room, held)), place))
     return largest(found)
-
-
-def _join_reduce_scatters(reader: Reader) -> None:
-    """The partitioner sums an array and then keeps each device's part. The TPU's compiler does both in one."""
-    for computation in reader.module.computations.values():
-        for summed in computation.instructions.values():
-            if summed.opcode != "all-reduce":
-                continue
-            users = computation.users.get(summed.name, [])
-            while len(users) == 1 and users[0].opcode in ("reshape", "copy"):
-                users = computation.users.get(users[0].name, [])
-            if len(users) != 1 or users[0].opcode != "dynamic-slice" or summed is computation.root:
-                continue
-            if shape_bytes(users[0].shape) * reader.group_size(summed) == shape_bytes(summed.shape):
-                summed.opcode, summed.shape, users[0].opcode = "reduce-scatter", users[0].shape, "copy"
 
 
 def _donated(program: Program, header: str, outputs: list[int]) -> list[Buffer]:

@@ -30,6 +30,8 @@ class Collective:
     origin: str  # the framework's operation that it serves
     fate: str = ""  # whether a gather's result is "sliced" again, "returned", or neither
     conditional: bool = False  # in a branch, so `count` is the most
+    crosses_slices: bool = False
+    constraint: tuple[tuple[str, int], ...] = ()  # the stack of the sharding constraint that it serves, innermost first
 
     @property
     def total_bytes(self) -> int:
@@ -46,6 +48,8 @@ class Compiled:
 
     hlo: str
     mesh: MeshInfo
+    original: str = ""  # the HLO that the compiler was given, if that has sharding constraints
+    is_optimised: bool = True  # or else it has only just been split between the devices
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ class Compilation:
     mesh: MeshInfo
     partitioned: Partitioned | None = None
     memory: Memory | None = None
-    hlo: str = ""  # from the TPU's compiler, if the program fits
+    compiled: Compiled | None = None  # from the TPU's compiler, if the program fits
     arguments: tuple[Held, ...] = ()  # if they alone were too big, so that nothing was compiled
     notes: tuple[str, ...] = ()
     unused: Held | None = None  # the arguments that the compiler has dropped, and that take room all the same

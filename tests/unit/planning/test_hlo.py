@@ -39,7 +39,7 @@ exec(compile(prelude, "<prelude>", "exec"))
 texts = {}
 for name, call in calls.items():
     parts = eval(compile(ast.Expression(parse_cell(call, "<call>")[1]), "<call>", "eval"))
-    texts[name] = compiling.compile_call(*parts, True).hlo
+    texts[name] = compiling.compile_lowered(compiling.lower(*parts)).as_text()
 pickle.dump(texts, open(sys.argv[1], "wb"))
 """
 

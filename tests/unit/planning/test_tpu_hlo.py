@@ -3,6 +3,8 @@
 The mesh is 4 x 4. Partition n is at data = n // 4 and model = n % 4, and each host holds one value of `data`.
 """
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support.topologies import slice_info
@@ -59,8 +61,8 @@ def test_a_start_and_its_done_are_one_collective_of_the_results_size():
   ROOT %both = (f32[32,128], f32[8,128]) tuple(%whole, %moved)
 """)
     assert summary(traffic) == [
+        ("collective-permute", ("data",), 8 * 128 * 4, 1),  # whose hops take longer
         ("all-gather", ("model",), 32 * 128 * 4, 1),
-        ("collective-permute", ("data",), 8 * 128 * 4, 1),
     ]
 
 
@@ -194,3 +196,31 @@ StackFrames
     (op,) = read(f"  ROOT %sum = f32[8] all-reduce(%x), {OVER_DATA}, to_apply=%add, {metadata}", tables=tables).ops
     assert (op.source.file, op.source.line, op.source.function) == ("train.py", 26, "layer")
     assert op.origin == "dot_general (backward)"
+
+
+def test_a_send_and_a_recv_between_slices_are_one_collective_that_comes_first():
+    def network(kind, meeting):
+        names = f'_xla_host_transfer_handler_name="xla_megascale_runtime",_xla_host_transfer_rendezvous="{meeting}"'
+        kind = kind and f',_xla_megascale_transfer_type="{kind}",_xla_megascale_target="{{1,2}}x{{0:7}}"'
+        return f"is_host_transfer=true, frontend_attributes={{{names}{kind}}}"
+
+    small, large = (f"(bf16[{rows},128]{TILED}, u32[]{{:S(2)}}, token[])" for rows in (8, 16))
+    entry = f"""
+  %send = {small} send(%x, %token), channel_id=3, {network("ALL_REDUCE", "psum.7_0")}
+  %recv = {small} recv(%token), channel_id=4, {network("ALL_REDUCE", "psum.7_0")}
+  %send-done = token[] send-done(%send), channel_id=3, {network("ALL_REDUCE", "psum.7_0")}
+  %recv-done = (bf16[8,128], token[]) recv-done(%recv), channel_id=4, {network("ALL_REDUCE", "psum.7_0")}
+  %send.1 = {small} send(%x, %token), channel_id=5, {network("ALL_GATHER", "gather.1_0")}
+  %recv.1 = {large} recv(%token), channel_id=6, {network("", "gather.1_0")}
+  %recv.2 = {large} recv(%token), channel_id=7, {network("SOMETHING_NEW", "new.1_0")}
+  %printed = {small} send(%x, %token), channel_id=8, is_host_transfer=true
+  ROOT %sum = f32[4096,128] all-reduce(%y), {OVER_MODEL}, to_apply=%add
+"""
+    devices = [replace(device, slice=device.id // 8) for device in SLICE.devices]
+    traffic = read_traffic(Compiled(computation("ENTRY %main", entry), MESH), SLICE.type, devices, bool)
+    assert [(op.kind, op.axes, op.nbytes, op.crosses_slices, op.seconds is None) for op in traffic.ops] == [
+        ("all-gather", ("data",), 16 * 128 * 2, True, True),
+        ("all-reduce", ("data",), 8 * 128 * 2, True, True),
+        ("all-reduce", ("model",), 4096 * 128 * 4, False, False),
+    ]
+    assert [line.partition(" ")[0] for line in traffic.unread] == ["recv.2"]

@@ -9,13 +9,13 @@ from types import FrameType
 import jax
 
 from tpunb.backends.base import Backend, Joined
-from tpunb.backends.jax import arrays, collectives, compiling, copying, joining, scripts, settings, steps
+from tpunb.backends.jax import arrays, collectives, copying, joining, scripts, settings, steps
 from tpunb.backends.jax.guard import launches
 from tpunb.backends.jax.hooks import compilations, shard_lists
 from tpunb.backends.jax.memory import parking
 from tpunb.backends.jax.memory.room import room
 from tpunb.backends.jax.one_host import advice, printing
-from tpunb.backends.jax.planning import abstract_call
+from tpunb.backends.jax.planning import abstract_call, live_call
 from tpunb.backends.jax.profiling import executables, fences, tracer
 from tpunb.backends.jax.training import JaxTraining
 from tpunb.model.hosts import ProcessConfig
@@ -38,7 +38,7 @@ class JaxBackend(Backend):
         self.queue = fences
         fences.install()
         self.trace_cache = jax
-        self.compiler = compiling
+        self.compiler = live_call
         self.planning = abstract_call
         self.collectives = collectives
         self.jobs = joining

@@ -125,17 +125,13 @@ def mesh_of(shardings: Any, devices: list[Any]) -> MeshInfo:
     return MeshInfo(("devices",), (len(devices),), tuple(device.id for device in devices))
 
 
-def describe(compiled: Any) -> Compiled:
+def describe(compiled: Any, original: str = "") -> Compiled:
     shardings = compiled.input_shardings, compiled.output_shardings
-    return Compiled(compiled.as_text(), mesh_of(shardings, private.devices_of(compiled)))
+    return Compiled(compiled.as_text(), mesh_of(shardings, private.devices_of(compiled)), original)
 
 
-def compile_call(function: Any, args: tuple, kwargs: dict[str, Any], wanted: bool) -> Compiled | None:
-    """Returns the compiled program of a call. If `wanted` is false, it only lowers the call and returns None.
-
-    A function that is already compiled is described in either case.
-    """
-    if isinstance(function, jax.stages.Compiled):
-        return describe(function)
-    lowered = lower(function, args, kwargs)  # on every host, in case tracing launches something
-    return describe(compile_lowered(lowered)) if wanted else None
+def original_of(lowered: Any) -> str:
+    """The `Compiled.original` of a `Lowered`, or of the computation inside one."""
+    if "sharding_constraint" not in lowered.as_text():
+        return ""
+    return lowered.as_text("hlo", debug_info=True)

@@ -142,6 +142,12 @@ def devices_of(program: Any) -> list[Any]:
 
 
 @hooks.JAX_PROGRAM_PARTS.needed
+def compile_arguments(lowered: Any) -> dict[str, Any]:
+    """What JAX keeps beside a lowered program, such as its shardings."""
+    return lowered._lowering.compile_args
+
+
+@hooks.JAX_PROGRAM_PARTS.needed
 def dropped_arguments(lowered: Any) -> list[Any]:
     """The abstract values of the arguments that a lowered program doesn't read."""
     known = lowered._lowering.compile_args

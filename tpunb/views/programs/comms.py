@@ -205,7 +205,7 @@ class CommsView(View):
     def _caveat(self) -> str:
         if not self.info.simulated:
             return ""
-        return "The CPU's compiler made this: it widens bf16, and fuses differently. %tpu_plan is closer to a TPU."
+        return "A TPU's compiler may go on to merge some of these collectives, or to split them."
 
     def body_text(self) -> str:
         return f"{self._report.text()}\n{self._caveat()}"

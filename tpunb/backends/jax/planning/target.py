@@ -131,10 +131,10 @@ class Target:
         except RuntimeError as error:
             held = sum(_shard_bytes(leaf) for _, leaf in arrays.leaves((args, kwargs)))
             return Compilation(mesh, partitioned, Memory(capacity, held, _temporaries(error, held)), notes=tuple(notes))
-        stats, described = compiled.memory_analysis(), compiling.describe(compiled)
+        stats, described = compiled.memory_analysis(), compiling.describe(compiled, compiling.original_of(lowered))
         sizes = (getattr(stats, f"{part}_size_in_bytes") for part in ("argument", "temp", "output", "alias"))
         memory = Memory(capacity, *sizes)
-        return Compilation(described.mesh, partitioned, memory, described.hlo, notes=tuple(notes), unused=unused)
+        return Compilation(described.mesh, partitioned, memory, described, notes=tuple(notes), unused=unused)
 
     def _mesh_of(self, lowered: Any, args: tuple, kwargs: dict[str, Any], variables: list[Any]) -> MeshInfo:
         meshes = [mesh for mesh in (jax.sharding.get_mesh(), *variables, self.mesh) if isinstance(mesh, Mesh)]

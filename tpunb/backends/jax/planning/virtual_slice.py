@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from jax._src.lib import xla_client
 from jax.extend.mlir import ir
 
 from tpunb.arrays.layout import MeshInfo
-from tpunb.backends.jax import compiling
+from tpunb.backends.jax import compiling, private
 from tpunb.backends.jax.simulated_chips import DEVICE_KINDS
 from tpunb.model.errors import TpunbError
 from tpunb.model.generations import SliceType
@@ -147,10 +148,9 @@ def _with_plain_moves(module: Any) -> Any:
     return copy
 
 
-@hooks.JAX_PROGRAM_PARTS.needed
 def _on_host(lowered: Any) -> list[frozenset[int]]:
     """The numbers of the arguments, and of the results, that lie in the host's memory."""
-    sides = (lowered._lowering.compile_args[name] for name in ("in_shardings", "out_shardings"))
+    sides = (private.compile_arguments(lowered)[name] for name in ("in_shardings", "out_shardings"))
     kinds = ([getattr(sharding, "memory_kind", None) for sharding in side] for side in sides)
     return [frozenset(number for number, kind in enumerate(side) if kind == "pinned_host") for side in kinds]
 
@@ -162,7 +162,9 @@ class _Dumped(Exception):
 def partition(lowered: Any, mesh: MeshInfo) -> Partitioned:
     """Has the CPU's compiler split a call between its devices, whether libtpu or this module has described them."""
 
-    def dump(backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> None:
+    def dump(backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> Any:
+        if threading.current_thread() is not caller:  # such as a data loader's, in a worker
+            return real_compile(backend, module, devices, options, callbacks)
         debug = options.executable_build_options.debug_options
         debug.xla_dump_to, debug.xla_dump_hlo_pass_re = directory, "spmd-partitioning"
         debug.xla_dump_hlo_as_text, debug.xla_disable_hlo_passes = True, _SKIPPED_PASSES
@@ -173,15 +175,18 @@ def partition(lowered: Any, mesh: MeshInfo) -> Partitioned:
         raise _Dumped
 
     hooks.JAX_VIRTUAL_SLICE.require()
+    caller, real_compile = threading.current_thread(), compiler.backend_compile_and_load
     with tempfile.TemporaryDirectory(prefix="tpunb-hlo-") as directory:
         try:
             with mock.patch.object(compiler, "backend_compile_and_load", dump):
-                compiling.compile_lowered(lowered, {"xla_dump_to": directory})  # with an option, nothing is cached
+                # With an option that no real compilation has, no cache holds the program.
+                compiling.compile_lowered(lowered, {"xla_disable_hlo_passes": _SKIPPED_PASSES})
         except _Dumped as stop:
             refusal = str(stop)
         is_split = len(mesh.device_ids) > 1
         stages = ("before_spmd-partitioning", "after_spmd-partitioning") if is_split else ("before_optimizations",) * 2
         before, after = (max(Path(directory).glob(f"*{stage}*.txt"), default=None) for stage in stages)
         if before and after:
-            return Partitioned(Compiled(after.read_text("utf-8"), mesh), before.read_text("utf-8"), *_on_host(lowered))
+            program = Compiled(after.read_text("utf-8"), mesh, compiling.original_of(lowered), is_optimised=False)
+            return Partitioned(program, before.read_text("utf-8"), *_on_host(lowered))
     raise TpunbError(f"XLA's partitioner refused the call: {refusal[:3000]}")
