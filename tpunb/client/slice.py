@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from tpunb.client import fetching, inspection, protection, refs
+from tpunb.client import inspection, protection, refs
 from tpunb.client.display import frontend
+from tpunb.client.fetching.fetch import fetch
 from tpunb.client.logs import read_internal, read_output
 from tpunb.client.programs import collectives, plans, profiles
 from tpunb.client.refs import Ref
@@ -268,11 +269,13 @@ class Slice:
         If a file differs between hosts, each version is kept, under a name such as `log.host-1.txt`.
 
         Args:
-            path: The file or folder on the hosts. A relative path begins at their working directory.
-            dest: Where to put the file, or the folder's contents. With None it is the last part of `path`, in the
-                current directory.
+            path: A file, a folder or a pattern such as `logs/*.csv`. A relative path begins at the hosts' working
+                directory.
+            dest: Where to put the file, the folder's contents or the pattern's matches. With None they keep their
+                names, in the current directory.
             hosts: The hosts to copy from, as for `run`.
-            overwrite: Whether a local file with other contents may be replaced.
+            overwrite: Whether a local file with other contents may be replaced. A fetched file that has only grown
+                on the hosts is updated without it.
 
         Returns:
             The local path of each file.
@@ -283,7 +286,7 @@ class Slice:
         Example:
             tpu.fetch("logs", "results/logs")
         """
-        return fetching.fetch(self._session, os.fspath(path), dest, hosts, overwrite)
+        return fetch(self._session, os.fspath(path), dest, hosts, overwrite)
 
     def ref(self, expr: str) -> Ref:
         """Makes a handle to an array or a pytree, which stays on the hosts.

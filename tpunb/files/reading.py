@@ -1,29 +1,23 @@
-"""Lists and reads files for `%tpu_fetch`."""
+"""Reads files for `%tpu_fetch`, each in one version, while a run may be replacing, extending or rewriting them."""
 
 from __future__ import annotations
 
+import enum
+import glob
 import os
-import stat
-from dataclasses import dataclass, field
+import time
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 
-from tpunb.model.errors import TpunbError
-
-MAX_FILES = 100_000
-
-
-@dataclass(frozen=True)
-class Listing:
-    """What one host has under a path."""
-
-    path: str  # absolute
-    is_folder: bool
-    sizes: dict[str, int] = field(default_factory=dict)  # by each file's path inside the folder; a lone file's is ""
-    skipped: list[str] = field(default_factory=list)  # links to folders, broken links, pipes and the like
-
-    def path_of(self, name: str) -> str:
-        return os.path.join(self.path, name) if name else self.path
+PART_BYTES = 16 * 2**20  # the most that is read at once
+_ATTEMPTS = 3
+# A file's time may miss a change for this long: one long write sets it only once, and a memory map does so rarely.
+_SETTLED_SECONDS = 60.0
+_CLOCK_TICK_SECONDS = 0.02
+_GONE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 @dataclass(frozen=True)
@@ -35,44 +29,120 @@ class Span:
     size: int
 
 
-def list_files(path: str) -> Listing | None:
-    """Gives None if there is nothing at `path`."""
-    if not os.path.exists(path):
-        return None
-    listing = Listing(path, os.path.isdir(path))
-    pending = [""]
-    while pending:
-        name = pending.pop()
-        inner = listing.path_of(name)
-        if os.path.isdir(inner) and not (name and os.path.islink(inner)):
-            pending += (os.path.join(name, entry) for entry in os.listdir(inner))
-        elif (size := _size_of_plain_file(inner)) is not None:
-            listing.sizes[name] = size
-        else:
-            listing.skipped.append(name)
-        if len(listing.sizes) + len(pending) > MAX_FILES:
-            raise TpunbError(
-                f"{path} has over {MAX_FILES:,} files. Fetch a part of it, or make an archive there first."
-            )
-    return listing
+def spans_of(path: str, size: int) -> list[Span]:
+    return [Span(path, start, min(PART_BYTES, size - start)) for start in range(0, size, PART_BYTES)]
 
 
-def _size_of_plain_file(path: str) -> int | None:
+def digest(span: Span) -> int | None:
+    """Gives None if the file is gone."""
     try:
-        status = os.stat(path)
-    except OSError:  # a broken link, or a temporary file that is gone
+        with open(span.path, "rb") as file:
+            file.seek(span.start)
+            return xxhash.xxh3_128_intdigest(file.read(span.size))
+    except _GONE:
         return None
-    return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
-def read(span: Span) -> bytes:
-    with open(span.path, "rb") as file:
-        file.seek(span.start)
-        data = file.read(span.size)
-    if len(data) < span.size:
-        raise TpunbError(f"{span.path} has become shorter while it was read. Fetch it again once it is complete.")
-    return data
+class Outcome(enum.Enum):
+    WHOLE = enum.auto()
+    UNFINISHED = enum.auto()  # the pieces are what the file held at one moment, but it was still being written
+    UNSTEADY = enum.auto()  # it was rewritten during every attempt, so the pieces are of no use
+    GONE = enum.auto()
 
 
-def digest(span: Span) -> int:
-    return xxhash.xxh3_128_intdigest(read(span))
+class Piece(NamedTuple):
+    path: str
+    start: int  # 0 drops the file's earlier pieces
+    data: bytes
+
+
+class End(NamedTuple):
+    path: str
+    outcome: Outcome
+
+
+Part = tuple[list[Piece | End], bool]  # and whether more parts follow
+
+
+def read_in_parts(paths: Sequence[str]) -> Generator[Part, None, None]:
+    """Between two parts a file stays open, so that it doesn't matter if another takes its name."""
+    items: list[Piece | End] = []
+    writers, work = _Writers(), 0
+    for path in paths:
+        for item in _read(path, writers):
+            if isinstance(item, int):
+                work += item
+            else:
+                items.append(item)
+                work += len(item.data) if isinstance(item, Piece) else 0
+            if work >= PART_BYTES:
+                yield items, True
+                items, work = [], 0
+    yield items, False
+
+
+def _read(path: str, writers: _Writers) -> Iterator[Piece | End | int]:
+    """A number counts bytes that were read only as a check, so that no call takes long."""
+    for _ in range(_ATTEMPTS):
+        try:
+            file = open(path, "rb", buffering=0)  # noqa: SIM115
+        except _GONE:
+            yield End(path, Outcome.GONE)
+            return
+        with file:
+            before, sent, checked = os.fstat(file.fileno()), xxhash.xxh3_128(), xxhash.xxh3_128()
+            size = 0
+            for data in _chunks(file, before.st_size):
+                yield Piece(path, size, data)
+                sent.update(data)
+                size += len(data)
+            # A writer that has closed the file by now has also changed its size or its time by the next line.
+            is_open = writers.have_open(path, before)
+            after = os.fstat(file.fileno())
+            has_changed = (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns)
+            if has_changed or is_open or time.time() - after.st_mtime < _SETTLED_SECONDS:
+                for data in _chunks(file, size):
+                    checked.update(data)
+                    yield len(data)
+                if size < before.st_size or checked.digest() != sent.digest():
+                    continue
+            yield End(path, Outcome.UNFINISHED if has_changed or is_open else Outcome.WHOLE)
+            return
+    yield End(path, Outcome.UNSTEADY)
+
+
+def _chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """The first `size` bytes, or as many as there are. There is always a first chunk."""
+    file.seek(0)
+    yield (data := file.read(min(PART_BYTES, size)))
+    while data and (size := size - len(data)) and (data := file.read(min(PART_BYTES, size))):
+        yield data
+
+
+class _Writers:
+    """Knows which files this machine's processes have open for writing. Such a file may be half written."""
+
+    def __init__(self) -> None:
+        self._links: dict[str, list[str]] = {}  # the entries of /proc that lead to each path
+        self._looked_at = 0.0
+
+    def have_open(self, path: str, status: os.stat_result) -> bool:
+        if not self._looked_at or self._looked_at - _CLOCK_TICK_SECONDS < status.st_ctime < time.time():
+            self._look()
+        return any(_is_for_writing(link) for link in self._links.get(os.path.realpath(path), ()))
+
+    def _look(self) -> None:
+        self._links, self._looked_at = {}, time.time()
+        for link in glob.iglob("/proc/[0-9]*/fd/*"):
+            try:
+                self._links.setdefault(os.readlink(link), []).append(link)
+            except OSError:  # it has been closed, or is another user's
+                continue
+
+
+def _is_for_writing(link: str) -> bool:
+    try:
+        with open(link.replace("/fd/", "/fdinfo/")) as info:
+            return any(line.startswith("flags:") and int(line.split()[1], 8) & os.O_ACCMODE for line in info)
+    except OSError:
+        return False

@@ -23,7 +23,7 @@ class DirectoryId:
     inode: int
 
     @classmethod
-    def of(cls, directory: Path) -> DirectoryId:
+    def of(cls, directory: Path | str) -> DirectoryId:
         status = os.stat(directory)
         return cls(socket.gethostname(), status.st_dev, status.st_ino)
 

@@ -102,7 +102,7 @@ def tpu_sync(shell: Any, args: Namespace) -> None:
 @magic(
     HOSTS,
     switch("--overwrite", "replace local files that have other contents"),
-    argument("path", "a file or a folder on the hosts", metavar="PATH"),
+    argument("path", "a file or a folder on the hosts, or a pattern such as *.csv", metavar="PATH"),
     argument("dest", "where to put it (under its own name, in this directory)", nargs="?", metavar="DEST"),
 )
 def tpu_fetch(shell: Any, args: Namespace) -> None:

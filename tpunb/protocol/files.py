@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tpunb.files.reading import Listing, Span
+from tpunb.files.listing import Listing
+from tpunb.files.reading import Span
 from tpunb.transport.blobs import BlobId
 from tpunb.transport.messages import Call
 
@@ -22,13 +23,14 @@ class ListFiles(FileCall[Listing | None]):
 
 
 @dataclass(frozen=True)
-class DigestSpans(FileCall[list[int]]):
+class DigestSpans(FileCall[list[int | None]]):
     spans: list[Span]
 
 
 @dataclass(frozen=True)
-class ReadSpans(FileCall[BlobId]):
-    """Gives a blob that holds a list of the spans' bytes."""
+class ReadFiles(FileCall[BlobId]):
+    """Gives a blob that holds the next `reading.Part`."""
 
-    spans: list[Span]
+    paths: list[str]  # with none, it goes on with those of the owner's previous call
     owner: str
+    part: int  # counts the owner's calls, so that no part can be missed

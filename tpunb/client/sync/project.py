@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
+from tpunb.files import fetched
 from tpunb.model.errors import TpunbError
 
 MAX_ENTRIES = 50_000
-# Marks a folder that a fetch has made. To send back only its small files would give hosts checkpoints without weights.
-FETCHED_MARK = ".tpunb-fetched"
 _NEVER = {"__pycache__", "node_modules", "site-packages"}
 Rules = tuple[tuple[str, GitIgnoreSpec], ...]  # each .gitignore with its directory, outermost first
 
@@ -32,7 +31,7 @@ class Kind(enum.Enum):
     DATA = enum.auto()
     OTHER = enum.auto()  # it is not sent
     IGNORED = enum.auto()  # a .gitignore lists it; it may be a directory
-    FETCHED = enum.auto()  # a directory that has come from the hosts
+    FETCHED = enum.auto()  # it has come from the hosts; it may be a directory
 
     @property
     def is_sent(self) -> bool:
@@ -102,6 +101,7 @@ class Project:
             return
         pending = [_Directory(str(self.path), self.path.name, self._inherited_rules(), False, ())]
         count = 0
+        record: dict[Path, fetched.Fetched] = {}
         while pending:
             directory, name, rules, in_package, parents = pending.pop()
             try:
@@ -112,7 +112,7 @@ class Project:
             is_environment = "pyvenv.cfg" in entries or "conda-meta" in entries
             if real in parents or is_environment:  # a link may lead back up
                 continue
-            if FETCHED_MARK in entries and parents:
+            if fetched.FOLDER_MARK in entries and parents:
                 yield Entry(name, directory, Kind.FETCHED)
                 continue
             count += len(entries)
@@ -123,6 +123,8 @@ class Project:
                 )
             if ".gitignore" in entries:
                 rules += self._rules_of(directory)
+            if fetched.RECORD in entries:
+                record |= fetched.read_record(Path(directory))
             in_package |= "__init__.py" in entries
             for entry in entries.values():
                 if entry.name.startswith(".") or entry.name in _NEVER or entry.name.endswith((".ipynb", ".pyc", "~")):
@@ -133,7 +135,10 @@ class Project:
                 elif entry.is_dir():
                     pending.append(_Directory(entry.path, inner, rules, in_package, (*parents, real)))
                 elif entry.is_file():
-                    yield Entry(inner, entry.path, _kind_of(entry.name, in_package))
+                    kind = _kind_of(entry.name, in_package)
+                    known = record.get(Path(entry.path)) if record and kind is not Kind.NEEDED else None
+                    is_fetched = known and known.describes(Path(entry.path))
+                    yield Entry(inner, entry.path, Kind.FETCHED if is_fetched else kind)
 
 
 def _kind_of(name: str, in_package: bool) -> Kind:

@@ -1,0 +1,1 @@
+"""`%tpu_fetch`: copies files from the hosts to this machine."""
