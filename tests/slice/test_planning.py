@@ -27,7 +27,7 @@ big = Big()
     assert [plan.memory.arguments // 2**30 for plan in plans] == [32, 8, 32]
     assert plans[1].mesh.shape == {"data": 16, "model": 4} and plans[1].bound == "HBM traffic"
     assert "The smallest that fits is v5p-32" in repr(plans) and "too big" in plans.html()
-    assert "(HBM traffic)" in repr(plans)
+    assert "the time of its memory traffic alone" in plans.html()
 
 
 TRAINER = """
@@ -60,6 +60,10 @@ def test_a_plan_takes_a_cells_classes_methods_and_wrapped_functions(tpu):
         (
             ("v6e-64", "jnp.sum(x)", {"data": 2, "model": 4}),
             "needs 8 devices, and a v6e-64 has 64. Try --mesh data=16,model=4",
+        ),
+        (
+            ("v6e-64", "(lambda batch: batch.sum())(x)"),
+            r"(?s)argument `batch` .* 8 is not a multiple of 16.*grew data from 4 to 16.*--mesh data=-1,model=-1",
         ),
         (("v6e-17", "jnp.sum(x)"), "There is no v6e-17"),
     ],

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tpunb.model.errors import RemoteError, TpunbError
+from tpunb.model.stacks import Place
 from tpunb.model.units import format_bytes
 from tpunb.planning import estimates
 from tpunb.planning.calls import parse_cell
@@ -93,8 +94,9 @@ def _explain(error: BaseException, job: PlanJob) -> TpunbError:
         return error
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
     text = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()[-6000:]
-    if job.is_candidate and _INDIVISIBLE.match(traceback.format_exception_only(error)[0]):
-        return Indivisible(str(error))
+    if _INDIVISIBLE.match(traceback.format_exception_only(error)[0]):
+        places = [f"See {Place(one.filename, one.lineno or 0, '', one.line or '')}" for one in frames[-1:]]
+        return Indivisible("\n".join([f"An array can't be split evenly: {str(error)[:1000]}", *places]))
     ran = any(sign in str(error) for sign in _SIGNS_OF_RUNNING)
     return RemoteError(f"Planning for {job.type.name} failed:\n{text}{_HINT if ran and job.cell else ''}")
 

@@ -164,11 +164,5 @@ def surprises(kind: SliceType, traffic: Traffic) -> list[str]:
             found.append(f"{what} only to be returned. Leave it sharded, with out_shardings.{where}")
     talking, computing = total_seconds(traffic.ops), compute_seconds(kind, traffic.flops)
     if talking and talking > max(computing, 1e-3) and computing and not traffic.unknown_kernels:
-        worst = max(traffic.ops, key=lambda op: op.total_seconds or 0)
-        times = round(talking / computing, 1)
-        found.append(
-            f"Collectives would take {times:,g} times as long as computing. The costliest is the "
-            f"{worst.kind} of {worst.shape} over {' × '.join(worst.axes)}, "
-            f"at {(worst.total_seconds or 0) / talking:.0%}." + (f" See {worst.source}" if worst.source else "")
-        )
+        found.append(f"Collectives would take {round(talking / computing, 1):,g} times as long as computing.")
     return found

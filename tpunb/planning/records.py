@@ -179,7 +179,7 @@ class Plan:
 
 
 class Indivisible(TpunbError):
-    """An array's shape doesn't divide over a candidate's mesh."""
+    """An array's shape doesn't divide over the target's mesh."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def parts(work: Work, efficiency: Efficiency) -> dict[str, float]:
         "matrix products": work.products / efficiency.products,
         "custom kernels": work.kernels / efficiency.kernels,
         "memory traffic": work.memory / efficiency.memory,
-        "exposed collectives": work.exposed,
+        "waiting for collectives": work.exposed,
     }
 
 

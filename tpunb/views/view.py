@@ -82,6 +82,10 @@ def code(text: object) -> Markup:
     return element("span", MONO, text)
 
 
+def bold(*children: object) -> Markup:
+    return element("b", "", *children)
+
+
 def unbroken(*children: object) -> Markup:
     return element("span", "white-space:nowrap", *children)
 
@@ -129,7 +133,7 @@ def picture(png: bytes, description: str) -> Markup:
     # These bytes of a PNG hold its width. Pictures are drawn at twice their size, to be sharp on dense screens.
     width = int.from_bytes(png[16:20]) // 2
     source = base64.b64encode(png).decode()
-    alt, style = html.escape(description), "max-width:100%;margin:0 8px 6px 0;border-radius:6px;vertical-align:top"
+    alt, style = html.escape(description), "max-width:100%;margin:0 8px 6px 0;vertical-align:top"
     return markup(f'<img src="data:image/png;base64,{source}" alt="{alt}" width="{width}" style="{style}">')
 
 

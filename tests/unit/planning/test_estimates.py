@@ -8,7 +8,7 @@ from tpunb.backends.specs import PLAN_TARGET
 from tpunb.client.programs.compiling import compiling
 from tpunb.model.generations import parse_type
 from tpunb.planning.meshes import fit_mesh
-from tpunb.planning.records import PlanJob
+from tpunb.planning.records import Indivisible, PlanJob
 from tpunb.transport.serialization import pack
 from tpunb.views.programs.plan import PlanView
 
@@ -79,6 +79,8 @@ jax.jit(lambda n, a: lax.switch(n, [square(2), inner, square(1)], a) @ a)(0, lik
     "unused": "jax.jit(lambda state: state['w'] + 1)({'w': x, 'moments': like((2**17, 4096), 'data')})",
     "flags": "(lambda a, n, train: jax.jit(lambda a, n: a[:, :n], static_argnums=1)(a, n) if train else a)(x, 32, True)",
     "int8": "jax.jit(lambda a: jnp.dot(a, a, preferred_element_type='int32'))(like((64, 64)).update(dtype='int8'))",
+    "odd batch": "jax.jit(lambda batch: batch['x'].sum())({'x': like((8, 6), None, 'model')})",
+    "odd result": "jit(lambda a: a[:6], 'data')(x)",
     "typo": "jnp.sum(jax.ShapeDtypeStruct((8,), 'float32', sharding=jax.NamedSharding(mesh, P('dat'))))",
     "eager": "jax.set_mesh(mesh)\njnp.sum(jnp.arange(2**30))",
 }
@@ -110,6 +112,21 @@ def plans():
 @pytest.mark.parametrize("name", KNOWN)
 def test_collectives_are_exact(plans, name):
     assert bytes_by_kind(plans[name].ops) == KNOWN[name][1] and not plans[name].unread
+
+
+def test_an_array_that_does_not_divide_is_named(plans):
+    assert isinstance(plans["odd batch"], Indivisible) and isinstance(plans["odd result"], Indivisible)
+    assert "`batch['x']` has the shape [8, 6], and its dimension 1 is split over model" in str(plans["odd batch"])
+
+
+def test_the_costliest_collective_is_named_where_computing_takes_longer(plans):
+    plan = plans["v5p-32"]
+    times = [op.seconds * op.count for op in plan.ops]
+    assert plan.bound == "compute" and times == sorted(times, reverse=True)
+    lead = repr(plan).partition("\n\n")[0]
+    assert f"costliest collective is the {plan.ops[0].kind} of {plan.ops[0].shape}" in lead
+    assert f"or {times[0] / sum(times):.0%} of the collectives' time" in lead
+    assert "listed with 95 GiB of memory (HBM), and the TPU's runtime lets programs use 95.7 GiB" in repr(plan)
 
 
 def test_a_sum_over_an_axis_of_one_device_sends_nothing(plans):
@@ -203,7 +220,7 @@ def test_the_largest_temporary_has_its_line(plans):
 
 def test_a_capacity_inside_the_range_is_too_close_to_call(plans):
     plan = plans["nearly full"]  # 25 GiB must be stored, of 31.2
-    assert plan.fits is None and "too close to call" in plan.title() and "an estimate of live ranges" in repr(plan)
+    assert plan.fits is None and "too close to call" in plan.title() and "on the way (estimated)" in repr(plan)
 
 
 def test_notebook_05_agrees_with_libtpu(plans):

@@ -37,6 +37,9 @@ def scanned(xs):
 def direct(x):
     h = lax.with_sharding_constraint(x, at())
     return jnp.sin(h)
+def backward(x, w):
+    h = lax.with_sharding_constraint(x, at())
+    return jnp.sin(lax.with_sharding_constraint(h @ w, at("data"))).sum()
 def sharded_weights(x, w):
     h = jnp.tanh(x @ w)
     return lax.with_sharding_constraint(h, at("data"))
@@ -49,6 +52,7 @@ def sorted_first(x):
 x = half((512, 128), "data")
 calls = {
     "elementwise": (elementwise, x), "library": (library, x), "nested": (nested, x), "sorted_first": (sorted_first, x),
+    "backward": (jax.grad(backward, (0, 1)), half((512, 128)), half((128, 64))),
     "direct": (direct, x),
     "product": (product, x, half((128, 128))),
     "scanned": (scanned, half((3, 512, 128), None, "data")),
@@ -110,6 +114,11 @@ def test_a_resharding_is_blamed_on_its_constraint(programs, name, stage):
     assert op.source.function == name.replace("scanned", "elementwise")
     named = collectives_by_name(programs[name, stage], SLICE.type, SLICE.devices)
     assert name == "direct" or {one.constraint[0] for one in named.values()} == {("<cell>", op.source.line)}
+
+
+def test_a_constraint_is_told_apart_in_the_two_products_of_a_backward_pass(programs):
+    (gather,) = (op for op in ops_of(programs["backward", "listed"]) if op.kind == "all-gather")
+    assert text_of(gather.source.line) == "h = lax.with_sharding_constraint(x, at())" and "backward" in gather.origin
 
 
 @pytest.mark.parametrize("stage", ["listed", "optimised"])

@@ -15,9 +15,9 @@ from tpunb.arrays.reducing.stacks import HostStack
 from tpunb.arrays.shards import host_layout
 from tpunb.arrays.statistics import Bins
 from tpunb.arrays.windows import Window, whole
-from tpunb.views.drawing.canvas import as_png
+from tpunb.views.drawing.canvas import Canvas, as_png
 from tpunb.views.drawing.chips import ChipGrid, Mark
-from tpunb.views.drawing.colours import NOT_FINITE, rgb
+from tpunb.views.drawing.colours import GREY, NOT_FINITE, PAPER, rgb
 from tpunb.views.drawing.curves import Axis, Curve, Pen, draw_chart
 from tpunb.views.drawing.heat import HeatMap
 from tpunb.views.drawing.histogram import draw_histogram
@@ -39,7 +39,7 @@ def test_a_nan_shows_in_a_causal_mask_and_the_key_has_the_outlier():
     scores = np.where(np.tri(512, dtype=bool), np.random.default_rng(0).normal(size=(512, 512)), -np.inf)
     scores[10, 400], scores[300, 20], scores[400, 100] = np.nan, np.inf, 60
     canvas = heat_map_of(scores)
-    colours = {colour for _, colour in canvas.raster().getcolors(2**24)}
+    colours = {colour[:3] for _, colour in canvas.raster().getcolors(2**24)}
     assert len({rgb(colour) for colour, _ in NOT_FINITE.values()} & colours) == 3
     assert texts(canvas).count("×") == texts(canvas).count("+") == 2 and {"-60", "60"} <= set(texts(canvas))
 
@@ -49,9 +49,30 @@ def test_chips_have_coordinates_and_a_flag_leaves_the_id():
     assert {"x", "y", "0", "1", "z = 0", "z = 1", "2049", "×"} <= set(written)
 
 
+@pytest.mark.parametrize("page", ["#ffffff", "#111111"])
+def test_a_static_picture_takes_the_pages_background_and_its_text_reads_on_it(page):
+    def luminance(pixels):  # as WCAG defines it
+        linear = np.where(pixels <= 10, pixels / 255 / 12.92, ((pixels / 255 + 0.055) / 1.055) ** 2.4)
+        return linear @ (0.2126, 0.7152, 0.0722) + 0.05
+
+    canvas = Canvas("")
+    canvas.box((0, 0, 100, 20), GREY, 0.2)
+    canvas.heading(0, 40, "A heading")
+    canvas.text(0, 60, "and a label", align="left")
+    canvas.box((0, 80, 100, 20), "#0000ff", edge=PAPER, weight=4)
+    picture = PIL.Image.open(io.BytesIO(as_png([canvas])))
+    shown = np.asarray(PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, page), picture))[..., :3]
+    paper = np.array(rgb(page))
+    assert (shown[0] == paper).all() and (shown[175, 100] == paper).all()  # the margin, and the edge of the box
+    np.testing.assert_allclose(shown[30, 100], 0.8 * paper + 0.2 * np.array(rgb(GREY)), atol=1)
+    for rows in (slice(75, 110), slice(115, 150)):
+        ratios = luminance(shown[rows]) / luminance(paper)
+        assert max(ratios.max(), 1 / ratios.min()) > 4.2
+
+
 def test_no_label_of_the_bars_is_clipped():
     image = np.asarray(PIL.Image.open(io.BytesIO(draw_bars({"compute": [("", 1.0)], "a": [("all-gather", 2.0)]}))))
-    assert (image[:, :8] == 255).all() and (image[:, -8:] == 255).all() and (image[:, 8:40] < 100).any()
+    assert not image[:, :8, 3].any() and not image[:, -8:, 3].any() and image[:, 8:40, 3].any()
 
 
 @pytest.mark.parametrize(("columns", "has_numbers"), [(2, True), (16, False)])

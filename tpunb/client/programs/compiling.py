@@ -6,6 +6,7 @@ import contextlib
 import queue
 from collections.abc import Callable, Iterator, Sequence
 
+from tpunb.arrays.layout import MeshInfo
 from tpunb.client.display import frontend
 from tpunb.client.display.progress import Progress
 from tpunb.client.session.session import Session
@@ -13,7 +14,7 @@ from tpunb.model.errors import Interrupted, TpunbError
 from tpunb.ops.programs.plans import PLAN_NEWS, PLAN_ORDERS, CancelPlans, ServePlans
 from tpunb.planning.compilers import Compilers
 from tpunb.planning.meshes import spell
-from tpunb.planning.records import CompilerNews, Plan, PlanJob
+from tpunb.planning.records import CompilerNews, Indivisible, Plan, PlanJob
 from tpunb.protocol.notebook import CheckHosts, CheckLease
 
 Batches = Sequence[Sequence[PlanJob]]  # the jobs of a batch share a process
@@ -23,18 +24,38 @@ STOPPED = "Stopped compiling. Nothing else was touched."
 _REDRAW_SECONDS = 0.5
 
 
-def compile_plans(jobs: list[PlanJob], session: Session | None) -> list[Plan]:
-    """Compiles each job in a process of its own. It raises the first error that any of them meets."""
+def compile_plans(jobs: list[PlanJob], session: Session | None, live: MeshInfo | None = None) -> list[Plan]:
+    """Compiles each job in a process of its own. It raises the first error that any of them meets.
+
+    `live` is the mesh from which tpunb has derived the jobs' meshes, if the user gave none.
+    """
     plans = {}
     try:
         with compiling([[job] for job in jobs], session, "Planning") as results:
             for job, result in results:
+                if isinstance(result, Indivisible):
+                    raise TpunbError(f"{result}\n{_other_meshes(job, live)}")
                 if isinstance(result, TpunbError):
                     raise result
                 plans[job.id] = result
     except KeyboardInterrupt:
         raise Interrupted(STOPPED) from None
     return [plans[job.id] for job in jobs]
+
+
+def _other_meshes(job: PlanJob, live: MeshInfo | None) -> str:
+    """Says where a job's mesh came from, and what to try in its place."""
+    if not job.mesh:
+        return f"A {job.type.name} has {job.type.devices} devices. Change the array's size, or the cell's mesh."
+    origin = f"The mesh for the {job.type.name} is {spell(job.mesh)}."
+    if live and live.shape != job.mesh:
+        axis = live.axis_names[0]
+        verb = "grew" if job.mesh[axis] > live.shape[axis] else "shrank"
+        origin = f"To fill a {job.type.name}, tpunb {verb} {axis} from {live.shape[axis]} to {job.mesh[axis]}."
+    if len(job.mesh) == 1:
+        return f"{origin} Change the array's size, or give --mesh a second axis for the other devices."
+    every = spell(dict.fromkeys(job.mesh, -1))
+    return f"{origin} Change the array's size, or choose a mesh with --mesh. With --mesh {every}, tpunb tries them all."
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tpunb.arrays.layout import MeshInfo
 from tpunb.backends.specs import PACK_PLAN_VARIABLES, PLAN_TARGET
 from tpunb.client.programs.compiling import STOPPED, compile_plans, compiling
 from tpunb.client.session.session import Session
@@ -43,7 +44,7 @@ def plan_call(session: Session, types: Types, call: str, mesh: MeshShape, tokens
     if sizes is None and live:  # the first axis grows or shrinks
         sizes = live.shape | {live.axis_names[0]: -1}
     make_job = functools.partial(PlanJob, explicit=live.explicit if live else (), call=abstract.call.copy())
-    return _Planner(make_job, sizes, tokens_per_step, session).plan(kinds)
+    return _Planner(make_job, sizes, tokens_per_step, session, live if mesh is None else None).plan(kinds)
 
 
 def plan_cell(
@@ -101,12 +102,13 @@ class _Planner:
     sizes: dict[str, int] | None
     tokens_per_step: float | None
     session: Session | None  # on whose host 0 the compilers run
+    live: MeshInfo | None = None  # the mesh that `sizes` were derived from, if the user gave none
 
     def plan(self, kinds: list[SliceType]) -> Planned:
         if self.sizes and is_search(self.sizes):
             return self._search(kinds, self.sizes)
         plans = compile_plans(
-            [self._job(kind, self.sizes and fit_mesh(self.sizes, kind)) for kind in kinds], self.session
+            [self._job(kind, self.sizes and fit_mesh(self.sizes, kind)) for kind in kinds], self.session, self.live
         )
         found: dict[str, growth.Growth] = {}  # by generation, from the largest slice that is too small
         for plan in sorted(plans, key=lambda plan: -plan.type.chips):

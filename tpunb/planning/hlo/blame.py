@@ -49,12 +49,14 @@ class Constraints:
                     reaches = _is_elementwise(maker) or maker.opcode in (*PRODUCTS, "parameter")
                     reached.setdefault((inner, maker), _Constraint(frames, axes, reaches, _has_one_input(inner, maker)))
         # None stands for an operation that reaches no constraint. A label that stands for several decides nothing.
-        self._by_label: dict[_Label, set[_Constraint | None]] = {}
+        self._by_label: dict[tuple[_Label, str], set[_Constraint | None]] = {}
         for scope, instruction in everything:
             if _op_name(instruction) and instruction.opcode not in ("broadcast", "constant"):
                 names = "/".join(map(_op_name, [*reversed(scope.callers()), instruction]))
                 for frames in self._stacks(scope, instruction):
-                    self._by_label.setdefault(_label(names, frames), set()).add(reached.get((scope, instruction)))
+                    for form in {"", _form(instruction)}:
+                        key = _label(names, frames), form
+                        self._by_label.setdefault(key, set()).add(reached.get((scope, instruction)))
 
     def _stacks(self, scope: flow.Scope, instruction: Instruction) -> list[tuple[Frame, ...]]:
         """An operation's own stack, and then that stack as it grows when each call around it is inlined."""
@@ -103,6 +105,10 @@ class Constraints:
         is_newer = "is_spmd_generated" in collective.attributes
         reader = self.reader_of(scope, collective) if is_newer else collective
         suspects = [one for one in self._reached_from(reader) if one.reaches_inputs]
+        dots = [user for user in scope.computation.users.get(collective.name, ()) if user.opcode == "dot"]
+        if dots and kind == "all-gather":  # a backward pass has two products with one label
+            free = [dot for dot in dots if not _sums_over(dot, collective)]
+            suspects = [one for dot in free for one in self._reached_from(dot, _form(dot))]
         suspects += [one._replace(is_only_cause=False) for one in self._reached_from(collective) if is_newer]
         for constraint in suspects:
             is_whole = kind == "all-gather" and constraint.axes is not None and not constraint.axes.issuperset(axes)
@@ -128,8 +134,8 @@ class Constraints:
                 scope, computation, value = scope.outer, scope.outer.computation, scope.caller
         return None
 
-    def _reached_from(self, operation: Instruction | None) -> list[_Constraint]:
-        found = self._by_label.get(self._label_of(operation), ()) if operation and self._by_label else ()
+    def _reached_from(self, operation: Instruction | None, form: str = "") -> list[_Constraint]:
+        found = self._by_label.get((self._label_of(operation), form), ()) if operation and self._by_label else ()
         return [constraint for constraint in found if constraint and len(found) == 1]
 
     def _label_of(self, instruction: Instruction) -> _Label:
@@ -140,6 +146,17 @@ class Constraints:
         """The operations that move an input to other axes and gather it there, so that those axes say nothing."""
         everything = (instruction for _, instruction in flow.walk(self._compiled))
         return {self._label_of(one) for one in everything if one.opcode.startswith("collective-permute")}
+
+
+def _form(operation: Instruction) -> str:
+    """The dimensions that a product sums over, which partitioning leaves as they are."""
+    return " ".join(re.findall(r"[lr]hs_contracting_dims=\{[0-9,]*\}", operation.attributes))
+
+
+def _sums_over(dot: Instruction, gather: Instruction) -> bool:
+    """Whether a product sums over the gathered dimension, which then has no part in the sharding of its result."""
+    side = "lhs" if dot.operands[0] == gather.name else "rhs"
+    return bool(set(gather.numbers("dimensions")) & set(dot.numbers(f"{side}_contracting_dims")))
 
 
 def _has_one_input(scope: flow.Scope, operation: Instruction) -> bool:

@@ -1,4 +1,4 @@
-"""The colours of pictures. Static pictures are drawn on white, and live ones on the page's own background."""
+"""The colours of pictures. Every picture is drawn on the page's own background."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from tpunb.arrays.summaries import MINUS_INF, NAN, PLUS_INF
 
 # A live picture replaces these three with the theme's own.
 TEXT, SOFT_TEXT, PAPER = "#24292f", "#565e69", "#ffffff"
+# A static picture can't know the theme. It has no paper, and writes in a grey that shows on white and on black.
+ON_ANY_PAGE = "#757a82"
 GREY, ACCENT = "#8b929b", "#e0542e"
 WHITE = "#fefefe"  # in any theme
 

@@ -12,7 +12,7 @@ from tpunb.arrays.summaries import MINUS_INF, NAN, PLUS_INF, Block
 from tpunb.model.hosts import SliceInfo
 from tpunb.model.units import count_of
 from tpunb.views.drawing.canvas import PAGE_WIDTH, Canvas, as_png, pictures, text_width
-from tpunb.views.drawing.colours import GREY, NOT_FINITE, PAPER, SEQUENTIAL, is_light, rgb, shade
+from tpunb.views.drawing.colours import GREY, NOT_FINITE, SEQUENTIAL, WHITE, is_light, rgb, shade
 from tpunb.views.drawing.shapes import Rectangle
 from tpunb.views.view import INK, Table, View, code, host_colour, line, muted
 
@@ -143,7 +143,7 @@ class CollectiveView(View):
         canvas.image((x, y + 15, width, height), pixels)
         w, h = width / grid.shape[1], height / grid.shape[0]
         for (row, column), value in np.ndenumerate(grid) if has_numbers else ():
-            colour = INK if is_light(pixels[row, column]) else PAPER
+            colour = INK if is_light(pixels[row, column]) else WHITE
             canvas.text(x + (column + 0.5) * w, y + 15 + (row + 0.5) * h, f"{value:.4g}", _NUMBER_SIZE, colour)
 
     def body_html(self) -> Sequence[object]:

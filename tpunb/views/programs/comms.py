@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tpunb.model.generations import SliceType
 from tpunb.model.hosts import SliceInfo
+from tpunb.model.stacks import Place
 from tpunb.model.units import count_of, format_bytes, format_duration, format_quantity, list_some
 from tpunb.planning import costs
 from tpunb.planning.records import Collective, Traffic
@@ -15,15 +16,19 @@ from tpunb.views.view import (
     INK,
     MONO,
     NEUTRAL,
+    Markup,
     Table,
     View,
+    bold,
     callout,
     code,
     element,
     fold,
+    joined,
     line,
     muted,
     picture,
+    plain,
     unbroken,
 )
 
@@ -35,6 +40,7 @@ _KIND_COLOURS = {
     "collective-permute": "#b8a5e8",
 }
 _SURPRISES_SHOWN = 5
+_FIGURES = ("Size of one result", "Runs", "Time of all runs")
 
 
 def name_axes(axes: tuple[str, ...]) -> str:
@@ -65,20 +71,31 @@ def draw_bars(bars: dict[str, list[tuple[str, float]]]) -> bytes:
     return as_png([canvas])
 
 
-def _times(op: Collective) -> str:
-    """Says how many times a collective runs."""
+def _runs(op: Collective) -> str:
     if op.count is None:
         return "unknown"
     return f"up to {op.count:,}" if op.conditional else f"{op.count:,}"
 
 
-def _source(op: Collective) -> object:
-    """Returns a table cell with the line of the user's code that caused a collective."""
+def _reach(op: Collective) -> str:
+    return "between slices" if op.crosses_slices else "between hosts" if op.crosses_hosts else "inside a host"
+
+
+def _shape(op: Collective) -> str:
+    return op.shape if len(op.shape) <= 60 else op.shape[:59] + "…"
+
+
+def source_line(place: Place) -> Markup:
+    """A line of the user's code. It wraps anywhere, so that it never widens a table."""
+    text = place.source if len(place.source) <= 120 else f"{place.source[:119]}…"
+    where = muted(f"{place.file.strip('<>').rpartition('/')[2]}, line {place.line}", ": " * bool(text))
+    return element("span", "word-break:break-word", where, code(text))
+
+
+def _source(op: Collective) -> Markup:
     if op.source is None:
-        return muted(op.origin or "unknown")
-    where = f"{op.source.file.strip('<>').rpartition('/')[2]}, line {op.source.line}: "
-    text = op.source.source if len(op.source.source) <= 44 else op.source.source[:43] + "…"
-    return element("span", "", muted(where), code(text), muted(" (backward)" if "(backward)" in op.origin else ""))
+        return muted(f"no line of yours; for {op.origin}" if op.origin else "its line is unknown")
+    return joined(source_line(op.source), muted(" (backward pass)" if "(backward)" in op.origin else ""))
 
 
 class TrafficReport:
@@ -91,95 +108,125 @@ class TrafficReport:
         self.seconds = costs.total_seconds(traffic.ops)
         self.compute_seconds = costs.compute_seconds(kind, traffic.flops)
 
-    def _summary(self) -> list[str]:
-        traffic, count = self._traffic, sum(total.count for total in self.totals.values())
-        moved = format_bytes(sum(total.nbytes for total in self.totals.values()))
-        found = f"{count_of(count, 'collective')}, with {moved} of results per device" if count else "No collectives"
-        lines = [
-            f"{found}; mesh {traffic.mesh}.",
-            f"Estimated for a {self._kind.name}: {format_duration(self.seconds)} of collectives if none overlap, and "
-            f"{format_duration(self.compute_seconds)} for {format_quantity(traffic.flops, ' ')}FLOP per device.",
-        ]
-        if traffic.has_open_loops:
-            lines.append("A loop of unknown length is counted once.")
+    def verdict(self) -> Markup:
+        computing, ops = format_duration(self.compute_seconds), self._traffic.ops
+        if not ops:
+            answer = "No collectives could be read" if self._traffic.unread else "There are no collectives"
+            answer += f", and computing takes {computing}."
+        elif self.seconds is None:
+            answer = f"The time of the collectives is unknown, and computing takes {computing}."
+        else:
+            answer = f"Collectives take {format_duration(self.seconds)}, and computing takes {computing}."
+        return joined(bold(answer), f" Estimated for a {self._kind.name} with the mesh {self._traffic.mesh}.")
+
+    def costliest(self) -> list[Markup]:
+        """Lines that name the first of the collectives, which are ordered by cost."""
+        if not self._traffic.ops:
+            return []
+        op, is_only = self._traffic.ops[0], len(self._traffic.ops) == 1
+        if op.total_seconds is None:
+            rank = "largest collective between slices" if op.crosses_slices else "largest collective"
+            why = "the network between slices" if op.crosses_slices else "this chip's links"
+            cost = f"It gives each device {format_bytes(op.total_bytes)}. tpunb doesn't know the speed of {why}."
+        else:
+            rank = "costliest collective"
+            runs = f"Its {_runs(op)} runs take" if op.count not in (None, 1) else "One run takes"
+            share = f", or {op.total_seconds / self.seconds:.0%} of the collectives' time" if self.seconds else ""
+            cost = f"{runs} {format_duration(op.total_seconds)}{share * (not is_only)}."
+        axis = "axis" if len(op.axes) == 1 else "axes"
+        what = joined(bold(op.kind), " of ", code(_shape(op)), f" over the {axis} ", code(name_axes(op.axes)))
+        lines = [joined(f"The {'only collective' if is_only else rank} is the ", what, f". {cost}")]
+        return lines + ([joined("It comes from ", _source(op))] if op.source else [])
+
+    def notes(self) -> list[str]:
+        """What is probably not intended, and what the figures leave out."""
+        traffic, notes = self._traffic, self.surprises[:_SURPRISES_SHOWN]
+        if (more := len(self.surprises) - _SURPRISES_SHOWN) > 0:
+            notes.append(f"… and {more} more, in .surprises.")
         if traffic.unknown_kernels:
-            lines.append(
+            notes.append(
                 f"The FLOPs of {list_some(traffic.unknown_kernels)} are unknown, and left out. "
                 "A Pallas kernel can declare them with its cost_estimate."
             )
-        return lines
-
-    def _notes(self) -> list[str]:
-        notes = self.surprises[:_SURPRISES_SHOWN]
-        more = len(self.surprises) - _SURPRISES_SHOWN
-        if more > 0:
-            notes.append(f"… and {more} more, in .surprises.")
         return notes
+
+    def _footnote(self) -> str:
+        flops = f"{format_quantity(self._traffic.flops, ' ')}FLOP"
+        added = " The collectives' times are added up, though some can run beside computing." * bool(self._traffic.ops)
+        loops = " A loop of unknown length is counted once." * self._traffic.has_open_loops
+        return f"Computing is {flops} on each device, at the chip's peak speed.{added}{loops}"
 
     def _axes(self) -> Table:
         rows = (
             (code(name_axes(axes)), f"{total.count:,}", format_bytes(total.nbytes), format_duration(total.seconds))
             for axes, total in self.totals.items()
         )
-        return Table(("Axes", "Collectives", "Per device", "Estimated"), rows, numeric=(1, 2, 3))
+        return Table(("Mesh axes", "Runs of collectives", "All their results, per device", "Time"), rows, (1, 2, 3))
 
-    def _ops(self) -> Table:
+    def _ops_text(self) -> Table:
         rows = (
-            (
-                unbroken(op.kind),
-                code(name_axes(op.axes)),
-                code(op.shape if len(op.shape) <= 60 else op.shape[:59] + "…"),
-                unbroken(format_bytes(op.nbytes)),
-                _times(op),
-                "cross" if op.crosses_hosts else "within",
-                unbroken(format_duration(op.total_seconds)),
-                _source(op),
-            )
+            (op.kind, name_axes(op.axes), _reach(op), _shape(op), *self._figures(op), _source(op))
             for op in self._traffic.ops
         )
-        return Table(("Kind", "Axes", "Result", "Per device", "Times", "Hosts", "Estimated", "From"), rows, (3, 4, 6))
+        return Table(("Kind", "Axes", "Where", "Result", *_FIGURES, "From"), rows, (4, 5, 6))
+
+    def _ops_html(self) -> Table:
+        """The line of code lies under what it causes, as a narrow window has no room for it in a column."""
+
+        def describe(op: Collective) -> Markup:
+            over = unbroken("over ", code(name_axes(op.axes)))
+            what = joined(unbroken(bold(op.kind)), " of ", code(_shape(op)), " ", over, ", ", unbroken(_reach(op)))
+            return joined(element("div", "", what), element("div", "font-size:12px", _source(op)))
+
+        header = [element("span", "white-space:normal", name) for name in ("Collective, and its line", *_FIGURES)]
+        return Table(header, ((describe(op), *self._figures(op)) for op in self._traffic.ops), (1, 2, 3))
+
+    @staticmethod
+    def _figures(op: Collective) -> tuple[str, str, str]:
+        return format_bytes(op.nbytes), _runs(op), format_duration(op.total_seconds)
 
     def _unread_heading(self) -> str:
-        return f"Unread: {count_of(len(self._traffic.unread), 'instruction')}, left out of the figures."
+        count = count_of(len(self._traffic.unread), "instruction")
+        return f"The figures leave out {count} that tpunb couldn't read."
 
-    def text(self) -> str:
-        blocks = ["\n".join([*self._summary(), *self._notes()])]
-        if self._traffic.ops:
-            blocks += [self._axes().text(), self._ops().text(40)]
+    def details_text(self) -> str:
+        blocks = [self._axes().text(), self._ops_text().text(40)] if self._traffic.ops else []
         if self._traffic.unread:
             blocks.append("\n  ".join([self._unread_heading(), *self._traffic.unread]))
-        return "\n\n".join(blocks)
+        return "\n\n".join([*blocks, self._footnote()])
 
     def png(self) -> bytes:
         """Draws the estimated time of computing, and of the collectives over each set of mesh axes, as a PNG."""
-        bars = {"compute": [("", self.compute_seconds)]}
+        bars = {"computing": [("", self.compute_seconds)]}
         for axes, ops in costs.by_axes(self._traffic.ops).items():
             parts = []
             for kind in dict.fromkeys(op.kind for op in ops):
                 seconds = costs.total_seconds(op for op in ops if op.kind == kind)
                 parts.append((kind, seconds or 0))
-            bars[name_axes(axes)] = parts
+            bars[f"over {name_axes(axes)}"] = parts
         return draw_bars(bars)
 
-    def html(self, is_open: bool) -> list[object]:
-        """Returns the report as pieces of HTML. `is_open` says whether the table of collectives starts unfolded."""
-        parts: list[object] = [*map(line, self._summary()), *map(callout, self._notes())]
+    def warnings_html(self) -> list[Markup]:
+        lines = [element("div", f"{MONO};word-break:break-word", text) for text in self._traffic.unread]
+        return [*map(callout, self.notes()), *([callout(fold(self._unread_heading(), *lines))] if lines else [])]
+
+    def details_html(self, is_open: bool) -> list[Markup]:
+        """`is_open` says whether the table of collectives starts unfolded."""
+        parts = []
         if self._traffic.ops:
             if self.seconds is not None:
                 parts.append(picture(self.png(), "Estimated time, by mesh axis"))
-            parts += [self._axes().html(), fold("Each collective", self._ops().html(200), is_open=is_open)]
-        if self._traffic.unread:
-            lines = (element("div", MONO, text) for text in self._traffic.unread)
-            parts.append(callout(fold(self._unread_heading(), *lines)))
-        return parts
+            each = fold("Each collective, the costliest first", self._ops_html().html(200), is_open=is_open)
+            parts += [self._axes().html(), each]
+        return [*parts, line(muted(self._footnote()))]
 
 
 class CommsView(View):
     """The collectives that the compiler put in a call, and their estimated cost.
 
     Attributes:
-        ops: The collectives, with the most bytes first. Each has `.kind`, `.axes`, `.shape`, `.nbytes`, `.count`,
-            `.crosses_hosts`, `.seconds` and `.source`.
+        ops: The collectives, with the costliest first. Each has `.kind`, `.axes`, `.shape`, `.count`, `.crosses_hosts`,
+            `.crosses_slices` and `.source`, and the `.nbytes` and `.seconds` of one run.
         totals: A dict from a tuple of mesh axes to the `.count`, `.nbytes` and `.seconds` of the collectives over those
             axes.
         unread: The instructions that could not be read. They are left out of all the figures.
@@ -202,13 +249,21 @@ class CommsView(View):
     def title(self) -> str:
         return f"Collectives in {self._call}"
 
-    def _caveat(self) -> str:
-        if not self.info.simulated:
-            return ""
-        return "A TPU's compiler may go on to merge some of these collectives, or to split them."
+    def _caveats(self) -> list[str]:
+        return ["A TPU's compiler may go on to merge some of the collectives, or to split them."] * (
+            self.info.simulated and bool(self.ops)
+        )
 
     def body_text(self) -> str:
-        return f"{self._report.text()}\n{self._caveat()}"
+        report = self._report
+        lead = "\n".join(map(plain, [report.verdict(), *report.costliest(), *report.notes()]))
+        return " ".join([f"{lead}\n\n{report.details_text()}", *self._caveats()])
 
     def body_html(self) -> Sequence[object]:
-        return [*self._report.html(is_open=len(self.ops) <= 24), line(muted(self._caveat()))]
+        report = self._report
+        return [
+            *map(line, [report.verdict(), *report.costliest()]),
+            *report.warnings_html(),
+            *report.details_html(is_open=len(self.ops) <= 12),
+            *(line(muted(text)) for text in self._caveats()),
+        ]

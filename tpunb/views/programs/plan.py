@@ -8,15 +8,33 @@ from tpunb.model.units import format_bytes, format_duration, format_quantity, li
 from tpunb.planning import costs, step_time
 from tpunb.planning.growth import Growth
 from tpunb.planning.records import Held, Plan
-from tpunb.views.programs.comms import TrafficReport
-from tpunb.views.view import CAUTION, Table, View, callout, code, element, fold, line, meter, muted
+from tpunb.views.programs.comms import TrafficReport, source_line
+from tpunb.views.view import (
+    CAUTION,
+    Markup,
+    Table,
+    View,
+    badge,
+    bold,
+    callout,
+    code,
+    element,
+    fold,
+    joined,
+    line,
+    meter,
+    muted,
+    plain,
+)
 
 COLOURS = {True: "#2fa36b", None: CAUTION, False: "#d62f5b"}  # by whether a plan fits
+_BADGES = {True: "#7fcf9f", None: "#f5d76e", False: "#f2a0b4"}  # paler, as they carry dark text
 _VERDICTS = {True: "it fits", None: "too close to call", False: "too big"}
 _REMEDY = "To need less, shard more of it, use a smaller batch or jax.checkpoint, or donate the state."
-_ASK_LIBTPU = "The capacity lies within the estimate. Only the TPU's compiler, libtpu, can settle it."
+_ASK_LIBTPU = "It may need more than a device has, or less. Only the TPU's compiler, libtpu, can settle that."
 _OPEN_LOOP = "The times hold for one turn of a loop whose length is unknown. Multiply its share by its turns."
 _NARROW = "Products of int8, fp8 or less are timed as bf16. Some chips multiply those faster, even below the bound."
+MFU = "MFU is the share of the chips' peak speed that goes into the model's own arithmetic."
 _LARGEST_SHOWN = 5
 
 
@@ -98,27 +116,44 @@ class PlanView(View):
                 (tokens_per_step / high, tokens_per_step / low) if tokens_per_step and low else None
             )
 
+    def _subject(self) -> str:
+        return f"Plan for {self.type.name} ({self.type.topology_name})"
+
     def title(self) -> str:
-        return f"Plan for {self.type.name} ({self.type.topology_name}): {_VERDICTS[self.fits]}"
+        return f"{self._subject()}: {_VERDICTS[self.fits]}"
+
+    def title_html(self) -> Markup:
+        verdict = badge(_VERDICTS[self.fits], _BADGES[self.fits])
+        return element("b", "margin-right:10px", f"{self._subject()}: ", verdict)
 
     def where(self) -> tuple[str, bool]:
         """Returns a note about the compiler, in place of the name of a slice."""
         if self.compiler == "cpu":
-            return f"partitioned on the CPU by {self._plan.made_by}, not run", False
+            return f"estimated with {self._plan.made_by}, not run", False
         return f"compiled by {self._plan.made_by}, not run", False
 
     def need(self) -> str:
-        need = f"{span(self.peak_range, format_bytes)} of {format_bytes(self.hbm_bytes)}"
         # The compiler stops early when a program is too big, so the real need may be higher.
-        return need if self._report else f"at least {need}"
+        return "at least " * (self._report is None) + span(self.peak_range, format_bytes)
 
     def meter(self, width: int) -> object:
         return meter(self.peak_bytes / self.hbm_bytes, COLOURS[self.fits], width)
 
-    def _memory_line(self) -> str:
-        used = self.peak_bytes / self.hbm_bytes
-        share = "under 1%" if used < 0.01 else f"{'about ' * (self.compiler == 'cpu')}{used:.0%}"
-        return f"Each device needs {self.need()} of HBM ({share}); mesh {self.mesh}."
+    def _memory_line(self) -> Markup:
+        share = "under 1%" if self.peak_range[1] < self.hbm_bytes / 100 else self.share()
+        has = format_bytes(self.hbm_bytes)
+        return joined("Each device needs ", bold(self.need()), f". That is {share} of the {has} that it can use.")
+
+    def share(self) -> str:
+        return span(self.peak_range, lambda nbytes: f"{nbytes / self.hbm_bytes:,.0%}")
+
+    def capacity_note(self) -> str:
+        generation = self.type.generation
+        published = format_bytes(generation.hbm_bytes // generation.devices_per_chip)
+        return (
+            f"A {generation.name} device is listed with {published} of memory (HBM), and the TPU's runtime lets "
+            f"programs use {format_bytes(self.hbm_bytes)}."
+        )
 
     def _advice(self) -> list[str]:
         if self.fits is None:
@@ -132,42 +167,47 @@ class PlanView(View):
         times = [_OPEN_LOOP] * has_open_loops + [_NARROW] * self._plan.estimate.has_narrow_products
         return [*idle * (used < devices), *times * (self.fits is not False), *self._plan.notes]
 
-    def _time_lines(self) -> list[str]:
-        lines = []
-        if self.likely_seconds and self.fits is not False:
-            parts = [f"{name} {format_duration(seconds)}" for name, seconds in self._parts.items() if seconds >= 1e-9]
-            left_out = f" That leaves out {list_some(self.unknown_kernels)}." if self.unknown_kernels else ""
-            likely = span(self.likely_seconds, format_duration)
-            lines.append(f"A step likely takes {likely} (estimated{': ' * bool(parts)}{', '.join(parts)}).{left_out}")
-            if self.tokens_per_second:
-                tokens, mfu = span(self.tokens_per_second, format_quantity), span(self.mfu, "{:.0%}".format)
-                lines.append(f"That is {tokens} tokens per second, at an MFU of {mfu}.")
-        if self.bound and self.fits is not False:
-            lines.append(f"A step takes at least {format_duration(self.seconds)} (estimated), bound by {self.bound}.")
+    def _time_lines(self) -> list[Markup]:
+        if self.fits is False or not self.bound:
+            return []
+        if not self.likely_seconds:
+            return [joined(self._bound_line())]
+        left_out = f" That leaves out {list_some(self.unknown_kernels)}." if self.unknown_kernels else ""
+        likely = bold(span(self.likely_seconds, format_duration))
+        lines = [joined("A step likely takes ", likely, f" on the mesh {self.mesh}.{left_out}")]
+        if self.tokens_per_second:
+            tokens, mfu = span(self.tokens_per_second, format_quantity), span(self.mfu, "{:.0%}".format)
+            lines.append(joined(f"That is {tokens} tokens per second, and {mfu} of the chips' peak speed (MFU)."))
         return lines
 
+    def _bound_line(self) -> str:
+        limit = {"compute": "computing", "HBM traffic": "memory traffic"}.get(self.bound or "", self.bound)
+        return f"A step can't take less than {format_duration(self.seconds)}, which is the time of its {limit} alone."
+
+    def _time(self) -> Table | None:
+        rows = [(name.capitalize(), format_duration(time)) for name, time in self._parts.items() if time >= 1e-9]
+        return Table(("Part of a step", "Likely time"), rows, [1]) if rows and self.fits is not False else None
+
     def _memory(self) -> Table:
-        memory, header = self.memory, ("", "Per device", "From")
+        memory, header = self.memory, ("Memory", "Per device", "")
         if self._report is None and self.compiler == "cpu":
-            return Table(header, [("Arguments", format_bytes(memory.arguments), muted("their shapes"))], [1])
-        exact = muted("the partitioner" if self.compiler == "cpu" else "libtpu")
+            return Table(header, [("Arguments", format_bytes(memory.arguments), muted("these alone are too big"))], [1])
         temporaries = span(memory.temporaries_range or (memory.temporaries,) * 2, format_bytes)
+        working = "arrays made on the way" + " (estimated)" * bool(memory.temporaries_range)
         rows = [
-            ("Arguments", format_bytes(memory.arguments), exact),
-            ("+ Temporaries", temporaries, muted("an estimate of live ranges") if memory.temporaries_range else exact),
-            ("+ Outputs", format_bytes(memory.outputs), exact if self._report else ""),
-            ("− Donated", format_bytes(memory.donated), exact if self._report else ""),
+            ("Arguments", format_bytes(memory.arguments), ""),
+            ("+ Temporaries", temporaries, muted(working)),
+            ("+ Outputs", format_bytes(memory.outputs), ""),
+            ("− Donated", format_bytes(memory.donated), muted("arguments whose room the outputs take")),
             ("= Peak", span(self.peak_range, format_bytes), ""),
         ]
         return Table(header, rows, [1])
 
     def _largest(self) -> list[Table]:
         def name(held: Held) -> object:
-            if held.source is None:
-                return code(held.name)
-            where = f"{held.source.file.strip('<>').rpartition('/')[2]}, line {held.source.line}: "
-            text = held.source.source if len(held.source.source) <= 56 else f"{held.source.source[:55]}…"
-            return element("span", "", muted(where), code(text))
+            return (
+                source_line(held.source) if held.source else element("span", "word-break:break-word", code(held.name))
+            )
 
         lists = {
             "Largest arguments": self.largest_arguments,
@@ -183,19 +223,45 @@ class PlanView(View):
             if held
         ]
 
+    def _lead(self) -> list[Markup]:
+        """The answers that follow the memory's."""
+        mesh = [] if self.likely_seconds and self.fits is not False else [joined(f"The mesh is {self.mesh}.")]
+        return [
+            *self._time_lines(),
+            *mesh,
+            *(self._report.costliest() if self._report and self.fits is not False else ()),
+        ]
+
     def body_text(self) -> str:
-        lines = [self._memory_line(), *self._time_lines(), *self._advice(), *self.cautions(), self._memory().text()]
-        largest = [] if self.fits else [table.text() for table in self._largest()]
-        return "\n\n".join(["\n".join(lines), *largest, self._report.text() if self._report else ""])
+        report, time = self._report, self._time()
+        lead = [
+            self._memory_line(),
+            *self._lead(),
+            *self._advice(),
+            *self.cautions(),
+            *(report.notes() if report else ()),
+        ]
+        return "\n\n".join(
+            [
+                "\n".join(map(plain, lead)),
+                f"{self._memory().text()}\n{self.capacity_note()}",
+                *(table.text() for table in self._largest() if not self.fits),
+                *([f"{time.text()}\n{self._bound_line()}"] if time else ()),
+                report.details_text() if report else "",
+            ]
+        )
 
     def body_html(self) -> Sequence[object]:
-        largest = [table.html() for table in self._largest()]
+        report, time = self._report, self._time()
+        memory = [table.html() for table in (self._memory(), *self._largest())]
         return [
-            line(element("span", "margin-right:10px", self.meter(160)), self._memory_line()),
-            *map(line, self._time_lines()),
+            line(element("span", "margin-right:10px", self.meter(90)), self._memory_line()),
+            *map(line, self._lead()),
             *(callout(text, colour=COLOURS[self.fits]) for text in self._advice()),
             *map(callout, self.cautions()),
-            self._memory().html(),
-            fold("What takes the memory", *largest, is_open=not self.fits) if largest else "",
-            *(self._report.html(is_open=False) if self._report else ()),
+            *(report.warnings_html() if report else ()),
+            fold("What takes the memory", *memory, is_open=not self.fits),
+            fold("What takes the time", time.html(), line(self._bound_line())) if time else "",
+            fold("The collectives", *report.details_html(is_open=False)) if report and self.ops else "",
+            line(muted(self.capacity_note())),
         ]

@@ -1,79 +1,62 @@
-"""Draws the likely time of each plan against its memory."""
+"""Draws the likely time and the memory of the best plans of a search, with a row for each."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from tpunb.model.units import format_duration
-from tpunb.views.drawing.canvas import Canvas
+from tpunb.views.drawing.canvas import PAGE_WIDTH, Canvas, shortened, text_width
 from tpunb.views.drawing.colours import GREY, TEXT
-from tpunb.views.drawing.ticks import log_ticks
+from tpunb.views.drawing.ticks import linear_ticks
 from tpunb.views.programs.plan import COLOURS, PlanView
 
-_LEFT, _TOP, _WIDTH, _HEIGHT = 84, 18, 520, 200
-_GRID = "#e6e8eb"
-_NUMBERED = 12
-_CORNERS = ((10, -9), (-10, 9), (-10, -9), (10, 9))
-
-_Place = tuple[float, float]
-
-
-def _log_axis(values: Sequence[float], start: float, length: float) -> tuple[Callable[[float], float], list[float]]:
-    """Returns the place of a value on an axis that holds all of `values`, and the axis's ticks."""
-    low, high = min(values) / 1.15, max(values) * 1.15
-
-    def place(value: float) -> float:
-        return start + length * math.log(max(value, low) / low) / math.log(high / low)
-
-    return place, [value for value, _ in log_ticks(low, high, 5)]
+_ROWS, _TOP, _PITCH, _BAR, _GAP = 10, 24, 22, 13, 44
+_WIDEST_NAME = 230
+_PALE = 0.4
+_KEY = {True: "fits", None: "too close to call", False: "too big"}
+_Range = tuple[float, float]
 
 
 def draw_plans(plans: Sequence[PlanView]) -> Canvas:
-    """Each plan is a point with its number in `plans`, and with lines for its two ranges."""
-    points = [
-        (number, plan, plan.likely_seconds, [max(1e-6, 100 * end / plan.hbm_bytes) for end in plan.peak_range])
-        for number, plan in enumerate(plans, 1)
-        if plan.likely_seconds
+    """A bar is solid up to the low end of its estimate, and pale from there to the high end."""
+    canvas, shown = Canvas("The likely time and the memory of each mesh"), plans[:_ROWS]
+    has_types = len({plan.type for plan in plans}) > 1
+    names = [shortened(f"{plan.type.name}: " * has_types + str(plan.mesh), _WIDEST_NAME, 11) for plan in shown]
+    left = max(text_width(name, 11, is_bold=True) for name in names) + 10
+    width, bottom = (PAGE_WIDTH - 40 - left - _GAP) / 2, _TOP + _PITCH * len(shown)
+    for row, name in enumerate(names):
+        canvas.text(left - 8, _TOP + _PITCH * (row + 0.5), name, 11, TEXT, "right", bool(row == 0 and shown[0].fits))
+
+    def draw_bars(
+        x: float, title: str, ranges: Sequence[_Range | None], end: float, spell: Callable[[float], str]
+    ) -> None:
+        canvas.heading(x, 9, title)
+        for tick, _ in linear_ticks(0, end, 4):
+            canvas.box((x + width * tick / end, _TOP, 0.5, bottom - _TOP), GREY, 0.35, layer=1)
+            canvas.text(x + width * tick / end, bottom + 10, spell(tick), 10)
+        for row, (plan, ends) in enumerate(zip(shown, ranges)):
+            y = _TOP + _PITCH * row + (_PITCH - _BAR) / 2
+            for value, alpha in zip(ends or (), (1, _PALE)):
+                canvas.box((x, y, max(1, width * min(1, value / end)), _BAR), COLOURS[plan.fits], alpha)
+
+    times = [None if plan.fits is False else plan.likely_seconds for plan in shown]
+    slowest = max((ends[1] for ends in times if ends), default=0)
+    draw_bars(left, "Likely time of a step", times, slowest or 1, format_duration)
+    shares: list[_Range | None] = [
+        (plan.peak_range[0] / plan.hbm_bytes, plan.peak_range[1] / plan.hbm_bytes) for plan in shown
     ]
-    shares = [share for *_, ends in points for share in ends] or [100]
-    shows_capacity = max(shares) > 20
-    x, x_ticks = _log_axis(shares + [100] * shows_capacity, _LEFT, _WIDTH)
-    y, y_ticks = _log_axis(
-        [max(1e-9, end) for _, _, ends, _ in points for end in ends] or [1], _TOP + _HEIGHT, -_HEIGHT
-    )
+    x, fullest = left + width + _GAP, min(2, max([1, *(ends[1] for ends in shares)]))
+    draw_bars(x, "Share of a device's memory", shares, fullest, "{:.0%}".format)
+    canvas.line([(x + width / fullest, _TOP), (x + width / fullest, bottom)], TEXT, dashes=(4, 3), layer=3)
 
-    canvas, bottom = Canvas("Likely time against memory, for each mesh"), _TOP + _HEIGHT
-    for tick in x_ticks:
-        canvas.line([(x(tick), _TOP), (x(tick), bottom)], _GRID)
-        canvas.text(x(tick), bottom + 11, f"{tick:.5g}%")
-    for tick in y_ticks:
-        canvas.line([(_LEFT, y(tick)), (_LEFT + _WIDTH, y(tick))], _GRID)
-        canvas.text(_LEFT - 6, y(tick), format_duration(tick), align="right")
-    canvas.box((_LEFT, _TOP, _WIDTH, _HEIGHT), None, edge=GREY, weight=0.5)
-    canvas.heading(_LEFT + _WIDTH / 2, bottom + 30, "Share of a device's HBM", align="center")
-    canvas.upright_heading(10, _TOP + _HEIGHT / 2, "Likely time of a step")
-    if shows_capacity:
-        canvas.line([(x(100), _TOP), (x(100), bottom)], COLOURS[False], dashes=(4, 3))
-        canvas.text(x(100), _TOP - 9, "full", colour=COLOURS[False])
-    dots: dict[int, _Place] = {}
-    for number, plan, (soonest, latest), (least, most) in points:
-        at_x, at_y, colour = x(100 * plan.peak_bytes / plan.hbm_bytes), y((soonest + latest) / 2), COLOURS[plan.fits]
-        canvas.line([(x(least), at_y), (x(most), at_y)], colour)
-        canvas.line([(at_x, y(soonest)), (at_x, y(latest))], colour)
-        canvas.box((at_x - 4, at_y - 4, 8, 8), colour, radius=4)
-        dots[number] = at_x, at_y
-    _number(canvas, dots)
+    verdicts = [fits for fits in _KEY if any(plan.fits is fits for plan in shown)]
+    key = [(COLOURS[fits], 1.0, _KEY[fits]) for fits in verdicts]
+    key.append((COLOURS[verdicts[0]], _PALE, "the range of the estimate"))
+    x = 0
+    for colour, alpha, words in key:
+        canvas.box((x, bottom + 28, 11, 11), colour, alpha)
+        canvas.text(x + 16, bottom + 34, words, align="left")
+        x += text_width(words, 11) + 32
+    if len(plans) > _ROWS:
+        canvas.text(x, bottom + 34, f"(the first {_ROWS} of {len(plans)} meshes)", align="left")
     return canvas
-
-
-def _number(canvas: Canvas, dots: dict[int, _Place]) -> None:
-    """Puts each number at the corner of its dot that is farthest from the other dots and numbers."""
-    taken = list(dots.values())
-    for number, dot in dots.items():
-        if number <= _NUMBERED:
-            corners = [(dot[0] + across, dot[1] + down) for across, down in _CORNERS]
-            others = [place for place in taken if place is not dot]
-            corner = max(corners, key=lambda one: min([30, *(math.dist(one, place) for place in others)]))
-            canvas.text(*corner, str(number), colour=TEXT, is_bold=number == 1)
-            taken.append(corner)

@@ -13,18 +13,27 @@ from tpunb.planning.growth import Growth, last_line
 from tpunb.planning.meshes import spell
 from tpunb.planning.records import Indivisible
 from tpunb.views.drawing.canvas import as_png
-from tpunb.views.programs.plan import COLOURS, PlanView, span
+from tpunb.views.programs.plan import COLOURS, MFU, PlanView, span
 from tpunb.views.programs.plan_chart import draw_plans
-from tpunb.views.view import MONO, Table, View, callout, code, element, fold, joined, line, muted, picture, unbroken
+from tpunb.views.view import (
+    MONO,
+    Table,
+    View,
+    bold,
+    callout,
+    code,
+    element,
+    fold,
+    line,
+    muted,
+    picture,
+    unbroken,
+)
 
 _FITS = {True: "yes", None: "too close to call", False: "no"}
-_PLAN_COLUMNS = ("HBM per device", "", "Fits", "Likely step", "Tokens/s", "MFU")
-_TEXT_COLUMNS = ("Slice", "Mesh", "Fits", "Lower bound")
+_PLAN_COLUMNS = ("Fits", "Memory needed, per device", "", "Likely time of a step", "Tokens/s", "MFU")
+_TEXT_COLUMNS = ("Slice", "Mesh", "Fits")
 _DETAILS_SHOWN = 5
-
-
-def _bold(text: object) -> object:
-    return element("b", "", text)
 
 
 def _wrapping(text: object, gap: str) -> object:
@@ -50,12 +59,8 @@ def _speed(plan: PlanView) -> tuple[str, str]:
 def _cells(plan: PlanView) -> list[object]:
     """The cells of `_PLAN_COLUMNS`."""
     likely = "" if plan.fits is False else span(plan.likely_seconds, format_duration)
-    need, likely_cell = _wrapping(plan.need(), " (?=of )"), _wrapping(likely, "(?<= to) ")
-    return [need, plan.meter(30), _FITS[plan.fits], likely_cell, *_speed(plan)]
-
-
-def _lower_bound(plan: PlanView) -> object:
-    return joined(unbroken(format_duration(plan.seconds)), muted(f" ({plan.bound})"))
+    need = _wrapping(f"{plan.need()} (has {format_bytes(plan.hbm_bytes)})", r" (?=\()")
+    return [_FITS[plan.fits], need, plan.meter(30), _wrapping(likely, "(?<= to) "), *_speed(plan)]
 
 
 def _without_empty_columns(header: Sequence[str], rows: list[list[object]]) -> Table:
@@ -92,10 +97,11 @@ class _Plans(View):
         return list(found.values())
 
     def _sources(self) -> str:
-        is_estimated = self.plans[0].compiler == "cpu"
-        memory = " Arguments and outputs are the partitioner's, and temporaries are estimated from live ranges."
+        what = "Times and memory are" if self.plans[0].compiler == "cpu" else "Times are"
         unknown = list(dict.fromkeys(name for plan in self.plans for name in plan.unknown_kernels))
-        return f"Times are estimated{f', without {list_some(unknown)}' if unknown else ''}.{memory * is_estimated}"
+        notes = [f"{what} estimated{f', without {list_some(unknown)}' if unknown else ''}."]
+        notes.append("What a device has is its memory (HBM) less what the TPU's runtime keeps.")
+        return " ".join(notes + [MFU] * any(plan.tokens_per_second for plan in self.plans))
 
 
 class ComparisonView(_Plans):
@@ -120,15 +126,14 @@ class ComparisonView(_Plans):
     def _table(self) -> Table:
         rows = [
             [
-                unbroken(_bold(plan.type.name) if plan is self.smallest else plan.type.name),
+                unbroken(bold(plan.type.name) if plan is self.smallest else plan.type.name),
                 plan.type.chips,
                 _mesh(plan.mesh),
                 *_cells(plan),
-                _lower_bound(plan) if plan.bound and plan.fits is not False else "",
             ]
             for plan in self.plans
         ]
-        return _without_empty_columns(("Slice", "Chips", "Mesh", *_PLAN_COLUMNS, "Lower bound"), rows)
+        return _without_empty_columns(("Slice", "Chips", "Mesh", *_PLAN_COLUMNS), rows)
 
     def _notes(self) -> list[str]:
         return [
@@ -217,8 +222,9 @@ class SearchView(_Plans):
 
     def _footnotes(self) -> list[str]:
         names = [f"{one.type.name} " * self._has_types + spell(one.mesh) for one in self.ruled_out]
-        ruled_out = [f"The arrays' shapes don't divide over {list_some(names, 6)}."] if names else []
-        return [*ruled_out, self._sources()]
+        ruled_out = [f"Left out, as an array can't be split evenly over them: {list_some(names, 6)}."] if names else []
+        cost = ["Chip-seconds are a step's time multiplied by the slice's chips, with their rank."] * self._has_types
+        return [*ruled_out, " ".join([self._sources(), *cost])]
 
     def _row(self, number: int, plan: PlanView) -> list[object]:
         cost = ""
@@ -227,7 +233,7 @@ class SearchView(_Plans):
         return [
             number,
             unbroken(plan.type.name) if self._has_types else "",
-            _bold(_mesh(plan.mesh)) if plan is self.best else _mesh(plan.mesh),
+            bold(_mesh(plan.mesh)) if plan is self.best else _mesh(plan.mesh),
             *_cells(plan),
             _wrapping(cost, " "),
             format_bytes(_traffic(plan)) if plan.flops is not None else "",
@@ -235,14 +241,16 @@ class SearchView(_Plans):
 
     def _table(self) -> Table:
         rows = [self._row(number, plan) for number, plan in enumerate(self.plans, 1)]
-        table = _without_empty_columns(("#", "Slice", "Mesh", *_PLAN_COLUMNS, "Chip-seconds", "Traffic"), rows)
+        table = _without_empty_columns(
+            ("#", "Slice", "Mesh", *_PLAN_COLUMNS, "Chip-seconds", "Data in collectives"), rows
+        )
         for one in self.failures:
             where = [*[unbroken(one.type.name)] * self._has_types, _mesh(spell(one.mesh).replace(",", ", "))]
             table.rows.append(["", *where, f"failed: {last_line(one.error)[:160]}"])
         return table
 
     def png(self) -> bytes:
-        """Draws each plan's likely time against its memory, as a PNG."""
+        """Draws the likely time and the memory of the first few plans, as a PNG."""
         return as_png([draw_plans(self.plans)])
 
     def body_text(self) -> str:
@@ -260,7 +268,7 @@ class SearchView(_Plans):
             if self.best
             else "",
             self._table().html(),
-            picture(self.png(), "Likely time against memory, for each mesh") if has_times else "",
+            picture(self.png(), "The likely time and the memory of each mesh") if has_times else "",
             *(line(muted(text)) for text in self._footnotes()),
             *details,
         ]

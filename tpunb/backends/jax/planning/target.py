@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import inspect
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ from tpunb.model.generations import SliceType
 from tpunb.model.hosts import Device
 from tpunb.model.units import count_of, parse_bytes
 from tpunb.planning.libtpu import has_libtpu
-from tpunb.planning.records import Compilation, Held, Memory
+from tpunb.planning.records import Compilation, Held, Indivisible, Memory
 
 _SIZE = r"([0-9.]+[KMGT]?)"
 # How versions of libtpu say that a program is too big, and whether the need includes the arguments.
@@ -149,12 +150,25 @@ def _arguments(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Held
         named = inspect.signature(function).bind(*args, **kwargs).arguments
     except (TypeError, ValueError):  # tracing will explain it
         return ()
+    leaves = [(name + path, leaf) for name, value in named.items() for path, leaf in arrays.leaves(value)]
+    for name, leaf in leaves:
+        _check_divides(name, leaf)
     return tuple(
-        Held(name + path, f"{leaf.dtype}{list(leaf.sharding.shard_shape(leaf.shape))}", _shard_bytes(leaf))
-        for name, value in named.items()
-        for path, leaf in arrays.leaves(value)
+        Held(name, f"{leaf.dtype}{list(leaf.sharding.shard_shape(leaf.shape))}", _shard_bytes(leaf))
+        for name, leaf in leaves
         if leaf.sharding and leaf.sharding.memory_kind != "pinned_host"
     )
+
+
+def _check_divides(name: str, leaf: Any) -> None:
+    if not isinstance(sharding := leaf.sharding, NamedSharding):
+        return
+    for dim, (size, axes) in enumerate(zip(leaf.shape, arrays.spec_of(sharding))):
+        if size % (ways := math.prod(sharding.mesh.shape[axis] for axis in axes)):
+            raise Indivisible(
+                f"The argument `{name}` has the shape {list(leaf.shape)}, and its dimension {dim} is split over "
+                f"{' × '.join(axes)}, which has {ways} devices. {size} is not a multiple of {ways}."
+            )
 
 
 def _unused(lowered: Any, args: tuple, kwargs: dict[str, Any]) -> Held | None:
