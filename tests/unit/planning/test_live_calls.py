@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -37,6 +38,10 @@ def scanned(xs):
 def direct(x):
     h = lax.with_sharding_constraint(x, at())
     return jnp.sin(h)
+explicit = jax.sharding.Mesh(mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Explicit,) * 2)
+def resharded(x):
+    h = jnp.tanh(x)
+    return jax.sharding.reshard(h, jax.NamedSharding(explicit, P())) + 1
 def backward(x, w):
     h = lax.with_sharding_constraint(x, at())
     return jnp.sin(lax.with_sharding_constraint(h @ w, at("data"))).sum()
@@ -53,6 +58,7 @@ x = half((512, 128), "data")
 calls = {
     "elementwise": (elementwise, x), "library": (library, x), "nested": (nested, x), "sorted_first": (sorted_first, x),
     "backward": (jax.grad(backward, (0, 1)), half((512, 128)), half((128, 64))),
+    "resharded": (resharded, x.update(sharding=jax.NamedSharding(explicit, P("data")))),
     "direct": (direct, x),
     "product": (product, x, half((128, 128))),
     "scanned": (scanned, half((3, 512, 128), None, "data")),
@@ -107,13 +113,14 @@ def test_a_program_that_the_cpu_has_already_widened_is_refused(programs):
 
 
 @pytest.mark.parametrize("stage", ["listed", "optimised"])
-@pytest.mark.parametrize("name", ["elementwise", "library", "product", "nested", "scanned", "direct"])
+@pytest.mark.parametrize("name", ["elementwise", "library", "product", "nested", "scanned", "direct", "resharded"])
 def test_a_resharding_is_blamed_on_its_constraint(programs, name, stage):
     (op,) = ops_of(programs[name, stage])
-    assert "with_sharding_constraint" in text_of(op.source.line)
+    assert re.search(r"with_sharding_constraint\(|reshard\(", text_of(op.source.line))
     assert op.source.function == name.replace("scanned", "elementwise")
     named = collectives_by_name(programs[name, stage], SLICE.type, SLICE.devices)
-    assert name == "direct" or {one.constraint[0] for one in named.values()} == {("<cell>", op.source.line)}
+    if name != "direct":  # whose gather has the constraint's own label
+        assert {one.constraint[0] for one in named.values()} == {("<cell>", op.source.line)}
 
 
 def test_a_constraint_is_told_apart_in_the_two_products_of_a_backward_pass(programs):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -132,6 +133,6 @@ def describe(compiled: Any, original: str = "") -> Compiled:
 
 def original_of(lowered: Any) -> str:
     """The `Compiled.original` of a `Lowered`, or of the computation inside one."""
-    if "sharding_constraint" not in lowered.as_text():
+    if not re.search(r"sdy\.(?:sharding_constraint|reshard)", lowered.as_text()):
         return ""
     return lowered.as_text("hlo", debug_info=True)

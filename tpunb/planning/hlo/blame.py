@@ -42,7 +42,7 @@ class Constraints:
         reached: dict[tuple[flow.Scope, Instruction], _Constraint] = {}
         everything = list(flow.walk(self._module))
         for scope, instruction in everything:
-            if instruction.call_target == "Sharding" and (frames := self._stacks(scope, instruction)[-1]):
+            if _is_constraint(instruction) and (frames := self._stacks(scope, instruction)[-1]):
                 spec = instruction.attribute(r"xla\.sdy\.sharding", r'"(?:[^"\\]|\\.)*"')
                 axes = frozenset(re.findall(r'\\"(.*?)\\"', spec)) if spec and "?" not in spec else None
                 for inner, maker in self._makers(scope, instruction):
@@ -51,7 +51,10 @@ class Constraints:
         # None stands for an operation that reaches no constraint. A label that stands for several decides nothing.
         self._by_label: dict[tuple[_Label, str], set[_Constraint | None]] = {}
         for scope, instruction in everything:
-            if _op_name(instruction) and instruction.opcode not in ("broadcast", "constant"):
+            # On an explicit mesh each result is pinned under its operation's label, and the pin then stands for both.
+            users = scope.computation.users.get(instruction.name, ())
+            is_pinned = any(user.call_target == "Sharding" and not _is_constraint(user) for user in users)
+            if _op_name(instruction) and not is_pinned and instruction.opcode not in ("broadcast", "constant"):
                 names = "/".join(map(_op_name, [*reversed(scope.callers()), instruction]))
                 for frames in self._stacks(scope, instruction):
                     for form in {"", _form(instruction)}:
@@ -104,6 +107,8 @@ class Constraints:
         # Older compilers label it with the operation that reads its result, and newer ones with what made its input.
         is_newer = "is_spmd_generated" in collective.attributes
         reader = self.reader_of(scope, collective) if is_newer else collective
+        if reader and _op_name(reader).endswith("/reshard"):
+            return self._compiled.frames(reader)
         suspects = [one for one in self._reached_from(reader) if one.reaches_inputs]
         dots = [user for user in scope.computation.users.get(collective.name, ()) if user.opcode == "dot"]
         if dots and kind == "all-gather":  # a backward pass has two products with one label
@@ -119,19 +124,19 @@ class Constraints:
 
     def reader_of(self, scope: flow.Scope, collective: Instruction) -> Instruction | None:
         """Returns the first operation with another label that uses a collective's result."""
-        label, computation, value = self._label_of(collective), scope.computation, collective
+        label, value = self._label_of(collective), collective
         for _ in range(_MOST_STEPS):
-            if not (users := computation.users.get(value.name)):
+            if not (users := scope.computation.users.get(value.name)):
                 return None
             if fused := self._compiled.computations.get("".join(users[0].callees("calls"))):
                 scope = flow.Scope(fused, users[0], scope)
-                computation, value = fused, fused.parameter(users[0].operands.index(value.name)) or users[0]
+                value = fused.parameter(users[0].operands.index(value.name)) or users[0]
                 continue
             value = users[0]
             if _op_name(value) and self._label_of(value) != label:
                 return value
-            if value is computation.root and scope.outer and scope.caller and scope.caller.opcode == "fusion":
-                scope, computation, value = scope.outer, scope.outer.computation, scope.caller
+            if value is scope.computation.root and scope.outer and scope.caller and scope.caller.opcode == "fusion":
+                value, scope = scope.caller, scope.outer
         return None
 
     def _reached_from(self, operation: Instruction | None, form: str = "") -> list[_Constraint]:
@@ -146,6 +151,10 @@ class Constraints:
         """The operations that move an input to other axes and gather it there, so that those axes say nothing."""
         everything = (instruction for _, instruction in flow.walk(self._compiled))
         return {self._label_of(one) for one in everything if one.opcode.startswith("collective-permute")}
+
+
+def _is_constraint(instruction: Instruction) -> bool:
+    return instruction.call_target == "Sharding" and _op_name(instruction).endswith(("sharding_constraint", "reshard"))
 
 
 def _form(operation: Instruction) -> str:

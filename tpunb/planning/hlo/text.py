@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 _HEADING = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{\s*$")
@@ -137,6 +137,7 @@ class Module:
         self.header = text.lstrip().partition("\n")[0]
         self.skipped: list[str] = []  # the lines that could not be parsed
         self._tables: dict[str, dict[int, str]] = {name: {} for name in _TABLES}
+        self._stack = cache(self._read_stack)
         current: Computation | None = None
         table: dict[int, str] = {}
         for line in _JSON_LINES.sub(lambda lines: lines[0].replace("\n", ""), text).splitlines():
@@ -160,8 +161,10 @@ class Module:
         if file := instruction.attribute("source_file", r'"[^"]*"'):
             line = int(instruction.attribute("source_line", "[0-9]+") or 0)
             return [Frame(file.strip('"'), line, "")]
+        return list(self._stack(int(instruction.attribute("stack_frame_id", "[0-9]{1,9}") or 0)))
+
+    def _read_stack(self, number: int) -> list[Frame]:
         frames: list[Frame] = []
-        number = int(instruction.attribute("stack_frame_id", "[0-9]{1,9}") or 0)
         while frame := self._row("StackFrames", number):
             place = self._row("FileLocations", frame.get("file_location_id", 0))
             file = self._tables["FileNames"].get(place.get("file_name_id", 0), "").strip('"')

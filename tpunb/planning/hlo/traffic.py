@@ -106,8 +106,9 @@ class Reader:
                     users = computation.users.get(users[0].name, [])
                 if len(users) != 1 or users[0].opcode != "dynamic-slice" or summed is computation.root:
                     continue
-                if shape_bytes(users[0].shape) * self.group_size(summed) == shape_bytes(summed.shape):
-                    summed.opcode, summed.shape, users[0].opcode = "reduce-scatter", users[0].shape, "copy"
+                with contextlib.suppress(ValueError):  # it is then listed as unread
+                    if shape_bytes(users[0].shape) * self.group_size(summed) == shape_bytes(summed.shape):
+                        summed.opcode, summed.shape, users[0].opcode = "reduce-scatter", users[0].shape, "copy"
 
     def _place_groups(self, groups: Groups) -> tuple[tuple[str, ...], bool, list[Device]]:
         """Works out where a collective's groups lie on the slice.

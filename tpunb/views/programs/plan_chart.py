@@ -42,9 +42,7 @@ def draw_plans(plans: Sequence[PlanView]) -> Canvas:
     times = [None if plan.fits is False else plan.likely_seconds for plan in shown]
     slowest = max((ends[1] for ends in times if ends), default=0)
     draw_bars(left, "Likely time of a step", times, slowest or 1, format_duration)
-    shares: list[_Range | None] = [
-        (plan.peak_range[0] / plan.hbm_bytes, plan.peak_range[1] / plan.hbm_bytes) for plan in shown
-    ]
+    shares = [(plan.peak_range[0] / plan.hbm_bytes, plan.peak_range[1] / plan.hbm_bytes) for plan in shown]
     x, fullest = left + width + _GAP, min(2, max([1, *(ends[1] for ends in shares)]))
     draw_bars(x, "Share of a device's memory", shares, fullest, "{:.0%}".format)
     canvas.line([(x + width / fullest, _TOP), (x + width / fullest, bottom)], TEXT, dashes=(4, 3), layer=3)
