@@ -127,15 +127,15 @@ class TrafficReport:
         if op.total_seconds is None:
             rank = "largest collective between slices" if op.crosses_slices else "largest collective"
             why = "the network between slices" if op.crosses_slices else "this chip's links"
-            cost = f"It gives each device {format_bytes(op.total_bytes)}. tpunb doesn't know the speed of {why}."
+            cost = joined(f"It gives each device {format_bytes(op.total_bytes)}. The speed of {why} is unknown.")
         else:
             rank = "costliest collective"
             runs = f"Its {_runs(op)} runs take" if op.count not in (None, 1) else "One run takes"
             share = f", or {op.total_seconds / self.seconds:.0%} of the collectives' time" if self.seconds else ""
-            cost = f"{runs} {format_duration(op.total_seconds)}{share * (not is_only)}."
+            cost = joined(f"{runs} ", unbroken(format_duration(op.total_seconds)), f"{share * (not is_only)}.")
         axis = "axis" if len(op.axes) == 1 else "axes"
         what = joined(bold(op.kind), " of ", code(_shape(op)), f" over the {axis} ", code(name_axes(op.axes)))
-        lines = [joined(f"The {'only collective' if is_only else rank} is the ", what, f". {cost}")]
+        lines = [joined(f"The {'only collective' if is_only else rank} is the ", what, ". ", cost)]
         return lines + ([joined("It comes from ", _source(op))] if op.source else [])
 
     def notes(self) -> list[str]:

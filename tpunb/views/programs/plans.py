@@ -56,11 +56,11 @@ def _speed(plan: PlanView) -> tuple[str, str]:
     return format_quantity(plan.tokens_per_second[1] * share), f"{plan.mfu[1] * share:.0%}"
 
 
-def _cells(plan: PlanView) -> list[object]:
+def _cells(plan: PlanView, has_meter: bool = True) -> list[object]:
     """The cells of `_PLAN_COLUMNS`."""
     likely = "" if plan.fits is False else span(plan.likely_seconds, format_duration)
     need = _wrapping(f"{plan.need()} (has {format_bytes(plan.hbm_bytes)})", r" (?=\()")
-    return [_FITS[plan.fits], need, plan.meter(30), _wrapping(likely, "(?<= to) "), *_speed(plan)]
+    return [_FITS[plan.fits], need, plan.meter(30) if has_meter else "", _wrapping(likely, "(?<= to) "), *_speed(plan)]
 
 
 def _without_empty_columns(header: Sequence[str], rows: list[list[object]]) -> Table:
@@ -234,9 +234,9 @@ class SearchView(_Plans):
             number,
             unbroken(plan.type.name) if self._has_types else "",
             bold(_mesh(plan.mesh)) if plan is self.best else _mesh(plan.mesh),
-            *_cells(plan),
+            *_cells(plan, has_meter=False),  # the chart has them
             _wrapping(cost, " "),
-            format_bytes(_traffic(plan)) if plan.flops is not None else "",
+            format_bytes(_traffic(plan)) if plan.flops is not None and not self._has_types else "",  # no room for both
         ]
 
     def _table(self) -> Table:
