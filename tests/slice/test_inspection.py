@@ -83,6 +83,7 @@ net = Net()
     assert [(row.path, row.count) for row in view.rows] == [("embed", 1), ("layers[0-11].w", 12)]
     assert view.nbytes == 12 * 256 + 2**21 and set(view.bytes_by_device.values()) == {12 * 16 + 2**21}
     assert [(advice.path, advice.saved_bytes) for advice in view.advice] == [("embed", 2**21 - 2**17)]
+    assert [shard.device for shard in tpu.sharding("net.layers[0].w[7, 7]").shards] == [tpu.info.devices[-1].id]
     assert len(tpu.sharding("optax.adam(1.0).init({'w': x})").leaves) == 3
 
 
@@ -237,6 +238,25 @@ def test_a_slice_is_inspected_where_it_lies(tpu):
     assert (chained.places, chained.stats.finite) == (view.places, 14) and chained.devices[holder].nan
     assert tpu.inspect("put(np.zeros((4, 4, 9, 7)), 'data', 'model')[0, 1]").heat_map()[0].shape == (9, 7)
     assert "no finite values" in tpu.inspect("big[3:3]").html()
+    assert [shard.device for shard in tpu.sharding("big[30, 50]").shards] == [holder]
+
+
+def test_partial_sums_on_different_hosts_are_added_up(tpu, capsys):
+    data = np.arange(64, dtype=np.float32).reshape(8, 8)
+    tpu.run("""
+explicit = Mesh(mesh.devices, mesh.axis_names, axis_types=(jax.sharding.AxisType.Explicit,) * 2)
+a = put(np.arange(64, dtype=np.float32).reshape(8, 8), None, "data", mesh=explicit)
+with jax.set_mesh(explicit):
+    u = jnp.einsum("ij,kj->ik", a, a, out_sharding=P(None, None, unreduced={"data"}))
+u""")
+    try:
+        assert np.array2string(data @ data.T, 110, separator=", ") in capsys.readouterr().out
+        np.testing.assert_array_equal(tpu.pull("u"), data @ data.T)
+        view = tpu.inspect("u")
+        assert view.stats.mean == pytest.approx((data @ data.T).mean() / 4) and not view.disagreements
+        assert set(tpu.memory().variables["u"].values()) == {data.nbytes}
+    finally:
+        tpu.run("del u")
 
 
 def test_zooming_reads_the_inspected_values_while_the_hosts_are_busy_and_the_array_is_gone(tpu, monkeypatch):
@@ -259,8 +279,8 @@ def test_zooming_reads_the_inspected_values_while_the_hosts_are_busy_and_the_arr
     finally:
         run.stop()
     tpu.run("tpunb.forget()")
-    with pytest.raises(tpunb.TpunbError, match="no copy of these values.*run %tpu_inspect again"):
-        view.answer("draw", {"mode": "mean", "index": "1"})
+    refusal = view.answer("draw", {"mode": "mean", "index": "1"})["refusal"]
+    assert re.search("no copy of these values.*run %tpu_inspect again", refusal)
     assert view.answer("draw", {"mode": "mean", "index": ""})["grid"]["counts"]["NaN"].sum() == 1
 
 
@@ -308,8 +328,8 @@ if host < 2: simulated.set_capacity(int(before["bytes_in_use"] / 0.9))
     finally:
         run.stop()
     tpu.run("del big")
-    with pytest.raises(tpunb.TpunbError, match="donated or dropped since.*run %tpu_inspect again"):
-        zoom("20:30, 30:40")
+    refusal = view.answer("draw", {"mode": "mean", "index": "20:30, 30:40"})["refusal"]
+    assert re.search("donated or dropped since.*run %tpu_inspect again", refusal)
     assert zoom("").shape == (80, 128)
 
 

@@ -108,7 +108,8 @@ def test_a_shard_a_chip_a_host_and_a_row_light_each_other(page):
     expect(view.locator("details")).to_have_attribute("open", "")
     cells_before = page.locator(".jp-CodeCell").count()
     page.keyboard.type("abdd\n")  # which are commands of JupyterLab's, too
-    expect(readout).to_contain_text("Can't read '300, -1abdd' as an index")
+    expect(view.locator(".refusal")).to_contain_text("Can't read '300, -1abdd' as an index")
+    expect(view.get_by_label("Who holds")).to_have_value("300, -1")
     assert page.locator(".jp-CodeCell").count() == cells_before
 
     tiles.focus()
@@ -127,7 +128,7 @@ def test_values_zoom_down_to_numbers(page):
     view.get_by_role("button", name="NaN at [700, 1500]").click()
     expect(grid.get_by_text(str(699 * 2048 + 1500))).to_be_visible()
     point_at(grid.locator("image").first, 0.5, 0.5)
-    expect(readout).to_have_text("[700, 1500] = NaN · device 6144")
+    expect(readout).to_have_text("[700, 1500] = NaN · device 6144 · host 3")
     page.mouse.down()
     point_at(grid.locator("image").first, 0.5 - 2 / 7, 0.5)
     page.mouse.up()
@@ -143,6 +144,17 @@ def test_values_zoom_down_to_numbers(page):
     rows, columns = np.diff(np.array(re.findall(r"\d+", index.input_value()), int).reshape(2, 2)).ravel()
     expect(view).to_contain_text(f"{rows * columns:,} finite values")
     expect(view.get_by_role("button", name="Zoom in")).to_be_disabled()
+
+    expect(run_cell(page, "%tpu tpunb.forget()").locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
+    view.get_by_role("button", name="NaN at [700, 1500]").click()  # the hosts now have no copy to zoom into
+    expect(index).to_be_disabled()
+    expect(index).to_have_value("[:, :]")
+    expect(view.locator(".tools button:enabled")).to_have_count(0)
+    point_at(grid.locator("image").first, 0.003, 0.004)
+    expect(readout).to_contain_text("[0:13, 0:16]: mean")
+    view.get_by_label("Show", exact=True).select_option("mean")
+    expect(grid).to_contain_text("Each cell is the mean")
+    expect(view.locator(".refusal")).to_contain_text("run %tpu_inspect again")
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,14 @@ from tpunb.arrays.trees import Row, pattern
 LARGE_BYTES = 2**20
 
 
-def find_unlike(rows: Sequence[Row]) -> dict[str, str]:
-    """By the path of each row that is unlike its siblings, a few words on what those are like.
+@dataclass(frozen=True)
+class Unlike:
+    words: str  # on what the siblings are like
+    is_among_layers: bool = False  # otherwise it has more copies than its siblings
+
+
+def find_unlike(rows: Sequence[Row]) -> dict[str, Unlike]:
+    """The rows that are unlike their siblings, by path.
 
     Siblings are the same array of other layers, or else arrays of the same type, or else all the large arrays. Arrays
     of different roles are often split along different dimensions on purpose, so among those only copies count.
@@ -26,15 +32,17 @@ def find_unlike(rows: Sequence[Row]) -> dict[str, str]:
     for among, family in ((large, lambda row: None), (placed, lambda row: row.layout.type_name)):
         for row, usual, count in _minorities(among, family, _copies):
             if _copies(row) > _copies(usual):
-                unlike[row.path] = f"unlike {count:,} others, such as {usual.path} with {usual.layout.spec_name}"
+                unlike[row.path] = Unlike(
+                    f"unlike {count:,} others, such as {usual.path} with {usual.layout.spec_name}"
+                )
     for row, usual, count in _minorities(placed, lambda row: pattern(row.members[0]), _split):
-        unlike[row.path] = f"unlike its {count:,} siblings, which are {_split(usual)}"
+        unlike[row.path] = Unlike(f"unlike its {count:,} siblings, which are {_split(usual)}", is_among_layers=True)
     return unlike
 
 
 def _copies(row: Row) -> float:
-    """The share of the array that a device holds."""
-    return 1 / math.prod(row.layout.ways)
+    """The share of the array that a device holds. Partial sums are no copies."""
+    return 1 / (math.prod(row.layout.ways) * row.layout.terms)
 
 
 def _split(row: Row) -> str:
@@ -99,7 +107,7 @@ def advise(rows: Sequence[Row], device_count: int) -> list[Advice]:
 
 def _spare_axes(layout: Layout) -> list[str]:
     """Returns the mesh axes that the array is replicated over and could be split over instead."""
-    return [axis for axis in layout.replicated_over if axis != STAND_IN_AXIS]
+    return [axis for axis in layout.replicated_over if axis != STAND_IN_AXIS and axis not in layout.reduced]
 
 
 def _spread(layout: Layout) -> Layout:

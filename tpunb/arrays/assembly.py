@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from tpunb.arrays.layout import Index
+from tpunb.arrays.partial import total
 from tpunb.model.errors import TpunbError
 from tpunb.transport.serialization import Parcel, unpack
 
 _arrays: ContextVar[list[np.ndarray]] = ContextVar("arrays")
 
 
-def assembled(position: int) -> np.ndarray:
-    """Stands for a device array in a pickle."""
-    return _arrays.get()[position]
+def assembled(position: int, reduction: str | None = None) -> np.ndarray:
+    """Stands for a device array in a pickle. An unreduced one travels as its terms, which `reduction` combines."""
+    array = _arrays.get()[position]
+    return total(array, reduction) if reduction else array
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 
 from tpunb.arrays.assembly import Export, assembled
 from tpunb.arrays.reader import ArrayReader, DeviceArray
-from tpunb.arrays.shards import deleted_message, wait_until_ready
+from tpunb.arrays.shards import deleted_message, select, wait_until_ready
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import Device
 from tpunb.model.units import format_bytes
@@ -36,9 +36,12 @@ def export(
     def reduce(part: Any) -> Any:
         if (array := reader.as_array(part)) is not None:
             found.append((part, array))
-            return assembled, (len(found) - 1,)
+            return assembled, (len(found) - 1, reader.layout(part).reduction if array.is_unreduced else None)
         record = reader.as_record(part, devices)
         return None if record is None else (copy.copy, (record,))
+
+    def sent_shape(part: Any, array: DeviceArray) -> tuple[int, ...]:
+        return (reader.layout(part).terms, *array.shape) if array.is_unreduced else array.shape
 
     result = Export()
     if owner:
@@ -46,7 +49,7 @@ def export(
     else:
         with contextlib.suppress(TpunbError):  # only its arrays matter here
             pack(value, name, reduce)
-    size = sum(math.prod(array.shape) * array.dtype.itemsize for _, array in found)
+    size = sum(math.prod(sent_shape(part, array)) * array.dtype.itemsize for part, array in found)
     size += result.structure.nbytes if result.structure else 0
     if size > limit:
         if not owner:
@@ -75,10 +78,11 @@ def export(
             named.append((name + paths[id(part)], part))
         elif id(part) in matching and not array.is_whole:
             named.append((f"array {unnamed} of {name}", part))
-        result.arrays.append((key, array.shape, array.dtype))
+        result.arrays.append((key, sent_shape(part, array), array.dtype))
         if owner or not array.is_whole:
             wait_until_ready([array], name, math.inf)  # unlike a native wait, this one can be interrupted
-            result.pieces += [(key, index, piece) for index, piece in array.pieces()]
+            pieces = select(array, list(map(range, array.shape))) if array.is_unreduced else array.pieces()
+            result.pieces += [(key, index, piece) for index, piece in pieces]
     return result, named
 
 

@@ -26,6 +26,7 @@ class LayoutKind(enum.StrEnum):
     PER_HOST = "per-host"  # each host has an array of its own
     CPU = "cpu"  # it is in the host's memory
     UNPLACED = "unplaced"  # it is abstract, and has no sharding
+    UNKNOWN = "unknown"  # its layout's `problem` says why
 
 
 _KIND_NAMES = {
@@ -33,6 +34,7 @@ _KIND_NAMES = {
     LayoutKind.PER_HOST: "one in each process",
     LayoutKind.CPU: "in host memory",
     LayoutKind.UNPLACED: "no sharding",
+    LayoutKind.UNKNOWN: "unknown",
 }
 
 
@@ -44,6 +46,7 @@ class MeshInfo:
     axis_sizes: tuple[int, ...]
     device_ids: tuple[int, ...]  # row-major; empty for an abstract mesh
     explicit: tuple[str, ...] = ()  # the names of the axes whose type is explicit
+    manual: tuple[str, ...] = ()
 
     @property
     def shape(self) -> dict[str, int]:
@@ -105,7 +108,21 @@ class Layout:
     placed: tuple[tuple[int, Index], ...] = ()  # (device id, the part that the device holds) pairs
     deleted: bool = False
     abstract: bool = False
-    is_offloaded: bool = False  # its shards belong to devices, and lie in their hosts' memory
+    host_memory_kind: str = ""  # such as "pinned_host", if its shards belong to devices and lie in their hosts' memory
+    unreduced: tuple[str, ...] = ()  # the mesh axes along which devices hold the terms of a sum, and not copies
+    reduction: str = "sum"  # or "max" or "min": what makes the array's value of those terms
+    reduced: tuple[str, ...] = ()  # axes with copies, along which its gradient will be unreduced
+    data_of: str = ""  # the type and the shape of the PRNG keys, if this describes their bits
+    problem: str = ""  # why it can't be shown, in words that follow "It is"
+
+    @property
+    def is_offloaded(self) -> bool:
+        return bool(self.host_memory_kind)
+
+    @property
+    def why_no_values(self) -> str:
+        """Words that follow "It is", or nothing if the array has values."""
+        return self.problem or ("deleted" if self.deleted else "abstract" if self.abstract else "")
 
     @property
     def in_host_memory(self) -> bool:
@@ -147,14 +164,30 @@ class Layout:
         return self.mesh.device_ids if self.mesh else tuple(device for device, _ in self.placed)
 
     @property
+    def terms(self) -> int:
+        """The number of partial sums that make up each value. It is 1 unless the array is unreduced."""
+        return math.prod(self.mesh.shape[axis] for axis in self.unreduced) if self.mesh else 1
+
+    @cached_property
+    def term_by_device(self) -> dict[int, int]:
+        """Which of the partial sums each device holds. It is empty unless the array is unreduced."""
+        groups = self.mesh.groups(self.unreduced) if self.mesh and self.unreduced else []
+        return {device: term for group in groups for term, device in enumerate(group)}
+
+    @property
+    def partial_name(self) -> str:
+        """What the devices of an unreduced array hold."""
+        return {"sum": "partial sums", "max": "partial maxima", "min": "partial minima"}[self.reduction]
+
+    @property
     def replicas(self) -> int:
-        """The number of devices that hold each part of the array."""
-        return max(1, self.device_count // math.prod(self.ways))
+        """The number of devices that hold the same values."""
+        return max(1, self.device_count // (math.prod(self.ways) * self.terms))
 
     @property
     def replicated_over(self) -> tuple[str, ...]:
-        """The mesh axes that have more than one device and that split no dimension."""
-        used = {axis for axes in self.spec for axis in axes}
+        """The mesh axes that have more than one device and along which the devices hold copies."""
+        used = {axis for axes in (*self.spec, self.unreduced) for axis in axes}
         sizes = self.mesh.shape if self.mesh else {}
         return tuple(axis for axis, size in sizes.items() if size > 1 and axis not in used)
 
@@ -177,7 +210,7 @@ class Layout:
 
     def is_like(self, other: Layout) -> bool:
         """Returns whether both arrays have the same shape and type, and the same part on every device."""
-        if (self.shape, self.dtype) != (other.shape, other.dtype):
+        if (self.shape, self.dtype, self.unreduced) != (other.shape, other.dtype, other.unreduced):
             return False
         same_spec = self.mesh is not None and (self.mesh, self.spec) == (other.mesh, other.spec)
         return same_spec or self.indices() == other.indices()
@@ -192,14 +225,16 @@ class Layout:
     @cached_property
     def type_name(self) -> str:
         """The element type and the shape as text, such as `float32[8, 4]`."""
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]" if self.dtype else "unknown"
 
     @cached_property
     def spec_name(self) -> str:
         """The sharding as short text, such as `P(data, None)`, `replicated` or `one device`."""
         if self.mesh:
             parts = [f"({', '.join(axes)})" if len(axes) > 1 else "".join(axes) or "None" for axes in self.spec]
-            return f"P({', '.join(parts)})" if any(self.spec) else "replicated"
+            marked = {"unreduced": self.unreduced, "reduced": self.reduced}
+            marks = [f"{word}={{{', '.join(axes)}}}" for word, axes in marked.items() if axes]
+            return f"P({', '.join(parts + marks)})" if any(self.spec) or marks else "replicated"
         if self.kind == LayoutKind.COMPILER:
             return f"split {'×'.join(map(str, self.ways))}" if math.prod(self.ways) > 1 else "replicated"
         return _KIND_NAMES[self.kind]

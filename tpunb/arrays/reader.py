@@ -27,9 +27,10 @@ class LocalShard:
 
     device: int
     index: Index
-    is_first_replica: bool
+    is_first_replica: bool  # of an unreduced array, each term has a first replica
     read: Callable[..., np.ndarray]  # copies it to the host; or, given a NumPy index, only that part
     on_device: OnDevice | None = None
+    term: int = 0  # which of an unreduced array's partial sums it is
 
 
 def is_host_leaf(value: Any) -> bool:
@@ -48,6 +49,10 @@ class DeviceArray(Protocol):
 
     shape: tuple[int, ...]
     dtype: np.dtype  # the dtype of the data that `pieces` and `shards` give
+
+    @property
+    def is_unreduced(self) -> bool:
+        """Whether its shards are partial sums. It then has no `pieces`."""
 
     @property
     def is_deleted(self) -> bool: ...
@@ -75,6 +80,9 @@ class ArrayReader(Protocol):
 
     def host_leaves(self, value: Any) -> list[tuple[str, np.ndarray]]:
         """The arrays of numbers in `value` that belong to no device, such as NumPy's, each with its path."""
+
+    def empty_leaves(self, value: Any) -> list[tuple[str, Layout]]:
+        """What looks like an array in `value` and can't have values, such as a tracer. Each layout has a `problem`."""
 
     def map_leaves(self, function: Callable[[str, Any], Any], value: Any) -> Any:
         """`value` with each of its leaves, array or not, replaced by `function(path, leaf)`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from tpunb.arrays.layout import Index, Layout, LayoutKind, bounds
+from tpunb.arrays.partial import as_term
 from tpunb.arrays.reader import ArrayReader, DeviceArray, LocalShard
 from tpunb.arrays.reducing.stacks import HostStack, Result, Stack, is_worth_reading, side_by_side
+from tpunb.arrays.trees import Leaves
 from tpunb.arrays.values import Positions, intersect
 from tpunb.arrays.windows import size_of, whole
 from tpunb.model.errors import TpunbError
@@ -27,6 +30,28 @@ def array_leaves(reader: ArrayReader, value: Any, expr: str) -> list[tuple[str, 
     raise TpunbError(f"`{expr}` is of type {kind}, and holds no device array. {remedy}")
 
 
+def layouts_in(reader: ArrayReader, value: Any, expr: str) -> Leaves:
+    """The layout of each array in `value`. Those that can't be described say why."""
+    empty = reader.empty_leaves(value)
+    leaves = reader.leaves(value) if empty else array_leaves(reader, value, expr)
+    return [*((path, layout_or_problem(reader, leaf)) for path, leaf in leaves), *empty]
+
+
+def unreadable(error: Exception) -> str:
+    """A layout's `problem`, for an array that raised when it was looked at."""
+    cause = textwrap.shorten(f"{type(error).__name__}: {error}", 160, placeholder="…")
+    return f"unreadable ({cause.rstrip('.')})"
+
+
+def layout_or_problem(reader: ArrayReader, leaf: Any) -> Layout:
+    try:
+        return reader.layout(leaf)
+    except TpunbError:
+        raise
+    except Exception as error:  # a framework gains kinds of arrays, and one of them must not spoil a view of many
+        return Layout((), "", 0, LayoutKind.UNKNOWN, problem=unreadable(error))
+
+
 def deleted_message(name: str) -> str:
     return (
         f"{name} has been deleted, probably by being donated to a jitted call. "
@@ -35,21 +60,30 @@ def deleted_message(name: str) -> str:
 
 
 def concrete(reader: ArrayReader, leaf: Any, name: str) -> DeviceArray:
+    """An array whose shards hold its values."""
     if (array := reader.as_array(leaf)) is None:
         raise TpunbError(f"{name} is abstract, and has no values. %tpu_sharding can describe it.")
     if array.is_deleted:
         raise TpunbError(deleted_message(name))
+    if array.is_unreduced:
+        layout = reader.layout(leaf)
+        raise TpunbError(
+            f"{name} is unreduced: its devices hold {layout.partial_name} along {', '.join(layout.unreduced)}, and not "
+            "its values. Combine them first, with jax.reshard to a spec without `unreduced`."
+        )
     return array
 
 
 def data_layout(reader: ArrayReader, leaf: Any) -> Layout:
     """The layout of the data that is read, which for PRNG keys has a further dimension."""
-    layout, array = reader.layout(leaf), reader.as_array(leaf)
+    layout = layout_or_problem(reader, leaf)
+    array = None if layout.problem else reader.as_array(leaf)
     if array is None or len(array.shape) == len(layout.shape):
         return layout
     extra = len(array.shape) - len(layout.shape)
     return dataclasses.replace(
         layout,
+        data_of=layout.type_name,
         shape=array.shape,
         dtype=array.dtype.name,
         bits=8 * array.dtype.itemsize,
@@ -85,7 +119,7 @@ def wait_until_ready(arrays: Sequence[DeviceArray], name: str, seconds: float) -
 
 def distinct_shards(array: DeviceArray) -> list[LocalShard]:
     """One shard for each part of the array if this rank holds it all, and otherwise the first replicas here."""
-    if not array.is_whole:
+    if array.is_unreduced or not array.is_whole:
         return [shard for shard in array.shards() if shard.is_first_replica]
     return list({bounds(shard.index, array.shape): shard for shard in reversed(array.shards())}.values())
 
@@ -107,7 +141,11 @@ def reduce_shards(
 
 
 def select(array: DeviceArray, wanted: Sequence[Positions]) -> Iterator[tuple[Index, np.ndarray]]:
-    """This rank's pieces of the selection, each replica once overall, and where they go in it."""
+    """This rank's pieces of the selection, each replica once overall, and where they go in it.
+
+    The selection from an unreduced array has a further, first dimension for its terms.
+    """
     for shard in array.shards():
         if shard.is_first_replica and (overlap := intersect(wanted, shard.index, array.shape)):
-            yield overlap[0], shard.read(overlap[1])
+            piece = overlap[0], shard.read(overlap[1])
+            yield as_term(shard.term, *piece) if array.is_unreduced else piece

@@ -78,6 +78,13 @@ class Patch(NamedTuple):
     position: int
 
 
+@dataclass(frozen=True)
+class Gone:
+    """Stands for a part of a picture whose values can never be read again."""
+
+    why: str  # with what the user can run to get them
+
+
 class ShardValues(NamedTuple):
     """A summary of the values in one shard."""
 
@@ -95,7 +102,7 @@ class ArrayPreview:
 
     layout: Layout
     corners: list[tuple[Index, Any]]
-    stats: Stats | None  # None if the array is too large to read unless the user asks
+    stats: Stats | None  # None if the array is too large to read unless the user asks, or is unreduced
     is_ready: bool = True
 
 

@@ -29,7 +29,8 @@ def combine(by_rank: Mapping[int, Leaves], name: str) -> Leaves:
     first = by_rank[min(by_rank)]
     if all(leaves is first for leaves in by_rank.values()):
         return first
-    kinds = group_by_value({rank: _signature(leaves) for rank, leaves in by_rank.items()})
+    unknown = {path for leaves in by_rank.values() for path, layout in leaves if layout.problem}
+    kinds = group_by_value({rank: _signature(leaves, unknown) for rank, leaves in by_rank.items()})
     if len(kinds) > 1:
         (one, these), (other, those), *_ = kinds.items()
         a, b = _first_difference(one, other), _first_difference(other, one)
@@ -40,10 +41,12 @@ def combine(by_rank: Mapping[int, Leaves], name: str) -> Leaves:
     combined = []
     for position, (path, layout) in enumerate(first):
         others = [leaves[position][1] for leaves in by_rank.values()]
-        if any(other.device_ids != layout.device_ids for other in others):
+        if problem := next((other for other in others if other.problem), None):
+            layout = problem
+        elif any(other.device_ids != layout.device_ids for other in others):
             placed = {device: index for other in others for device, index in other.indices().items()}
             layout = dataclasses.replace(
-                layout, kind=LayoutKind.PER_HOST, mesh=None, spec=(), placed=tuple(placed.items())
+                layout, kind=LayoutKind.PER_HOST, mesh=None, spec=(), unreduced=(), placed=tuple(placed.items())
             )
         if any(other.deleted for other in others):
             layout = dataclasses.replace(layout, deleted=True)
@@ -51,9 +54,9 @@ def combine(by_rank: Mapping[int, Leaves], name: str) -> Leaves:
     return combined
 
 
-def _signature(leaves: Leaves) -> tuple[tuple[str, str], ...]:
+def _signature(leaves: Leaves, unknown: set[str]) -> tuple[tuple[str, str], ...]:
     """Returns the path and the type name of each leaf. All ranks must agree on these."""
-    return tuple((path, layout.type_name) for path, layout in leaves)
+    return tuple((path, "" if path in unknown else layout.type_name) for path, layout in leaves)
 
 
 def _first_difference(signature: Sequence[tuple[str, str]], other: Sequence[tuple[str, str]]) -> str:
@@ -111,7 +114,7 @@ def fold(leaves: Leaves) -> list[Row]:
 
 def placement(layout: Layout) -> tuple:
     """Is equal for arrays that lie on the devices in the same way."""
-    return layout.spec_name, layout.device_ids, layout.deleted, layout.is_offloaded
+    return layout.spec_name, layout.device_ids, layout.deleted, layout.is_offloaded, layout.problem
 
 
 def _blocks(members: list[Numbers]) -> list[tuple[Numbers, ...]]:

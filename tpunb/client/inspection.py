@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +10,15 @@ from typing import Any
 
 from tpunb.arrays import trees, windows
 from tpunb.arrays.layout import Layout
-from tpunb.arrays.summaries import ArrayPreview
+from tpunb.arrays.summaries import ArrayPreview, Gone
 from tpunb.arrays.windows import Window
 from tpunb.client.display import frontend
 from tpunb.client.session.session import Session
 from tpunb.client.values import check_expression
-from tpunb.ops.arrays.inspection import Inspect, ReadWindow
+from tpunb.ops.arrays.inspection import Inspect
 from tpunb.ops.arrays.layouts import DescribeLayouts
 from tpunb.ops.arrays.memory import MeasureMemory, MeasureValue
+from tpunb.ops.arrays.zooming import ReadWindow
 from tpunb.process.garbage import collector_paused
 from tpunb.protocol.notebook import ReadCopies
 from tpunb.protocol.requests import new_id
@@ -36,9 +38,9 @@ def sharding(session: Session, expr: str) -> ShardingView | TreeShardingView:
     expr = check_expression(expr)
     reports = session.run(DescribeLayouts(expr))
     leaves = trees.combine({rank: report.leaves for rank, report in reports.items()}, f"`{expr}`")
-    path, layout = leaves[0]
+    (path, layout), subject = leaves[0], reports[0].subject
     if path == "":
-        return ShardingView(session.info, expr, layout)
+        return ShardingView(session.info, subject.name, layout, subject.spans, subject.is_new_array)
     return TreeShardingView(session.info, expr, leaves, reports[0].without_devices)
 
 
@@ -51,6 +53,8 @@ def inspect(session: Session, expr: str) -> InspectionView | TreeInspectionView:
 
     def view_of(path: str, layout: Layout, ranks: list[int]) -> InspectionView:
         shards = [shard for rank in ranks for shard in reports[rank].shards.get(path, ())]
+        if problems := [reports[rank].problems[path] for rank in ranks if path in reports[rank].problems]:
+            layout, shards = dataclasses.replace(layout, problem=problems[0]), []
         window = Window(
             first.spans or windows.whole(layout.shape), windows.default_plane(layout, first.spans), first.most_cells
         )
@@ -73,6 +77,9 @@ def inspect(session: Session, expr: str) -> InspectionView | TreeInspectionView:
 def _read_window(
     session: Session, snapshot: str, path: str, window: Window, as_histogram: bool, ranks: list[int]
 ) -> list[Any]:
+    if session.closed:
+        why = "The slice is disconnected. To zoom, run %tpu_connect, make the array, and run %tpu_inspect again."
+        return [Gone(why)]
     op = ReadWindow(snapshot, path, window, as_histogram)
     with ThreadPoolExecutor(_RANKS_AT_ONCE, "tpunb-zoom") as pool:
         return [part for part in pool.map(lambda rank: session.run_aside(op, rank, _WINDOW_SECONDS), ranks) if part]
@@ -81,8 +88,9 @@ def _read_window(
 def memory(session: Session, expr: str | None) -> MemoryView:
     if expr is None:
         return MemoryView(session.info, session.run(MeasureMemory()), copies=session.remote.call(ReadCopies()))
-    expr = check_expression(expr)
-    return MemoryView(session.info, session.run(MeasureValue(expr)), expr)
+    replies = session.run(MeasureValue(check_expression(expr)))
+    subject, reports = replies[0][0], {rank: report for rank, (_, report) in replies.items()}
+    return MemoryView(session.info, reports, subject.name, is_sliced=subject.spans is not None)
 
 
 def show_previews(session: Session, by_rank: dict[int, list[ArrayPreview] | None]) -> None:

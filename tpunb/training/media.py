@@ -13,7 +13,7 @@ import numpy as np
 
 from tpunb.arrays.reader import ArrayReader, DeviceArray, is_numpy_numbers
 from tpunb.arrays.reducing.stacks import HostStack
-from tpunb.arrays.shards import deleted_message, distinct_shards, reduce_shards
+from tpunb.arrays.shards import concrete, distinct_shards, reduce_shards
 from tpunb.arrays.statistics import Bins
 from tpunb.model.errors import TpunbError
 
@@ -154,10 +154,7 @@ def _whole(name: str, value: Any, reader: ArrayReader) -> np.ndarray:
 
 
 def _on_devices(name: str, value: Any, reader: ArrayReader) -> DeviceArray | None:
-    array = reader.as_array(value)
-    if array is not None and array.is_deleted:
-        raise TpunbError(deleted_message(f"The metric {name!r}"))
-    return array
+    return None if reader.as_array(value) is None else concrete(reader, value, f"The metric {name!r}")
 
 
 def _on_host(name: str, value: Any) -> np.ndarray:

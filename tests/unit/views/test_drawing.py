@@ -28,7 +28,7 @@ from tpunb.views.programs.comms import draw_bars
 def heat_map_of(values):
     window = Window(whole(values.shape), (0, 1))
     found = cells.join(window, [cells.patch(window, window.spans, HostStack(values[None]))])
-    return HeatMap(host_layout(values), window, found, shows_means=False).draw((), None)
+    return HeatMap(host_layout(values), window, found, shows_means=False, hosts={}).draw((), None)
 
 
 def texts(canvas):
@@ -46,7 +46,7 @@ def test_a_nan_shows_in_a_causal_mask_and_the_key_has_the_outlier():
 
 def test_chips_have_coordinates_and_a_flag_leaves_the_id():
     written = texts(ChipGrid(slice_info("v4-16"), 290).draw("Chips", {5: Mark("#7db8e8", "2049", NOT_FINITE["NaN"])}))
-    assert {"x", "y", "0", "1", "z = 0", "z = 1", "2049", "×"} <= set(written)
+    assert {"x=0", "y=0", "1", "z = 0", "z = 1", "2049", "×"} <= set(written)
 
 
 @pytest.mark.parametrize("page", ["#ffffff", "#111111"])

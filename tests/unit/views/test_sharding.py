@@ -71,7 +71,7 @@ def test_an_index_finds_its_holders_and_any_two_dimensions_can_be_drawn():
     view = ShardingView(INFO, "w", on_mesh((8, 6, 16), "data", None, None))
     assert view.answer("draw", {"index": "5, 0, -1"})["chosen"] == {
         "devices": [8, 9, 10, 11],
-        "label": "w[5, 0, 15] is on devices 8-11 (host 2)",
+        "label": "w[5, 0, 15] is on devices 8-11 · host 2 · chips (0, 2, 0), (1, 2, 0), (0, 3, 0) and (1, 3, 0)",
     }
     drawn = view.answer("draw", {"rows": 1, "columns": 1, "changed": "columns"})
     assert [control["value"] for control in drawn["controls"][1:3]] == [0, 1]
@@ -95,6 +95,7 @@ def test_the_one_mistake_comes_first_and_the_shared_layout_is_one_line():
     leaves.insert(40, ("['oops']", on_mesh((512, 1024), None, None)))
     _, _, mistake, shared, _, first_row, *_ = repr(TreeShardingView(INFO, "params", leaves)).splitlines()
     assert mistake.startswith("oops is replicated over data, model") and "unlike 59 others" in mistake
+    assert TreeShardingView(INFO, "params", leaves).record()["parts"][-1]["nodes"][0]["note"] == "replicated, 16 copies"
     assert shared.startswith("Each of 59 arrays is replicated over data") and first_row.startswith("oops")
 
 

@@ -9,8 +9,6 @@ import functools
 import itertools
 import math
 import operator
-import types
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -22,14 +20,13 @@ from tpunb.arrays.layout import Index, Layout, LayoutKind, MeshInfo, ShardingInf
 from tpunb.arrays.reader import DeviceArray, LocalShard, is_host_leaf
 from tpunb.arrays.reducing.stacks import TINY_BYTES, is_worth_reading
 from tpunb.backends.jax import private
+from tpunb.backends.jax.finding import OPAQUE, find
 from tpunb.backends.jax.reducing.device_stack import ShardOnDevice
 from tpunb.backends.jax.reducing.settings import plain_settings
 from tpunb.model.hosts import Device
 
 _IS_READY, _IS_DELETED = operator.methodcaller("is_ready"), operator.methodcaller("is_deleted")
 _CACHED_BYTES = 128 * 2**10  # below this, a copy that stays costs less than avoiding it
-_SKIMMED_LENGTH = 100
-_OPAQUE = (type, types.ModuleType, types.FunctionType, str, int, float, np.ndarray, *weakref.ProxyTypes)
 _IN_REF = "_tpunb_is_in_ref"  # the attribute of the only array objects whose values can change
 
 
@@ -62,6 +59,12 @@ class JaxArray:
         self._array = private.key_data(array) if is_key(array) else array
         self.shape: tuple[int, ...] = self._array.shape
         self.dtype: np.dtype = self._array.dtype
+        self._stored = private.stacked_terms(self._array)
+
+    @property
+    def is_unreduced(self) -> bool:
+        sharding = self._array.sharding
+        return isinstance(sharding, NamedSharding) and bool(sharding.spec.unreduced)
 
     @property
     def is_deleted(self) -> bool:
@@ -70,10 +73,11 @@ class JaxArray:
     @property
     def is_whole(self) -> bool:
         sharding = self._array.sharding
-        return bool(sharding.is_fully_addressable or (sharding.is_fully_replicated and sharding.addressable_devices))
+        has_a_copy = sharding.is_fully_replicated and sharding.addressable_devices and not self.is_unreduced
+        return bool(sharding.is_fully_addressable or has_a_copy)
 
     def is_ready(self) -> bool:
-        return not self._array.sharding.addressable_devices or bool(self._array.is_ready())
+        return not self._array.sharding.addressable_devices or bool(self._stored.is_ready())
 
     def pieces(self) -> Iterator[tuple[Index, np.ndarray]]:
         if self._array.sharding.is_fully_replicated:
@@ -81,6 +85,8 @@ class JaxArray:
         return ((shard.index, shard.read()) for shard in self.shards() if shard.is_first_replica)
 
     def shards(self) -> list[LocalShard]:
+        if self.is_unreduced:
+            return self._terms()
         can_reduce, found = math.prod(self.shape) * self.dtype.itemsize > TINY_BYTES and is_on_slice(self._array), []
         for shard in _shards(self._array):
             data, on_device = shard.data, None
@@ -92,15 +98,32 @@ class JaxArray:
             found.append(LocalShard(shard.device.id, shard.index, shard.replica_id == 0, reader, on_device))
         return found
 
+    def _terms(self) -> list[LocalShard]:
+        """The shards of an unreduced array, whose indices and replicas JAX doesn't give."""
+        whole, front = layout(self._array), (0,) * (self._stored.ndim - len(self.shape))
+        assert whole.mesh
+        indices, firsts = whole.indices(), {group[0] for group in whole.mesh.groups(whole.replicated_over)}
+
+        def read_term(data: Any, index: Index | None = None) -> np.ndarray:
+            return np.asarray(read(data)[front]) if index is None else read(data, (*front, *index))
+
+        readers = {shard.device.id: functools.partial(read_term, shard.data) for shard in _shards(self._stored)}
+        return [LocalShard(d, indices[d], d in firsts, readers[d], term=whole.term_by_device[d]) for d in readers]
+
     def buffers(self) -> dict[tuple[int, int], int]:
         if self.is_deleted or not is_on_slice(self._array):
             return {}
         ready = self.is_ready()  # asking for the address of a buffer that isn't would wait for it
         return {
             (shard.device.id, shard.data.unsafe_buffer_pointer() if ready else id(shard.data)): size
-            for shard in _shards(self._array)
+            for shard in _shards(self._stored)
             if (size := _size_on_device(shard.data))
         }
+
+
+def _partitions(spec: Any) -> tuple[Any, ...]:
+    """After JAX 0.10.0, a spec that is unreduced or reduced refuses to be iterated."""
+    return tuple(getattr(spec, "partitions", spec))
 
 
 def _shards(array: Any) -> list[Any]:
@@ -159,18 +182,11 @@ def read(data: Any, index: Any = None) -> np.ndarray:
 def from_shards(like: Any, shape: tuple[int, ...], dtype: Any, dims: list[int | None], shards: dict[int, Any]) -> Any:
     sharding = like.sharding
     if isinstance(sharding, NamedSharding):
-        spec = (*sharding.spec, *[None] * like.ndim)
+        spec = (*_partitions(sharding.spec), *[None] * like.ndim)
         sharding = NamedSharding(sharding.mesh, PartitionSpec(*(None if dim is None else spec[dim] for dim in dims)))
     devices = {device.id: device for device in sharding.addressable_devices}
     placed = [jax.device_put(values, devices[device]) for device, values in shards.items()]
     return jax.make_array_from_single_device_arrays(shape, sharding, placed, dtype=jax.dtypes.canonicalize_dtype(dtype))
-
-
-def _looks_like_plain_data(is_wanted: Callable[[Any], bool], value: Any) -> bool:
-    if type(value) not in (list, tuple, dict) or len(value) <= _SKIMMED_LENGTH:
-        return False
-    items = value.values() if type(value) is dict else value
-    return not _find([next(iter(items)), next(reversed(items))], is_wanted, 1, skim=True)
 
 
 def leaves(value: Any, depth: int = 3, skim: bool = False) -> list[tuple[str, Any]]:
@@ -178,54 +194,51 @@ def leaves(value: Any, depth: int = 3, skim: bool = False) -> list[tuple[str, An
 
     `skim` passes over long containers with no array at either end, such as a corpus.
     """
-    return [(path, contents(leaf)) for path, leaf in _find(value, _is_jax_leaf, depth, skim)]
+    return [(path, contents(leaf)) for path, leaf in find(value, _is_jax_leaf, depth, skim)]
 
 
 def host_leaves(value: Any) -> list[tuple[str, np.ndarray]]:
-    return [(path, np.asarray(leaf)) for path, leaf in _find(value, is_host_leaf, depth=3, skim=True)]
+    return [(path, np.asarray(leaf)) for path, leaf in find(value, is_host_leaf, depth=3, skim=True)]
+
+
+def empty_leaves(value: Any) -> list[tuple[str, Layout]]:
+    return [(path, _empty_layout(leaf)) for path, leaf in find(value, _is_empty, depth=3, skim=True)]
+
+
+def _is_empty(leaf: Any) -> bool:
+    kind = type(leaf)
+    is_numpy = issubclass(kind, np.ndarray) or kind.__name__ == "TypedNdArray"  # JAX's, and not always a subclass
+    return issubclass(kind, jax.core.Tracer) or (is_numpy and leaf.dtype == jax.dtypes.float0)
+
+
+def _empty_layout(leaf: Any) -> Layout:
+    describe = functools.partial(Layout, tuple(leaf.shape), _dtype_name(leaf.dtype), 0)
+    if isinstance(leaf, jax.core.Tracer):
+        return describe(LayoutKind.UNKNOWN, problem="a tracer, which stands for an array inside a transformation")
+    return describe(LayoutKind.CPU, problem="the gradient of integers, which has no values")
+
+
+def _dtype_name(dtype: Any) -> str:
+    return "float0" if dtype == jax.dtypes.float0 else str(dtype)
 
 
 def _is_jax_leaf(leaf: Any) -> bool:
-    return not issubclass(type(leaf), _OPAQUE) and (is_array(contents(leaf)) or isinstance(leaf, jax.ShapeDtypeStruct))
-
-
-def _find(value: Any, is_wanted: Callable[[Any], bool], depth: int, skim: bool) -> list[tuple[str, Any]]:
-    """The wanted leaves of a pytree. It also looks into plain objects, down to `depth` levels."""
-    passes_over = functools.partial(_looks_like_plain_data, is_wanted) if skim else None
-    try:
-        flat = jax.tree_util.tree_flatten_with_path(value, passes_over)[0]
-    except Exception:  # a cycle, or keys that can't be sorted
-        if type(value) is not dict or not depth:
-            return []
-        below = {key: _find(value[key], is_wanted, depth - 1, skim) for key in value}
-        return [(f"[{key!r}]{path}", leaf) for key in below for path, leaf in below[key]]
-    found = []
-    for path, leaf in flat:
-        if is_wanted(leaf):
-            found.append((jax.tree_util.keystr(path), leaf))
-        elif depth and _may_hold_arrays(type(leaf)):
-            prefix = jax.tree_util.keystr(path)
-            for name, child in list(vars(leaf).items()):
-                found += [(f"{prefix}.{name}{rest}", array) for rest, array in _find(child, is_wanted, depth - 1, skim)]
-    return found
-
-
-def _may_hold_arrays(kind: type) -> bool:
-    # tpunb's own objects, such as `Checkpoints`, lead to all variables. A JAX array may have a copy on the host.
-    is_not_the_users = str(kind.__module__).partition(".")[0] in ("tpunb", "jaxlib")
-    return bool(kind.__dictoffset__) and not issubclass(kind, _OPAQUE) and not is_not_the_users
+    return not issubclass(type(leaf), OPAQUE) and (is_array(contents(leaf)) or isinstance(leaf, jax.ShapeDtypeStruct))
 
 
 @functools.lru_cache(maxsize=64)
 def mesh_info(mesh: Mesh | AbstractMesh) -> MeshInfo:
     names = tuple(map(str, mesh.axis_names))
     ids = tuple(device.id for device in mesh.devices.flat) if isinstance(mesh, Mesh) else ()
-    explicit = tuple(name for name, kind in zip(names, mesh.axis_types) if kind == AxisType.Explicit)
-    return MeshInfo(names, tuple(mesh.axis_sizes), ids, explicit)
+    explicit, manual = (
+        tuple(name for name, kind in zip(names, mesh.axis_types) if kind == wanted)
+        for wanted in (AxisType.Explicit, AxisType.Manual)
+    )
+    return MeshInfo(names, tuple(mesh.axis_sizes), ids, explicit, manual)
 
 
 def spec_of(sharding: NamedSharding, rank: int = 0) -> Spec:
-    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in sharding.spec]
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in _partitions(sharding.spec)]
     spec = [tuple(str(axis) for axis in entry if axis in sharding.mesh.axis_names) for entry in entries]
     return (*spec, *[()] * (rank - len(spec)))
 
@@ -238,15 +251,25 @@ def layout(leaf: Any) -> Layout:
 
 @functools.lru_cache(maxsize=1024)  # the arrays of a model have few layouts between them
 def _layout(shape: tuple[int, ...], dtype: Any, sharding: Any, abstract: bool, deleted: bool) -> Layout:
-    bits = jax.dtypes.itemsize_bits(dtype) if isinstance(dtype, np.dtype) else dtype.itemsize * 8
-    describe = functools.partial(Layout, shape, str(dtype), bits, abstract=abstract, deleted=deleted)
+    is_number = isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0
+    bits = jax.dtypes.itemsize_bits(dtype) if is_number else dtype.itemsize * 8
+    describe = functools.partial(Layout, shape, _dtype_name(dtype), bits, abstract=abstract, deleted=deleted)
     if sharding is None:
         return describe(LayoutKind.UNPLACED)
     if not abstract and next(iter(sharding.device_set)).platform != jax.default_backend():
         return describe(LayoutKind.CPU)  # its devices' ids are not those of chips
-    describe = functools.partial(describe, is_offloaded=sharding.memory_kind == "pinned_host")
+    if sharding.memory_kind not in (None, "device"):
+        describe = functools.partial(describe, host_memory_kind=sharding.memory_kind)
     if isinstance(sharding, NamedSharding):
-        return describe(LayoutKind.NAMED, mesh_info(sharding.mesh), spec_of(sharding, len(shape))[: len(shape)])
+        spec, names = sharding.spec, sharding.mesh.axis_names
+        return describe(
+            LayoutKind.NAMED,
+            mesh_info(sharding.mesh),
+            spec_of(sharding, len(shape))[: len(shape)],
+            unreduced=tuple(str(name) for name in names if name in spec.unreduced),
+            reduced=tuple(str(name) for name in names if name in spec.reduced),
+            reduction=getattr(getattr(spec, "unreduced_kind", None), "name", "sum"),  # older JAX has only sums
+        )
     placed = tuple((device.id, index) for device, index in sharding.devices_indices_map(shape).items())
     return describe(LayoutKind.SINGLE if len(placed) == 1 else LayoutKind.COMPILER, placed=placed)
 

@@ -54,7 +54,7 @@ def describe_array(value: Any) -> _Description | None:
         raise TpunbError("it holds a tracer that has leaked from a jitted function")
     if data.is_deleted():
         raise TpunbError("it holds an array that has been deleted or donated")
-    if getattr(getattr(data.sharding, "spec", None), "unreduced", None):
+    if getattr(getattr(value.sharding, "spec", None), "unreduced", None):
         raise TpunbError("it holds an array that is unreduced")
     impl = jax.random.key_impl(value) if arrays.is_key(value) else None
     home = home_of(data)

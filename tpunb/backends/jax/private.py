@@ -61,6 +61,14 @@ def key_data(key: Any) -> Any:
     return key._base_array
 
 
+def stacked_terms(array: Any) -> Any:
+    """The ordinary array that newer JAX wraps as an unreduced one, or else `array` itself.
+
+    It has a further dimension in front for each unreduced axis.
+    """
+    return array._lo_val if type(array).__name__ == "UnreducedArray" else array
+
+
 @hooks.JAX_ARRAY_PARTS.needed
 def retyped(array: Any, is_weak: bool, is_committed: bool) -> Any:
     """An array with the same buffers. A jitted function is compiled again if either of these differs."""

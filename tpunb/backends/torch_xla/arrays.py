@@ -11,7 +11,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 from torch.utils import _pytree as pytree
 
-from tpunb.arrays.layout import MeshInfo
+from tpunb.arrays.layout import Layout, MeshInfo
 from tpunb.arrays.reader import DeviceArray
 from tpunb.backends.torch_xla import tensors, tracing
 from tpunb.model.hosts import Device
@@ -22,6 +22,9 @@ class TensorReader:
     host_leaves = staticmethod(tensors.host_leaves)
     layout = staticmethod(tensors.layout)
     to_numpy = staticmethod(tensors.to_numpy)
+
+    def empty_leaves(self, value: Any) -> list[tuple[str, Layout]]:
+        return []
 
     def map_leaves(self, function: Callable[[str, Any], Any], value: Any) -> Any:
         return pytree.tree_map_with_path(

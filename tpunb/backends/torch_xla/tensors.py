@@ -210,7 +210,7 @@ def layout(leaf: Any) -> Layout:
 class XlaTensor:
     """An XLA tensor, behind the interface through which tpunb reads the arrays of any backend."""
 
-    is_deleted = False
+    is_deleted = is_unreduced = False
 
     def __init__(self, tensor: Any) -> None:
         self._tensor, self._layout = unwrap(tensor), layout(tensor)

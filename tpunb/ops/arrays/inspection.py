@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ast
-import functools
-import operator
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +12,7 @@ import numpy as np
 
 from tpunb.arrays import cells, windows
 from tpunb.arrays.layout import Index, Layout, LayoutKind, Spans, bounds
-from tpunb.arrays.reader import ArrayReader, LocalShard, OnDevice
+from tpunb.arrays.reader import DeviceArray, LocalShard
 from tpunb.arrays.reducing.stacks import HostStack, Stack, is_worth_reading, side_by_side
 from tpunb.arrays.shards import (
     READY_SECONDS,
@@ -23,23 +21,24 @@ from tpunb.arrays.shards import (
     data_layout,
     host_layout,
     is_mapped_file,
+    unreadable,
     wait_until_ready,
 )
-from tpunb.arrays.statistics import Bins, checksum, places_not_finite
-from tpunb.arrays.summaries import LARGEST, Patch, ShardValues, Stats
+from tpunb.arrays.statistics import checksum, places_not_finite
+from tpunb.arrays.summaries import LARGEST, ShardValues, Stats
 from tpunb.arrays.trees import Leaves
 from tpunb.arrays.values import digest
 from tpunb.arrays.windows import Window
 from tpunb.model.errors import TpunbError
-from tpunb.ops.base import Look, SideOp
+from tpunb.ops.arrays.subjects import Subject, evaluate
+from tpunb.ops.base import Look
 from tpunb.process.garbage import collector_paused
 from tpunb.runtime.zooming.snapshots import Pieces, Snapshot
 
 if TYPE_CHECKING:
-    from tpunb.ops.context import OpContext, WorkerParts
+    from tpunb.ops.context import OpContext
 
 _WAITING_VALUES = 2**20
-_IDLE_SECONDS = 1.0
 
 
 @dataclass
@@ -52,6 +51,17 @@ class Inspection:
     leaves: Leaves = field(default_factory=list)  # the arrays on devices
     host_leaves: Leaves = field(default_factory=list)  # the others, which may differ from rank to rank
     shards: dict[str, list[ShardValues]] = field(default_factory=dict)  # by path; an array without values has none
+    problems: dict[str, str] = field(default_factory=dict)  # by path: why an array's values could not be read
+
+    @contextlib.contextmanager
+    def noting_problems(self, *paths: str) -> Iterator[None]:
+        """An array whose program failed, or whose kind is new, must not hide the others."""
+        try:
+            yield
+        except TpunbError:
+            raise
+        except Exception as error:
+            self.problems |= dict.fromkeys(paths, unreadable(error))
 
 
 @dataclass(frozen=True)
@@ -62,64 +72,53 @@ class Inspect(Look[Inspection]):
     snapshot: str | None  # the key under which the values are kept for `ReadWindow`
 
     def run(self, host: OpContext) -> Inspection:
-        evaluated = _evaluate(host, self.expr)
+        value, subject = evaluate(host, self.expr)
         with collector_paused():
-            return self._inspect(host, *evaluated)
+            return self._inspect(host, value, subject)
 
-    def _inspect(self, host: OpContext, value: Any, spans: Spans | None, is_new_array: bool) -> Inspection:
+    def _inspect(self, host: OpContext, value: Any, subject: Subject) -> Inspection:
         name, reader = f"`{self.expr}`", host.arrays
-        on_host = reader.host_leaves(value)
-        leaves = reader.leaves(value) if on_host else array_leaves(reader, value, self.expr)
-        arrays = {path: array for path, leaf in leaves if (array := reader.as_array(leaf)) and not array.is_deleted}
-        if not (arrays or on_host):
+        on_host, empty = reader.host_leaves(value), reader.empty_leaves(value)
+        leaves = reader.leaves(value) if on_host or empty else array_leaves(reader, value, self.expr)
+        layouts = [data_layout(reader, leaf) for _, leaf in leaves]
+        if not (on_host or empty) and all(layout.deleted or layout.abstract for layout in layouts):
             concrete(reader, leaves[0][1], name + leaves[0][0])  # which says why it has no values
-        wait_until_ready(list(arrays.values()), name, READY_SECONDS)
-        host.expose([(name + path, leaf) for path, leaf in leaves if path in arrays], compares_replicas=True)
+        # The bits of PRNG keys have a further dimension.
+        spans = subject.spans and subject.spans + windows.whole(layouts[0].shape[len(subject.spans) :])
+        found = Inspection(_most_cells(len(leaves) + len(on_host)), spans, subject.is_new_array)
+        arrays: dict[str, DeviceArray] = {}
+        for (path, leaf), layout in zip(leaves, layouts):
+            with found.noting_problems(path):
+                if not layout.why_no_values and (array := reader.as_array(leaf)):
+                    wait_until_ready([array], name + path, READY_SECONDS)
+                    arrays[path] = array
+        # Also those that this rank can't read, as all ranks must name the same arrays.
+        has_values = (leaf for leaf, layout in zip(leaves, layouts) if not layout.why_no_values)
+        host.expose([(name + path, leaf) for path, leaf in has_values], compares_replicas=True)
 
-        found = Inspection(_most_cells(len(leaves) + len(on_host)), spans, is_new_array)
         neighbours = host.runtime.ranks_on_machine
         summaries = _Summaries(
             found, host.runtime.snapshots.begin(self.snapshot, neighbours) if self.snapshot else None
         )
-        layouts = [data_layout(reader, leaf) for _, leaf in leaves]
         alike = Counter((layout.shard_shape, layout.dtype) for layout in layouts)
         for (path, leaf), layout in zip(leaves, layouts):
-            if layout.kind == LayoutKind.CPU and path in arrays:
-                on_host.append((path, reader.to_numpy(leaf)))
-                continue
+            with found.noting_problems(path):
+                if layout.kind == LayoutKind.CPU and path in arrays:
+                    on_host.append((path, reader.to_numpy(leaf)))
+                    continue
             found.leaves.append((path, layout))
-            if path in arrays:
-                summaries.add(path, layout, arrays[path].shards(), alike[layout.shard_shape, layout.dtype])
+            with found.noting_problems(path):
+                if path in arrays:
+                    summaries.add(path, layout, arrays[path].shards(), alike[layout.shard_shape, layout.dtype])
+        found.leaves += empty
         for path, values in on_host:
             found.host_leaves.append((path, layout := host_layout(values)))
-            if not (path and is_mapped_file(values)):  # which may be a whole dataset
+            if path and is_mapped_file(values):  # which may be a whole dataset
+                found.problems[path] = "a mapped file"
+            else:
                 summaries.add(path, layout, [_as_shard(host.rank, values)])
         summaries.finish()
         return found
-
-
-def _evaluate(host: OpContext, expr: str) -> tuple[Any, Spans | None, bool]:
-    """The expression's value. A slice of an array is given as that array and a box, so that it stays where it is."""
-    tree = host.parse(expr).body
-    subscripts: list[ast.expr] = []
-    while isinstance(tree, ast.Subscript):
-        subscripts.insert(0, tree.slice)
-        tree = tree.value
-    value, keys = host.evaluate(tree), [host.evaluate(subscript) for subscript in subscripts]
-    while keys and (shape := _shape_of(host.arrays, value)) is None:  # a container, as in `params["w"][0]`
-        value = value[keys.pop(0)]
-    if not keys:
-        return value, None, False
-    assert shape is not None
-    if (spans := windows.spans_of(keys, shape)) is not None:
-        return value, spans or None, False
-    return functools.reduce(operator.getitem, keys, value), None, True
-
-
-def _shape_of(reader: ArrayReader, value: Any) -> tuple[int, ...] | None:
-    """The shape of an array of numbers on devices. It is None for anything else, such as PRNG keys."""
-    array = reader.as_array(value)
-    return array.shape if array and array.shape == reader.layout(value).shape else None
 
 
 def _most_cells(leaf_count: int) -> tuple[int, int]:
@@ -210,9 +209,10 @@ class _Summaries:
     def finish(self) -> None:
         for (place, _), waiting in self._waiting.items():
             sources, values = zip(*waiting)
-            stack = HostStack(values[0][None] if len(values) == 1 else np.array(values))
-            for source, summary in zip(sources, _summarise(place, sources, stack)):
-                self._found.shards[source.path].append(summary)
+            with self._found.noting_problems(*(source.path for source in sources)):
+                stack = HostStack(values[0][None] if len(values) == 1 else np.array(values))
+                for source, summary in zip(sources, _summarise(place, sources, stack)):
+                    self._found.shards[source.path].append(summary)
         self._waiting, self._waiting_size = {}, 0
 
 
@@ -234,49 +234,3 @@ def _summarise(place: _Place, sources: Sequence[_Source], stack: Stack) -> list[
 
 def _in_array(index: tuple[int, ...], spans: Spans) -> tuple[int, ...]:
     return tuple(at + start for at, (start, _) in zip(index, spans))
-
-
-@dataclass(frozen=True)
-class ReadWindow(SideOp[Patch | Bins | None]):
-    """Gives this rank's part of a window on an inspected array: a patch, or with `as_histogram` its bins."""
-
-    snapshot: str
-    path: str
-    window: Window
-    as_histogram: bool
-
-    def run(self, host: WorkerParts) -> Patch | Bins | None:
-        if (pieces := host.runtime.snapshots.find(self.snapshot, self.path)) is None:
-            raise TpunbError(
-                "The hosts have no copy of these values: they were too large, or have been freed since. "
-                "To zoom, run %tpu_inspect again, on one array or on a slice of it."
-            )
-        pieces = [(spans, part) for spans, part in pieces if windows.overlap(spans, self.window.spans) is not None]
-        if all(isinstance(part, np.ndarray) for _, part in pieces):
-            return self._answer(pieces)
-        with host.runtime.idleness.borrowed(_IDLE_SECONDS) as is_idle:
-            if not is_idle:
-                raise TpunbError(
-                    "These values are only on the devices, which are busy. Zoom again when they have finished the "
-                    "cell's work, or pause the run."
-                )
-            return self._answer(pieces)
-
-    def _answer(self, pieces: Pieces) -> Patch | Bins | None:
-        boxes = [self._box(spans, part) for spans, part in pieces]
-        if self.as_histogram:
-            return Bins.join(side_by_side(Bins.of, [stack for _, stack in boxes]))
-        return cells.merge(side_by_side(lambda box: cells.patch(self.window, *box), boxes)) if boxes else None
-
-    def _box(self, spans: Spans, part: np.ndarray | OnDevice) -> tuple[Spans, Stack]:
-        """What the window has of a piece."""
-        common = windows.overlap(spans, self.window.spans)
-        assert common is not None
-        if isinstance(part, np.ndarray):
-            return common, HostStack(part[(None, *windows.within(common, spans))])
-        if (stack := part.stack(windows.relative(common, spans))) is None:
-            raise TpunbError(
-                "These values were only on the devices, and the array has been donated or dropped since, or is a "
-                "jax.Ref. To zoom, run %tpu_inspect again on an array that a variable keeps, or on a small slice."
-            )
-        return common, stack.read() if is_worth_reading(stack.nbytes) else stack

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpunb.arrays.layout import MeshInfo
-from tpunb.arrays.shards import array_leaves, deleted_message
+from tpunb.arrays.shards import deleted_message, layouts_in
 from tpunb.arrays.trees import Leaves
 from tpunb.model.errors import TpunbError
+from tpunb.ops.arrays.subjects import Subject, evaluate
 from tpunb.ops.base import Look
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class DescribeMesh(Look[MeshInfo]):
 
 @dataclass(frozen=True)
 class Described:
+    subject: Subject
     leaves: Leaves
     without_devices: list[str]  # the paths of the arrays that have no sharding, such as NumPy's
 
@@ -44,8 +46,8 @@ class DescribeLayouts(Look[Described]):
     expr: str
 
     def run(self, host: OpContext) -> Described:
-        value = host.evaluate(self.expr)
-        layouts = [(path, host.arrays.layout(leaf)) for path, leaf in array_leaves(host.arrays, value, self.expr)]
+        value, subject = evaluate(host, self.expr)
+        layouts = layouts_in(host.arrays, value, self.expr)
         if all(layout.deleted for _, layout in layouts):
-            raise TpunbError(deleted_message(f"`{self.expr}`"))
-        return Described(layouts, [path for path, _ in host.arrays.host_leaves(value)])
+            raise TpunbError(deleted_message(f"`{subject.name}`"))
+        return Described(subject, layouts, [path for path, _ in host.arrays.host_leaves(value)])

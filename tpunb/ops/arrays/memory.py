@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
+import time
 import traceback
 from collections import Counter
 from collections.abc import Hashable
@@ -13,10 +15,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tpunb.arrays.layout import Layout
-from tpunb.arrays.shards import array_leaves, host_layout, is_mapped_file, owner_of, wait_until_ready
+from tpunb.arrays.shards import (
+    host_layout,
+    is_mapped_file,
+    layout_or_problem,
+    layouts_in,
+    owner_of,
+    unreadable,
+    wait_until_ready,
+)
 from tpunb.arrays.summaries import HostMemory
 from tpunb.arrays.trees import Leaves
 from tpunb.model.errors import TpunbError
+from tpunb.ops.arrays.subjects import Subject, evaluate
 from tpunb.ops.base import Look, Op
 from tpunb.runtime import held_values
 from tpunb.scripts.leftovers import Leftovers
@@ -26,6 +37,8 @@ if TYPE_CHECKING:
 
 Buffer = tuple[int, int]  # a device's id, and an address on it
 _NO_VARIABLE = "(no variable: closures, caches)"
+_FORGET = "%tpu tpunb.forget() frees them"
+_READY_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -40,38 +53,43 @@ class MeasureMemory(Op[HostMemory]):
             if name not in host.shell.user_ns_hidden:
                 holdings.add(name, value)
         holdings.add("(handles in the notebook)", held_values.table.values())
-        holdings.add("(frames of a failed cell; tpunb.forget() frees them)", _variables_of_failed_cells(host))
+        holdings.add(f"(frames of a failed cell; {_FORGET})", _variables_of_failed_cells(host))
         replaced = [value for value, _ in host.runtime.failures.remains.replaced.values()]
-        holdings.add("(values that a script has replaced; tpunb.forget() frees them)", replaced)
+        holdings.add(f"(values that a script has replaced; {_FORGET})", replaced)
         report = holdings.report(sizes, unnamed=_NO_VARIABLE)
         if set_aside := host.states[Leftovers].shelf.nbytes:
             report.in_host_memory["(set aside from earlier scripts; %tpu_restart frees them)"] = set_aside
         if copied := host.runtime.snapshots.nbytes:
-            report.in_host_memory["(copies for zooming; tpunb.forget() frees them)"] = copied
+            report.in_host_memory[f"(copies for zooming; {_FORGET})"] = copied
         return report
 
 
 @dataclass(frozen=True)
-class MeasureValue(Look[HostMemory]):
+class MeasureValue(Look[tuple[Subject, HostMemory]]):
     """Gives the memory in use on this rank's devices, and the part of it that one expression's value holds."""
 
     expr: str
 
-    def run(self, host: OpContext) -> HostMemory:
-        value, holdings = host.evaluate(self.expr), _Holdings(host, lists_host_arrays=True)
+    def run(self, host: OpContext) -> tuple[Subject, HostMemory]:
+        (value, subject), holdings = evaluate(host, self.expr), _Holdings(host, lists_all=True)
         if not host.arrays.host_leaves(value):
-            array_leaves(host.arrays, value, self.expr)  # which refuses a value without arrays
+            layouts_in(host.arrays, value, self.expr)  # which refuses a value without arrays
         sizes = _live_buffers(host)
-        holdings.add(self.expr, value)
-        return holdings.report(sizes, unnamed=None)
+        holdings.add(subject.name, value)
+        return subject, holdings.report(sizes, unnamed=None)
 
 
 def _live_buffers(host: OpContext) -> dict[Buffer, int]:
     gc.collect()
-    live = [array for array in host.arrays.live_arrays() if not array.is_deleted]
-    with contextlib.suppress(TpunbError):  # a buffer that is still not ready is counted without its variable
-        wait_until_ready(live, "", 5)
-    return {buffer: size for array in live for buffer, size in array.buffers().items()}
+    sizes: dict[Buffer, int] = {}
+    deadline = time.monotonic() + _READY_SECONDS
+    for array in host.arrays.live_arrays():
+        with contextlib.suppress(Exception):  # if a variable holds this array, its row says what is wrong
+            if not array.is_deleted:
+                with contextlib.suppress(TpunbError):  # one that is still not ready is counted without its variable
+                    wait_until_ready([array], "", deadline - time.monotonic())
+                sizes |= array.buffers()
+    return sizes
 
 
 @dataclass
@@ -92,25 +110,40 @@ class _Held:
 class _Holdings:
     """Collects the arrays in variables. One that several variables hold counts once."""
 
-    def __init__(self, host: OpContext, lists_host_arrays: bool = False) -> None:
-        self._host, self._lists_host_arrays = host, lists_host_arrays
+    def __init__(self, host: OpContext, lists_all: bool = False) -> None:
+        """With `lists_all`, the arrays that take no memory of a device get rows too."""
+        self._host, self._lists_all = host, lists_all
         self._arrays: dict[Hashable, _Held] = {}
         self._buffers: dict[Buffer, _Held] = {}
 
     def add(self, name: str, value: Any) -> None:
         reader = self._host.arrays
         for path, leaf in reader.leaves(value):
-            if (array := reader.as_array(leaf)) and not array.is_deleted:
-                layout, buffers = reader.layout(leaf), array.buffers()
-                host_bytes = layout.shard_bytes * len(array.shards()) if layout.in_host_memory else 0
-                held = self._note(frozenset(buffers) or id(leaf), name, path, layout, host_bytes)
-                for buffer in buffers:
-                    self._buffers.setdefault(buffer, held)
+            layout = layout_or_problem(reader, leaf)
+            try:
+                self._add_array(name, path, leaf, layout)
+            except TpunbError:
+                raise
+            except Exception as error:  # its program has failed, or its kind is new
+                self._note(id(leaf), name, path, dataclasses.replace(layout, problem=unreadable(error)), 0)
+        for path, layout in reader.empty_leaves(value) if self._lists_all else ():
+            self._note(path, name, path, layout, 0)
         for path, values in reader.host_leaves(value):
             if values.ndim and not is_mapped_file(values):
                 start, stop = np.lib.array_utils.byte_bounds(owner_of(values))  # so that views count once
-                listed = host_layout(values) if self._lists_host_arrays else None
+                listed = host_layout(values) if self._lists_all else None
                 self._note((start, stop), name, path, listed, stop - start)
+
+    def _add_array(self, name: str, path: str, leaf: Any, layout: Layout) -> None:
+        array = self._host.arrays.as_array(leaf)
+        if array and not array.is_deleted:
+            buffers = array.buffers()
+            host_bytes = layout.shard_bytes * len(array.shards()) if layout.in_host_memory else 0
+            held = self._note(frozenset(buffers) or id(leaf), name, path, layout, host_bytes)
+            for buffer in buffers:
+                self._buffers.setdefault(buffer, held)
+        elif self._lists_all:
+            self._note(path, name, path, layout, 0)
 
     def _note(self, key: Hashable, name: str, path: str, layout: Layout | None, host_bytes: int) -> _Held:
         held = self._arrays.setdefault(key, _Held(path, layout, host_bytes, []))

@@ -26,7 +26,7 @@ def preview(reader: ArrayReader, value: Any) -> ArrayPreview | None:
     except TpunbError:
         return ArrayPreview(layout, [], None, is_ready=False)
     corners = [(index, part.copy()) for index, part in select(array, corner_positions(layout.shape))]
-    if layout.shard_bytes > _PREVIEW_BYTES:
+    if array.is_unreduced or layout.shard_bytes > _PREVIEW_BYTES:
         return ArrayPreview(layout, corners, None)
     stats = (statistics(HostStack(shard.read()[None])) for shard in array.shards() if shard.is_first_replica)
     return ArrayPreview(layout, corners, Stats.total(stats))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tpunb.arrays.layout import Layout, MeshInfo, format_index
 from tpunb.arrays.windows import Plane
 from tpunb.model.hosts import Device, SliceInfo, name_devices, name_hosts
-from tpunb.model.units import format_bytes
+from tpunb.model.units import format_bytes, list_some
 from tpunb.views.drawing.canvas import Canvas, pictures
 from tpunb.views.drawing.chips import Mark, marks_by_host
 from tpunb.views.drawing.colours import GROUPS
@@ -75,28 +75,38 @@ def describe_devices(info: SliceInfo, mesh: MeshInfo | None, layout: Layout | No
     """A line for each device of the slice: where it is, and what it holds of an array."""
     positions, indices = mesh.positions() if mesh else {}, layout.indices() if layout else {}
     size = format_bytes(layout.shard_bytes) if layout else ""
+    verb = f"holds {layout.partial_name} of" if layout and layout.unreduced else "holds"
     lines = {}
     for device in info.devices:
-        words = [f"device {device.id}", f"host {device.host}", _chip(info, device)]
+        words = [f"device {device.id}", f"host {device.host}", f"chip {_chip(info, device)}"]
         if mesh:
             words.append(", ".join(f"{a}={n}" for a, n in positions.get(device.id, {}).items()) or "outside the mesh")
         if device.id in indices:
-            words += [f"holds {format_index(indices[device.id])}", size]
+            words += [f"{verb} {format_index(indices[device.id])}", size]
         elif layout:
             words.append("holds none of it")
         lines[device.id] = " · ".join(words)
     return lines
 
 
-def _chip(info: SliceInfo, device: Device) -> str:
-    core = f", core {device.core}" if info.type.generation.devices_per_chip > 1 else ""
-    return f"chip {device.coords}{core}" + (f" of slice {device.slice}" if info.slice_count > 1 else "")
+def _chip(info: SliceInfo, device: Device, has_core: bool = True) -> str:
+    core = f", core {device.core}" if has_core and info.type.generation.devices_per_chip > 1 else ""
+    return f"{device.coords}{core}" + (f" of slice {device.slice}" if info.slice_count > 1 else "")
 
 
 def name_with_hosts(info: SliceInfo, devices: Iterable[int]) -> str:
     """Names devices and their hosts, as in `devices 0-3 (host 0)`."""
     ids = set(devices)
     return f"{name_devices(ids)} ({name_hosts(device.host for device in info.devices if device.id in ids)})"
+
+
+def name_with_chips(info: SliceInfo, devices: Iterable[int]) -> str:
+    """Names devices and where they are, as in `devices 0-1 · host 0 · chips (0, 0, 0) and (1, 0, 0)`."""
+    ids = set(devices)
+    found = [device for device in info.devices if device.id in ids]
+    chips = list(dict.fromkeys(_chip(info, device, has_core=len(found) == 1) for device in found))
+    hosts = name_hosts(device.host for device in found)
+    return f"{name_devices(ids)} · {hosts} · chip{'s' * (len(chips) > 1)} {list_some(chips, 7)}"
 
 
 def groups_along(mesh: MeshInfo | None, axis: str) -> list[list[int]]:

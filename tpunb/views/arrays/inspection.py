@@ -13,12 +13,13 @@ from tpunb.arrays.cells import Cells
 from tpunb.arrays.layout import Index, Layout, LayoutKind, Spans, bounds, format_index
 from tpunb.arrays.summaries import LARGEST, PLACES_KEPT, Places, ShardValues, Stats
 from tpunb.arrays.windows import Window
+from tpunb.model.errors import TpunbError
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import SliceInfo, name_devices, name_ranks
 from tpunb.views.arrays import explorer
 from tpunb.views.arrays.explorer import NOTHING, DeviceTable, Explorer
 from tpunb.views.arrays.sharding import chip_grid
-from tpunb.views.arrays.wording import COLUMNS, alarm, describe_stats, first_few, number, stats_cells
+from tpunb.views.arrays.wording import COLUMNS, alarm, describe_stats, describe_terms, first_few, number, stats_cells
 from tpunb.views.arrays.zooming import ReadWindow, Zoom
 from tpunb.views.drawing import heat
 from tpunb.views.drawing.canvas import Canvas, as_png
@@ -42,9 +43,10 @@ class Disagreement:
 def _find_disagreements(layout: Layout, shards: list[ShardValues]) -> list[Disagreement]:
     if layout.kind == LayoutKind.PER_HOST or all(shard.patch for shard in shards):  # it has no replicas
         return []
-    replicas_by_part: dict[Spans, list[ShardValues]] = {}
+    replicas_by_part: dict[tuple[Spans, int], list[ShardValues]] = {}
     for shard in shards:
-        replicas_by_part.setdefault(bounds(shard.index_in_array, layout.shape), []).append(shard)
+        part = bounds(shard.index_in_array, layout.shape), layout.term_by_device.get(shard.holder, 0)
+        replicas_by_part.setdefault(part, []).append(shard)
     found = []
     for replicas in replicas_by_part.values():
         groups = group_by_value({shard.holder: shard.digest for shard in replicas})
@@ -63,7 +65,8 @@ class InspectionView(LiveView):
 
     Attributes:
         stats: The statistics of the whole array, or of the slice that was asked for: `.min`, `.max`, `.mean`, `.std`,
-            `.nan` and `.inf`. Replicas that are equal count once.
+            `.nan` and `.inf`. Replicas that are equal count once. For an unreduced array, they are those of
+            its partial sums.
         places: A dict from `"NaN"`, `"+Inf"` and `"-Inf"` to the first indices of each that the array has.
         devices: A dict from device id to the statistics of that device's shard.
         disagreements: The parts of the array whose replicas differ. Each has `.index`, and `.groups` of devices that
@@ -134,15 +137,13 @@ class InspectionView(LiveView):
         return found
 
     def why_no_values(self) -> str:
-        """Returns a word on why the array's values were not read, and otherwise nothing."""
-        if not (self._is_on_devices or self._shards):
-            return "a mapped file"
-        return "deleted" if self.layout.deleted else "abstract" if self.layout.abstract else ""
+        """Returns a few words on why the array's values were not read, and otherwise nothing."""
+        return self.layout.why_no_values
 
     def _overall(self) -> str:
         """Returns the statistics of the whole array as text, with notes on how to read them."""
         if why := self.why_no_values():
-            return f"It is {why}, so no values were read."
+            return f"No values were read. It is {why}."
         layout, notes = self.layout, []
         if self._window.spans != windows.whole(layout.shape):
             notes.append("This covers only the slice; indices are those of the whole array.")
@@ -150,15 +151,18 @@ class InspectionView(LiveView):
             notes.append("That index made a new array, so these devices are not those that hold the original.")
         if layout.dtype.startswith("complex"):
             notes.append("Complex values count by magnitude.")
+        if layout.data_of:
+            notes.append(f"These are the bits of the random keys {layout.data_of}.")
         if layout.is_offloaded:
-            notes.append("It is in host memory (pinned_host).")
+            notes.append(f"It is in host memory ({layout.host_memory_kind}).")
         if layout.kind == LayoutKind.PER_HOST or (not self._is_on_devices and len(self._counted) > 1):
             notes.append("Over every host's own array.")
         elif self.disagreements:
             notes.append("This covers every replica that differs, and the picture has only the first.")
         elif layout.replicas > 1:
             notes.append("All replicas agree.")
-        return " ".join([f"{describe_stats(self.stats)}.", *notes])
+        start = f"{describe_terms(layout)} Those numbers have " if layout.unreduced else ""
+        return " ".join([f"{start}{describe_stats(self.stats)}.", *notes])
 
     def _table(self) -> DeviceTable | None:
         if not self.devices:
@@ -211,37 +215,54 @@ class InspectionView(LiveView):
         where = {"spans": window.spans, "limits": self._window.spans, "plane": window.plane, "steps": window.steps}
         counts = {"NaN": cells.nan, "+Inf": cells.plus_inf, "-Inf": cells.minus_inf}
         numbers = {"mean": cells.mean, "min": cells.min, "max": cells.max, "counts": counts}
-        return {"box": picture.box, "shape": window.grid_shape, "digits": self._digits(), **where, **numbers}
+        several = f"among its {self.layout.partial_name}" if self.layout.unreduced else "as the hosts differ"
+        reading = {"digits": self._digits(), "whySeveral": several}
+        return {"box": picture.box, "shape": window.grid_shape, **reading, **where, **numbers}
 
     def _digits(self) -> int:
         return 16 if self.layout.dtype in ("float64", "complex128") or "int" in self.layout.dtype else 8
 
+    def _chosen(self, marked: Spans | None) -> tuple[list[int], str]:
+        """The devices to light, and what to say of them: those of a marked element, or else the chosen one."""
+        if marked and self.devices:
+            held = {shard.holder: bounds(shard.index_in_array, self.layout.shape) for shard in self._shards}
+            found = [device for device, spans in held.items() if windows.overlap(spans, marked)]
+            index = windows.format_spans(marked, self.layout.shape)
+            return found, f"{index} is on {explorer.name_with_chips(self.info, found)}"
+        if isinstance(self.device, int) and self.device in self.devices:
+            return [self.device], self._describe()[self.device]
+        return [], ""
+
+    def _controls(self, window: Window, mode: str, marked: Spans | None) -> list[Record]:
+        index_text = windows.format_spans(marked or window.spans, self.layout.shape)
+        show = menu("mode", "Show", _MODES, mode)
+        others = [*explorer.plane_menus(self.layout, window.plane), text_box("index", "Index", "all", index_text)]
+        if self._zoom.refusal:
+            return [show | {"offOptions": ["histogram"]}, *(control | {"isOff": True} for control in others)]
+        return [show, *others]
+
     def _explorer(self, window: Window, mode: str = "largest", marked: Spans | None = None) -> Explorer:
-        chosen = [self.device] if isinstance(self.device, int) and self.device in self.devices else []
+        chosen, caption = self._chosen(marked)
+        outlined = [] if marked else chosen  # the page itself lights the holders of an element
         links = [(f"{kind} at", index) for kind, indices in _first_places(self._counted).items() for index in indices]
         links += [("largest at", index)] if (index := self._place_of_largest()) else []
         more: Record = {"links": [{"label": f"{what} {list(i)}", "index": str(list(i))} for what, i in links]}
         if mode == "histogram":
             panel = draw_histogram(self._zoom.bins(window), heat.WIDTH, 250)
         else:
-            picture = heat.HeatMap(self.layout, window, self._zoom.cells(window), shows_means=mode == "mean")
-            panel, more["grid"] = picture.draw(chosen, marked), self._grid_record(picture, picture.cells)
-        index_text = windows.format_spans(marked or window.spans, self.layout.shape)
+            hosts = {device.id: device.host for device in self.info.devices}
+            picture = heat.HeatMap(self.layout, window, self._zoom.cells(window), mode == "mean", hosts)
+            panel, more["grid"] = picture.draw(outlined, marked), self._grid_record(picture, picture.cells)
+        hint = "Point at a value." + " Click, then scroll to zoom; drag to pan." * (not self._zoom.refusal)
         return Explorer(
-            [panel, self._chips(chosen)] if self.devices else [panel],
+            [panel, self._chips(outlined)] if self.devices else [panel],
             self._describe,
-            hint="Point at a bar."
-            if mode == "histogram"
-            else "Point at a value. Click, then scroll to zoom; drag to pan.",
-            controls=[
-                menu("mode", "Show", _MODES, mode),
-                *explorer.plane_menus(self.layout, window.plane),
-                text_box("index", "Index", "all", index_text),
-            ],
+            hint="Point at a bar." if mode == "histogram" else hint,
+            controls=self._controls(window, mode, marked),
             chosen=chosen,
-            caption=self._describe()[chosen[0]] if chosen else "",
+            caption=caption,
             table=self._table(),
-            more=more,
+            more=more | {"refusal": self._zoom.refusal},
         )
 
     def _has_picture(self) -> bool:
@@ -257,7 +278,12 @@ class InspectionView(LiveView):
         spans = windows.parse_spans(text, self.layout.shape) if text else None
         window, marked = self._zoom.window(spans, explorer.chosen_plane(arguments, self._window.plane))
         mode = arguments["mode"]
-        return self._explorer(window if mode == "histogram" else self._zoom.sharpest(window), mode, marked).record()
+        try:
+            return self._explorer(window if mode == "histogram" else self._zoom.sharpest(window), mode, marked).record()
+        except TpunbError:
+            if not self._zoom.refusal:  # it may work later
+                raise
+        return self._explorer(self._window, "largest" if mode == "histogram" else mode).record()
 
     def png(self) -> bytes:
         """Draws the heat map, and the chips that hold the array, as a PNG."""

@@ -21,9 +21,9 @@ from tpunb.views.view import Table, code, line, text_table
 def _neighbours(axis: Axis) -> str:
     """Says how far apart on the chips the neighbours along a mesh axis are."""
     if axis.crosses_slices:
-        return "across slices"
+        return "in different slices"
     if axis.size == 1:
-        return "none"
+        return ""
     return f"up to {axis.hops} links apart" if axis.hops > 1 else "adjacent"
 
 
@@ -69,12 +69,12 @@ class MeshView(LiveView):
             (
                 code(axis.name),
                 axis.size,
-                f"crosses hosts ({axis.hosts} in a group)" if axis.crosses_hosts else "stays within a host",
+                f"spread over {axis.hosts} hosts" if axis.crosses_hosts else "on one host",
                 _neighbours(axis),
             )
             for axis in self.axes
         )
-        return Table(("Axis", "Size", "Hosts", "Neighbours"), rows, numeric=[1])
+        return Table(("Axis", "Size", "The devices along it are", "Neighbours along it are"), rows, numeric=[1])
 
     def _text_grids(self) -> list[str]:
         """Returns a grid of devices, as text, for each z layer of each slice."""

@@ -4,12 +4,25 @@ from __future__ import annotations
 
 import numpy as np
 
-from tpunb.arrays.printing import GAP, format_selection, join
+from tpunb.arrays.layout import Layout
+from tpunb.arrays.partial import total
+from tpunb.arrays.printing import GAP, Piece, format_selection, join
 from tpunb.arrays.summaries import ArrayPreview, Stats
 from tpunb.arrays.values import corner_positions
 from tpunb.model.hosts import SliceInfo, name_ranks
 from tpunb.model.units import count_of, format_bytes
-from tpunb.views.arrays.wording import describe_stats
+from tpunb.views.arrays.wording import describe_stats, describe_terms
+
+
+def _corners(layout: Layout, pieces: list[Piece]) -> np.ma.MaskedArray:
+    dtype = pieces[0][1].dtype if pieces else np.dtype(np.float32)
+    if dtype.kind not in "biufc":  # NumPy prints only its own types well
+        dtype = np.dtype(np.int8 if "int" in dtype.name else np.complex64 if "complex" in dtype.name else np.float32)
+    wanted = corner_positions(layout.shape)
+    if not layout.unreduced:
+        return join(pieces, wanted, dtype)
+    terms = join(pieces, [range(layout.terms), *wanted], dtype)
+    return np.ma.MaskedArray(total(terms.data, layout.reduction), terms.mask.any(0))
 
 
 def summarise(info: SliceInfo, glimpses: dict[int, ArrayPreview]) -> str:
@@ -22,13 +35,16 @@ def summarise(info: SliceInfo, glimpses: dict[int, ArrayPreview]) -> str:
         f"Array {layout.type_name}, {layout.spec_name} on {count_of(layout.device_count, 'device')} of "
         f"{info.title}, {format_bytes(layout.shard_bytes)} each"
     )
+    if layout.data_of:
+        heading += f"\n(these are the bits of {layout.data_of})"
+    if layout.unreduced:
+        heading += f"\n{describe_terms(layout)} They are combined here."
     if not all(layout.shape):  # an empty array has no values to miss
         return heading
     if not all(glimpse.is_ready for glimpse in glimpses.values()):
         return heading + "\n(its values are not ready)"
     pieces = [piece for glimpse in glimpses.values() for piece in glimpse.corners]
-    dtype = pieces[0][1].dtype if pieces and pieces[0][1].dtype.kind in "biufc" else np.float32
-    corners = join(pieces, corner_positions(layout.shape), dtype)
+    corners = _corners(layout, pieces)
     held = set(layout.device_ids)
     others = name_ranks({device.rank for device in info.devices if device.id in held} - glimpses.keys())
     if corners.mask.all():

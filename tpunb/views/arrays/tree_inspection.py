@@ -12,14 +12,20 @@ from tpunb.model.hosts import SliceInfo
 from tpunb.model.units import count_of, list_some
 from tpunb.views.arrays.explorer import NOTHING
 from tpunb.views.arrays.inspection import InspectionView
-from tpunb.views.arrays.leaf_rows import name_with_count
+from tpunb.views.arrays.leaf_rows import name_with_count, type_cell
 from tpunb.views.arrays.wording import COLUMNS, alarm, describe_stats, first_few, stats_cells
 from tpunb.views.live.tree import Node, Tree
 from tpunb.views.live.view import TreeView
-from tpunb.views.view import Markup, code, element, joined, line, markup
+from tpunb.views.view import Markup, element, joined, line, markup
 
 _UNLIKE_FACTOR = 10  # a leaf is unlike its siblings if its values are this many times as large
 _FOLDED_ABOVE = 12  # in a smaller tree, each leaf has a row of its own
+
+
+def _why_left_out(leaf: InspectionView) -> str:
+    """Why an array is no part of a tree's overall statistics. Its row has the details."""
+    why = leaf.why_no_values() or (leaf.layout.partial_name if leaf.layout.unreduced else "")
+    return re.split(r",| \(", why)[0]
 
 
 class TreeInspectionView(TreeView):
@@ -41,12 +47,13 @@ class TreeInspectionView(TreeView):
     def __init__(self, info: SliceInfo, name: str, leaves: dict[str, InspectionView]) -> None:
         self.info, self.name, self.leaves = info, name, leaves
         # Integers, such as step counts and PRNG keys, are so large that they would hide the weights.
-        counted = [leaf for leaf in leaves.values() if re.search("float|complex", leaf.layout.dtype)] or leaves.values()
+        with_values = [leaf for leaf in leaves.values() if not _why_left_out(leaf)]
+        counted = [leaf for leaf in with_values if re.search("float|complex", leaf.layout.dtype)] or with_values
         self.stats = Stats.total(leaf.stats for leaf in counted)
-        prefix = "Floating-point arrays: " if len(counted) < len(leaves) else ""
-        self._overall = f"{prefix}{describe_stats(self.stats)}."
-        if unread := [f"{leaf.name} ({leaf.why_no_values()})" for leaf in leaves.values() if leaf.why_no_values()]:
-            self._overall += f" Left out: {list_some(unread)}."
+        prefix = "Floating-point arrays: " if len(counted) < len(with_values) else ""
+        self._overall = f"{prefix}{describe_stats(self.stats)}." if counted else "No array's values are counted."
+        if left_out := [f"{leaf.name} ({why})" for leaf in leaves.values() if (why := _why_left_out(leaf))]:
+            self._overall += f" Left out: {list_some(left_out)}."
         self._problems = {path: found for path, leaf in leaves.items() if (found := leaf.problems())}
         self.leaf: str = next(iter(self._problems), NOTHING)
         self.device: int | str = NOTHING
@@ -63,26 +70,29 @@ class TreeInspectionView(TreeView):
         notes = {path: "replicas disagree" * bool(self.leaves[path].disagreements) for path in self._problems}
         siblings: dict[tuple[str, ...], dict[str, float]] = {}
         for path, leaf in self.leaves.items():
-            if leaf.stats.finite:
+            if leaf.stats.finite and not leaf.layout.unreduced:
                 siblings.setdefault(trees.pattern(path), {})[path] = abs(leaf.stats.largest)
         for sizes in siblings.values():
             usual = statistics.median(sizes.values())
             for path, size in sizes.items():
                 if len(sizes) > 2 and size > _UNLIKE_FACTOR * usual > 0:
                     notes.setdefault(path, f"{size / usual:,.3g} times as large as its siblings")
+        for path, leaf in self.leaves.items():
+            if leaf.layout.unreduced and not notes.get(path):
+                notes[path] = f"these figures are of its {leaf.layout.partial_name}"
         return notes | {path: why for path, leaf in self.leaves.items() if (why := leaf.why_no_values())}
 
     def _node(self, path: str, note: str = "") -> Node:
         leaf = self.leaves[path]
         numbers = [""] * len(COLUMNS) if leaf.why_no_values() else stats_cells(leaf.stats)
         name = trees.short_path(path) or leaf.name
-        return Node([code(name), code(leaf.layout.type_name), *numbers], note=note, leaf=path)
+        return Node([name_with_count(name, 1), type_cell(leaf.layout), *numbers], note=note, leaf=path)
 
     def _folded(self, row: trees.Row) -> Node:
         if row.count == 1:
             return self._node(row.members[0])
         stats = Stats.total(self.leaves[path].stats for path in row.members)
-        cells = [name_with_count(row.path, row.count), code(row.layout.type_name), *stats_cells(stats)]
+        cells = [name_with_count(row.path, row.count), type_cell(row.layout), *stats_cells(stats)]
         return Node(cells, children=lambda: map(self._node, row.members))
 
     def _opened(self) -> str | None:
@@ -107,6 +117,7 @@ class TreeInspectionView(TreeView):
 
     def body_text(self) -> str:
         notes = [f"{self.leaves[p].name} is {note}." for p, note in self._notes().items() if note.endswith("siblings")]
+        notes += [f"{leaf.name} is {leaf.layout.problem}." for leaf in self.leaves.values() if leaf.layout.problem]
         return "\n".join([self._overall, *first_few([*self.problems(), *notes]), self._tree().text()])
 
     def body_html(self) -> Sequence[object]:

@@ -13,6 +13,7 @@ from tpunb.model.units import count_of, format_bytes, list_some
 from tpunb.views.arrays import leaf_rows
 from tpunb.views.arrays.explorer import NOTHING
 from tpunb.views.arrays.sharding import ShardingView, describe_advice
+from tpunb.views.arrays.wording import first_few
 from tpunb.views.live.tree import Tree
 from tpunb.views.live.view import TreeView
 from tpunb.views.view import Markup, callout, element, joined, line, markup
@@ -58,7 +59,7 @@ class TreeShardingView(TreeView):
         return f"{self.name}: {count_of(len(self._layouts), 'array')}"
 
     def _totals(self) -> str:
-        elements = sum(math.prod(layout.shape) for layout in self._layouts.values())
+        elements = sum(math.prod(layout.shape) for layout in self._layouts.values() if layout.bits)
         text = f"{elements:,} elements, {format_bytes(self.nbytes)} in all"
         if sizes := set(self.bytes_by_device.values()):
             text += f"; {'up to ' * (len(sizes) > 1)}{format_bytes(max(sizes))} per device"
@@ -74,7 +75,7 @@ class TreeShardingView(TreeView):
         lines = []
         for path in sorted(self._unlike, key=lambda path: -by_path[path].saved_bytes if path in by_path else 0):
             start = describe_advice(by_path[path], self.name) + " It" if path in by_path else path
-            lines.append(f"{start} is {self._unlike[path]}.")
+            lines.append(f"{start} is {self._unlike[path].words}.")
         alike: dict[str, list[Advice]] = {}
         for advice in self.advice:
             if advice.path not in self._unlike:
@@ -106,13 +107,20 @@ class TreeShardingView(TreeView):
         return joined(element("div", "margin-top:10px;font-weight:bold", leaf.title()), *leaf.body_html())
 
     def _tree(self) -> Tree:
-        rows = sorted(self.rows, key=lambda row: row.path not in self._unlike)
+        rows = sorted(self.rows, key=lambda row: not (row.layout.problem or row.path in self._unlike))
         longest = max(row.count * row.layout.device_bytes for row in rows)
-        nodes = [leaf_rows.size_node(row, longest, "unlike its siblings" * (row.path in self._unlike)) for row in rows]
-        return Tree(("Path", *leaf_rows.HEADER), nodes, (3, 4), 3, self._opened(), self._opened_html)
+        nodes = [leaf_rows.size_node(row, longest, self._note(row)) for row in rows]
+        header = "Path", *leaf_rows.HEADER
+        return Tree(header, nodes, leaf_rows.NUMERIC, leaf_rows.BAR_AFTER, self._opened(), self._opened_html)
+
+    def _note(self, row: trees.Row) -> str:
+        if (unlike := self._unlike.get(row.path)) is None:
+            return ""
+        return "split unlike the other layers" if unlike.is_among_layers else leaf_rows.describe_copies(row.layout)
 
     def body_text(self) -> str:
-        return "\n".join([self._totals(), *self._advice_lines(), self._tree().text()])
+        problems = first_few([f"{row.path} is {row.layout.problem}." for row in self.rows if row.layout.problem])
+        return "\n".join([self._totals(), *problems, *self._advice_lines(), self._tree().text()])
 
     def body_html(self) -> Sequence[object]:
         return [line(self._totals()), *map(callout, self._advice_lines()), self._tree()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tpunb.arrays.layout import Layout
 from tpunb.arrays.summaries import Stats
 from tpunb.views.live.tree import Number
 from tpunb.views.view import ALARM, callout, element
@@ -38,6 +39,15 @@ def describe_stats(stats: Stats) -> str:
     finite = ", ".join([*named, f"std {number(stats.std)}"]) if stats.finite else "no finite values"
     others = ", ".join(f"{count:,} {kind}" for kind, count in stats.not_finite.items() if count)
     return f"{finite}; {others or 'no NaN or Inf'}"
+
+
+def describe_terms(layout: Layout) -> str:
+    """What it means that an array is unreduced."""
+    total = {"sum": "sum", "max": "largest", "min": "smallest"}[layout.reduction]
+    return (
+        f"The devices hold {layout.partial_name}: each value of the array is the {total} of {layout.terms:,} numbers, "
+        f"one from each device along {', '.join(layout.unreduced)}."
+    )
 
 
 def first_few(problems: list[str]) -> list[str]:

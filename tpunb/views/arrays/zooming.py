@@ -10,11 +10,11 @@ from tpunb.arrays import cells, windows
 from tpunb.arrays.cells import Cells
 from tpunb.arrays.layout import Spans
 from tpunb.arrays.statistics import Bins
-from tpunb.arrays.summaries import Patch
+from tpunb.arrays.summaries import Gone, Patch
 from tpunb.arrays.windows import Plane, Window
 from tpunb.model.errors import TpunbError
 
-# Asks these ranks for their parts of a window: patches, or if the flag is set, bins.
+# Asks these ranks for their parts of a window: patches, or if the flag is set, bins. A part may be `Gone`.
 ReadWindow = Callable[[Window, bool, list[int]], list[Any]]
 _AROUND_ONE = 11, 7  # the rows and the columns that are shown around one element, few enough for their numbers
 
@@ -27,6 +27,8 @@ class Zoom:
     ) -> None:
         self.first, self._patches, self._pieces, self._read = first, patches, pieces, read
         self._latest: tuple[Window, Cells] | None = None
+        # Why the hosts will never answer again, once that is known. Only the first window can be shown then.
+        self.refusal = "" if read else "The hosts have kept no copy of these values. Run %tpu_inspect again to zoom."
 
     def window(self, spans: Spans | None, plane: Plane) -> tuple[Window, Spans | None]:
         """The window for the box that a user has asked for. One element is shown among its neighbours, and marked."""
@@ -69,7 +71,10 @@ class Zoom:
         return dataclasses.replace(window, most_cells=self.first.most_cells) == self.first
 
     def _ask(self, window: Window, as_histogram: bool) -> list[Any]:
-        if self._read is None:
-            raise TpunbError("The hosts have kept no copy of these values. Run %tpu_inspect again to zoom.")
-        ranks = {rank for rank, spans in self._pieces if windows.overlap(spans, window.spans) is not None}
-        return self._read(window, as_histogram, sorted(ranks))
+        if self._read and not self.refusal:
+            ranks = {rank for rank, spans in self._pieces if windows.overlap(spans, window.spans) is not None}
+            parts = self._read(window, as_histogram, sorted(ranks))
+            if (gone := next((part for part in parts if isinstance(part, Gone)), None)) is None:
+                return parts
+            self.refusal = gone.why
+        raise TpunbError(self.refusal)

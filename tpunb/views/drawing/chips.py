@@ -14,7 +14,7 @@ from tpunb.views.drawing.colours import ACCENT, GREY, TEXT, WHITE
 from tpunb.views.drawing.shapes import Point, Rectangle
 from tpunb.views.view import INK, host_colour
 
-_LEFT, _TOP = 16, 36  # room for the title and the coordinates
+_LEFT, _TOP = 22, 36  # room for the title and the coordinates
 _MAX_PITCH = 62
 _LEAST_FONT = 8
 
@@ -126,7 +126,8 @@ class ChipGrid:
     def _draw_devices(self, canvas: Canvas, marks: Mapping[int, Mark], highlight: set[int]) -> None:
         longest = max((mark.label for mark in marks.values()), key=len, default="")
         _, _, width, height = self._device_box(self._info.devices[0])
-        size = min(12, height * 0.75, (width - 2) / max(0.6, text_width(longest, 1)))
+        roomy, tight = ((width - margin) / max(0.6, text_width(longest, 1)) for margin in (8, 2))
+        size = min(12, height * 0.75, max(roomy, min(tight, _LEAST_FONT)))
         radius, has_edge = (3 if height > 16 else 0), height > 6
         for device in self._info.devices:
             box = x, y, _, _ = self._device_box(device)
@@ -149,20 +150,15 @@ class ChipGrid:
     def _draw_coordinates(self, canvas: Canvas) -> None:
         """Writes x along the top of the first grid, and y along its left side."""
         nx, ny, _ = self._size
-        every = math.ceil(16 / self.pitch)
-        canvas.text(_LEFT + min(0, 0.75 * self.pitch - 16), _TOP - 7, "x", 10, is_bold=True)
+        every = math.ceil(20 / self.pitch)
         for x in range(0, nx, every):
-            canvas.text(self._centre(0, (x, 0, 0))[0], _TOP - 7, str(x), 10)
+            self._draw_coordinate(canvas, (self._centre(0, (x, 0, 0))[0], _TOP - 7), "x", x, "center")
         for y in range(0, ny, every):
-            canvas.text(_LEFT - 3, self._centre(0, (0, y, 0))[1], str(y), 10, align="right")
-        canvas.text(
-            _LEFT - 3,
-            self._centre(0, (0, ny - 1, 0))[1] + max(14, self.pitch / 2),
-            "y",
-            10,
-            align="right",
-            is_bold=True,
-        )
+            self._draw_coordinate(canvas, (_LEFT - 1, self._centre(0, (0, y, 0))[1]), "y", y, "right")
+
+    def _draw_coordinate(self, canvas: Canvas, at: Point, axis: str, number: int, align: str) -> None:
+        """The first along each axis names it."""
+        canvas.text(*at, str(number) if number else f"{axis}=0", 10, align=align)
 
     def _draw_boundary(self, canvas: Canvas, number: int) -> None:
         """Draws a dotted frame around one slice of several, with the slice's number."""
@@ -207,8 +203,7 @@ class ChipGrid:
             label = f"host {host} · {count_of(len(ids), 'device')}: {name_devices(ids).partition(' ')[2]}"
             canvas.target(box, ids, label, is_host=True)
             if self.pitch >= 36 and right > left:
-                name = f"host {host}" if self.pitch >= 50 else f"h{host}"
-                canvas.text((left + right) / 2, top + self.pitch / 2, name, 9.5, is_bold=True)
+                canvas.text((left + right) / 2, top + self.pitch / 2, f"host {host}", 9.5, is_bold=True)
 
     def _draw_groups(self, canvas: Canvas, groups: Iterable[Sequence[int]]) -> None:
         devices = {device.id: device for device in self._info.devices}

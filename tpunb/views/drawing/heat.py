@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from tpunb.arrays.cells import Cells
 from tpunb.arrays.layout import Layout, Spans, bounds
 from tpunb.arrays.summaries import MINUS_INF, NAN, PLUS_INF
 from tpunb.arrays.windows import Window, overlap
+from tpunb.model.hosts import name_devices, name_hosts
 from tpunb.views.drawing import colours
 from tpunb.views.drawing.canvas import Canvas, text_width
 from tpunb.views.drawing.colours import ACCENT, GREY, NOT_FINITE, WHITE
@@ -32,11 +33,16 @@ class HeatMap:
     window: Window
     cells: Cells
     shows_means: bool
+    hosts: Mapping[int, int]  # by device
 
     @property
     def box(self) -> Rectangle:
         """Where the cells are drawn."""
         return left_margin(self.layout, self.window.plane), 40, WIDTH, 56 if self.window.plane[0] is None else 280
+
+    @property
+    def _values_per_cell(self) -> int:
+        return self.window.values_per_cell * self.layout.terms
 
     def draw(self, highlight: Collection[int], marked: Spans | None) -> Canvas:
         """The shards of the devices in `highlight` are outlined, and so are the elements in `marked`."""
@@ -73,7 +79,7 @@ class HeatMap:
     def _draw_numbers(self, canvas: Canvas, values: np.ndarray, pixels: np.ndarray) -> bool:
         """Writes each cell's value in it, if each has only one and there is room. Returns whether it did."""
         (*_, width, height), (rows, columns) = self.box, values.shape
-        if self.window.values_per_cell > 1 or height / rows < 13 or width / columns < 14:
+        if self._values_per_cell > 1 or height / rows < 13 or width / columns < 14:
             return False
         for form in _number_forms(values[np.isfinite(values)]):
             texts = np.array([[f"{value:{form}}" for value in row] for row in values], object)
@@ -119,7 +125,8 @@ class HeatMap:
                 canvas.box(place, None, edge=INK, weight=0.3 if is_thin else 0.9)
             if any(device in highlight for device in devices):
                 canvas.box(place, None, edge=ACCENT, weight=1.5 if is_thin else 3, layer=4)
-            canvas.target(place, devices)
+            named = name_devices(devices) if len(devices) <= 4 else f"{len(devices):,} devices"
+            canvas.target(place, devices, f"{named} · {name_hosts(self.hosts[device] for device in devices)}")
         canvas.box(self.box, None, edge=GREY, layer=3)
 
     def _draw_axes(self, canvas: Canvas) -> None:
@@ -146,9 +153,10 @@ class HeatMap:
             low, high = distinct_labels(*ends)
             canvas.text(x, top + 19, low, 10, align="left")
             canvas.text(x + bar_width, top + 19, high, 10, align="right")
-        if (count := self.window.values_per_cell) > 1:
+        if (count := self._values_per_cell) > 1:
             what = "the mean" if self.shows_means else "the largest in magnitude"
-            canvas.text(x + bar_width + 14, top + 4, f"Each cell is {what} of {count:,} values.", 10, align="left")
+            of = self.layout.partial_name if self.layout.unreduced else "values"
+            canvas.text(x + bar_width + 14, top + 4, f"Each cell is {what} of {count:,} {of}.", 10, align="left")
         left = x + bar_width + 21
         for kind, _ in self._not_finite():
             _draw_sign(canvas, left, top + 21, kind)

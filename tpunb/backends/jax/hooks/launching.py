@@ -63,10 +63,10 @@ def caller() -> FrameType | None:
 
 
 def plain_array(value: Any) -> Any:
-    """The array inside a `jax.Ref` or a PRNG key. Any other value stays as it is."""
+    """The array inside a `jax.Ref`, a PRNG key or an unreduced array. Any other value stays as it is."""
     if type(value) is jax.Ref:
         value = arrays.contents(value)
-    return private.key_data(value) if arrays.is_array(value) and arrays.is_key(value) else value
+    return private.key_data(value) if arrays.is_array(value) and arrays.is_key(value) else private.stacked_terms(value)
 
 
 def results_of(values: Sequence[Any], changed_refs: Sequence[Any] = ()) -> Results:

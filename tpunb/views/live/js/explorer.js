@@ -4,7 +4,16 @@ import { Board } from "./board.js";
 import { button, div, labelled, make, menu, onKeys } from "./dom.js";
 import { Grid } from "./grid.js";
 
-/** @typedef {{name: string, label: string, value: any, options?: [string, any][], hint?: string}} Control */
+/**
+ * @typedef {object} Control
+ * @property {string} name
+ * @property {string} label
+ * @property {any} value
+ * @property {[string, any][]} [options]
+ * @property {string} [hint]
+ * @property {boolean} [isOff]
+ * @property {any[]} [offOptions] The values of the options that can't be chosen.
+ */
 
 /**
  * @typedef {object} Extras
@@ -13,6 +22,7 @@ import { Grid } from "./grid.js";
  * @property {string} key
  * @property {{label: string, index: string}[]} [links] Places in the array that a click goes to.
  * @property {import("./grid.js").GridRecord} [grid]
+ * @property {string} [refusal] Why the picture can't be zoomed any more.
  */
 /** @typedef {import("./board.js").BoardRecord & Extras} ExplorerRecord */
 
@@ -20,6 +30,7 @@ const PATIENCE_MS = 400;
 
 export class Explorer {
   #readout = make("div", { className: "readout", role: "status" });
+  #warning = make("div", { className: "warning refusal", role: "alert" });
   #panels = div("panels");
   #key = div("soft");
   #table = div("");
@@ -27,13 +38,16 @@ export class Explorer {
     button("+", () => this.#grid?.zoom(0.5), "Zoom in"),
     button("−", () => this.#grid?.zoom(2), "Zoom out"),
   ];
-  /** @type {Map<string, {get: () => any, set: (value: any) => void}>} */
+  /** @type {HTMLButtonElement[]} The buttons that go to a part of the array. */
+  #jumps;
+  /** @type {Map<string, {get: () => any, set: (value: any) => void, element: HTMLInputElement | HTMLSelectElement}>} */
   #controls = new Map();
   /** @type {Grid | undefined} */
   #grid;
   /** @type {object | undefined} What to ask for once the kernel has answered the present question. */
   #next;
   #isAsking = false;
+  #shown;
   #ask;
 
   /**
@@ -42,12 +56,14 @@ export class Explorer {
    */
   constructor(record, ask) {
     this.#ask = ask;
+    this.#shown = record;
     const tools = div("tools", ...record.controls.map((control) => this.#makeControl(control)));
     const showAll = button("All", () => this.#goTo(""), "Show all");
     if (record.grid) tools.append(div("group", ...this.#zoomButtons, showAll));
     const links = (record.links ?? []).map(({ label, index }) => button(label, () => this.#goTo(index)));
     const goTo = links.length ? div("tools links", make("span", { className: "soft" }, "Go to"), ...links) : "";
-    this.element = div("explorer", tools, goTo, this.#panels, this.#readout, this.#key, this.#table);
+    this.#jumps = [showAll, ...links];
+    this.element = div("explorer", tools, goTo, this.#warning, this.#panels, this.#readout, this.#key, this.#table);
     this.#show(record);
   }
 
@@ -62,7 +78,7 @@ export class Explorer {
       const set = (/** @type {any} */ value) => {
         select.selectedIndex = options.findIndex((option) => option[1] === value);
       };
-      this.#controls.set(name, { get: () => options[select.selectedIndex][1], set });
+      this.#controls.set(name, { get: () => options[select.selectedIndex][1], set, element: select });
       return labelled(label, select);
     }
     const input = make("input", { type: "text", placeholder: hint, spellcheck: false });
@@ -76,7 +92,8 @@ export class Explorer {
     };
     input.onblur = () => isEdited && submit();
     onKeys(input, { Enter: submit });
-    this.#controls.set(name, { get: () => input.value, set: (value) => isEdited || Object.assign(input, { value }) });
+    const set = (/** @type {string} */ value) => isEdited || Object.assign(input, { value });
+    this.#controls.set(name, { get: () => input.value, set, element: input });
     return labelled(label, input);
   }
 
@@ -105,7 +122,8 @@ export class Explorer {
         if (!this.#next) this.#show(record);
       } catch (error) {
         this.#grid?.forgetMove();
-        this.#say(/** @type {Error} */ (error).message, "warning");
+        if (!this.#next) this.#show(this.#shown); // so that the controls say what the picture shows
+        this.#warning.textContent = /** @type {Error} */ (error).message;
       }
     }
     clearTimeout(waiting);
@@ -120,14 +138,29 @@ export class Explorer {
     this.#readout.replaceChildren(make("span", { className: tone }, text));
   }
 
+  /** @param {Control} control */
+  #showControl({ name, value, options, isOff = false, offOptions = [] }) {
+    const shown = this.#controls.get(name);
+    if (!shown) return;
+    shown.set(value);
+    shown.element.disabled = isOff;
+    shown.element.querySelectorAll("option").forEach((option, position) => {
+      option.disabled = offOptions.includes(options?.[position][1]);
+    });
+  }
+
   /** @param {ExplorerRecord} record */
   #show(record) {
     if (this.#grid?.isMoving) return; // the end of the move will ask again
-    for (const { name, value } of record.controls) this.#controls.get(name)?.set(value);
+    this.#shown = record;
+    this.#warning.textContent = record.refusal ?? "";
+    for (const control of record.controls) this.#showControl(control);
     const board = new Board(record, (text) => (text ? this.#say(text) : this.#say(record.hint, "soft")));
     const [first, ...others] = board.panels;
-    this.#grid = record.grid && new Grid(record.grid, first, board, (index) => this.#goTo(index));
-    for (const zoom of this.#zoomButtons) zoom.disabled = !this.#grid; // as for a histogram
+    const goTo = record.refusal ? undefined : (/** @type {string} */ index) => this.#goTo(index);
+    this.#grid = record.grid && new Grid(record.grid, first, board, goTo);
+    for (const zoom of this.#zoomButtons) zoom.disabled = !(this.#grid && goTo); // a histogram has no grid
+    for (const jump of this.#jumps) jump.disabled = !goTo;
     for (const panel of this.#grid ? others : board.panels) board.attach(panel);
     const focused = [...this.#panels.children].findIndex((panel) => panel.matches(":focus"));
     this.#panels.replaceChildren(...board.panels.map((panel) => panel.element));

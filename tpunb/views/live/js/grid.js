@@ -16,6 +16,7 @@ import { clamp, div, followDrag, onKeys, onZoomWheel } from "./dom.js";
  * @property {Span[]} spans What is shown of each dimension.
  * @property {Span[]} limits What can be shown.
  * @property {number} digits
+ * @property {string} whySeveral What to say of an element that has more than one value.
  * @property {Float64Array} mean
  * @property {Float64Array} min
  * @property {Float64Array} max
@@ -56,7 +57,7 @@ export class Grid {
    * @param {GridRecord} record
    * @param {import("./board.js").Panel} panel
    * @param {import("./board.js").Board} board
-   * @param {(index: string) => void} goTo
+   * @param {((index: string) => void) | undefined} goTo Without it, the map can only be read.
    */
   constructor(record, panel, board, goTo) {
     this.#record = record;
@@ -68,14 +69,17 @@ export class Grid {
     element.classList.add("grid");
     element.onpointermove = (event) => this.#point(this.#sharesAt(event));
     element.onpointerleave = element.onblur = () => board.point();
-    element.onpointerdown = (event) => this.#drag(event);
-    element.ondblclick = (event) => this.zoom(0.25, this.#sharesAt(event));
-    onZoomWheel(element, (factor, event) => this.zoom(factor, this.#sharesAt(event)));
     onKeys(element, {
       ArrowLeft: (event) => this.#onArrow(0, -1, event.shiftKey),
       ArrowRight: (event) => this.#onArrow(0, 1, event.shiftKey),
       ArrowUp: (event) => this.#onArrow(-1, 0, event.shiftKey),
       ArrowDown: (event) => this.#onArrow(1, 0, event.shiftKey),
+    });
+    if (!goTo) return;
+    element.onpointerdown = (event) => this.#drag(event);
+    element.ondblclick = (event) => this.zoom(0.25, this.#sharesAt(event));
+    onZoomWheel(element, (factor, event) => this.zoom(factor, this.#sharesAt(event)));
+    onKeys(element, {
       "+": () => this.zoom(0.5),
       "=": () => this.zoom(0.5),
       "-": () => this.zoom(2),
@@ -132,10 +136,9 @@ export class Grid {
     const { box, shape } = this.#record;
     const [row, column] = shares.map((share, side) => Math.floor(share * shape[side]));
     const [height, width] = [box[3] / shape[0], box[2] / shape[1]];
-    const devices = this.#panel.targetAt([box[0] + (column + 0.5) * width, box[1] + (row + 0.5) * height])?.[1] ?? [];
-    const holders =
-      devices.length > 4 ? `${devices.length} devices` : `device${devices.length > 1 ? "s" : ""} ${devices.join(", ")}`;
-    this.#board.point({ devices, label: this.#describe(row, column) + (devices.length ? ` · ${holders}` : "") });
+    const target = this.#panel.targetAt([box[0] + (column + 0.5) * width, box[1] + (row + 0.5) * height]);
+    const label = this.#describe(row, column) + (target ? ` · ${target[2]}` : "");
+    this.#board.point({ devices: target?.[1] ?? [], label });
     this.#cursor = [row, column];
     this.#panel.ring([box[0] + column * width, box[1] + row * height, width, height]);
   }
@@ -145,7 +148,7 @@ export class Grid {
    * @param {number} column
    */
   #describe(row, column) {
-    const { shape, steps, digits, mean, min, max, counts } = this.#record;
+    const { shape, steps, digits, whySeveral, mean, min, max, counts } = this.#record;
     const cell = row * shape[1] + column;
     const spans = this.#withPlane(
       this.#alongPlane(this.#record.spans).map(([start, stop], side) => {
@@ -157,7 +160,7 @@ export class Grid {
     if (spans.every(([start, stop]) => stop === start + 1)) {
       const ends = Number.isNaN(min[cell]) ? [] : [...new Set([min[cell], max[cell]])].map((end) => spell(end, digits));
       const values = [ends.join(" to "), ...others.map(([kind]) => kind)].filter(Boolean).join(" or ");
-      return `${indexText(spans)} = ${values}${ends.length + others.length > 1 ? ", as the hosts differ" : ""}`;
+      return `${indexText(spans)} = ${values}${ends.length + others.length > 1 ? `, ${whySeveral}` : ""}`;
     }
     const finite = Number.isNaN(min[cell]) ? [] : Object.entries({ mean, min, max });
     const words = [
@@ -174,7 +177,7 @@ export class Grid {
    * @param {boolean} pans
    */
   #onArrow(down, right, pans) {
-    if (pans) {
+    if (pans && this.#goTo) {
       this.#pan([down / 3, right / 3]);
       return this.#settle();
     }
@@ -228,7 +231,7 @@ export class Grid {
         const first = Math.round(start);
         return /** @type {Span} */ ([first, first + Math.max(1, Math.round(stop - start))]);
       });
-      this.#goTo(indexText(this.#withPlane(whole)));
+      this.#goTo?.(indexText(this.#withPlane(whole)));
     }, SETTLE_MS);
   }
 }
