@@ -1,5 +1,7 @@
 """Divergence is refused, and correct programs are not."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -103,7 +105,13 @@ def test_hosts_0_alone(tpu):
 )
 def test_different_programs(tpu, code):
     report = refused(tpu, code)
-    assert "different programs" in report and "host 0: about" in report and "hosts 1-3: about" in report
+    assert "different programs" in report
+    assert re.search(r"(?s)host 0: about.*hosts 1-3: about|\n`host` is 0 on host 0|\n`c` holds different", report)
+
+
+def test_a_constant_that_differs_is_named(tpu):
+    report = refused(tpu, "rate = 0.2 if host else 0.1\njax.jit(lambda a: rate * a.sum())(x)")
+    assert "\n`rate` is 0.1 on host 0 and 0.2 on hosts 1-3.\n" in report
 
 
 PARTITIONED = """

@@ -45,7 +45,9 @@ def repair_line(message):
 def test_different_arrays_are_refused_with_the_lines_that_made_them(tpu, warm_up):
     tpu.run(f"a = x + 1\nb = x * 100\n{warm_up};")
     report = refused(tpu.run, "s = float(total(b if host else a))")
-    assert report.startswith("The argument `a` of sum(float32[8,8]) is not the same array on all hosts.")
+    assert report.startswith(
+        "Argument 1 of sum(float32[8,8]) is not the same array on all hosts: host 0 has `a`, hosts 1-3 have `b`."
+    )
     assert re.search(r"host 0: the result of add.*\n.*line 1: a = x \+ 1", report)
     assert re.search(r"hosts 1-3: the result of multiply.*\n.*line 2: b = x \* 100", report)
 
@@ -69,7 +71,8 @@ def test_different_arrays_are_refused_with_the_lines_that_made_them(tpu, warm_up
 def test_no_two_arrays_pass_for_each_other(tpu, pair):
     tpu.run(f"a, b = {pair}")
     code = "(a if host == 2 else b).sum()" if "np.full(8," not in pair else "(x * (a if host == 2 else b)).sum()"
-    assert "The argument" in refused(tpu.run, code)
+    report = refused(tpu.run, code)
+    assert report.startswith("Argument ") and ("hosts 0-1,3 have `b`, host 2 has `a`" in report or "replicas" in report)
 
 
 @pytest.mark.parametrize("calls_before", [0, 3])
@@ -163,7 +166,7 @@ checkpoints = tpunb.Checkpoints("{tmp_path}")
         f"ocp.PyTreeCheckpointer().save('{tmp_path}/own', nnx.state(model))",
         "manager.save(0, args=ocp.args.StandardSave(nnx.state(model)))",
     ):
-        assert "of Orbax's save is not the same array" in refused(tpu.run, save)
+        assert re.match(r"`model.* of Orbax's save, is not the same array", refused(tpu.run, save))
     assert not list(tmp_path.iterdir())
 
 

@@ -10,8 +10,8 @@ EXPECTED = {
     "02-mistakes": [
         "different lines",
         "KeyError: 2",
-        "different programs",
-        "is not the same array on all hosts",
+        "different programs.*\n`learning_rate` is 0.1 on host 0 and 0.2 on hosts 1-3",
+        r"`chosen`, .* is not the same array on all hosts: host\s0\shas\s`x`,\shosts\s1-3\shave\s`y`",
         "`lr` .* is 0.5 on host 0, 1.5 on host 1, 2.5 on host 2 and 3.5 on host 3",
         "(?s)`w` now differs between hosts.*%tpu w = new.*repaired: 64.0",
         "half of the loss: 800.0",

@@ -15,7 +15,7 @@ from tpunb.arrays.printing import Piece
 from tpunb.arrays.values import Positions
 from tpunb.backends.training import Peers
 from tpunb.guard.guard import Guard, Held
-from tpunb.guard.origins import Origin
+from tpunb.guard.origins import Maker, Origin
 from tpunb.guard.votes import Group
 from tpunb.model.generations import SliceType
 from tpunb.model.stacks import Place
@@ -37,6 +37,9 @@ class Launches(Protocol):
 
         With `quickly`, it passes over arrays that it would have to read, and over long containers of other things.
         """
+
+    def own_value(self, value: Any) -> Maker | None:
+        """Describes an array that this host has for itself. It is None for one that is large or not computed yet."""
 
     def is_launching(self, frame: FrameType) -> bool:
         """Whether this frame may be between a vote and its launch, where it must not be interrupted."""

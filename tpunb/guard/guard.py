@@ -302,6 +302,7 @@ class Guard:
         state = self._setting
         if not state.refused_arguments:
             marker, names = Marker(state.trusts_replicas), dict(enumerate(program.argument_names))
+            state.refused_origins = tuple(arguments)
             state.refused_arguments = tuple(
                 marker.mark(names.get(place) or f"args[{place}]", program.ranks, origin)
                 for place, origin in enumerate(arguments)

@@ -51,6 +51,7 @@ class Mark:
     group: Group  # the ranks that hold a part of the array
     inputs: Inputs
     history: History
+    position: int = 0  # among its maker's outputs
 
 
 class Marker:
@@ -66,10 +67,10 @@ class Marker:
         inputs = combine(origins)
         if self._trusts_replicas:
             inputs = Inputs(inputs.name)
-        maker = max((maker for maker, _ in origins), key=lambda maker: maker.serial)
+        maker, position = max(origins, key=lambda origin: origin[0].serial)
         if maker not in self._histories:
             self._histories[maker] = History(maker.kind, maker.what, self._lines(maker.site))
-        return Mark(label, group, inputs, self._histories[maker])
+        return Mark(label, group, inputs, self._histories[maker], position)
 
 
 def own_mark(label: str) -> Mark:
@@ -113,15 +114,17 @@ def are_different_arrays(marks: Marks) -> bool:
     return len({(mark.inputs.name, mark.history.lines) for mark in marks.values()}) > 1
 
 
-def describe(subject: str, marks: Marks, consequence: str) -> str:
-    """The message for marks that differ. `subject` names the array, and `consequence` says what was refused."""
+def describe(subject: str, marks: Marks, consequence: str, names: Mapping[int, str] | None = None) -> str:
+    """The message for marks that differ.
+
+    `subject` names the array, and `consequence` says what was refused. `names` has each rank's variable for its array.
+    """
     kinds = {mark.history.kind for mark in marks.values()}
     if kinds == {Kind.VALUE}:
-        values = _list_values({rank: mark.history.what for rank, mark in marks.items()})
-        headline = f"{subject} is {values}." if values else f"{subject} holds different numbers on different hosts."
+        headline = describe_values(subject, {rank: mark.history.what for rank, mark in marks.items()})
         return f"{headline}\n{consequence}\n\n{_SAME_REPLICAS}"
     if are_different_arrays(marks):
-        headline, remedy = f"{subject} is not the same array on all hosts.", _SAME_ARRAY
+        headline, remedy = f"{subject} is not the same array on all hosts{_who_has(names or {})}.", _SAME_ARRAY
     elif kinds == {Kind.BUILT}:
         headline, remedy = f"{subject} has replicas that differ between hosts.", _SAME_REPLICAS
     else:
@@ -129,27 +132,44 @@ def describe(subject: str, marks: Marks, consequence: str) -> str:
     return "\n".join([f"{headline}\n{consequence}\n", *list_makers(marks), f"\n{remedy}"])
 
 
+def _who_has(names: Mapping[int, str]) -> str:
+    groups = [
+        f"{name_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'} {f'`{name}`' if name else 'another'}"
+        for name, ranks in group_by_value(names).items()
+    ]
+    return f": {', '.join(groups)}" if 1 < len(groups) <= _GROUPS_SHOWN else ""
+
+
 def list_makers(marks: Marks) -> list[str]:
     """A paragraph for each group of hosts, with the lines that made its array."""
     versions = group_by_value({rank: (mark.history.lines, mark.inputs.name) for rank, mark in marks.items()})
-    rows = []
-    for (lines, _), ranks in list(versions.items())[:_GROUPS_SHOWN]:
-        history = marks[ranks[0]].history
-        made = history.what if history == _OWN_HISTORY else _MADE[history.kind].format(history.what)
-        rows.append("\n      ".join([f"  {name_ranks(ranks)}: {made}", *lines]))
+    shown = [(marks[ranks[0]], ranks) for ranks in list(versions.values())[:_GROUPS_SHOWN]]
+    texts = []
+    for mark, _ in shown:
+        history = mark.history
+        if history == _OWN_HISTORY:
+            made = history.what
+        elif any(other.history == history and other.position != mark.position for other, _ in shown):
+            made = f"result {mark.position + 1} of {history.what}"
+        else:
+            made = _MADE[history.kind].format(history.what)
+        texts.append("\n      ".join([made, *history.lines]))
+    rows = [f"  {name_ranks(ranks)}: {text}" for text, (_, ranks) in zip(texts, shown)]
     if len(versions) > _GROUPS_SHOWN:
         rows.append(f"  … and {len(versions) - _GROUPS_SHOWN} more")
-    if len(versions) > len({lines for lines, _ in versions}):
-        rows.append("  Where the lines are the same, the arrays come from different calls of them.")
+    if len(set(texts)) < len(texts):
+        rows.append("  The lines are the same, but they have made more than one array.")
     return rows
 
 
-def _list_values(values: Mapping[int, str]) -> str | None:
-    """Says which hosts have which value. None means that they all look the same."""
+def describe_values(subject: str, values: Mapping[int, str]) -> str:
+    """Says which hosts have which value, for values that are known to differ."""
     groups = [f"{value} on {name_ranks(ranks)}" for value, ranks in group_by_value(values).items()]
+    if len(groups) == 1:
+        return f"{subject} holds different numbers on different hosts."
     if len(groups) > _GROUPS_SHOWN:
         groups[_GROUPS_SHOWN - 1 :] = [f"{len(groups) - _GROUPS_SHOWN + 1} other values elsewhere"]
-    return f"{', '.join(groups[:-1])} and {groups[-1]}" if len(groups) > 1 else None
+    return f"{subject} is {', '.join(groups[:-1])} and {groups[-1]}."
 
 
 def _any(marks: Marks) -> Mark:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tpunb.guard import marks
 from tpunb.guard.votes import Divergence, Launch, Proposal, Reason, Wait
@@ -12,10 +13,11 @@ from tpunb.model.hosts import name_ranks
 from tpunb.model.units import count_of
 
 _GROUPS_SHOWN = 8
+_VALUES_SHOWN = 3
 _SAME_EVERYWHERE = (
     "on all hosts, and keep only the use of the result to one:\n"
     "    s = x.sum()\n"
-    "    if tpunb.rank() == 0:\n"
+    "    if tpunb.host_index() == 0:\n"
     "        print(float(s) / 2)"
 )
 _HEADLINES = {
@@ -43,11 +45,28 @@ _REMEDIES = {
     Reason.THREAD: "Threads may launch programs in any order, but every host must launch each of them, with the same "
     "arguments.",
 }
+_CONSTANT_REMEDY = (
+    "Every host must compile the same program, with the same constants and shapes. Give all hosts one value, for "
+    "example with tpunb.broadcast(value). If it is meant to differ, pass it in an array that is sharded over the hosts."
+)
 _WAIT_HEADLINE = "Some hosts were about to wait for others that would never come."
 _WAIT_REMEDY = (
     "Every host must make that call. Saving a checkpoint and reporting to Ray Train are such calls, so don't put them "
     "in a branch that only some hosts take."
 )
+
+
+class NamedValue(NamedTuple):
+    name: str  # as a message has it, with its backticks
+    text: str
+    digest: int
+
+
+class Clues(NamedTuple):
+    """What a rank knows of a refused launch in the user's own terms."""
+
+    holders: tuple[tuple[str, ...], ...] = ()  # the variables that have each argument; those of the call come first
+    values: tuple[NamedValue, ...] = ()  # the numbers, texts and host's own arrays that the call may have used
 
 
 @dataclass(frozen=True)
@@ -57,15 +76,17 @@ class Departure:
     was_stopped: bool  # otherwise it ran to the end
     places: list[str]  # its innermost lines, if it was stopped
     arguments: tuple[marks.Mark, ...] = ()  # of the launch that it was refused
+    clues: Clues = Clues()
 
 
 def describe_divergence(divergence: Divergence, departures: Mapping[int, Departure], world_size: int) -> str:
     """The message of a DivergenceError. `departures` has the ranks that ran the request."""
     if divergence.reason is Reason.ARGUMENTS and (report := _describe_arguments(divergence, departures, world_size)):
         return report
+    constants = _describe_constants(divergence, departures) if divergence.reason is Reason.PROGRAM else []
     variants: dict[str, list[Hashable]] = {}  # programs that differ may have the same description
     for _, proposal in sorted(divergence.proposals.items()):
-        if proposal.identity not in variants.setdefault(proposal.what, []):
+        if proposal.identity not in variants.setdefault(proposal.what, []) and not constants:
             variants[proposal.what].append(proposal.identity)
     states = {}
     for rank in range(world_size):
@@ -77,11 +98,36 @@ def describe_divergence(divergence: Divergence, departures: Mapping[int, Departu
     if len(rows) > _GROUPS_SHOWN:
         rows[_GROUPS_SHOWN:] = [f"  … and {len(rows) - _GROUPS_SHOWN} more"]
     headline, remedy = f"{_HEADLINES[divergence.reason]} Nothing was launched.", _REMEDIES[divergence.reason]
+    if constants:
+        headline, remedy = "\n".join([headline, *constants]), _CONSTANT_REMEDY
     if any(isinstance(proposal, Wait) for proposal in divergence.proposals.values()):
         headline, remedy = _WAIT_HEADLINE, _WAIT_REMEDY
     if divergence.reason not in (Reason.LEFT, Reason.ABSENT):  # without the guard, those would halt a slice
         remedy += "\nIf you know that the program is right, run the cell with %%tpu --no-guard."
     return "\n".join([f"{headline}\n", *rows, f"\n{remedy}"])
+
+
+def _values_by_name(ranks: Collection[int], departures: Mapping[int, Departure]) -> dict[str, dict[int, NamedValue]]:
+    """The values that all of these ranks have."""
+    found: dict[str, dict[int, NamedValue]] = {}
+    for rank in ranks:
+        for value in departures[rank].clues.values if rank in departures else ():
+            found.setdefault(value.name, {})[rank] = value
+    return {name: values for name, values in found.items() if len(values) == len(ranks)}
+
+
+def _describe_constants(divergence: Divergence, departures: Mapping[int, Departure]) -> list[str]:
+    """Names the values that differ wherever the programs do. Those that differ nowhere else are the likely cause."""
+    programs = {rank: proposal.identity for rank, proposal in divergence.proposals.items()}
+    if len(set(programs.values())) == 1 or len({proposal.site for proposal in divergence.proposals.values()}) > 1:
+        return []
+    suspects: dict[int, list[str]] = {}  # by how many different values they have
+    for name, values in _values_by_name(programs, departures).items():
+        count = len({value.digest for value in values.values()})
+        if len({(value.digest, programs[rank]) for rank, value in values.items()}) == count:
+            texts = {rank: value.text for rank, value in values.items()}
+            suspects.setdefault(count, []).append(marks.describe_values(name, texts))
+    return suspects[min(suspects)][:_VALUES_SHOWN] if suspects else []
 
 
 def _describe_arguments(divergence: Divergence, departures: Mapping[int, Departure], world_size: int) -> str | None:
@@ -97,7 +143,23 @@ def _describe_arguments(divergence: Divergence, departures: Mapping[int, Departu
     rank, mark = next(iter(differing.items()))
     places = departures[rank].places or _places(first)
     consequence = "\n      ".join(["So this call was not made:", *places])
-    return marks.describe(f"The argument `{mark.label}` of {first.what}", differing, consequence)
+    holders = {rank: _holders(departures[rank], one) for rank, one in differing.items()}
+    common = [f"`{name}`" for name in holders[rank] if all(name in names for names in holders.values())]
+    for name, values in _values_by_name(differing, departures).items():  # a number is known by its value
+        if all(value.text == differing[rank].history.what for rank, value in values.items()):
+            common += [name] if len({value.digest for value in values.values()}) > 1 else []
+    argument = f"argument {mark.label}" if mark.label.isdigit() else f"the argument `{mark.label}`"
+    if common and common[0] != f"`{mark.label}`":
+        subject = f"{common[0]}, {argument} of {first.what},"
+    else:
+        subject = f"{argument[0].upper()}{argument[1:]} of {first.what}"
+    others = {rank: [name for name in names if f"`{name}`" not in common] for rank, names in holders.items()}
+    own = {rank: max(names, key=str.isidentifier, default="") for rank, names in others.items()}
+    return marks.describe(subject, differing, consequence, own)
+
+
+def _holders(departure: Departure, mark: marks.Mark) -> tuple[str, ...]:
+    return next((names for one, names in zip(departure.arguments, departure.clues.holders) if one is mark), ())
 
 
 def _places(proposal: Proposal) -> list[str]:

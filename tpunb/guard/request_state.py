@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Protocol, TypeVar
 
 from tpunb.guard.marks import Mark
-from tpunb.guard.origins import number_for
+from tpunb.guard.origins import Origin, number_for
 from tpunb.guard.positions import Lines, Position
 from tpunb.guard.votes import Group, Strictness
 from tpunb.model.errors import DivergenceError
@@ -68,6 +68,7 @@ class RequestState:
     latest_vote: int = 0  # the name that its latest agreed vote gives to arrays
     built: Counter[int] = field(default_factory=Counter)  # how many it has built, by their line and type
     refused_arguments: tuple[Mark, ...] = ()  # of the first launch that was refused
+    refused_origins: tuple[Origin, ...] = ()  # of the same arguments
     exposed: list[Mark] = field(default_factory=list)  # those whose values it sends to the notebook
     warned_of_replicas: bool = False
 

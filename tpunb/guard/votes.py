@@ -47,7 +47,7 @@ class Program:
     ranks: Group  # the ranks that own the program's devices
     identity: int
     what: str
-    argument_names: tuple[str, ...] = ()
+    argument_names: tuple[str, ...] = ()  # or their numbers, where the framework has chosen the names
     is_pure: bool = False  # its outputs depend on nothing but its arguments
     may_run_alone: bool = False  # a rank has all that it needs, and can run it on its own devices instead
 

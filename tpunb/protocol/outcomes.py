@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from tpunb.guard.reports import Departure, describe_bystanders, describe_divergence
+from tpunb.guard.reports import Clues, Departure, describe_bystanders, describe_divergence
 from tpunb.model.errors import DivergenceError, HostLostError, Interrupted, RemoteError, TpunbError
 from tpunb.model.grouping import group_by_value
 from tpunb.model.hosts import name_hosts, name_ranks
 from tpunb.model.stacks import DeadThread
-from tpunb.protocol.requests import Failure, FailureKind, Outcome
+from tpunb.protocol.requests import Failure, FailureKind, Outcome, Reply
 from tpunb.protocol.torn import describe_torn
 
 WHILE_PAUSED = "Cells and views now see the variables there. %tpu_resume goes on, and %tpu_stop ends it."
@@ -39,15 +39,17 @@ def error_for(outcome: Outcome, interrupted: bool, world_size: int) -> BaseExcep
     if raised:
         return RemoteError(with_notes(_describe_errors(outcome, raised)), sorted(raised))
     if outcome.divergence:
-        departures = {
-            rank: Departure(bool(reply.failure), _where(reply.failure), reply.refused_arguments)
-            for rank, reply in outcome.replies.items()
-        }
+        departures = {rank: _departure(reply) for rank, reply in outcome.replies.items()}
         report = describe_divergence(outcome.divergence, departures, world_size)
         return DivergenceError(with_notes(report), sorted(outcome.divergence.proposals))
     if outcome.mixture:
         return DivergenceError(with_notes(outcome.mixture), sorted(outcome.replies))
     return TpunbError(with_notes(f"Stopped from elsewhere. {_stopped(outcome, world_size)}"))
+
+
+def _departure(reply: Reply) -> Departure:
+    clues = reply.failure.clues if reply.failure else Clues()
+    return Departure(bool(reply.failure), _where(reply.failure), reply.refused_arguments, clues)
 
 
 def _own_errors(outcome: Outcome) -> dict[int, Failure]:

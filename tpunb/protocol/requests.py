@@ -11,6 +11,7 @@ from typing import Any
 from tpunb.guard.ledger import Entry
 from tpunb.guard.marks import Mark
 from tpunb.guard.positions import END, Position
+from tpunb.guard.reports import Clues
 from tpunb.guard.votes import Divergence, Strictness
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread, Place
@@ -103,6 +104,7 @@ class Failure:
     # The user's own error, if the rank was stopped while it was handling one.
     earlier: Failure | None = None
     weights: str = ""  # a sentence on where the newest weights are, if no variable of the cells has them
+    clues: Clues = Clues()  # if the guard has refused
 
     @property
     def was_stopped(self) -> bool:

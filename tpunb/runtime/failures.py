@@ -13,11 +13,14 @@ from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from tpunb.backends.base import Backend
+from tpunb.guard.reports import Clues
 from tpunb.guard.request_state import RequestState
 from tpunb.model.errors import DivergenceError, TpunbError
 from tpunb.process import frames
+from tpunb.process.background import log_errors
 from tpunb.process.log import logger
 from tpunb.protocol.requests import Failure, FailureKind
+from tpunb.runtime.clues import find_clues
 from tpunb.runtime.frame_variables import locals_of, name_scopes
 from tpunb.runtime.remains import Remains, Returns
 
@@ -121,10 +124,19 @@ class Failures:
         ):
             return Failure(FailureKind.INTERRUPTED, "KeyboardInterrupt", "", places, donated, self._earlier(error))
         if isinstance(error, DivergenceError) and state.refused:
-            return Failure(FailureKind.REFUSED, str(error), "", places, donated, self._earlier(error))
+            clues = self._clues(error, state)
+            return Failure(FailureKind.REFUSED, str(error), "", places, donated, self._earlier(error), clues=clues)
         if isinstance(error, TpunbError | UsageError) and not places:
             return Failure(FailureKind.MISSING if isinstance(error, MissingName) else FailureKind.USAGE, str(error))
         return Failure(FailureKind.ERROR, headline(error), self._keep_and_format(error), places, donated)
+
+    def _clues(self, refusal: BaseException, state: RequestState) -> Clues:
+        while isinstance(refusal.__context__, DivergenceError):  # a `finally` block was refused too
+            refusal = refusal.__context__
+        if launches := self._backend.launches:
+            with log_errors("looking for the user's names"):  # the report is right without them
+                return find_clues(refusal, state.refused_origins, launches)
+        return Clues()
 
     def _earlier(self, stop: BaseException) -> Failure | None:
         """The error that the user's code was handling when tpunb stopped it, as in a `finally` block that saves."""

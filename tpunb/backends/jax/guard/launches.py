@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 import jax
+import numpy as np
 
 from tpunb.backends.jax import arrays
 from tpunb.backends.jax.guard import failures, locations, moves, orbax, recording, stamps, threads, voting, waits
@@ -14,10 +15,12 @@ from tpunb.backends.jax.guard.programs import Programs, fingerprints_must_match
 from tpunb.backends.jax.hooks import compilations, launching
 from tpunb.backends.jax.hooks.followers import Stage
 from tpunb.guard.guard import Guard, Held
-from tpunb.guard.origins import Origin
+from tpunb.guard.origins import Maker, Origin
 from tpunb.guard.votes import Group
 from tpunb.process import hooks
 from tpunb.process.patches import Patches
+
+_LARGE_BYTES = 2**24
 
 
 def is_launching(frame: FrameType) -> bool:
@@ -40,6 +43,17 @@ def origins(value: Any, quickly: bool) -> Held:
         if found := origin(leaf):
             held.setdefault(found[0], {})[path] = found[1]
     return held
+
+
+def own_value(value: Any) -> Maker | None:
+    array = launching.plain_array(value)
+    if isinstance(array, np.ndarray | np.generic):
+        is_at_hand = not array.dtype.hasobject
+    else:
+        is_at_hand = (
+            arrays.is_array(array) and array.is_fully_addressable and not array.is_deleted() and array.is_ready()
+        )
+    return stamps.origin_of(value)[0] if is_at_hand and array.nbytes <= _LARGE_BYTES else None
 
 
 def install(guard: Guard) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import weakref
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ _LABEL = re.compile(r'jax\.(?:result|arg)_info = "(?:[^"\\]|\\.)*"')
 _SYMBOL = re.compile(r'@(?:[\w$.]+|"(?:[^"\\]|\\.)*")')
 _DEFINITION = re.compile(rf"^\s*(?:module|func\.func \w+) ({_SYMBOL.pattern})", re.MULTILINE)
 _IMPURE = re.compile(r"stablehlo\.rng |has_side_effect = true")
+_IN_JAX = f" at {os.path.dirname(jax.__file__)}{os.sep}"
 _METADATA = re.compile(r', metadata=\{(?:[^"}]|"(?:[^"\\]|\\.)*")*\}')
 
 
@@ -118,9 +120,11 @@ def _devices_of(executable: Any) -> Sequence[Any]:
 
 
 def _argument_names(executable: Any) -> tuple[str, ...]:
-    """The names of the arguments that the program uses."""
+    """The names of the arguments that the program uses. Those of JAX's own functions mean nothing to the user."""
     info = executable._all_args_info
     names = info.debug_info.arg_names if info else None
+    if names and _IN_JAX in info.debug_info.func_src_info:
+        names = [str(position + 1) for position in range(len(names))]
     return tuple(name for position, name in enumerate(names or ()) if position in executable._kept_var_idx)
 
 
