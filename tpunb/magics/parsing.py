@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
 
-_WORD = re.compile(r"""\s*((?:[^\s'"]|'[^']*'|"[^"]*")+)""")
+_WORD = re.compile(r"""\s*((?:\\.|[^\s'"]|'[^']*'|"(?:[^"\\]|\\.)*")+)""")
 Argument = tuple[str, dict[str, Any]]
 
 

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.support.slices import write_files as write
+from tpunb.client.sync import watcher
 from tpunb.client.sync.project import Project
 from tpunb.client.sync.selection import select
 
@@ -62,3 +63,9 @@ def test_small_files_get_the_room_that_code_leaves_and_the_rest_is_named(tmp_pat
         "  big.yaml: over 1 MiB, or past the limit of all files",
         "  old.py: listed in .gitignore",
     ]
+
+
+@pytest.mark.parametrize("encoding", ["UTF-16", "UTF-32"])
+def test_a_script_in_a_wide_encoding_is_told_to_be(encoding):
+    assert f"is saved as {encoding}," in watcher._syntax_error("wide.py", "print(1)".encode(encoding))
+    assert "None" not in watcher._syntax_error("wide.py", "print(1)".encode(f"{encoding}-le"))

@@ -1,6 +1,7 @@
 """Reading a magic's line."""
 
 import contextlib
+import shlex
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,11 @@ MAGICS = {magic.name: magic for magic in parsing.MAGICS}
 def test_code_after_the_flags_is_untouched(code):
     args = MAGICS["tpu_pull"].parse(f"--host 2 --max-bytes='1 GB' {code}")
     assert (args.host, args.max_bytes, args.rest) == (2, "1 GB", code)
+
+
+@pytest.mark.parametrize("line", [r"my\ script.py --out a\ b", r"""it\'s.py "say \"a b\"" 'c\' d\\ e"""])
+def test_a_command_is_split_as_a_shell_does(line):
+    assert parsing.split_command(None, MAGICS["tpu_run"].parse(f"--fresh {line}").rest) == shlex.split(line)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 import time
@@ -24,6 +25,12 @@ from tpunb.protocol.notebook import FindGoingRun, RememberSync, SyncSettings
 from tpunb.provenance.sources import SyncedFiles
 
 _SETTLED_SECONDS = 2.0  # a file can change twice within one tick of its clock
+_WIDE_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "UTF-32",  # first, as it begins like the mark of UTF-16
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+}
 _WHOLE_EVERY = 20  # updates; the controller keeps all since the last whole one, to give them to fresh workers
 
 
@@ -176,11 +183,15 @@ def _warn(lines: list[str]) -> None:
 
 
 def _syntax_error(path: str, data: bytes) -> str | None:
+    if not path.endswith(".py"):
+        return None
+    for mark, encoding in _WIDE_ENCODINGS.items():
+        if data.startswith(mark):
+            return f"{os.path.relpath(path)} is saved as {encoding}, which Python can't read. Save it as UTF-8."
     try:
-        if path.endswith(".py"):
-            with warnings.catch_warnings(action="ignore"):
-                compile(data, path, "exec", dont_inherit=True)
+        with warnings.catch_warnings(action="ignore"):
+            compile(data, path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
-        line, cause = getattr(error, "lineno", 1), getattr(error, "msg", error)
-        return f"{os.path.relpath(path)} has a syntax error on line {line}: {cause}."
+        line, cause = getattr(error, "lineno", None), getattr(error, "msg", error)
+        return f"{os.path.relpath(path)} has a syntax error{f' on line {line}' if line else ''}: {cause}."
     return None
