@@ -19,6 +19,8 @@ _BAR_COUNT = re.compile(r"(?:\s*\d+%\|[^|]*\| )?([\d.]+)([kMGT]?)\S* \[")
 _LOG_STAMP = re.compile(
     r"([IWEF])\d{4} \d\d:\d\d:[\d.]+ +\d+(?= \S+:\d+\])|\d{4}-\d\d-\d\d \d\d:\d\d:[\d.]+:(?= [IWEF] \S+:\d+\])"
 )
+_DEFAULT_REPR = re.compile(r"<[\w.<>]+( object)? at 0x[0-9a-f]+>")
+_STYLED_TABLE = re.compile(r'<table id="(T_[0-9a-f]{5,32})"')  # pandas gives each a random id
 _BAR_SCALES = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 
 
@@ -67,7 +69,13 @@ def widget_id(display: Display | None) -> str | None:
 def display_item(display: Display) -> Item:
     if model_id := widget_id(display):  # its text may differ between the ranks, but the page has only one widget
         return Item(model_id, display=display)
-    return Item(tuple((kind, str(data)) for kind, data in sorted(display.data.items())), display=display)
+    texts = {kind: str(data) for kind, data in sorted(display.data.items())}
+    if len(texts) > 1 and _DEFAULT_REPR.fullmatch(texts.get("text/plain", "")):  # it has only the object's address
+        del texts["text/plain"]
+    if "text/html" in texts:
+        for table in set(_STYLED_TABLE.findall(texts["text/html"])):
+            texts["text/html"] = texts["text/html"].replace(table, "T_")
+    return Item(tuple(texts.items()), display=display)
 
 
 def merge(outputs: Mapping[int, Sequence[Item]]) -> list[tuple[list[int], Item]]:

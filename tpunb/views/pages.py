@@ -21,10 +21,11 @@ def label(ranks: list[int], text: str, labelled: bool) -> str:
     return (prefix + text.replace("\n", "\n" + " " * len(prefix))).rstrip(" ")
 
 
-def pieces(merged: Merged, labelled: bool) -> Iterator[tuple[str, Any]]:
+def pieces(merged: Merged, labelled: bool, everyone: int = 0) -> Iterator[tuple[str, Any]]:
     """Yields the output in order, as (kind, content) pairs.
 
     The content is text if the kind is "stdout", "stderr" or "value". It is a Display if the kind is "display".
+    A display's label takes a line of its own, so there is none if it comes from all of the `everyone` ranks.
     """
     for ranks, item in merged:
         if item.display is None:
@@ -32,15 +33,17 @@ def pieces(merged: Merged, labelled: bool) -> Iterator[tuple[str, Any]]:
         elif set(item.display.data) == {"text/plain"}:
             yield "value", label(ranks, item.display.data["text/plain"], labelled)
         else:
-            if labelled and not widget_id(item.display):  # a widget belongs to all hosts that made it
+            if (
+                labelled and len(ranks) != everyone and not widget_id(item.display)
+            ):  # a widget belongs to all hosts that made it
                 yield "stdout", label(ranks, "", labelled)
             yield "display", item.display
 
 
-def pages(merged: Merged, labelled: bool) -> list[Display]:
+def pages(merged: Merged, labelled: bool, everyone: int = 0) -> list[Display]:
     """Splits the output into displays of a limited size, so that the cost of a redraw doesn't grow with the output."""
     result: list[Display | list[str]] = []
-    for kind, piece in pieces(merged, labelled):
+    for kind, piece in pieces(merged, labelled, everyone):
         if kind == "display":
             result.append(piece)
         elif result and isinstance(result[-1], list) and len(result[-1]) < PAGE_LINES:

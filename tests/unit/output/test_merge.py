@@ -1,11 +1,14 @@
 """Merging the hosts' lines."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tqdm import tqdm
 
-from tpunb.output.merge import line_item, merge, merge_unfinished
+from tpunb.output.merge import display_item, line_item, merge, merge_unfinished
 from tpunb.output.native_log_filter import NativeLogFilter
+from tpunb.output.records import Display
+from tpunb.views.pages import pieces
 
 
 def merged(*outputs):
@@ -59,3 +62,16 @@ def test_log_lines_are_merged_if_only_their_stamps_differ():
     theirs = [absl.format("I", 13, 98765, "same"), xla.format(14), absl.format("I", 12, 140, "loss 2")]
     assert merged(ours, theirs) == [([0, 1], ours[0]), ([0, 1], ours[1]), ([0], ours[2]), ([1], theirs[2])]
     assert len(merged([absl.format("I", 12, 140, "same")], [absl.format("E", 12, 140, "same")])) == 2
+
+
+def test_a_styled_table_appears_once_and_has_a_label_only_where_hosts_differ():
+    pandas, _ = pytest.importorskip("pandas"), pytest.importorskip("jinja2")
+
+    def shown(*numbers):
+        tables = [pandas.DataFrame({"a": [1, number]}).style.highlight_max() for number in numbers]
+        displays = [Display({"text/html": table._repr_html_(), "text/plain": repr(table)}) for table in tables]
+        items = {rank: [display_item(display)] for rank, display in enumerate(displays)}
+        return [kind if kind == "display" else text for kind, text in pieces(merge(items), True, len(numbers))]
+
+    assert shown(2, 2, 2) == ["display"]
+    assert shown(2, 2, 3) == ["[hosts 0-1]", "display", "[host 2]", "display"]

@@ -158,7 +158,7 @@ class LiveOutput:
 
     def _write(self, merged: Merged) -> None:
         for kind, group in itertools.groupby(
-            pieces(self._without_closed(merged), self._labelled), key=lambda piece: piece[0]
+            pieces(self._without_closed(merged), self._labelled, len(self._items)), key=lambda piece: piece[0]
         ):
             self._streamed = True
             if kind in ("stdout", "stderr"):
@@ -172,7 +172,7 @@ class LiveOutput:
     def _redraw(self) -> None:
         """Draws all pending items in displays that are updated in place, and blanks the displays left over."""
         merged = [*merge(self._items), *merge_unfinished(self._unfinished)]
-        frames = pages(self._without_closed(merged), self._labelled)
+        frames = pages(self._without_closed(merged), self._labelled, len(self._items))
         if self._notice:
             frames.append(Display({"text/plain": f"\x1b[33m{self._notice}\x1b[0m"}))
         self._slots += [frontend.Slot() for _ in range(len(frames) - len(self._slots))]
