@@ -10,6 +10,10 @@ from tpunb.model.units import count_of, format_bytes, format_duration
 from tpunb.views.view import Table, View, callout, element, host_badge, line, muted
 
 SIMULATED = "No TPU is in use: these are CPU devices on one machine. Results are real, and timings are not a TPU's."
+_NUMBERING = (
+    "Hosts are numbered as the framework numbers its processes. VM is the machine's own number, which gcloud's "
+    "--worker takes."
+)
 
 
 def _summary(info: SliceInfo) -> str:
@@ -116,7 +120,7 @@ class StatusView(View):
         memory = "Live arrays" if self.info.simulated else "HBM"
         header = (
             "Host",
-            "Worker",
+            "VM",
             "Machine",
             "Process",
             "State",
@@ -153,9 +157,13 @@ class StatusView(View):
     def _warnings(self) -> list[str]:
         return [failure.describe(" and ".join(places)) for failure, places in self.failed_hooks.items()]
 
+    def _notes(self) -> list[str]:
+        return [_NUMBERING] if any(host.host != host.worker_id for host in self.info.hosts) else []
+
     def body_text(self) -> str:
-        return "\n".join([f"{_summary(self.info)}. {self._activity()}", self._table().text(), *self._warnings()])
+        summary = f"{_summary(self.info)}. {self._activity()}"
+        return "\n".join([summary, self._table().text(), *self._notes(), *self._warnings()])
 
     def body_html(self) -> Sequence[object]:
         summary = line(f"{_summary(self.info)}. {self._activity()}")
-        return [summary, self._table().html(64), *map(callout, self._warnings())]
+        return [summary, self._table().html(64), *map(line, map(muted, self._notes())), *map(callout, self._warnings())]
