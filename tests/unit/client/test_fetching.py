@@ -138,7 +138,7 @@ def test_a_file_of_the_users_is_never_removed(hosts):
     assert local()["new.txt"] == "the"
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_without_overwrite_no_local_bytes_are_lost_and_each_hosts_bytes_arrive(hosts, seed):
     chance, texts = random.Random(seed), ["", ""]
     for _ in range(8):

@@ -29,7 +29,8 @@ class Destination:
         target = Path(name if dest is None else os.path.expanduser(dest)).absolute()
         means_folder = dest is not None and (target.is_dir() or os.fspath(dest).endswith("/"))
         is_file = named is Named.FILE and not means_folder
-        self.folder, self._file_name = (target.parent, target.name) if is_file else (target, None)
+        self.folder = target.parent if is_file else target
+        self._file_name = target.name if is_file else None
         self._source, self._is_for_folder = os.path.normpath(path), named is Named.FOLDER
         self._record = fetched.read_record(self.folder)
 
