@@ -182,6 +182,12 @@ def test_auto_mode(kernel):
     assert kernel.run("where").lines == ["'notebook'"]
 
 
+def test_a_name_of_the_other_side_gets_the_line_that_moves_it(kernel):
+    kernel.run("only_here = 5\n%tpu only_there = 6")
+    assert kernel.run("%%tpu\nprint(only_here)", fails=True).lines[-1].strip() == "%tpu_push only_here"
+    assert kernel.run("print(only_there)", fails=True).lines[-1].strip() == "only_there = %tpu_pull only_there"
+
+
 def test_code_travels_both_ways(kernel):
     kernel.run("class Here:\n    def twice(self, n): return 2 * n\ndef plus_host(n): return n + host\nhere = Here()")
     kernel.run("%tpu_push Here plus_host here")

@@ -1,4 +1,4 @@
-"""What tpunb adds to the shell: automatic mode, completion and help for remote names, and news of failed runs."""
+"""What tpunb adds to the shell: automatic mode, completion and help for remote names, and news of failures."""
 
 from __future__ import annotations
 
@@ -65,6 +65,18 @@ class Hooks:
 
     def _leave(self, result: Any) -> None:
         self._depth = max(0, self._depth - 1)
+        if isinstance(error := getattr(result, "error_in_exec", None), NameError | tpunb.RemoteError):
+            self._advise(error)
+
+    def _advise(self, error: Exception) -> None:
+        connect = sys.modules.get("tpunb.client.connect")  # without it there is no connection, and it is slow to import
+        if connection := connect and connect.current_connection():
+            from tpunb.magics import other_side  # here, so that loading the extension is quick
+
+            hidden = self._shell.user_ns_hidden
+            variables = {name: value for name, value in self._shell.user_ns.items() if name not in hidden}
+            if advice := other_side.advise(error, variables, reversed(connection.tpu._session.sent_code)):
+                print(advice, file=sys.stderr, flush=True)
 
     def _route(self, lines: list[str]) -> list[str]:
         if lines and lines[0].strip() == "%%local":

@@ -37,6 +37,7 @@ from tpunb.transport.blobs import INLINE_BYTES, PUSHED, BlobId, Payload
 from tpunb.transport.serialization import unwrap, wrap
 
 MAX_POSTED = 256
+_CELLS_KEPT = 1000
 Ranks = tuple[int, ...] | None  # None means all
 Result = TypeVar("Result")
 
@@ -77,6 +78,7 @@ class Session:
         self.before_close: list[Callable[[bool], None]] = []  # each is told whether the slice is released
         self.connect_line = "%tpu_connect"  # what would start this connection again
         self.edits: Edits | None = None  # once anything has been synced
+        self.sent_code: deque[str] = deque(maxlen=_CELLS_KEPT)  # tells the hosts' variables without asking them
         self._info: SliceInfo | None = None
         self._close_gateway = close_gateway
         self._posted: deque[Posted] = deque()
@@ -219,6 +221,8 @@ class Session:
     def prepare_for(self, op: Op[object]) -> None:
         """Sends what the hosts must know before they run `op`."""
         self.dropped.flush()
+        if op.source:
+            self.sent_code.append(op.source)
         if self.edits and op.runs_user_code:
             self.edits.send(reloads=not op.imports_anew, is_for_run=op.is_run, code=op.source)
 

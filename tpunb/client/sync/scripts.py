@@ -44,7 +44,8 @@ def prepare(
     watcher.send(reloads=False, is_for_run=True)
     if name and (problem := watcher.problem_with(name)):
         raise TpunbError(f"{problem} Nothing was run.")
-    if name:
+    if name and local:
+        session.sent_code.append(local.read_text(errors="replace"))
         watcher.warn_of_imports(name, target if is_module else None)
     elif not session.remote.call(FindGoingRun()):  # which the start reports
         with contextlib.suppress(HostLostError):  # so it does this, unless it starts new workers
