@@ -56,8 +56,9 @@ def test_a_healthy_run_has_no_finding_goes_on_and_is_saved(tpu, tmp_path):
     (product,) = [op for op in profile.ops if "dot" in op.category]
     assert product.count == 4 * 16 and product.source.endswith(":5")
     (measured,), (listed,) = profile.collectives, tpu.comms("step(w, batch)").ops
-    assert (measured.kind, measured.axes, measured.nbytes) == (listed.kind, ("data", "model"), listed.nbytes)
-    assert measured.estimate == listed.seconds and measured.count == 4 * 16
+    assert (measured.kind, measured.axes, measured.nbytes) == (listed.kind, ("data", "model"), listed.total_bytes)
+    # The compiler has joined the two sums. They are so small that one takes as long as both.
+    assert measured.estimate == pytest.approx(listed.seconds, rel=0.01) and measured.count == 4 * 16
 
     assert profile.saved.parent == tmp_path / "logs" / "plugins" / "profile"
     assert {file.name for file in profile.saved.iterdir()} == {*(f"host-{n}.xplane.pb" for n in range(4)), "timeline.json.gz"}  # fmt: skip
@@ -73,7 +74,8 @@ def test_a_healthy_run_has_no_finding_goes_on_and_is_saved(tpu, tmp_path):
 def test_slow_input_is_named(tpu):
     with running(tpu, "w, loss = step(w, next(batches))", "batches = tpunb.shard_batches(loader(0.2), batch.sharding)"):
         profile = tpu.profile()
-    assert list(findings(profile)) == ["input"] and "next(batches)" in profile.findings[0], profile
+    assert list(findings(profile)) == ["input"] and "in loader: time.sleep(seconds)" in profile.findings[0], profile
+    assert "already loads ahead" in profile.findings[0].remedy
     assert profile.steps[1].split.input > 0.05 and "The input starves the devices" in profile.summary
 
 
@@ -99,6 +101,10 @@ large = put(np.ones((4096, 4096), np.float32), "data", "model")  # so that it ta
     profile = tpu.profile("for _ in range(4): whole = gather(large)")
     assert "16 MiB over data" in findings(profile)["gather"] and "return 2 * a" in findings(profile)["gather"], profile
     assert len(profile.steps) == 3 and "Step 0 compiled, and is left out" in repr(profile)
+    profile = tpu.profile("""for _ in range(3):
+    moved = jax.device_put(batch, NamedSharding(mesh, P(None, "data")))
+    back = jax.device_put(moved, NamedSharding(mesh, P("data")))""")
+    assert profile.steps[-1].number == 2 and {one.source[-2:] for one in profile.collectives} == {":2", ":3"}, profile
 
 
 def test_a_read_in_every_step_is_named_with_its_line(tpu):

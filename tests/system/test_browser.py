@@ -248,20 +248,40 @@ def test_stop_works_in_the_foreground_and_views_work_after_a_reload(page):
 def test_a_profiles_timeline_answers_the_pointer_and_the_keys(page, folder):
     late = steady(gap=6, first=7)
     late.tpu.op(MARKUP, "loop fusion", 34, 4)  # in the idle time of the step that is drawn
+    for start in range(1, 81, 16):  # among more operations than the table is sent at first
+        late.tpu.op("fusion.9", "loop fusion", start + 0.2, 0.5)
+    for number in range(30):
+        late.tpu.op(f"long.{number}", "loop fusion", 100 + 3 * number, 3)
     save_session(folder / "logs", [steady(wait=7), late])
     view = live(run_cell(page, "%tpu_profile --open logs"))
     plot, readout = view.locator(".timeline .plot"), view.locator(".timeline .readout")
     point_at(plot, 0.9, 0.25)
-    expect(readout).to_contain_text("psum.2 · 7 ms, from 9 ms · host 0, TPU:0 · all-reduce, from model.py, line 20")
+    expect(readout).to_contain_text(
+        "psum.2 · 7 ms (44% of the step), from 9 ms · host 0, TPU:0 · all-reduce, from model.py, line 20"
+    )
     point_at(plot, 0.25, 0.65)
     expect(readout).to_contain_text(MARKUP)
     page.mouse.down(click_count=2)
     page.mouse.up(click_count=2)
     expect(view.locator(".timeline .tools")).to_contain_text("8 ms of 16 ms")
     plot.press("ArrowRight")
-    expect(readout).to_contain_text("fusion.1 · 9 ms, from 6 ms · host 1")
+    expect(readout).to_contain_text("fusion.1 · 9 ms (56% of the step), from 6 ms · host 1")
     plot.press("Escape")
     expect(view.locator(".timeline .tools")).not_to_contain_text("of 16 ms")
+
+    page.mouse.move(0, 0)
+    view.get_by_label("Filter").first.fill("fusion.9")
+    view.get_by_role("button", name="fusion.9").click()
+    expect(readout).to_contain_text("fusion.9 · 500 µs (3.1% of the step)")
+    expect(view.locator(".timeline .tools")).to_contain_text("2 ms of 16 ms")
+    expect(plot).to_be_in_viewport()
+
+    # The brightest pixel of the first host's name:
+    ink = "canvas => Math.max(...canvas.getContext('2d').getImageData(0, 0, 30, 17).data.filter((_, n) => n % 4 == 0))"
+    for theme, is_bright in (("Dark", True), ("Light", False)):
+        page.evaluate(f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}})")
+        wait_until(lambda: (plot.locator("canvas").evaluate(ink) > 128) == is_bright)  # noqa: B023
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
     assert view.locator(".injected").count() == 0
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from tpunb.model.hosts import SliceInfo
+from tpunb.model.stacks import Place
 from tpunb.planning.hlo.traffic import collectives_by_name
 from tpunb.planning.records import Compiled
 from tpunb.process import frames
@@ -27,6 +28,7 @@ class KnownProgram(NamedTuple):
 
     compiled: Compiled
     real_lines: Callable[[Sequence[Line]], Sequence[Line]]  # for the lines that an operation of it names
+    launched_at: Place | None  # the line of the user's code that launched it most often
 
 
 class Tracer(Protocol):
@@ -65,7 +67,7 @@ class Capture:
             if sampler := self._sampler:
                 self._sampler, self.notes.end_ns = None, time.time_ns()
                 try:
-                    self.notes.samples = sampler.stop()
+                    sampler.stop(self.notes)
                 finally:
                     self._data = self.tracer.stop(self.notes)
 
@@ -88,10 +90,15 @@ class Capture:
             if known and any(operation.exchange for operation in operations):
                 collectives = collectives_by_name(known.compiled, self._info.type, self._info.devices)
             for operation in operations:
-                lines = known.real_lines(operation.stack) if known else operation.stack
+                found = operation.exchange and (
+                    collectives.get(operation.name) or collectives.get(operation.exchange.name)
+                )
+                if found:
+                    self.notes.estimates[operation.key] = Estimate(found.axes, found.nbytes, found.seconds)
+                stack = (*(found.constraint if found else ()), *operation.stack)
+                lines = known.real_lines(stack) if known else stack
                 if line := next((line for line in lines if frames.is_user_file(line[0])), None):
                     self.notes.sources[operation.key] = frames.place(*line, "")
-                if found := operation.exchange and (
-                    collectives.get(operation.name) or collectives.get(operation.exchange.name)
-                ):
-                    self.notes.estimates[operation.key] = Estimate(found.axes, found.nbytes, found.seconds)
+            # JAX's own programs, such as that of `device_put`, have no line of the user's but the call.
+            if known and known.launched_at and not any(one.key in self.notes.sources for one in operations):
+                self.notes.sources |= {one.key: known.launched_at for one in operations}

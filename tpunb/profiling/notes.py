@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tpunb.model.stacks import Place
 
-VERSION = 1
+VERSION = 2
 
 
 class Unreadable(Exception):
@@ -62,6 +62,9 @@ class Notes:
     samples: list[Activity] = field(default_factory=list)
     reads: list[Activity] | None = None  # None if the framework doesn't tell of them
     compilations: list[Compilation] | None = None
+    prefetching: list[Place] = field(default_factory=list)  # the places of samples that waited for `shard_batches`
+    # By the name of a program, a number for each launch, which is the same for launches from the same place:
+    sites: dict[str, list[int]] = field(default_factory=dict)
     # By the key of an operation:
     sources: dict[str, Place] = field(default_factory=dict)
     estimates: dict[str, Estimate] = field(default_factory=dict)
@@ -82,6 +85,7 @@ class Notes:
         notes.steps = [StepNote(*row) for row in fields["steps"]]
         notes.samples, notes.reads = with_places(Activity, fields["samples"]), with_places(Activity, fields["reads"])
         notes.compilations = with_places(Compilation, fields["compilations"])
+        notes.prefetching = [Place(*row) for row in fields.get("prefetching", ())]
         notes.sources = {key: Place(*row) for key, row in fields["sources"].items()}
         notes.estimates = {key: Estimate(tuple(axes), *rest) for key, (axes, *rest) in fields["estimates"].items()}
         return notes

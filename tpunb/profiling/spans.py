@@ -61,6 +61,15 @@ class Spans:
         found = np.searchsorted(self.starts, times, "right") - 1
         return np.where(times < np.r_[self.ends, -np.inf][found], found, -1)
 
+    def shares_of(self, asked: Spans, left_out: Cover) -> np.ndarray:
+        """The length of each of `asked`, where a moment that n of these spans hold counts for 1/n."""
+        edges = np.unique(np.r_[self.starts, self.ends, asked.starts, asked.ends])
+        pieces = Spans(edges[:-1], edges[1:], np.zeros(len(edges[1:]), np.int32))
+        begun, ended = (np.searchsorted(np.sort(times), pieces.starts, "right") for times in (self.starts, self.ends))
+        seconds = np.maximum(0, pieces.lengths - left_out.within(pieces)) / np.maximum(1, begun - ended)
+        until = np.r_[0, np.cumsum(seconds)]
+        return until[np.searchsorted(edges, asked.ends)] - until[np.searchsorted(edges, asked.starts)]
+
     def union(self) -> Cover:
         """The time that is inside any of the spans."""
         order = np.argsort(self.starts, kind="stable")

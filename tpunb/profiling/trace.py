@@ -43,6 +43,10 @@ class Operation:
     def key(self) -> str:
         return f"{self.program}/{self.name}"
 
+    @property
+    def waits_for_copy(self) -> bool:
+        return self.exchange is None and self.category.endswith("-done")
+
 
 def is_program_of(program: str, function: str) -> bool:
     """JAX calls the program of `<lambda>` `jit__lambda`."""
@@ -63,15 +67,18 @@ class DeviceTrace:
     transfers: Spans = field(default_factory=Spans.of)  # what goes on beside `ops`
     runs: Spans = field(default_factory=Spans.of)  # labelled by position in `Trace.programs`
     steps: Spans = field(default_factory=Spans.of)  # labelled by number
+    barriers: Spans = field(default_factory=Spans.of)  # in which a program waits for its other devices to begin
+    dropped: Spans = field(default_factory=Spans.of)  # in which the profiler had no room for events
 
 
 class Doing(enum.StrEnum):
     """What the thread that launches programs can be doing. Where two of these overlap, the later one here counts."""
 
     PYTHON = "running Python"
-    TPUNB = "in tpunb"
+    TPUNB = "running tpunb's own code"
+    DEVICES = "waiting for the devices"  # to finish, at the end of a profile
     INPUT = "getting input"
-    LAUNCH = "launching"
+    LAUNCH = "launching a program"
     READ = "reading a value back"
     COMPILE = "compiling"
     HOSTS = "waiting for other hosts"

@@ -1,8 +1,12 @@
 """JAX's tracer in this process: the causes of compilations, the lines of operations, and reads."""
 
 import functools
+import gc
 import inspect
+import sys
+import threading
 import time
+import weakref
 from unittest import mock
 
 import jax
@@ -13,15 +17,17 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tpunb
+from tests.support.processes import wait_until
 from tests.support.topologies import slice_info
 from tpunb.backends.jax.guard import locations
-from tpunb.backends.jax.hooks import compilations
+from tpunb.backends.jax.hooks import compilations, launching
 from tpunb.backends.jax.profiling import executables, tracer
+from tpunb.backends.prefetch import Prefetcher
 from tpunb.process.patches import Patches
 from tpunb.profiling.analysis.profile import Profile
 from tpunb.profiling.capture import Capture
 from tpunb.profiling.reading import xplane
-from tpunb.profiling.sampler import look_at
+from tpunb.profiling.sampler import look_at, look_at_thread
 from tpunb.profiling.trace import Doing
 from tpunb.views.profiles.profile import ProfileView
 
@@ -29,7 +35,12 @@ from tpunb.views.profiles.profile import ProfileView
 @pytest.fixture(autouse=True)
 def hooked():
     compilations.install()
-    with mock.patch.object(compilations, "listeners", [executables.note]):
+    launching.install()
+    with (
+        mock.patch.object(compilations, "listeners", [executables.note]),
+        mock.patch.object(launching, "_listeners", []),
+    ):
+        executables.follow_launches.__wrapped__()
         yield
 
 
@@ -151,7 +162,7 @@ def test_a_saved_trace_gives_the_same_view_and_a_newer_one_is_refused(tmp_path):
         "read back": "float(step(x, w))",
         "python": "time.sleep(0.03)",
     }
-    with mock.patch("tpunb.profiling.notes.VERSION", 2):
+    with mock.patch("tpunb.profiling.notes.VERSION", 99):
         file.write_bytes(taken.file + xplane.notes_as_plane(xplane.read_xplane(taken.file).notes))
     with pytest.raises(tpunb.TpunbError, match="a newer tpunb saved it"):
         tpunb.read_profile(file)
@@ -163,13 +174,13 @@ def test_jaxs_own_log_directory_opens_and_its_tracer_is_not_disturbed(tmp_path):
     with jax.profiler.trace(tmp_path):
         with pytest.raises(tpunb.TpunbError, match="stop_trace"):
             tracer.start_tracer()
-        for number in (7, 8):
+        for number in (6, 7, 8):
             with jax.profiler.StepTraceAnnotation("train", step_num=number):
                 step(x, w).block_until_ready()
     whole, exported = tpunb.read_profile(tmp_path), tpunb.read_profile(next(tmp_path.rglob("*.trace.json.gz")))
-    assert [step.number for step in whole.steps] == [step.number for step in exported.steps] == [7, 8]
+    assert [[step.number for step in one.steps][-2:] for one in (whole, exported)] == [[7, 8]] * 2
     assert {op.name: op.count for op in whole.ops} == {op.name: op.count for op in exported.ops}
-    assert {op.count for op in whole.ops} == {2 * 4} and exported.is_cpu
+    assert {op.count for op in whole.ops} == {3 * 4} and exported.is_cpu
     assert [op.source for op in whole.ops if "dot" in op.category] == [line_with("@ w", model)]
 
 
@@ -189,6 +200,91 @@ def test_a_cell_that_is_mostly_outside_its_steps_is_said_to_be():
     step(x)
     profile = profile_of(lambda: [step(x), step(x).block_until_ready(), time.sleep(0.5)])
     assert "The cell took " in repr(profile)
+
+
+def test_the_iterations_of_a_cell_are_its_steps_however_often_each_runs_the_program():
+    double, x = jax.jit(lambda x: 2 * x), put(8, "data")
+
+    def loop():
+        double(double(x))  # which compiles
+        for _ in range(4):
+            time.sleep(0.01)
+            double(double(x)).block_until_ready()
+
+    profile = profile_of(loop)
+    assert profile.steps[-1].number == 3 and "A step is 2 runs of jit__lambda" in repr(profile)
+
+
+@pytest.mark.parametrize("has_numbers", [False, True])
+def test_a_resharding_has_the_line_that_asked_for_it(request, has_numbers):
+    if has_numbers:
+        request.getfixturevalue("numbered")
+    x, whole = put((64, 64), "data"), put(1).sharding
+
+    @jax.jit
+    def step(x):
+        y = jnp.tanh(x)
+        return 2 * jax.lax.with_sharding_constraint(y, whole)
+
+    (gather,) = profile_of(lambda: step(x)).collectives
+    assert gather.source == line_with("with_sharding_constraint", step)
+
+
+def test_a_program_without_lines_of_the_users_has_the_line_that_launched_it():
+    x, elsewhere = put((64, 64), "data"), put((64, 64), None, "data").sharding
+    move = jax.jit(eval(compile("lambda x: x", "/site-packages/library.py", "eval")), out_shardings=elsewhere)
+    move(x)
+
+    def work():
+        return move(x)
+
+    assert {one.source for one in profile_of(work).collectives} == {line_with("move(x)", work)}
+
+
+def test_what_is_remembered_of_a_program_lets_it_go():
+    compiled = jax.jit(lambda x: 5 * x).lower(put(8, "data")).compile()
+    executable = weakref.ref(compiled._executable)
+    assert executable() in executables.alive()
+    del compiled
+    jax.clear_caches()
+    gc.collect()
+    assert executable() is None
+
+
+def test_only_the_call_that_gets_a_batch_is_input():
+    seen = []
+
+    def look(*_):
+        seen.append(look_at(sys._getframe())[0])
+        return 0, 0
+
+    train_step, stream = look, iter(look, None)
+    for _ in range(30):  # as Python specialises the calls on the way
+        seen.clear()
+        train_step(0, next(stream))
+        _, batch = train_step()
+        batch = look()
+        for batch in stream: train_step(batch); break  # fmt: skip  # noqa: E701, E702
+        assert [doing is Doing.INPUT for doing in seen] == [True, False, False, True, True, False]
+
+
+def test_a_wait_for_prefetched_batches_is_at_the_loaders_line():
+    has_begun, is_loaded = threading.Event(), threading.Lock()
+
+    def loader():
+        has_begun.set()
+        yield is_loaded.acquire()
+
+    def next_batch():
+        return Prefetcher(loader(), lambda batch: batch, 1)()
+
+    with is_loaded:
+        (loop := threading.Thread(target=lambda: next_batch())).start()
+        has_begun.wait()
+        file, _, line = line_with("yield", loader).rpartition(":")
+        expected = Doing.INPUT, (file, int(line), "loader"), True
+        wait_until(lambda: look_at_thread(loop.ident, sys._current_frames()) == expected)
+    loop.join()
 
 
 def test_a_loop_that_is_a_generator_is_no_input():

@@ -68,7 +68,10 @@ def test_a_healthy_loop_has_its_steps_and_speeds_and_no_finding(read):
     profile = read(steady())
     assert [in_ms(*step.split) for step in profile.steps] == [[9, 1, 0, 0]] * 5
     assert profile.findings == [] and profile.straggler is None and not profile.is_cpu
-    assert profile.summary.startswith("A step takes 10 ms: 90% computing and 10% in communication")
+    assert profile.summary.startswith("A step takes 10 ms: 90% computing and 10% communicating.")
+    assert (
+        "The costliest operation is fusion.1 (convolution fusion, from model.py, line 10), with 90%" in profile.summary
+    )
     assert [(op.name, op.count, op.source) for op in profile.ops] == [("fusion.1", 5, "model.py:10"), ("psum.2", 5, "model.py:20")]  # fmt: skip
     assert "459 T" in repr(profile) and "819 G" in repr(profile)
     (collective,) = profile.collectives
@@ -77,7 +80,7 @@ def test_a_healthy_loop_has_its_steps_and_speeds_and_no_finding(read):
 
 def test_speeds_are_given_as_shares_of_the_chips_peaks(tmp_path):
     text = repr(tpunb.read_profile(steady().save(tmp_path / "vm.xplane.pb")))
-    assert "459 T (50%)" in text and "819 G (50%)" in text and "918 TFLOP/s" in text
+    assert "459 TFLOP/s (50%)" in text and "819 GB/s (50%)" in text and "918 TFLOP/s" in text
 
 
 @pytest.mark.parametrize("marked_on", ["device", "host"])
@@ -118,7 +121,91 @@ def test_one_long_step_is_told_from_the_others(read):
     host = Host()
     for start in (0, 10, 20, 530, 540):
         host.step(start, 9)
-    assert "110 ms on average (step 3 takes 510 ms, and most 10 ms)" in read(host).summary
+    assert "135 ms on average (step 3 takes 510 ms, and most 10 ms)" in read(host).summary
+
+
+def test_a_first_step_without_the_wait_before_it_is_left_out(read):
+    profile = read(steady(steps=3, gap=100))
+    assert [(step.number, *in_ms(step.seconds)) for step in profile.steps] == [(1, 110), (2, 110)]
+    assert "A step takes 110 ms" in profile.summary and "Step 0 is left out" in repr(profile)
+
+
+@pytest.mark.parametrize(("numbers", "expected"), [([1, 2] * 3, [20] * 3), ([1, 2, 3, 3, 3], [10] * 5), ([1, 1, 2] * 2, [10] * 6)])  # fmt: skip
+def test_programs_of_one_name_that_take_turns_are_one_step(read, numbers, expected):
+    host = Host()
+    for position, number in enumerate(numbers):
+        host.tpu.run(10 * position, 10, f"jit_reshard({number})")
+        host.tpu.op("copy.1", "data formatting", 10 * position, 10)
+    assert in_ms(*(step.seconds for step in read(host).steps)) == expected
+
+
+@pytest.mark.parametrize("says_so", [True, False])
+def test_the_lost_end_of_a_trace_is_not_idle(read, says_so):
+    host = steady(steps=3)
+    host.tpu.op("fusion.1", "convolution fusion", 31, 2)
+    for step in range(6):
+        host.python("train", 0.5 + 10 * step, 10, step_num=step)
+        if step >= 3:
+            host.python("PjitFunction(step)", 0.9 + 10 * step, 0.05)
+    if says_so:
+        host.tpu.event("XLA TraceMe", "Trace Buffers Dropped", 33, 28)
+    else:
+        host.tpu.run(31, 10)
+    profile = read(host)
+    assert [in_ms(*step.split[:2], round(step.split.idle, 2)) for step in profile.steps] == [[9, 1, 0]] * 3
+    assert profile.findings == [] and "Part of the trace is missing on host 0" in repr(profile)
+
+
+def test_a_step_of_which_the_middle_was_dropped_is_left_out(read):
+    host = Host()
+    for start in (0, 10, 20, 130, 140):
+        host.step(start, 9)
+    host.tpu.event("XLA TraceMe", "Trace Buffers Dropped", 30, 100)
+    profile = read(host)
+    assert set(in_ms(*(step.seconds for step in profile.steps))) == {10} and profile.devices[0].idle_seconds < 1e-9
+
+
+def test_a_barrier_is_a_wait_for_the_late_host(tmp_path):
+    waiting = Host()
+    for start in range(1, 81, 16):
+        waiting.tpu.run(start, 16)
+        waiting.tpu.event("XLA TraceMe", "barrier-cores", start, 6)
+        waiting.tpu.op("fusion.1", "convolution fusion", start + 6, 10)
+    profile = tpunb.read_profile(save_session(tmp_path, [waiting, steady(compute=10, wait=0, gap=6, first=7)]))
+    assert profile.straggler == 1 and in_ms(profile.findings[0].seconds, profile.devices[0].collective_seconds) == [
+        6,
+        24,
+    ]
+    assert "waiting for the other devices" in [tag["name"] for tag in timeline_of(profile)["tags"]]
+
+
+def test_input_that_makes_a_host_late_is_one_finding(tmp_path):
+    late = steady(gap=6, first=7)
+    for step in range(5):
+        late.python("load_batch", 1 + 16 * step, 5.8)
+    (finding,) = tpunb.read_profile(save_session(tmp_path, [steady(wait=7), late])).findings
+    assert finding.kind == "input" and "That makes host 1 late" in finding and "shard_batches" in finding.remedy
+
+
+def test_an_exposed_all_to_all_is_a_finding(read):
+    host = steady(gap=5)
+    hlo = "f32[512,512]{1,0} all-to-all(f32[512,512]{1,0} %x), replica_groups={{0,1,2,3}}, dimensions={0}"
+    for step in range(5):
+        host.tpu.op("all-to-all.3", "all-to-all", 11 + 15 * step, 5, hlo, source="model.py:40")
+    (finding,) = read(host).findings
+    assert (finding.kind, finding.place.line, *in_ms(finding.seconds)) == ("resharding", 40, 5)
+
+
+def test_the_filter_finds_every_operation_and_each_is_on_the_timeline(read):
+    host = Host()
+    for number in range(1200):
+        host.tpu.op(f"fusion.{number}", "loop fusion", number, 1 - number / 2000, source=f"model.py:{number % 2}")
+    profile = read(host)
+    for title, group in (("Category", "loop fusion"), ("Source line", "model.py, line 1")):
+        (found,) = profile.answer("search", {"title": title, "wanted": "FUSION.1199"})["nodes"]
+        (row,) = found["children"]
+        assert found["keys"][0] == group and row["keys"][1] == pytest.approx(0.4005e-3)
+        assert [tag["name"] for tag in timeline_of(profile)["tags"] if tag["mark"] == row["mark"]] == ["fusion.1199"]
 
 
 def test_a_step_that_compiles_every_time_is_a_finding_without_notes(read):

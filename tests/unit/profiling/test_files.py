@@ -2,13 +2,14 @@
 
 import gzip
 import random
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import tpunb
-from tests.support.traces import Host, save_session, steady
+from tests.support.traces import STARTED_NS, Host, save_session, steady
 from tpunb import TpunbError
 from tpunb.profiling.reading.files import find_session
 from tpunb.profiling.reading.schema import MESSAGES
@@ -46,9 +47,36 @@ def test_the_processes_of_a_saved_profile_come_in_the_order_of_their_ranks(tmp_p
 
 
 def test_hosts_of_one_name_in_directories_of_their_own(tmp_path):
-    for name in ("a", "b"):
-        save_session(tmp_path / name, [steady()])
+    for name, started_ns in (("a", STARTED_NS), ("b", STARTED_NS + 10**6)):
+        save_session(tmp_path / name, [steady(started_ns=started_ns)])
     assert [device.host for device in tpunb.read_profile(tmp_path).devices] == [0, 1]
+
+
+def test_experiments_that_were_saved_in_one_second_are_told_apart_by_their_clocks(tmp_path):
+    save_session(tmp_path / "z", [steady(compute=19)] * 3)
+    save_session(tmp_path / "a", [steady(compute=99, started_ns=STARTED_NS + 2 * 10**8)] * 2)
+    profile = tpunb.read_profile(tmp_path)
+    assert [device.host for device in profile.devices] == [0, 1] and "A step takes 100 ms" in profile.summary
+    assert f"newest session, that of {tmp_path / 'a'}" in repr(profile)
+
+
+@pytest.mark.parametrize("kind", ["xplane.pb", "trace.json"])
+def test_a_copy_counts_once(tmp_path, kind):
+    file = steady().save(tmp_path / "late" / f"vm.{kind}")
+    shutil.copy(file, file.with_name(f"vm (1).{kind}"))
+    shutil.copytree(tmp_path / "late", tmp_path / "late copy")
+    profile = tpunb.read_profile(tmp_path)
+    assert (len(profile.devices), profile.ops[0].count) == (1, 5) and "Copies of the same" in repr(profile)
+
+
+@pytest.mark.parametrize("ending", [".xplane (1).pb", ".xplane copy 2.pb", " - Copy.xplane.pb", ".XPLANE.PB", ".xplane.pb.gz", ".xplane.pb.1"])  # fmt: skip
+def test_a_hosts_file_is_found_whatever_its_name_has_been_through(tmp_path, ending):
+    file = next(save_session(tmp_path, [steady(wait=7), steady(compute=15)]).rglob("vm-w-1.*"))
+    renamed = file.rename(file.with_name(f"vm-w-1{ending}"))
+    if ending.endswith(".gz"):
+        renamed.write_bytes(gzip.compress(renamed.read_bytes()))
+    file.with_name("vm-w-1.op_stats.pb").write_bytes(b"what xprof leaves there")
+    assert tpunb.read_profile(tmp_path).straggler == 1 and len(tpunb.read_profile(renamed).steps) == 5
 
 
 def test_runs_under_one_directory_are_not_taken_for_hosts(tmp_path):
@@ -173,6 +201,7 @@ def test_a_profile_that_version_1_saved_opens(tmp_path):
     host.add("tpunb", notes=NOTES_1)
     profile = tpunb.read_profile(host.save(tmp_path / "host-3.xplane.pb"))
     assert [step.number for step in profile.steps] == [8, 9] and profile.devices[0].host == 3
+    assert "A v6e-16 has 4 hosts, and the traces of the others are not here" in repr(profile)
     (collective,) = profile.collectives
     assert (collective.axes, collective.estimate, collective.source) == (("data",), 2e-5, "<cell 1>:9")
     assert "next(batches)" in profile.findings[0] and profile.findings[0].seconds == pytest.approx(0.0045)

@@ -43,6 +43,7 @@ class JaxBackend(Backend):
         self.collectives = collectives
         self.jobs = joining
         self.profiler = tracer
+        executables.follow_launches()
         self.copying = copying
         self.settings = settings
         self.parking = parking

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,23 +14,25 @@ from tpunb.client import inspection
 from tpunb.client.display import frontend
 from tpunb.client.display.progress import Progress
 from tpunb.client.runs import catalog
+from tpunb.client.runs.run import Run
 from tpunb.client.session.session import Session
 from tpunb.files.places import refuse_url
 from tpunb.model.errors import TpunbError
-from tpunb.model.units import count_of
+from tpunb.model.generations import parse_type
+from tpunb.model.units import count_of, format_duration, list_some
 from tpunb.ops.programs.profiles import CheckProfile, CollectProfile, DropProfile, ProfileCell, ProfileSteps
 from tpunb.profiling.analysis.profile import Profile
-from tpunb.profiling.analysis.records import HostSummary
-from tpunb.profiling.analysis.summary import summarise
+from tpunb.profiling.opening import Opened, open_session
 from tpunb.profiling.perfetto import write_timeline
-from tpunb.profiling.reading.files import SESSION_FORMAT, find_session, read_file
-from tpunb.profiling.trace import Trace
+from tpunb.profiling.reading.files import SESSION_FORMAT, read_file
 from tpunb.protocol.requests import new_id
 from tpunb.views.profiles.profile import ProfileView
 
 Directory = str | os.PathLike[str]
 _MOST_STEPS = 1000
 _POLL_SECONDS = 0.1
+_UNNAMED = re.compile(r"run(-[0-9]+)?")
+_UNUSUAL = 1.25  # the factor by which the traced steps may differ from the dashboard's without a remark
 
 
 def read_profile(path: Directory) -> ProfileView:
@@ -52,31 +55,29 @@ def read_profile(path: Directory) -> ProfileView:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TpunbError(f"read_profile takes the path of a trace or of a log directory, not {path!r}.")
     refuse_url(path, "read_profile")
-    session, summaries = find_session(Path(os.path.expanduser(path))), list[HostSummary]()
-    for file in session.files:
-        traces = read_file(file)
-        while traces:  # so that only one host's trace is in memory at a time
-            summaries.append(summarise(traces[0], _host_number(traces.pop(0), otherwise=len(summaries))))
-    if not any(summary.steps for summary in summaries):
-        older = " There are older sessions too: give the directory of one to open it." if session.others else ""
+    opened = open_session(Path(os.path.expanduser(path)))
+    if not any(summary.steps for summary in opened.summaries):
+        older = " There are older sessions too: give the directory of one to open it." if opened.has_older else ""
         raise TpunbError(
-            f"The profile {session.files[0].parent if session.others else path} has no operation of any device. Trace "
+            f"The profile {opened.files[0].parent if opened.has_older else path} has no operation of any device. Trace "
             f"while programs run, and wait for their results with block_until_ready before the trace stops.{older}"
         )
-    summaries.sort(key=lambda summary: summary.host)
-    notes = []
-    if session.others:
-        notes.append(
-            f"This is the newest session, {session.files[0].parent}. Give the directory of another to open that."
-        )
-    if len(session.files) > 1 and session.files[0].parent.parent.name != "profile":
-        notes.append("Each file here is taken for one host. If they are different profiles, open one file.")
-    return ProfileView(Profile(summaries), Path(path).name or str(path), notes=notes)
+    return ProfileView(Profile(opened.summaries), Path(path).name or str(path), notes=list(_remarks_on(opened)))
 
 
-def _host_number(trace: Trace, otherwise: int) -> int:
-    """A trace that tpunb took knows its host. Other hosts are numbered in the order of their names."""
-    return trace.notes.host if trace.notes else otherwise
+def _remarks_on(opened: Opened) -> Iterator[str]:
+    first, slice_type = opened.files[0], opened.summaries[0].slice_type
+    if opened.has_older:
+        yield f"This is the newest session, that of {first}. Give the path of another to open that."
+    if opened.copies:
+        names = list_some(list(dict.fromkeys(file.name for file in opened.copies)))
+        yield f"Copies of the same traces are left out: {names}."
+    if not slice_type and len(opened.files) > 1 and first.parent.parent.name != "profile":
+        yield "Each file here is taken for one host. If they are different profiles, open one file."
+    with contextlib.suppress(TpunbError):  # only a trace that tpunb took names its slice
+        present, expected = len({one.host for one in opened.summaries}), parse_type(slice_type).hosts
+        if present < expected:
+            yield f"A {slice_type} has {expected:,} hosts, and the traces of the others are not here."
 
 
 def take_profile(session: Session, code: str | None, steps: int, save: Directory | None) -> ProfileView:
@@ -84,7 +85,8 @@ def take_profile(session: Session, code: str | None, steps: int, save: Directory
         raise TpunbError(f"profile takes code as text, not a {type(code).__name__}. For a run's steps, write steps=3.")
     if not isinstance(steps, int) or not 1 <= steps <= _MOST_STEPS:
         raise TpunbError(f"Can't profile {steps!r} steps. Give a whole number from 1 to {_MOST_STEPS:,}; 3 is plenty.")
-    subject = "the cell" if code is not None else _live_run()
+    run = _live_run() if code is None else None
+    subject = "the cell" if run is None else "the run" if _UNNAMED.fullmatch(run.name) else f"the run {run.name}"
     root = None if save is None else _writable(save)
     key, progress = new_id(), Progress(f"Profiling {subject}")
     try:
@@ -105,10 +107,15 @@ def take_profile(session: Session, code: str | None, steps: int, save: Directory
     notes = []
     if code is None and 0 < len(profile.steps) < steps and not profile.compiling_steps:
         notes.append(f"The run ended after {count_of(len(profile.steps), 'step')} had been traced.")
+    usual = run.dashboard(with_output=False).figures.step_seconds if run else None
+    if usual and profile.has_steps and not 1 / _UNUSUAL < profile.usual_seconds / usual < _UNUSUAL:
+        notes.append(
+            f"These steps are not typical: the run's usual step takes {format_duration(usual)}. Profile more steps."
+        )
     return ProfileView(profile, subject, session.info, notes, saved)
 
 
-def _live_run() -> str:
+def _live_run() -> Run:
     try:
         run = catalog.find(None, running=True)
     except TpunbError:
@@ -118,7 +125,7 @@ def _live_run() -> str:
         ) from None
     if run.state == "paused":
         raise TpunbError(f"The run {run.name!r} is paused, so no step would come. Resume it with %tpu_resume.")
-    return f"the run {run.name}"
+    return run
 
 
 def _writable(save: Directory) -> Path:

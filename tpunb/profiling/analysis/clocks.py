@@ -40,6 +40,7 @@ def _counting_from(first: int, host: HostSummary) -> HostSummary:
         host,
         steps=[replace(step, number=first + step.number) for step in host.steps],
         compiling_steps=[first + number for number in host.compiling_steps],
+        partial_step=None if host.partial_step is None else first + host.partial_step,
         timelines={first + number: timeline for number, timeline in host.timelines.items()},
     )
 

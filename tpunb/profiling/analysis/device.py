@@ -23,18 +23,33 @@ class Device:
     def __init__(self, trace: Trace, device: DeviceTrace) -> None:
         self.name, self.ops, self._operations = device.name, device.ops, trace.operations
         self.own_seconds, self.is_leaf = device.op_seconds, np.ones(len(device.ops), bool)
-        if trace.chip != CPU:  # where operations that overlap are on different threads, and none is inside another
+        self.has_threads = trace.chip == CPU  # so operations may overlap, and none is inside another
+        if not self.has_threads:
             parents = device.ops.parents()
             inner = np.flatnonzero(parents >= 0)
             inside = np.bincount(parents[inner], device.op_seconds[inner], len(parents))
             self.own_seconds = np.maximum(0, device.op_seconds - inside)
             self.is_leaf[parents[inner]] = False
         is_exchange = np.array([operation.exchange is not None for operation in trace.operations], bool)
-        self._exchanges = device.ops[is_exchange[device.ops.labels]]
+        is_copy = np.array([operation.waits_for_copy for operation in trace.operations], bool)
+        self.exchanges, self.barriers = device.ops[is_exchange[device.ops.labels]], device.barriers
         self.transfers = device.transfers[is_exchange[device.transfers.labels]]
-        self.computing = device.ops[self.is_leaf & ~is_exchange[device.ops.labels]].union()
-        self._working = self.computing | self._exchanges + self.transfers
+        self.is_computation = self.is_leaf & ~is_exchange[device.ops.labels]
+        self.computing = device.ops[self.is_computation].union()
+        self.copying = device.ops[self.is_leaf & is_copy[device.ops.labels]].union()
+        self._working = self.computing | self.exchanges + self.transfers + self.barriers
         self.busy = self._working | device.ops[~self.is_leaf]
+        if self.has_threads:  # each moment counts once, so that the operations add up to the step
+            computations = device.ops[self.is_computation]
+            self.own_seconds = np.zeros(len(device.ops))
+            self.own_seconds[self.is_computation] = computations.shares_of(computations, Spans.of().union())
+            self.own_seconds[~self.is_computation] = self.waited_for(self.exchanges)
+
+    def waited_for(self, spans: Spans) -> np.ndarray:
+        """For how long each collective kept the device from computing. Those that do so together share the time."""
+        if self.has_threads:
+            return self.exchanges.shares_of(spans, self.computing)
+        return np.maximum(0, spans.lengths - self.computing.within(spans))
 
     def exposed(self, windows: Spans) -> np.ndarray:
         """For how long in each window the device communicated and computed nothing."""
@@ -45,7 +60,7 @@ class Device:
         return np.maximum(0, (self.busy | spans).within(windows) - self.busy.within(windows))
 
     def flights(self) -> Iterator[Flights]:
-        on_device, beside = self._by_collective(self._exchanges), self._by_collective(self.transfers)
+        on_device, beside = self._by_collective(self.exchanges), self._by_collective(self.transfers)
         for key in on_device | beside:
             parts, transfers = on_device.get(key, {}), beside.get(key, {})
             waits = sum(parts.values(), Spans.of())

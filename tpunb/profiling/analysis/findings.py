@@ -13,8 +13,24 @@ from tpunb.profiling.trace import Doing, is_program_of
 
 _NOTABLE_SHARE = 0.1  # of a step
 _NOTABLE_SECONDS_ON_CPU = 0.01  # a process that shares its core is held up for nearly this long by chance
-_LARGE_GATHER_BYTES = 256 << 10  # a smaller gather's time is latency, or a wait for its peers
+_LARGE_BYTES = 256 << 10  # a smaller collective's time is latency, or a wait for its peers
 _PREFETCH = "tpunb.shard_batches, which prepares batches ahead on another thread"
+
+# By the kind of a collective: the kind of its finding, the headline and the remedy.
+_EXPOSED = {
+    "all-gather": (
+        "gather",
+        "A gather is exposed",
+        "If the array need not be whole, keep it sharded, with out_shardings or with_sharding_constraint. If it must, "
+        "gather it once outside the loop, or give each device a larger batch to compute meanwhile.",
+    ),
+    "all-to-all": (
+        "resharding",
+        "Resharding holds the devices up",
+        "Make the array in the sharding in which it is used, with out_shardings, or reshard it once outside the loop. "
+        "If it must move in every step, move it in a smaller dtype, or over a mesh axis with fewer devices.",
+    ),
+}
 
 
 class Finding(str):
@@ -39,7 +55,7 @@ def find(profile: Profile) -> list[Finding]:
     """Returns the findings, with the costliest first."""
     if not profile.steps:
         return []
-    checks = (_late_host, _starved, _slow_python, _exposed_gather, _read_back, _recompiling)
+    checks = (_late_host, _starved, _slow_python, _exposed_collectives, _read_back, _recompiling)
     return sorted((found for check in checks for found in check(profile)), key=lambda found: -found.seconds)
 
 
@@ -61,18 +77,39 @@ def _on_hosts(profile: Profile, hosts: list[HostSummary]) -> str:
     return "" if len(hosts) == len(profile.working) else f" on {list_some([host.name for host in hosts])}"
 
 
-def _late_host(profile: Profile) -> Iterator[Finding]:
+def _late_stall(profile: Profile) -> Stall | None:
+    """What the late host's Python does, if that is why it is late."""
     if not profile.late:
+        return None
+    stall = _longest(profile.late.host, Doing.PYTHON, Doing.INPUT, Doing.READ)
+    return stall if stall and stall.seconds > profile.late.seconds / 2 else None
+
+
+def _is_late_for_input(profile: Profile) -> bool:
+    stall = _late_stall(profile)
+    return stall is not None and stall.doing is Doing.INPUT
+
+
+def _input_remedy(stall: Stall | None) -> str:
+    faster = "load in several threads or processes, or do the preprocessing beforehand."
+    if stall and stall.is_prefetched:
+        return f"tpunb.shard_batches already loads ahead, but a batch takes longer than a step. So {faster}"
+    return f"Give the batches to {_PREFETCH}. If a batch takes longer than a step, also {faster}"
+
+
+def _late_host(profile: Profile) -> Iterator[Finding]:
+    """A host that its input makes late is part of that finding."""
+    if not profile.late or _is_late_for_input(profile):
         return
     host, seconds = profile.late
     others = [other.split for other in profile.working if other is not host]
     more_compute = host.split.compute - sum(split.compute for split in others) / len(others)
-    stall = _longest(host, Doing.PYTHON, Doing.INPUT, Doing.READ)
+    stall = _late_stall(profile)
     problem, place = f"The other hosts wait for it for {_of_step(profile, seconds)}.", None
     if more_compute > seconds / 2:
         problem += f" Its devices compute for {format_duration(more_compute)} longer than theirs."
         remedy = "Give all hosts the same work. If they have it, a chip is slow: ask for that host to be replaced."
-    elif stall and stall.seconds > seconds / 2:
+    elif stall:
         problem, place = f"{problem} Meanwhile it is {stall.doing}.", stall.place
         remedy = "Move that work to another thread, share it among the hosts, or do it only every so many steps."
     else:
@@ -82,15 +119,14 @@ def _late_host(profile: Profile) -> Iterator[Finding]:
 
 
 def _starved(profile: Profile) -> Iterator[Finding]:
-    if hosts := [host for host in profile.working if _is_notable(profile, host.split.input)]:
+    late = profile.late.host if profile.late and _is_late_for_input(profile) else None
+    if hosts := [host for host in profile.working if host is late or _is_notable(profile, host.split.input)]:
         worst = max(hosts, key=lambda host: host.split.input)
         stall, seconds = _longest(worst, Doing.INPUT), worst.split.input
         problem = f"They wait for a batch for {_of_step(profile, seconds)}{_on_hosts(profile, hosts)}."
-        remedy = (
-            f"Give the batches to {_PREFETCH}. If you do so already, make them faster: load in several threads or "
-            "processes, or do the preprocessing beforehand."
-        )
-        yield _finding("input", seconds, "The input starves the devices", problem, stall and stall.place, remedy)
+        problem += f" That makes {late.name} late, and the other hosts wait for it." if late else ""
+        place = stall.place if stall else None
+        yield _finding("input", seconds, "The input starves the devices", problem, place, _input_remedy(stall))
 
 
 def _slow_python(profile: Profile) -> Iterator[Finding]:
@@ -105,27 +141,24 @@ def _slow_python(profile: Profile) -> Iterator[Finding]:
         yield _finding("python", stall.seconds, "Python keeps the devices idle", problem, stall.place, remedy)
 
 
-def _exposed_gather(profile: Profile) -> Iterator[Finding]:
+def _exposed_collectives(profile: Profile) -> Iterator[Finding]:
     def is_exposed(one: CollectiveTime) -> bool:
-        is_large = one.nbytes is None or one.nbytes >= _LARGE_GATHER_BYTES
-        return one.kind == "all-gather" and is_large and one.hidden_seconds < 0.8 * one.seconds
+        return (one.nbytes is None or one.nbytes >= _LARGE_BYTES) and one.hidden_seconds < 0.8 * one.seconds
 
-    gathers = sorted(filter(is_exposed, profile.collectives), key=lambda one: -one.exposed_per_step)
-    seconds = sum(one.exposed_per_step for one in gathers)
-    if not _is_notable(profile, seconds):
-        return
-    worst = gathers[0]
-    size = f" of {format_bytes(worst.nbytes)}" if worst.nbytes else ""
-    axes = f" over {' × '.join(worst.axes)}" if worst.axes else ""
-    what = f"all-gather{size}{axes}{'' if worst.place else f' ({worst.name})'}"
-    which = f"an {what}" if len(gathers) == 1 else f"{len(gathers)} all-gathers, above all an {what},"
-    problem = f"The devices wait for {which} for {_of_step(profile, seconds)}."
-    problem += f" Computing hides {worst.hidden_seconds / worst.seconds:.0%} of it."
-    remedy = (
-        "If the array need not be whole, keep it sharded, with out_shardings or with_sharding_constraint. If it must, "
-        "gather it once outside the loop, or give each device a larger batch to compute meanwhile."
-    )
-    yield _finding("gather", seconds, "A gather is exposed", problem, worst.place, remedy)
+    exposed = sorted(filter(is_exposed, profile.collectives), key=lambda one: -one.exposed_per_step)
+    for collective, (kind, headline, remedy) in _EXPOSED.items():
+        same = [one for one in exposed if one.kind == collective]
+        seconds = sum(one.exposed_per_step for one in same)
+        if not _is_notable(profile, seconds):
+            continue
+        worst = same[0]
+        size = f" of {format_bytes(worst.nbytes)}" if worst.nbytes else ""
+        axes = f" over {' × '.join(worst.axes)}" if worst.axes else ""
+        what = f"{collective}{size}{axes}{'' if worst.place else f' ({worst.name})'}"
+        which = f"an {what}" if len(same) == 1 else f"{len(same)} {collective}s, above all an {what},"
+        problem = f"The devices wait for {which} for {_of_step(profile, seconds)}."
+        problem += f" Computing hides {worst.hidden_seconds / worst.seconds:.0%} of it."
+        yield _finding(kind, seconds, headline, problem, worst.place, remedy)
 
 
 def _read_back(profile: Profile) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ from tpunb.profiling.analysis.records import CollectiveTime, HostSummary, OpTime
 from tpunb.profiling.analysis.summary import add_collectives
 from tpunb.profiling.notes import Compilation
 from tpunb.profiling.trace import CPU
+from tpunb.run_log.pace import pace_of
 
 # A host is late if the others wait for it this much of a step. Processes that share CPU cores keep each other waiting
 # by chance, so there it takes more.
@@ -41,7 +42,9 @@ class Profile:
         self.compiling_steps = sorted({number for host in self.hosts for number in host.compiling_steps})
         self.compilations: list[Compilation] = max((host.compilations for host in self.hosts), key=len)
         self.alignment = align(self.hosts)
-        self.late, self.outlier = self._find_late(), self._find_outlier()
+        self.late, self.usual_seconds = self._find_late(), self._find_usual()
+        is_uneven = self.steps and self.usual_seconds < 0.99 * statistics.fmean(step.seconds for step in self.steps)
+        self.outlier = max(self.steps, key=lambda step: step.seconds) if is_uneven else None
 
     def _join_ops(self) -> list[OpTime]:
         joined: dict[tuple, OpTime] = {}
@@ -71,25 +74,27 @@ class Profile:
                 by_number[step.number, seen[step.number]].append(step)
                 seen[step.number] += 1
         return [
-            StepTime(number, Split.mean([one.split for one in same]), statistics.fmean(one.held for one in same))
+            StepTime(
+                number,
+                Split.mean([one.split for one in same]),
+                statistics.fmean(one.held for one in same),
+                statistics.fmean(one.copying for one in same),
+            )
             for (number, _), same in sorted(by_number.items())
         ]
 
-    def _find_outlier(self) -> StepTime | None:
-        """The longest step, if such steps make the mean far longer than most steps are."""
-        seconds = [step.seconds for step in self.steps]
-        if len(seconds) < 3 or statistics.fmean(seconds) <= 1.5 * statistics.median(seconds):
-            return None
-        return max(self.steps, key=lambda step: step.seconds)
+    def _find_usual(self) -> float:
+        """The step time that a dashboard gives for the same steps, which leaves out the long ones."""
+        seconds = np.array([step.seconds for step in self.steps])
+        return pace_of(seconds, np.ones(len(seconds))).usual or 0
 
     def _find_late(self) -> Late | None:
         """The late host is the one that, step after step, waits less than the others do."""
         if len(self.working) < 2:
             return None
-        # The first step of a trace may lack the wait before it.
-        waits = [
-            [step.held for step in host.steps[not host.covers_only_steps :] or host.steps] for host in self.working
-        ]
+        # Hosts begin their traces apart, so the very first step says nothing about who waits.
+        later = (host.steps[not host.covers_only_steps and host.partial_step is None :] for host in self.working)
+        waits = [[step.held for step in steps or host.steps] for steps, host in zip(later, self.working)]
         low, middle, high = np.array([np.percentile(held, [25, 50, 75]) for held in waits]).T
         latest = int(middle.argmin())
         least = self.split.seconds * (_LATE_SHARE_ON_CPU if self.is_cpu else _LATE_SHARE)

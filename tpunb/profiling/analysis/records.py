@@ -40,6 +40,10 @@ class OpTime:
     nbytes: float
 
     @property
+    def key(self) -> str:
+        return f"{self.program}/{self.name}"
+
+    @property
     def source(self) -> str | None:
         return _file_and_line(self.place)
 
@@ -89,6 +93,7 @@ class StepTime:
     number: int
     split: Split
     held: float  # how long devices waited for other hosts: in a collective, or because a launch had to be agreed on
+    copying: float  # the part of `split.compute` in which they only waited for a copy
 
     @property
     def seconds(self) -> float:
@@ -101,20 +106,30 @@ class Stall(NamedTuple):
     doing: Doing
     place: Place | None
     seconds: float
+    is_prefetched: bool = False  # it waited for `shard_batches`
 
 
 class Tag(NamedTuple):
     """What a block of a timeline stands for."""
 
     name: str
-    kind: str  # "compute", "communication", "input" or "host"
+    kind: str  # "compute", "copies", "communication", "input" or "host"
     detail: str
+    operation: str = ""  # as `OpTime.key` has it
 
 
 class Block(NamedTuple):
     start: float
     end: float
     tag: Tag
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What a trace lacks, since its profiler was full or its file was cut."""
+
+    program: str  # that was running when the loss began, if any
+    program_seconds: float  # which that run took
 
 
 @dataclass(frozen=True)
@@ -145,6 +160,8 @@ class HostSummary:
     collectives: list[CollectiveTime] = field(default_factory=list)
     steps: list[StepTime] = field(default_factory=list)
     compiling_steps: list[int] = field(default_factory=list)
+    partial_step: int | None = None  # the first, if it is left out as its beginning is unknown
+    loss: Loss | None = None
     stalls: list[Stall] = field(default_factory=list)  # the longest first
     read_back: Stall | None = None  # if the loop reads a value in every step
     compilations: list[Compilation] = field(default_factory=list)

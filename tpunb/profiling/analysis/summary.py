@@ -9,10 +9,20 @@ import numpy as np
 
 from tpunb.profiling.analysis.device import Device, Flights
 from tpunb.profiling.analysis.loop_thread import LoopThread
-from tpunb.profiling.analysis.records import CollectiveTime, DeviceTime, HostSummary, OpTime, Split, Stall, StepTime
+from tpunb.profiling.analysis.losses import lost_time
+from tpunb.profiling.analysis.records import (
+    CollectiveTime,
+    DeviceTime,
+    HostSummary,
+    Loss,
+    OpTime,
+    Split,
+    Stall,
+    StepTime,
+)
 from tpunb.profiling.analysis.steps import WHOLE, find_steps
 from tpunb.profiling.analysis.timeline import step_timeline
-from tpunb.profiling.spans import Spans
+from tpunb.profiling.spans import Cover, Spans
 from tpunb.profiling.trace import DeviceTrace, Doing, Trace, without_number
 
 _STALLS_KEPT = 12
@@ -27,7 +37,9 @@ def summarise(trace: Trace, host: int) -> HostSummary:
         summary.cell_seconds = 0 if trace.notes.steps else (trace.notes.end_ns - trace.notes.start_ns) / 1e9
     if not any(len(device.ops) for device in trace.devices):
         return summary
-    steps = find_steps(trace, thread.during(Doing.COMPILE))
+    lost = lost_time(trace)
+    steps = find_steps(trace, thread.during(Doing.COMPILE), lost)
+    summary.loss, summary.partial_step = _loss(trace, lost), steps.partial
     summary.step_meaning, summary.compiling_steps = steps.meaning, steps.compiling
     summary.has_steps, summary.covers_only_steps = steps.meaning != WHOLE, steps.are_of_run
     totals = _Totals(trace, thread, len(steps.windows))
@@ -36,7 +48,7 @@ def summarise(trace: Trace, host: int) -> HostSummary:
             summary.devices.append(DeviceTime(raw.name, host, {}, 0, 0, 0))
             continue
         device = Device(trace, raw)
-        summary.devices.append(totals.add(device, host, windows, windows if steps.are_of_run else _whole(raw)))
+        summary.devices.append(totals.add(device, host, windows, windows if steps.are_of_run else _whole(raw, lost)))
         if not summary.timelines:  # the host's first device stands for all
             summary.read_back = thread.read_back(device.busy, windows)
             middle = windows[max(0, len(windows) // 2 - 1) :][:3]
@@ -47,10 +59,22 @@ def summarise(trace: Trace, host: int) -> HostSummary:
     return summary
 
 
-def _whole(device: DeviceTrace) -> Spans:
-    """The time that xprof counts: from the device's first operation or step to its last."""
+def _loss(trace: Trace, lost: Cover) -> Loss | None:
+    if not len(lost):
+        return None
+    runs = next(device.runs for device in trace.devices if len(device.ops))
+    (position,) = runs.index_at(lost.starts[:1])
+    if position < 0:
+        return Loss("", 0)
+    return Loss(without_number(trace.programs[runs.labels[position]]), float(runs.lengths[position]))
+
+
+def _whole(device: DeviceTrace, lost: Cover) -> Spans:
+    """The time that xprof counts, from the device's first operation or step to its last, less what was lost."""
     spans = device.ops[:1] + device.steps
-    return Spans.of([(spans.starts.min(), max(device.ops.ends.max(), spans.ends.max()), 0)])
+    first, last = spans.starts.min(), max(device.ops.ends.max(), spans.ends.max())
+    starts, ends = (np.clip(times, first, last) for times in (np.r_[first, lost.ends], np.r_[lost.starts, last]))
+    return Spans(starts, ends, np.arange(len(starts)))
 
 
 def _start_in(spans: Spans, windows: Spans) -> np.ndarray:
@@ -92,8 +116,9 @@ class _Totals:
         starved, compiling, voting = (
             device.idle_during(thread.during(doing), steps) for doing in (Doing.INPUT, Doing.COMPILE, Doing.HOSTS)
         )
+        copying = device.copying.within(steps)
         idle = np.maximum(0, steps.lengths - busy - starved - compiling)
-        self._splits.append(np.array([busy - exposed, exposed, starved, idle, exposed + voting]))
+        self._splits.append(np.array([busy - exposed, exposed, starved, idle, exposed + voting, copying]))
         idle_in_steps = (device.busy | steps).within(thread.spans) - device.busy.within(thread.spans)
         self._stalls += np.bincount(thread.spans.labels, idle_in_steps, len(self._stalls)) / len(steps)
 
@@ -102,7 +127,7 @@ class _Totals:
         if not len(whole):
             return
         waits = flights.waits if len(flights.waits) else flights.whole
-        exposed = waits.lengths - device.computing.within(waits)
+        exposed = device.waited_for(waits)
         exchange, notes = operation.exchange, self._trace.notes
         assert exchange
         estimate = notes.estimates.get(operation.key) if notes else None
@@ -142,11 +167,16 @@ class _Totals:
 
     def steps(self, numbers: np.ndarray) -> list[StepTime]:
         rows = np.mean(self._splits, axis=0).T.tolist()
-        return [StepTime(number, Split(*parts), held) for number, (*parts, held) in zip(numbers.tolist(), rows)]
+        return [StepTime(number, Split(*row[:4]), *row[4:]) for number, row in zip(numbers.tolist(), rows)]
 
     def stalls(self) -> list[Stall]:
         seconds = (self._stalls / self._device_count).tolist()
-        stalls = [Stall(*row, time) for row, time in zip(self._thread.table, seconds) if row[0] is not Doing.COMPILE]
+        prefetching = self._trace.notes.prefetching if self._trace.notes else []
+        stalls = [
+            Stall(doing, place, time, place in prefetching)
+            for (doing, place), time in zip(self._thread.table, seconds)
+            if doing not in (Doing.COMPILE, Doing.DEVICES)
+        ]
         return sorted(stalls, key=lambda stall: -stall.seconds)[:_STALLS_KEPT]
 
 

@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 Stats = Mapping[str, Any]
 
 _TPU = re.compile(r"/device:(TPU:[0-9]+)( SparseCore)?")
-DEVICE_LINES = ("XLA Ops", "Async XLA Ops", "XLA Modules", "Steps", "Sparse Core Ops")
+DEVICE_LINES = ("XLA Ops", "Async XLA Ops", "XLA Modules", "XLA TraceMe", "Steps", "Sparse Core Ops")
 _HOST_EVENTS = {  # JAX's, and then torch_xla's
     Doing.LAUNCH: r"PjitFunction\(|ScheduleSyncTensorsGraph$",
     Doing.READ: r"np\.asarray\(jax\.Array\)|\w+ComputationClient::TransferFromDevice",
@@ -30,6 +30,7 @@ _HOST_EVENTS = {  # JAX's, and then torch_xla's
 _FENCE = "jit_tpunb_fence"  # the program with which tpunb waits for the devices
 # On a CPU these only wait for the operations inside them, which may be on other threads.
 _CPU_CONTAINERS = ("while", "conditional", "call")
+_CPUS_PER_PROCESS = 2048  # XLA numbers the CPU devices of each process from a multiple of this
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,9 @@ class TraceBuilder:
             device.ops += self._as_operations(line, device.runs)
             seconds = spans.lengths if line.device_seconds is None else line.device_seconds
             device.op_seconds = np.r_[device.op_seconds, seconds]
+        elif line.name == "XLA TraceMe":
+            device.barriers += _named(line, "barrier-cores")
+            device.dropped += _named(line, "Trace Buffers Dropped")
         elif line.name == "Steps":
             numbers = [_step_number(names[label], n) for n, label in enumerate(spans.labels.tolist())]
             device.steps = Spans.of(zip(spans.starts, spans.ends, numbers)).in_order()
@@ -181,7 +185,7 @@ class TraceBuilder:
         rows: dict[str, list[tuple[float, float, int]]] = {}
         runs: dict[str, dict[Any, tuple[float, float, int]]] = {}
         for start, end, stats in sorted(events, key=lambda event: event[0]):
-            device, name = f"CPU:{stats.get('device_ordinal', 0)}", str(stats.get("hlo_op"))
+            device, name = f"CPU:{int(stats.get('device_ordinal', 0)) % _CPUS_PER_PROCESS}", str(stats.get("hlo_op"))
             program = f"{stats.get('hlo_module', 'program')}({stats.get('program_id', 0)})"
             if (program, name) not in self._described:
                 category = category_by_name(name)
@@ -206,9 +210,17 @@ class TraceBuilder:
             order = device.ops.order()
             order = order[~np.isin(device.ops.labels[order], fences)]
             device.ops, device.op_seconds = device.ops[order], device.op_seconds[order]
-            device.runs = device.runs[~np.isin(device.runs.labels, fence_runs)].in_order()
+            runs = device.runs.in_order()
+            is_fence = np.isin(runs.labels, fence_runs)
+            device.runs = runs[~is_fence]
+            device.barriers = device.barriers[runs[is_fence].index_at(device.barriers.ends) < 0]
             self.trace.devices.append(device)
         return self.trace
+
+
+def _named(line: EventLine, name: str) -> Spans:
+    labels = [label for label in np.unique(line.spans.labels).tolist() if line.names[label] == name]
+    return line.spans[np.isin(line.spans.labels, labels)]
 
 
 def _having(line: EventLine, labels: list[int]) -> list[tuple[float, float, Stats]]:

@@ -24,16 +24,23 @@ from tpunb.profiling.trace import Trace
 
 SESSION_FORMAT = "%Y_%m_%d_%H_%M_%S"
 MOST_BYTES = 2**31 - 1  # which is all that protobuf reads
-_SUFFIXES = (".xplane.pb", ".trace.json.gz", ".trace.json")  # the fullest first
+# Browsers and file managers put such words as ` (1)` or ` copy` before any dot in a name.
+_COPY = r"(?: ?\([0-9]+\)|(?: -)? copy(?: [0-9]+)?)*"
+_TRACE_NAME = re.compile(
+    rf"(?P<host>[^.].*?){_COPY}\.(?:(?P<xplane>xplane){_COPY}\.pb|trace{_COPY}\.json){_COPY}(?:\.gz)?(?:\.[0-9]+)?",
+    re.I,
+)
 # Each host names its directory by the second at which it stopped tracing, so one session can have several.
 _SAME_SESSION_SECONDS = 60
 _SAME_MACHINE_SECONDS = 2
-_KINDS = f"{', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}"
+_KINDS = ".xplane.pb, .trace.json.gz or .trace.json"
 
 
 @dataclass(frozen=True)
 class Session:
-    files: list[Path]  # one for each host
+    files: list[
+        Path
+    ]  # one for each host, unless there are copies or several sessions that only their contents tell apart
     others: int = 0  # how many directories of older sessions there are
 
 
@@ -58,20 +65,23 @@ def find_session(path: Path) -> Session:
             chosen = [one for one in chosen if latest - times[one] <= age / 2]  # the rest are nearer to this older one
             break
         chosen.append(directory)
-    files = [file for directory in chosen for file in directories[directory].values()]
+    files = [file for directory in chosen for same in directories[directory].values() for file in same]
     return Session(sorted(files, key=_natural_order), len(directories) - len(chosen))
 
 
-def _directories_with_traces(root: Path) -> Iterator[tuple[Path, dict[str, Path]]]:
-    """Gives each one with the fullest file of each host. It follows links, and passes over hidden names."""
+def _directories_with_traces(root: Path) -> Iterator[tuple[Path, dict[str, list[Path]]]]:
+    """Gives each one with each host's files of the fullest kind. It follows links, and passes over hidden names."""
     visited = set()
     for directory, inner, names in os.walk(root, followlinks=True):
         is_new = (real := os.path.realpath(directory)) not in visited
         visited.add(real)
         inner[:] = sorted(name for name in inner if is_new and not name.startswith("."))
-        found = [Path(directory, name) for end in _SUFFIXES for name in names if name.endswith(end) and name[0] != "."]
-        if is_new and (files := {_host_name(file): file for file in reversed(found) if file.is_file()}):
-            yield Path(directory), files
+        kinds: dict[str, dict[bool, list[Path]]] = {}
+        for name in names if is_new else ():
+            if (found := _TRACE_NAME.fullmatch(name)) and Path(directory, name).is_file():
+                kinds.setdefault(found["host"], {}).setdefault(bool(found["xplane"]), []).append(Path(directory, name))
+        if kinds:
+            yield Path(directory), {host: files[max(files)] for host, files in kinds.items()}
 
 
 def _natural_order(file: Path) -> list[str]:
@@ -80,7 +90,8 @@ def _natural_order(file: Path) -> list[str]:
 
 
 def _host_name(file: Path) -> str:
-    return re.sub(r"(\.xplane)?\.pb$|(\.trace)?\.json(\.gz)?$", "", file.name)
+    found = _TRACE_NAME.fullmatch(file.name)
+    return found["host"] if found else re.sub(r"(?i)\.(pb|json)\b.*", "", file.name)
 
 
 def _time_of(directory: Path) -> float:
@@ -94,9 +105,9 @@ def read_file(file: Path) -> list[Trace]:
     """Returns a trace for each host in the file."""
     again = "Copy it again, or take another profile."
     try:
-        if file.name.endswith(".pb"):
+        if re.search(r"(?i)\.pb\b(?!.*\.json)", file.name):
             return [read_xplane(_contents(file), _host_name(file))]
-        if file.name.endswith((".json", ".gz")):
+        if re.search(r"(?i)\.json\b|\.gz$", file.name):
             return read_trace_json(_contents(file), _host_name(file))
         raise Unreadable(f"its name doesn't end in {_KINDS}. Give such a file, or the profiler's log directory.")
     except Unreadable as error:

@@ -32,6 +32,7 @@ class Node:
     leaf: str | None = None  # the path of the array whose view a click opens
     children: Callable[[], Iterable[Node]] = tuple  # made only when they are needed, as they may be many
     is_open: bool = False
+    mark: str | None = None  # what a click marks on the view's timeline
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Tree(Part):
     bar_after: int | None = None
     opened: str | None = None  # the leaf whose view is shown below at first
     opened_html: Callable[[], Markup] = lambda: markup("")
+    search: str = ""  # what its view finds when the page asks "search", if the nodes leave something out
 
     def _rows(self, nodes: Iterable[Node], depth: int = 0) -> Iterator[list[object]]:
         for node in nodes:
@@ -78,7 +80,14 @@ class Tree(Part):
     def record(self) -> Record:
         columns = [{"title": title, "isNumeric": n in self.numeric} for n, title in enumerate(self.header)]
         nodes = list(map(_record_of, self.nodes))
-        return {"kind": "tree", "columns": columns, "barAfter": self.bar_after, "nodes": nodes, "opened": self.opened}
+        return {
+            "kind": "tree",
+            "columns": columns,
+            "barAfter": self.bar_after,
+            "nodes": nodes,
+            "opened": self.opened,
+            "search": self.search,
+        }
 
 
 def _sort_key(cell: object) -> float | str | None:
@@ -94,6 +103,7 @@ def _record_of(node: Node) -> Record:
         "share": node.share,
         "note": node.note,
         "leaf": node.leaf,
+        "mark": node.mark,
         "children": list(map(_record_of, node.children())),
         "isOpen": node.is_open,
     }

@@ -10,6 +10,7 @@ from tpunb.model.hosts import SliceInfo
 from tpunb.model.units import count_of, format_duration
 from tpunb.profiling.analysis.findings import find
 from tpunb.profiling.analysis.profile import Profile
+from tpunb.views.live.page import Record
 from tpunb.views.live.tree import Tree
 from tpunb.views.live.view import LiveView
 from tpunb.views.profiles import tables, wording
@@ -17,6 +18,7 @@ from tpunb.views.profiles.timeline import Timeline
 from tpunb.views.view import Markup, Table, callout, element, line, muted
 
 _ROWS_SHOWN = 16
+_ABOUT_COLLECTIVES = "Hidden is the share in which it computed meanwhile, and Exposed is how long it waited."
 _Section = tuple[str, Sequence[Table | Tree | Timeline], str]  # a heading, what is under it, and a remark
 
 
@@ -56,7 +58,8 @@ class ProfileView(LiveView):
         self.findings = find(profile)
         self.summary = wording.answer(profile, self.findings)
         self._scope = " ".join([*wording.scope(profile), *notes])
-        self._warnings = list(dict.fromkeys(text[:300] for host in profile.hosts for text in host.warnings))[:3]
+        warnings = dict.fromkeys(text[:300] for host in profile.hosts for text in host.warnings)
+        self._warnings = [*wording.losses(profile), *list(warnings)[:3]]
 
     def title(self) -> str:
         return f"Profile of {self._subject}"
@@ -70,16 +73,35 @@ class ProfileView(LiveView):
         if profile.steps:
             operations, stalls = tables.Operations(profile), tables.stalls(profile)
             sections.append(("", [tables.hosts(profile)], ""))
-            sections.append(self._timeline())
             if stalls.rows:
                 sections.append(("While the devices were idle", [stalls], ""))
-            by_line = [operations.by_line()] if any(op.place for op in profile.ops) else []
-            sections.append(("Operations", [operations.by_category(), *by_line], operations.peaks()))
+            sections.append(self._timeline())
+            sections.append(
+                ("Operations by category", [operations.by_category()], f"{self._scale()} {operations.peaks()}".strip())
+            )
+            if any(op.place for op in profile.ops):
+                sections.append(("Operations by source line", [operations.by_line()], ""))
         if profile.collectives:
-            sections.append(("Collectives", [tables.collectives(profile)], self._about_estimates()))
+            remark = f"{self._scale()} {_ABOUT_COLLECTIVES} {self._about_estimates()}".strip()
+            sections.append(("Collectives", [tables.collectives(profile)], remark))
         if profile.compilations:
             sections.append(("Compilations", [tables.compilations(profile)], ""))
         return sections
+
+    def answer(self, question: str, arguments: Record) -> Record:
+        # The page has only the costliest operations, so it asks for those that match its filter.
+        if question != "search":
+            return super().answer(question, arguments)
+        operations = tables.Operations(self._profile)
+        grouped = operations.by_category if arguments["title"] == "Category" else operations.by_line
+        return grouped(arguments["wanted"]).record()
+
+    def _scale(self) -> str:
+        if all(host.covers_only_steps for host in self._profile.working):
+            return "The figures are for one device in one step."
+        devices = [device for device in self.devices if device.categories]
+        seconds = sum(one.compute_seconds + one.collective_seconds + one.idle_seconds for one in devices) / len(devices)
+        return f"The figures are for one device in the whole trace, of {format_duration(seconds)}."
 
     def _timeline(self) -> _Section:
         timeline, correction = Timeline(self._profile), self._profile.alignment.correction
@@ -98,7 +120,7 @@ class ProfileView(LiveView):
             is_ours = self._profile.hosts[0].slice_type
             return "" if is_ours else "Only a profile that tpunb takes has mesh axes and estimates."
         measured = " The measured times are a CPU's." if self.is_cpu else ""
-        return f"The estimates are those of %tpu_comms, for a {self._profile.hosts[0].slice_type}.{measured}"
+        return f"The estimates are made as in %tpu_comms, for a {self._profile.hosts[0].slice_type}.{measured}"
 
     def _where_saved(self) -> list[str]:
         text = f"The traces are in {self.saved}, for xprof and TensorBoard. Perfetto opens timeline.json.gz there."

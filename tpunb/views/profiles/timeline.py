@@ -29,10 +29,11 @@ class Lane(NamedTuple):
 class Timeline(Part):
     def __init__(self, profile: Profile) -> None:
         timed = [(host, offset) for host, offset in zip(profile.hosts, profile.alignment.offsets) if host.timelines]
-        # Of the steps that most hosts have sent, the one in the middle.
+        # Of the steps that most hosts have sent, the one whose length is nearest to the usual.
         counts = Counter(number for host, _ in timed for number in host.timelines)
         common = sorted(number for number, count in counts.items() if count == max(counts.values()))
-        self.number = common[len(common) // 2]
+        distance = {step.number: round(abs(step.seconds - profile.usual_seconds), 9) for step in profile.steps}
+        self.number = min(common, key=distance.__getitem__)
         timed = [(host, offset) for host, offset in timed if self.number in host.timelines]
         late = [pair for pair in timed[_MOST_HOSTS:] if profile.late and pair[0] is profile.late.host]
         shown = [*timed[: _MOST_HOSTS - len(late)], *late]
@@ -57,7 +58,7 @@ class Timeline(Part):
 
     def html(self) -> Markup:
         canvas, tops = Canvas("A timeline of one step on each host"), self._tops()
-        left = max(text_width(lane.host, 11, is_bold=True) for lane in self.lanes) + 64
+        left = max(text_width(lane.host, 11, is_bold=True) for lane in self.lanes) + 68
         scale, bottom = (PAGE_WIDTH - 36 - left) / self.seconds, tops[-1] + _LANE + 2
         unit, symbol = next((pair for pair in _UNITS if self.seconds >= pair[0]), _UNITS[-1])
         for value, label in linear_ticks(0, self.seconds / unit, 7):
@@ -68,7 +69,7 @@ class Timeline(Part):
             if position == 0 or self.lanes[position - 1].host != lane.host:
                 canvas.text(0, top + _LANE / 2, lane.host, 11, TEXT, "left", is_bold=True)
             canvas.text(left - 6, top + _LANE / 2, lane.name, align="right")
-            for start, end, tag in sorted(lane.blocks, key=lambda block: block.tag.kind == "communication"):
+            for start, end, tag in lane.blocks:
                 x, width = left + start * scale, (end - start) * scale
                 canvas.box((x, top + 1, width - 0.7 if width > 4 else width, _LANE - 2), _COLOURS[tag.kind])
                 if width > 44:
@@ -81,5 +82,8 @@ class Timeline(Part):
         for lane, top in zip(self.lanes, self._tops()):
             blocks = [(round(a, 10), round(b, 10), tags.setdefault(tag, len(tags))) for a, b, tag in lane.blocks]
             lanes.append({"host": lane.host, "name": lane.name, "top": top, "blocks": blocks})
-        described = [{"name": tag.name, "detail": tag.detail, "colour": _COLOURS[tag.kind]} for tag in tags]
+        described = [
+            {"name": tag.name, "detail": tag.detail, "colour": _COLOURS[tag.kind], "mark": tag.operation}
+            for tag in tags
+        ]
         return {"kind": "timeline", "seconds": self.seconds, "laneHeight": _LANE, "lanes": lanes, "tags": described}

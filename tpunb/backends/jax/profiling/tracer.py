@@ -6,6 +6,7 @@ import contextlib
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection
 from types import FrameType
 from typing import Any
@@ -71,9 +72,13 @@ class JaxTracer:
         self._reads: list[Activity] = []
         self._compilations: list[Compilation] = []
         self._began_ns: dict[str, int] = {}  # when JAX began to trace each function
+        self._sites: dict[tuple, int] = {}  # a number for each path through the user's code that leads to a launch
+        self._launches: dict[str, list[int]] = {}  # the sites of each program's
+        self._launch_lines: Counter[tuple[int, tuple[str, int]]] = Counter()  # by the serial of an executable
         self._patches = Patches()
         hooks.JAX_READS.install(self._note_reads, within=self._patches)
         executables.listeners.append(self._on_compiled)
+        executables.launch_listeners.append(self._on_launch)
         jax.monitoring.register_event_time_span_listener(self._on_span)
 
     def begin_step(self, number: int) -> None:
@@ -100,6 +105,13 @@ class JaxTracer:
         ):
             self._reads.append(Activity(Doing.READ.name, start_ns, time.time_ns(), _users_line(sys._getframe())))
         return value
+
+    def _on_launch(self, serial: int, program: str) -> None:
+        callers = frames.user_frames(sys._getframe())
+        site = tuple((frame.f_code, frame.f_lasti) for frame in callers)
+        self._launches.setdefault(program, []).append(self._sites.setdefault(site, len(self._sites)))
+        if callers:
+            self._launch_lines[serial, (callers[0].f_code.co_filename, callers[0].f_lineno)] += 1
 
     def _on_span(self, event: str, start: float, end: float, fun_name: str = "", **details: Any) -> None:
         if event.startswith("/jax/core/compile/") and threading.get_ident() == self._thread:
@@ -128,12 +140,14 @@ class JaxTracer:
         try:
             self._patches.undo()
             executables.listeners.remove(self._on_compiled)
+            executables.launch_listeners.remove(self._on_launch)
             jax.monitoring.unregister_event_time_span_listener(self._on_span)
             self._step.close()
-            notes.reads, notes.compilations = self._reads, self._compilations
+            notes.reads, notes.compilations, notes.sites = self._reads, self._compilations, self._launches
         finally:
             data = self._session.stop()
         return data
 
     def find_program(self, program: str, operations: Collection[Operation]) -> KnownProgram | None:
-        return executables.find_program(self._executables, program, operations)
+        lines = {serial: frames.place(*line, "") for (serial, line), _ in reversed(self._launch_lines.most_common())}
+        return executables.find_program(self._executables, program, operations, lines)

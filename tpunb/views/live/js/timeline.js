@@ -1,6 +1,6 @@
 // One step of all hosts. It zooms and pans, and says what is under the pointer.
 
-import { button, clamp, div, followDrag, make, onKeys, onZoomWheel } from "./dom.js";
+import { button, clamp, div, followDrag, make, onKeys, onThemeChange, onZoomWheel } from "./dom.js";
 import { linearTicks } from "./ticks.js";
 
 /** @typedef {[start: number, end: number, tag: number]} Block */
@@ -11,14 +11,17 @@ import { linearTicks } from "./ticks.js";
  * @property {number} seconds
  * @property {number} laneHeight
  * @property {Lane[]} lanes
- * @property {{name: string, detail: string, colour: string}[]} tags
+ * @property {{name: string, detail: string, colour: string, mark: string}[]} tags
  */
 
 const AXIS_HEIGHT = 22;
 const RIGHT = 26;
 const SHORTEST = 1e-8; // seconds that the whole width can show
 const INK = "#16191d";
-const HINT = "Point at a block to read it. Zoom with Ctrl and the wheel, or double-click a block. Drag to pan.";
+const HINT =
+  "Point at a block to read it, or click an operation in a table below to find it here. " +
+  "Zoom with Ctrl and the wheel, or double-click a block. Drag to pan.";
+const FADED = 0.3; // the opacity of the other blocks while an operation is marked
 
 /**
  * @param {number} seconds
@@ -41,6 +44,8 @@ export class Timeline {
   #shown = make("span", { className: "soft" });
   /** @type {{lane: number, block: number} | undefined} */
   #chosen;
+  /** @type {{key: string, about: (Node | string)[]} | undefined} */
+  #marked;
   #left = 100;
   #range;
   #record;
@@ -74,6 +79,49 @@ export class Timeline {
       "-": further,
     });
     new ResizeObserver(() => this.#draw()).observe(this.#plot);
+    onThemeChange(this.#plot, () => this.#draw());
+  }
+
+  /**
+   * Marks all runs of an operation, and zooms to the longest. Null takes the mark away.
+   * @param {string | null} key
+   */
+  mark(key) {
+    const { lanes, tags, seconds } = this.#record;
+    const runs = lanes.map(({ blocks }) => blocks.filter(([, , tag]) => tags[tag].mark === key));
+    const lane = runs.findIndex((blocks) => blocks.length);
+    this.#chosen = undefined;
+    if (lane < 0) {
+      const about = " doesn't run on these devices in this step, or is too short to be drawn by itself.";
+      this.#marked = undefined;
+      this.#show(0, seconds);
+      this.#say(key === null ? undefined : [make("b", {}, key.slice(key.indexOf("/") + 1)), about]);
+    } else {
+      const longest = runs[lane].reduce((best, one) => (one[1] - one[0] > best[1] - best[0] ? one : best));
+      const among = runs[lane].length > 1 ? ` · the longest of ${runs[lane].length} marked blocks` : "";
+      this.#marked = { key: key ?? "", about: [...this.#describe(lanes[lane], longest), among] };
+      this.#show(2.5 * longest[0] - 1.5 * longest[1], 4 * (longest[1] - longest[0]));
+      this.#say(this.#marked.about);
+    }
+    if (key !== null) this.element.scrollIntoView({ block: "nearest" });
+  }
+
+  /**
+   * @param {Lane} lane
+   * @param {Block} block
+   */
+  #describe(lane, [start, end, tag]) {
+    const { name, detail } = this.#record.tags[tag];
+    const share = (100 * (end - start)) / this.#record.seconds;
+    const length = `${spell(end - start)} (${share < 0.1 ? "<0.1" : Number(share.toPrecision(2))}% of the step)`;
+    const facts = [`${length}, from ${start ? spell(start) : "0"}`, `${lane.host}, ${lane.name}`, detail];
+    return [make("b", {}, name), ` · ${facts.filter(Boolean).join(" · ")}`];
+  }
+
+  /** @param {(Node | string)[] | undefined} words */
+  #say(words) {
+    this.#readout.classList.toggle("soft", !words);
+    this.#readout.replaceChildren(...(words ?? [HINT]));
   }
 
   get #lanesHeight() {
@@ -168,16 +216,8 @@ export class Timeline {
   #choose(chosen) {
     if (chosen?.lane === this.#chosen?.lane && chosen?.block === this.#chosen?.block) return;
     this.#chosen = chosen;
-    this.#readout.classList.toggle("soft", !chosen);
-    if (chosen && this.#chosenBlock) {
-      const [start, end, tag] = this.#chosenBlock;
-      const { name, detail } = this.#record.tags[tag];
-      const lane = this.#record.lanes[chosen.lane];
-      const facts = [`${spell(end - start)}, from ${start ? spell(start) : "0"}`, `${lane.host}, ${lane.name}`, detail];
-      this.#readout.replaceChildren(make("b", {}, name), ` · ${facts.filter(Boolean).join(" · ")}`);
-    } else {
-      this.#readout.replaceChildren(HINT);
-    }
+    const block = this.#chosenBlock;
+    this.#say(chosen && block ? this.#describe(this.#record.lanes[chosen.lane], block) : this.#marked?.about);
     this.#draw();
   }
 
@@ -211,7 +251,7 @@ export class Timeline {
   #drawNames(pen, family) {
     const { lanes, laneHeight } = this.#record;
     pen.font = `bold 11px ${family}`;
-    this.#left = Math.max(...lanes.map(({ host }) => pen.measureText(host).width)) + 64;
+    this.#left = Math.max(...lanes.map(({ host }) => pen.measureText(host).width)) + 68;
     lanes.forEach(({ host, top }, n) => {
       if (lanes[n - 1]?.host !== host) pen.fillText(host, 0, top + laneHeight / 2);
     });
@@ -255,12 +295,17 @@ export class Timeline {
       if (end < from || start > to) continue;
       const x = Math.max(left, left + (start - from) * scale);
       const width = Math.min(limit, left + (end - from) * scale) - x;
-      const { name, colour } = tags[tag];
+      const { name, colour, mark } = tags[tag];
+      const isMarked = mark === this.#marked?.key;
       pen.fillStyle = colour;
+      pen.globalAlpha = this.#marked && !isMarked ? FADED : 1;
       pen.fillRect(x, top + 1, width > 4 ? width - 1 : Math.max(width, 0.3), laneHeight - 2);
-      if (width > 36) {
-        const letters = Math.floor(width / 6.2);
-        pen.fillStyle = INK;
+      const isFaded = pen.globalAlpha < 1;
+      pen.globalAlpha = 1;
+      if (isMarked) pen.strokeRect(x, top + 1.5, width, laneHeight - 3);
+      if (width > 48) {
+        const letters = Math.floor(width / 6.4);
+        pen.fillStyle = isFaded ? pen.strokeStyle : INK;
         pen.fillText(
           name.length > letters ? `${name.slice(0, letters - 1)}…` : name,
           x + width / 2,

@@ -1,6 +1,6 @@
 // A table that sorts and filters, and whose rows open into further rows or into the view of one array.
 
-import { button, div, make } from "./dom.js";
+import { button, div, labelled, make } from "./dom.js";
 
 /**
  * @typedef {object} Row
@@ -9,6 +9,7 @@ import { button, div, make } from "./dom.js";
  * @property {number | null} share The length of its bar.
  * @property {string} note
  * @property {string | null} leaf
+ * @property {string | null} mark What a click marks on the view's timeline.
  * @property {Row[]} children
  * @property {boolean} isOpen
  */
@@ -19,6 +20,14 @@ import { button, div, make } from "./dom.js";
  * @property {number | null} barAfter
  * @property {Row[]} nodes
  * @property {string | null} opened
+ * @property {string} search What the kernel can search, if the rows leave something out.
+ */
+
+/**
+ * @typedef {object} Surroundings
+ * @property {import("./kernel.js").Ask} ask
+ * @property {(leaf: string) => Promise<HTMLElement>} open
+ * @property {(key: string | null) => void} mark
  */
 
 const ROWS_AT_FIRST = 200;
@@ -26,7 +35,7 @@ const UNBROKEN_NAME = 14; // letters. A longer name breaks if its table would be
 const natural = new Intl.Collator("en", { numeric: true }); // so that layer 10 comes after layer 9
 
 export class Tree {
-  #filter = make("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter", spellcheck: false });
+  #filter = make("input", { type: "search", spellcheck: false });
   #head = make("tr");
   #body = make("tbody");
   #detail = div("detail");
@@ -34,21 +43,27 @@ export class Tree {
   #order;
   /** @type {string | null} */
   #opened = null;
+  /** @type {string | null} */
+  #marked = null;
+  /** @type {Row[] | undefined} The kernel's answer to the filter. */
+  #found;
   #limit = ROWS_AT_FIRST;
   #record;
-  #openLeaf;
+  #view;
 
   /**
    * @param {TreeRecord} record
-   * @param {(leaf: string) => Promise<HTMLElement>} openLeaf
+   * @param {Surroundings} view
    */
-  constructor(record, openLeaf) {
+  constructor(record, view) {
     this.#record = record;
-    this.#openLeaf = openLeaf;
-    this.#filter.oninput = () => this.#drawRows();
+    this.#view = view;
+    this.#filter.placeholder = record.search;
+    this.#filter.oninput = () => this.#search();
     const table = make("table", {}, make("thead", {}, this.#head), this.#body);
     const isLong = record.nodes.length > 3 || record.nodes.some((row) => row.children.length);
-    this.element = div("tree", isLong ? div("tools", this.#filter) : "", div("scroller", table), this.#detail);
+    const tools = isLong ? div("tools", labelled("Filter", this.#filter)) : "";
+    this.element = div("tree", tools, div("scroller", table), this.#detail);
     this.#drawHead();
     this.#drawRows();
     if (record.opened !== null) this.#toggleLeaf(record.opened);
@@ -62,6 +77,27 @@ export class Tree {
       this.#order = undefined;
       this.#drawHead();
     }
+    this.#drawRows();
+  }
+
+  /** @param {string | null} key */
+  mark(key) {
+    this.#marked = key;
+    this.#drawRows();
+  }
+
+  async #search() {
+    const wanted = this.#filter.value.trim();
+    const { search, columns } = this.#record;
+    /** @type {Row[] | undefined} */
+    let found;
+    if (search && wanted) {
+      // Without an answer, it filters the rows that it has.
+      found = (await this.#view.ask("search", { title: columns[0].title, wanted }).catch(() => ({}))).nodes;
+      if (wanted !== this.#filter.value.trim()) return;
+      for (const row of found ?? []) row.isOpen = true;
+    }
+    this.#found = found;
     this.#drawRows();
   }
 
@@ -118,7 +154,8 @@ export class Tree {
   }
 
   #drawRows() {
-    const visible = this.#visible(this.#record.nodes, this.#filter.value.trim().toLowerCase());
+    const wanted = this.#found ? "" : this.#filter.value.trim().toLowerCase();
+    const visible = this.#visible(this.#found ?? this.#record.nodes, wanted);
     const focused = [...this.#body.rows].findIndex((row) => row.matches(":focus-within"));
     this.#body.replaceChildren(...visible.slice(0, this.#limit).map(([row, depth]) => this.#makeRow(row, depth)));
     const showMore = () => {
@@ -141,8 +178,8 @@ export class Tree {
     const cells = row.cells.map((innerHTML, n) =>
       make("td", { innerHTML, className: columns[n].isNumeric ? "number" : "" }),
     );
-    const { leaf, children } = row;
-    const canOpen = leaf !== null || children.length > 0;
+    const { leaf, mark, children } = row;
+    const canOpen = leaf !== null || mark !== null || children.length > 0;
     const name = make(canOpen ? "button" : "span", { className: "name", innerHTML: row.cells[0] });
     name.style.minWidth = `${Math.min(String(row.keys[0]).length, UNBROKEN_NAME) + 3}ch`; // with room for its arrow
     if (children.length) name.ariaExpanded = String(row.isOpen);
@@ -152,9 +189,13 @@ export class Tree {
     filled.style.width = `${100 * (row.share ?? 0)}%`;
     const bar = make("td", {}, row.share === null ? "" : div("bar", filled));
     const element = make("tr", { className: canOpen ? "opens" : "" }, ...this.#withBar(cells, bar));
-    element.classList.toggle("lit", leaf !== null && leaf === this.#opened);
+    element.classList.toggle(
+      "lit",
+      (leaf !== null && leaf === this.#opened) || (mark !== null && mark === this.#marked),
+    );
     element.onclick = () => {
-      if (leaf !== null) return this.#toggleLeaf(leaf);
+      if (leaf !== null) return this.#toggleLeaf(leaf).then(() => this.#reveal(leaf));
+      if (mark !== null) return this.#view.mark(mark === this.#marked ? null : mark);
       row.isOpen = !row.isOpen;
       this.#drawRows();
     };
@@ -167,7 +208,16 @@ export class Tree {
     this.#drawRows();
     if (this.#opened === null) return this.#detail.replaceChildren();
     if (!this.#detail.firstChild) this.#detail.append(div("soft", "Waiting for the kernel and the hosts…"));
-    const shown = await this.#openLeaf(leaf).catch((error) => div("warning", error.message));
+    const shown = await this.#view.open(leaf).catch((error) => div("warning", error.message));
     if (this.#opened === leaf) this.#detail.replaceChildren(shown);
+  }
+
+  /**
+   * An array's view has its full height only once it has been laid out and drawn.
+   * @param {string} leaf
+   */
+  #reveal(leaf) {
+    const scroll = () => this.#opened === leaf && this.#detail.scrollIntoView({ block: "nearest" });
+    requestAnimationFrame(() => requestAnimationFrame(scroll));
   }
 }

@@ -7,7 +7,7 @@ import { Media } from "./media.js";
 import { Timeline } from "./timeline.js";
 import { Tree } from "./tree.js";
 
-/** @typedef {{element: HTMLElement, update?: (record: any) => void}} Part */
+/** @typedef {{element: HTMLElement, update?: (record: any) => void, mark?: (key: string | null) => void}} Part */
 
 /**
  * @typedef {object} ViewRecord
@@ -95,9 +95,16 @@ export class View {
     if (record.kind === "charts") return new Charts(record, this.#ask);
     if (record.kind === "media") return new Media(record, this.#ask);
     if (record.kind === "timeline") return new Timeline(record);
-    if (record.kind === "tree") return new Tree(record, (leaf) => this.#openLeaf(leaf));
+    if (record.kind === "tree") {
+      return new Tree(record, { ask: this.#ask, open: (leaf) => this.#openLeaf(leaf), mark: (key) => this.#mark(key) });
+    }
     const element = make("div", { innerHTML: record.html });
     return { element, update: ({ html }) => showHtml(element, html) };
+  }
+
+  /** @param {string | null} key */
+  #mark(key) {
+    for (const { part } of this.#parts.values()) part.mark?.(key);
   }
 
   /** @param {string} leaf */
