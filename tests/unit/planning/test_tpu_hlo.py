@@ -11,6 +11,7 @@ from tests.support.topologies import slice_info
 from tpunb.arrays.layout import MeshInfo
 from tpunb.planning.hlo.traffic import read_traffic
 from tpunb.planning.records import Compiled
+from tpunb.views.programs.comms import CommsView
 
 SLICE = slice_info("v6e-16")
 MESH = MeshInfo(("data", "model"), (4, 4), tuple(range(16)))
@@ -224,3 +225,5 @@ def test_a_send_and_a_recv_between_slices_are_one_collective_that_comes_first():
         ("all-reduce", ("model",), 4096 * 128 * 4, False, False),
     ]
     assert [line.partition(" ")[0] for line in traffic.unread] == ["recv.2"]
+    lead = repr(CommsView(SLICE, "step()", traffic)).partition("\n\n")[0]
+    assert "time of the collectives is unknown" in lead and "between slices is the all-gather of bf16[16,128]" in lead
