@@ -77,7 +77,7 @@ def take_programs(page):
     cell.evaluate("cell => cell.querySelectorAll('details').forEach(section => section.open = false)")
     save(cell, "comms")
     run_cell(page, """%tpu train_step = make_step(hidden_spec=P("data", None, "model"))""")
-    save(shown(page, cells_of("05-planning", "%tpu_plan --mesh data=-1,model=4")[0], "table"), "plan")
+    save(shown(page, cells_of("05-planning", "%tpu_plan --mesh data=-1,model=4")[0], "details"), "plan")
     save(shown(page, cells_of("05-planning", "%tpu_plan --mesh data=-1,model=-1")[0], "img"), "search")
 
 

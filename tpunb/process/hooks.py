@@ -210,7 +210,7 @@ JAX_VIRTUAL_SLICE = Hook(
         "jax._src.interpreters.pxla:batched_device_put",
         "jax._src.lib:xla_client.make_cpu_client",
     ),
-    "Estimated plans fail.",
+    "Estimated plans fail, and so does `%tpu_comms` in a simulation.",
 )
 JAX_PROFILER = Hook(
     "JAX's profiler",
