@@ -196,6 +196,17 @@ def test_an_exposed_all_to_all_is_a_finding(read):
     assert (finding.kind, finding.place.line, *in_ms(finding.seconds)) == ("resharding", 40, 5)
 
 
+@pytest.mark.parametrize("lines", [(2, 2), (2, 4)])
+def test_the_waits_in_two_programs_of_one_name_add_up(tmp_path, lines):
+    host = Host()
+    for turn in range(8):
+        hlo = f"f32[512,512]{{1,0}} all-to-all(f32[512,512]{{1,0}} %x), dimensions={{{turn % 2}}}"
+        host.tpu.run(5 * turn, 5, f"jit_reshard({turn % 2})")
+        host.tpu.op("all-to-all", "all-to-all", 5 * turn, 5, hlo, source=f"a.py:{lines[turn % 2]}", program_id=turn % 2)
+    profile = tpunb.read_profile(save_session(tmp_path, [host, host]))
+    assert in_ms(profile.findings[0].seconds) == [10] and {one.place.line for one in profile.collectives} == set(lines)
+
+
 def test_the_filter_finds_every_operation_and_each_is_on_the_timeline(read):
     host = Host()
     for number in range(1200):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -58,13 +59,9 @@ class Profile:
         return sorted(joined.values(), key=lambda op: -op.seconds)
 
     def _join_collectives(self) -> list[CollectiveTime]:
-        joined: dict[tuple, CollectiveTime] = {}
-        for one in (one for host in self.hosts for one in host.collectives):
-            key = one.program, one.name, one.nbytes
-            if earlier := joined.get(key):  # the longer waits are for a late host, and no fault of the collective
-                one = add_collectives(earlier, one, min(earlier.exposed_per_step, one.exposed_per_step))
-            joined[key] = one
-        return sorted(joined.values(), key=lambda one: -one.seconds)
+        on_hosts = (one for host in self.hosts for one in _merged(host.collectives, operator.add))
+        # The longer waits are for a late host, and no fault of the collective.
+        return sorted(_merged(on_hosts, min), key=lambda one: -one.seconds)
 
     def _join_steps(self) -> list[StepTime]:
         by_number: defaultdict[tuple[int, int], list[StepTime]] = defaultdict(list)
@@ -101,6 +98,17 @@ class Profile:
         if np.median(np.delete(low, latest)) - high[latest] <= max(least, _LATE_SECONDS_ON_CPU * self.is_cpu):
             return None
         return Late(self.working[latest], float(np.median(np.delete(middle, latest)) - middle[latest]))
+
+
+def _merged(collectives: Iterable[CollectiveTime], join_waits: Callable[[float, float], float]) -> list[CollectiveTime]:
+    """Programs of one name may have collectives of one name, which only their lines and axes tell apart."""
+    joined: dict[tuple, CollectiveTime] = {}
+    for one in collectives:
+        key = one.program, one.name, one.nbytes, one.axes, one.place and one.place.in_short
+        if earlier := joined.get(key):
+            one = add_collectives(earlier, one, join_waits(earlier.exposed_per_step, one.exposed_per_step))
+        joined[key] = one
+    return list(joined.values())
 
 
 def _named_apart(hosts: Sequence[HostSummary]) -> list[HostSummary]:
