@@ -62,7 +62,7 @@ def test_a_background_runs_cell_stays_live_until_the_end(kernel, page):
     cell = kernel.run(f"%%tpu_train --background --name behind\n{ENDLESS}")
     assert "behind: running" in cell.text and "as of" in cell.text
     page.ask(key := keys_in(cell)[0], "open")
-    assert json.loads(page.wait_for(has_points)["data"]["content"])["news"]["stop"]
+    assert json.loads(page.wait_for(has_points)["data"]["content"])["news"]["buttons"] == ["Pause", "Stop"]
     page.ask(key, "stop")
     last = page.wait_for(lambda kind, content: kind == "update_display_data" and "behind: stopped" in str(content))
     assert key in last["data"]["text/html"]

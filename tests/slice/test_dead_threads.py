@@ -79,7 +79,7 @@ print("waiting")
 def test_a_run_says_so_wherever_its_state_is_shown(tpu, capsys):
     run = tpu.train("for step in tpunb.steps(3):\n    if host: in_a_thread(load)", name="starved")
     assert "starved: finished, but a thread died" in capsys.readouterr().err
-    stored = tpunb.Run(run.path, run._history.header)
+    stored = tpunb.Run(run.path, run._follower.file.header)
     assert stored.state == "finished" and repr(stored) == "<tpunb.Run starved: finished, but a thread died>"
     assert repr(stored.dashboard()).count(DEATH) == 1 and "&lt;bad&gt; shard" in stored.dashboard().html()
     assert "finished, but a thread died" in repr(catalog.compare(["starved"]))

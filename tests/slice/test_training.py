@@ -235,7 +235,7 @@ def test_runs_keep_their_own_logs_and_no_descriptors(tpu):
     runs = [tpu.train(f"tpunb.report(n={n})") for n in range(12)]
     assert controller.num_fds() < before + 6
     for n, run in enumerate(runs):
-        log = tpu._session.remote.call(ReadRunLog(run._id, 0))
+        log = tpu._session.remote.call(ReadRunLog(run._follower.id, 0))
         assert log.is_last and log.data == run.path.read_bytes().partition(b"\n")[2]
         assert {row["n"] for row in run.metrics} == {n}
 
@@ -292,11 +292,11 @@ def test_a_background_run_stays_in_reach_whatever_happens_to_its_file_or_the_net
     wait_until(
         lambda: b'"metrics"' in run.path.read_bytes()
     )  # nothing has asked for it: the controller's news brought it
-    with run._lock:
+    with run._follower._copying:
         shutil.rmtree(tmp_path / ".tpunb")
     with monkeypatch.context() as outage:
         outage.setattr(tpu._session.remote, "call", mock.Mock(side_effect=tpunb.ConnectError("no network")))
-        assert run.state == "unfinished"
+        assert run.state == "out of reach"
     (tmp_path / "sub").mkdir()
     monkeypatch.chdir("sub")
     assert catalog.find(None, running=True) is run and run.stop().state == "stopped"

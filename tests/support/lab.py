@@ -112,3 +112,9 @@ def point_at(element, across, down):
     element.scroll_into_view_if_needed()
     box = element.bounding_box()
     element.page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
+
+
+def set_theme(page, theme):
+    page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', {theme})", theme)
+    page.wait_for_function("theme => document.body.dataset.jpThemeName === theme", arg=theme)
+    page.locator("#jupyterlab-splash").wait_for(state="detached")

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import REPOSITORY
-from tests.support.lab import CHROMIUM, cell, open_lab, point_at, run_all, run_cell, save_and_reload
+from tests.support.lab import CHROMIUM, cell, open_lab, point_at, run_all, run_cell, save_and_reload, set_theme
 from tests.support.processes import wait_until
 from tests.support.traces import save_session, steady
 
@@ -25,6 +25,21 @@ v = jax.make_array_from_callback(data.shape, on("data", "model"), lambda index: 
 ENDLESS = """%%tpu_train --name {}
 import time
 for i in tpunb.steps(None): tpunb.report(loss=1 / (i + 1), mine=i + tpunb.host_index(), word=f"w{{i}}"); time.sleep(0.02)"""
+
+OUTAGE = """%tpu print("beside", "the run")
+import tpunb, unittest.mock
+outage = unittest.mock.patch.object(tpunb.current()._session.remote, "_call_once", side_effect=ConnectionRefusedError)
+outage.start();"""
+ROWS_OF_BLUE = """canvas => {
+    const {data, width} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    const rows = new Set();
+    for (let n = 0; n < data.length; n += 4) if (data[n + 3] > 80 && data[n + 2] > data[n] + 80) rows.add(n / 4 / width | 0);
+    return rows.size;
+}"""
+BRIGHTEST = """canvas => {
+    const {data} = canvas.getContext("2d").getImageData(0, 0, 35, 100);  // the labels of the y axis
+    return Math.max(...data.filter((_, n) => n % 4 === 0 && data[n + 3] > 100));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -186,6 +201,35 @@ def test_a_curve_has_gaps_where_it_has_no_values_to_draw(page):
     wait_until(lambda: len(re.findall("1+", view.locator("canvas").first.evaluate(is_blue))) == 3)
 
 
+def test_a_smoothed_constant_is_flat_and_charts_follow_the_theme(page):
+    view = live(run_cell(page, "%%tpu_train\nfor n in tpunb.steps(100): tpunb.report(lr=3e-4)"))
+    expect(view).to_contain_text("finished")
+    canvas = view.locator("canvas").first
+    canvas.scroll_into_view_if_needed()
+    view.get_by_label("Smoothing").fill("1")
+    point_at(canvas, 0.5, 0.5)
+    expect(view.locator(".values").first).to_contain_text("(smoothed 0.0003)")
+    assert 1 <= canvas.evaluate(ROWS_OF_BLUE) <= 3
+    set_theme(page, "JupyterLab Dark")
+    wait_until(lambda: canvas.evaluate(BRIGHTEST) > 200 and canvas.evaluate(ROWS_OF_BLUE))
+    set_theme(page, "JupyterLab Light")
+    wait_until(lambda: canvas.evaluate(BRIGHTEST) < 200 and canvas.evaluate(ROWS_OF_BLUE))
+
+
+def test_a_second_view_of_an_output_leaves_the_first_its_controls(page):
+    added = run_cell(page, "%tpu_mesh mesh  ")
+    live(added)
+    added.locator(".jp-InputPrompt").click()
+    page.evaluate("jupyterapp.commands.execute('notebook:create-output-view')")
+    expect(page.locator(".jp-LinkedOutputView").get_by_label("Colour by")).to_be_visible()
+    expect(added.get_by_label("Colour by")).to_be_visible()
+    page.locator("#jp-main-dock-panel .lm-TabBar-tab", has_text="Output View").locator(
+        ".lm-TabBar-tabCloseIcon"
+    ).click()
+    added.get_by_label("Colour by").select_option("groups along model")
+    expect(added).to_contain_text("4 groups of 4 devices")
+
+
 def test_a_tree_sorts_filters_and_opens_its_leaves(page):
     view = live(run_cell(page, f"%tpu_sharding {{'{MARKUP}': x, 'big': w, 'layers': [params] * 3}}"))
     names = view.locator(".name")
@@ -231,6 +275,29 @@ def test_a_background_dashboard_moves_beside_other_cells_and_after_a_reload(page
     expect(view.locator(".heading")).to_contain_text("stopped")
     expect(view.get_by_role("button", name="Stop")).to_be_hidden()
     page.evaluate("jupyterapp.serviceManager.contents.save('enough', {type: 'file', format: 'text', content: ''})")
+
+
+def test_pause_frees_the_notebook_and_a_dashboard_outlives_a_lost_network(page):
+    view = live(run_cell(page, ENDLESS.format("held")))
+    heading = view.locator(".heading")
+    wait_for_steps(view, 5)
+    view.get_by_role("button", name="Pause").click()
+    expect(heading).to_contain_text("paused")
+    looked = run_cell(page, "%tpu print('held after', i + 1, 'steps')")
+    expect(looked).to_contain_text(re.compile(r"held after \d+ steps"))
+    wait_until(lambda: f"held after {step_of(view)} steps" in looked.inner_text())
+    view.get_by_role("button", name="Resume").click()
+    wait_for_steps(view, 5)
+
+    expect(run_cell(page, OUTAGE)).to_contain_text("[hosts 0-3] beside the run")
+    expect(heading).to_contain_text("out of reach")
+    expect(heading.get_by_role("button")).to_have_count(0)
+    run_cell(page, "outage.stop()")
+    wait_for_steps(view, 5)
+    stopped = run_cell(page, "%tpu_stop")
+    expect(heading).to_contain_text("stopped")
+    expect(stopped).to_contain_text("per step")
+    assert stopped.locator("canvas, img").count() == 0
 
 
 def test_stop_works_in_the_foreground_and_views_work_after_a_reload(page):

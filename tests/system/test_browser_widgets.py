@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.lab import CHROMIUM, cell, open_lab, run_all, start_cell
+from tests.support.lab import CHROMIUM, cell, open_lab, run_all, run_cell
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.getenv("CI"), reason="no chromium on PATH, or in $CHROMIUM")
 CELLS = [
@@ -66,7 +66,28 @@ def test_widgets_of_the_hosts_in_jupyterlab(tmp_path):
         steering.locator("input").fill("7")
         steering.locator("input").press("Enter")
         expect(steering).to_contain_text("the run uses 7")
-        page.screenshot(path=tmp_path / "widgets.png")
 
-        start_cell(page, "%tpu_stop\n%tpu_disconnect")
+        def steer(*values):
+            for value in values:
+                steering.locator("input").fill(value)
+                steering.locator("input").press("Enter")
+                expect(steering).to_contain_text(f"the run uses {value}")
+
+        expect(run_cell(page, "%tpu_watch")).to_contain_text("running")
+        steer("8", "9")
+        page.get_by_role("button", name="Stop", exact=True).last.click()
+        foreground = run_cell(page, CELLS[-1].replace(" --background", ""))
+        expect(foreground).to_contain_text("running")
+        steer("10", "11")
+        foreground.get_by_role("button", name="Stop").click()
+        expect(foreground).to_contain_text("stopped")
+
+        expect(run_cell(page, "%tpu_restart")).to_contain_text("Restarted")
         expect(steering.locator("input")).to_be_disabled()
+        slider = run_cell(page, "%%tpu\nimport ipywidgets; ipywidgets.IntSlider()").locator(".widget-slider")
+        expect(slider).to_be_visible()
+        expect(foreground.get_by_label("Smoothing")).to_be_visible()
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        expect(slider).to_have_attribute("inert", "")
+        expect(page.locator(".view")).to_have_count(0)
+        expect(foreground.locator("img").first).to_be_visible()

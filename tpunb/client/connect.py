@@ -238,7 +238,9 @@ def _connect(address: str | None, options: ConnectOptions, simulate: bool, takeo
     session.connect_line = connect_line(session.info, address, earlier or options, bool(session.cluster))
     if earlier:
         syncing.resume(session)
-        if paused_cells.find(session):  # a run tells of its pause itself
+        if run := catalog.going():
+            frontend.write("stdout", f"The run {run.name} is still {run.state}. %tpu_watch shows it.\n")
+        if paused_cells.find(session):
             frontend.write("stderr", f"A cell is still paused at a breakpoint. {WHILE_PAUSED}\n")
     return Connection(Slice(session), attached.address, earlier or options)
 

@@ -12,6 +12,7 @@ from tpunb.cluster.slices import FoundSlice
 from tpunb.controller.connection import Connection
 from tpunb.controller.fleet.rank_handle import RankHandle
 from tpunb.controller.runs.job_run import JobRun, find_slice
+from tpunb.controller.runs.slice_run import SliceRun
 from tpunb.controller.scheduling import watchdog
 from tpunb.model.errors import TpunbError
 from tpunb.model.hosts import SliceInfo, name_ranks
@@ -275,6 +276,8 @@ class NotebookApi:
     def resume(self, message: pausing.Resume) -> None:
         self._check_lease()
         run = self._runs.find(message.id)
+        if isinstance(run, SliceRun) and message.in_background:
+            run.move_to_background()
         if task := run.task if run else self._scheduler.find(message.id):
             self._scheduler.resume(task)
 

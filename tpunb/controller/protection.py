@@ -69,7 +69,8 @@ class Protection:
         is_uneven = 0 < failed < len(outcome.replies) or outcome.divergence is not None
         bound, read = (set[str](), set[str]()) if request.is_run else names_in(request.source or "")
         op = CopyChanges(request.id, _source(task), is_uneven, frozenset(bound - read))
-        copy = task.follower = self._scheduler.submit(own_request(op), is_next=True)
+        copying = dataclasses.replace(own_request(op), between_steps=request.between_steps)
+        copy = task.follower = self._scheduler.submit(copying, is_next=True)
         copy.leader, copy.journal, copy.activity = task, task.journal, "Copying the protected variables."
 
         def finish(own: Outcome) -> None:

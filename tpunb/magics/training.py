@@ -119,7 +119,8 @@ def tpu_stop(shell: Any, args: Namespace) -> Any:
     connection = connect.current_connection()
     if args.run is None and connection and paused_cells.find(connection.tpu._session):
         return connection.tpu.resume(stop=True)
-    return catalog.find(args.run, running=True).stop().dashboard()
+    run = catalog.find(args.run, running=True).stop()
+    return run.dashboard().in_brief() if run._follower.is_on_page else run.dashboard()
 
 
 @magic(argument("runs", "the runs to overlay; with none, all are listed", nargs="*", metavar="RUN"))

@@ -49,6 +49,8 @@ class Op(abc.ABC, Generic[Result]):
     is_replay: ClassVar[bool] = False
     # Whether it is a setup cell, on its first run or in a replay.
     is_setup: ClassVar[bool] = False
+    # Whether it may run between the steps even of a run in the foreground.
+    between_steps: ClassVar[bool] = False
     # Whether it is a push, which a replay sends again.
     is_push: ClassVar[bool] = False
     # The number at the prompt of the notebook's cell. An operation that has a `source` makes this one of its fields.
@@ -113,6 +115,7 @@ class Op(abc.ABC, Generic[Result]):
             expression=self.expr if isinstance(self, Look) else "",
             is_setup=self.is_setup,
             is_push=self.is_push,
+            between_steps=self.between_steps,
         )
 
 

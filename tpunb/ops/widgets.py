@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class TellWidget(Op[None]):
     """Gives a widget a message from the page. All ranks get it in the same order, so callbacks may launch programs."""
 
+    between_steps = True
+
     model_id: str
     data: State
     buffers: list[bytes]

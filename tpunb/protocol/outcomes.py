@@ -12,7 +12,7 @@ from tpunb.model.stacks import DeadThread
 from tpunb.protocol.requests import Failure, FailureKind, Outcome, Reply
 from tpunb.protocol.torn import describe_torn
 
-WHILE_PAUSED = "Cells and views now see the variables there. %tpu_resume goes on, and %tpu_stop ends it."
+WHILE_PAUSED = "While it is paused, cells and views see its variables. %tpu_resume goes on, and %tpu_stop ends it."
 _DISTINCT_ERRORS_SHOWN = 8
 
 

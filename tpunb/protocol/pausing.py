@@ -35,6 +35,7 @@ class FindPaused(Call[PausedWork | None]):
 @dataclass(frozen=True)
 class Resume(Call[None]):
     id: str  # of the run, or else of the request
+    in_background: bool = False  # no cell will wait for the run from now on
 
 
 @dataclass(frozen=True)
@@ -60,5 +61,12 @@ class WantBoundary(ForWorker):
 @dataclass(frozen=True)
 class Unattended(ForWorker):
     """The notebook that started a request has gone, so nobody will answer its questions."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class InBackground(ForWorker):
+    """A run goes on without the cell that started it."""
 
     request_id: str

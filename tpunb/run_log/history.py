@@ -7,13 +7,14 @@ import itertools
 import json
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tpunb.model.errors import TpunbError
 from tpunb.model.stacks import DeadThread
+from tpunb.model.units import count_of
 from tpunb.run_log.doubles import Doubles
 from tpunb.run_log.entries import FORMAT, HEADER, VERSION, has_fields, is_well_formed
 from tpunb.run_log.media import Media, read_medium
@@ -26,15 +27,24 @@ _CUTS = {"cuts": [str]}
 _NUMBERS = {int, float, bool}
 
 
-def entries(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """Reads the lines of a log. It skips one that a crash left unfinished or damaged."""
+def entries(lines: Iterable[bytes], on_damage: Callable[[bytes], object] = bool) -> Iterator[dict[str, Any]]:
+    """Reads the lines of a log. One that is damaged goes to `on_damage` instead."""
     for line in lines:
         try:
             entry = json.loads(line)
         except ValueError:
-            continue
+            entry = None
         if isinstance(entry, dict) and is_well_formed(entry):
             yield entry
+        elif line.strip():
+            on_damage(line)
+
+
+def describe_damage(lines: int, file: str = "the run's file") -> str:
+    return (
+        f"{count_of(lines, 'line')} of {file} can't be read, so steps or metrics are missing. "
+        "If you have another copy of the file, use that."
+    )
 
 
 def check_header(header: dict[str, Any], where: str) -> None:
@@ -166,6 +176,7 @@ class History:
         # Once a run has gone without metrics for some steps: what could be tracked, and whether it stops on NaN.
         self.trackable: tuple[list[str], bool] | None = None
         self.end: dict[str, Any] | None = None
+        self.damaged_lines = 0
         self._clock = 0.0  # when rank 0's latest step ended; all times are in seconds since the run's start
         self._reruns = _Reruns()
         self._doubles = Doubles()
@@ -185,6 +196,12 @@ class History:
         return {
             rank: [*self.output.get(rank, ()), *self.unfinished_output.get(rank, ())][-_OUTPUT_LINES:] for rank in ranks
         }
+
+    def add_line(self, line: bytes) -> None:
+        if (entry := next(entries([line]), None)) is not None:
+            self.add(entry)
+        else:
+            self.damaged_lines += bool(line.strip())
 
     def add(self, entry: dict[str, Any]) -> None:
         kind, rank = entry.get("type"), entry.get("rank", 0)

@@ -16,6 +16,8 @@ from tpunb.run_log.history import History
 from tpunb.run_log.media import Item
 from tpunb.run_log.summary import Span, Summary, span_of
 
+OUT_OF_REACH = "out of reach"
+
 
 class Trace(NamedTuple):
     """The points of a curve. While `revision` stays the same, points are only added at the end."""
@@ -46,9 +48,11 @@ class Snapshot:
     end: Mapping[str, Any] | None
     command: Mapping[str, Any]
     provenance: Mapping[str, Any]
+    damaged_lines: int
+    can_pause: bool
 
     @classmethod
-    def of(cls, history: History, state: str) -> Snapshot:
+    def of(cls, history: History, state: str, can_pause: bool = True) -> Snapshot:
         """Call it under the run's lock. It copies no curve."""
         metrics = {
             name: [
@@ -77,11 +81,14 @@ class Snapshot:
             end=history.end,
             command=history.command,
             provenance=history.provenance,
+            damaged_lines=history.damaged_lines,
+            can_pause=can_pause,
         )
 
     @property
     def is_going(self) -> bool:
-        return self.state in ("running", "paused")
+        """Whether more news may come."""
+        return self.state in ("running", "paused", OUT_OF_REACH)
 
     def latest(self) -> dict[str, Span]:
         """Each metric's last value. A rank that lags doesn't differ from the others, so it is left out."""

@@ -138,7 +138,7 @@ def read_without_bulk(file: BinaryIO) -> bytes:
 
 def skim(data: bytes, ranks: int) -> Summary:
     """Sums up a run's file."""
-    log = LineIndex(data)
+    log = LineIndex(data + b"\n" if data.endswith(b"}") else data)  # an editor may have dropped the last newline
 
     def last(kind: str) -> dict[str, Any] | None:
         return next((entry for _, entry in log.backwards(log.of_type(kind))), None)

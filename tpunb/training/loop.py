@@ -113,6 +113,15 @@ class _Steps:
         self.take_back_if_unused()
         return self if nesting.is_users_for_statement(sys._getframe(1)) else _Lent(self)
 
+    def __len__(self) -> int:
+        """The steps that are left, which tqdm takes for its total."""
+        if self._stop is None:
+            raise TypeError("These steps have no end, and so no length.")
+        return 0 if self._is_over else max(0, self._stop - self._next)
+
+    def __bool__(self) -> bool:
+        return True
+
     def __next__(self) -> int:
         if self._is_over:
             raise StopIteration

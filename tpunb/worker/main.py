@@ -35,7 +35,7 @@ from tpunb.process.patches import failed_hooks
 from tpunb.process.source import PACKAGE_ROOT
 from tpunb.protection.pinning.replayed import ReplayedVariables
 from tpunb.protocol import hosts, pipe
-from tpunb.protocol.pausing import USER_ANSWERS, Unattended, WantBoundary
+from tpunb.protocol.pausing import USER_ANSWERS, InBackground, Unattended, WantBoundary
 from tpunb.protocol.setup_cells import LATEST_VALUES
 from tpunb.protocol.topics import WorkerTopics
 from tpunb.protocol.torn import Assignment, Variable
@@ -214,6 +214,11 @@ class Worker:
     def note_unattended(self, message: Unattended) -> None:
         if state := self._started.find(message.request_id):
             state.is_attended = False
+
+    @handles(InBackground)
+    def note_background(self, message: InBackground) -> None:
+        if state := self._started.find(message.request_id):
+            state.is_background = True
 
     @handles(pipe.Echo)
     def hear_echo(self, message: pipe.Echo) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import resource
 import shutil
+import threading
 
 import pytest
 
@@ -26,7 +27,7 @@ class Live:
         for _ in range(100):
             self.lines.append(b'{"type":"note","text":"%d"}\n' % len(self.lines))
             self.log.append(self.lines[-1])
-        self.copy.catch_up(self.log.read)
+        self.copy.catch_up(self.log.read, threading.Lock())
 
     def check(self):
         assert list(self.copy.lines()) == self.lines

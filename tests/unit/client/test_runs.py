@@ -1,6 +1,7 @@
 """Stored runs, without a cluster."""
 
 import json
+import threading
 import weakref
 from unittest import mock
 
@@ -11,8 +12,10 @@ from hypothesis import strategies as st
 
 import tpunb
 from tests.support import run_logs
+from tests.support.processes import wait_until
 from tests.support.run_logs import END, encode, metrics
-from tpunb.client.runs import catalog, starting, store
+from tpunb.client.runs import catalog, follower, starting, store
+from tpunb.controller.runs.log import RunLog
 from tpunb.run_log.figures import figures
 
 # Version 1, as written. Every later release must read it.
@@ -156,6 +159,50 @@ def test_a_run_that_was_out_of_reach_at_the_disconnect_is_not_stored_as_stopped(
     assert run.state == tpunb.Run(*store.stored()[0]).state == "unfinished"
     with pytest.raises(tpunb.TpunbError, match="Lost track of old before it ended. The head is gone"):
         run.wait()
+
+
+def test_a_damaged_line_is_told_of_wherever_the_metrics_are_read(directory, capsys):
+    (directory / "old.jsonl").write_text(VERSION_1.replace("[9.0,8.0,70.0]", "[9.0,8.\0\0") + "\n")
+    run = tpunb.runs()["old"]
+    assert repr(run) == "<tpunb.Run old: finished, but its file is damaged>"
+    assert [row["step"] for row in run.metrics] == [2, 3] and f"1 line of {run.path}" in capsys.readouterr().err
+    assert "1 line of the run's file can't be read" in repr(run.dashboard())
+    assert "1 line of old's file can't be read" in repr(catalog.compare(["old"]))
+
+
+@pytest.mark.parametrize("save", [str.rstrip, lambda text: text.replace("\n", "\r\n"), lambda text: text + "\n\n"])
+def test_a_file_that_an_editor_has_saved_is_whole(directory, capsys, save):
+    (directory / "old.jsonl").write_text(save(VERSION_1))
+    run = tpunb.runs()["old"]
+    assert repr(run) == "<tpunb.Run old: finished>" and len(run.metrics) == 4 and not capsys.readouterr().err
+    assert "finished" in repr(catalog.compare([]))
+
+
+def test_no_cell_and_no_view_waits_for_a_lost_network_and_the_run_goes_on_after_it(monkeypatch):
+    monkeypatch.setattr(follower, "_LOOK_SECONDS", 0.01)
+    log, is_asked, may_fail, is_back = RunLog(), threading.Event(), threading.Event(), threading.Event()
+
+    def call(read, **_):
+        is_asked.set()
+        if is_back.is_set():
+            return log.read(read.offset)
+        may_fail.wait()
+        raise tpunb.ConnectError("no network")
+
+    session = mock.Mock(before_close=[], **{"remote.call": call})
+    run = catalog.follow(session, *store.create(run_logs.header("far")))
+    run._follower.is_unattended, view = True, run._follower
+    is_asked.wait()
+    catalog.announce_failures()  # which comes before every cell
+    assert view.snapshot().state == "running"
+    may_fail.set()
+    wait_until(lambda: view.snapshot().state == "out of reach")
+    assert view.snapshot().is_going
+    log.append(encode([metrics([0], loss=[3])]))
+    log.close(END)
+    is_back.set()
+    wait_until(lambda: view.snapshot().state == "finished")
+    assert view.snapshot().latest() == {"loss": (3, 3)}
 
 
 def stored(name, *entries, **more):

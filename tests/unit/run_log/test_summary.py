@@ -45,7 +45,7 @@ def test_skimming_agrees_with_reading(data):
 
 def test_a_damaged_or_unfinished_line_costs_only_itself():
     whole, last = encode([metrics([0], loss=[3.0])]), encode([metrics([1], loss=[2.0]), END])
-    found = skim(encode([header()]) + whole + last[:-1].replace(b"\n", b"\n" + whole[:40] + b"\n"), 1)
+    found = skim(encode([header()]) + whole + last[:-2].replace(b"\n", b"\n" + whole[:40] + b"\n"), 1)
     assert (found.state, found.latest) == ("unfinished", {"loss": (2, 2)})
 
 

@@ -33,6 +33,8 @@ class Source:
     def stop(self):
         self.stops += 1
 
+    pause = resume = None
+
     def board(self):
         return Dashboard(self.snapshot(), self)
 
@@ -51,18 +53,23 @@ def test_news_has_only_what_has_changed_and_ends_with_the_run():
     content = run.board().content()
     opened = content.answer("open", {})
     curve = first_curve(opened)
-    assert opened["stop"] and opened["isMoving"] and curve["count"] == 2 and "as of" not in opened["heading"]
+    assert (
+        opened["buttons"] == ["Pause", "Stop"]
+        and opened["isMoving"]
+        and curve["count"] == 2
+        and "as of" not in opened["heading"]
+    )
     assert content.news()["parts"] == opened["parts"] and not any(content.news()["parts"])
     assert content.answer("points", {"id": curve["id"], "from": 1})["points"].tolist() == [[1], [8], [2]]
     run.add(metrics([2], loss=[7], other=[1]))
     ((name, fresh),) = part(content.news(), "charts")["fresh"].items()
     assert (name, fresh["from"], fresh["points"].tolist()) == (curve["id"], 2, [[2], [7], [3]])
-    assert content.answer("stop", {}) == {} and run.stops == 1
+    assert content.answer("Stop", {}) == {} and run.stops == 1
     run.add(END)
     assert not content.answer("open", {})["isMoving"]  # a second page, while the first still waits for the end
     last = content.news()
     assert all(last["parts"]) and len(last["parts"]) == len(opened["parts"]) and "finished" in last["heading"]
-    assert not last["stop"] and content.news() is None
+    assert not last["buttons"] and content.news() is None
 
 
 def test_no_figure_shows_before_a_step_without_a_compilation_has_ended():
@@ -162,10 +169,9 @@ def test_a_later_round_has_no_total_and_a_running_frame_has_its_time():
     assert "as of" not in run.board().text() + run.board().html()
 
 
-def test_states_differ_in_colour_and_in_sign():
-    states = ["running", "paused", "finished", "stopped", "interrupted", "failed", "unfinished"]
-    looks = [re.search(r"color:(#\w+).* (.)</span>", state_badge(state, False)).groups() for state in states]
-    assert [len(set(column)) for column in zip(*looks)] == [7, 7]
+def test_states_differ_in_colour():
+    states = ["running", "paused", "finished", "stopped", "interrupted", "failed", "unfinished", "out of reach"]
+    assert len({re.search(r"color:(#\w+)", state_badge(state, False))[1] for state in states}) == 8
 
 
 def test_an_overlay_has_whole_names_and_moves_while_a_run_does():
@@ -174,7 +180,7 @@ def test_an_overlay_has_whole_names_and_moves_while_a_run_does():
     view = ComparisonView(dict(zip(names, [Source(metrics([0], loss=[1]), END), going])))
     opened = (content := view.content()).answer("open", {})
     assert [pen["name"] for pen in part(opened, "charts")["pens"]] == names and view.png()
-    assert opened["isMoving"] and not opened["stop"] and f"The legend: {', '.join(names)}" in view.html()
+    assert opened["isMoving"] and not opened["buttons"] and f"The legend: {', '.join(names)}" in view.html()
     going.add(END)
     assert not content.news()["isMoving"] and content.news() is None
 

@@ -8,9 +8,12 @@ from typing import Any
 import ipywidgets
 from ipywidgets.widgets.widget import _remove_buffers
 
+from tpunb.client.display import frontend
 from tpunb.model.errors import TpunbError
 from tpunb.ops.widgets import TellWidget
 from tpunb.protocol.widgets import State
+from tpunb.views.live.page import KERNEL_NAME
+from tpunb.views.live.shell_tap import CONTROLS
 
 
 class Proxy(ipywidgets.Widget):
@@ -22,9 +25,12 @@ class Proxy(ipywidgets.Widget):
         for name in ("_model_name", "_model_module", "_model_module_version"):
             self.set_trait(name, state.get(name, ""))
         super().__init__(model_id=model_id)
+        CONTROLS[model_id] = self
 
     def get_state(self, key: str | Iterable[str] | None = None, drop_defaults: bool = False) -> State:
         state = dict(self._state)
+        if "disabled" in state:  # by this class the page turns it off, should the kernel end first
+            state["_dom_classes"] = [*state.get("_dom_classes", ()), f"tpunb-control-{KERNEL_NAME}"]
         return state if key is None else {name: state[name] for name in ([key] if isinstance(key, str) else key)}
 
     def change(self, state: State) -> None:
@@ -39,6 +45,15 @@ class Proxy(ipywidgets.Widget):
         self.tell_hosts = None
         if "disabled" in self._state:
             self.change({"disabled": True})
+
+    def take(self, data: State) -> None:
+        try:
+            if data["method"] == "update":
+                self.set_state(data["state"])
+            else:
+                self._handle_custom_msg(data["content"], [])
+        except TpunbError as error:
+            frontend.write("stderr", f"A widget's change failed: {error}\n")
 
     # ipywidgets calls these two with the page's messages, and shows their errors.
 

@@ -40,4 +40,5 @@ def show_until_end(
     ending = follow(remote, run_id, ReadJournal(run_id, cursor), _RunOutput(board, output))
     if ending.paused:
         frontend.write("stdout", f"{WHILE_PAUSED}\n")  # the dashboard says where
+        board.keep_drawing()  # its Resume button needs no cell
     return ending

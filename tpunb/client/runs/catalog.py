@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import re
 import time
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tpunb.client.display import frontend
 from tpunb.client.runs import store
+from tpunb.client.runs.follower import Follower
+from tpunb.client.runs.notices import Notices
 from tpunb.client.runs.run import Run
 from tpunb.model.errors import TpunbError
 from tpunb.protocol.runs import ListRuns
 from tpunb.run_log.entries import Header
+from tpunb.run_log.summary import Summary
 from tpunb.views.runs.comparison import ComparisonView, Listed, RunsView
 
 if TYPE_CHECKING:  # listing stored runs doesn't need it
@@ -24,8 +28,8 @@ if TYPE_CHECKING:  # listing stored runs doesn't need it
 
 # By id, the runs that this process has followed. It is weak, as a run that has ended holds its result on the devices.
 _followed: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
-# By id, the files of background runs, whose failure nobody would see.
-_unattended: dict[str, tuple[Path, Header]] = {}
+# By id, what tells of trouble with a run that no cell waits for. It outlives the run's handle.
+_notices: dict[str, tuple[Follower, Notices]] = {}
 # By id, when to look again for a job that could not be reached.
 _job_retries: dict[str, float] = {}
 _JOB_RETRY_SECONDS = 60.0
@@ -35,14 +39,26 @@ def follow(session: Session, path: Path, header: Header) -> Run:
     """The run with this header, kept up to date from `session`."""
     run_id = header["id"]
     run = _followed[run_id] = _followed.get(run_id) or Run(path, header)
-    run._follow(session)
+    run._follower.follow(session, run)
+    _forget_ended()
+    _notices[run_id] = run._follower, run._notices
 
     def before_close(is_released: bool) -> None:
         if still := _followed.get(run_id):
-            still._leave(is_released)
+            still._follower.leave(is_released)
 
     session.before_close.append(before_close)
     return run
+
+
+def _forget_ended() -> None:
+    """A program may start many runs with no cell between them. Their histories need not wait in memory for one."""
+    for run_id, (follower, _) in list(_notices.items()):
+        if not (follower.session or follower.file.disk_error):
+            del _notices[run_id]
+            if follower.is_unattended:
+                unread = Follower(follower.file.path, follower.file.header)
+                unread.is_unattended, _notices[run_id] = True, (unread, Notices(unread))
 
 
 def adopt(session: Session) -> None:
@@ -52,26 +68,24 @@ def adopt(session: Session) -> None:
     by_id = {header["id"]: (path, header) for path, header in stored}
     for header in session.remote.call(ListRuns()):
         path, stored_header = by_id.get(header["id"]) or store.create(header)
-        follow(session, path, stored_header)._copy()
+        follower = follow(session, path, stored_header)._follower
+        follower.catch_up()
+        follower.is_unattended = follower.session is not None
 
 
-def leave_unattended(run: Run) -> None:
-    _unattended[run._id] = run.path, run._history.header
+def going() -> Run | None:
+    """The run that this kernel follows, as far as it has heard."""
+    return next((run for run in reversed(list(_followed.values())) if run._follower.session), None)
 
 
 def announce_failures() -> None:
-    """Tells of trouble with background runs. It is called before each cell."""
-    for run_id, (path, header) in list(_unattended.items()):
-        run = _followed.get(run_id) or Run(path, header)
-        run._warn_of_disk()
-        if run._session:
-            run._tell_of_pause()
-            continue
-        del _unattended[run_id]
-        if run.path.exists() and run.state == "failed":
-            frontend.write("stderr", f"The run {run.name} has failed. %tpu_watch {run.name} shows why.\n")
-        elif run.path.exists() and run._load().dead_threads:
-            frontend.write("stderr", f"A thread died in the run {run.name}. %tpu_watch {run.name} shows why.\n")
+    """Tells of trouble with background runs. It is called before each cell, and never waits for the cluster."""
+    for run_id, (follower, notices) in list(_notices.items()):
+        is_over = follower.session is None
+        if follower.is_unattended:
+            notices.of_trouble()
+        if is_over:
+            del _notices[run_id]
 
 
 class _Runs(dict[str, Run]):
@@ -115,32 +129,35 @@ def _known() -> dict[str, Run]:
         if isinstance(header.get("job"), dict) and not followed:
             _come_back_to_job(found[name], header["job"])
     for run in list(_followed.values()):  # its file may be elsewhere, as after a change of directory
-        if run._session and run not in found.values():
+        if run._follower.session and run not in found.values():
             found[f"{run.name} (live)" if run.name in found else run.name] = run
     return found
 
 
 def _come_back_to_job(run: Run, where: dict[str, Any]) -> None:
     """Follows a job that has outlived its notebook. One that can't be reached is tried now and then."""
-    if store.summary(run.path, run._history.header).state != "unfinished" or time.monotonic() < _job_retries.get(
-        run._id, 0
-    ):
+    follower = run._follower
+    if not _is_unfinished(run) or time.monotonic() < _job_retries.get(follower.id, 0):
         return
     from tpunb.client.runs import jobs  # here, as listing other runs doesn't need a session
 
     if session := jobs.find_again(run.name, str(where.get("connection")), where.get("address")):
         jobs.collect_at_end(run, session, then_release=True)
-        _followed[run._id] = run
-        follow(session, run.path, run._history.header)._copy()
+        _followed[follower.id] = run
+        follow(session, run.path, follower.file.header)._follower.catch_up()
     else:
-        _job_retries[run._id] = time.monotonic() + _JOB_RETRY_SECONDS
+        _job_retries[follower.id] = time.monotonic() + _JOB_RETRY_SECONDS
+
+
+def _is_unfinished(run: Run) -> bool:
+    return store.summary(run.path, run._follower.file.header).state == "unfinished"
 
 
 def _none_going(known: Iterable[Run]) -> TpunbError:
     """A run on a named connection outlives its kernel."""
     for run in known:
-        if "connect" in run._history.header and store.summary(run.path, run._history.header).state == "unfinished":
-            return TpunbError(f"No run is going in this notebook. {run._out_of_reach()}")
+        if "connect" in run._follower.file.header and _is_unfinished(run):
+            return TpunbError(f"No run is going in this notebook. {run._follower.out_of_reach()}")
     return TpunbError("No run is going.")
 
 
@@ -149,9 +166,9 @@ def find(name: str | None, running: bool = False) -> Run:
     known = _Runs(_known())
     if name is not None:
         return _named(known, name)
-    going = [run for run in known.values() if run._session and run._load().end is None]
-    if going or (known and not running):
-        return (going or list(known.values()))[-1]
+    live = [run for run in known.values() if run._follower.session and run._load().end is None]
+    if live or (known and not running):
+        return (live or list(known.values()))[-1]
     if running:
         raise _none_going(reversed(known.values()))
     raise TpunbError("There are no runs yet. Start one with %%tpu_train or %tpu_run.")
@@ -172,6 +189,14 @@ def compare(names: Collection[str]) -> RunsView:
     """The named runs, overlaid. With no names, a table of all runs, the latest first."""
     known = _Runs(_known())
     if names:
-        return ComparisonView({name: _named(known, name, besides=names)._source() for name in names})
-    listed = [Listed(name, run._history.header, run._summariser()) for name, run in reversed(known.items())]
+        return ComparisonView({name: _named(known, name, besides=names)._current() for name in names})
+    listed = [Listed(name, run._follower.file.header, _summariser(run)) for name, run in reversed(known.items())]
     return RunsView(listed)
+
+
+def _summariser(run: Run) -> Callable[[], Summary]:
+    """What gives the run's row in a list. A stored run's file is only skimmed, and not before that is called."""
+    file = run._follower.file
+    if run._follower.session or file.disk_error:
+        return run._current().snapshot().summary
+    return functools.partial(store.summary, file.path, file.header)

@@ -18,12 +18,12 @@ from tpunb.protocol.runs import ReadJobResult
 
 def collect_at_end(run: Run, session: Session, then_release: bool) -> None:
     def collect() -> None:
-        result = session.remote.call(ReadJobResult(run._id))
+        result = session.remote.call(ReadJobResult(run._follower.id))
         run._get_result = lambda: result and pickle.loads(result)
         if then_release:
             session.close(release=True)
 
-    run._on_end = collect
+    run._follower.collect_job = collect
 
 
 def find_again(name: str, connection: str, address: str | None) -> Session | None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from tpunb.client.runs import store
@@ -14,12 +14,13 @@ from tpunb.model.errors import TpunbError
 from tpunb.process.log import logger
 from tpunb.protocol.runs import RunLogPart
 from tpunb.run_log.entries import Header, encode_entry
+from tpunb.run_log.history import entries
 
 _COMPARED_BYTES = 1024
 
 
 class LogCopy:
-    """A run's file. Offsets count from the end of its header, as the controller's do. Use it under the run's lock."""
+    """A run's file. Offsets count from the end of its header, as the controller's do. Use it under a lock."""
 
     def __init__(self, path: Path, header: Header) -> None:
         self.path, self.header = path, header
@@ -28,21 +29,26 @@ class LogCopy:
         self._unsaved = bytearray()
         self._discarded: bytes | None = None  # what the file had
 
-    def catch_up(self, read: Callable[[int], RunLogPart]) -> RunLogPart:
-        """Copies what is new, and returns the last part that it read.
+    def catch_up(self, read: Callable[[int], RunLogPart], lock: AbstractContextManager[object]) -> RunLogPart:
+        """Copies what is new, and returns the last part that it read. It takes `lock` itself, and never to `read`.
 
         A file that was removed or changed is made anew.
         """
-        if self._saved is None:
-            self._saved = self._verified_size(read)
-        if self._saved < 0 or self._size_on_disk() != self._saved:
-            logger.info("Writing %s anew, as it is not what was copied.", self.path)
-            self._start_again()
+        saved = self._verified_size(read) if self._saved is None else self._saved
+        with lock:
+            self._saved = saved
+            if not self.is_as_copied():
+                logger.info("Writing %s anew, as it is not what was copied.", self.path)
+                self._start_again()
         while True:
             part = read(self._saved + len(self._unsaved))
-            self.append(part.data)
+            with lock:
+                self.append(part.data)
             if not part.has_more:
                 return part
+
+    def is_as_copied(self) -> bool:
+        return self._saved is not None and self._saved >= 0 and self._size_on_disk() == self._saved
 
     def forget_progress(self) -> None:
         """Has the next `catch_up` compare the file with the log, as others may have written to it."""
@@ -89,7 +95,10 @@ class LogCopy:
                 else:
                     rest = line
         unsaved = rest + self._unsaved[max(0, offset - (self._saved or 0)) :]
-        yield from itertools.takewhile(lambda line: line.endswith(b"\n"), io.BytesIO(unsaved))
+        for line in io.BytesIO(unsaved):
+            # An editor may have dropped the last newline. Any other line without one is still being written.
+            if line.endswith(b"\n") or next(entries([line]), {}).get("type") == "end":
+                yield line
 
     def _size_on_disk(self) -> int | None:
         try:

@@ -17,6 +17,7 @@ from tpunb.client.display import frontend
 from tpunb.client.display.live import LiveOutput
 from tpunb.client.refs import Held, fetch
 from tpunb.client.runs import attending, catalog, describing, misplaced, store
+from tpunb.client.runs.live_dashboard import LiveDashboard
 from tpunb.client.runs.run import Run
 from tpunb.client.session.follow import Ending
 from tpunb.client.session.session import Session
@@ -134,14 +135,14 @@ def begin(session: Session, path: Path, header: Header, start: Call[None]) -> Ru
 
 def attend(session: Session, run: Run, background: bool, output: LiveOutput | None) -> Ending:
     """Shows a run until it ends. For one in the background, it returns at once."""
+    follower = run._follower
     if not background:
-        return attending.show_until_end(
-            session.remote, run._id, run._live_dashboard(with_output=output is None), output
-        )
-    catalog.leave_unattended(run)
-    frontend.write("stdout", f"{run.name} is running in the background. %tpu_watch shows it, and %tpu_stop ends it.\n")
-    run._copy()  # in case it has ended before anyone listened for its news
-    if (board := run._live_dashboard(with_output=True)).has_page:
+        board = LiveDashboard(follower, with_output=output is None)
+        return attending.show_until_end(session.remote, follower.id, board, output)
+    follower.is_unattended = True
+    frontend.write("stdout", f"Started {run.name} in the background. %tpu_watch shows it, and %tpu_stop ends it.\n")
+    follower.catch_up()  # in case it has ended before anyone listened for its news
+    if (board := LiveDashboard(follower, with_output=True)).has_page:
         board.leave_running()
     return Ending(Outcome(), interrupted=False)
 

@@ -42,6 +42,13 @@ class SliceRun(ControlledRun):
         super().__init__(header)
         self._scheduler, self._recover, self._pins = scheduler, recover, pins
         self._restart: asyncio.Future[Recovery] | None = None
+        self._is_moved_to_background = False
+
+    def move_to_background(self) -> None:
+        """For a run that has paused, and so has let its cell end."""
+        if self.task and self.task.paused_cursor is not None and not self.task.request.background:
+            self._is_moved_to_background = True
+            self._scheduler.move_to_background(self.task)
 
     def stop(self) -> None:
         super().stop()
@@ -69,6 +76,7 @@ class SliceRun(ControlledRun):
                     if not isinstance(outcome.error, HostLostError) or self._must_end:
                         break
                     self._begin_retry(number, cause=str(outcome.error).partition("\n")[0])
+                    request.background |= self._is_moved_to_background
                     earlier = Earlier(landmarks=dict(self.landmarks))
                     outcome = await self._retry(
                         dataclasses.replace(request, id=f"{request.id}/{number}", earlier=earlier)

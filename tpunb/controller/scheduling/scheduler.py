@@ -22,7 +22,7 @@ from tpunb.output.records import Held, Output, Text
 from tpunb.process.background import log_errors, spawn
 from tpunb.process.log import logger
 from tpunb.protocol.hosts import InterruptRequest, RequestDone, RunRequest
-from tpunb.protocol.pausing import Unattended, WantBoundary
+from tpunb.protocol.pausing import InBackground, Unattended, WantBoundary
 from tpunb.protocol.requests import Outcome, Request
 from tpunb.transport.peer import Peer
 
@@ -129,6 +129,10 @@ class Scheduler:
         pauses.lift(task)
         task.moved_at, task.uneven_since = time.monotonic(), None
         self._move_on()
+
+    def move_to_background(self, task: Task) -> None:
+        task.request.background = True
+        self._fleet.tell_agents(InBackground(task.request.id), task.unfinished)
 
     def note_attendant(self, session: str | None) -> None:
         """Keeps the requests of all other sessions from waiting for a user."""

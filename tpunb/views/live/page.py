@@ -24,6 +24,7 @@ from tpunb.process.log import logger
 from tpunb.views.live.shell_tap import ShellTap
 
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+KERNEL_NAME = os.urandom(4).hex()  # keys begin with it, so that those of an earlier kernel are left alone
 NEWS_SECONDS = 0.5
 _VIEWS_KEPT = 200
 _RESTORE_SECONDS = 1.5  # how long a reloaded page may take to restore the bridge by itself
@@ -68,7 +69,6 @@ class Page:
     """The kernel's end of the link. Any thread may use it."""
 
     def __init__(self, kernel: Any) -> None:
-        self._name = os.urandom(4).hex()  # keys begin with it, so that those of an earlier kernel are left alone
         self._contents: OrderedDict[str, Content] = OrderedDict()
         self._opened: set[str] = set()
         self._with_news: set[str] = set()  # the keys whose news a thread is sending
@@ -83,7 +83,7 @@ class Page:
         """Returns a key for `with_key`. A page that finds it shows `content`."""
         with self._lock:
             self._offers += 1
-            key = f"{self._name}-{self._offers}"
+            key = f"{KERNEL_NAME}-{self._offers}"
             self._contents[key] = content
             if len(self._contents) > _VIEWS_KEPT:
                 self._opened.discard(self._contents.popitem(last=False)[0])
@@ -110,7 +110,7 @@ class Page:
             files = {
                 path.name: path.read_text("utf-8") for path in _SCRIPTS.iterdir() if path.suffix in (".js", ".css")
             }
-            self._bridge = Bridge(files=files, kernel_name=self._name, serial=self._bridges)
+            self._bridge = Bridge(files=files, kernel_name=KERNEL_NAME, serial=self._bridges)
             self.tap.listen_to(self._bridge)
         if old:
             old.close()

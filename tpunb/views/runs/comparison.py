@@ -11,6 +11,7 @@ from tpunb.model.units import count_of, format_duration
 from tpunb.provenance.flags import telling_apart
 from tpunb.provenance.record import Provenance
 from tpunb.run_log.entries import Header
+from tpunb.run_log.history import describe_damage
 from tpunb.run_log.summary import Summary
 from tpunb.views.drawing.canvas import as_png
 from tpunb.views.live.page import Content
@@ -162,6 +163,8 @@ class ComparisonView(RunsView):
     def _notes(self, listing: _Listing) -> list[str]:
         notes = super()._notes(listing)
         for name, run in self._overlaid.items():
+            if run.damaged_lines:
+                notes.append(describe_damage(run.damaged_lines, f"{name}'s file"))
             if differing := [metric for metric, traces in run.metrics.items() if len(traces) > 1]:
                 noun = rank_noun(run.header)
                 notes.append(f"The {noun}s of {name} differ in {_some(differing)}. The first {noun}'s curve is drawn.")

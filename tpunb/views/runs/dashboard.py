@@ -10,7 +10,8 @@ from tpunb.model.units import count_of, format_bytes, format_duration, format_qu
 from tpunb.output.merge import line_item, merge
 from tpunb.output.transcript import after_last_gap
 from tpunb.protocol.outcomes import describe_dead_threads
-from tpunb.run_log.snapshot import Snapshot
+from tpunb.run_log.history import describe_damage
+from tpunb.run_log.snapshot import OUT_OF_REACH, Snapshot
 from tpunb.views.live.page import Content
 from tpunb.views.live.view import LiveView
 from tpunb.views.pages import pieces
@@ -22,6 +23,7 @@ from tpunb.views.runs.wording import (
     as_of,
     describe_onsets,
     describe_trackable,
+    describe_unfinished,
     losses_first,
     rank_noun,
     slice_title,
@@ -36,6 +38,7 @@ from tpunb.views.view import (
     MONO,
     Markup,
     Table,
+    View,
     badge,
     callout,
     element,
@@ -48,6 +51,12 @@ from tpunb.views.view import (
 )
 
 _HOST_ROWS, _NOTES, _LATEST_SHOWN = 8, 6, 12
+_NO_ANSWER = (
+    "The cluster doesn't answer, so this may be out of date. It goes on by itself when the network is back. "
+    "If the cluster has ended, run %tpu_connect again."
+)
+_WRAPPED = "white-space:pre-wrap"
+_OUTPUT_STYLE = "max-height:12em;overflow:auto;display:flex;flex-direction:column-reverse"  # which shows its end
 
 
 class Dashboard(LiveView):
@@ -61,29 +70,40 @@ class Dashboard(LiveView):
         self.figures = run.figures
         self._run, self._source, self._with_output = run, source, with_output
 
+    def _state(self) -> tuple[str, bool, bool]:
+        return self._run.state, bool(self._run.dead_threads), bool(self._run.damaged_lines)
+
     def title(self) -> str:
-        return f"{self._run.header['name']}: {state_title(self._run.state, bool(self._run.dead_threads))}"
+        return f"{self._run.header['name']}: {state_title(*self._state())}"
 
     def title_html(self) -> Markup:
-        state = state_badge(self._run.state, bool(self._run.dead_threads))
-        return element("span", "margin-right:10px", element("b", "", f"{self._run.header['name']}: "), state)
+        name = element("b", "margin-right:4px", self._run.header["name"])
+        return element("span", "margin-right:10px", name, " ", state_badge(*self._state()))
 
     def where(self) -> tuple[str, bool]:
         return slice_title(self._run.header), self._run.header["simulated"]
 
     def _as_of(self) -> str:
         """A static frame may be saved, and read long after."""
-        return as_of(self._run.taken_at) if self._run.state == "running" else ""
+        return as_of(self._run.taken_at) if self._run.is_going else ""
 
     def heading(self) -> Markup:
-        return joined(super().heading(), self._as_of() and element("span", "margin-left:10px", muted(self._as_of())))
+        """A page's live form has another."""
+        note = self._as_of() and f"a still picture, {self._as_of()}; %tpu_watch shows the run as it is now"
+        return joined(super().heading(), note and element("span", "margin-left:10px", muted(note)))
 
     def content(self) -> Content:
         source, with_output = self._source, self._with_output
-        return Feed(lambda: Dashboard(source.snapshot(), source, with_output)._frame(), source.stop)
+        actions = {"Pause": source.pause, "Resume": source.resume, "Stop": source.stop}
+        return Feed(lambda: Dashboard(source.snapshot(), source, with_output)._frame(), actions)
 
     def _frame(self) -> Frame:
-        return Frame(super().heading(), self.body_html(), self._run.is_going)
+        buttons = {"running": ["Pause"] * self._run.can_pause + ["Stop"], "paused": ["Resume", "Stop"]}
+        return Frame(super().heading(), self.body_html(), self._run.is_going, buttons.get(self._run.state, ()))
+
+    def in_brief(self) -> View:
+        """Returns how the run stands, without its charts, hosts and output."""
+        return _Brief(self)
 
     def _timing(self) -> str:
         shown, header = self.figures, self._run.header
@@ -136,6 +156,8 @@ class Dashboard(LiveView):
             alarms.append(f"The others wait for {name_hosts(shown.stragglers, rank_noun(self._run.header))}.")
         if self._run.dead_threads:
             alarms.append(describe_dead_threads(self._run.dead_threads, rank_noun(self._run.header)))
+        if self._run.damaged_lines:
+            alarms.append(describe_damage(self._run.damaged_lines))
         end = self._run.end or {}
         if self._with_output and end.get("state") == "failed":
             alarms.append(f"{end['error']}: {end['message']}")
@@ -143,7 +165,8 @@ class Dashboard(LiveView):
 
     def _cautions(self) -> list[str]:
         offer = self._run.trackable and describe_trackable(*self._run.trackable, self._run.is_going)
-        return [*self._run.warnings[:_NOTES], *filter(None, [offer, self._run.paused])]
+        reach = {OUT_OF_REACH: _NO_ANSWER, "unfinished": describe_unfinished(self._run.header)}.get(self._run.state)
+        return [*self._run.warnings[:_NOTES], *filter(None, [offer, self._run.paused, reach])]
 
     def _hosts(self) -> Table:
         waiting, memory = self.figures.waiting, self._run.memory
@@ -166,7 +189,12 @@ class Dashboard(LiveView):
                     format_bytes(used) + (f" of {format_bytes(capacity)}" if capacity else ""),
                 )
             )
-        titles = noun.title(), "Waiting", "", "Device memory" + ", most seen" * bool(self._run.end)
+        titles = (
+            noun.title(),
+            "Waits for others",
+            "",
+            "Device memory" + ", most seen" * bool(self._run.end),
+        )
         known = [0, *[1, 2] * bool(waiting), *[3] * bool(memory)] if self._run.end else range(4)
         cells = [[row[column] for column in known] for row in (titles, *rows)]
         return Table(cells[0], cells[1:], numeric=(1, 3))
@@ -214,20 +242,49 @@ class Dashboard(LiveView):
         first, rest = values[:_LATEST_SHOWN], values[_LATEST_SHOWN:]
         return joined(line(*first), fold(count_of(len(rest), "more metric"), *rest) if rest else "")
 
+    def _callouts(self) -> Markup:
+        return joined(
+            *(callout(element("div", _WRAPPED, alarm), colour=ALARM) for alarm in self._alarms()),
+            *(callout(element("div", _WRAPPED, caution)) for caution in self._cautions()),
+        )
+
+    def _notes(self) -> Markup:
+        return joined(*(line(muted(note)) for note in self._run.notes[-_NOTES:]))
+
     def body_html(self) -> Sequence[object]:
         # Each is there even if it is empty, as the page updates them by position.
-        hosts, output, wrapped = self._hosts(), self._output(), "white-space:pre-wrap"
+        hosts, output = self._hosts(), self._output()
+        printed = element("div", _OUTPUT_STYLE, element("div", f"{MONO};{_WRAPPED}", output))
         return [
             self._progress(),
             self._latest(),
-            joined(
-                *(callout(element("div", wrapped, alarm), colour=ALARM) for alarm in self._alarms()),
-                *(callout(element("div", wrapped, caution)) for caution in self._cautions()),
-            ),
+            self._callouts(),
             charts_of_run(self._run),
             self._gallery(),
             hosts.html(_HOST_ROWS) if hosts.rows else "",
-            joined(*(line(muted(note)) for note in self._run.notes[-_NOTES:])),
-            fold("Last output", element("div", f"{MONO};{wrapped}", output), is_open=True) if output else "",
+            self._notes(),
+            fold("Last output", printed, is_open=True) if output else "",
             what_it_was(self._run),
         ]
+
+
+class _Brief(View):
+    """For a run whose whole dashboard is on the page already."""
+
+    def __init__(self, board: Dashboard) -> None:
+        self._board = board
+
+    def title(self) -> str:
+        return self._board.title()
+
+    def title_html(self) -> Markup:
+        return self._board.title_html()
+
+    def where(self) -> tuple[str, bool]:
+        return self._board.where()
+
+    def body_text(self) -> str:
+        return self._board.body_text()
+
+    def body_html(self) -> Sequence[object]:
+        return [self._board._progress(), self._board._latest(), self._board._callouts(), self._board._notes()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -24,8 +24,13 @@ class Source(Protocol):
 
     def snapshot(self) -> Snapshot: ...
 
-    def stop(self) -> None:
-        """Asks the run to stop, and doesn't wait."""
+    # These three only ask for it, and don't wait.
+
+    def stop(self) -> None: ...
+
+    def pause(self) -> object: ...
+
+    def resume(self) -> None: ...
 
 
 class Frame(NamedTuple):
@@ -34,13 +39,16 @@ class Frame(NamedTuple):
     heading: Markup
     parts: Sequence[object]
     is_moving: bool
+    buttons: Sequence[str] = ()  # the actions that would work now
 
 
 class Feed:
-    """What answers the page about one display. With `stop`, the page offers a button while the frames move."""
+    """What answers the page about one display. `actions` has what each button does."""
 
-    def __init__(self, next_frame: Callable[[], Frame], stop: Callable[[], None] | None = None) -> None:
-        self._next_frame, self._stop = next_frame, stop
+    def __init__(
+        self, next_frame: Callable[[], Frame], actions: Mapping[str, Callable[[], object]] | None = None
+    ) -> None:
+        self._next_frame, self._actions = next_frame, actions or {}
         self._lock = threading.Lock()
         self._traces: dict[str, Trace] = {}  # of the latest frame, as is the gallery
         self._gallery = Gallery({}, 0, "")
@@ -49,9 +57,8 @@ class Feed:
         self._has_news = False
 
     def answer(self, question: str, arguments: Record) -> Record:
-        if question == "stop":
-            if self._stop:
-                self._stop()
+        if question in self._actions:
+            self._actions[question]()
             return {}
         with self._lock:
             if question == "points":
@@ -73,14 +80,13 @@ class Feed:
             return record | {"parts": [None if told and part == told[n] else part for n, part in enumerate(parts)]}
 
     def _record(self) -> Record:
-        heading, parts, is_moving = self._next_frame()
+        heading, parts, is_moving, buttons = self._next_frame()
         for part in parts:
             if isinstance(part, Charts):
                 self._traces = part.traces()
             elif isinstance(part, Gallery):
                 self._gallery = part
-        can_stop = is_moving and self._stop is not None
-        return {"heading": heading, "stop": can_stop, "isMoving": is_moving, "parts": list(map(part_record, parts))}
+        return {"heading": heading, "buttons": buttons, "isMoving": is_moving, "parts": list(map(part_record, parts))}
 
     def _points(self, name: str, first: int) -> Record:
         _, points, revision = self._traces.get(name, _NO_TRACE)  # the page may not know yet that a curve has gone

@@ -8,33 +8,41 @@ from collections.abc import Iterable, Sequence
 from tpunb.model.units import count_of, list_some
 from tpunb.run_log.entries import Header
 from tpunb.run_log.figures import Onset
+from tpunb.run_log.snapshot import OUT_OF_REACH
 from tpunb.run_log.summary import Span
 from tpunb.views.view import NEUTRAL, Markup, badge, markup
 
 _ONSETS_TOLD, _FLAGS_OFFERED = 3, 3
-# The signs tell the states apart without colour.
 _LOOKS = {
-    "running": ("#7db8e8", "►"),
-    "paused": ("#b8a5e8", "‖"),
-    "finished": ("#7fcf9f", "✓"),
-    "stopped": (NEUTRAL, "■"),
-    "interrupted": ("#f5b35c", "!"),
-    "failed": ("#f58fa8", "✕"),
-    "unfinished": ("#d9a88a", "?"),
+    "running": ("#7db8e8", " ►"),
+    "paused": ("#b8a5e8", " ‖"),
+    "finished": ("#7fcf9f", " ✓"),
+    "stopped": (NEUTRAL, " ■"),
+    "failed": ("#f58fa8", " ✕"),
+    "interrupted": ("#f5b35c", ""),
+    "unfinished": ("#d9a88a", ""),
+    OUT_OF_REACH: ("#e8d46a", ""),
 }
 
 
-def state_title(state: str, has_dead_threads: bool) -> str:
-    """A run's state, which must not look like good news if one of its threads has died."""
-    if has_dead_threads and state in ("running", "paused", "finished", "stopped"):
-        return f"{state}, but a thread died"
-    return state
+def state_title(state: str, has_dead_threads: bool, is_damaged: bool = False) -> str:
+    """A run's state, which must not look like good news if it has lost a thread or a part of its file."""
+    flaw = "a thread died" if has_dead_threads else "its file is damaged" if is_damaged else ""
+    return f"{state}, but {flaw}" if flaw and state in ("running", "paused", "finished", "stopped") else state
 
 
-def state_badge(state: str, has_dead_threads: bool) -> Markup:
-    title = state_title(state, has_dead_threads)
+def state_badge(state: str, has_dead_threads: bool, is_damaged: bool = False) -> Markup:
+    title = state_title(state, has_dead_threads, is_damaged)
     colour, sign = _LOOKS.get(state if title == state else "failed", _LOOKS["unfinished"])
-    return markup(badge(f"{title} {sign}", colour), title)
+    return markup(badge(title + sign, colour), title)
+
+
+def describe_unfinished(header: Header) -> str:
+    return (
+        f"The run {header['name']} has no recorded end, and this notebook is not connected to it. It may still be "
+        "running. Use the notebook that started it, or come back to its connection with: "
+        + str(header.get("connect") or "%tpu_connect --name NAME")
+    )
 
 
 def as_of(moment: float) -> str:

@@ -38,6 +38,8 @@ export class Chart {
   #left = 40;
   /** @type {((y: number) => number) | undefined} */
   #placeY;
+  /** @type {number[][]} Where the curves were drawn. */
+  #inked = [];
   #settings;
 
   /**
@@ -83,9 +85,10 @@ export class Chart {
     const faint = smoothing > 1 ? this.curves.map((curve) => lineOf(curve, curve.values)) : [];
     const leftOut = lines.some(({ hasLow }) => hasLow) ? ", without values ≤ 0" : "";
     this.#scale.textContent = isLog ? ` log scale${leftOut}` : "";
+    if (this.curves.length && this.curves.every((curve) => !curve.length)) return; // its points are on their way
     const placeY = this.#drawAxes(
       pen,
-      lines.flatMap(({ ys, stretches }) => stretches.flat().map((n) => ys[n])),
+      [...lines, ...faint].flatMap(({ ys, stretches }) => stretches.flat().map((n) => ys[n])),
       isLog,
     );
     pen.beginPath();
@@ -111,6 +114,9 @@ export class Chart {
     }
     this.#drawPartings(pen);
     this.#placeY = placeY;
+    this.#inked = lines.flatMap(({ curve, ys, stretches }) =>
+      stretches.flat().map((n) => [this.placeX(curve[along][n]), placeY(ys[n])]),
+    );
   }
 
   /** @param {CanvasRenderingContext2D} pen */
@@ -195,7 +201,7 @@ export class Chart {
     const placeY = this.#placeY;
     this.#cursor.replaceChildren();
     if (x === undefined || !placeY || x < range[0] || x > range[1]) return "";
-    const list = div(`values ${x > (range[0] + range[1]) / 2 ? "left" : "right"}`);
+    const list = div(`values ${this.#freeCorner(x)}`);
     list.style.marginLeft = `${this.#left}px`;
     this.#cursor.append(placed(div("rule"), this.placeX(x), 0), list);
     const curves = this.curves.filter((curve) => curve.length);
@@ -210,13 +216,24 @@ export class Chart {
         this.#cursor.append(placed(dot, this.placeX(curve[along][n]), placeY(smooth)));
       }
       const smoothed = smoothing > 1 && `(smoothed ${Number(smooth.toPrecision(4))})`;
-      const words = [smoothed, !isOneStep && `at ${steps[position]}`, curve.record.pen].filter(Boolean).join(" ");
-      list.append(
-        div("", swatch, make("b", {}, spell(curve.values[n])), make("span", { className: "soft" }, ` ${words}`)),
-      );
+      const words = [smoothed, !isOneStep && `at ${steps[position]}`].filter(Boolean).join(" ");
+      const [name, value] = [curve.record.pen && `${curve.record.pen}: `, make("b", {}, spell(curve.values[n]))];
+      list.append(div("", swatch, name, value, make("span", { className: "soft" }, ` ${words}`)));
     });
     if (curves.length > VALUES_LISTED) list.append(div("soft", `and ${curves.length - VALUES_LISTED} more`));
     return [...list.children].map((row) => row.textContent).join("; ");
+  }
+
+  /**
+   * Of the two corners that are far from the cursor, the one with less of the curves.
+   * @param {number} x
+   */
+  #freeCorner(x) {
+    const middle = this.#left + this.#width / 2;
+    const isLeft = this.placeX(x) > middle;
+    const heights = this.#inked.filter(([across]) => across < middle === isLeft).map(([, y]) => y);
+    const high = heights.filter((y) => y < (HEIGHT - MARGIN.bottom) / 2).length;
+    return `${isLeft ? "left" : "right"} ${2 * high > heights.length ? "low" : "high"}`;
   }
 }
 

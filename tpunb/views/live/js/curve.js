@@ -18,7 +18,7 @@ export class Curve {
   values = new Float64Array(0);
   seconds = new Float64Array(0);
   #smoothed = new Float64Array(0);
-  #smoothing = { span: 1, length: 0, sum: 0, weight: 0 };
+  #smoothing = { span: 1, length: 0, mean: 0, weight: 0 };
   #isSorted = { steps: true, seconds: true };
   #isLoading = false;
 
@@ -31,7 +31,7 @@ export class Curve {
   update(record) {
     if (record.revision !== this.record.revision) {
       this.length = 0; // a retry has replaced some of the points
-      this.#smoothing = { span: 1, length: 0, sum: 0, weight: 0 };
+      this.#smoothing = { span: 1, length: 0, mean: 0, weight: 0 };
       this.#isSorted = { steps: true, seconds: true };
     }
     this.record = record;
@@ -81,18 +81,18 @@ export class Curve {
    */
   smoothed(span) {
     if (span <= 1) return this.values;
-    let { length, sum, weight } = this.#smoothing.span === span ? this.#smoothing : { length: 0, sum: 0, weight: 0 };
+    let { length, mean, weight } = this.#smoothing.span === span ? this.#smoothing : { length: 0, mean: 0, weight: 0 };
     this.#smoothed = withRoom(this.#smoothed, this.length);
     const [values, smoothed, kept] = [this.values, this.#smoothed, 1 - 1 / span];
     for (; length < this.length; length++) {
       const value = values[length];
       if (Number.isFinite(value)) {
-        sum = sum * kept + value;
         weight = weight * kept + 1;
+        mean += 2 * ((value / 2 - mean / 2) / weight); // a constant stays exactly itself, and halves can't overflow
       }
-      smoothed[length] = Number.isFinite(value) ? sum / weight : value;
+      smoothed[length] = Number.isFinite(value) ? mean : value;
     }
-    this.#smoothing = { span, length, sum, weight };
+    this.#smoothing = { span, length, mean, weight };
     return smoothed;
   }
 

@@ -6,6 +6,7 @@
  * @property {(name: string) => any} get
  * @property {(event: string, callback: (...values: any[]) => void) => void} on
  * @property {(content: object) => void} send
+ * @property {{kernel?: {disposed?: {connect: (callback: () => void) => void}}}} [widget_manager]
  */
 
 /** @typedef {(question: string, values?: object) => Promise<any>} Ask */
@@ -16,13 +17,18 @@ export class Kernel {
   #model;
   #page = Math.random().toString(36).slice(2); // answers reach every tab that shows the notebook
   #asked = 0;
+  #onEnd;
 
   /**
    * @param {Model} model
    * @param {(key: string, news: any) => void} onNews
+   * @param {() => void} onEnd
    */
-  constructor(model, onNews) {
+  constructor(model, onNews, onEnd) {
     this.#model = model;
+    this.#onEnd = onEnd;
+    model.on("comm_live_update", onEnd); // the kernel is restarting
+    model.widget_manager?.kernel?.disposed?.connect(onEnd); // it was shut down, or its notebook was closed
     model.on("msg:custom", (text, buffers) => {
       const message = decode(text, buffers);
       if (message.news) return onNews(message.key, message.news);
@@ -43,7 +49,11 @@ export class Kernel {
       new Promise((resolve, reject) => {
         const from = `${this.#page}-${this.#asked++}`;
         this.#waiting.set(from, { resolve, reject });
-        this.#model.send({ key, question, from, arguments: values });
+        try {
+          this.#model.send({ key, question, from, arguments: values });
+        } catch {
+          this.#onEnd(); // not every front end tells of a kernel's end
+        }
       });
   }
 }

@@ -23,31 +23,36 @@ export function start(model) {
   const finder = new Finder(model);
   const stop = () => finder.stop();
   page.tpunbBridges.set(model.get("kernel_name"), { serial: model.get("serial"), stop });
-  model.on("comm_live_update", stop); // the kernel is restarting
   return stop;
 }
 
+/** @typedef {{view: Promise<View>, host: Element}} Cover */
+
 class Finder {
-  /** @type {Map<string, Promise<View>>} */
-  #views = new Map();
+  /** @type {Map<string, Cover[]>} By key. An output may be on the page more than once. */
+  #covers = new Map();
   /** @type {WeakSet<Element>} */
   #seen = new WeakSet();
-  /** @type {Map<string, ShadowRoot>} */
-  #covers = new Map();
   #static = document.getElementsByClassName("tpunb-view");
   #observer = new MutationObserver(() => this.#look());
   #styles = new CSSStyleSheet();
   #isStopped = false;
-  #keyPattern;
+  #name;
   #kernel;
 
   /** @param {import("./kernel.js").Model} model */
   constructor(model) {
-    this.#keyPattern = new RegExp(`tpunb-key-(${model.get("kernel_name")}-\\d+)`);
+    this.#name = model.get("kernel_name");
     const files = model.get("files");
     const sheets = Object.keys(files).filter((name) => name.endsWith(".css"));
     this.#styles.replaceSync(sheets.sort().reduce((text, name) => text + files[name], ""));
-    this.#kernel = new Kernel(model, (key, news) => this.#views.get(key)?.then((view) => view.update(news)));
+    this.#kernel = new Kernel(
+      model,
+      (key, news) => {
+        for (const cover of this.#covers.get(key) ?? []) cover.view.then((view) => view.update(news));
+      },
+      () => this.#end(),
+    );
     this.#observer.observe(document.body, { childList: true, subtree: true });
     this.#look();
   }
@@ -56,16 +61,26 @@ class Finder {
     if (this.#isStopped) return;
     this.#isStopped = true;
     this.#observer.disconnect();
-    for (const cover of this.#covers.values()) cover.replaceChildren(make("slot"));
+    for (const { host } of [...this.#covers.values()].flat()) uncover(host);
+  }
+
+  /** The kernel is gone, and so the hosts' widgets can't reach them either. */
+  #end() {
+    if (this.#isStopped) return;
+    this.stop();
+    for (const control of document.getElementsByClassName(`tpunb-control-${this.#name}`)) {
+      control.setAttribute("inert", "");
+      /** @type {HTMLElement} */ (control).style.opacity = "0.4";
+    }
   }
 
   #look() {
     for (const element of this.#static) {
       if (this.#seen.has(element)) continue;
       this.#seen.add(element);
-      const key = this.#keyPattern.exec(element.className)?.[1];
+      const key = new RegExp(`tpunb-key-(${this.#name}-\\d+)`).exec(element.className)?.[1];
       // If the kernel has no such view any more, the static one stays.
-      if (key) this.#cover(element, key).catch(() => this.#views.delete(key));
+      if (key) this.#cover(element, key).catch(() => this.#covers.delete(key));
     }
   }
 
@@ -76,16 +91,27 @@ class Finder {
    */
   async #cover(element, key) {
     const ask = this.#kernel.askerFor(key);
-    const opening = this.#views.get(key) ?? ask("open").then((record) => new View(record, ask));
-    this.#views.set(key, opening);
-    const view = await opening;
-    if (this.#isStopped) return;
-    this.#covers.get(key)?.replaceChildren(make("slot"));
-    const cover = element.shadowRoot ?? element.attachShadow({ mode: "open" });
-    cover.adoptedStyleSheets = [this.#styles];
-    cover.replaceChildren(view.element);
+    const covers = this.#covers.get(key) ?? [];
+    let cover = covers.find(({ host }) => !host.isConnected);
+    if (cover) {
+      uncover(cover.host);
+      this.#seen.delete(cover.host); // it may only have been scrolled out of the page
+      cover.host = element;
+    } else {
+      cover = { view: ask("open").then((record) => new View(record, ask)), host: element };
+      this.#covers.set(key, [...covers, cover]);
+    }
+    const view = await cover.view;
+    if (this.#isStopped || cover.host !== element) return;
+    const shadow = element.shadowRoot ?? element.attachShadow({ mode: "open" });
+    shadow.adoptedStyleSheets = [this.#styles];
+    shadow.replaceChildren(view.element);
     element.setAttribute("data-lm-suppress-shortcuts", ""); // or JupyterLab would take the keys for its commands
-    this.#covers.set(key, cover);
     view.refocus();
   }
+}
+
+/** @param {Element} host */
+function uncover(host) {
+  host.shadowRoot?.replaceChildren(make("slot"));
 }

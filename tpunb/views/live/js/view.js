@@ -1,7 +1,8 @@
 // A live view: a heading, and parts that each have a module of their own.
 
+import { Buttons } from "./buttons.js";
 import { Charts } from "./charts.js";
-import { button, div, make, showHtml } from "./dom.js";
+import { div, make, showHtml } from "./dom.js";
 import { Explorer } from "./explorer.js";
 import { Media } from "./media.js";
 import { Timeline } from "./timeline.js";
@@ -13,7 +14,7 @@ import { Tree } from "./tree.js";
  * @typedef {object} ViewRecord
  * @property {string} heading
  * @property {({kind: string} & Record<string, any> | null)[]} parts In news, null stands for a part that is unchanged.
- * @property {boolean} [stop] Whether it has a Stop button.
+ * @property {string[]} [buttons] The names of those that steer its run.
  * @property {boolean} [isMoving] Whether more news will come.
  */
 
@@ -23,7 +24,7 @@ export class View {
   element = div("view");
   #heading = make("span");
   #warning = make("div", { className: "warning", role: "alert" });
-  #stop = button("Stop", () => this.#askToStop());
+  #buttons;
   /** @type {Map<number, {kind: string, part: Part}>} */
   #parts = new Map();
   /** @type {HTMLElement | undefined} */
@@ -37,8 +38,8 @@ export class View {
    */
   constructor(record, ask) {
     this.#ask = ask;
-    this.#stop.className = "stop";
-    this.element.append(div("heading", this.#heading, this.#stop), this.#warning);
+    this.#buttons = new Buttons(ask);
+    this.element.append(div("heading", this.#heading, this.#buttons.element), this.#warning);
     this.element.addEventListener("focusin", (event) => {
       this.#focused = /** @type {HTMLElement} */ (event.target);
     });
@@ -54,7 +55,7 @@ export class View {
   /** @param {ViewRecord} record */
   update(record) {
     showHtml(this.#heading, record.heading);
-    this.#stop.hidden = !record.stop;
+    this.#buttons.update(record.buttons ?? []);
     record.parts.forEach((part, position) => {
       if (part) this.#updatePart(position, part);
     });
@@ -112,15 +113,5 @@ export class View {
     /** @type {import("./kernel.js").Ask} */
     const ask = (question, values) => this.#ask(question, { ...values, leaf });
     return new View(await ask("open"), ask).element;
-  }
-
-  async #askToStop() {
-    Object.assign(this.#stop, { disabled: true, textContent: "Stopping…" });
-    try {
-      await this.#ask("stop");
-    } catch (error) {
-      Object.assign(this.#stop, { disabled: false, textContent: "Stop" });
-      this.#stop.after(make("span", { className: "warning" }, /** @type {Error} */ (error).message));
-    }
   }
 }
