@@ -1,16 +1,18 @@
 """Widgets that are made on the hosts, in JupyterLab."""
 
 import os
+import re
 
 import nbformat
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.lab import CHROMIUM, cell, open_lab, run_all, run_cell
+from tests.support.notebooks import NOTEBOOKS
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.getenv("CI"), reason="no chromium on PATH, or in $CHROMIUM")
 CELLS = [
-    "%load_ext tpunb\n%tpu_connect --simulate v4-16",
+    "%load_ext tpunb\n%tpu_connect --simulate v4-16 --name test-widgets --idle 60s",
     """%%tpu
 import anywidget, ipywidgets, time, traitlets
 from tqdm.notebook import tqdm
@@ -73,21 +75,37 @@ def test_widgets_of_the_hosts_in_jupyterlab(tmp_path):
                 steering.locator("input").press("Enter")
                 expect(steering).to_contain_text(f"the run uses {value}")
 
-        expect(run_cell(page, "%tpu_watch")).to_contain_text("running")
+        watching = run_cell(page, "%tpu_watch")
+        expect(watching.get_by_role("button", name="Stop")).to_be_visible()
         steer("8", "9")
-        page.get_by_role("button", name="Stop", exact=True).last.click()
+
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        expect(steering.locator(".widget-text")).to_have_attribute("inert", "")
+        expect(watching).to_contain_text("a still picture")
+        expect(run_cell(page, CELLS[0])).to_contain_text("is still running. %tpu_watch shows it.")
+        steering = run_cell(page, "%tpu_stop\n%tpu ipywidgets.VBox([rate, log])").locator(".jp-OutputArea").first
         foreground = run_cell(page, CELLS[-1].replace(" --background", ""))
-        expect(foreground).to_contain_text("running")
+        expect(foreground.get_by_role("button", name="Stop")).to_be_visible()
         steer("10", "11")
         foreground.get_by_role("button", name="Stop").click()
-        expect(foreground).to_contain_text("stopped")
 
-        expect(run_cell(page, "%tpu_restart")).to_contain_text("Restarted")
+        expect(run_cell(page, "%tpu_disconnect --release").locator(".jp-InputPrompt")).to_have_text(re.compile(r"\d"))
         expect(steering.locator("input")).to_be_disabled()
-        slider = run_cell(page, "%%tpu\nimport ipywidgets; ipywidgets.IntSlider()").locator(".widget-slider")
-        expect(slider).to_be_visible()
         expect(foreground.get_by_label("Smoothing")).to_be_visible()
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        expect(slider).to_have_attribute("inert", "")
         expect(page.locator(".view")).to_have_count(0)
         expect(foreground.locator("img").first).to_be_visible()
+
+
+@pytest.mark.parametrize("name", ["04-training"])
+def test_run_all_takes_the_slider_and_goes_on_after_stop(name, tmp_path):
+    expect.set_options(timeout=180_000)
+    with open_lab(NOTEBOOKS / f"{name}.ipynb", tmp_path) as page:
+        run_all(page)
+        resumed = cell(page, "--name resumed")
+        expect(resumed).to_contain_text("rate 0.01")
+        cell(page, "FloatLogSlider").get_by_role("slider").press("ArrowLeft")
+        expect(resumed).to_contain_text(f"rate {10**-2.05:.4g}")
+        resumed.get_by_role("button", name="Stop").click()
+        expect(cell(page, "waiting for step").locator(".jp-OutputArea")).to_contain_text("the run is stopped")
+        expect(cell(page, "def next_token").locator(".jp-OutputArea")).to_contain_text("checkpoints kept")

@@ -239,7 +239,7 @@ def _connect(address: str | None, options: ConnectOptions, simulate: bool, takeo
     if earlier:
         syncing.resume(session)
         if run := catalog.going():
-            frontend.write("stdout", f"The run {run.name} is still {run.state}. %tpu_watch shows it.\n")
+            frontend.write("stdout", f"The run {run.name!r} is still {run.state}. %tpu_watch shows it.\n")
         if paused_cells.find(session):
             frontend.write("stderr", f"A cell is still paused at a breakpoint. {WHILE_PAUSED}\n")
     return Connection(Slice(session), attached.address, earlier or options)

@@ -46,6 +46,9 @@ class StepLoop(Protocol):
     def suspend(self) -> None:
         """Ends the loop's part in the request. A later request may take the loop up again."""
 
+    def note_hold(self) -> None:
+        """If the request is being held between two of the loop's steps, the earlier one counts from now on."""
+
 
 @dataclass(eq=False)
 class RequestState:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tpunb.model.units import list_some
 from tpunb.process.redaction import HIDDEN
 from tpunb.provenance import diffs, flags
+from tpunb.provenance.flags import MOST_SETTINGS
 from tpunb.provenance.record import Provenance
 from tpunb.provenance.sources import digest
 
@@ -55,7 +56,7 @@ def between(one: Provenance, other: Provenance, names: tuple[str, str]) -> list[
     found = list(_in_tables("program", {"": one.program or ""}, {"": other.program or ""}))
     for part, kind in _SETTINGS.items():
         if part != "variables" or not lacking("source", ""):  # which are found together
-            found += _in_tables(kind, getattr(one, part) or {}, getattr(other, part) or {})
+            found += _in_settings(kind, getattr(one, part) or {}, getattr(other, part) or {})
     found += _in_code(one, other, lacking("source", "the code") or list(_in_source(one, other)))
     if hidden := _hidden_in_both(one, other):
         found.append(Change("unknown", f"What is hidden may differ: {list_some(hidden)}."))
@@ -92,6 +93,15 @@ def _in_code(one: Provenance, other: Provenance, in_source: list[Change]) -> lis
     code = [change for change in in_source if change.diff or _in_git(other, change.name) not in with_diff]
     told = {_in_git(other, change.name) for change in code}
     return code + [change for change in tracked if change.name not in told]
+
+
+def _in_settings(kind: str, one: Mapping[str, str], other: Mapping[str, str]) -> list[Change]:
+    """A name that a full table lacks may only have been cut from it."""
+    full = [table for table in (one, other) if len(table) >= MOST_SETTINGS]
+    changes = list(_in_tables(kind, one, other))
+    sure = [change for change in changes if all(change.name in table for table in full)]
+    unsure = [change.name for change in changes if change not in sure]
+    return sure + [Change("unknown", f"Only one run has a record of {list_some(unsure)}.")] * bool(unsure)
 
 
 def _in_tables(kind: str, one: Mapping[str, str], other: Mapping[str, str]) -> Iterator[Change]:

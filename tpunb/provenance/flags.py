@@ -23,7 +23,7 @@ from tpunb.process.redaction import HIDDEN, SHORTEST_SECRET, hide, hide_value, i
 from tpunb.provenance.record import Provenance
 from tpunb.provenance.sources import digest
 
-_MOST_SETTINGS, _LONGEST_VALUE, _DEEPEST, _LONGEST_LIST = 400, 200, 6, 256
+MOST_SETTINGS, _LONGEST_VALUE, _DEEPEST, _LONGEST_LIST = 400, 200, 6, 256
 _MOST_PARTS = 1000  # that are looked at in one variable, which may be a tree of weights
 _FLAG = re.compile(r"--?[A-Za-z_][\w.-]*")
 _ASSIGNMENT = re.compile(r"([-+~]{0,2}[A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
@@ -79,7 +79,7 @@ def is_setting(name: str, value: Any) -> bool:
 
 def _parts(name: str, value: Any, depth: int, effort: Iterator[int]) -> Iterator[tuple[str, str | None]]:
     fields = _fields_of(value)
-    if (text := _in_one_piece(name, value, depth, effort)) or not (depth and fields) or len(fields) > _MOST_SETTINGS:
+    if (text := _in_one_piece(name, value, depth, effort)) or not (depth and fields) or len(fields) > MOST_SETTINGS:
         yield name, text
         return
     for key, part in fields.items():
@@ -106,7 +106,7 @@ def _fields_of(value: Any) -> Mapping[Any, Any] | None:
     """It runs none of the user's code, and so touches no array."""
     kind = type(value)
     if issubclass(kind, dict):
-        return dict(itertools.islice(dict.items(value), _MOST_SETTINGS + 1))
+        return dict(itertools.islice(dict.items(value), MOST_SETTINGS + 1))
     if kind in (list, tuple):
         return dict(enumerate(value)) if len(value) <= _LONGEST_LIST else {}
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
@@ -152,11 +152,13 @@ def _spelt(name: str, value: Any) -> str | None:
 
 def bounded(settings: Mapping[str, str], noun: str, cuts: list[str]) -> dict[str, str]:
     """A value that is cut ends with a digest, so that it still differs from another."""
-    if len(settings) > _MOST_SETTINGS:
-        cuts.append(f"Only the first {count_of(_MOST_SETTINGS, noun)} are stored.")
+    if len(settings) > MOST_SETTINGS:
+        cuts.append(f"Only the first {count_of(MOST_SETTINGS, noun)} are stored.")
+        # The insides of one large object must not crowd out a plain `rate`.
+        settings = dict(sorted(settings.items(), key=lambda pair: pair[0].count(".")))
     return {
         shortened(name, _LONGEST_VALUE): shortened(value, _LONGEST_VALUE)
-        for name, value in itertools.islice(settings.items(), _MOST_SETTINGS)
+        for name, value in itertools.islice(settings.items(), MOST_SETTINGS)
     }
 
 

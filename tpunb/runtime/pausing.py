@@ -37,6 +37,8 @@ class Pausing:
         runtime = self._runtime
         was_interruptible, state.interruptible = state.interruptible, False
         try:
+            for loop in list(state.loops):
+                loop.note_hold()
             with runtime.holding():
                 stack = without_plumbing(stack_at(sys._getframe()), runtime.backend)
                 users = frames.user_frames(sys._getframe())

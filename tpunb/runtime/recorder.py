@@ -299,11 +299,19 @@ class Recorder:
             as_number(value) if isinstance(value, np.generic | np.ndarray) else self._backend.training.read_later(value)
         )
 
-    def time_step(self, step: int, timing: Timing) -> None:
-        """Records a step that the host has just ended. The loop's own thread calls this."""
+    def time_step(self, step: int, timing: Timing, is_held: bool = False) -> None:
+        """Records a step that the host has just ended. The loop's own thread calls this.
+
+        If the run `is_held` there, `after_step` must follow once it goes on.
+        """
         if not self._stretch:
             self._time(range(step, step + 1), timing)
+        if not is_held:
+            self.after_step(step)
+
+    def after_step(self, step: int) -> None:
         if self._counts_arrays and time.monotonic() - self._measured_between_steps > _MEMORY_SECONDS:
+            self.clock.wait()  # or counting would wait with the GIL, and the queued steps would seem to end at once
             self.usage_between_steps = self._measure_memory()
             self._measured_between_steps = time.monotonic()
         if self.watcher:

@@ -99,7 +99,7 @@ class _Steps:
     def __init__(self, runtime: Runtime, start: int, stop: int | None, site: Site, place: Hashable | None) -> None:
         self._runtime, self._next, self._stop = runtime, start, stop
         self._site, self._place = site, place
-        self._is_over = self._is_meeting = False
+        self._is_over = self._is_meeting = self._was_held = False
         # While the loop is part of a request:
         self._state: RequestState | None = None
         self._recorder: Recorder | None = None
@@ -247,10 +247,18 @@ class _Steps:
         if self._step_began and self._recorder and runtime.tracker and runtime.guard.state is self._state:
             runtime.tracker.end_step(self._next - 1 + self._offset, is_complete)
 
-    def _time_step(self) -> None:
-        began, self._step_began = self._step_began, None
+    def _time_step(self, is_held: bool = False) -> None:
+        began, self._step_began, step = self._step_began, None, self._next - 1 + self._offset
         if began and self._recorder:
-            self._recorder.time_step(self._next - 1 + self._offset, Clocks.read(self._runtime).since(began))
+            self._recorder.time_step(step, Clocks.read(self._runtime).since(began), is_held)
+            self._was_held = is_held
+        elif self._was_held and self._recorder and not is_held:
+            self._was_held = False
+            self._recorder.after_step(step)
+
+    def note_hold(self) -> None:
+        if self._is_meeting:
+            self._time_step(is_held=True)
 
     def suspend(self) -> None:
         self.take_back_if_unused()

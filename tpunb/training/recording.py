@@ -71,7 +71,7 @@ def _wait_for_queued_steps(runtime: Runtime, recorder: Recorder, state: RequestS
     began, has_told = time.monotonic(), False
     while not state.forced and (backlog := recorder.backlog()) and (waited := time.monotonic() - began) < patience:
         if waited > _SHORT_WAIT_SECONDS and not has_told:
-            runtime.note(f"The code has ended, and the run ends once the devices have finished {backlog}.")
+            runtime.note(f"When the code ended, the run had to wait for the devices to finish {backlog}.")
             has_told = True
         time.sleep(_LOOK_SECONDS)
     state.interruptible = was_interruptible

@@ -12,6 +12,7 @@ import tpunb
 from tests.support.run_logs import END, encode, header, loop, metrics, retry
 from tpunb.client.runs import catalog
 from tpunb.provenance import changes, diffs
+from tpunb.provenance.flags import bounded
 from tpunb.provenance.parting import is_of_the_machine
 from tpunb.run_log.entries import provenance_entry
 from tpunb.run_log.summary import read_without_bulk
@@ -231,3 +232,10 @@ def test_a_finished_run_shows_the_most_memory_and_no_table_of_unknowns(store):
 
     shown = store("a", *memory(0, 2048, 1024, 0)).dashboard().text()
     assert "2 KiB" in shown and "unknown" not in shown and "Host" not in store("b", *memory(0)).dashboard().text()
+
+
+def test_a_variable_that_was_cut_from_the_record_is_not_called_absent(store):
+    insides = {f"graph.nodes.{n}": "None" for n in range(500)}
+    one, other = (bounded(insides | own, "variable", []) for own in ({"rate": "1"}, {"rate": "2", "n": "3"}))
+    changed, unknown = store("a", *was(variables=one)).compare(store("b", *was(variables=other))).changes
+    assert repr(changed) == "variable rate: 1 → 2" and unknown.kind == "unknown"

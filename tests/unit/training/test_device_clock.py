@@ -2,11 +2,14 @@
 
 import itertools
 import types
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tpunb.protocol.requests import Earlier
+from tpunb.runtime import recorder
 from tpunb.runtime.timing import device_clock
 
 
@@ -25,7 +28,8 @@ class Machine:
 
     def fence(self):
         has_launched, self._has_launched, end = self._has_launched, False, self.idle_from
-        return [types.SimpleNamespace(is_ready=lambda: self.now >= end)] * has_launched
+        fence = types.SimpleNamespace(is_ready=lambda: self.now >= end, wait=lambda: self.sleep(end - self.now))
+        return [fence] * has_launched
 
     def launch(self, seconds):
         self.idle_from, self._has_launched = max(self.idle_from, self.now) + seconds, True
@@ -88,3 +92,17 @@ def test_a_pause_and_what_cells_launch_in_it_are_left_out_but_the_queue_behind_i
         moments.append(machine.clock.read())
     machine.block()
     assert lengths(moments) == [30] * 5
+
+
+def test_counting_a_simulations_arrays_hides_no_steps_end(machine, monkeypatch):
+    monkeypatch.setattr(recorder, "start_thread", lambda *args: None)
+    # Like an array's address, it waits for the devices and lets no other thread run.
+    backend = mock.Mock(lazy=None, queue=machine, usage=lambda: setattr(machine, "now", machine.idle_from))
+    log = recorder.Recorder(backend, "run", 0, 0, lambda entry: None, Earlier())
+    moments = [log.clock.read()]
+    for _ in range(4):
+        machine.launch(30)
+        moments.append(log.clock.read())
+    log.after_step(3)
+    log.clock.catch_up()
+    assert lengths(moments) == [30] * 4

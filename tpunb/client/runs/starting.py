@@ -140,7 +140,7 @@ def attend(session: Session, run: Run, background: bool, output: LiveOutput | No
         board = LiveDashboard(follower, with_output=output is None)
         return attending.show_until_end(session.remote, follower.id, board, output)
     follower.is_unattended = True
-    frontend.write("stdout", f"Started {run.name} in the background. %tpu_watch shows it, and %tpu_stop ends it.\n")
+    frontend.write("stdout", f"Started in the background as {run.name}. %tpu_watch shows it, and %tpu_stop ends it.\n")
     follower.catch_up()  # in case it has ended before anyone listened for its news
     if (board := LiveDashboard(follower, with_output=True)).has_page:
         board.leave_running()

@@ -85,6 +85,14 @@ class DeviceClock:
         self.catch_up()
         return bool(self._coming)
 
+    def wait(self) -> None:
+        """Returns once the devices have come to every moment. Other threads run meanwhile."""
+        with self._passing:
+            fences = [fence for moment in self._coming for fence in moment.fences]
+        for fence in fences:
+            fence.wait()
+            self.catch_up()
+
     def close(self) -> None:
         self._awaited.put(None)
 

@@ -96,7 +96,10 @@ class Difference:
         self.changes = changes.between(*was, names)
         self.agreement = parting.compare(one.metrics, other.metrics, one.printed ^ other.printed)
         self.first = next(iter(self.agreement.partings.values()), None)
-        self._cuts = [f"{name}: {cut}" for name, run in zip(names, was) for cut in run.cuts]
+        cuts = [(name, cut) for name, run in zip(names, was) for cut in run.cuts]
+        self._cuts = list(
+            dict.fromkeys(cut if all(cut in run.cuts for run in was) else f"{name}: {cut}" for name, cut in cuts)
+        )
 
     def _verdict(self) -> tuple[str, str]:
         """A headline, and the sentences after it."""
