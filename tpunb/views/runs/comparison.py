@@ -54,19 +54,21 @@ def _flags_cell(run: Provenance, flags: Sequence[str]) -> Markup:
     return joined(*[piece for word in words for piece in (" ", word)][1:])
 
 
-def _row(run: Listed, summary: Summary, flags: Sequence[Markup], metrics: Sequence[str]) -> Node:
+def _row(run: Listed, summary: Summary, flags: Sequence[Markup], metrics: Sequence[str], has_slice: bool) -> Node:
     spans = map(summary.latest.get, metrics)
-    started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.header["time"]))
+    day, hour = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.header["time"])).split()
+    progress = element("span", "white-space:normal", steps_done(summary.done, summary.stop, summary.state))
+    where = badge(slice_title(run.header), "#f5d76e") if run.header["simulated"] else slice_title(run.header)
     return Node(
         [
             run.name,
             *flags,
             state_badge(summary.state, summary.has_dead_threads),
-            Number(steps_done(summary.done, summary.stop), summary.done),
+            Number(progress, summary.done),
             *(Number(spell_span(span), span[0]) if span else Number("", None) for span in spans),
             Number(format_duration(summary.step_seconds), summary.step_seconds),
-            Number(unbroken(started), run.header["time"]),
-            badge(slice_title(run.header), "#f5d76e") if run.header["simulated"] else slice_title(run.header),
+            Number(joined(unbroken(day), " ", hour), run.header["time"]),
+            *[where] * has_slice,
         ]
     )
 
@@ -77,7 +79,7 @@ class _Listing(NamedTuple):
     has_running: bool
 
 
-def _listing(runs: Sequence[Listed]) -> _Listing:
+def _listing(runs: Sequence[Listed], has_slice: bool) -> _Listing:
     summaries = [run.summary() for run in runs]
     uses = Counter(metric for summary in summaries for metric in summary.latest)
     metrics = losses_first(metric for metric, _ in uses.most_common())
@@ -86,9 +88,9 @@ def _listing(runs: Sequence[Listed]) -> _Listing:
     flags = telling_apart(records)
     has_flags = any(flags)
     cells = [[_flags_cell(*pair)] * has_flags for pair in zip(records, flags)]
-    header = ("Run", *["Flags that differ"] * has_flags, "State", "Progress", *shown, "Per step", "Started", "Slice")
-    rows = [_row(*row, shown) for row in zip(runs, summaries, cells)]
-    tree = Tree(header, rows, numeric=range(2 + has_flags, len(header) - 2))
+    header = ("Run", *["Flags that differ"] * has_flags, "State", "Progress", *shown, "Per step", "Started")
+    rows = [_row(*row, shown, has_slice) for row in zip(runs, summaries, cells)]
+    tree = Tree([*header, *["Slice"] * has_slice], rows, numeric=range(2 + has_flags, len(header) - 1))
     note = f"The table leaves out {count_of(len(rest), 'metric')}: {_some(rest)}. %tpu_watch RUN shows all of a run's."
     return _Listing(tree, [note] if rest else [], any(summary.state == "running" for summary in summaries))
 
@@ -98,10 +100,15 @@ class RunsView(LiveView):
 
     def __init__(self, runs: Sequence[Listed]) -> None:
         self._runs = runs
-        self._first, self._made_at = _listing(runs[:_STATIC_ROWS]), time.time()
+        self._slices = {(slice_title(run.header), run.header["simulated"]) for run in runs}
+        self._first, self._made_at = _listing(runs[:_STATIC_ROWS], len(self._slices) > 1), time.time()
 
     def title(self) -> str:
         return "Runs"
+
+    def where(self) -> tuple[str, bool]:
+        """If the runs differ in that, it is a column instead."""
+        return next(iter(self._slices)) if len(self._slices) == 1 else super().where()
 
     def heading(self) -> Markup:
         return joined(super().heading(), muted(as_of(self._made_at)) if self._first.has_running else "")
@@ -127,7 +134,7 @@ class RunsView(LiveView):
         return False
 
     def _frame(self) -> Frame:
-        listing = self._first if len(self._runs) <= _STATIC_ROWS else _listing(self._runs)
+        listing = self._first if len(self._runs) <= _STATIC_ROWS else _listing(self._runs, len(self._slices) > 1)
         return Frame(
             super().heading() if self._is_moving() else self.heading(), self._parts(listing), self._is_moving()
         )

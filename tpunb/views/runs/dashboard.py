@@ -108,7 +108,7 @@ class Dashboard(LiveView):
     def _timing(self) -> str:
         shown, header = self.figures, self._run.header
         is_starting = self._run.state == "running" and not (self._run.metrics or self._run.media)
-        parts = [steps_done(shown.done, shown.stop) or ("starting" if is_starting else "")]
+        parts = [steps_done(shown.done, shown.stop, self._run.state) or ("starting" if is_starting else "")]
         if self._run.state == "running" and shown.seconds_left is not None:
             parts.append(f"about {format_duration(math.ceil(shown.seconds_left))} left")
         elif shown.total_seconds and shown.timed_steps == shown.done:

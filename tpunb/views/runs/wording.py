@@ -49,10 +49,11 @@ def as_of(moment: float) -> str:
     return time.strftime("as of %H:%M:%S", time.localtime(moment))
 
 
-def steps_done(done: int | None, stop: int | None) -> str:
+def steps_done(done: int | None, stop: int | None, state: str) -> str:
+    """A run that has failed may have done so in the middle of its last step."""
     if done is None:
         return ""
-    return count_of(done, "step") if stop is None else f"{done:,} of {stop:,} steps"
+    return (count_of(done, "step") if stop is None else f"{done:,} of {stop:,} steps") + " begun" * (state == "failed")
 
 
 def spell_span(span: Span) -> str:
