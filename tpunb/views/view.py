@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import html
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -80,6 +81,12 @@ def joined(*children: object) -> Markup:
 
 def code(text: object) -> Markup:
     return element("span", MONO, text)
+
+
+def with_code(text: str) -> Markup:
+    """Sets what is between two backticks as code."""
+    pieces = re.split(r"`([^`\n]+)`", text)
+    return element("span", "", *(code(piece) if n % 2 else piece for n, piece in enumerate(pieces)))
 
 
 def bold(*children: object) -> Markup:

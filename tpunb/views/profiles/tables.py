@@ -12,8 +12,8 @@ from tpunb.profiling.analysis.profile import Profile
 from tpunb.profiling.analysis.records import CollectiveTime, HostSummary, OpTime, Stall
 from tpunb.profiling.notes import Compilation
 from tpunb.views.live.tree import Node, Number, Tree
-from tpunb.views.profiles.wording import parts_of_step, percent, source, with_code
-from tpunb.views.view import ALARM, Markup, Table, code, element, muted, plain, unbroken
+from tpunb.views.profiles.wording import parts_of_step, percent, source
+from tpunb.views.view import ALARM, Markup, Table, code, element, muted, plain, unbroken, with_code
 
 Item = TypeVar("Item")
 COLOURS = {"compute": "#6aaee6", "copies": "#7fcdb4", "communication": "#f5b35c", "input": "#e98ab4", "idle": "#c5cad1"}

@@ -11,7 +11,7 @@ from tpunb.model.units import count_of, format_duration, list_some
 from tpunb.profiling.analysis.findings import Finding
 from tpunb.profiling.analysis.profile import Profile
 from tpunb.profiling.analysis.records import HostSummary, Split
-from tpunb.views.view import Markup, callout, code, element, line, muted
+from tpunb.views.view import Markup, callout, code, element, line, muted, with_code
 
 _LONGEST_CODE = 48
 _ROUNDING = 1e-9  # a share below this is what is left of subtracting equal times
@@ -30,11 +30,6 @@ def percent(share: float) -> str:
 
 def _file_and_line(place: Place) -> str:
     return f"{place.file.strip('<>').rpartition('/')[2]}, line {place.line}"
-
-
-def with_code(text: str) -> Markup:
-    """Sets what is between backticks as code."""
-    return element("span", "", *(code(piece) if n % 2 else piece for n, piece in enumerate(text.split("`"))))
 
 
 def source(place: Place | None, longest: int = _LONGEST_CODE) -> Markup:

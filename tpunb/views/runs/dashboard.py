@@ -48,6 +48,7 @@ from tpunb.views.view import (
     line,
     meter,
     muted,
+    with_code,
 )
 
 _HOST_ROWS, _NOTES, _LATEST_SHOWN = 8, 6, 12
@@ -245,11 +246,11 @@ class Dashboard(LiveView):
     def _callouts(self) -> Markup:
         return joined(
             *(callout(element("div", _WRAPPED, alarm), colour=ALARM) for alarm in self._alarms()),
-            *(callout(element("div", _WRAPPED, caution)) for caution in self._cautions()),
+            *(callout(element("div", _WRAPPED, with_code(caution))) for caution in self._cautions()),
         )
 
     def _notes(self) -> Markup:
-        return joined(*(line(muted(note)) for note in self._run.notes[-_NOTES:]))
+        return joined(*(line(muted(with_code(note))) for note in self._run.notes[-_NOTES:]))
 
     def body_html(self) -> Sequence[object]:
         # Each is there even if it is empty, as the page updates them by position.
