@@ -77,6 +77,7 @@ class MemoryView(LiveView):
             most[f"(copies of {names}; %tpu_protect lists them)"] = copies.nbytes
         self.in_host_memory = dict(sorted(most.items(), key=lambda entry: -entry[1]))
         self.leaves = {name: dict(leaves) for name, leaves in reports[0].leaves.items()}
+        self._type_width = leaf_rows.width_of_types(a for layouts in self.leaves.values() for a in layouts.values())
 
     def title(self) -> str:
         return f"Memory of {self._expr}" if self._expr else "Device memory (HBM)"
@@ -129,7 +130,9 @@ class MemoryView(LiveView):
         rows = trees.fold(list(self.leaves.get(name, {}).items()))
         rows.sort(key=lambda r: (not r.layout.problem, -r.count * r.layout.device_bytes, -r.count * r.layout.nbytes))
         named = (row if row.path else dataclasses.replace(row, path=name) for row in rows)
-        return [leaf_rows.size_node(row, longest_bar, self._note(row), can_open=False) for row in named]
+        return [
+            leaf_rows.size_node(row, longest_bar, self._type_width, self._note(row), can_open=False) for row in named
+        ]
 
     def _note(self, row: trees.Row) -> str:
         """Copies along some axes are usual. A large array that is whole on every device is worth a word."""
@@ -154,7 +157,7 @@ class MemoryView(LiveView):
         in_all = sum(layout.nbytes for layout in layouts.values()) if is_known else None
         label = muted(name) if name.startswith("(") else leaf_rows.name_with_count(name, 1)
         arrays = muted(count_of(len(layouts), "array")) if layouts else ""
-        cells = label, arrays, "", leaf_rows.size_cell(per_device), leaf_rows.size_cell(in_all)
+        cells = label, arrays, leaf_rows.size_cell(per_device), leaf_rows.size_cell(in_all)
         share = per_device / longest_bar
         is_open = has_problem or share >= _OPEN_SHARE
         return Node(cells, share, children=lambda: self._leaf_nodes(name, longest_bar), is_open=is_open)

@@ -109,7 +109,8 @@ class TreeShardingView(TreeView):
     def _tree(self) -> Tree:
         rows = sorted(self.rows, key=lambda row: not (row.layout.problem or row.path in self._unlike))
         longest = max(row.count * row.layout.device_bytes for row in rows)
-        nodes = [leaf_rows.size_node(row, longest, self._note(row)) for row in rows]
+        type_width = leaf_rows.width_of_types(row.layout for row in rows)
+        nodes = [leaf_rows.size_node(row, longest, type_width, self._note(row)) for row in rows]
         header = "Path", *leaf_rows.HEADER
         return Tree(header, nodes, leaf_rows.NUMERIC, leaf_rows.BAR_AFTER, self._opened(), self._opened_html)
 

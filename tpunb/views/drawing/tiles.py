@@ -153,7 +153,7 @@ def _names(devices: list[int], where: str, width: float) -> list[str]:
 def _fitting(width: float, height: float, choices: list[str]) -> tuple[str, float] | None:
     """Returns the first text in `choices` that is readable in a box of this size, and its font size, or None."""
     for text in choices:
-        size = min(11.5, (width - 6) / text_width(text, 1), (height - 2) / (1.3 * (text.count("\n") + 1)))
+        size = min(11.5, (width - 10) / text_width(text, 1), (height - 2) / (1.3 * (text.count("\n") + 1)))
         if size >= (8 if text is choices[-1] else 9.5):
             return text, size
     return None
