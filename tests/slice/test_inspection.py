@@ -238,6 +238,9 @@ def test_a_slice_is_inspected_where_it_lies(tpu):
     assert (chained.places, chained.stats.finite) == (view.places, 14) and chained.devices[holder].nan
     assert tpu.inspect("put(np.zeros((4, 4, 9, 7)), 'data', 'model')[0, 1]").heat_map()[0].shape == (9, 7)
     assert "no finite values" in tpu.inspect("big[3:3]").html()
+    tpu.run("class Scaled:\n    shape = (4,)\n    def __getitem__(self, at): return self.raw[at] / 2")
+    tpu.run("scaled = Scaled(); scaled.raw = np.arange(4)")
+    assert tpu.inspect("scaled[2:4]").stats.max == 1.5
     assert [shard.device for shard in tpu.sharding("big[30, 50]").shards] == [holder]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tpunb.files import listing, reading
 from tpunb.files.listing import Listing
@@ -23,17 +23,26 @@ class Files:
     def __init__(self, blobs: BlobStore, working_directory: Callable[[], str]) -> None:
         self._blobs, self._working_directory = blobs, working_directory
         self._readings: dict[tuple[str, int], Iterator[reading.Part]] = {}  # by their owners and their next parts
+        self._parts: dict[tuple[str, int], asyncio.Future[Any]] = {}  # a call is made again if its answer is lost
 
     async def answer(self, call: FileCall[Result]) -> Result:
+        if not isinstance(call, ReadFiles):
+            return await self._answer(call)
+        if (key := (call.owner, call.part)) not in self._parts:
+            self._parts.pop((call.owner, call.part - 1), None)
+            self._parts[key] = asyncio.ensure_future(self._answer(call))
+            asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._forget, *key)
+        return await asyncio.shield(self._parts[key])
+
+    async def _answer(self, call: FileCall[Result]) -> Result:
         try:
             return await asyncio.to_thread(dispatch, self, call)
         except OSError as error:
             raise TpunbError(f"Can't read {error.filename or 'a file'}: {error.strerror}.") from None
-        finally:
-            if isinstance(call, ReadFiles):
-                asyncio.get_running_loop().call_later(
-                    _IDLE_SECONDS, self._readings.pop, (call.owner, call.part + 1), None
-                )
+
+    def _forget(self, owner: str, part: int) -> None:
+        self._parts.pop((owner, part), None)
+        self._readings.pop((owner, part + 1), None)
 
     @handles(ListFiles)
     def list_files(self, message: ListFiles) -> Listing | None:

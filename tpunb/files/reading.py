@@ -18,6 +18,7 @@ _ATTEMPTS = 3
 _SETTLED_SECONDS = 60.0
 _CLOCK_TICK_SECONDS = 0.02
 _GONE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+NEWLINE_DIGEST = xxhash.xxh3_128_intdigest(b"\n")
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,8 @@ def _describe_constants(divergence: Divergence, departures: Mapping[int, Departu
         count = len({value.digest for value in values.values()})
         if len({(value.digest, programs[rank]) for rank, value in values.items()}) == count:
             texts = {rank: value.text for rank, value in values.items()}
-            suspects.setdefault(count, []).append(marks.describe_values(name, texts))
+            told = marks.describe_values(name, texts) if all(texts.values()) else f"{name} differs between hosts."
+            suspects.setdefault(count, []).append(told)
     return suspects[min(suspects)][:_VALUES_SHOWN] if suspects else []
 
 

@@ -45,7 +45,8 @@ class Operation:
 
     @property
     def waits_for_copy(self) -> bool:
-        return self.exchange is None and self.category.endswith("-done")
+        """Other waits, such as for a callback or a SparseCore, end in `-done` too."""
+        return self.exchange is None and self.name.partition(".")[0].endswith(("copy-done", "slice-done"))
 
 
 def is_program_of(program: str, function: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,9 @@ def _as_word(text: bytes) -> np.uint64:
     return np.uint64(int.from_bytes(text, "little"))
 
 
-def _respelled(data: bytes) -> bytes:
+def _respelled(data: bytes, on_damage: Callable[[bytes], object]) -> bytes:
     header, *lines = data.split(b"\n")[:-1]
-    ranked = (({"type": ""} | entry, entry.get("rank", 0)) for entry in entries(lines))
+    ranked = (({"type": ""} | entry, entry.get("rank", 0)) for entry in entries(lines, on_damage))
     reordered = ({name: entry[name] for name in entry if name != "rank"} | {"rank": rank} for entry, rank in ranked)
     return b"".join([header, b"\n", *map(encode_entry, reordered)])
 
@@ -38,10 +38,14 @@ class LineIndex:
 
     def __init__(self, data: bytes) -> None:
         self._read(data)
+        damaged: list[bytes] = []
         if len(self._ending_with(_LINE_START, self._starts + len(_LINE_START))) < len(
             self._starts
         ):  # another program has written some
-            self._read(_respelled(data))
+            self._read(_respelled(data, damaged.append))
+        # Without parsing, this finds the lines that were cut or zeroed, which is what crashes and bad copies leave.
+        closed = sum(len(self._ending_with(end, self._ends)) for end in (b"}\n", b"}\r\n"))
+        self.is_damaged = bool(damaged) or closed < len(self._ends) or b"\0" in data
         self._parsed: dict[int, dict[str, Any] | None] = {}
 
     def _read(self, data: bytes) -> None:

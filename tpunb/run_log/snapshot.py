@@ -102,4 +102,6 @@ class Snapshot:
     def summary(self) -> Summary:
         shown = self.figures
         progress = shown.done, shown.stop, shown.step_seconds
-        return Summary(self.state, bool(self.dead_threads), *progress, self.latest(), self.command)
+        return Summary(
+            self.state, bool(self.dead_threads), *progress, self.latest(), self.command, bool(self.damaged_lines)
+        )

@@ -33,6 +33,7 @@ class Summary:
     step_seconds: float | None
     latest: Mapping[str, Span]  # each metric's last value: the lowest and the highest among the ranks
     command: Mapping[str, Any] = field(default_factory=dict)  # the fields of the log's `command` lines
+    is_damaged: bool = False
 
 
 def span_of(values: Iterable[float]) -> Span:
@@ -150,4 +151,4 @@ def skim(data: bytes, ranks: int) -> Summary:
     commands = [entry for _, entry in log.backwards(log.of_type("command"))]
     command = {name: value for entry in reversed(commands) for name, value in entry.items()}
     done = start if done is None else done
-    return Summary(state, has_dead_threads, done, stop, seconds, _latest(log, ranks), command)
+    return Summary(state, has_dead_threads, done, stop, seconds, _latest(log, ranks), command, log.is_damaged)

@@ -107,12 +107,11 @@ def _values(used: dict[str, Any], words: set[str], launches: Launches) -> tuple[
             continue
         if not hasattr(type(value), "__array__"):
             text = repr(value)
-            found[name] = NamedValue(
-                name, text if len(text) <= _TEXT_CHARS else f"{text[:_TEXT_CHARS]}…", number_for(text)
-            )
+            shown = text if len(text) <= _TEXT_CHARS else f"{text[:_TEXT_CHARS]}…"
+            found[name] = NamedValue(name, "" if type(value) is str else shown, number_for(text))  # it may be a secret
         elif not launches.origin(value) and next(arrays) < _MOST_ARRAYS and (maker := launches.own_value(value)):
             found[name] = NamedValue(name, maker.what, maker.digest)
-    return tuple(found.values())
+    return tuple(sorted(found.values(), key=lambda value: not value.text))
 
 
 def _parts(whole: _Reached, words: set[str]) -> Iterator[_Reached]:

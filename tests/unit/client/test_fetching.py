@@ -220,3 +220,33 @@ def test_fetched_files_are_not_synced_back_until_the_user_edits_them(hosts):
     kinds = {os.path.relpath(entry.path): entry.kind for entry in Project(Path.cwd()).entries()}
     assert {name for name, kind in kinds.items() if kind.is_sent} == {"mine.json", "edited.json", "made.py"}
     assert kinds["result.json"] is kinds["deep/history.csv"] is Kind.FETCHED
+
+
+def test_a_file_of_the_users_that_a_fetch_replaces_is_still_synced(hosts):
+    Path("config.json").write_text("{}")
+    hosts.write("best.json", "[1]")
+    hosts.fetch("best.json", "config.json", overwrite=True)
+    assert local() == {"config.json": "[1]"}
+    assert [entry.kind.is_sent for entry in Project(Path.cwd()).entries()] == [True]
+
+
+def test_files_from_another_path_are_not_outdated(hosts):
+    hosts.write("a/log.txt", "a0", "a1")
+    hosts.write("b/log.txt", "b", "b")
+    hosts.fetch("a/log.txt")
+    hosts.fetch("b/log.txt", overwrite=True)
+    assert local() == {"log.host-0.txt": "a0", "log.host-1.txt": "a1", "log.txt": "b"}
+
+
+def test_a_part_whose_answer_was_lost_is_sent_again(hosts):
+    call = hosts.remote.call
+    hosts.remote.call = lambda ask, **_: [call(ask), call(ask)][1]
+    hosts.write("w", "abcdefghijklm")
+    hosts.fetch("w")
+    assert local() == {"w": "abcdefghijklm"}
+
+
+def test_a_number_that_begins_like_another_is_a_version_of_its_own(hosts):
+    hosts.write("best", "0.9", "0.95")
+    hosts.fetch("best")
+    assert local() == {"best.host-0": "0.9", "best.host-1": "0.95"}

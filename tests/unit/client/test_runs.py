@@ -168,6 +168,7 @@ def test_a_damaged_line_is_told_of_wherever_the_metrics_are_read(directory, caps
     assert [row["step"] for row in run.metrics] == [2, 3] and f"1 line of {run.path}" in capsys.readouterr().err
     assert "1 line of the run's file can't be read" in repr(run.dashboard())
     assert "1 line of old's file can't be read" in repr(catalog.compare(["old"]))
+    assert "but its file is damaged" in repr(catalog.compare([]))
 
 
 @pytest.mark.parametrize("save", [str.rstrip, lambda text: text.replace("\n", "\r\n"), lambda text: text + "\n\n"])
@@ -175,7 +176,7 @@ def test_a_file_that_an_editor_has_saved_is_whole(directory, capsys, save):
     (directory / "old.jsonl").write_text(save(VERSION_1))
     run = tpunb.runs()["old"]
     assert repr(run) == "<tpunb.Run old: finished>" and len(run.metrics) == 4 and not capsys.readouterr().err
-    assert "finished" in repr(catalog.compare([]))
+    assert "finished  " in repr(catalog.compare([]))
 
 
 def test_no_cell_and_no_view_waits_for_a_lost_network_and_the_run_goes_on_after_it(monkeypatch):

@@ -92,3 +92,8 @@ def test_different_arrays_have_the_users_names():
 def test_a_number_that_differs_has_the_users_name():
     text = report(f"{RATE}launch(rate)", Reason.ARGUMENTS, "lr")
     assert text.startswith("`rate`, the argument `lr` of f(), is 0.1 on host 0 and 0.2 on hosts 1-2.")
+
+
+def test_a_text_that_differs_is_not_quoted_as_it_may_be_a_secret():
+    text = report(f"{RATE}token = f'secret-{{host > 0}}'\nlaunch(lambda a: (token, a * rate))")
+    assert "secret-" not in text and "`rate` is 0.1 on host 0 and 0.2 on hosts 1-2.\n`token` differs between" in text

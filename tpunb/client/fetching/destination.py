@@ -62,9 +62,12 @@ class Destination:
     def is_fetched(self, local: Path) -> bool:
         return local in self._record and self._record[local].describes(local)
 
+    def is_from_same_path(self, local: Path) -> bool:
+        return self.is_fetched(local) and self._record[local].source == self._source
+
     def fetched_before(self) -> list[Path]:
         """What earlier fetches of the same path have brought."""
-        return [local for local, one in self._record.items() if one.source == self._source and one.describes(local)]
+        return list(filter(self.is_from_same_path, self._record))
 
     def may_have_grown(self, local: Path, size: int) -> bool:
         return self.is_fetched(local) and self._record[local].size <= size
@@ -100,8 +103,10 @@ class Destination:
         try:
             for local, staged in arrived.items():
                 local.parent.mkdir(parents=True, exist_ok=True)
+                is_users = os.path.lexists(local) and local not in record  # it stays theirs, and so is still synced
                 staged.replace(local)
-                record[local] = Fetched.of(local, self._source)
+                if not is_users:
+                    record[local] = Fetched.of(local, self._source)
             for local in outdated:
                 local.unlink(missing_ok=True)
         finally:

@@ -87,7 +87,7 @@ class _Fetch:
                 for local, copy in wanted.items()
                 if os.path.lexists(local) and not self._to.may_have_grown(local, copy.size - 1)
             )
-        if wanted or any(map(self._to.is_fetched, successors)):
+        if wanted or any(map(self._to.is_from_same_path, successors)):
             with self._to.staging(sum(copy.size for copy in wanted.values())) as staging:
                 self._download(wanted, staging)
                 self._replace(successors, present)
@@ -130,7 +130,7 @@ class _Fetch:
         outdated = {
             old: new
             for old, new in successors.items()
-            if self._to.is_fetched(old) and all(local in contents for local in new)
+            if self._to.is_from_same_path(old) and all(local in contents for local in new)
         }
         if not self._overwrite:
             leaving = {local: [local] for local in self._arrived if os.path.lexists(local)} | outdated

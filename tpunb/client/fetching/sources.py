@@ -26,6 +26,7 @@ from tpunb.protocol.requests import blob_owner, new_id
 from tpunb.transport.serialization import unwrap
 
 _PART_FILES = 1000
+_VALUE_BYTES = 1024
 _CALL_SECONDS = 120.0
 _HOSTS_AT_ONCE = 16
 Result = TypeVar("Result")
@@ -86,9 +87,13 @@ class Sources:
             "Comparing the hosts' files",
             ((one, copy.size) for longest, alike in several.values() for copy in alike for one in (copy, longest)),
         )
+        short = [copy for longest, alike in several.values() for copy in alike if _may_be_value(copy, longest)]
+        self._digest_spans("Comparing the hosts' files", ((copy.host, _last_byte(copy)) for copy in short))
+        values = {copy.name for copy in short if self._digests[copy.host, _last_byte(copy)] != reading.NEWLINE_DIGEST}
         versions = dict(copies)
         for name, (longest, alike) in several.items():
-            if all(self._digests_of(copy, copy.size) == self._digests_of(longest, copy.size) for copy in alike):
+            starts = (self._digests_of(copy, copy.size) == self._digests_of(longest, copy.size) for copy in alike)
+            if name not in values and all(starts):
                 versions[name] = [longest]
             else:
                 distinct: dict[object, Copy] = {}
@@ -112,10 +117,15 @@ class Sources:
 
     def _digest(self, stage: str, starts: Iterable[tuple[Copy, int]]) -> None:
         """Has the hosts hash the first bytes of these copies."""
+        self._digest_spans(
+            stage, ((copy.host, span) for copy, size in starts for span in reading.spans_of(copy.path, size))
+        )
+
+    def _digest_spans(self, stage: str, wanted: Iterable[tuple[int, Span]]) -> None:
         by_host: dict[int, dict[Span, None]] = defaultdict(dict)
-        for copy, size in starts:
-            spans = reading.spans_of(copy.path, size)
-            by_host[copy.host] |= {span: None for span in spans if (copy.host, span) not in self._digests}
+        for host, span in wanted:
+            if (host, span) not in self._digests:
+                by_host[host][span] = None
         done, total = 0, sum(span.size for spans in by_host.values() for span in spans)
         for turn in itertools.zip_longest(*map(_batches, by_host.values())):
             self._progress.stage(stage, f"{format_bytes(done)} of {format_bytes(total)}")
@@ -165,6 +175,15 @@ class Sources:
         except BaseException:
             self._session.abandon(fetch_id)
             raise
+
+
+def _may_be_value(copy: Copy, longest: Copy) -> bool:
+    """Unless it ends a line, such a copy is no start of a log: 0.9 is not the start of 0.95."""
+    return 0 < copy.size < min(longest.size, _VALUE_BYTES)
+
+
+def _last_byte(copy: Copy) -> Span:
+    return Span(copy.path, copy.size - 1, 1)
 
 
 def _batches(spans: Iterable[Span]) -> Iterator[list[Span]]:

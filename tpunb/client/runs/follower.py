@@ -190,7 +190,7 @@ class Follower:
             return TpunbError(f"Lost track of {self.name} before it ended. {self._cut_off}")
         return TpunbError(describe_unfinished(self.file.header | {"name": self.name}))
 
-    # Steering. None of these waits for its effect.
+    # Steering.
 
     def going_session(self, verb: str) -> Session:
         self.catch_up(quiet=threading.current_thread() is not threading.main_thread())
@@ -207,7 +207,11 @@ class Follower:
         elif self.state() == "unfinished":
             raise self.out_of_reach()
 
-    def pause(self) -> str | None:
+    def pause(self) -> None:
+        while self.ask_to_pause():  # a run that is restarting doesn't remember the wish
+            time.sleep(0.05)
+
+    def ask_to_pause(self) -> str | None:
         """Returns where the hosts are, if they have not paused within a second."""
         session, self.is_pause_asked = self.going_session("paused"), True
         return session.remote.call(PauseRun(self.id))
@@ -215,6 +219,6 @@ class Follower:
     def resume(self, in_background: bool = True) -> None:
         """With `in_background`, a run that a cell has waited for goes on without one."""
         self.going_session("resumed").remote.call(Resume(self.id, in_background))
+        self.catch_up(quiet=True)  # or the pause that is over would seem to be a new one
         self.is_pause_asked = False
         self.is_unattended |= in_background
-        self._has_news.set()

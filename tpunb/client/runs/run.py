@@ -164,10 +164,11 @@ class Run:
                 announced = True
             time.sleep(0.05)
         loaded = self._follower.history()
-        if (end := loaded.end) is None and state == "paused":
+        if state == "paused":
             raise TpunbError(f"{self.name} won't end, as it is paused. {loaded.paused}\n{WHILE_PAUSED}")
-        if end is None:
+        if (end := loaded.end) is None:
             raise self._follower.out_of_reach()
+        self._follower.catch_up()  # the follower's own thread may still be collecting a job's result
         if end["state"] == "failed":
             kind = getattr(errors, end["error"], TpunbError)
             raise (kind if issubclass(kind, TpunbError) else TpunbError)(end["message"])
@@ -208,7 +209,7 @@ class Run:
         """
         follower, start, has_told = self._follower, time.monotonic(), False
         try:
-            while places := follower.pause():
+            while places := follower.ask_to_pause():
                 has_told |= self._notices.of_delay()
                 if time.monotonic() - start > 3 and not has_told:
                     frontend.write("stderr", f"Waiting for {self.name} to reach the end of a step.\n{places}\n")

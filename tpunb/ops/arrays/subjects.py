@@ -48,6 +48,12 @@ def evaluate(host: OpContext, expr: str) -> tuple[Any, Subject]:
 
 
 def _array_behind(reader: ArrayReader, value: Any) -> Any:
-    """The array that an index of `value` selects from: itself, or the one in a wrapper such as a Flax variable."""
+    """The array that an index of `value` selects from: itself, or the one in a Flax variable.
+
+    Any other wrapper may do more than select, as one that is quantised does.
+    """
     leaves = reader.leaves(value) if hasattr(value, "shape") else []
-    return leaves[0][1] if len(leaves) == 1 and leaves[0][1].shape == value.shape else None
+    if len(leaves) != 1 or leaves[0][1].shape != value.shape:
+        return None
+    indexer = getattr(getattr(type(value), "__getitem__", None), "__module__", None) or ""
+    return leaves[0][1] if leaves[0][1] is value or indexer.startswith(("jax.", "flax.nnx.variablelib")) else None

@@ -47,7 +47,9 @@ def is_collective(instruction: Instruction) -> bool:
 
 def may_be_widened(hlo: str) -> bool:
     """Returns whether a program that was compiled for CPUs may send as float32 what a TPU would send in fewer bits."""
-    sends_f32 = re.search(rf"= \(?f32\[.* (?:{COLLECTIVE_KINDS})(?:-start)?\(", hlo)
+    sends_f32 = re.search(
+        rf"= (?:\(.*)?f32\[\d.* (?:{COLLECTIVE_KINDS})(?:-start)?\(", hlo
+    )  # a scalar is too small to matter
     return bool(sends_f32 and re.search(r"\b(?:bf16|f16|f8\w+)\[", hlo))
 
 

@@ -63,7 +63,7 @@ def _row(run: Listed, summary: Summary, flags: Sequence[Markup], metrics: Sequen
         [
             run.name,
             *flags,
-            state_badge(summary.state, summary.has_dead_threads),
+            state_badge(summary.state, summary.has_dead_threads, summary.is_damaged),
             Number(progress, summary.done),
             *(Number(spell_span(span), span[0]) if span else Number("", None) for span in spans),
             Number(format_duration(summary.step_seconds), summary.step_seconds),

@@ -25,7 +25,7 @@ def compile_call(function: Any, args: tuple, kwargs: dict[str, Any], wanted: boo
         if _is_for_cpu(function) and may_be_widened(program.hlo):
             raise TpunbError(
                 "This function was compiled ahead of time for the simulation's CPUs, which send 16-bit floats as "
-                "float32, so its sizes are not a TPU's. Give the jitted function that it was compiled from."
+                "float32, so its sizes may not be a TPU's. Give the jitted function that it was compiled from."
             )
         return program
     lowered = compiling.lower(function, args, kwargs)  # on every host, in case tracing launches something
