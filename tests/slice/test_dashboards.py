@@ -43,7 +43,7 @@ def page(kernel):
 def test_the_stop_button_works_while_the_kernel_is_busy(kernel, page):
     def click(cell):
         if "loss" in cell.text:
-            page.ask(keys_in(cell)[0], "stop")
+            page.ask(keys_in(cell)[0], "Stop")
             return True
 
     cell = kernel.run(f"%%tpu_train --name busy-click\n{ENDLESS}", watch=click)
@@ -63,7 +63,7 @@ def test_a_background_runs_cell_stays_live_until_the_end(kernel, page):
     assert "behind: running" in cell.text and "as of" in cell.text
     page.ask(key := keys_in(cell)[0], "open")
     assert json.loads(page.wait_for(has_points)["data"]["content"])["news"]["buttons"] == ["Pause", "Stop"]
-    page.ask(key, "stop")
+    page.ask(key, "Stop")
     last = page.wait_for(lambda kind, content: kind == "update_display_data" and "behind: stopped" in str(content))
     assert key in last["data"]["text/html"]
 
