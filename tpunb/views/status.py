@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tpunb.model.hosts import SliceInfo, name_ranks
 from tpunb.model.status import HookFailure, HostStatus
 from tpunb.model.units import count_of, format_bytes, format_duration
-from tpunb.views.view import Table, View, callout, element, host_badge, line, muted
+from tpunb.views.view import Markup, Table, View, callout, element, host_badge, line, muted, unbroken
 
 SIMULATED = "No TPU is in use: these are CPU devices on one machine. Results are real, and timings are not a TPU's."
 _NUMBERING = (
@@ -74,8 +74,10 @@ class ConnectionView(View):
         return [*map(line, self._lines()), *banner, *map(callout, self.info.warnings)]
 
 
-def _share(used: int | None, total: int | None) -> str:
-    return format_bytes(used) + (f" of {format_bytes(total)}" if used is not None and total else "")
+def _share(used: int | None, total: int | None) -> Markup:
+    """It takes two lines in a narrow window."""
+    whole = [" ", unbroken(f"of {format_bytes(total)}")] if used is not None and total else []
+    return element("span", "white-space:normal", unbroken(format_bytes(used)), *whole)
 
 
 class StatusView(View):
