@@ -178,3 +178,9 @@ def test_mistakes_are_refused_before_anything_runs(tpu, tmp_path):
             tpu.profile(**arguments)
     assert not tpu.pull("'ran' in globals()")
     assert "No program ran" in repr(tpu.profile("ran = 1"))
+
+
+def test_a_collective_that_the_cpus_have_widened_has_no_estimate(tpu):
+    tpu.run(SETUP + "halves, add_rows = batch.astype(jnp.bfloat16), jax.jit(lambda a: a.sum(0)); add_rows(halves);")
+    profile = tpu.profile("add_rows(halves).block_until_ready();")
+    assert [one.estimate for one in profile.collectives] == [None] and "ask %tpu_comms" in repr(profile)

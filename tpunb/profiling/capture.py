@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from tpunb.model.hosts import SliceInfo
 from tpunb.model.stacks import Place
-from tpunb.planning.hlo.traffic import collectives_by_name
+from tpunb.planning.hlo.traffic import collectives_by_name, may_be_widened
 from tpunb.planning.records import Compiled
 from tpunb.process import frames
 from tpunb.profiling.analysis.records import HostSummary
@@ -86,15 +86,17 @@ class Capture:
             by_program[operation.program].append(operation)
         for program, operations in by_program.items():
             known = self.tracer.find_program(program, operations)
-            collectives = {}
+            collectives, is_widened = {}, False
             if known and any(operation.exchange for operation in operations):
                 collectives = collectives_by_name(known.compiled, self._info.type, self._info.devices)
+                is_widened = self._info.simulated and may_be_widened(known.compiled.hlo)
             for operation in operations:
                 found = operation.exchange and (
                     collectives.get(operation.name) or collectives.get(operation.exchange.name)
                 )
                 if found:
-                    self.notes.estimates[operation.key] = Estimate(found.axes, found.nbytes, found.seconds)
+                    seconds = None if is_widened and "f32[" in found.shape else found.seconds
+                    self.notes.estimates[operation.key] = Estimate(found.axes, found.nbytes, seconds)
                 stack = (*(found.constraint if found else ()), *operation.stack)
                 lines = known.real_lines(stack) if known else stack
                 if line := next((line for line in lines if frames.is_user_file(line[0])), None):

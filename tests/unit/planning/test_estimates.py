@@ -126,7 +126,7 @@ def test_the_costliest_collective_is_named_where_computing_takes_longer(plans):
     lead = repr(plan).partition("\n\n")[0]
     assert f"costliest collective is the {plan.ops[0].kind} of {plan.ops[0].shape}" in lead
     assert f"or {times[0] / sum(times):.0%} of the collectives' time" in lead
-    assert "listed with 95 GiB of memory (HBM), and the TPU's runtime lets programs use 95.7 GiB" in repr(plan)
+    assert "On a v5p device, programs may use 95.7 GiB of memory." in repr(plan)
 
 
 def test_a_sum_over_an_axis_of_one_device_sends_nothing(plans):

@@ -116,11 +116,15 @@ class ProfileView(LiveView):
         return heading, [timeline], " ".join(remarks)
 
     def _about_estimates(self) -> str:
-        if all(one.estimate is None for one in self.collectives):
-            is_ours = self._profile.hosts[0].slice_type
-            return "" if is_ours else "Only a profile that tpunb takes has mesh axes and estimates."
-        measured = " The measured times are a CPU's." if self.is_cpu else ""
-        return f"The estimates are made as in %tpu_comms, for a {self._profile.hosts[0].slice_type}.{measured}"
+        if not (slice_type := self._profile.hosts[0].slice_type):
+            return "Only a profile that tpunb takes has mesh axes and estimates."
+        sentences = []
+        if any(one.estimate is not None for one in self.collectives):
+            sentences.append(f"The estimates are made as in %tpu_comms, for a {slice_type}.")
+            sentences += ["The measured times are a CPU's."] * self.is_cpu
+        if self.is_cpu and any(one.axes and one.estimate is None for one in self.collectives):
+            sentences.append("CPUs send 16-bit floats as float32, so ask %tpu_comms for a TPU's sizes and times.")
+        return " ".join(sentences)
 
     def _where_saved(self) -> list[str]:
         text = f"The traces are in {self.saved}, for xprof and TensorBoard. Perfetto opens timeline.json.gz there."

@@ -13,7 +13,7 @@ from tpunb.profiling.analysis.records import CollectiveTime, HostSummary, OpTime
 from tpunb.profiling.notes import Compilation
 from tpunb.views.live.tree import Node, Number, Tree
 from tpunb.views.profiles.wording import parts_of_step, percent, source
-from tpunb.views.view import ALARM, Markup, Table, code, element, muted, plain, unbroken, with_code
+from tpunb.views.view import ALARM, Markup, Table, code, element, joined, muted, plain, unbroken, with_code
 
 Item = TypeVar("Item")
 COLOURS = {"compute": "#6aaee6", "copies": "#7fcdb4", "communication": "#f5b35c", "input": "#e98ab4", "idle": "#c5cad1"}
@@ -185,7 +185,7 @@ def collectives(profile: Profile) -> Table:
         first, count, seconds = group[0], sum(one.count for one in group), sum(one.seconds for one in group)
         over = code(" × ".join(first.axes)) if first.axes else f"{first.members:,} devices" if first.members else ""
         return [
-            unbroken(first.kind),
+            joined(unbroken(first.kind), " ", element("div", "font-size:12px", source(first.place, 0))),
             unbroken(over),
             "" if first.nbytes is None else format_bytes(first.nbytes),
             f"{count / divisor:,.3g}" if count / divisor < 100 else f"{count / divisor:,.0f}",
@@ -193,15 +193,14 @@ def collectives(profile: Profile) -> Table:
             *([format_duration(first.estimate)] if has_estimates else []),
             percent(sum(one.hidden_seconds for one in group) / (seconds or 1)),
             format_duration(sum(one.exposed_seconds for one in group) / divisor),
-            source(first.place, 0),
         ]
 
     groups = _grouped(
         profile.collectives, lambda one: (one.kind, one.axes, one.members, one.nbytes, _line_of(one.place))
     )
     groups.sort(key=lambda group: -sum(one.exposed_seconds for one in group))
-    header = ["Kind", "Over", "Result", "Count", "Each", *["Estimated"] * has_estimates, "Hidden", "Exposed", "From"]
-    return Table(header, map(row, groups), range(2, len(header) - 1))
+    header = ["Kind and line", "Over", "Result", "Count", "Each", *["Estimated"] * has_estimates, "Hidden", "Exposed"]
+    return Table(header, map(row, groups), range(2, len(header)))
 
 
 def compilations(profile: Profile) -> Table:

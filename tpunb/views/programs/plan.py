@@ -149,11 +149,9 @@ class PlanView(View):
 
     def capacity_note(self) -> str:
         generation = self.type.generation
-        published = format_bytes(generation.hbm_bytes // generation.devices_per_chip)
-        return (
-            f"A {generation.name} device is listed with {published} of memory (HBM), and the TPU's runtime lets "
-            f"programs use {format_bytes(self.hbm_bytes)}."
-        )
+        published = generation.hbm_bytes // generation.devices_per_chip
+        of_listed = f", out of {format_bytes(published)} in all" * (published > self.hbm_bytes)
+        return f"On a {generation.name} device, programs may use {format_bytes(self.hbm_bytes)} of memory{of_listed}."
 
     def _advice(self) -> list[str]:
         if self.fits is None:
