@@ -36,9 +36,11 @@ class _Screen:
         self.rows = [""]
         self._cursor = 0
         self._returned = False
+        self._is_redrawn = False  # the latest text followed a carriage return, as a bar's does
 
     def write(self, text: str) -> list[str]:
-        if len(self.rows) == 1 and not self._returned and "\r" not in text and "\x1b[A" not in text:
+        is_plain = not (self._returned or self._is_redrawn or "\r" in text or "\x1b[A" in text)
+        if is_plain and len(self.rows) == 1:
             *finished, rest = (self.rows[0] + text).split("\n")
             self.rows[0] = rest[: LINE_CHARS + 1]
             return finished
@@ -55,8 +57,9 @@ class _Screen:
                     self.rows.append("")
                 finished += self.release(keep=_HELD_ROWS)  # nested bars come back up to these rows
             elif self._returned:
-                self.rows[self._cursor], self._returned = token, False
+                self.rows[self._cursor], self._returned, self._is_redrawn = token, False, True
             else:
+                self._is_redrawn = False
                 finished += self.release()
                 self.rows[self._cursor] = (self.rows[self._cursor] + token)[: LINE_CHARS + 1]
         return finished

@@ -1,7 +1,8 @@
 """From one host's raw text to lines."""
 
-import io
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tqdm import tqdm
@@ -25,11 +26,14 @@ def test_a_transcript_does_not_depend_on_how_the_text_arrives(lines, rng):
     assert lines_of(transcript) == (lines if len(lines) <= 30 else lines[:20] + notice + lines[-10:])
 
 
-def test_nested_bars_leave_one_line():
-    file, transcript = io.StringIO(), Transcript(head=100)
+@pytest.mark.parametrize("arrives_at_once", [True, False])
+def test_nested_bars_leave_one_line(arrives_at_once):
+    writes, transcript = [], Transcript(head=100)
+    file = SimpleNamespace(write=writes.append, flush=lambda: None)
     for _ in tqdm(range(3), "outer", file=file, mininterval=0):
         for _ in tqdm(range(3), "inner", file=file, mininterval=0, leave=False):
             pass
-    transcript.write("stderr", file.getvalue())
+    for text in ["".join(writes)] if arrives_at_once else writes:
+        transcript.write("stderr", text)
     (bar,) = lines_of(transcript)
     assert bar.startswith("outer: 100%")
