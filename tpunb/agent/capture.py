@@ -106,8 +106,8 @@ class Capture:
         self._keep(data)
         text = self._decoders[kind].decode(data)
         if kind in self._filters:
-            self._echo(kind, data)
             text = self._filters[kind].strip(text)
+            self._echo(kind, text.encode())  # without the start-up messages, whose numbers are no metrics
         if text and (transcript := self._transcript()):
             transcript.write(_STREAMS[kind], text, kind in (pipe.STDOUT_BLOCK, pipe.STDERR_BLOCK))
 

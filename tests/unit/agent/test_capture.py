@@ -36,3 +36,17 @@ def test_the_last_output_is_that_of_the_requests_that_were_running():
 
 def test_a_worker_has_followed_a_peer_even_if_its_request_has_ended_first():
     assert after(BEGAN, b"the JAX distributed service ", b"detected fatal errors", ENDED).has_followed_a_peer
+
+
+def test_what_is_hidden_from_the_user_is_not_read_for_metrics():
+    gloo = b"[Gloo] Rank 1 is connected to 3 peer ranks. Expected number of connected peer ranks is : 3\n"
+
+    async def play():
+        echoes, capture = [], Capture(LogBuffer(), 100, lambda _: None)
+        capture.to_worker = echoes.append
+        dispatch(capture, BEGAN), dispatch(capture, pipe.WantEcho(True))
+        os.write(capture.stdout, gloo + b"loss: 2\n")
+        capture.close()
+        return b"".join(echo.data for echo in echoes)
+
+    assert asyncio.run(play()) == b"loss: 2\n"
