@@ -216,8 +216,9 @@ def test_a_script_that_launches_a_process_per_chip(tpu, per_chip, tmp_path, monk
 
 
 def test_a_profile_has_the_steps_and_the_read_in_each(tpu, tmp_path):
-    tpu.run("square = torch.eye(768).to('xla'); torch_xla.sync()")
-    loop = "for step in tpunb.steps(None):\n    square = torch.tanh(square @ square); torch_xla.sync()\n    seen = square.cpu(); time.sleep(0.1)"
+    # The read waits for only one replica. So the product is small, or the others' work on shared cores would outlast it.
+    tpu.run("square = torch.eye(256).to('xla'); torch_xla.sync()")
+    loop = "for step in tpunb.steps(None):\n    square = torch.tanh(square @ square); torch_xla.sync()\n    seen = square.cpu(); time.sleep(0.4)"
     run = tpu.train(f"import time\n{loop}", background=True)
     try:
         profile = tpu.profile(steps=4, save=tmp_path)
