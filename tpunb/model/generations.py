@@ -29,6 +29,11 @@ class Generation:
     hbm_bytes_per_second: float
 
     @property
+    def device_bytes(self) -> int:
+        """One device's share of the chip's published memory."""
+        return self.hbm_bytes // self.devices_per_chip
+
+    @property
     def usable_bytes(self) -> int:
         """The memory of one device that programs may use, as libtpu reports it."""
         return int(_USABLE_GIB[self.name] * GIB)

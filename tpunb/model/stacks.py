@@ -22,6 +22,11 @@ class Place:
     is_user: bool = True
 
     @property
+    def file_and_line(self) -> str:
+        """Without the file's directory, as in `train.py, line 12`."""
+        return f"{self.file.strip('<>').rpartition('/')[2]}, line {self.line}"
+
+    @property
     def in_short(self) -> Place:
         """The same without the file's directory, which may differ between hosts."""
         return replace(self, file=self.file.rpartition("/")[2])

@@ -82,7 +82,7 @@ def _argument_name(buffer: Buffer) -> str:
 def _operation(buffer: Buffer) -> str:
     if buffer.is_constant:
         return "arrays that the function closes over"
-    return (buffer.made_by.attribute("op_name", r'"[^"]*"') or buffer.made_by.opcode).strip('"')
+    return buffer.made_by.op_name or buffer.made_by.opcode
 
 
 def _by_line(buffers: list[Buffer], reader: Reader) -> tuple[Held, ...]:

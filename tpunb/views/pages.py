@@ -33,9 +33,8 @@ def pieces(merged: Merged, labelled: bool, everyone: int = 0) -> Iterator[tuple[
         elif set(item.display.data) == {"text/plain"}:
             yield "value", label(ranks, item.display.data["text/plain"], labelled)
         else:
-            if (
-                labelled and len(ranks) != everyone and not widget_id(item.display)
-            ):  # a widget belongs to all hosts that made it
+            # A widget belongs to all hosts that made it.
+            if labelled and len(ranks) != everyone and not widget_id(item.display):
                 yield "stdout", label(ranks, "", labelled)
             yield "display", item.display
 

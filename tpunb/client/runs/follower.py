@@ -1,4 +1,4 @@
-"""Keeps a run's file and its history up to date. All calls to the controller about one run are made here."""
+"""Keeps a run's file and its history up to date, and asks the controller to pause, resume or stop the run."""
 
 from __future__ import annotations
 

@@ -54,8 +54,8 @@ class Constraints:
             # On an explicit mesh each result is pinned under its operation's label, and the pin then stands for both.
             users = scope.computation.users.get(instruction.name, ())
             is_pinned = any(user.call_target == "Sharding" and not _is_constraint(user) for user in users)
-            if _op_name(instruction) and not is_pinned and instruction.opcode not in ("broadcast", "constant"):
-                names = "/".join(map(_op_name, [*reversed(scope.callers()), instruction]))
+            if instruction.op_name and not is_pinned and instruction.opcode not in ("broadcast", "constant"):
+                names = "/".join(one.op_name for one in [*reversed(scope.callers()), instruction])
                 for frames in self._stacks(scope, instruction):
                     for form in {"", _form(instruction)}:
                         key = _label(names, frames), form
@@ -107,7 +107,7 @@ class Constraints:
         # Older compilers label it with the operation that reads its result, and newer ones with what made its input.
         is_newer = "is_spmd_generated" in collective.attributes
         reader = self.reader_of(scope, collective) if is_newer else collective
-        if reader and _op_name(reader).endswith("/reshard"):
+        if reader and reader.op_name.endswith("/reshard"):
             return self._compiled.frames(reader)
         suspects = [one for one in self._reached_from(reader) if one.reaches_inputs]
         dots = [user for user in scope.computation.users.get(collective.name, ()) if user.opcode == "dot"]
@@ -133,7 +133,7 @@ class Constraints:
                 value = fused.parameter(users[0].operands.index(value.name)) or users[0]
                 continue
             value = users[0]
-            if _op_name(value) and self._label_of(value) != label:
+            if value.op_name and self._label_of(value) != label:
                 return value
             if value is scope.computation.root and scope.outer and scope.caller and scope.caller.opcode == "fusion":
                 value, scope = scope.caller, scope.outer
@@ -144,7 +144,7 @@ class Constraints:
         return [constraint for constraint in found if constraint and len(found) == 1]
 
     def _label_of(self, instruction: Instruction) -> _Label:
-        return _label(_op_name(instruction), tuple(self._compiled.frames(instruction)))
+        return _label(instruction.op_name, tuple(self._compiled.frames(instruction)))
 
     @functools.cached_property
     def _permuted(self) -> set[_Label]:
@@ -154,7 +154,7 @@ class Constraints:
 
 
 def _is_constraint(instruction: Instruction) -> bool:
-    return instruction.call_target == "Sharding" and _op_name(instruction).endswith(("sharding_constraint", "reshard"))
+    return instruction.call_target == "Sharding" and instruction.op_name.endswith(("sharding_constraint", "reshard"))
 
 
 def _form(operation: Instruction) -> str:
@@ -175,10 +175,6 @@ def _has_one_input(scope: flow.Scope, operation: Instruction) -> bool:
 
 def _is_elementwise(instruction: Instruction) -> bool:
     return bool(_ELEMENTWISE.fullmatch(instruction.opcode))
-
-
-def _op_name(instruction: Instruction) -> str:
-    return (instruction.attribute("op_name", r'"[^"]*"') or "").strip('"')
 
 
 def _label(op_name: str, frames: tuple[Frame, ...]) -> _Label:

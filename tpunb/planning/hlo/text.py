@@ -86,6 +86,11 @@ class Instruction:
         target = self.attribute("custom_call_target", r'"[^"]*"') if self.opcode == "custom-call" else None
         return target and target.strip('"')
 
+    @cached_property
+    def op_name(self) -> str:
+        """The framework's name for the operation, with its scopes. It is empty if there is none."""
+        return (self.attribute("op_name", r'"[^"]*"') or "").strip('"')
+
     def attribute(self, name: str, value: str = r"[^\s,}]+") -> str | None:
         """Returns the text of an attribute, or None if it is absent. `value` is a pattern that the text must match."""
         match = re.search(rf"(?<![\w\"]){name}=({value})", self.attributes)

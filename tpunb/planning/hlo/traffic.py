@@ -47,9 +47,8 @@ def is_collective(instruction: Instruction) -> bool:
 
 def may_be_widened(hlo: str) -> bool:
     """Returns whether a program that was compiled for CPUs may send as float32 what a TPU would send in fewer bits."""
-    sends_f32 = re.search(
-        rf"= (?:\(.*)?f32\[\d.* (?:{COLLECTIVE_KINDS})(?:-start)?\(", hlo
-    )  # a scalar is too small to matter
+    # A scalar is too small to matter.
+    sends_f32 = re.search(rf"= (?:\(.*)?f32\[\d.* (?:{COLLECTIVE_KINDS})(?:-start)?\(", hlo)
     return bool(sends_f32 and re.search(r"\b(?:bf16|f16|f8\w+)\[", hlo))
 
 
@@ -205,8 +204,7 @@ class Reader:
 
 
 def _origin(described: Iterable[Instruction], instead: str = "") -> str:
-    names = (part.attribute("op_name", r'"[^"]*"') for part in described)
-    origin = next(filter(None, names), "").strip('"')
+    origin = next((part.op_name for part in described if part.op_name), "")
     return (instead or origin.rpartition("/")[2]) + (" (backward)" if "transpose(" in origin else "")
 
 
@@ -272,7 +270,7 @@ def _by_cost(op: Collective) -> tuple[bool, float, int]:
 
 
 def _name_kernel(reader: Reader, scope: flow.Scope, kernel: Instruction) -> str:
-    path = (kernel.attribute("op_name", r'"[^"]*"') or "").strip('"').removesuffix("/pallas_call")
+    path = kernel.op_name.removesuffix("/pallas_call")
     name, place = path.rpartition("/")[2] or kernel.name, reader.source(kernel, *scope.callers())
     return f"{name} ({place.file.strip('<>').rpartition('/')[2]}, line {place.line})" if place else name
 

@@ -38,9 +38,8 @@ _KINDS = ".xplane.pb, .trace.json.gz or .trace.json"
 
 @dataclass(frozen=True)
 class Session:
-    files: list[
-        Path
-    ]  # one for each host, unless there are copies or several sessions that only their contents tell apart
+    # One for each host, unless there are copies, or several sessions that only their contents tell apart.
+    files: list[Path]
     others: int = 0  # how many directories of older sessions there are
 
 

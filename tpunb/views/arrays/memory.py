@@ -89,7 +89,7 @@ class MemoryView(LiveView):
             text = "Use is the runtime's own figure."
         else:
             text = "Use is the size of the live arrays, without the padding that a chip adds."
-        capacity, built_in = self.devices[0].capacity, generation.hbm_bytes // generation.devices_per_chip
+        capacity, built_in = self.devices[0].capacity, generation.device_bytes
         if self.info.simulated and capacity != generation.usable_bytes:
             return f"{text} The capacity was set with --hbm."
         if capacity < built_in:

@@ -28,15 +28,11 @@ def percent(share: float) -> str:
     return "<1%" if _ROUNDING < share < 0.0095 else f"{min(max(0, share), 1):.0%}"
 
 
-def _file_and_line(place: Place) -> str:
-    return f"{place.file.strip('<>').rpartition('/')[2]}, line {place.line}"
-
-
 def source(place: Place | None, longest: int = _LONGEST_CODE) -> Markup:
     """A line of code, after its file and its number. With a `longest` of 0, only those two."""
     if place is None:
         return muted("no known line")
-    where = _file_and_line(place)
+    where = place.file_and_line
     if not (place.source and longest):
         return element("span", "", where)
     shown = place.source if len(place.source) <= longest else place.source[: longest - 1] + "…"
@@ -99,7 +95,7 @@ def _costliest(profile: Profile, findings: list[Finding]) -> list[str]:
     for device in profile.devices:
         categories.update(device.categories)
     kind = ["a wait for a copy"] if op.category == "copy-done" else [op.category] * (op.category not in op.name)
-    about = ", ".join([*kind, *([f"from {_file_and_line(op.place)}"] if op.place else [])])
+    about = ", ".join([*kind, *([f"from {op.place.file_and_line}"] if op.place else [])])
     sentences = [
         f"The costliest operation is {op.name}{f' ({about})' if about else ''}, with {percent(op.seconds / total)} of "
         "the devices' work."

@@ -88,7 +88,7 @@ def _shape(op: Collective) -> str:
 def source_line(place: Place) -> Markup:
     """A line of the user's code. It wraps anywhere, so that it never widens a table."""
     text = place.source if len(place.source) <= 120 else f"{place.source[:119]}…"
-    where = muted(f"{place.file.strip('<>').rpartition('/')[2]}, line {place.line}", ": " * bool(text))
+    where = muted(place.file_and_line, ": " * bool(text))
     return element("span", "word-break:break-word", where, code(text))
 
 

@@ -149,7 +149,7 @@ class PlanView(View):
 
     def capacity_note(self) -> str:
         generation = self.type.generation
-        published = generation.hbm_bytes // generation.devices_per_chip
+        published = generation.device_bytes
         of_listed = f", out of {format_bytes(published)} in all" * (published > self.hbm_bytes)
         return f"On a {generation.name} device, programs may use {format_bytes(self.hbm_bytes)} of memory{of_listed}."
 
